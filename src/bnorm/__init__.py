@@ -1,0 +1,26 @@
+"""Batch normalization at the speed of memory: fused, exact and reproducible."""
+
+from bnorm import activations, ops
+from bnorm.arrays.backward import Gradients, backward
+from bnorm.arrays.explain import explain
+from bnorm.arrays.forward import forward, normalize
+from bnorm.arrays.layer import BatchNorm
+from bnorm.arrays.moments import Moments, moments
+from bnorm.arrays.saved import Saved
+from bnorm.backends.cpu import get_num_threads, set_num_threads
+
+__all__ = [
+    "BatchNorm",
+    "Gradients",
+    "Moments",
+    "Saved",
+    "activations",
+    "backward",
+    "explain",
+    "forward",
+    "get_num_threads",
+    "moments",
+    "normalize",
+    "ops",
+    "set_num_threads",
+]

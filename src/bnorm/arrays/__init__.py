@@ -1,0 +1,1 @@
+"""The NumPy front end: turns a caller's arrays into a plan, and runs it."""

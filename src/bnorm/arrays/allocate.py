@@ -1,0 +1,34 @@
+"""Fresh dense arrays. NumPy itself asks for huge pages for the large ones."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from bnorm.core.dtypes import Array, DType, Shape
+from bnorm.core.layout import dense_strides
+
+# A store that straddles two cache lines costs double, and cannot stream. Aligning takes about a
+# microsecond, which arrays below this size would not earn back.
+ALIGNMENT = 64
+ALIGN_FROM_BYTES = 64 << 10
+
+
+def allocator(
+    shape: Shape, dtype: DType, order: tuple[int, ...] | None = None
+) -> Callable[[], Array]:
+    """A function that makes an uninitialized array whose axes lie in `order`, outermost first."""
+    plain = tuple(range(len(shape)))
+    size = math.prod(shape) * dtype.itemsize
+    strides = tuple(stride * dtype.itemsize for stride in dense_strides(shape, order or plain))
+
+    def aligned() -> Array:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT, strides)
+
+    if size >= ALIGN_FROM_BYTES:
+        return aligned
+    if order in (None, plain) or size == 0:
+        return functools.partial(np.empty, shape, dtype)
+    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)

@@ -1,0 +1,35 @@
+"""From whatever a caller passes to NumPy arrays, sharing memory wherever there is any."""
+
+from typing import Any
+
+import numpy as np
+
+from bnorm.arrays import dlpack
+from bnorm.core.dtypes import BOOL, Array, native_float
+
+
+def as_array(name: str, value: Any, *, written: bool = False) -> Array:
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; pass its data, and ~{name}.mask as mask=")
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return dlpack.view(name, value)
+    try:
+        return np.asarray(value, copy=False if written else None)
+    except (TypeError, ValueError) as error:
+        kind = type(value).__name__
+        if written:
+            raise TypeError(f"{name} is a {kind}, but must be an array: it is written to") from None
+        raise ValueError(f"{name} is a {kind} that does not form an array: {error}") from None
+
+
+def as_mask(value: Any) -> Array:
+    mask = as_array("mask", value)
+    if mask.dtype == BOOL:
+        return mask
+    native_float("mask", mask.dtype)
+    ones = np.asarray(mask == 1)
+    if (wrong := ~ones & (mask != 0)).any():
+        raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
+    return ones

@@ -1,0 +1,51 @@
+"""CPU arrays of other libraries, bfloat16 included, which NumPy's own import refuses."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from bnorm.core.dtypes import BFLOAT16, Array
+
+# From dlpack.h. The offsets are those of `dl_tensor.dtype` in each kind of capsule.
+_HOST_DEVICES = (1, 3, 11)  # Ordinary, CUDA-pinned and ROCm-pinned memory.
+_UINT, _BFLOAT = 1, 4
+_DTYPE_AT = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Relabelled:
+    """Exports what `source` does, with bfloat16 labelled as uint16."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.was_bfloat16 = False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._source.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        address = _capsule_pointer(capsule, name) + _DTYPE_AT[name]
+        code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
+        self.was_bfloat16 = tuple(code_and_bits) == (_BFLOAT, 16)
+        if self.was_bfloat16:
+            code_and_bits[0] = _UINT
+        return capsule
+
+
+def view(name: str, source: Any) -> Array:
+    exporter = _Relabelled(source)
+    try:
+        device, _ = source.__dlpack_device__()
+        if device not in _HOST_DEVICES:
+            raise BufferError("it is not in the CPU's memory")
+        array = np.from_dlpack(exporter)  # type: ignore[arg-type]
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = type(source).__name__
+        raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None
+    return array.view(BFLOAT16) if exporter.was_bfloat16 else array

@@ -1,0 +1,66 @@
+"""`explain`."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from bnorm.activations import resolve
+from bnorm.arrays import forward
+from bnorm.arrays.convert import as_array
+from bnorm.core import checks
+
+_SOURCES = {
+    "batch": "training",
+    "online": "online training",
+    "given": "inference with given statistics",
+}
+
+
+def explain(x: Any, **options: Any) -> str:
+    """The kernel, tiles, threads and copies that a call would use. Nothing is computed or written.
+
+    `options` are keyword arguments of `forward` or `normalize`. Without `training`, the call is
+    taken to be inference if it has `mean` or `inv_std`. Statistics may be left out.
+    """
+    roles = forward.NORMALIZE if {"mean", "var"} & options.keys() else forward.EVALUATE
+    renamed = {f"running_{k}" if k in ("mean", "var") else k: v for k, v in options.items()}
+    renamed.setdefault("training", roles is forward.EVALUATE and "inv_std" not in options)
+    bound = inspect.signature(forward.forward).bind(x, **renamed)
+    bound.apply_defaults()
+    o = bound.arguments
+    if checks.flag("training", o["training"]):
+        roles = forward.TRAIN
+
+    x = as_array("x", x)
+    if roles is not forward.TRAIN or o["online"]:
+        shape = [x.shape[axis] for axis in checks.channel_axes(o["axis"], x.shape)]
+        for name in ("running_mean", "running_var")[: 2 if o["inv_std"] is None else 1]:
+            if o[name] is None:
+                o[name] = np.ones(shape, np.float32)
+
+    names = "mask residual out running_mean running_var inv_std weight bias running_count".split()
+    activation = resolve(o["activation"])
+    call, setup = forward.prepare(
+        [x, *(o[name] for name in names), None],
+        roles,
+        o["axis"],
+        o["eps"],
+        checks.momentum(o["momentum"]),
+        activation,
+        o["backend"],
+        o["online"],
+        o["unbiased"],
+        o["skip_nonfinite"],
+    )
+    layout = call.plan.layout
+    fused = [name for name in ("mask", "residual") if o[name] is not None]
+    copies = [f"{roles.label(name)} ({s.reason})" for name, s in call.stand_ins.items()]
+    lines = {
+        "call": f"{_SOURCES[setup.mode]} on {call.plan.dtypes['x']} {x.shape}, {setup.backend}",
+        "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
+        "layout": f"[{layout.row_count}, {layout.channels}, {layout.inner}] as outer, channels, inner",
+        **call.program.describe(),
+        "copied": "; ".join(copies) or "nothing",
+    }
+    return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())

@@ -1,0 +1,243 @@
+"""`normalize` and `forward`."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bnorm import backends
+from bnorm.activations import ActivationLike, resolve
+from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
+from bnorm.arrays.channels import Channels
+from bnorm.arrays.convert import as_mask
+from bnorm.arrays.saved import Parameter, Saved, Setup
+from bnorm.core import checks
+from bnorm.core.activation import Activation, Function
+from bnorm.core.cache import Cache
+from bnorm.core.dtypes import FLOAT64, Array, native_float
+from bnorm.core.formulas import Statistics
+from bnorm.core.layout import memory_order
+from bnorm.core.plan import OPERANDS, PARAMETERS, Mode
+
+Axis = int | tuple[int, ...]
+
+_LABELS = {"y": "out", "statistics": "saved"}
+_RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
+NORMALIZE = Roles("forward", frozenset({"y"}), _LABELS, frozenset({("y", "x"), ("y", "residual")}))
+EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | _RUNNING)
+TRAIN = Roles("forward", frozenset(_LABELS | _RUNNING), _LABELS | _RUNNING)
+
+_Y, _STATISTICS = (OPERANDS["forward"].index(name) for name in ("y", "statistics"))
+_calls: Cache[Hashable, tuple[Call, Setup]] = Cache(REMEMBERED)
+
+
+def _check_statistics(arrays: Mapping[str, Array], roles: Roles, mode: Mode) -> None:
+    mean, var = roles.label("mean"), roles.label("var")
+    if "count" in arrays and mode == "batch":
+        raise ValueError("running_count is given, but it only serves online=True")
+    if mode == "given":
+        if "mean" not in arrays:
+            raise ValueError(f"{mean} is None, but it is needed outside training")
+        if ("var" in arrays) == ("inv_std" in arrays):
+            came = "both are" if "var" in arrays else "neither is"
+            raise ValueError(f"exactly one of {var} and inv_std is needed, but {came} given")
+    elif "inv_std" in arrays:
+        raise ValueError("inv_std is given, but training computes it from the batch")
+    elif ("mean" in arrays) != ("var" in arrays):
+        raise ValueError(f"only one of {mean} and {var} is given, but they are updated together")
+    elif mode == "online" and "mean" not in arrays:
+        raise ValueError(f"{mean} and {var} are None, but online=True normalizes with them")
+
+
+def _plan(
+    operands: list[Any],
+    roles: Roles,
+    axis: Any,
+    activation: Function | None,
+    backend: Any,
+    online: Any,
+    unbiased: Any,
+    skip_nonfinite: Any,
+) -> tuple[Call, Setup]:
+    arrays = by_name(operands, roles)
+    x = arrays["x"]
+    dtype = native_float("x", x.dtype)
+    axes = checks.channel_axes(axis, x.shape)
+    online = checks.flag("online", online)
+    mode: Mode = "given" if roles is not TRAIN else "online" if online else "batch"
+    _check_statistics(arrays, roles, mode)
+
+    lined_up = {
+        name: checks.parameter_shape(
+            roles.label(name), arrays[name].shape, x.shape, axes, broadcast=mode == "given"
+        )
+        for name in (*PARAMETERS, "count")
+        if name in arrays
+    }
+    parameters = {
+        name: Parameter(
+            arrays[name].shape, lined, native_float(roles.label(name), arrays[name].dtype)
+        )
+        for name, lined in lined_up.items()
+    }
+    channels = Channels.of(x.shape, axes, memory_order(x.shape, x.strides), lined_up)
+    if "mask" in arrays:
+        lined_up["mask"] = checks.mask_shape(arrays["mask"].shape, x.shape, axes)
+    elif mode == "batch":
+        checks.enough_to_train(x.shape, axes)
+    if "statistics" in arrays and (held := arrays["statistics"].shape[1]) != channels.count:
+        raise ValueError(f"saved holds {held} channels, but this call has {channels.count}")
+
+    updates = mode != "given" and "mean" in arrays
+    call = Call(
+        roles,
+        mode,
+        arrays,
+        {"y": (x.shape, dtype), "statistics": ((len(Statistics._fields), channels.count), FLOAT64)},
+        lined_up,
+        channels,
+        backend,
+        activation=activation,
+        unbiased=checks.flag("unbiased", unbiased) and updates and mode == "batch",
+        skip_nonfinite=checks.flag("skip_nonfinite", skip_nonfinite) and updates,
+    )
+    return call, Setup(mode, x.shape, axes, channels, parameters, backends.check(backend))
+
+
+def prepare(
+    operands: list[Any],
+    roles: Roles,
+    axis: Any,
+    eps: float,
+    momentum: float,
+    activation: Activation | None,
+    backend: Any,
+    online: Any = False,
+    unbiased: Any = False,
+    skip_nonfinite: Any = False,
+) -> tuple[Call, Setup]:
+    """Check a call. `operands` comes with its arrays, and is completed for `Call.run`."""
+    if operands[1] is not None:
+        operands[1] = as_mask(operands[1])
+    if type(axis) is not int:
+        axis = checks.integers("axis", axis)
+    function, constants = (
+        (activation.function, activation.constants) if activation else (None, None)
+    )
+    options = (roles, axis, function, backend, online, unbiased, skip_nonfinite)
+    key = fingerprint(operands, roles), options
+    try:
+        prepared = _calls[key]
+    except (KeyError, TypeError):  # Planning names an option that cannot be hashed.
+        prepared = None
+    prepared = prepared or _calls.keep(key, _plan(operands, *options))
+    operands += constants, checks.eps(eps), momentum
+    return prepared
+
+
+def normalize(
+    x: Any,
+    mean: Any,
+    var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    inv_std: Any = None,
+    axis: Axis = 1,
+    eps: float = 1e-5,
+    activation: ActivationLike = None,
+    residual: Any = None,
+    mask: Any = None,
+    out: Any = None,
+    backend: str | None = None,
+) -> Array:
+    """`activation((x - mean) * inv_std * weight + bias + residual)`, in one pass over `x`.
+
+    Args:
+        x: Floats or integers, with 1 to 8 axes and any strides.
+        mean, var, weight, bias: A 1-D parameter lies along `axis`; one of another rank broadcasts
+            against `x`. `weight` and `bias` are optional.
+        inv_std: In place of `var`, for which it is `1 / sqrt(var + eps)`.
+        axis: The channel axis, or an ascending tuple of them.
+        activation: A name, an object from `bnorm.activations`, or a function of one value.
+        residual: Of x's shape.
+        mask: Boolean or 0/1, with length 1 on the channel axis. The output is 0 where it is false.
+        out: Where the result goes. It may be exactly `x` or `residual`.
+        backend: `"cpu"`, the default, or `"reference"`.
+
+    Returns:
+        An array with x's shape, dtype and memory order.
+    """
+    operands = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
+    prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
+    y: Array = out if isinstance(out, np.ndarray) else operands[_Y]
+    return y
+
+
+def forward(
+    x: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    training: bool,
+    inv_std: Any = None,
+    axis: Axis = 1,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    unbiased: bool = True,
+    activation: ActivationLike = None,
+    residual: Any = None,
+    mask: Any = None,
+    online: bool = False,
+    running_count: Any = None,
+    skip_nonfinite: bool = False,
+    out: Any = None,
+    saved: Saved | None = None,
+    backend: str | None = None,
+) -> tuple[Array, Saved]:
+    """A layer's forward pass. Arguments not listed here are those of `normalize`.
+
+    Args:
+        running_mean, running_var: In training they are optional, and updated in place. Otherwise
+            they are the statistics to use.
+        training: Whether to normalize with the statistics of the batch.
+        momentum: The weight of this batch in the running statistics.
+        unbiased: Whether the variance that enters `running_var` divides by `n - 1`.
+        mask: Only true positions enter the statistics. The others may hold NaN.
+        online: Update the running statistics first, and normalize with them. This serves batches
+            as small as one sample.
+        running_count: With `online`, floats that count each channel's values so far. The momentum
+            is then at least this batch's share of them, so initial statistics leave no trace.
+        skip_nonfinite: Leave a channel's running statistics alone if they would not be finite.
+        out: Where the result goes. It may not overlap another argument.
+        saved: From an earlier call with as many channels, to be overwritten and returned.
+
+    Returns:
+        The output, and what `backward` needs.
+    """
+    if training is not True and training is not False:
+        training = checks.flag("training", training)
+    if saved is not None and not isinstance(saved, Saved):
+        raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
+    operands = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
+    operands += running_count if training else None, saved and saved._statistics
+    fused = resolve(activation)
+    call, setup = prepare(
+        operands,
+        TRAIN if training else EVALUATE,
+        axis,
+        eps,
+        checks.momentum(momentum),
+        fused,
+        backend,
+        online,
+        unbiased,
+        skip_nonfinite,
+    )
+    call.run(operands)
+    saved = saved or Saved()
+    saved._setup, saved._activation = setup, fused
+    saved._borrowed, saved._statistics = operands[:_Y], operands[_STATISTICS]
+    return out if isinstance(out, np.ndarray) else operands[_Y], saved

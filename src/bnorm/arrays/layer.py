@@ -1,0 +1,187 @@
+"""`BatchNorm`: the functions, with their parameters kept for them."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from bnorm import backends
+from bnorm.activations import ActivationLike, resolve
+from bnorm.arrays.backward import Gradients, backward
+from bnorm.arrays.convert import as_array
+from bnorm.arrays.forward import Axis, forward, normalize
+from bnorm.arrays.saved import Saved
+from bnorm.core import checks
+from bnorm.core.dtypes import FLOAT64, Array, compute_dtype, native_float
+
+_ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
+_COUNTER = "num_batches_tracked"
+
+
+class BatchNorm:
+    """A batch-norm layer on NumPy arrays. It starts in training mode.
+
+    Args:
+        num_features: The number of channels, or their shape if `axis` is a tuple.
+        momentum: None keeps the cumulative mean of all batches.
+        affine: Whether the layer has `weight` and `bias`.
+        bias: False leaves out the bias alone.
+        track_running_stats: If False, the layer uses the batch's statistics in both modes.
+        online: The layer keeps float64 statistics and `running_count`, so that its initial values
+            leave no trace.
+        dtype: Of weight and bias. The running statistics are never narrower than float32.
+
+    The other options are those of `bnorm.forward`.
+    """
+
+    def __init__(
+        self,
+        num_features: int | tuple[int, ...],
+        *,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        bias: bool = True,
+        track_running_stats: bool = True,
+        axis: Axis = 1,
+        activation: ActivationLike = None,
+        unbiased: bool = True,
+        online: bool = False,
+        skip_nonfinite: bool = False,
+        dtype: Any = np.float32,
+        backend: str | None = None,
+    ) -> None:
+        shape = checks.integers("num_features", num_features)
+        if min(shape, default=0) < 1 or len(shape) != len(checks.integers("axis", axis)):
+            raise ValueError(
+                f"num_features is {num_features}, but must be a positive size for each of axis={axis}"
+            )
+        dtype = native_float("the layer", np.dtype(dtype))
+        affine, bias = checks.flag("affine", affine), checks.flag("bias", bias)
+        tracks = checks.flag("track_running_stats", track_running_stats)
+        self.online = checks.flag("online", online)
+        if online and not tracks:
+            raise ValueError("track_running_stats is False, but online=True normalizes with them")
+        self.num_features = num_features
+        self.eps = checks.eps(eps)
+        self.momentum = None if momentum is None else checks.momentum(momentum)
+        self.axis = axis
+        self.activation = resolve(activation)
+        self.unbiased = checks.flag("unbiased", unbiased)
+        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+        self.backend = backends.check(backend)
+        self.training = True
+
+        wide = FLOAT64 if online else compute_dtype(dtype)
+        self.weight: Array | None = np.ones(shape, dtype) if affine else None
+        self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
+        self.running_mean: Array | None = np.zeros(shape, wide) if tracks else None
+        self.running_var: Array | None = np.ones(shape, wide) if tracks else None
+        self.running_count: Array | None = np.zeros(shape, FLOAT64) if online else None
+        self.num_batches_tracked = 0
+
+    def train(self, mode: bool = True) -> Self:
+        """Normalize with each batch's statistics, and update the running ones."""
+        self.training = checks.flag("mode", mode)
+        return self
+
+    def eval(self) -> Self:
+        """Normalize with the running statistics, and leave them alone."""
+        return self.train(False)
+
+    def __call__(self, x: Any, *, residual: Any = None, mask: Any = None, out: Any = None) -> Array:
+        """The output alone. With running statistics in eval mode, `out` may be `x`."""
+        if self.training or self.running_mean is None:
+            return self.forward(x, residual=residual, mask=mask, out=out)[0]
+        return normalize(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            axis=self.axis,
+            eps=self.eps,
+            activation=self.activation,
+            residual=residual,
+            mask=mask,
+            out=out,
+            backend=self.backend,
+        )
+
+    def forward(
+        self,
+        x: Any,
+        *,
+        residual: Any = None,
+        mask: Any = None,
+        out: Any = None,
+        saved: Saved | None = None,
+    ) -> tuple[Array, Saved]:
+        """The output, and what `backward` needs."""
+        tracks = self.running_mean is not None
+        if not tracks and self.weight is None:
+            x = as_array("x", x)
+            axes, shape = checks.channel_axes(self.axis, x.shape), self._shape
+            checks.parameter_shape("the layer", shape, x.shape, axes, broadcast=False)
+        momentum = self.momentum
+        if momentum is None:
+            momentum = 0.0 if self.online else 1 / (self.num_batches_tracked + 1)
+        y, saved = forward(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            training=self.training or not tracks,
+            axis=self.axis,
+            momentum=momentum,
+            eps=self.eps,
+            unbiased=self.unbiased,
+            activation=self.activation,
+            residual=residual,
+            mask=mask,
+            online=self.online,
+            running_count=self.running_count,
+            skip_nonfinite=self.skip_nonfinite,
+            out=out,
+            saved=saved,
+            backend=self.backend,
+        )
+        if self.training and tracks and y.size and (mask is None or as_array("mask", mask).any()):
+            self.num_batches_tracked += 1
+        return y, saved
+
+    def backward(self, dy: Any, saved: Saved, **options: Any) -> Gradients:
+        """As `bnorm.backward`."""
+        return backward(dy, saved, **options)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return checks.integers("num_features", self.num_features)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters and statistics, under PyTorch's names."""
+        state = {n: np.array(a) for n in _ARRAYS if (a := getattr(self, n)) is not None}
+        if self.running_mean is not None:
+            state[_COUNTER] = np.array(self.num_batches_tracked, np.int64)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy `state` into the layer: all of it, or on an error none. The counter is optional."""
+        own = self.state_dict()
+        missing, unknown = own.keys() - state.keys() - {_COUNTER}, state.keys() - own.keys()
+        if missing or unknown:
+            raise ValueError(f"state has the keys {list(state)}, but the layer has {list(own)}")
+        for name, value in state.items():
+            array = as_array(name, value)
+            native_float(name, array.dtype)
+            checks.same_shape(name, array.shape, f"the layer's {name}", own[name].shape)
+            own[name][...] = array
+        self.num_batches_tracked = int(checks.number(_COUNTER, own.pop(_COUNTER, 0), low=0))
+        for name, array in own.items():
+            getattr(self, name)[...] = array
+
+    def __repr__(self) -> str:
+        shown = f"{self.num_features}, axis={self.axis}, eps={self.eps}, momentum={self.momentum}"
+        shown += f", activation={self.activation!r}" if self.activation else ""
+        return f"BatchNorm({shown}{', online=True' * self.online})"

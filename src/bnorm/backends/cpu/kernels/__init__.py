@@ -1,0 +1,36 @@
+"""The stages of a pass, and the cache of their compiled variants.
+
+`moments`, `forward` and `backward` say what happens to a vector and to a channel. `planar` and
+`interleaved` say in what order a tile's vectors come. `frame` is how all of them find their data.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from bnorm.backends.cpu.kernels.frame import Frame, Signature
+from bnorm.backends.cpu.vector import Module
+from bnorm.backends.cpu.vector.jit import Code
+from bnorm.backends.cpu.vector.target import Target
+from bnorm.core.cache import Cache
+
+
+class Kernel(NamedTuple):
+    """All that enters a stage's code. Sizes, strides and constants do not."""
+
+    stage: Callable[..., None]
+    signature: Signature
+    options: tuple[Hashable, ...] = ()
+
+    def build(self, target: Target) -> Module:
+        module = Module(target)
+        with module.function("stage", 6) as b:
+            self.stage(Frame(b, self.signature), *self.options)
+        return module
+
+    def compile(self, target: Target) -> Code:
+        key = (self, target.name)
+        return _compiled.get(key) or _compiled.keep(key, self.build(target).compile())
+
+
+# Evicted code lives on in the programs that use it.
+_compiled: Cache[tuple[Kernel, str], Code] = Cache(256)

@@ -1,0 +1,90 @@
+"""The backward pass: sums over each tile, each channel's gradients, then the gradient by x."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
+from bnorm.backends.cpu.kernels.families import sweep
+from bnorm.backends.cpu.kernels.forward import preactivation
+from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Record, Tile
+from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.core import formulas
+from bnorm.core.activation import Function
+from bnorm.core.derivative import chain
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Affine, Slope, Statistics, Sums
+
+_SUMS = len(Sums._fields)
+_AFFINE = len(Affine._fields)
+
+
+class Pass(NamedTuple):
+    """One sweep. It forms `g`, the gradient by z, from `source`, and does with it what is asked."""
+
+    source: str
+    activation: Function | None
+    sums: bool = False
+    g_into: str | None = None
+    g_is_read_again: bool = False
+    dx: bool = False
+    through_statistics: bool = False
+    accumulate: frozenset[str] = frozenset()
+
+
+def _slopes(frame: Frame) -> Record:
+    return frame.scratch(frame.geometry.parts, len(Slope._fields))
+
+
+def gradient(frame: Frame, job: Pass) -> None:
+    b, tile, statistics = frame.b, Tile(frame), frame.statistics()
+    constants = frame.constants(job.activation.constants) if job.activation else []
+    size, *sums = frame.scratch(frame.part, _SUMS).fields
+    counts = job.sums and frame.has("mask")
+
+    def coefficients(at: Lanes) -> Sequence[Value]:
+        affine = formulas.affine(Statistics(*statistics[at]), frame.narrow)
+        return [*affine, *_slopes(frame)[at]] if job.through_statistics else affine
+
+    def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
+        affine = Affine(*coefficients[:_AFFINE])
+        u, z = preactivation(frame, cursor, affine)
+        g = cursor[job.source]
+        if job.activation:
+            g = chain(job.activation.graph, [z, *constants], g)
+        if job.g_into:
+            cursor.store(job.g_into, g, add=job.g_into in job.accumulate, again=job.g_is_read_again)
+        if job.dx:
+            slope = Slope(*coefficients[_AFFINE:]) if job.through_statistics else None
+            dx = formulas.input_gradient(g, u, affine, slope)
+            cursor.store("dx", dx, add="dx" in job.accumulate)
+        if not job.sums:
+            return ()
+        g = cursor.counted(g)
+        ones = [cursor.counted(b.value(1, frame.real, frame.lanes))] if counts else []
+        return g, (g, cursor.counted(u)), *ones
+
+    destinations = [*sums, size] if counts else sums if job.sums else []
+    sweep(frame, tile, Work(coefficients, vector, frame.real, destinations))
+    if job.sums and not counts:
+        with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+            size[at] = (tile.rows * tile.length).to(FLOAT64)
+
+
+def finish(frame: Frame, through_statistics: bool, accumulate: frozenset[str]) -> None:
+    b = frame.b
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        totals = [b.variable(b.value(0, FLOAT64, at.count)) for _ in range(_SUMS)]
+        with b.loop(0, frame.geometry.parts) as part:
+            for total, value in zip(totals, frame.scratch(part, _SUMS)[at], strict=True):
+                total.value += value
+        sums = Sums(*(total.value for total in totals))
+        statistics = Statistics(*frame.statistics()[at])
+        if through_statistics:
+            _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)
+        scale = frame.scalar("scale")
+        for name, value in formulas.parameter_gradients(
+            statistics, sums, scale, frame.narrow
+        ).items():
+            if frame.has(name):
+                vector = frame.vector(name)
+                vector[at] = value + vector[at].to(FLOAT64) if name in accumulate else value

@@ -1,0 +1,10 @@
+"""The one place where a stage meets its layout."""
+
+from bnorm.backends.cpu.kernels import interleaved, planar
+from bnorm.backends.cpu.kernels.cursor import Work
+from bnorm.backends.cpu.kernels.frame import Frame, Tile
+
+
+def sweep(frame: Frame, tile: Tile, work: Work) -> None:
+    family = planar if frame.signature.family == "planar" else interleaved
+    family.sweep(frame, tile, work)

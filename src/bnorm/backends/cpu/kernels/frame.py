@@ -1,0 +1,127 @@
+"""What a stage sees: its operands, its slab and tile, and its scratch."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from bnorm.backends.cpu import tiling
+from bnorm.backends.cpu.kernels.geometry import Geometry
+from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
+from bnorm.core import formulas
+from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
+from bnorm.core.plan import OPERANDS, TENSORS, Step
+from bnorm.core.term import clip
+
+# Per-channel arithmetic is in float64.
+CHANNEL_LANES = tiling.lanes(FLOAT64)
+
+# The shared scratch holds this many per-channel vectors for each part, and once more for the slab.
+RECORD_FIELDS = 4
+
+
+class Signature(NamedTuple):
+    step: Step
+    dtypes: tuple[tuple[str, DType], ...]
+    """Of x, and of the other tensors and vectors that the stage uses."""
+    family: str | None = None
+    mask_per_row: bool = False
+
+
+class Record:
+    """Several float64 vectors over the channels, one after another."""
+
+    def __init__(self, first: Pointer, channels: Value, fields: int) -> None:
+        self.fields = [first + channels * i for i in range(fields)]
+
+    def __getitem__(self, at: Lanes) -> list[Value]:
+        return [field[at] for field in self.fields]
+
+    def __setitem__(self, at: Lanes, values: Iterable[Value]) -> None:
+        for field, value in zip(self.fields, values, strict=True):
+            field[at] = value
+
+
+class Frame:
+    """Vectors and records start at the slab's first channel."""
+
+    def __init__(self, b: Builder, signature: Signature) -> None:
+        self.b = b
+        self.signature = signature
+        self.dtypes = dict(signature.dtypes)
+        self.real = compute_dtype(self.dtypes["x"])
+        self.lanes = tiling.lanes(self.dtypes["x"])
+        geometry, operands, shared, self.local, slab, self.part = b.arguments
+        with b.at_entry():
+            self.geometry = g = Geometry(Pointer.at(geometry, INT))
+        self._operands = Pointer.at(operands, INT)
+        self._shared = Pointer.at(shared, FLOAT64)
+
+        self._group = slab // g.slabs_per_group
+        self._first_in_span = slab % g.slabs_per_group * g.slab_channels
+        self._first_channel = self._group * g.size("span") + self._first_in_span
+        self.channels = (g.size("span") - self._first_in_span).min(g.slab_channels)
+
+    def has(self, name: str) -> bool:
+        return name in self.dtypes
+
+    def _word(self, name: str) -> Value:
+        return self._operands[OPERANDS[self.signature.step].index(name)]
+
+    def scalar(self, name: str) -> Value:
+        return self._word(name).view(FLOAT64)
+
+    def constants(self, count: int) -> list[Value]:
+        values = Pointer.at(self._word("constants"), FLOAT64)
+        return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
+
+    def vector(self, name: str) -> Pointer:
+        return Pointer.at(self._word(name), self.dtypes[name]) + self._first_channel
+
+    def record(self, name: str, fields: int) -> Record:
+        first = Pointer.at(self._word(name), FLOAT64) + self._first_channel
+        return Record(first, self.geometry.channels, fields)
+
+    def statistics(self) -> Record:
+        return self.record("statistics", len(formulas.Statistics._fields))
+
+    def scratch(self, part: Value, fields: int) -> Record:
+        """The record of a part. The one after the last part's belongs to the whole slab."""
+        channels = self.geometry.channels
+        first = self._shared + (part * RECORD_FIELDS * channels + self._first_channel)
+        return Record(first, channels, fields)
+
+    def narrow(self, value: Value) -> Value:
+        largest = float(np.finfo(self.real).max)
+        return clip(value, -largest, largest).to(self.real).to(FLOAT64)
+
+
+class Tile:
+    """The frame's part of its slab: `rows` rows from `first_row`, `length` elements a channel."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._geometry = g = frame.geometry
+        self.first_row = frame.part // g.pieces * g.part_rows
+        self.rows = (g.row_count - self.first_row).min(g.part_rows)
+        start = frame.part % g.pieces * g.piece
+        self.length = (g.inner - start).min(g.piece)
+
+        self.tensors = [name for name in TENSORS if frame.has(name)]
+        group = g.offsets("groups", frame._group, self.tensors)
+        self._origins = {}
+        for name in self.tensors:
+            offset = group[name] + frame._first_in_span * g.stride("span", name)
+            if name != "mask" or not frame.signature.mask_per_row:
+                offset += start
+            self._origins[name] = Pointer.at(frame._word(name), frame.dtypes[name]) + offset
+
+    def locate(self, row: Value) -> tuple[dict[str, Pointer], Value]:
+        """Where the tile's `row`-th row starts, and how many rows lie evenly spaced from there."""
+        g, index = self._geometry, self.first_row + row
+        within = index % g.size("row")
+        outer = g.offsets("outer_rows", index // g.size("row"), self.tensors)
+        starts = {
+            name: origin + (outer[name] + within * g.stride("row", name))
+            for name, origin in self._origins.items()
+        }
+        return starts, (g.size("row") - within).min(self.rows - row)

@@ -1,0 +1,121 @@
+"""The moments of each tile, and their merge.
+
+A tile sums deviations from a pivot, which is exact enough when the pivot is near the mean. That is
+checked afterwards, and a tile that fails is summed again about the mean that it has just found.
+"""
+
+from collections.abc import Sequence
+
+from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
+from bnorm.backends.cpu.kernels.families import sweep
+from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Record, Tile
+from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.core import formulas
+from bnorm.core.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from bnorm.core.formulas import Moments
+from bnorm.core.term import where
+
+FIELDS = len(Moments._fields)
+
+# The square of the pivot's distance from the mean, in variances, multiplies the error of the sums.
+# These limits are for sums in the type of the data's arithmetic, and in a wider one.
+NEAR = 1.0
+NEAR_ENOUGH_WHEN_WIDER = 1e4
+# Each attempt brings the pivot some twelve digits closer, so the third starts at the nearest float.
+ATTEMPTS = 3
+# Float32 squares below 1e-38 lose digits, which shows unless the variance or eps is far larger.
+SMALLEST_SAFE_VARIANCE = 1e-30
+
+# 2**16 over the golden ratio: its multiples spread evenly, and follow no period of an image.
+_GOLDEN = 40503
+
+
+def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
+    """The mean of a few values from all over the tile."""
+    b, g = frame.b, frame.geometry
+    _, total, _, _ = pivots.fields
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        total[at] = 0
+    taken = b.variable(0)
+    with b.loop(0, g.samples) as i:
+        starts, _ = tile.locate((i * _GOLDEN & 0xFFFF) * tile.rows >> 16)
+        column = (i * 2 + 1) * tile.length // (g.samples * 2)
+        x, step = starts["x"] + column, g.stride("span", "x")
+        usable = b.value(True, BOOL)
+        if frame.has("mask"):
+            usable = starts["mask"][0 if frame.signature.mask_per_row else column]
+        with b.when(usable):
+            taken.value += 1
+            whole = where(step == 1, frame.channels & -CHANNEL_LANES, 0)
+            with b.loop(0, whole, CHANNEL_LANES) as channel:
+                at = Lanes(channel, CHANNEL_LANES)
+                total[at] += x[at].to(FLOAT64)
+            with b.loop(whole, frame.channels) as channel:
+                total[channel] += x[channel * step].to(FLOAT64)
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        total[at] = total[at] / taken.value.max(1).to(FLOAT64)
+
+
+def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType) -> Value:
+    """Replace the pivots in `record` by moments, summing in `dtype`. True if they fall short."""
+    b = frame.b
+    size, mean, deviations, squares = record.fields
+    masked = frame.has("mask")
+
+    def pivot(at: Lanes) -> Value:
+        return mean[at].to(dtype).to(FLOAT64)
+
+    def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
+        d = cursor.counted(cursor["x"].to(dtype) - coefficients[0])
+        ones = [cursor.counted(b.value(1, dtype, frame.lanes))] if masked else []
+        return d, (d, d), *ones
+
+    sums = [deviations, squares, size] if masked else [deviations, squares]
+    sweep(frame, tile, Work(lambda at: [pivot(at)], vector, dtype, sums))
+
+    failed = b.variable(b.value(False, BOOL, CHANNEL_LANES))
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        count = size[at] if masked else (tile.rows * tile.length).to(FLOAT64)
+        old = pivot(at)
+        m = formulas.moments_about(old, count, deviations[at], squares[at])
+        distance = (m.mean - old) + m.mean_low
+        fails = distance * distance > m.var * (
+            NEAR if dtype == frame.real else NEAR_ENOUGH_WHEN_WIDER
+        )
+        if dtype == FLOAT32:
+            overflowed = ~formulas.is_finite(m.var)
+            fails |= overflowed | (m.var + frame.scalar("eps") < SMALLEST_SAFE_VARIANCE)
+            m = m._replace(mean=where(overflowed, old, m.mean))
+        record[at] = m
+        assert at.valid is not None
+        failed.value |= fails & at.valid
+    return failed.value.any()
+
+
+def reduce(frame: Frame, try_float32: bool) -> None:
+    b, tile = frame.b, Tile(frame)
+    record = frame.scratch(frame.part, FIELDS)
+    _sample_pivots(frame, tile, record)
+    if try_float32:
+        with b.when(~_attempt(frame, tile, record, FLOAT32)):
+            b.leave()
+    with b.loop(0, ATTEMPTS), b.when(~_attempt(frame, tile, record, FLOAT64)):
+        b.leave()
+
+
+def merged(frame: Frame, at: Lanes) -> Moments[Value]:
+    """Of all parts, in their order."""
+    b, parts = frame.b, frame.geometry.parts
+    fields = [b.variable(b.value(0, FLOAT64, at.count)) for _ in range(FIELDS)]
+    with b.loop(0, parts) as part:
+        so_far = Moments(*(field.value for field in fields))
+        m = formulas.merge(so_far, Moments(*frame.scratch(part, FIELDS)[at]))
+        for field, value in zip(fields, m, strict=True):
+            field.value = value
+    return Moments(*(field.value for field in fields))
+
+
+def finish(frame: Frame) -> None:
+    result = frame.record("moments", FIELDS)
+    with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        result[at] = merged(frame, at)

@@ -1,0 +1,146 @@
+"""A job, and the loop in which each thread takes its share of one.
+
+A job is a few stages over the same slabs of channels. A stage is a compiled function
+`(geometry, operands, shared, local, slab, part)`, to be called for every slab and part. It runs
+either slab by slab, each through all the stages while it is in cache, or stage by stage. Both ways
+make the same calls, so they give the same bits.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bnorm.backends.cpu import system
+from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
+from bnorm.core.term import where
+
+CACHE_LINE = 64
+MAX_STAGES = 3
+
+# Some 100 us of `pause` on current x86: longer than the Python between two calls, so that workers
+# are awake for the next one, and too short to matter once they are idle.
+SPINS = 3000
+
+
+class Header(NamedTuple):
+    """The start of a job's table. A `Stage` for each of `MAX_STAGES` follows, then the geometry."""
+
+    threads: int
+    by_slab: int
+    slabs: int
+    stages: int
+    shared_bytes: int
+    local_bytes: int
+
+
+class Stage(NamedTuple):
+    function: int
+    parts: int
+
+
+_STAGES_AT = len(Header._fields)
+_GEOMETRY_AT = _STAGES_AT + MAX_STAGES * len(Stage._fields)
+
+
+def table(header: Header, stages: list[Stage], geometry: list[int]) -> list[int]:
+    padded = stages + [Stage(0, 0)] * (MAX_STAGES - len(stages))
+    return [*header, *(field for stage in padded for field in stage), *geometry]
+
+
+def scratch_bytes(header: Header) -> int:
+    """Room to align, a line of counters for the job and one for each thread, then the stages'."""
+    threads = header.threads
+    return (2 + threads) * CACHE_LINE + header.shared_bytes + threads * header.local_bytes
+
+
+class _Job:
+    """A job as generated code sees it. Its `context` is the table, the scratch, then the operands."""
+
+    def __init__(self, context: Value) -> None:
+        words = Pointer.at(context, INT)
+        self.table = Pointer.at(words[0], INT)
+        self.operands = words + 2
+        self.header = {name: self.table[i] for i, name in enumerate(Header._fields)}
+        self.threads = self.header["threads"]
+        self.finished = Pointer.at((words[1] + (CACHE_LINE - 1)) & -CACHE_LINE, INT)
+        self.shared = self.tickets(self.threads).address
+
+    def tickets(self, thread: Value) -> Pointer:
+        """How many tasks have been taken from a thread's share, for each phase."""
+        return self.finished + (thread + 1) * (CACHE_LINE // WORD)
+
+    def stage(self, index: Value) -> tuple[Value, Value]:
+        fields = self.table + (index * len(Stage._fields) + _STAGES_AT)
+        return fields[0], fields[1]
+
+
+def wait_while(b: Builder, condition: Callable[[], Value]) -> None:
+    """A long wait gives the core away, in case the thread being waited for needs it."""
+    spins = b.variable(0)
+    with b.loop_while(condition):
+        b.pause()
+        spins.value += 1
+        with b.when(spins.value > SPINS):
+            b.call(system.yield_function())
+
+
+def _run_task(b: Builder, job: _Job, thread: Value, phase: Value, task: Value) -> None:
+    header = job.header
+    by_slab = header["by_slab"] != 0
+    slab, own_part = task % header["slabs"], task // header["slabs"]
+    local = job.shared + header["shared_bytes"] + thread * header["local_bytes"]
+    geometry = (job.table + _GEOMETRY_AT).address
+    with b.loop(phase, where(by_slab, header["stages"], phase + 1)) as stage:
+        function, parts = job.stage(stage)
+        with b.loop(own_part, where(by_slab, parts, own_part + 1)) as part:
+            b.call(function, geometry, job.operands.address, job.shared, local, slab, part)
+
+
+def _work(b: Builder) -> None:
+    context, thread = b.arguments
+    job = _Job(context)
+    by_slab = job.header["by_slab"] != 0
+    with b.default_float_mode(), b.loop(0, where(by_slab, 1, job.header["stages"])) as phase:
+        tasks = job.header["slabs"] * where(by_slab, 1, job.stage(phase)[1])
+        done = b.variable(0)
+        # Each thread starts on a range of its own, which finds the cache as the previous stage or
+        # operation left it, and then helps the others. A thread that never comes is not missed.
+        with b.loop(thread, thread + job.threads) as turn:
+            owner = turn % job.threads
+            first, stop = (tasks * n // job.threads for n in (owner, owner + 1))
+            tickets = job.tickets(owner) + phase
+            task = b.variable(0)
+
+            def take() -> Value:
+                task.value = first + tickets.fetch_add(1)
+                return task.value < stop
+
+            with b.loop_while(take):
+                _run_task(b, job, thread, phase, task.value)
+                done.value += 1
+        b.finish_streaming()
+        (job.finished + phase).fetch_add(done.value)
+        wait_while(b, lambda: (job.finished + phase).atomic_load() < tasks)
+
+
+def _run(b: Builder, work: Value) -> None:
+    context, executor = b.arguments
+    job = _Job(context)
+    with b.loop(job.finished.address, job.shared, WORD) as counter:
+        Pointer.at(counter, INT)[0] = 0
+    for alone in b.either(job.threads == 1):
+        if alone:
+            b.call(work, context, 0)
+        else:
+            b.call(executor, work, context, job.threads)
+
+
+def define(module: Module) -> None:
+    """Defines `run(context, executor)`.
+
+    An executor is a function `(work, context, threads)` that calls `work(context, thread)` on one
+    or more threads, with distinct numbers below `threads`, and returns when they all have.
+    """
+    with module.function("work", 2) as b:
+        _work(b)
+    with module.function("run", 2) as b:
+        _run(b, module.address(b, "work"))

@@ -1,0 +1,42 @@
+"""The two choices that a process makes: how many threads, and which instruction set."""
+
+import os
+
+from bnorm.backends.cpu import system
+from bnorm.backends.cpu.vector import jit
+from bnorm.backends.cpu.vector.target import Target
+from bnorm.core import checks
+
+MAX_THREADS = 1024
+
+
+def _default_threads() -> int:
+    # OpenMP takes a list, with one entry for each level of nesting.
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    limit = int(requested) if requested.isdecimal() else 0
+    return min(system.usable_cpus(), limit or MAX_THREADS, MAX_THREADS)
+
+
+threads = _default_threads()
+
+
+def set_num_threads(n: int) -> None:
+    """Let each call use up to `n` threads, the caller's included. Results do not depend on it."""
+    global threads
+    if not 1 <= checks.integer("n", n) <= MAX_THREADS:
+        raise ValueError(f"n is {n}, but the number of threads must be from 1 to {MAX_THREADS}")
+    threads = int(n)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses: at first the CPU affinity, capped by `OMP_NUM_THREADS`."""
+    return threads
+
+
+def target() -> Target:
+    """The widest instruction set of this machine, or the one that `BNORM_ISA` names."""
+    available = jit.host_targets()
+    name = os.environ.get("BNORM_ISA") or next(iter(available))
+    if name not in available:
+        raise ValueError(f"BNORM_ISA is {name!r}, but this machine runs {', '.join(available)}")
+    return available[name]

@@ -1,0 +1,165 @@
+"""The body of one function: constants, variables, control flow and calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from bnorm.backends.cpu.vector.memory import Lanes, Pointer
+from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.cpu.vector.types import INT, INT32, POINTER, llvm_type
+from bnorm.backends.cpu.vector.value import Value
+from bnorm.core.dtypes import DType
+
+# Round to nearest, keep subnormals, trap on nothing.
+_DEFAULT_MXCSR = 0x1F80
+_DEFAULT_FPCR = 0
+
+
+class Variable:
+    """A value that changes across iterations or branches. It ends up in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._like = initial
+        with initial.b.at_entry():
+            self._slot = initial.b.ir.alloca(initial.ir.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return Value(like.b, like.b.ir.load(self._slot, typ=like.ir.type), like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        like = self._like
+        like.b.ir.store(like.b.value(value, like.dtype, like.lanes).ir, self._slot)
+
+
+class Builder:
+    def __init__(self, function: Any, target: Target) -> None:
+        self.target = target
+        self._entry = function.append_basic_block()
+        self.ir = ir.IRBuilder(self._entry)
+        body = function.append_basic_block()
+        self.ir.branch(body)
+        self.ir.position_at_end(body)
+        self.arguments = [Value(self, argument, INT) for argument in function.args]
+
+    def value(self, value: Value | float, dtype: DType = INT, lanes: int = 1) -> Value:
+        """A number as a constant, or a value as it is, in `lanes` lanes."""
+        if isinstance(value, Value):
+            assert value.dtype == dtype, f"{value.dtype} where {dtype} was expected"
+            return value.repeated(lanes)
+        number = float(value) if dtype.kind == "f" else int(value)
+        return Value(self, llvm_type(dtype)(number), dtype).repeated(lanes)
+
+    def variable(self, initial: Value | int) -> Variable:
+        return Variable(initial if isinstance(initial, Value) else self.value(initial))
+
+    def stack(self, words: int) -> Pointer:
+        with self.at_entry():
+            slot = self.ir.alloca(llvm_type(INT), words)
+            return Pointer.at(Value(self, self.ir.ptrtoint(slot, llvm_type(INT)), INT), INT)
+
+    def at_entry(self) -> AbstractContextManager[None]:
+        """Code in this block runs once, before everything else."""
+        return self.ir.goto_block(self._entry)  # type: ignore[no-any-return]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.ir.if_then(condition.ir):
+            yield
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Yields True for the code of one side, then False for the other's."""
+        with self.ir.if_else(condition.ir) as (then, otherwise):
+            with then:
+                yield True
+            with otherwise:
+                yield False
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, after = (self.ir.append_basic_block() for _ in range(3))
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
+        self.ir.cbranch(condition().ir, body, after)
+        self.ir.position_at_end(body)
+        yield
+        self.ir.branch(test)
+        self.ir.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        with self.loop_while(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    def partial(self, start: Value, stop: Value, lanes: int) -> Lanes:
+        """The vector at `start`, without any lanes from `stop` on."""
+        positions = Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
+        return Lanes(start, lanes, positions < (stop - start).min(lanes).to(INT32))
+
+    def vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
+        """Yields twice: for the body of a loop over the whole vectors, and for a masked tail."""
+        whole = count & -lanes
+        with self.loop(0, whole, lanes) as start:
+            yield Lanes(start, lanes)
+        with self.when(whole < count):
+            yield self.partial(whole, count, lanes)
+
+    @contextmanager
+    def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
+        """As `vectors`, in half the code, for loops that are not hot."""
+        with self.loop(0, count, lanes) as start:
+            yield self.partial(start, count, lanes)
+
+    def call(self, address: Value | int, *arguments: Value | int, returns: DType = INT) -> Value:
+        """Call the C function at `address`. Pointers are passed as integers."""
+        values = [(a if isinstance(a, Value) else self.value(a)).ir for a in arguments]
+        signature = ir.FunctionType(llvm_type(returns), [value.type for value in values])
+        function = self.ir.inttoptr(self.value(address).ir, signature.as_pointer())
+        return Value(self, self.ir.call(function, values), returns)
+
+    def intrinsic(self, name: str, returns: Any, *arguments: Any) -> Any:
+        module = self.ir.module
+        kinds = [POINTER if isinstance(a.type, ir.PointerType) else a.type for a in arguments]
+        declared = module.globals.get(name) or ir.Function(
+            module, ir.FunctionType(returns, kinds), name
+        )
+        return self.ir.call(declared, arguments)
+
+    def leave(self, result: Value | int = 0) -> None:
+        self.ir.ret(self.value(result).ir)
+
+    def pause(self) -> None:
+        """One turn of a spin loop."""
+        if self.target.is_x86:
+            self.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+        else:
+            self.intrinsic("llvm.aarch64.isb", ir.VoidType(), llvm_type(INT32)(15))
+
+    def finish_streaming(self) -> None:
+        """Order streamed stores before all later ones, which x86 otherwise does not."""
+        if self.target.is_x86:
+            self.intrinsic("llvm.x86.sse.sfence", ir.VoidType())
+
+    @contextmanager
+    def default_float_mode(self) -> Iterator[None]:
+        """Compute as IEEE 754 says, then give the thread its own mode and flags back."""
+        if self.target.is_x86:
+            theirs, ours = self.stack(1), self.stack(1)
+            ours[0] = _DEFAULT_MXCSR
+            self.intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), theirs.ir)
+            self.intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), ours.ir)
+            yield
+            self.intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), theirs.ir)
+        else:
+            mode = self.intrinsic("llvm.aarch64.get.fpcr", llvm_type(INT))
+            self.intrinsic("llvm.aarch64.set.fpcr", ir.VoidType(), llvm_type(INT)(_DEFAULT_FPCR))
+            yield
+            self.intrinsic("llvm.aarch64.set.fpcr", ir.VoidType(), mode)

@@ -1,0 +1,43 @@
+"""Conversions between float32 and the bits of the 16-bit floats, rounding to nearest even.
+
+LLVM would call helpers that a JIT does not have, for bfloat16 everywhere and for float16 on old x86.
+"""
+
+from bnorm.backends.cpu.vector.types import INT16, INT32
+from bnorm.backends.cpu.vector.value import Value
+from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from bnorm.core.term import where
+
+_DROPPED_BITS = 23 - 10
+_REBIAS = (127 - 15) << 23
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    return (bits + (2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+def widen(half: Value, dtype: DType) -> Value:
+    if dtype == BFLOAT16:
+        return (half.to(INT32) << 16).view(FLOAT32)
+    if half.b.target.converts_float16:
+        return half.view(FLOAT16).to(FLOAT32)
+    bits = half.to(INT32)
+    magnitude = bits & 0x7FFF
+    moved = (magnitude << _DROPPED_BITS) + _REBIAS
+    normal = where(magnitude >= 0x7C00, moved + _REBIAS, moved).view(FLOAT32)
+    value = where(magnitude < 0x0400, magnitude.to(FLOAT32) * 2.0**-24, normal)
+    return value.with_sign_of((bits << 16).view(FLOAT32))
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    bits = value.view(INT32)
+    if dtype == BFLOAT16:
+        return where(value != value, 0x7FC0, _round_off(bits, 16)).to(INT16)
+    if value.b.target.converts_float16:
+        return value.to(FLOAT16).view(INT16)
+    magnitude = abs(value)
+    normal = _round_off(magnitude.view(INT32) - _REBIAS, _DROPPED_BITS).min(0x7C00)
+    # Beside 0.5, float32 has the spacing of float16's subnormals.
+    subnormal = (magnitude + 0.5).view(INT32) & 0x07FF
+    unsigned = where(value != value, 0x7E00, where(magnitude < 2.0**-14, subnormal, normal))
+    return (unsigned | ((bits >> 16) & 0x8000)).to(INT16)

@@ -1,0 +1,122 @@
+"""Typed pointers. Loads and stores convert, and never touch memory outside their lanes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from llvmlite import ir
+
+from bnorm.backends.cpu.vector import halves
+from bnorm.backends.cpu.vector.types import BYTE, INT, INT16, INT32, POINTER, llvm_type, suffix
+from bnorm.backends.cpu.vector.value import Value
+from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+
+if TYPE_CHECKING:
+    from bnorm.backends.cpu.vector.builder import Builder
+
+_STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
+
+
+class Lanes(NamedTuple):
+    """`count` consecutive elements from `start`. With `valid`, only the true ones exist."""
+
+    start: Value | int
+    count: int = 1
+    valid: Value | None = None
+
+
+def _encode(value: Value, dtype: DType) -> Value:
+    if dtype in (FLOAT16, BFLOAT16):
+        return halves.narrow(value.to(FLOAT32), dtype)
+    return value.to(_STORED_AS.get(dtype, dtype))
+
+
+def _decode(stored: Value, dtype: DType) -> Value:
+    if dtype in (FLOAT16, BFLOAT16):
+        return halves.widen(stored, dtype)
+    return stored != 0 if dtype == BOOL else stored
+
+
+class Pointer:
+    """Indexed by an integer for a scalar, or by `Lanes` for a vector. 16-bit floats load as float32."""
+
+    def __init__(self, b: Builder, pointer: Any, dtype: DType) -> None:
+        self.b = b
+        self.ir = pointer
+        self.dtype = dtype
+        self._stored = _STORED_AS.get(dtype, dtype)
+
+    @staticmethod
+    def at(address: Value, dtype: DType) -> Pointer:
+        return Pointer(address.b, address.b.ir.inttoptr(address.ir, POINTER), dtype)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.b, self.b.ir.ptrtoint(self.ir, llvm_type(INT)), INT)
+
+    def __add__(self, elements: Value | int) -> Pointer:
+        index = self.b.value(elements, INT).ir
+        moved = self.b.ir.gep(self.ir, [index], source_etype=llvm_type(self._stored))
+        return Pointer(self.b, moved, self.dtype)
+
+    def view(self, dtype: DType) -> Pointer:
+        return Pointer(self.b, self.ir, dtype)
+
+    def __getitem__(self, index: Lanes | Value | int) -> Value:
+        """Lanes that do not exist read as 0."""
+        b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
+        pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.count)
+        if lanes.valid is None:
+            loaded = b.ir.load(pointer, typ=kind, align=1)
+        else:
+            name = f"llvm.masked.load.{suffix(self._stored, lanes.count)}.p0"
+            zeros = ir.Constant(kind, None)
+            loaded = b.intrinsic(name, kind, pointer, llvm_type(INT32)(1), lanes.valid.ir, zeros)
+        return _decode(Value(b, loaded, self._stored, lanes.count), self.dtype)
+
+    def __setitem__(self, index: Lanes | Value | int, value: Value | float) -> None:
+        b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
+        typed = value if isinstance(value, Value) else b.value(value, self.dtype)
+        stored = _encode(typed, self.dtype).repeated(lanes.count).ir
+        pointer = (self + lanes.start).ir
+        if lanes.valid is None:
+            b.ir.store(stored, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{suffix(self._stored, lanes.count)}.p0"
+            b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
+
+    def stream(self, lanes: Lanes, value: Value) -> None:
+        """Store a whole vector past the caches. Its address must be a multiple of its size."""
+        stored, pointer = _encode(value, self.dtype).ir, (self + lanes.start).ir
+        store = self.b.ir.store(stored, pointer, align=lanes.count * self.dtype.itemsize)
+        store.set_metadata("nontemporal", self.b.ir.module.add_metadata([llvm_type(INT32)(1)]))
+
+    def as_stored(self, value: Value) -> Value:
+        """What `value` would be after a store and a load."""
+        return _decode(_encode(value, self.dtype), self.dtype).to(value.dtype)
+
+    def prefetch(self, locality: int = 3) -> None:
+        """Safe at any address."""
+        flags = (llvm_type(INT32)(flag) for flag in (0, locality, 1))  # read, locality, data
+        self.b.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *flags)
+
+    # Atomic operations on one int64, all sequentially consistent.
+
+    def atomic_load(self) -> Value:
+        loaded = self.b.ir.load_atomic(self.ir, "seq_cst", INT.itemsize, typ=llvm_type(INT))
+        return Value(self.b, loaded, INT)
+
+    def fetch_add(self, value: Value | int) -> Value:
+        return self._update("add", value)
+
+    def exchange(self, value: Value | int) -> Value:
+        return self._update("xchg", value)
+
+    def _update(self, op: str, value: Value | int) -> Value:
+        old = self.b.ir.atomic_rmw(op, self.ir, self.b.value(value, INT).ir, "seq_cst")
+        return Value(self.b, old, INT)
+
+    def replace(self, old: int, new: int) -> Value:
+        """Store `new` if the value is `old`, and return whether it was."""
+        pair = self.b.ir.cmpxchg(self.ir, llvm_type(INT)(old), llvm_type(INT)(new), "seq_cst")
+        return Value(self.b, self.b.ir.extract_value(pair, 1), BOOL)

@@ -1,0 +1,41 @@
+"""Functions that are compiled together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from bnorm.backends.cpu.vector import jit
+from bnorm.backends.cpu.vector.builder import Builder
+from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.cpu.vector.types import INT, llvm_type
+from bnorm.backends.cpu.vector.value import Value
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._ir = ir.Module()
+        self._names: list[str] = []
+
+    @contextmanager
+    def function(self, name: str, arguments: int) -> Iterator[Builder]:
+        """Define a C function whose arguments and result are all 64-bit integers or pointers."""
+        word = llvm_type(INT)
+        function = ir.Function(self._ir, ir.FunctionType(word, [word] * arguments), name)
+        function.attributes.add("nounwind")
+        self._names.append(name)
+        b = Builder(function, self._target)
+        yield b
+        if not b.ir.block.is_terminated:
+            b.leave()
+
+    def address(self, b: Builder, name: str) -> Value:
+        """Of a function defined earlier, for use in `b`."""
+        return Value(b, b.ir.ptrtoint(self._ir.globals[name], llvm_type(INT)), INT)
+
+    def compile(self) -> jit.Code:
+        return jit.compile_ir(str(self._ir), self._target, self._names)
+
+    def assembly(self) -> str:
+        return jit.assembly(str(self._ir), self._target)

@@ -1,0 +1,231 @@
+"""The definition, in plain float64 NumPy: the oracle that the other back ends are tested against.
+
+It shares none of core's formulas and knows nothing of tiles. Only a user's own activation, which
+exists as nothing but a graph, is evaluated by core.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bnorm.core.derivative import chain
+from bnorm.core.dtypes import Array
+from bnorm.core.graph import replay
+from bnorm.core.plan import OPERANDS, Plan
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+_SELU = 1.0507009873554805, 1.6732632423543772
+
+
+def _sigmoid(z: Array) -> Any:
+    return np.exp(-np.logaddexp(0, -z))
+
+
+def _normal_cdf(z: Array) -> Any:
+    return _erfc(-z / math.sqrt(2)) / 2
+
+
+def _gelu_tanh(z: Array) -> Any:
+    return z * _sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))
+
+
+def _gelu_tanh_slope(z: Array) -> Any:
+    z = np.clip(z, -1e3, 1e3)
+    t = math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)
+    dt = math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * z**2)
+    return _sigmoid(t) + z * _sigmoid(t) * _sigmoid(-t) * dt
+
+
+def _mish_slope(z: Array) -> Any:
+    s = np.logaddexp(0, z)
+    return np.tanh(s) + z * _sigmoid(z) / np.cosh(s) ** 2
+
+
+# name: (y from z, the gradient by z from z and dy), each followed by the activation's constants.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "relu": (lambda z: np.maximum(z, 0), lambda z, dy: np.where(z <= 0, 0, dy)),
+    "relu6": (lambda z: np.clip(z, 0, 6), lambda z, dy: np.where((z <= 0) | (z >= 6), 0, dy)),
+    "hardtanh": (np.clip, lambda z, dy, low, high: np.where((z <= low) | (z >= high), 0, dy)),
+    "leaky_relu": (
+        lambda z, slope: np.where(z > 0, z, slope * z),
+        lambda z, dy, slope: dy * np.where(z > 0, 1, slope),
+    ),
+    "elu": (
+        lambda z, alpha: np.where(z <= 0, alpha * np.expm1(z), z),
+        lambda z, dy, alpha: dy * np.where(z <= 0, alpha * np.exp(z), 1),
+    ),
+    "selu": (
+        lambda z: _SELU[0] * np.where(z <= 0, _SELU[1] * np.expm1(z), z),
+        lambda z, dy: dy * _SELU[0] * np.where(z <= 0, _SELU[1] * np.exp(z), 1),
+    ),
+    "tanh": (np.tanh, lambda z, dy: dy / np.cosh(z) ** 2),
+    "sigmoid": (_sigmoid, lambda z, dy: dy * _sigmoid(z) * _sigmoid(-z)),
+    "silu": (lambda z: z * _sigmoid(z), lambda z, dy: dy * _sigmoid(z) * (1 + z * _sigmoid(-z))),
+    "gelu": (
+        lambda z: z * _normal_cdf(z),
+        lambda z, dy: dy * (_normal_cdf(z) + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)),
+    ),
+    "gelu_tanh": (_gelu_tanh, lambda z, dy: dy * _gelu_tanh_slope(z)),
+    "hardswish": (
+        lambda z: np.where(z <= -3, 0, z * np.clip(z + 3, 0, 6) / 6),
+        lambda z, dy: np.where(z <= -3, 0, dy * np.where(z >= 3, 1, z / 3 + 0.5)),
+    ),
+    "mish": (lambda z: z * np.tanh(np.logaddexp(0, z)), lambda z, dy: dy * _mish_slope(z)),
+}
+
+
+class _Call:
+    """One call's operands. Tensors are seen as [channels, values], and vectors as [channels, 1]."""
+
+    def __init__(self, plan: Plan, operands: list[Any]) -> None:
+        self.plan = plan
+        self.given = {
+            name: operand
+            for name, operand in zip(OPERANDS[plan.step], operands, strict=True)
+            if operand is not None
+        }
+        self.x = self.tensor("x")
+        self.valid = (
+            self.tensor("mask") != 0 if "mask" in self.given else np.ones_like(self.x, bool)
+        )
+        self.count = self.valid.sum(axis=1, keepdims=True)
+
+    def _channels_first(self, tensor: Array) -> Array:
+        axes = self.plan.layout.channel_axes
+        return np.moveaxis(tensor, axes, range(len(axes)))
+
+    def tensor(self, name: str) -> Array:
+        shape, axes = self.plan.layout.shape, self.plan.layout.channel_axes
+        values = math.prod(size for axis, size in enumerate(shape) if axis not in axes)
+        moved = self._channels_first(np.broadcast_to(self.given[name], shape))
+        return moved.astype(np.float64, order="C").reshape(self.plan.layout.channels, values)
+
+    def vector(self, name: str, absent: float = 0) -> Array:
+        default = np.full(self.plan.layout.channels, absent)
+        return np.array(self.given.get(name, default), np.float64).reshape(-1, 1)
+
+    def store(self, name: str, values: Array) -> None:
+        if name not in self.given:
+            return
+        target = self.given[name]
+        if name in self.plan.layout.operands:
+            target, values = self._channels_first(target), np.where(self.valid, values, 0)
+        values = values.reshape(target.shape)
+        target[...] = values + target.astype(np.float64) if name in self.plan.accumulate else values
+
+    def total(self, values: Array) -> Array:
+        total: Array = np.where(self.valid, values, 0).sum(axis=1, keepdims=True)
+        return total
+
+    def average(self, values: Array) -> Array:
+        average: Array = self.total(values / np.maximum(self.count, 1))
+        return average
+
+    def moments(self) -> tuple[Array, Array, Array]:
+        """The mean, what rounding took from it, and the variance."""
+        mean = self.average(self.x)
+        mean = mean + self.average(self.x - mean)
+        mean_low = self.average(self.x - mean)
+        return mean, mean_low, self.average((self.x - mean - mean_low) ** 2)
+
+    def activation(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        function, constants = self.plan.activation, self.given.get("constants", ())
+        if function is None:
+            return lambda z: z, lambda z, dy: dy
+        if function.name not in _ACTIVATIONS:
+            return (
+                lambda z: replay(function.graph, [z, *constants]),
+                lambda z, dy: chain(function.graph, [z, *constants], dy),
+            )
+        value, gradient = _ACTIVATIONS[function.name]
+        return lambda z: value(z, *constants), lambda z, dy: gradient(z, dy, *constants)
+
+    def normalized(self) -> tuple[Array, Array]:
+        """`x - mean` and `z`, from the stored statistics."""
+        mean, mean_low, inv_std, weight, bias = self.given["statistics"][:, :, None]
+        deviation = self.x - mean - mean_low
+        z = deviation * inv_std * weight + bias
+        return deviation, z + self.tensor("residual") if "residual" in self.given else z
+
+
+def _update_running(call: _Call, mean: Array, var: Array) -> None:
+    plan, n, m = call.plan, call.count, call.given["momentum"]
+    old_mean, old_var, seen = call.vector("mean"), call.vector("var"), call.vector("count")
+    if "count" in call.given:
+        m = np.maximum(m, n / (seen + n))
+    if plan.mode == "online":
+        d = mean - old_mean
+        new_mean = np.where(m == 1, mean, old_mean + m * d)
+        new_var = np.where(m == 1, var, (1 - m) * (old_var + m * d * d) + m * var)
+    else:
+        new_mean = (1 - m) * old_mean + m * mean
+        new_var = (1 - m) * old_var + m * var
+        if plan.unbiased:
+            new_var = np.where(n > 1, (1 - m) * old_var + m * var * (n / (n - 1)), old_var)
+    changes = n > 0
+    if plan.skip_nonfinite:
+        changes &= np.isfinite(new_mean.astype(plan.dtypes["mean"]))
+        changes &= np.isfinite(new_var.astype(plan.dtypes["var"]))
+    call.store("mean", np.where(changes, new_mean, old_mean))
+    call.store("var", np.where(changes, new_var, old_var))
+    call.store("count", np.where(changes, seen + n, seen))
+
+
+def _moments(call: _Call) -> None:
+    call.store("moments", np.stack([call.count, *call.moments()]))
+
+
+def _forward(call: _Call) -> None:
+    mode = call.plan.mode
+    if mode != "given":
+        mean, mean_low, var = call.moments()
+        if "mean" in call.given:
+            _update_running(call, mean, var)
+    if mode != "batch":
+        mean, var = call.vector("mean"), call.vector("var")
+        mean_low = np.zeros_like(mean)
+    inv_std = 1 / np.sqrt(var + call.given["eps"])
+    if "inv_std" in call.given:
+        inv_std = call.vector("inv_std")
+    if mode != "given":
+        inv_std[np.isinf(inv_std)] = 0
+    weight, bias = call.vector("weight", absent=1), call.vector("bias")
+    call.store("statistics", np.stack([mean, mean_low, inv_std, weight, bias]))
+    _, z = call.normalized()
+    call.store("y", call.activation()[0](z))
+
+
+def _backward(call: _Call) -> None:
+    _, _, inv_std, weight, _ = call.given["statistics"][:, :, None]
+    deviation, z = call.normalized()
+    xhat = deviation * inv_std
+    g = call.activation()[1](z, call.tensor("dy"))
+    dxhat = g * weight
+    direct = dxhat
+    if call.plan.mode == "batch":
+        direct = dxhat - call.average(dxhat) - xhat * call.average(dxhat * xhat)
+    call.store("dx", direct * inv_std)
+    call.store("dresidual", g)
+    call.store("dweight", call.total(g * xhat) * call.given["scale"])
+    call.store("dbias", call.total(g) * call.given["scale"])
+    call.store("dmean", call.total(-dxhat * inv_std))
+    call.store("dinv_std", call.total(dxhat * deviation))
+    call.store("dvar", call.total(-0.5 * dxhat * xhat * inv_std**2))
+
+
+class _Reference:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def run(self, operands: list[Any]) -> None:
+        step = {"moments": _moments, "forward": _forward, "backward": _backward}[self._plan.step]
+        with np.errstate(all="ignore"):
+            step(_Call(self._plan, operands))
+
+    def describe(self) -> dict[str, str]:
+        return {"kernel": "reference, in float64 NumPy over whole tensors", "threads": "1"}
+
+
+prepare = _Reference

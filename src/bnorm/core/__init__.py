@@ -1,0 +1,1 @@
+"""What batch normalization is: its arithmetic, its checks and its layouts. Nothing here runs it."""

@@ -1,0 +1,84 @@
+"""An activation as the back ends see it: a structure that keys kernels, and run-time constants."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bnorm.core.graph import Graph, record, replay
+from bnorm.core.term import Term, where
+
+CUSTOM = "custom"
+
+
+class Function:
+    """A named graph. Its first input is the value, and the others are constants."""
+
+    __slots__ = ("_hash", "graph", "name")
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        self.name = name
+        self.graph = graph
+        self._hash = hash((name, graph))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Function) and (self.name, self.graph) == (other.name, other.graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self.name, self.graph)
+
+    @property
+    def constants(self) -> int:
+        return max(int(node.value) for node in self.graph if node.op == "input")
+
+
+class Activation:
+    """A function of one value that can be fused into a norm; see `bnorm.activations`.
+
+    Calling it evaluates it: on an array in float64, or on the value inside your own function.
+    """
+
+    __slots__ = ("constants", "function")
+
+    def __init__(self, function: Function, constants: tuple[float, ...] = ()) -> None:
+        self.function = function
+        self.constants = np.array(constants, np.float64)
+        self.constants.flags.writeable = False
+
+    def __call__(self, v: Any) -> Any:
+        if isinstance(v, Term):
+            return replay(self.function.graph, [v, *self.constants.tolist()])
+        with np.errstate(all="ignore"):
+            return replay(self.function.graph, [np.asarray(v, np.float64), *self.constants])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Activation, (self.function, tuple(self.constants.tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activation) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.__reduce__())
+
+    def __repr__(self) -> str:
+        if self.function.name == CUSTOM or not len(self.constants):
+            return self.function.name
+        return f"{self.function.name}({', '.join(f'{c:g}' for c in self.constants)})"
+
+
+def from_callable(function: Callable[[Any], Any]) -> Activation:
+    def keeping_nan(v: Any) -> Any:
+        return where(v != v, v, function(v))
+
+    try:
+        graph, constants = record(keeping_nan, 1, lift_numbers=True)
+    except (TypeError, AttributeError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(
+            "activation must be a function of one value, written with arithmetic and bnorm.ops: "
+            f"{error}"
+        ) from error
+    return Activation(Function(CUSTOM, graph), constants)

@@ -1,0 +1,144 @@
+"""Checks of options and shapes, shared by the front ends. Each returns its argument's plain form."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from bnorm.core.dtypes import Shape
+
+MAX_RANK = 8
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if type(value) is not float:
+        if isinstance(value, np.ndarray | np.generic) and value.shape == ():
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} is {value!r}, but must be a number")
+        value = float(value)
+    if not low <= value <= high:
+        raise ValueError(f"{name} is {value}, but must be between {low:g} and {high:g}")
+    return value
+
+
+def finite(name: str, value: Any, low: float = -math.inf) -> float:
+    checked = number(name, value, low)
+    if math.isinf(checked):
+        raise ValueError(f"{name} is {checked}, but must be finite")
+    return checked
+
+
+def eps(value: Any) -> float:
+    if type(value) is float and 0 <= value < math.inf:
+        return value
+    return finite("eps", value, 0)
+
+
+def momentum(value: Any) -> float:
+    if type(value) is float and 0 <= value <= 1:
+        return value
+    if value is None:
+        raise TypeError("momentum is None, but must be a number; only a layer counts its batches")
+    return number("momentum", value, 0, 1)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}, but must be an integer")
+    return operator.index(value)
+
+
+def integers(name: str, value: Any) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    items = value if isinstance(value, tuple | list) else [value]
+    try:
+        return tuple(integer(name, item) for item in items)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer or a tuple of them") from None
+
+
+def names(name: str, value: Any) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    if isinstance(value, str):
+        return (value,)
+    items = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{name} is {value!r}, but must hold names such as 'x' or 'weight'")
+    return items
+
+
+def channel_axes(axis: Any, shape: Shape) -> tuple[int, ...]:
+    """The `axis` argument as ascending positions in x."""
+    rank = len(shape)
+    if not 1 <= rank <= MAX_RANK:
+        raise ValueError(f"x has shape {shape}, but must have 1 to {MAX_RANK} axes")
+    given = integers("axis", axis)
+    if not all(-rank <= a < rank for a in given):
+        hint = "; one feature vector takes axis=0" if rank == 1 else ""
+        raise ValueError(f"axis is {axis}, but x has shape {shape}{hint}")
+    axes = tuple(a % rank for a in given)
+    if not axes or list(axes) != sorted(set(axes)):
+        raise ValueError(f"axis is {axis}, but must name one or more axes in ascending order")
+    return axes
+
+
+def _padded(name: str, shape: Shape, x_shape: Shape) -> Shape:
+    """`shape` with x's rank, if it broadcasts to x."""
+    padded = (1,) * (len(x_shape) - len(shape)) + shape
+    if len(padded) > len(x_shape) or any(
+        size not in (1, full) for size, full in zip(padded, x_shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to x's {x_shape}")
+    return padded
+
+
+def parameter_shape(
+    name: str, shape: Shape, x_shape: Shape, axes: tuple[int, ...], *, broadcast: bool
+) -> Shape:
+    """The shape, of x's rank, in which a parameter lines up with x."""
+    channels = tuple(x_shape[a] for a in axes)
+    if shape == channels:
+        return tuple(size if a in axes else 1 for a, size in enumerate(x_shape))
+    lies_along_axes = len(shape) in (1, len(axes))
+    if broadcast and not lies_along_axes:
+        return _padded(name, shape, x_shape)
+    expected = f"{channels[0]} channels on axis {axes[0]}"
+    if len(axes) > 1:
+        expected = f"channels of shape {channels} on axes {axes}"
+    hint = "" if lies_along_axes else "; parameters broadcast only with given statistics"
+    raise ValueError(f"{name} has shape {shape}, but x has {expected}{hint}")
+
+
+def mask_shape(shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """The shape, of x's rank, in which the mask lines up with x."""
+    padded = _padded("mask", shape, x_shape)
+    for axis in axes:
+        if padded[axis] != 1:
+            raise ValueError(
+                f"mask has shape {shape}, but must have length 1 on axis {axis}, "
+                f"which holds the channels of x's {x_shape}"
+            )
+    return padded
+
+
+def same_shape(name: str, shape: Shape, other: str, expected: Shape) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} has shape {shape}, but {other} has shape {expected}")
+
+
+def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
+    if math.prod(size for a, size in enumerate(x_shape) if a not in axes) == 1:
+        raise ValueError(
+            f"x has shape {x_shape}, which is one value per channel, but training needs more; "
+            "online=True serves batches this small"
+        )

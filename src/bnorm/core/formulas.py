@@ -1,0 +1,194 @@
+"""The arithmetic of batch normalization, for every back end but the reference.
+
+Per-channel values are float64. A mean is kept as the sum of two, `mean + mean_low`, because data
+may sit so far from zero that float64 cannot place its mean within the tolerance of its spread.
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple
+
+from bnorm.core.term import T, fma, sqrt, where
+
+
+class Moments(NamedTuple, Generic[T]):
+    """Of some values of one channel. All four are 0 when there are none."""
+
+    size: T
+    mean: T
+    mean_low: T
+    var: T
+
+
+class Statistics(NamedTuple, Generic[T]):
+    """What a channel is normalized with, and all that backward needs to know of it."""
+
+    mean: T
+    mean_low: T
+    inv_std: T
+    weight: T
+    bias: T
+
+
+class Running(NamedTuple, Generic[T]):
+    mean: T
+    var: T
+
+
+class Affine(NamedTuple, Generic[T]):
+    """`z = u * gain + shift` with `u = (x - center) * unit`, in the type of x's arithmetic.
+
+    Subtracting first keeps the digits of data far from zero, and `u`, being of order 1, keeps
+    every later product in range.
+    """
+
+    center: T
+    unit: T
+    gain: T
+    shift: T
+
+
+class Sums(NamedTuple, Generic[T]):
+    """Over a channel, with `g` the gradient by `z`: the count, and the sums of `g` and `g * u`."""
+
+    size: T
+    g: T
+    gu: T
+
+
+class Slope(NamedTuple, Generic[T]):
+    """`dx = (g - u * tilt - level) * weight * inv_std` under batch statistics."""
+
+    tilt: T
+    level: T
+
+
+# Rounds a float64 value to the nearest finite value of the type of x's arithmetic.
+Narrow = Callable[[T], T]
+
+
+def is_finite(v: T) -> T:
+    return v - v == 0
+
+
+def _share(part: T, whole: T) -> T:
+    return where(whole == 0, 0.0, part / whole)
+
+
+def _two_sum(a: T, b: T) -> tuple[T, T]:
+    """The rounded sum, and exactly what rounding took from it."""
+    total = a + b
+    b_kept = total - a
+    return total, (a - (total - b_kept)) + (b - b_kept)
+
+
+def moments_about(pivot: T, size: T, deviations: T, squares: T) -> Moments[T]:
+    """From the sums of `x - pivot` and of its square."""
+    offset = _share(deviations, size)
+    var = _share(squares, size) - offset * offset
+    return Moments(size, *_two_sum(pivot, offset), where(var < 0, 0.0, var))
+
+
+def merge(a: Moments[T], b: Moments[T]) -> Moments[T]:
+    """The moments of two sets of values taken together."""
+    size = a.size + b.size
+    of_a, of_b = _share(a.size, size), _share(b.size, size)
+    step = (b.mean - a.mean) + (b.mean_low - a.mean_low)
+    # Stepping from the larger set's mean keeps the step's rounding small against the spread.
+    from_a = a.size >= b.size
+    mean, mean_low = _two_sum(
+        where(from_a, a.mean, b.mean),
+        where(from_a, a.mean_low + step * of_b, b.mean_low - step * of_a),
+    )
+    return Moments(
+        size, mean, mean_low, a.var * of_a + b.var * of_b + (step * of_a) * (step * of_b)
+    )
+
+
+def inverse_std(var: T, eps: T, *, training: bool) -> T:
+    inv_std = 1 / sqrt(var + eps)
+    return where(var + eps == 0, 0.0, inv_std) if training else inv_std
+
+
+def update_running(old: Running[T], batch: Moments[T], momentum: T, unbiased: bool) -> Running[T]:
+    """For a batch that is not empty."""
+    var = batch.var * (batch.size / (batch.size - 1)) if unbiased else batch.var
+    new_var = (1 - momentum) * old.var + momentum * var
+    return Running(
+        (1 - momentum) * old.mean + momentum * batch.mean,
+        where(batch.size > 1, new_var, old.var) if unbiased else new_var,
+    )
+
+
+def update_online(old: Running[T], batch: Moments[T], momentum: T) -> Running[T]:
+    """For a batch that is not empty. Momentum 1 leaves no trace of the old values."""
+    step = (batch.mean - old.mean) + batch.mean_low
+    var = (1 - momentum) * (old.var + momentum * step * step) + momentum * batch.var
+    return Running(
+        where(momentum == 1, batch.mean, old.mean + momentum * step),
+        where(momentum == 1, batch.var, var),
+    )
+
+
+def online_momentum(momentum: T, batch_size: T, total_size: T) -> T:
+    share = batch_size / total_size
+    return where(share > momentum, share, momentum)
+
+
+def _unit(s: Statistics[T]) -> T:
+    # The gradient by an inv_std of 0 still needs the deviations.
+    return where(s.inv_std == 0, 1.0, s.inv_std)
+
+
+def _off_center(s: Statistics[T], narrow: Narrow[T]) -> T:
+    """`mean - center`. No value of x is nearer to the mean than the center is."""
+    return (s.mean - narrow(s.mean)) + s.mean_low
+
+
+def affine(s: Statistics[T], narrow: Narrow[T]) -> Affine[T]:
+    off_center = _off_center(s, narrow)
+    return Affine(
+        narrow(s.mean),
+        _unit(s),
+        where(s.inv_std == 0, s.weight * 0, s.weight),
+        where(off_center == 0, s.bias, s.bias - off_center * s.inv_std * s.weight),
+    )
+
+
+def scaled_deviation(x: T, a: Affine[T]) -> T:
+    return (x - a.center) * a.unit
+
+
+def preactivation(u: T, a: Affine[T], residual: T | None) -> T:
+    z = fma(u, a.gain, a.shift)
+    return z if residual is None else z + residual
+
+
+def _sum_of_g_times_deviation(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]) -> T:
+    return sums.gu / _unit(s) - _off_center(s, narrow) * sums.g
+
+
+def parameter_gradients(
+    s: Statistics[T], sums: Sums[T], scale: T, narrow: Narrow[T]
+) -> dict[str, T]:
+    """By operand name. The last three hold for given statistics only."""
+    by_deviation = _sum_of_g_times_deviation(s, sums, narrow)
+    by_weight = by_deviation * s.inv_std
+    gradients = {
+        "dweight": by_weight * scale,
+        "dbias": sums.g * scale,
+        "dmean": -sums.g * s.weight * s.inv_std,
+        "dinv_std": by_deviation * s.weight,
+        "dvar": -0.5 * by_weight * s.weight * s.inv_std * s.inv_std,
+    }
+    return {name: where(sums.size == 0, 0.0, value) for name, value in gradients.items()}
+
+
+def slope(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]) -> Slope[T]:
+    tilt = _share(_sum_of_g_times_deviation(s, sums, narrow) * s.inv_std, sums.size)
+    return Slope(tilt, _share(sums.g, sums.size) - tilt * _off_center(s, narrow) * s.inv_std)
+
+
+def input_gradient(g: T, u: T, a: Affine[T], through_statistics: Slope[T] | None) -> T:
+    if through_statistics is not None:
+        g = fma(-u, through_statistics.tilt, g - through_statistics.level)
+    return g * a.gain * a.unit

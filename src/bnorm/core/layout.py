@@ -1,0 +1,142 @@
+"""How tensors lie in memory, classified once for every back end.
+
+Axes are sorted by x's strides and merged wherever every operand allows. What is left is
+
+    channels x rows x inner
+
+where `inner` counts the elements of one channel that follow each other in memory. Dense tensors
+have one axis of channels and at most one of rows; padding, crops and channel axes that are not
+neighbours only add axes, each with a stride for every operand.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from bnorm.core.dtypes import Shape
+
+# A plane shorter than this spends too much of its time in its first and last vector. Such planes
+# are taken many at a time, as one row whose parameters repeat.
+SHORT_PLANE = 256
+# The repeated parameters cost about as much to lay out as one row costs to normalize. With fewer
+# rows than this, that pays only for planes of a vector or two.
+FEW_ROWS = 4
+TINY_PLANE = 32
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """In elements, one for each of the layout's operands."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    channel_axes: tuple[int, ...]
+    """Outermost first. Per-channel operands are dense vectors in this order."""
+    operands: tuple[str, ...]
+    family: Literal["planar", "interleaved"]
+    """A planar row holds one channel. An interleaved row holds the whole `span`, back to back."""
+    groups: tuple[Axis, ...]
+    """The channel axes outside the span, outermost first."""
+    span: Axis
+    """The innermost channel axis."""
+    rows: tuple[Axis, ...]
+    """The reduced axes outside a row, outermost first; never empty."""
+    inner: int
+    mask_per_row: bool
+    """Whether one value of the mask covers a whole row."""
+
+    @property
+    def channels(self) -> int:
+        return self.span.size * math.prod(axis.size for axis in self.groups)
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(axis.size for axis in self.rows)
+
+    @property
+    def rows_adjoin(self) -> bool:
+        """Whether, in every operand, an interleaved row ends where the next begins."""
+        width = self.span.size * self.inner
+        return all(
+            stride == (0 if name == "mask" and self.mask_per_row else width)
+            for name, stride in zip(self.operands, self.rows[-1].strides, strict=True)
+        )
+
+
+def memory_order(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes from outermost to innermost. Those of length 1 keep their place."""
+    moving = [a for a, size in enumerate(shape) if size > 1 and 0 not in shape]
+    by_stride = iter(sorted(moving, key=lambda a: -abs(strides[a]) or -math.inf))
+    return tuple(next(by_stride) if a in moving else a for a in range(len(shape)))
+
+
+def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements."""
+    strides = [0] * len(shape)
+    stride = 1
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def follows(shape: Shape, strides: tuple[int, ...], order: tuple[int, ...]) -> bool:
+    """Whether a tensor lies in `order` with contiguous rows. If not, copying it first is faster."""
+    steps = [strides[a] for a in order if shape[a] > 1]
+    if not steps or 0 in shape:
+        return True
+    padded_rows_of_one = shape[-1] == 1 and steps[-1] > 1
+    ordered = all(abs(outer) > abs(inner) for outer, inner in pairwise(steps))
+    return ordered and (steps[-1] == 1 or padded_rows_of_one)
+
+
+def _continues(outer: Axis, inner: Axis) -> bool:
+    return outer.strides == tuple(stride * inner.size for stride in inner.strides)
+
+
+def classify(
+    shape: Shape,
+    channel_axes: tuple[int, ...],
+    order: tuple[int, ...],
+    strides: Mapping[str, tuple[int, ...]],
+) -> Layout:
+    """`strides` holds every tensor operand's, in elements; the mask's are 0 where it broadcasts."""
+    operands = tuple(strides)
+    single = Axis(1, (0,) * len(operands))
+    merged: list[tuple[bool, Axis]] = []
+    for a in order:
+        is_channel, axis = a in channel_axes, Axis(shape[a], tuple(s[a] for s in strides.values()))
+        if axis.size == 1:
+            continue
+        if merged and merged[-1][0] == is_channel and _continues(merged[-1][1], axis):
+            axis = Axis(merged.pop()[1].size * axis.size, axis.strides)
+        merged.append((is_channel, axis))
+
+    steps = dict(zip(operands, merged[-1][1].strides, strict=True)) if merged else {}
+    mask_step = steps.pop("mask", 0)
+    if set(steps.values()) != {1} or mask_step not in (0, 1) or 0 in shape:
+        merged.append((True, single))
+        mask_step = 0
+
+    last_is_channel, last = merged[-1]
+    channels = [axis for is_channel, axis in merged if is_channel] or [single]
+    rows = [axis for is_channel, axis in merged[:-1] if not is_channel] or [single]
+    inner = 1 if last_is_channel else last.size
+    short = SHORT_PLANE if math.prod(axis.size for axis in rows) >= FEW_ROWS else TINY_PLANE
+    interleaved = last_is_channel or (inner < short and _continues(channels[-1], last))
+    return Layout(
+        shape=shape,
+        channel_axes=tuple(a for a in order if a in channel_axes),
+        operands=operands,
+        family="interleaved" if interleaved else "planar",
+        groups=tuple(channels[:-1]),
+        span=channels[-1],
+        rows=tuple(rows),
+        inner=inner,
+        mask_per_row=mask_step == 0,
+    )
