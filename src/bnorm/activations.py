@@ -163,12 +163,12 @@ def trace(function: Callable[[Any], Any]) -> Activation:
 
 def resolve(activation: ActivationLike) -> Activation | None:
     """The object that an `activation=` argument stands for."""
-    if activation is None or isinstance(activation, Activation):
-        return activation
     if isinstance(activation, str):
         if activation not in _BY_NAME:
             raise ValueError(f"activation is {activation!r}, but the names are {', '.join(NAMES)}")
         return _BY_NAME[activation]
+    if activation is None or isinstance(activation, Activation):
+        return activation
     if not callable(activation):
         raise TypeError(
             f"activation is of type {type(activation).__name__}, "

@@ -1,6 +1,7 @@
 """Fresh dense arrays. NumPy itself asks for huge pages for the large ones."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -11,8 +12,11 @@ from bnorm.core.layout import dense_strides
 
 # A store that straddles two cache lines costs double, and cannot stream. Aligning takes about a
 # microsecond, which arrays below this size would not earn back.
-ALIGNMENT = 64
 ALIGN_FROM_BYTES = 64 << 10
+# Stores that run a line or two ahead of the loads, counted within a page, look to the core like
+# the same addresses and stall them. Arrays therefore start at a few places well apart in a page.
+PAGE = 4096
+_starts = itertools.cycle((1024, 2048, 3072))
 
 
 def allocator(
@@ -24,8 +28,10 @@ def allocator(
     strides = tuple(stride * dtype.itemsize for stride in dense_strides(shape, order or plain))
 
     def aligned() -> Array:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT, strides)
+        memory = np.empty(size + PAGE, np.uint8)
+        return np.ndarray(
+            shape, dtype, memory, (next(_starts) - memory.ctypes.data) % PAGE, strides
+        )
 
     if size >= ALIGN_FROM_BYTES:
         return aligned

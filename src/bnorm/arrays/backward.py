@@ -135,7 +135,7 @@ def backward(
         None if wrt is None else checks.names("wrt", wrt),
         checks.names("accumulate", accumulate),
     )
-    key = fingerprint(operands, _ROLES), options
+    key = fingerprint(operands, _ROLES, [*options])
     call = _calls.get(key) or _calls.keep(key, _plan(operands, *options))
     operands += constants, checks.number("param_grad_scale", param_grad_scale)
     call.run(operands)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from bnorm import backends
 from bnorm.arrays import staging
@@ -13,7 +14,7 @@ from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.overlap import identical, overlap, overlaps_itself
 from bnorm.core import checks
-from bnorm.core.dtypes import BOOL, FLOATS, Array, DType, Shape, native_float
+from bnorm.core.dtypes import BOOL, Array, DType, Shape, in_plan, is_float, native_float
 from bnorm.core.layout import classify, dense_strides
 from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Mode, Plan, Step
 
@@ -39,18 +40,18 @@ class Roles:
         return self.labels.get(name, name)
 
 
-def fingerprint(arrays: list[Any], roles: Roles) -> tuple[Hashable, ...]:
-    """All that a `Call` depends on. What is not a NumPy array yet is converted, in the list."""
-    marks: list[Hashable] = []
+def fingerprint(arrays: list[Any], roles: Roles, key: list[Any]) -> tuple[Hashable, ...]:
+    """`key` and all that a `Call` takes from its arrays, which are first converted, in the list."""
     for a in arrays:
         if a is None:
-            marks.append(None)
+            key.append(None)
             continue
-        if type(a) is not np.ndarray:
-            name = OPERANDS[roles.step][len(marks)]
-            a = arrays[len(marks)] = as_array(roles.label(name), a, written=name in roles.written)
-        marks.append((a.shape, a.strides, a.dtype, a.flags.num))
-    return tuple(marks)
+        if type(a) is not ndarray:
+            slot = next(i for i, other in enumerate(arrays) if other is a)
+            name = OPERANDS[roles.step][slot]
+            a = arrays[slot] = as_array(roles.label(name), a, written=name in roles.written)
+        key += a.shape, a.strides, a.dtype, a.flags.num
+    return tuple(key)
 
 
 def by_name(arrays: list[Any], roles: Roles) -> dict[str, Array]:
@@ -61,7 +62,7 @@ def by_name(arrays: list[Any], roles: Roles) -> dict[str, Array]:
 
 
 def _check_writable(label: str, array: Array) -> None:
-    if array.dtype.newbyteorder("=") not in FLOATS:
+    if not is_float(array.dtype):
         raise TypeError(f"{label} has dtype {array.dtype}, but floats are written to it")
     if overlaps_itself(array):
         raise ValueError(f"{label} is written to, but its strides {array.strides} repeat elements")
@@ -131,6 +132,7 @@ class Call:
             if host in fresh and dtypes[host] == dtypes[name]
         }
         layout = classify(shape, channels.axes, order, strides)
+        dtypes = {name: in_plan(dtype) for name, dtype in dtypes.items()}
         self.plan = Plan(roles.step, mode, layout, dtypes, **options)
         self.program = backends.prepare(self.plan, backend)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.core.dtypes import BFLOAT16, Array
+from bnorm.core.dtypes import Array, array_bfloat16
 
 # From dlpack.h. The offsets are those of `dl_tensor.dtype` in each kind of capsule.
 _HOST_DEVICES = (1, 3, 11)  # Ordinary, CUDA-pinned and ROCm-pinned memory.
@@ -48,4 +48,4 @@ def view(name: str, source: Any) -> Array:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = type(source).__name__
         raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None
-    return array.view(BFLOAT16) if exporter.was_bfloat16 else array
+    return array.view(array_bfloat16()) if exporter.was_bfloat16 else array

@@ -39,7 +39,7 @@ def explain(x: Any, **options: Any) -> str:
             if o[name] is None:
                 o[name] = np.ones(shape, np.float32)
 
-    names = "mask residual out running_mean running_var inv_std weight bias running_count".split()
+    names = ["mask", "residual", "out", "running_mean", "running_var", "inv_std", "weight", "bias", "running_count"]
     activation = resolve(o["activation"])
     call, setup = forward.prepare(
         [x, *(o[name] for name in names), None],
@@ -57,7 +57,7 @@ def explain(x: Any, **options: Any) -> str:
     fused = [name for name in ("mask", "residual") if o[name] is not None]
     copies = [f"{roles.label(name)} ({s.reason})" for name, s in call.stand_ins.items()]
     lines = {
-        "call": f"{_SOURCES[setup.mode]} on {call.plan.dtypes['x']} {x.shape}, {setup.backend}",
+        "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {setup.backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
         "layout": f"[{layout.row_count}, {layout.channels}, {layout.inner}] as outer, channels, inner",
         **call.program.describe(),

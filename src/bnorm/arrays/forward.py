@@ -125,7 +125,7 @@ def prepare(
         (activation.function, activation.constants) if activation else (None, None)
     )
     options = (roles, axis, function, backend, online, unbiased, skip_nonfinite)
-    key = fingerprint(operands, roles), options
+    key = fingerprint(operands, roles, [*options])
     try:
         prepared = _calls[key]
     except (KeyError, TypeError):  # Planning names an option that cannot be hashed.
@@ -170,7 +170,7 @@ def normalize(
     """
     operands = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
     prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
-    y: Array = out if isinstance(out, np.ndarray) else operands[_Y]
+    y: Array = out if out is not None and isinstance(out, np.ndarray) else operands[_Y]
     return y
 
 
@@ -240,4 +240,4 @@ def forward(
     saved = saved or Saved()
     saved._setup, saved._activation = setup, fused
     saved._borrowed, saved._statistics = operands[:_Y], operands[_STATISTICS]
-    return out if isinstance(out, np.ndarray) else operands[_Y], saved
+    return out if out is not None and isinstance(out, np.ndarray) else operands[_Y], saved

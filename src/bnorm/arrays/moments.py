@@ -79,7 +79,7 @@ def moments(x: Any, *, axis: Axis = 1, mask: Any = None, backend: str | None = N
     """
     operands = [x, None if mask is None else as_mask(mask), None]
     options = checks.integers("axis", axis), backends.check(backend)
-    key = fingerprint(operands, _ROLES), options
+    key = fingerprint(operands, _ROLES, [*options])
     call, channels = _calls.get(key) or _calls.keep(key, _plan(operands, *options))
     call.run(operands)
     shape = tuple(channels.kept[a] for a in channels.axes)

@@ -166,8 +166,8 @@ def _update_running(call: _Call, mean: Array, var: Array) -> None:
             new_var = np.where(n > 1, (1 - m) * old_var + m * var * (n / (n - 1)), old_var)
     changes = n > 0
     if plan.skip_nonfinite:
-        changes &= np.isfinite(new_mean.astype(plan.dtypes["mean"]))
-        changes &= np.isfinite(new_var.astype(plan.dtypes["var"]))
+        changes &= np.isfinite(new_mean.astype(call.given["mean"].dtype))
+        changes &= np.isfinite(new_var.astype(call.given["var"].dtype))
     call.store("mean", np.where(changes, new_mean, old_mean))
     call.store("var", np.where(changes, new_var, old_var))
     call.store("count", np.where(changes, seen + n, seen))

@@ -71,6 +71,8 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     """One name or several, as a tuple."""
     if isinstance(value, str):
         return (value,)
+    if type(value) is tuple and not value:
+        return ()
     items = tuple(value) if isinstance(value, Iterable) else (value,)
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{name} is {value!r}, but must hold names such as 'x' or 'weight'")

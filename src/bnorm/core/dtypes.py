@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -11,10 +10,26 @@ Shape: TypeAlias = tuple[int, ...]
 
 BOOL: DType = np.dtype(np.bool_)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+# How plans spell bfloat16. Its real dtype comes from ml_dtypes, which can take most of a second to
+# import, and so is left until an array needs it.
+BFLOAT16: DType = np.dtype([("bfloat16", np.uint16)])
+
+
+def array_bfloat16() -> DType:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def in_plan(dtype: DType) -> DType:
+    return BFLOAT16 if dtype.type.__name__ == "bfloat16" else dtype
+
+
+def is_float(dtype: DType) -> bool:
+    """In either byte order."""
+    return dtype.type.__name__ in ("float16", "bfloat16", "float32", "float64")
 
 
 def compute_dtype(dtype: DType) -> DType:
@@ -23,12 +38,11 @@ def compute_dtype(dtype: DType) -> DType:
 
 
 def native_float(name: str, dtype: DType) -> DType:
-    """The one of `FLOATS` that the argument `name` is read as."""
+    """The dtype that the argument `name` is read as."""
     if dtype.kind in "biu":
         return np.result_type(dtype, np.float32)
-    for native in FLOATS:
-        if dtype.type is native.type:
-            return native
+    if is_float(dtype):
+        return np.dtype(dtype.type)
     raise TypeError(
         f"{name} has dtype {dtype}, but must be float16, bfloat16, float32, float64 or an integer"
     )

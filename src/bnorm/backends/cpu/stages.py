@@ -1,16 +1,24 @@
-"""Which kernels carry out a plan."""
+"""Which kernels carry out a plan, and on which tiles."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 
+from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
-from bnorm.backends.cpu.kernels.frame import Signature
-from bnorm.core.dtypes import FLOAT32, compute_dtype
+from bnorm.backends.cpu.kernels.frame import OUTPUTS, Signature
+from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 
 # Float32 runs need a pivot from a sample, which pays from about this many values per channel and
 # in all. Below that, and for `moments`, sums are float64 from the start.
 FLOAT32_RUNS_FROM_VALUES = 128
 FLOAT32_RUNS_FROM_ELEMENTS = 1 << 16
+# The mean of this many normal values is off by a standard deviation once in 16,000 times.
+PIVOT_SAMPLES = 16
+
+# When the tensors in use outgrow a last-level cache, an output will have left it before it is read,
+# and is better stored without passing through it. Inference uses two tensors, and training four.
+CACHE_BYTES = 32 << 20
 
 # These pass dy or 0, so the gradient by z fits dy's dtype exactly.
 _GATES = ("relu", "relu6", "hardtanh")
@@ -18,83 +26,104 @@ _GATES = ("relu", "relu6", "hardtanh")
 _COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf")
 
 
-def uses_float32_runs(plan: Plan) -> bool:
-    values = plan.layout.row_count * plan.layout.inner
-    return (
-        plan.step == "forward"
-        and compute_dtype(plan.dtypes["x"]) == FLOAT32
-        and values >= FLOAT32_RUNS_FROM_VALUES
-        and values * plan.layout.channels >= FLOAT32_RUNS_FROM_ELEMENTS
-    )
+class Stages:
+    def __init__(self, plan: Plan) -> None:
+        layout, dtype = plan.layout, plan.dtypes["x"]
+        self._plan = plan
+        self.bytes = math.prod(layout.shape) * dtype.itemsize
+        self.reduces = plan.mode != "given" or plan.step == "backward"
+        self.tiles = tiling.cut(layout, dtype, reduces=self.reduces)
+        self.streams = self.bytes * (4 if self.reduces else 2) >= CACHE_BYTES
+        self._float32_runs = (
+            plan.step == "forward"
+            and compute_dtype(dtype) == FLOAT32
+            and layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES
+            and math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS
+        )
+        self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
+        # A slab of planes is scattered over memory, in stretches too short for the hardware to
+        # prefetch. The last sweep over one slab, which finds it in cache, fetches the next.
+        self._prefetches = self.reduces if layout.family == "planar" else layout.inner > 1
+        self.kernels = self._backward() if plan.step == "backward" else self._forward()
+        """In order. Those with a family run on each tile, the others on each slab."""
 
+    def _present(self, operands: Iterable[str | None]) -> tuple[str, ...]:
+        return tuple(sorted(name for name in set(operands) if name and name in self._plan.dtypes))
 
-def _signature(plan: Plan, operands: Iterable[str | None]) -> Signature:
-    used = {"x", *operands}
-    return Signature(plan.step, tuple(sorted(i for i in plan.dtypes.items() if i[0] in used)))
+    def _signature(self, operands: Iterable[str | None]) -> Signature:
+        plan = self._plan
+        return Signature(
+            plan.step, tuple((n, plan.dtypes[n]) for n in self._present(["x", *operands]))
+        )
 
+    def _per_tile(
+        self,
+        stage: Callable[..., None],
+        tensors: list[str | None],
+        option: Hashable,
+        prefetch: Iterable[str | None] = (),
+    ) -> Kernel:
+        layout = self._plan.layout
+        prefetched = self._present(prefetch) if self._prefetches else ()
+        signature = self._signature(["mask", *tensors, *prefetched])._replace(
+            family=layout.family,
+            mask_per_row="mask" in self._plan.dtypes and layout.mask_per_row,
+            streams=self.streams and any(name in OUTPUTS for name in tensors),
+            prefetch=prefetched,
+        )
+        return Kernel(stage, signature, (option,))
 
-def _per_tile(
-    plan: Plan, stage: Callable[..., None], tensors: Iterable[str | None], *options: Hashable
-) -> Kernel:
-    signature = _signature(plan, ["mask", *tensors])._replace(
-        family=plan.layout.family,
-        mask_per_row="mask" in plan.dtypes and plan.layout.mask_per_row,
-    )
-    return Kernel(stage, signature, options)
+    def _forward(self) -> list[Kernel]:
+        plan = self._plan
+        reduce = self._per_tile(moments.reduce, [], self._float32_runs)
+        if plan.step == "moments":
+            return [reduce, Kernel(moments.finish, self._signature([]))]
+        options = (plan.mode, plan.unbiased, plan.skip_nonfinite)
+        finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
+        apply = self._per_tile(forward.apply, ["residual", "y"], plan.activation, ["x", "residual"])
+        return [finish, apply] if plan.mode == "given" else [reduce, finish, apply]
 
+    def _place_for_g(self) -> str | None:
+        """An output that can carry the gradient by z, unrounded, from one sweep to the next."""
+        plan = self._plan
+        if plan.activation is None:
+            return None
+        exact = {compute_dtype(plan.dtypes["x"])}
+        if plan.activation.name in _GATES:
+            exact.add(plan.dtypes["dy"])
+        costly = any(node.op in _COSTLY for node in plan.activation.graph)
+        name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
+        return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
 
-def _forward(plan: Plan) -> list[Kernel]:
-    reduce = _per_tile(plan, moments.reduce, [], uses_float32_runs(plan))
-    if plan.step == "moments":
-        return [reduce, Kernel(moments.finish, _signature(plan, []))]
-    options = (plan.mode, plan.unbiased, plan.skip_nonfinite)
-    finish = Kernel(forward.finish, _signature(plan, [*PARAMETERS, "count"]), options)
-    apply = _per_tile(plan, forward.apply, ["residual", "y"], plan.activation)
-    return [finish, apply] if plan.mode == "given" else [reduce, finish, apply]
-
-
-def _place_for_g(plan: Plan) -> str | None:
-    """An output that can carry the gradient by z, unrounded, from the first pass to the second."""
-    if plan.activation is None:
-        return None
-    exact = {compute_dtype(plan.dtypes["x"])}
-    if plan.activation.name in _GATES:
-        exact.add(plan.dtypes["dy"])
-    costly = any(node.op in _COSTLY for node in plan.activation.graph)
-    name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
-    return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
-
-
-def _backward(plan: Plan) -> list[Kernel]:
-    def sweep(job: backward.Pass) -> Kernel:
+    def _sweep(self, job: backward.Sweep, *, last: bool) -> Kernel:
         written = [job.g_into, "dx" if job.dx else None]
-        job = job._replace(accumulate=plan.accumulate.intersection(written))
-        residual = "residual" if job.activation else None
-        return _per_tile(plan, backward.gradient, [job.source, residual, *written], job)
+        job = job._replace(accumulate=self._plan.accumulate.intersection(written))
+        tensors = [job.source, "residual" if job.activation else None, *written]
+        read_first = ["x", "dy", "residual" if self._plan.activation else None]
+        return self._per_tile(backward.gradient, tensors, job, read_first if last else ())
 
-    dresidual = "dresidual" if "dresidual" in plan.dtypes else None
-    dx = "dx" in plan.dtypes
-    two_passes = dx and plan.mode == "batch"
-    options = (two_passes, plan.accumulate.intersection(PARAMETER_GRADIENTS))
-    finish = Kernel(backward.finish, _signature(plan, PARAMETER_GRADIENTS), options)
-    from_dy = backward.Pass("dy", plan.activation)
+    def _backward(self) -> list[Kernel]:
+        plan = self._plan
+        dresidual = "dresidual" if "dresidual" in plan.dtypes else None
+        dx = "dx" in plan.dtypes
+        two_sweeps = dx and plan.mode == "batch"
+        options = (two_sweeps, plan.accumulate.intersection(PARAMETER_GRADIENTS))
+        finish = Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
+        from_dy = backward.Sweep("dy", plan.activation)
 
-    if not two_passes:
-        sums = any(name in plan.dtypes for name in PARAMETER_GRADIENTS)
-        only = sweep(from_dy._replace(sums=sums, g_into=dresidual, dx=dx))
-        return [only, finish] if sums else [only]
-    if place := _place_for_g(plan):
-        first = from_dy._replace(g_into=place, g_is_read_again=True)
-        second = backward.Pass(place, None)
-    else:
-        first, second = from_dy, from_dy._replace(g_into=dresidual)
-    return [
-        sweep(first._replace(sums=True)),
-        finish,
-        sweep(second._replace(dx=True, through_statistics=True)),
-    ]
-
-
-def kernels(plan: Plan) -> list[Kernel]:
-    """In order. Those with a family run on each tile, the others on each slab."""
-    return _backward(plan) if plan.step == "backward" else _forward(plan)
+        if not two_sweeps:
+            sums = bool(self._present(PARAMETER_GRADIENTS))
+            if not (sums or dx or dresidual):
+                return []
+            only = self._sweep(from_dy._replace(sums=sums, g_into=dresidual, dx=dx), last=True)
+            return [only, finish] if sums else [only]
+        if place := self._place_for_g():
+            first = from_dy._replace(g_into=place, g_is_read_again=True)
+            second = backward.Sweep(place, None)
+        else:
+            first, second = from_dy, from_dy._replace(g_into=dresidual)
+        return [
+            self._sweep(first._replace(sums=True), last=False),
+            finish,
+            self._sweep(second._replace(dx=True, through_statistics=True), last=True),
+        ]

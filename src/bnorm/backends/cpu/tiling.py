@@ -16,16 +16,22 @@ VECTOR_BYTES = 64
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
 # have to be redone.
-TILES = 256
-MIN_TILE_BYTES = 64 << 10
+TILES = 64
+MIN_TILE_BYTES = 128 << 10
 MAX_TILE_BYTES = 512 << 10
 
-# The widest interleaved row: its coefficients and sums have to share L1 with the data.
-MAX_COLUMNS = 1024
-# Shorter rows are joined, which spreads the set-up of a block over more vectors.
-MIN_COLUMNS = 64
+# Interleaved rows stay whole up to this width, since a cut row breaks memory's streams.
+MAX_COLUMNS = 4096
+# Rows of short planes are cut anyway. Their slabs should fit L2, and their tables L1.
+MAX_PATTERN_COLUMNS = 1024
+# Shorter rows are joined, which spreads the set-up of a block over more vectors, as long as this
+# many joined rows remain to spread the set-up of the tables over.
+MIN_COLUMNS = 128
+MIN_JOINED_ROWS = 16
 # A part leaves 32 bytes of sums per channel, which this many values keep near 2% of the tensor.
-MIN_PART_VALUES = 512
+MIN_SUMMED_VALUES = 512
+# Without sums, a part only has to outweigh its tables.
+MIN_PART_ROWS = 128
 
 
 def lanes(dtype: DType) -> int:
@@ -55,42 +61,44 @@ def _share(total: int, most: int, multiple: int = 1) -> int:
     return min(_ceil_div(size, multiple) * multiple, max(total, 1))
 
 
-def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, int, int, int]:
+def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
     piece = _share(inner, elements, vector)
     if reduces:
         part_rows = _share(rows, elements // piece)
-        return _share(span, elements // (rows * inner)), part_rows, piece, 1
+        return _share(span, elements // max(rows * inner, 1)), part_rows, piece, 1
     # Nothing is read twice, so the tiles follow memory.
     channels = _share(span, elements // inner)
     return channels, _share(rows, elements // (channels * piece)), piece, 1
 
 
-def _interleaved(layout: Layout, elements: int, vector: int) -> tuple[int, int, int, int]:
+def _fold(rows: int, width: int, vector: int) -> int:
+    most = min(rows // MIN_JOINED_ROWS, MAX_COLUMNS // width)
+    wanted = _ceil_div(MIN_COLUMNS, width)
+    whole_vectors = vector // math.gcd(width, vector)
+    if whole_vectors > most:
+        return max(min(wanted, most), 1)
+    return whole_vectors * min(_ceil_div(wanted, whole_vectors), most // whole_vectors)
+
+
+def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
+    most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_COLUMNS // inner
     whole_vectors = vector // math.gcd(inner, vector)
-    most = MAX_COLUMNS // inner
     if most < whole_vectors:
         whole_vectors = 1
     channels = _share(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
-    fold = 1
-    if channels == span and layout.rows_adjoin and width:
-        period = vector // math.gcd(width, vector)
-        fold = period * _ceil_div(MIN_COLUMNS, period * width)
-        fold = max(1, min(fold, rows // 8, (MAX_COLUMNS + vector * vector) // width))
-    part_rows = max(elements // max(width, 1), _ceil_div(MIN_PART_VALUES, inner))
-    return channels, _share(rows, part_rows, fold), inner, fold
+    fold = _fold(rows, width, vector) if channels == span and layout.rows_adjoin else 1
+    fewest = _ceil_div(MIN_SUMMED_VALUES, inner) if reduces else MIN_PART_ROWS
+    return channels, _share(rows, max(elements // width, fewest), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     size = math.prod(layout.shape) * dtype.itemsize
     elements = min(max(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
-    channels, part_rows, piece, fold = (
-        _planar(layout, elements, lanes(dtype), reduces)
-        if layout.family == "planar"
-        else _interleaved(layout, elements, lanes(dtype))
-    )
+    family = _planar if layout.family == "planar" else _interleaved
+    channels, part_rows, piece, fold = family(layout, elements, lanes(dtype), reduces)
     slabs_per_group = _ceil_div(layout.span.size, channels)
     pieces = _ceil_div(layout.inner, piece)
     return Tiling(

@@ -18,8 +18,8 @@ _SUMS = len(Sums._fields)
 _AFFINE = len(Affine._fields)
 
 
-class Pass(NamedTuple):
-    """One sweep. It forms `g`, the gradient by z, from `source`, and does with it what is asked."""
+class Sweep(NamedTuple):
+    """It forms `g`, the gradient by z, from `source`, and does with it what is asked."""
 
     source: str
     activation: Function | None
@@ -35,7 +35,7 @@ def _slopes(frame: Frame) -> Record:
     return frame.scratch(frame.geometry.parts, len(Slope._fields))
 
 
-def gradient(frame: Frame, job: Pass) -> None:
+def gradient(frame: Frame, job: Sweep) -> None:
     b, tile, statistics = frame.b, Tile(frame), frame.statistics()
     constants = frame.constants(job.activation.constants) if job.activation else []
     size, *sums = frame.scratch(frame.part, _SUMS).fields

@@ -1,33 +1,38 @@
 """What a stage and a family of layouts know of each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from bnorm.backends.cpu.kernels.frame import Frame
+from bnorm.backends.cpu.kernels.frame import OUTPUTS, Frame
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
-from bnorm.core.dtypes import FLOAT64, DType
+from bnorm.core.dtypes import DType
 from bnorm.core.term import fma, where
 
-# How many terms a lane adds up in their own type before the sum moves to float64. In float32 that
-# many can lose 1e-6 of their magnitudes at the very worst.
+# How many additions in a row a lane makes in the work's own type before its sum moves to float64.
+# In float32 that many can lose 1e-6 of the magnitudes added, at the very worst.
 RUN = 16
+# Aligning a row's stores takes one more masked vector, which a row of this many earns back.
+ALIGN_FROM_VECTORS = 8
+
+Starts = dict[str, Pointer]
 
 
 class Cursor:
     """One vector's worth of every tensor."""
 
-    def __init__(self, frame: Frame, starts: dict[str, Pointer], at: Lanes) -> None:
+    def __init__(self, frame: Frame, starts: Starts, at: Lanes) -> None:
         self._frame = frame
         self._starts = starts
         self._at = at
         self.mask: Value | None = None
         if frame.has("mask"):
             self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.count)
+        g = frame.geometry
+        for name in frame.signature.prefetch:
+            (starts[name] + (at.start + g.slab_channels * g.stride("span", name))).prefetch()
 
     def __getitem__(self, name: str) -> Value:
-        if self._at.valid is None and PREFETCH:
-            g = self._frame.geometry
-            (self._starts[name] + self._at.start + self._frame.ahead(name)).prefetch(PREFETCH)
         return self._starts[name][self._at].to(self._frame.real)
 
     def store(self, name: str, value: Value, *, add: bool = False, again: bool = False) -> None:
@@ -37,15 +42,12 @@ class Cursor:
         pointer, at = self._starts[name], self._at
         if add:
             value += pointer[at].to(value.dtype)
-        if add or again or at.valid is not None:
+        if add or again or at.valid is not None or not self._frame.signature.streams:
             pointer[at] = value
             return
-        b = self._frame.b
-        obstacles = where(
-            self._frame.geometry.stream != 0, b.value(at.count * pointer.dtype.itemsize - 1), -1
-        )
-        for streams in b.either((pointer + at.start).address & obstacles == 0):
-            if streams:
+        misalignment = (pointer + at.start).address % (at.count * pointer.dtype.itemsize)
+        for aligned in self._frame.b.either(misalignment == 0):
+            if aligned:
                 pointer.stream(at, value)
             else:
                 pointer[at] = value
@@ -57,10 +59,6 @@ class Cursor:
                 value = where(condition, value, 0.0)
         return value
 
-
-import os
-
-PREFETCH = int(os.environ.get("PF", 0))
 
 # What one vector adds to a sum: a value, or the product of two.
 Addend = Value | tuple[Value, Value]
@@ -91,5 +89,38 @@ class Run:
             else:
                 total.value += addend
 
-    def totals(self) -> list[Value]:
-        return [total.value.to(FLOAT64) for total in self._sums]
+    def sums(self) -> list[Value]:
+        return [total.value for total in self._sums]
+
+
+@contextmanager
+def rows(first: Starts, strides: dict[str, Value], count: Value) -> Iterator[Starts]:
+    """Loops `count` times, moving each tensor on by its stride in bytes."""
+    addresses = {name: Variable(pointer.address) for name, pointer in first.items()}
+    with count.b.loop(0, count):
+        yield {name: Pointer.at(addresses[name].value, p.dtype) for name, p in first.items()}
+        for name, address in addresses.items():
+            address.value += strides[name]
+
+
+@contextmanager
+def stretches(
+    frame: Frame, work: Work, starts: Starts, length: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Loops over the start and stop of up to two stretches of a row, the second of them aligned.
+
+    Work with sums gets the row whole, because addresses must not decide the order of a sum.
+    """
+    b = frame.b
+    if work.sums:
+        yield b.value(0), length
+        return
+    output = next(starts[name] for name in OUTPUTS if name in starts)
+    head = -output.address // output.dtype.itemsize % frame.lanes
+    start = b.variable(0)
+    stop = b.variable(
+        where((head > 0) & (length >= ALIGN_FROM_VECTORS * frame.lanes), head, length)
+    )
+    with b.loop_while(lambda: start.value < length):
+        yield start.value, stop.value
+        start.value, stop.value = stop.value, length

@@ -19,6 +19,8 @@ CHANNEL_LANES = tiling.lanes(FLOAT64)
 # The shared scratch holds this many per-channel vectors for each part, and once more for the slab.
 RECORD_FIELDS = 4
 
+OUTPUTS = ("y", "dx", "dresidual")
+
 
 class Signature(NamedTuple):
     step: Step
@@ -26,6 +28,9 @@ class Signature(NamedTuple):
     """Of x, and of the other tensors and vectors that the stage uses."""
     family: str | None = None
     mask_per_row: bool = False
+    streams: bool = False
+    prefetch: tuple[str, ...] = ()
+    """The tensors whose next slab is fetched along the way."""
 
 
 class Record:
@@ -114,6 +119,13 @@ class Tile:
             if name != "mask" or not frame.signature.mask_per_row:
                 offset += start
             self._origins[name] = Pointer.at(frame._word(name), frame.dtypes[name]) + offset
+
+    def row_bytes(self, rows: Value | int) -> dict[str, Value]:
+        """How far each tensor moves over that many evenly spaced rows."""
+        return {
+            name: self._geometry.stride("row", name) * rows * origin.dtype.itemsize
+            for name, origin in self._origins.items()
+        }
 
     def locate(self, row: Value) -> tuple[dict[str, Pointer], Value]:
         """Where the tile's `row`-th row starts, and how many rows lie evenly spaced from there."""

@@ -17,9 +17,6 @@ class Settings(NamedTuple):
     """The distance between the per-column tables in a thread's scratch."""
     samples: int
     """How many values of a channel its pivot is averaged from."""
-    block_rows: int
-    stream: int
-    ahead: int
 
 
 _SCALARS = (*Settings._fields, *Tiling._fields, "channels", "inner", "row_count")

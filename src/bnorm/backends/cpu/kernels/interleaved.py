@@ -1,107 +1,102 @@
 """Tiles whose rows hold many channels.
 
-Coefficients and sums are laid out in tables with one entry per column. A block of rows is taken
-one vector of columns at a time, so that each entry is loaded once for the block.
+Coefficients and sums lie in tables of columns. A block of rows is taken one vector of columns at a
+time, so that each entry is loaded once for the block. The rows of a block lie far apart, and the
+next block takes the row after each: memory sees a few long streams, which it prefetches best.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
-from bnorm.backends.cpu.kernels.cursor import Cursor, Run, Work
+from bnorm.backends.cpu.kernels.columns import TABLES, Columns
+from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, stretches
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Tile
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value
-from bnorm.core.dtypes import FLOAT64, DType
+from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import where
 
-# The most tables that any stage needs: four coefficients and three sums.
-TABLES = 7
+# With three tensors, more streams than this a tensor outnumber the hardware's prefetchers.
+BLOCK_ROWS = 4
+# A block's sums have been through BLOCK_ROWS additions; this many blocks complete a run.
+BLOCKS_PER_RUN = RUN - BLOCK_ROWS
 
 
-class _Tables:
-    """Sums come first, then coefficients. Each has a spare vector at its end."""
-
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self.width = frame.channels * frame.geometry.inner
-
-    def at(self, index: Value | int, dtype: DType) -> Pointer:
-        return Pointer.at(self._frame.local + self._frame.geometry.table_bytes * index, dtype)
-
-    def spread(self, index: Value, dtype: DType) -> None:
-        """Turn a table of channels into one of columns."""
-        b, g, lanes = self._frame.b, self._frame.geometry, self._frame.lanes
-        table = self.at(index, dtype)
-        with b.loop(0, where(g.inner > 1, self._frame.channels, 0)) as from_last:
-            channel = self._frame.channels - 1 - from_last
-            value = table[channel]
-            for at in b.vectors(g.inner, lanes):
-                (table + channel * g.inner)[at] = value
-        with b.loop(self.width, self.width * g.fold) as column:
-            table[column] = table[column - self.width]
-
-    def collect(self, index: int, destination: Pointer) -> None:
-        """Add up the columns of each channel."""
-        b, g = self._frame.b, self._frame.geometry
-        table = self.at(index, FLOAT64)
-        with b.loop(1, g.fold) as repeat, b.loop(0, self.width) as column:
-            table[column] += table[repeat * self.width + column]
-        for one_column_each in b.either(g.inner == 1):
-            if one_column_each:
-                with b.masked_vectors(self.width, CHANNEL_LANES) as at:
-                    destination[at] = table[at]
-                continue
-            with b.loop(0, self._frame.channels) as channel:
-                total = b.variable(b.value(0, FLOAT64, CHANNEL_LANES))
-                with b.masked_vectors(g.inner, CHANNEL_LANES) as at:
-                    total.value += (table + channel * g.inner)[at]
-                destination[channel] = total.value.sum()
+class _Tables(NamedTuple):
+    coefficients: list[Pointer]
+    runs: list[Pointer]
+    totals: list[Pointer]
 
 
-@contextmanager
-def _blocks(
-    frame: Frame, tile: Tile, width: Value
-) -> Iterator[tuple[dict[str, Pointer], Value, Value]]:
-    """Loops over the tile. Yields a block's start, its number of folded rows, and their width."""
+def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
+    b, sums = frame.b, len(work.sums)
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        values = work.coefficients(at)
+        for index, value in enumerate(values):
+            columns.table(index, work.dtype)[at.whole] = value.to(work.dtype)
+    used = len(values)
+    assert used + 2 * sums <= TABLES
+    with b.loop(0, used) as each:
+        columns.spread(columns.table(each, work.dtype))
+    tables = _Tables(
+        [columns.table(i, work.dtype) for i in range(used)],
+        [columns.table(used + i, work.dtype) for i in range(sums)],
+        [columns.table(used + sums + i, FLOAT64) for i in range(sums)],
+    )
+    with b.loop(0, columns.folded_width, frame.lanes) as column:
+        for table in tables.runs + tables.totals:
+            table[Lanes(column, frame.lanes)] = 0
+    return tables
+
+
+def _block(
+    frame: Frame,
+    work: Work,
+    tables: _Tables,
+    first: Starts,
+    strides: dict[str, Value],
+    count: Value,
+    width: Value,
+) -> None:
+    with stretches(frame, work, first, width) as (start, stop):
+        for at in frame.b.vectors(stop, frame.lanes, start):
+            coefficients = [table[at.whole] for table in tables.coefficients]
+            run = Run(frame, work)
+            with rows(first, strides, count) as starts:
+                run.add(work.vector(Cursor(frame, starts, at), coefficients))
+            for table, part in zip(tables.runs, run.sums(), strict=True):
+                table[at.whole] += part
+
+
+def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:
+    with frame.b.loop(0, width, frame.lanes) as column:
+        at = Lanes(column, frame.lanes)
+        for total, run in zip(tables.totals, tables.runs, strict=True):
+            total[at] += run[at].to(FLOAT64)
+            run[at] = 0
+
+
+def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
+    columns = Columns(frame)
+    tables = _lay_out(frame, work, columns)
+
     done = b.variable(0)
     with b.loop_while(lambda: done.value < tile.rows):
         first, available = tile.locate(done.value)
         # Rows left over from folding come last, as one shorter row.
         fold = available.min(g.fold)
-        rows = available // fold
-        with b.loop(0, rows, g.block_rows) as row:
-            starts = {n: start + row * fold * g.stride("row", n) for n, start in first.items()}
-            yield starts, (rows - row).min(g.block_rows), width * fold
-        done.value += rows * fold
+        count, width = available // fold, columns.width * fold
+        blocks = (count + (BLOCK_ROWS - 1)) // BLOCK_ROWS
+        # An odd distance keeps the streams out of each other's cache sets.
+        blocks = where(blocks > BLOCKS_PER_RUN, blocks | 1, blocks)
+        strides = tile.row_bytes(fold * blocks)
+        least, longer = count // blocks, count % blocks
+        with b.loop(0, blocks, BLOCKS_PER_RUN) as start:
+            with b.loop(start, blocks.min(start + BLOCKS_PER_RUN)) as row:
+                starts = {name: p + row * fold * g.stride("row", name) for name, p in first.items()}
+                height = where(row < longer, least + 1, least)
+                _block(frame, work, tables, starts, strides, height, width)
+            _close_runs(frame, tables, width)
+        done.value += count * fold
 
-
-def sweep(frame: Frame, tile: Tile, work: Work) -> None:
-    b, g, lanes = frame.b, frame.geometry, frame.lanes
-    frame.ahead = lambda name: g.ahead * g.fold * g.stride("row", name)
-    tables = _Tables(frame)
-    sums = [tables.at(i, FLOAT64) for i in range(len(work.sums))]
-    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        values = work.coefficients(at)
-        used = len(sums) + len(values)
-        assert used <= TABLES
-        for index, value in enumerate(values, len(sums)):
-            tables.at(index, work.dtype)[at._replace(valid=None)] = value.to(work.dtype)
-    with b.loop(len(sums), used) as table:
-        tables.spread(table, work.dtype)
-    with b.loop(0, tables.width * g.fold, lanes) as column:
-        for total in sums:
-            total[Lanes(column, lanes)] = 0
-
-    with _blocks(frame, tile, tables.width) as (first, rows, width):
-        for at in b.vectors(width, lanes):
-            entries = at._replace(valid=None)
-            coefficients = [tables.at(i, work.dtype)[entries] for i in range(len(sums), used)]
-            run = Run(frame, work)
-            with b.loop(0, rows) as row:
-                starts = {n: s + row * (g.fold * g.stride("row", n)) for n, s in first.items()}
-                run.add(work.vector(Cursor(frame, starts, at), coefficients))
-            for total, part in zip(sums, run.totals(), strict=True):
-                total[entries] += part
-
-    for index, destination in enumerate(work.sums):
-        tables.collect(index, destination)
+    for total, destination in zip(tables.totals, work.sums, strict=True):
+        columns.collect(total, destination)

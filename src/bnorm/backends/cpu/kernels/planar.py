@@ -1,14 +1,13 @@
 """Tiles whose rows hold one channel each. Coefficients and sums stay in registers."""
 
-from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Work
+from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, stretches
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
+from bnorm.backends.cpu.vector import Lanes, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 
 
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
-    frame.ahead = lambda name: g.ahead
     with b.loop(0, frame.channels) as channel:
         coefficients = [
             c.to(work.dtype).repeated(frame.lanes) for c in work.coefficients(Lanes(channel))
@@ -16,40 +15,29 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         totals = [Variable(b.value(0, FLOAT64, frame.lanes)) for _ in work.sums]
         done = b.variable(0)
         with b.loop_while(lambda: done.value < tile.rows):
-            first, rows = tile.locate(done.value)
-            with b.loop(0, rows) as row:
-                starts = {
-                    name: start + (channel * g.stride("span", name) + row * g.stride("row", name))
-                    for name, start in first.items()
-                }
-                _row(frame, starts, tile.length, work, coefficients, totals)
-            done.value += rows
+            slab, count = tile.locate(done.value)
+            first = {name: p + channel * g.stride("span", name) for name, p in slab.items()}
+            with rows(first, tile.row_bytes(1), count) as starts:
+                _row(frame, work, starts, tile.length, coefficients, totals)
+            done.value += count
         for destination, total in zip(work.sums, totals, strict=True):
             destination[channel] = total.value.sum()
 
 
 def _row(
     frame: Frame,
-    starts: dict[str, Pointer],
-    length: Value,
     work: Work,
+    starts: Starts,
+    length: Value,
     coefficients: list[Value],
     totals: list[Variable],
 ) -> None:
     b, lanes = frame.b, frame.lanes
-    whole = length & -lanes
-
-    def finish(run: Run) -> None:
-        for total, part in zip(totals, run.totals(), strict=True):
-            total.value += part
-
-    step = RUN * lanes if work.sums else whole
-    with b.loop(0, whole, step) as first:
-        run = Run(frame, work)
-        with b.loop(first, whole.min(first + step), lanes) as start:
-            run.add(work.vector(Cursor(frame, starts, Lanes(start, lanes)), coefficients))
-        finish(run)
-    with b.when(whole < length):
-        run = Run(frame, work)
-        run.add(work.vector(Cursor(frame, starts, b.partial(whole, length, lanes)), coefficients))
-        finish(run)
+    with stretches(frame, work, starts, length) as (start, stop):
+        step = RUN * lanes if work.sums else length
+        with b.loop(start, stop, step) as first:
+            run = Run(frame, work)
+            for at in b.vectors(stop.min(first + step), lanes, first):
+                run.add(work.vector(Cursor(frame, starts, at), coefficients))
+            for total, part in zip(totals, run.sums(), strict=True):
+                total.value += part.to(FLOAT64)

@@ -18,7 +18,7 @@ def build(target: Target) -> Module:
 
 @functools.cache
 def launcher() -> Callable[..., None]:
-    """`launch(executor, table, scratch, *operands)`; see `entry`."""
+    """`launch(executor, table, scratch_bytes, *operands)`; see `entry`."""
     code = build(next(iter(host_targets().values()))).compile()
     code.keep_forever()
     return entry.as_builtin(code.addresses["launch"])

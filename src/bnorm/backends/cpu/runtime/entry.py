@@ -8,7 +8,8 @@ from bnorm.backends.cpu.vector import INT, INT32, WORD, Builder, Module, Pointer
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.plan import OPERANDS
 
-_MAX_ARGUMENTS = 3 + max(map(len, OPERANDS.values()))
+_EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)
+_MAX_ARGUMENTS = _OPERANDS + max(map(len, OPERANDS.values()))
 
 # From CPython's stable ABI.
 _METH_FASTCALL = 0x80
@@ -45,16 +46,21 @@ def _launch(b: Builder, run: Value) -> None:
             held.value += 1
             words[i] = buffer[0]
 
+    words[_SCRATCH] = scratch = b.call(python_api("PyMem_RawMalloc"), words[_SCRATCH])
+    with b.when(scratch == 0):
+        release_buffers()
+        b.leave(b.call(python_api("PyErr_NoMemory")))
     state = b.call(python_api("PyEval_SaveThread"))
-    b.call(run, (words + 1).address, words[0])
+    b.call(run, (words + _TABLE).address, words[_EXECUTOR])
     b.call(python_api("PyEval_RestoreThread"), state)
+    b.call(python_api("PyMem_RawFree"), scratch)
     release_buffers()
     b.call(python_api("Py_IncRef"), id(None))
     b.leave(id(None))
 
 
 def define(module: Module) -> None:
-    """Defines `launch(executor, table, scratch, *operands)`, which runs a job without the GIL.
+    """Defines `launch(executor, table, scratch_bytes, *operands)`, which runs a job without the GIL.
 
     Each argument becomes one word: an array's address, an int, a float's bits, or 0 for None.
     """

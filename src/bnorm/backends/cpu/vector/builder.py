@@ -104,13 +104,13 @@ class Builder:
         positions = Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
         return Lanes(start, lanes, positions < (stop - start).min(lanes).to(INT32))
 
-    def vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
+    def vectors(self, stop: Value, lanes: int, start: Value | int = 0) -> Iterator[Lanes]:
         """Yields twice: for the body of a loop over the whole vectors, and for a masked tail."""
-        whole = count & -lanes
-        with self.loop(0, whole, lanes) as start:
-            yield Lanes(start, lanes)
-        with self.when(whole < count):
-            yield self.partial(whole, count, lanes)
+        whole = start + (stop - start & -lanes)
+        with self.loop(start, whole, lanes) as first:
+            yield Lanes(first, lanes)
+        with self.when(whole < stop):
+            yield self.partial(whole, stop, lanes)
 
     @contextmanager
     def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:

@@ -24,6 +24,10 @@ class Lanes(NamedTuple):
     count: int = 1
     valid: Value | None = None
 
+    @property
+    def whole(self) -> Lanes:
+        return self._replace(valid=None)
+
 
 def _encode(value: Value, dtype: DType) -> Value:
     if dtype in (FLOAT16, BFLOAT16):
@@ -95,9 +99,9 @@ class Pointer:
         """What `value` would be after a store and a load."""
         return _decode(_encode(value, self.dtype), self.dtype).to(value.dtype)
 
-    def prefetch(self, locality: int = 3) -> None:
-        """Safe at any address."""
-        flags = (llvm_type(INT32)(flag) for flag in (0, locality, 1))  # read, locality, data
+    def prefetch(self) -> None:
+        """Into L2. Safe at any address."""
+        flags = (llvm_type(INT32)(flag) for flag in (0, 2, 1))  # For reading, L2, data.
         self.b.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *flags)
 
     # Atomic operations on one int64, all sequentially consistent.

@@ -1,0 +1,3 @@
+from bnorm.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmark: what is measured (`cases`), of whom (`contenders`), how, and how it is shown."""

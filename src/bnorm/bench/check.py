@@ -1,0 +1,53 @@
+"""How far a contender's results are from the float64 reference."""
+
+import math
+
+import numpy as np
+
+from bnorm.arrays.backward import backward
+from bnorm.arrays.forward import forward
+from bnorm.bench.cases import Data
+from bnorm.bench.contenders import EPS, Entry
+from bnorm.core.dtypes import FLOAT64, Array, DType
+
+# Channels are independent, so the reference takes only as many as hold about this many values,
+# spread from the first to the last.
+CHECKED_VALUES = 1 << 20
+
+_LIMITS = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def limit(dtype: DType) -> float:
+    """Of `Check.error`, for a result that is as good as promised."""
+    return _LIMITS[dtype.name]
+
+
+class Check:
+    def __init__(self, d: Data, task: str) -> None:
+        self._task = task
+        total = d.x.shape[1]
+        wanted = min(max(CHECKED_VALUES * total // d.x.size, 3), total)
+        self._channels = np.unique(np.linspace(0, total - 1, wanted).round().astype(int))
+        x, self._dy, *vectors = (self._take(array) for array in d)
+        self._z, self._saved = forward(
+            x, *vectors, training=task != "inference", eps=EPS, backend="reference"
+        )
+
+    def _take(self, array: Array) -> Array:
+        return (array[:, self._channels] if array.ndim > 1 else array[self._channels]).astype(
+            FLOAT64
+        )
+
+    def error(self, entry: Entry) -> float:
+        """The largest error of any result, relative to that result's largest value."""
+        results = [self._take(entry.as_array(result)) for result in entry.call()]
+        expected = [np.maximum(self._z, 0)]
+        if self._task == "step":
+            # Within rounding of the kink either side is right, so the contender's own is taken.
+            grads = backward(np.where(results[0] > 0, self._dy, 0), self._saved)
+            expected += [g for g in (grads.x, grads.weight, grads.bias) if g is not None]
+        errors = [
+            np.abs(result - exact).max() / np.abs(exact).max()
+            for result, exact in zip(results, expected, strict=True)
+        ]
+        return float(np.nan_to_num(errors, nan=math.inf).max().clip(max=1e300))

@@ -1,0 +1,146 @@
+"""The results as tables, for a terminal or a Markdown page."""
+
+import itertools
+import statistics
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bnorm.bench.contenders import PEERS, TASKS
+
+# Smaller tensors measure the cost of a call rather than of memory, and stay out of the means.
+LARGE_BYTES = 4_000_000
+
+Row = dict[str, Any]
+_TITLES = {"step": "Training step", "inference": "Inference", "forward": "Training forward"}
+
+
+class _Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def _ratios(row: Row, name: str, unit: str) -> list[float]:
+    return [a / b for a, b in zip(row["seconds"][name], row["seconds"][unit], strict=True)]
+
+
+def _copies(row: Row, name: str) -> float:
+    return statistics.median(_ratios(row, name, "copy"))
+
+
+def _lead(row: Row) -> float | None:
+    """The fastest peer's time over bnorm's."""
+    leads = (statistics.median(_ratios(row, p, "bnorm")) for p in PEERS if p in row["seconds"])
+    return min(leads, default=None)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-4 else f"{seconds * 1e3:.2f} ms"
+
+
+def _name(row: Row) -> str:
+    return f"{'x'.join(map(str, row['shape']))} {row['layout']}"
+
+
+def _times(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def _cases(title: str, rows: list[Row]) -> _Table:
+    peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
+    lines = []
+    for row in rows:
+        low, high = np.percentile(_ratios(row, "bnorm", "copy"), [25, 75])
+        lines.append(
+            [
+                _name(row),
+                f"{row['bytes'] / 1e6:.1f}",
+                _duration(statistics.median(row["seconds"]["bnorm"])),
+                f"{_copies(row, 'bnorm'):.2f} ±{(high - low) / 2:.2f}",
+                *(f"{_copies(row, p):.1f}" if p in row["seconds"] else "-" for p in peers),
+                _times(_lead(row)),
+            ]
+        )
+    return _Table(title, ["case", "MB", "time", "bnorm", *peers, "lead"], lines)
+
+
+def _summary(groups: dict[str, list[Row]]) -> _Table:
+    lines = []
+    for (title, rows), layout in itertools.product(groups.items(), ("planar", "interleaved")):
+        large = [r for r in rows if r["bytes"] >= LARGE_BYTES and r["layout"] == layout]
+        leads = [lead for lead in map(_lead, large) if lead is not None]
+        if large:
+            copies = statistics.geometric_mean(_copies(row, "bnorm") for row in large)
+            mean_lead = statistics.geometric_mean(leads) if leads else None
+            lines.append(
+                [
+                    title,
+                    layout,
+                    f"{copies:.2f}",
+                    _times(mean_lead),
+                    _times(min(leads, default=None)),
+                ]
+            )
+    header = ["task", "layout", "copies", "lead", "least lead"]
+    return _Table("Geometric means over tensors of 4 MB and more", header, lines)
+
+
+def _errors(rows: list[Row]) -> _Table:
+    lines = []
+    for name in ("bnorm", *PEERS):
+        if checked := [row for row in rows if name in row["errors"]]:
+            worst = max(checked, key=lambda row: row["errors"][name])
+            lines.append([name, f"{worst['errors'][name]:.1e}", f"{worst['task']}, {_name(worst)}"])
+    return _Table(
+        "Largest error, relative to the result's largest value", ["", "error", "on"], lines
+    )
+
+
+def _tables(results: dict[str, Any]) -> list[_Table]:
+    groups: dict[str, list[Row]] = {}
+    for task, row in itertools.product(TASKS, results["rows"]):
+        if row["task"] == task:
+            groups.setdefault(f"{_TITLES[task]}, {row['allocator']} allocator", []).append(row)
+    cases = (_cases(f"{title}, in copies", rows) for title, rows in groups.items())
+    return [t for t in (*cases, _errors(results["rows"]), _summary(groups)) if t.rows]
+
+
+def _notes(results: dict[str, Any]) -> list[str]:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    failures = {
+        f"{p} failed: {why}" for row in results["rows"] for p, why in row["failures"].items()
+    }
+    return [
+        f"Norm + ReLU in {results['dtype']} on {results['processor']} ({results['instructions']}), "
+        f"{results['threads']} threads; Python {results['python']}, {versions}.",
+        f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
+        "The lead is the fastest peer's time over bnorm's.",
+        "Import and first training result, in a fresh process: "
+        f"{statistics.median(results['cold_start_seconds']):.2f} s.",
+        *sorted(failures),
+    ]
+
+
+def show(results: dict[str, Any], console: Console) -> None:
+    for title, header, rows in _tables(results):
+        table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+        for position, heading in enumerate(header):
+            table.add_column(heading, justify="right" if position else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        console.width = console.width if console.is_terminal else 120
+        console.print(table)
+    console.print("\n".join(_notes(results)))
+
+
+def as_markdown(results: dict[str, Any]) -> str:
+    *details, last = _tables(results)
+    parts = ["# Benchmark results", "\n".join(_notes(results))]
+    for title, header, rows in (last, *details):
+        rule = ["---", *["--:"] * (len(header) - 1)]
+        parts += [f"## {title}", "\n".join(f"| {' | '.join(r)} |" for r in (header, rule, *rows))]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,133 @@
+"""One run of the benchmark: a fresh process for each allocator regime, and for the cold start."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bnorm.backends.cpu import settings
+from bnorm.bench import cases, contenders
+
+# A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
+# freed, which removes them for every contender.
+ALLOCATORS: dict[str, dict[str, str]] = {
+    "reused": {
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+        "MALLOC_ARENA_MAX": "1",
+    },
+    "default": {},
+}
+ROUNDS = 7
+QUICK_ROUNDS = 3
+
+_COLD_START = """
+import time
+start = time.perf_counter()
+import bnorm, numpy
+x = numpy.arange(512, dtype="float32").reshape(8, 64)
+bnorm.forward(x, training=True, activation="relu")
+print(time.perf_counter() - start)
+"""
+
+
+class BenchmarkError(Exception):
+    pass
+
+
+def _lines(arguments: list[str], environment: dict[str, str]) -> Iterator[str]:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        ) as process,
+    ):
+        assert process.stdout is not None
+        try:
+            yield from process.stdout
+        except BaseException:
+            process.kill()
+            raise
+        if process.wait():
+            errors.seek(0)
+            last = errors.read().strip().rpartition("\n")[2]
+            raise BenchmarkError(f"the benchmark stopped with status {process.returncode}: {last}")
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+class Run(NamedTuple):
+    cases: list[cases.Case]
+    peers: list[str]
+    allocators: list[str]
+    dtype: str
+    rounds: int
+
+    @staticmethod
+    def of(
+        quick: bool, only: str, peers: Sequence[str], allocators: Sequence[str], dtype: str
+    ) -> "Run":
+        settings.target()
+        chosen = [case for case in cases.cases(quick) if only in case.name]
+        if not chosen:
+            example = cases.cases(quick)[0].name
+            raise ValueError(f"no case has {only!r} in its name; one name is {example!r}")
+        usual = [
+            p
+            for p in contenders.PEERS
+            if contenders.is_installed(p) and not (quick and p == "compile")
+        ]
+        wanted = [peer for peer in contenders.PEERS if peer in (peers or usual)]
+        for peer in wanted:
+            if not contenders.is_installed(peer):
+                raise ValueError(f"{peer} is not installed; the `bench` extra has every peer")
+        possible = list(ALLOCATORS) if platform.libc_ver()[0] == "glibc" else ["default"]
+        if not set(allocators) <= set(possible):
+            raise ValueError("the reused allocator regime needs glibc")
+        regimes = [name for name in possible if name in (allocators or possible)]
+        return Run(chosen, wanted, regimes, dtype, QUICK_ROUNDS if quick else ROUNDS)
+
+    @property
+    def length(self) -> int:
+        return len(self.cases) * len(self.allocators)
+
+    def measure(self, finished: Callable[[str], None]) -> dict[str, Any]:
+        """Calls `finished` with the name of each case in each regime."""
+        rows = []
+        for allocator in self.allocators:
+            orders = ["-m", "bnorm.bench.worker", json.dumps(self._asdict())]
+            lines = _lines(orders, ALLOCATORS[allocator])
+            for line, case in zip(lines, self.cases, strict=True):
+                rows += [row | {"allocator": allocator} for row in json.loads(line)]
+                finished(f"{case.name}, {allocator} allocator")
+        packages = {"bnorm", "numpy", "llvmlite"}.union(
+            *(contenders.PEERS[p][1] for p in self.peers)
+        )
+        return {
+            "processor": _processor(),
+            "instructions": settings.target().name,
+            "threads": settings.threads,
+            "python": platform.python_version(),
+            "versions": {name: importlib.metadata.version(name) for name in sorted(packages)},
+            "dtype": self.dtype,
+            "rounds": self.rounds,
+            "cold_start_seconds": [
+                float(line) for _ in range(self.rounds) for line in _lines(["-c", _COLD_START], {})
+            ],
+            "rows": rows,
+        }

@@ -1,0 +1,59 @@
+"""The process that measures. Its allocator is set by its environment, before it starts.
+
+It reads its orders as JSON from its argument, and prints one line of JSON for each case.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+from bnorm.bench import cases, check, contenders, timing
+from bnorm.bench.copy import copier
+
+
+def _measure(
+    case: cases.Case, data: cases.Data, task: str, peers: list[str], rounds: int
+) -> dict[str, Any]:
+    oracle = check.Check(data, task)
+    entries = {"bnorm": contenders.ours(case, data, task)}
+    errors = {"bnorm": oracle.error(entries["bnorm"])}
+    if errors["bnorm"] > check.limit(data.x.dtype):
+        sys.exit(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
+    failures = {}
+    for peer in peers:
+        try:
+            if entry := contenders.PEERS[peer][0](case, data, task):
+                errors[peer] = oracle.error(entry)
+                entries[peer] = entry
+        except Exception as error:  # A peer may fail in any way; the report says how it did.
+            failures[peer] = f"{type(error).__name__}: {error}".splitlines()[0]
+    calls = {"copy": copier(data.x), **{name: entry.call for name, entry in entries.items()}}
+    return {
+        **case._asdict(),
+        "task": task,
+        "bytes": data.x.nbytes,
+        "seconds": timing.in_turns(calls, rounds),
+        "errors": errors,
+        "failures": failures,
+    }
+
+
+def main() -> None:
+    orders = json.loads(sys.argv[1])
+    # Whatever the peers print must not get between the results.
+    with os.fdopen(os.dup(1), "w") as results:
+        os.dup2(2, 1)
+        for source, shape, layout in orders["cases"]:
+            case = cases.Case(source, tuple(shape), layout)
+            data = cases.data(case, orders["dtype"])
+            rows = [
+                _measure(case, data, task, orders["peers"], orders["rounds"])
+                for task in contenders.TASKS
+                if task != "forward" or case.source == "tiny"
+            ]
+            print(json.dumps(rows), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

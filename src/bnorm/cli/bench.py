@@ -1,0 +1,77 @@
+"""`bnorm bench`."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from bnorm.bench import cases, contenders, report, runner
+from bnorm.cli.files import replacing
+
+
+@click.command()
+@click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
+@click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    type=click.Choice([*contenders.PEERS, "none"]),
+    help="Only this peer; may be repeated.  [default: all that are installed]",
+)
+@click.option(
+    "--allocator",
+    "allocators",
+    multiple=True,
+    type=click.Choice(list(runner.ALLOCATORS)),
+    help="Only this allocator regime.  [default: both]",
+)
+@click.option("--dtype", type=click.Choice(cases.DTYPES), default="float32", show_default=True)
+@click.option(
+    "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write every time."
+)
+@click.option(
+    "--markdown", type=click.Path(dir_okay=False, path_type=Path), help="Write the tables."
+)
+def bench(
+    quick: bool,
+    only: str,
+    peers: tuple[str, ...],
+    allocators: tuple[str, ...],
+    dtype: str,
+    json_path: Path | None,
+    markdown: Path | None,
+) -> None:
+    """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
+    try:
+        run = runner.Run.of(quick, only, peers, allocators, dtype)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+    with ExitStack() as files:
+        drafts = {
+            path: files.enter_context(replacing(path)) for path in {json_path, markdown} if path
+        }
+        errors = Console(stderr=True, markup=False, highlight=False)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=errors, auto_refresh=False, transient=True) as progress:
+            bar = progress.add_task("starting", total=run.length)
+
+            def advance(finished: str) -> None:
+                progress.update(bar, advance=1, description=finished, refresh=True)
+                if not errors.is_terminal:
+                    errors.print(f"{progress.tasks[0].completed}/{run.length} {finished}")
+
+            try:
+                results = run.measure(advance)
+            except runner.BenchmarkError as error:
+                raise click.ClickException(str(error)) from None
+
+        report.show(results, Console(markup=False, highlight=False))
+        if json_path:
+            drafts[json_path].write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        if markdown:
+            drafts[markdown].write_text(report.as_markdown(results), encoding="utf-8")
