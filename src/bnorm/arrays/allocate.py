@@ -37,4 +37,4 @@ def allocator(
         return aligned
     if order in (None, plain) or size == 0:
         return functools.partial(np.empty, shape, dtype)
-    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+    return lambda: np.ndarray(shape, dtype, None, 0, strides)

@@ -44,7 +44,7 @@ def view(name: str, source: Any) -> Array:
         device, _ = source.__dlpack_device__()
         if device not in _HOST_DEVICES:
             raise BufferError("it is not in the CPU's memory")
-        array = np.from_dlpack(exporter)  # type: ignore[arg-type]
+        array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = type(source).__name__
         raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None

@@ -15,6 +15,10 @@ _SOURCES = {
     "online": "online training",
     "given": "inference with given statistics",
 }
+_ARRAYS = (
+    *("mask", "residual", "out", "running_mean", "running_var"),
+    *("inv_std", "weight", "bias", "running_count"),
+)
 
 
 def explain(x: Any, **options: Any) -> str:
@@ -39,10 +43,9 @@ def explain(x: Any, **options: Any) -> str:
             if o[name] is None:
                 o[name] = np.ones(shape, np.float32)
 
-    names = ["mask", "residual", "out", "running_mean", "running_var", "inv_std", "weight", "bias", "running_count"]
     activation = resolve(o["activation"])
     call, setup = forward.prepare(
-        [x, *(o[name] for name in names), None],
+        [x, *(o[name] for name in _ARRAYS), None],
         roles,
         o["axis"],
         o["eps"],
@@ -59,7 +62,7 @@ def explain(x: Any, **options: Any) -> str:
     lines = {
         "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {setup.backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
-        "layout": f"[{layout.row_count}, {layout.channels}, {layout.inner}] as outer, channels, inner",
+        "layout": f"{layout.row_count} outer x {layout.channels} channels x {layout.inner} inner",
         **call.program.describe(),
         "copied": "; ".join(copies) or "nothing",
     }

@@ -168,7 +168,7 @@ def normalize(
     Returns:
         An array with x's shape, dtype and memory order.
     """
-    operands = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
+    operands: list[Any] = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
     prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
     y: Array = out if out is not None and isinstance(out, np.ndarray) else operands[_Y]
     return y
@@ -221,7 +221,7 @@ def forward(
         training = checks.flag("training", training)
     if saved is not None and not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
-    operands = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
+    operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
     fused = resolve(activation)
     call, setup = prepare(

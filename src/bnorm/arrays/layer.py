@@ -54,7 +54,7 @@ class BatchNorm:
         shape = checks.integers("num_features", num_features)
         if min(shape, default=0) < 1 or len(shape) != len(checks.integers("axis", axis)):
             raise ValueError(
-                f"num_features is {num_features}, but must be a positive size for each of axis={axis}"
+                f"num_features is {num_features}, but axis={axis} needs one positive size each"
             )
         dtype = native_float(
             "the layer", array_bfloat16() if dtype == "bfloat16" else np.dtype(dtype)

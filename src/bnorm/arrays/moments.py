@@ -77,7 +77,7 @@ def moments(x: Any, *, axis: Axis = 1, mask: Any = None, backend: str | None = N
 
     `x`, `axis`, `mask` and `backend` are as for `forward`.
     """
-    operands = [x, None if mask is None else as_mask(mask), None]
+    operands: list[Any] = [x, None if mask is None else as_mask(mask), None]
     options = checks.integers("axis", axis), backends.check(backend)
     key = fingerprint(operands, _ROLES, [*options])
     call, channels = _calls.get(key) or _calls.keep(key, _plan(operands, *options))

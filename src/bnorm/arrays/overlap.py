@@ -10,7 +10,7 @@ _MAX_WORK = 100_000
 
 def overlap(a: Array, b: Array) -> bool:
     try:
-        return np.shares_memory(a, b, _MAX_WORK)
+        return np.shares_memory(a, b, _MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

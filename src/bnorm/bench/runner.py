@@ -110,7 +110,11 @@ class Run(NamedTuple):
         """Calls `finished` with the name of each case in each regime."""
         rows = []
         for allocator in self.allocators:
-            orders = ["-m", "bnorm.bench.worker", json.dumps(self._asdict())]
+            orders = [
+                "-m",
+                "bnorm.bench.worker",
+                json.dumps(self._asdict() | {"allocator": allocator}),
+            ]
             lines = _lines(orders, ALLOCATORS[allocator])
             for line, case in zip(lines, self.cases, strict=True):
                 rows += [row | {"allocator": allocator} for row in json.loads(line)]

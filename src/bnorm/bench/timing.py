@@ -35,7 +35,8 @@ def _turn(call: Callable[[], object]) -> float:
     while (once := _burst(call, 1)) and time.perf_counter() < warm_until:
         pass
     calls = int(BURST_SECONDS / max(once, 1e-7)) + 1
-    times, deadline = [], time.perf_counter() + TURN_SECONDS
+    times: list[float] = []
+    deadline = time.perf_counter() + TURN_SECONDS
     while not times or time.perf_counter() < deadline:
         times.append(_burst(call, calls))
     return statistics.median(times)

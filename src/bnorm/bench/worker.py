@@ -8,8 +8,14 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+
 from bnorm.bench import cases, check, contenders, timing
 from bnorm.bench.copy import copier
+
+# A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
+# for many calls. So this much of it is touched before the first.
+HEAP_IN_TENSORS = 32
 
 
 def _measure(
@@ -47,6 +53,8 @@ def main() -> None:
         for source, shape, layout in orders["cases"]:
             case = cases.Case(source, tuple(shape), layout)
             data = cases.data(case, orders["dtype"])
+            if orders["allocator"] == "reused":
+                np.ones(HEAP_IN_TENSORS * data.x.nbytes + (64 << 20), np.uint8)
             rows = [
                 _measure(case, data, task, orders["peers"], orders["rounds"])
                 for task in contenders.TASKS

@@ -1,4 +1,4 @@
-"""Checks of options and shapes, shared by the front ends. Each returns its argument's plain form."""
+"""Checks of options and shapes, for every front end. Each returns its argument's plain form."""
 
 import math
 import numbers
@@ -19,10 +19,9 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} is {value!r}, but must be a number")
-        value = float(value)
     if not low <= value <= high:
         raise ValueError(f"{name} is {value}, but must be between {low:g} and {high:g}")
-    return value
+    return float(value)
 
 
 def finite(name: str, value: Any, low: float = -math.inf) -> float:

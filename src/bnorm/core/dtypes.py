@@ -20,7 +20,8 @@ BFLOAT16: DType = np.dtype([("bfloat16", np.uint16)])
 def array_bfloat16() -> DType:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def in_plan(dtype: DType) -> DType:

@@ -21,8 +21,8 @@ from bnorm.core.layout import Layout
 
 Step: TypeAlias = Literal["moments", "forward", "backward"]
 
-# Where mean and variance come from. "batch" also updates the running `mean` and `var`, if they are
-# present; "online" updates them and then uses them; "given" only reads `mean` and `var` or `inv_std`.
+# Where the statistics come from. "batch" also updates the running `mean` and `var`, if present;
+# "online" updates them and then uses them; "given" only reads `mean`, and `var` or `inv_std`.
 Mode: TypeAlias = Literal["batch", "online", "given"]
 
 TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual")

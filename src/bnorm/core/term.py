@@ -142,10 +142,10 @@ class Term(ABC):
     def __ge__(self, other: Self | float) -> Self:
         return self.primitive("le", other, self)
 
-    def __eq__(self, other: object) -> Self:  # type: ignore[override]
+    def __eq__(self, other: Self | float) -> Self:  # type: ignore[override]
         return self.primitive("eq", self, other)
 
-    def __ne__(self, other: object) -> Self:  # type: ignore[override]
+    def __ne__(self, other: Self | float) -> Self:  # type: ignore[override]
         return self.primitive("ne", self, other)
 
     def __and__(self, other: Self | int) -> Self:

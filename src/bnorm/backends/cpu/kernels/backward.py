@@ -73,7 +73,7 @@ def gradient(frame: Frame, job: Sweep) -> None:
 def finish(frame: Frame, through_statistics: bool, accumulate: frozenset[str]) -> None:
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        totals = [b.variable(b.value(0, FLOAT64, at.count)) for _ in range(_SUMS)]
+        totals = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(_SUMS)]
         with b.loop(0, frame.geometry.parts) as part:
             for total, value in zip(totals, frame.scratch(part, _SUMS)[at], strict=True):
                 total.value += value

@@ -27,7 +27,7 @@ class Cursor:
         self._at = at
         self.mask: Value | None = None
         if frame.has("mask"):
-            self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.count)
+            self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.width)
         g = frame.geometry
         for name in frame.signature.prefetch:
             (starts[name] + (at.start + g.slab_channels * g.stride("span", name))).prefetch()
@@ -45,7 +45,7 @@ class Cursor:
         if add or again or at.valid is not None or not self._frame.signature.streams:
             pointer[at] = value
             return
-        misalignment = (pointer + at.start).address % (at.count * pointer.dtype.itemsize)
+        misalignment = (pointer + at.start).address % (at.width * pointer.dtype.itemsize)
         for aligned in self._frame.b.either(misalignment == 0):
             if aligned:
                 pointer.stream(at, value)

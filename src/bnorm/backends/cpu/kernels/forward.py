@@ -19,7 +19,7 @@ from bnorm.core.term import where
 def _read(frame: Frame, name: str, at: Lanes, absent: float = 0) -> Value:
     if frame.has(name):
         return frame.vector(name)[at].to(FLOAT64)
-    return frame.b.value(absent, FLOAT64, at.count)
+    return frame.b.value(absent, FLOAT64, at.width)
 
 
 def _update(
@@ -50,7 +50,7 @@ def _update(
 def finish(frame: Frame, mode: Mode, unbiased: bool, skip_nonfinite: bool) -> None:
     statistics = frame.statistics()
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        mean_low = frame.b.value(0, FLOAT64, at.count)
+        mean_low = frame.b.value(0, FLOAT64, at.width)
         if mode == "given":
             mean, var = _read(frame, "mean", at), _read(frame, "var", at)
         else:

@@ -106,7 +106,7 @@ def reduce(frame: Frame, try_float32: bool) -> None:
 def merged(frame: Frame, at: Lanes) -> Moments[Value]:
     """Of all parts, in their order."""
     b, parts = frame.b, frame.geometry.parts
-    fields = [b.variable(b.value(0, FLOAT64, at.count)) for _ in range(FIELDS)]
+    fields = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(FIELDS)]
     with b.loop(0, parts) as part:
         so_far = Moments(*(field.value for field in fields))
         m = formulas.merge(so_far, Moments(*frame.scratch(part, FIELDS)[at]))

@@ -60,7 +60,7 @@ def _launch(b: Builder, run: Value) -> None:
 
 
 def define(module: Module) -> None:
-    """Defines `launch(executor, table, scratch_bytes, *operands)`, which runs a job without the GIL.
+    """Defines `launch(executor, table, scratch_bytes, *operands)`, to run a job without the GIL.
 
     Each argument becomes one word: an array's address, an int, a float's bits, or 0 for None.
     """

@@ -53,7 +53,7 @@ def scratch_bytes(header: Header) -> int:
 
 
 class _Job:
-    """A job as generated code sees it. Its `context` is the table, the scratch, then the operands."""
+    """A job as generated code sees it. Its `context` is the table, scratch and operands."""
 
     def __init__(self, context: Value) -> None:
         words = Pointer.at(context, INT)

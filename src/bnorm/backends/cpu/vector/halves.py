@@ -1,6 +1,6 @@
 """Conversions between float32 and the bits of the 16-bit floats, rounding to nearest even.
 
-LLVM would call helpers that a JIT does not have, for bfloat16 everywhere and for float16 on old x86.
+LLVM would call helpers that a JIT lacks, for bfloat16 everywhere and for float16 on old x86.
 """
 
 from bnorm.backends.cpu.vector.types import INT16, INT32
@@ -13,7 +13,7 @@ _REBIAS = (127 - 15) << 23
 
 
 def _round_off(bits: Value, dropped: int) -> Value:
-    return (bits + (2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    return (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
 
 
 def widen(half: Value, dtype: DType) -> Value:

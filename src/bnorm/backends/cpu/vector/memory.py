@@ -18,10 +18,10 @@ _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 
 
 class Lanes(NamedTuple):
-    """`count` consecutive elements from `start`. With `valid`, only the true ones exist."""
+    """`width` consecutive elements from `start`. With `valid`, only the true ones exist."""
 
     start: Value | int
-    count: int = 1
+    width: int = 1
     valid: Value | None = None
 
     @property
@@ -42,7 +42,7 @@ def _decode(stored: Value, dtype: DType) -> Value:
 
 
 class Pointer:
-    """Indexed by an integer for a scalar, or by `Lanes` for a vector. 16-bit floats load as float32."""
+    """Indexed by an integer for a scalar, or by `Lanes`. 16-bit floats load as float32."""
 
     def __init__(self, b: Builder, pointer: Any, dtype: DType) -> None:
         self.b = b
@@ -69,30 +69,30 @@ class Pointer:
     def __getitem__(self, index: Lanes | Value | int) -> Value:
         """Lanes that do not exist read as 0."""
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
-        pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.count)
+        pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.width)
         if lanes.valid is None:
             loaded = b.ir.load(pointer, typ=kind, align=1)
         else:
-            name = f"llvm.masked.load.{suffix(self._stored, lanes.count)}.p0"
+            name = f"llvm.masked.load.{suffix(self._stored, lanes.width)}.p0"
             zeros = ir.Constant(kind, None)
             loaded = b.intrinsic(name, kind, pointer, llvm_type(INT32)(1), lanes.valid.ir, zeros)
-        return _decode(Value(b, loaded, self._stored, lanes.count), self.dtype)
+        return _decode(Value(b, loaded, self._stored, lanes.width), self.dtype)
 
     def __setitem__(self, index: Lanes | Value | int, value: Value | float) -> None:
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
         typed = value if isinstance(value, Value) else b.value(value, self.dtype)
-        stored = _encode(typed, self.dtype).repeated(lanes.count).ir
+        stored = _encode(typed, self.dtype).repeated(lanes.width).ir
         pointer = (self + lanes.start).ir
         if lanes.valid is None:
             b.ir.store(stored, pointer, align=1)
         else:
-            name = f"llvm.masked.store.{suffix(self._stored, lanes.count)}.p0"
+            name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
             b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
 
     def stream(self, lanes: Lanes, value: Value) -> None:
         """Store a whole vector past the caches. Its address must be a multiple of its size."""
         stored, pointer = _encode(value, self.dtype).ir, (self + lanes.start).ir
-        store = self.b.ir.store(stored, pointer, align=lanes.count * self.dtype.itemsize)
+        store = self.b.ir.store(stored, pointer, align=lanes.width * self.dtype.itemsize)
         store.set_metadata("nontemporal", self.b.ir.module.add_metadata([llvm_type(INT32)(1)]))
 
     def as_stored(self, value: Value) -> Value:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {
     **{op: op for op in ("add", "sub", "mul", "neg", "udiv", "urem", "shl", "lshr")},
-    "and": "and_", "or": "or_", "not": "not_",
+    "and": "and_",
+    "or": "or_",
+    "not": "not_",
 }
 _PREDICATES = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # `fmuladd` is the one fused form that never turns into a library call.
