@@ -4,6 +4,9 @@ Per-channel values are float64. A mean is kept as the sum of two, `mean + mean_l
 may sit so far from zero that float64 cannot place its mean within the tolerance of its spread.
 """
 
+# mypy does not see that `==` on a type variable bound to Term gives a Term.
+# mypy: disable-error-code="comparison-overlap"
+
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 

@@ -5,6 +5,9 @@ called on a `Term` it does whatever that term's `primitive` does: record a graph
 derivative, or emit code for a back end.
 """
 
+# mypy does not see that `==` on a type variable bound to Term gives a Term.
+# mypy: disable-error-code="comparison-overlap"
+
 import math
 import numbers
 import operator

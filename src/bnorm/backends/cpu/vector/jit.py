@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
 
@@ -96,9 +96,9 @@ def compile_ir(ir: str, target: Target, functions: list[str]) -> Code:
         return Code(engine, context, {f: engine.get_function_address(f) for f in functions})
 
 
-def assembly(ir: str, target: Target) -> str:
-    """The listing for any target, whether or not this machine can run it."""
+def cross_compile(ir: str, target: Target, form: Literal["assembly", "object"]) -> Any:
+    """For any target, whether or not this machine can run it."""
     with _lock, llvm.create_context() as context:
         module, machine = _optimized(ir, target, context)
         with module, machine:
-            return str(machine.emit_assembly(module))
+            return getattr(machine, f"emit_{form}")(module)

@@ -38,4 +38,7 @@ class Module:
         return jit.compile_ir(str(self._ir), self._target, self._names)
 
     def assembly(self) -> str:
-        return jit.assembly(str(self._ir), self._target)
+        return str(jit.cross_compile(str(self._ir), self._target, "assembly"))
+
+    def object_file(self) -> bytes:
+        return bytes(jit.cross_compile(str(self._ir), self._target, "object"))

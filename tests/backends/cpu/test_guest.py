@@ -1,0 +1,153 @@
+"""Promise 5: threads, fork, exit, the GIL, idle workers and bounded caches."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import bnorm
+from bnorm.arrays import forward
+from bnorm.backends.cpu import kernels
+from support import engines
+from support.engines import run_python
+from support.tensors import same_bits
+
+PRELUDE = """
+import os, threading, time, numpy as np, bnorm
+bnorm.set_num_threads(3)
+x = np.random.default_rng(0).standard_normal((64, 16, 1000), np.float32)
+def step(activation=None):
+    return bnorm.forward(x, training=True, activation=activation)[0]
+def os_threads():
+    return len(os.listdir("/proc/self/task"))
+"""
+
+
+def test_many_python_threads_at_once(rng):
+    inputs = [rng.standard_normal((n, 8, 300), np.float32) for n in range(2, 10)]
+
+    def step(x):
+        y, saved = bnorm.forward(x, training=True, activation=lambda v: v * v)
+        return bnorm.backward(y, saved).x
+
+    with engines.forced(engines.SHRUNK), ThreadPoolExecutor(6) as threads:
+        results = list(threads.map(step, inputs * 100))
+        assert all(map(same_bits, results, [step(x) for x in inputs] * 100))
+
+
+def test_the_gil_is_released():
+    x, running, seen = np.zeros((4000, 4000), np.float32), False, []
+    bnorm.moments(x)
+
+    def watch():
+        while not seen and not stop.wait(0.001):
+            if running:
+                seen.append(True)
+
+    stop, interval = threading.Event(), sys.getswitchinterval()
+    watcher = threading.Thread(target=watch)
+    # Now the watcher can only run while this thread lets go of the GIL of its own accord.
+    sys.setswitchinterval(1000)
+    try:
+        watcher.start()
+        running, deadline = True, time.monotonic() + 20
+        while not seen and time.monotonic() < deadline:
+            bnorm.moments(x)
+        running = False
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+        watcher.join()
+    assert seen
+
+
+def test_workers_start_on_demand_and_then_sleep():
+    code = """
+before = os_threads()
+bnorm.forward(x[:2, :, :10], training=True)
+small = os_threads() - before
+known = set(os.listdir("/proc/self/task"))
+step()
+time.sleep(1)
+workers = set(os.listdir("/proc/self/task")) - known
+print(small, *(open(f"/proc/self/task/{w}/stat").read().split()[2] for w in workers))
+"""
+    assert run_python(PRELUDE + code) == "0 S S"
+
+
+def test_fork_while_other_threads_run_and_compile():
+    code = """
+expected = step()
+def disturb(compiles):
+    for power in range(2, 100_000):
+        step((lambda v: v ** (power % 100 + 2)) if compiles else None)
+for compiles in (False, True):
+    threading.Thread(target=disturb, args=(compiles,), daemon=True).start()
+for _ in range(8):
+    time.sleep(0.03)
+    if (child := os.fork()) == 0:
+        good = np.array_equal(step("relu"), np.maximum(expected, 0)) and os_threads() == 3
+        os._exit(0 if good else 1)
+    print(os.waitpid(child, 0)[1], end="")
+"""
+    assert run_python(PRELUDE + code) == "0" * 8
+
+
+def test_exit_with_busy_threads_and_calls_from_atexit():
+    code = """
+import atexit
+def forever():
+    while True:
+        step()
+atexit.register(lambda: print(step("relu").min()))
+threading.Thread(target=forever, daemon=True).start()
+step()
+"""
+    for _ in range(3):
+        assert run_python(PRELUDE + code) == "0.0"
+
+
+@pytest.mark.parametrize(
+    ("requested", "cpus", "expected"),
+    [("", 1, 1), ("1", 2, 1), ("1,4", 2, 1), ("64", 1, 1), ("many", 1, 1), ("0", 2, 2)],
+)
+def test_the_default_thread_count(requested, cpus, expected):
+    chosen = sorted(os.sched_getaffinity(0))[:cpus]
+    code = f"""
+    import os
+    os.sched_setaffinity(0, {chosen})
+    import bnorm
+    print(bnorm.get_num_threads())
+    """
+    printed = run_python(code, env=os.environ | {"OMP_NUM_THREADS": requested})
+    assert int(printed) == min(expected, len(chosen))
+
+
+def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):
+    monkeypatch.setattr(kernels, "_compiled", type(kernels._compiled)(2))
+    monkeypatch.setattr(forward._calls, "capacity", 50)
+    engines.forget_plans()
+    x = np.full((2, 1), 2.0)
+    for _ in range(2):
+        for power in range(2, 8):
+            y = bnorm.normalize(x, [0], inv_std=[1], activation=lambda v, p=power: v**p)
+            assert y[0, 0] == 2**power
+            gc.collect()
+    for rows in range(200):
+        bnorm.normalize(np.ones((rows, 1)), [0], [1])
+    assert len(kernels._compiled) <= 2
+    assert len(forward._calls) <= 50
+
+
+def test_import_loads_no_framework():
+    code = """
+    import sys, bnorm
+    bnorm.moments([[1.0], [2.0]])
+    print(*{"torch", "jax", "rich", "click", "ml_dtypes"} & set(sys.modules))
+    """
+    assert run_python(code) == ""

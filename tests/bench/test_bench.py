@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from bnorm.bench import cases, check, contenders, copy, report
+from bnorm.cli import main
+
+CASE = cases.Case("tiny", (4, 16, 8, 8), "interleaved")
+
+
+def test_the_command(tmp_path):
+    files = ["--json", tmp_path / "a.json", "--markdown", tmp_path / "a.md"]
+    command = [
+        sys.executable,
+        "-m",
+        "bnorm",
+        "bench",
+        "--quick",
+        "--only",
+        "tiny",
+        "--peer",
+        "torch",
+    ]
+    done = subprocess.run([*command, *files], capture_output=True, text=True, check=True)
+    rows = json.loads((tmp_path / "a.json").read_text())["rows"]
+    assert {(row["allocator"], row["task"]) for row in rows} == {
+        (allocator, task) for allocator in ("reused", "default") for task in contenders.TASKS
+    }
+    assert all(row["seconds"].keys() == {"copy", "bnorm", "torch"} for row in rows)
+    assert "2/2 tiny 8x64" in done.stderr
+    assert "8x64 interleaved" in done.stdout
+    assert "| 8x64 interleaved |" in (tmp_path / "a.md").read_text()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--only", "vgg"], "no case has 'vgg'"), (["--json", "missing/a.json"], "missing/a.json")],
+)
+def test_bad_options_fail_before_measuring(arguments, message):
+    result = CliRunner().invoke(main, ["bench", *arguments])
+    assert result.exit_code != 0
+    assert message in result.output
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+@pytest.mark.parametrize("task", contenders.TASKS)
+def test_the_check_passes_right_results_and_fails_wrong_ones(task, dtype):
+    data = cases.data(CASE, dtype)
+    oracle, entry = check.Check(data, task), contenders.ours(CASE, data, task)
+    assert oracle.error(entry) < check.limit(data.x.dtype)
+    for wrong in (lambda r: r * r.dtype.type(1.1), lambda r: np.full_like(r, np.nan)):
+        assert oracle.error(entry._replace(as_array=wrong)) > check.limit(data.x.dtype)
+
+
+def test_the_generated_copy_copies():
+    source = np.arange(300_001, dtype=np.float32)
+    target = np.zeros(300_002, np.float32)
+    copy.generated(source, target[:-1])()
+    np.testing.assert_array_equal(target, [*source, 0])
+
+
+def test_the_summary_is_against_the_fastest_peer_of_each_large_case():
+    def row(size, **seconds):
+        fixed = {"layout": "planar", "bytes": size}
+        return fixed | {"seconds": {name: [time] for name, time in seconds.items()}}
+
+    rows = [
+        row(5e6, copy=1, bnorm=2, torch=4, jax=9),
+        row(5e6, copy=1, bnorm=8, torch=99, jax=64),
+        row(1e3, copy=1, bnorm=99, torch=1),
+    ]
+    assert report._summary({"step": rows}).rows == [["step", "planar", "4.00", "4.00x", "2.00x"]]

@@ -1,0 +1,70 @@
+"""Forcing each path of the CPU back end."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from bnorm.arrays import backward, forward, moments
+from bnorm.backends.cpu import program, settings, stages, tiling
+from bnorm.backends.cpu.vector.jit import host_targets
+
+
+class Engine(NamedTuple):
+    isa: str = ""
+    threads: int = 1
+    shrunk: bool = False
+    """Whether small tensors get what large ones do: tiles, threads, float32 runs, streaming."""
+    backend: str = "cpu"
+
+    def __str__(self):
+        return f"{self.isa}-{self.threads}{'-shrunk' * self.shrunk}" if self.isa else self.backend
+
+
+WIDEST, *_NARROWER = host_targets()
+REFERENCE = Engine(backend="reference")
+SHIPPED = Engine(WIDEST, 2)
+SHRUNK = Engine(WIDEST, 3, shrunk=True)
+CPU = [SHIPPED, SHRUNK, *(Engine(isa, 1 + i, i % 2 == 0) for i, isa in enumerate(_NARROWER))]
+
+_SHRUNK = [
+    (program, "MIN_BYTES_PER_THREAD", 1),
+    (tiling, "MIN_TILE_BYTES", 2048),
+    (tiling, "MIN_SUMMED_VALUES", 32),
+    (tiling, "MIN_PART_ROWS", 8),
+    (tiling, "MIN_JOINED_ROWS", 2),
+    (tiling, "MAX_COLUMNS", 256),
+    (stages, "CACHE_BYTES", 0),
+    (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
+    (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
+]
+
+
+def forget_plans():
+    for module in (forward, backward, moments):
+        module._calls.clear()
+
+
+@contextmanager
+def forced(engine):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BNORM_ISA", engine.isa)
+        patch.setattr(settings, "threads", engine.threads)
+        for module, name, value in _SHRUNK if engine.shrunk else ():
+            patch.setattr(module, name, value)
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+def run_python(code, **options):
+    """What the code prints in a fresh process, which must end cleanly."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

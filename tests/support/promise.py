@@ -1,0 +1,143 @@
+"""The accuracy promise as a check: one forward and backward pass against the reference."""
+
+import ml_dtypes
+import numpy as np
+
+import bnorm
+from bnorm import activations
+
+# The largest slope, the largest curvature, and the kinks. Those with curvature also get the
+# allowance of a transcendental function.
+SHAPES = {
+    None: (1, 0, ()),
+    "relu": (1, 0, (0,)),
+    "relu6": (1, 0, (0, 6)),
+    "leaky_relu": (1, 0, (0,)),
+    "hardtanh": (1, 0, (-1, 1)),
+    "elu": (1, 1, (0,)),
+    "selu": (1.76, 1.76, (0,)),
+    "tanh": (1, 0.77, ()),
+    "sigmoid": (0.25, 0.1, ()),
+    "silu": (1.1, 0.5, ()),
+    "gelu": (1.13, 0.8, ()),
+    "hardswish": (1.5, 1 / 3, (-3, 3)),
+    "mish": (1.09, 0.65, ()),
+}
+assert set(SHAPES) == {None, *activations.NAMES}
+
+
+def tolerance(dtype):
+    return 1e-12 if np.dtype(dtype).itemsize == 8 else 2e-6
+
+
+def wide(array):
+    return None if array is None else np.array(array, np.float64)
+
+
+def assert_within(name, actual, exact, bound):
+    """`bound`, and one rounding to the dtype of `actual`."""
+    info = ml_dtypes.finfo(actual.dtype)
+    allowed = bound + (np.abs(exact) + bound) * float(info.eps) / 2 + float(info.smallest_subnormal)
+    assert actual.shape == exact.shape, name
+    with np.errstate(all="ignore"):
+        too_large = np.isinf(wide(actual)) & (np.abs(exact) + bound >= float(info.max))
+        error = np.abs(wide(actual) - exact)
+        wrong = ~((error <= allowed) | too_large)
+        assert not wrong.any(), f"{name} is off by {np.max(error / allowed):.3g} times its bound"
+
+
+def _lined_up(parameter, shape, axes, absent):
+    if parameter is None:
+        return np.full((1,) * len(shape), absent, np.float64)
+    if np.shape(parameter) == tuple(shape[a] for a in axes):
+        return wide(parameter).reshape([n if a in axes else 1 for a, n in enumerate(shape)])
+    return wide(parameter).reshape((1,) * (len(shape) - np.ndim(parameter)) + np.shape(parameter))
+
+
+def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, **options):
+    """Returns y, saved and the gradients. `shape_of` stands in for an entry of SHAPES."""
+    tol = tolerance(x.dtype)
+    slope, curvature, kinks = shape_of or SHAPES[options.get("activation")]
+    axes = tuple(int(a) % x.ndim for a in np.atleast_1d(options.get("axis", 1)))
+    given = {"mean": mean, "var": var, "inv_std": options.get("inv_std")}
+    parameters = {"weight": weight, "bias": bias} | ({} if options["training"] else given)
+    parameters = {name: p for name, p in parameters.items() if p is not None}
+    wrt = ["x", *parameters, *(["residual"] if options.get("residual") is not None else [])]
+
+    def reference(*, plain=False, affine=True):
+        exact = options | {"backend": "reference", "out": None}
+        exact |= {name: wide(options.get(name)) for name in ("residual", "inv_std")}
+        exact |= {"activation": None} if plain else {}
+        exact |= {} if affine else {"residual": None}
+        running = [None if r is None else np.array(r) for r in (mean, var)]
+        running = running if options["training"] else [wide(r) for r in running]
+        scale = (wide(weight), wide(bias)) if affine else ()
+        return *bnorm.forward(wide(x), *running, *scale, **exact), running
+
+    xhat, z = reference(plain=True, affine=False)[0], reference(plain=True)[0]
+    exact_y, exact_saved, exact_running = reference()
+    old_running = [wide(mean), wide(var)]
+    y, saved = bnorm.forward(x, mean, var, weight, bias, **options)
+
+    mask = options.get("mask")
+    valid = np.broadcast_to(True if mask is None else np.asarray(mask, bool), x.shape)
+    w, b = _lined_up(weight, x.shape, axes, 1), _lined_up(bias, x.shape, axes, 0)
+    residual = (
+        0 if options.get("residual") is None else np.where(valid, wide(options["residual"]), 0)
+    )
+    reach = 1 + np.abs(xhat)
+    e = tol * (np.abs(w) * reach + np.abs(b) + np.abs(residual))
+    bound = e * slope + (tol * (1 + np.abs(exact_y)) if curvature else 0)
+    assert y.dtype == x.dtype.newbyteorder("=")
+    assert_within("y", y, exact_y, np.where(valid, bound, 0))
+    assert_within("inv_std", saved.inv_std, exact_saved.inv_std, tol * exact_saved.inv_std)
+    if options["training"] and mean is not None:
+        spread = np.sqrt(bnorm.moments(x, axis=axes, mask=mask, backend="reference").var)
+        for name, new, exact, old in zip(
+            given, (mean, var), exact_running, old_running, strict=False
+        ):
+            scale = np.abs(old) + np.abs(wide(exact)) + spread * (name == "mean")
+            ulp = np.abs(wide(exact)) * float(ml_dtypes.finfo(new.dtype).eps)
+            assert_within(f"running {name}", new, wide(exact), 2 * tol * scale + ulp)
+
+    # Within rounding of a kink, either side is right.
+    on_kink = np.any([np.abs(z - kink) <= 2 * e for kink in kinks], axis=0)
+    if np.any(on_kink & valid):
+        dy = dy.copy(order="K")
+        dy[on_kink] = 0
+    exact = bnorm.backward(wide(dy), exact_saved, wrt=wrt)
+    grads = bnorm.backward(dy, saved, wrt=wrt)
+
+    inv_std = _lined_up(exact_saved.inv_std, x.shape, axes, 1)
+    g = np.where(valid, np.abs(wide(dy)), 0) * (tol * slope + curvature * (e + tol))
+    gain = np.abs(w) * inv_std
+    direct = g
+    if options["training"] and not options.get("online"):
+        others = tuple(a for a in range(x.ndim) if a not in axes)
+        count = np.maximum(valid.sum(others, keepdims=True), 1)
+        direct = g + 2 * reach * (g * reach).sum(others, keepdims=True) / count
+    deviation = np.where(valid, wide(x) - _lined_up(exact_saved.mean, x.shape, axes, 0), 0)
+    terms = {
+        "weight": g * reach,
+        "bias": g,
+        "mean": g * gain,
+        "var": g * gain * inv_std * reach,
+        "inv_std": 2 * g * np.abs(w * deviation),
+    }
+    bounds = {"x": np.where(valid, direct * gain, 0), "residual": g}
+    for name, parameter in parameters.items():
+        lined_up = _lined_up(parameter, x.shape, axes, 0).shape
+        summed = tuple(a for a, n in enumerate(lined_up) if n != x.shape[a])
+        bounds[name] = terms[name].sum(summed).reshape(np.shape(parameter))
+    for name in wrt:
+        assert_within(f"d{name}", getattr(grads, name), getattr(exact, name), bounds[name])
+    return y, saved, grads
+
+
+def operands(rng, x, *, axis=1, dtype=np.float32):
+    """dy in x's layout, then a mean, var, weight and bias."""
+    dy = np.empty_like(x)
+    dy[...] = rng.normal(size=x.shape)
+    shape = tuple(x.shape[a] for a in np.atleast_1d(axis))
+    mean, weight, bias = (rng.normal(size=shape).astype(dtype) for _ in range(3))
+    return dy, mean, rng.uniform(0.5, 2, shape).astype(dtype), weight, bias

@@ -1,0 +1,36 @@
+"""The manual's examples run, and every public name is documented."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import bnorm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    page.name: blocks
+    for page in PAGES
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples(page):
+    """The blocks of a page run in order, and hold their own assertions."""
+    names = {"__name__": "__main__"}
+    for block in EXAMPLES[page]:
+        exec(compile(block, page, "exec"), names)
+    assert len(names) > 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("module", [bnorm, bnorm.ops, bnorm.activations], ids=lambda m: m.__name__)
+def test_docstrings(module):
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
