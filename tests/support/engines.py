@@ -37,7 +37,8 @@ _SHRUNK = [
     (tiling, "MIN_PART_ROWS", 8),
     (tiling, "MIN_JOINED_ROWS", 2),
     (tiling, "MAX_COLUMNS", 256),
-    (stages, "CACHE_BYTES", 0),
+    (stages, "STREAM_FROM_BYTES", 0),
+    (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),
     (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
     (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
 ]

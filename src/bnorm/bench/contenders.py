@@ -69,7 +69,7 @@ def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:
     x, dy, mean, var, weight, bias = map(as_tensor, d)
     mean, var, training = mean.clone(), var.clone(), task != "inference"
     if flavour == "onednn":
-        if x.dim() not in (4, 5) or x.dtype != torch.float32:
+        if x.dim() not in ((4,) if training else (4, 5)) or x.dtype != torch.float32:
             return None
         x, dy = x.to_mkldnn(), dy.to_mkldnn()
 

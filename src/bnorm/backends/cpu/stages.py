@@ -16,9 +16,10 @@ FLOAT32_RUNS_FROM_ELEMENTS = 1 << 16
 # The mean of this many normal values is off by a standard deviation once in 16,000 times.
 PIVOT_SAMPLES = 16
 
-# When the tensors in use outgrow a last-level cache, an output will have left it before it is read,
-# and is better stored without passing through it. Inference uses two tensors, and training four.
-CACHE_BYTES = 32 << 20
+# From these sizes an output is stored without passing through the caches, where it would only push
+# out what is still needed. Training keeps four tensors in use and reads its inputs twice.
+STREAM_FROM_BYTES = 16 << 20
+STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
 
 # These pass dy or 0, so the gradient by z fits dy's dtype exactly.
 _GATES = ("relu", "relu6", "hardtanh")
@@ -33,7 +34,9 @@ class Stages:
         self.bytes = math.prod(layout.shape) * dtype.itemsize
         self.reduces = plan.mode != "given" or plan.step == "backward"
         self.tiles = tiling.cut(layout, dtype, reduces=self.reduces)
-        self.streams = self.bytes * (4 if self.reduces else 2) >= CACHE_BYTES
+        self.streams = self.bytes >= (
+            STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES
+        )
         self._float32_runs = (
             plan.step == "forward"
             and compute_dtype(dtype) == FLOAT32
