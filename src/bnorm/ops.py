@@ -8,6 +8,8 @@ Every primitive also works on numbers and NumPy arrays.
 
 from typing import Any
 
+import numpy as _np
+
 from bnorm.core import term as _term
 
 __all__ = [
@@ -30,7 +32,7 @@ __all__ = [
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two values, and its derivative. The other may be infinite or NaN."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool | _np.bool_):
         return if_true if condition else if_false
     return _term.where(condition, if_true, if_false)
 

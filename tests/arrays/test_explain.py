@@ -43,9 +43,16 @@ def test_small_jobs_stay_on_the_caller():
 
 def test_copies_are_named():
     x = zeros(4, 3, 10)
-    lines = explained(x[..., ::2], mean=0.0, var=np.ones(3), residual=np.ones((4, 3, 5), int))
+    lines = explained(
+        x[..., ::2], mean=0.0, var=np.ones(3), mask=[1], residual=np.ones((4, 3, 5), int)
+    )
     assert lines["call"].startswith("inference")
-    for expected in ("x (its strides", "residual (int64 becomes", "mean (it is broadcast"):
+    for expected in (
+        "x (its strides",
+        "residual (int64 becomes",
+        "mean (it is broadcast",
+        "mask (it",
+    ):
         assert expected in lines["copied"]
     assert "var" not in lines["copied"]
 
@@ -73,3 +80,8 @@ def test_it_writes_nothing_and_refuses_what_a_call_would():
         explained(zeros(4, 3), weight=[1])
     with pytest.raises(TypeError, match="colour"):
         explained(zeros(4, 3), colour="red")
+
+
+def test_scalar_parameters_make_one_channel():
+    lines = explained(zeros(100_000), mean=0.0, var=1.0, axis=0)
+    assert (lines["layout"], lines["copied"]) == ("1 outer x 1 channels x 100000 inner", "nothing")

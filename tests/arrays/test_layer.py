@@ -75,3 +75,10 @@ def test_batches_without_values_are_not_counted():
 def test_a_layer_without_arrays_still_checks_its_channels():
     with pytest.raises(ValueError, match="x has 2 channels"):
         bnorm.BatchNorm(3, affine=False, track_running_stats=False)(np.ones((4, 2)))
+
+
+def test_the_cumulative_mean_leaves_out_skipped_batches(backend):
+    layer = bnorm.BatchNorm(2, momentum=None, skip_nonfinite=True, backend=backend)
+    layer(np.float32([[np.inf, 1], [1, 3]]))
+    layer(np.float32([[9, 9], [11, 11]]))
+    assert_array_equal((layer.running_mean, layer.running_var), ([10, 6], [2, 2]))

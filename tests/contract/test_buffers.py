@@ -127,3 +127,11 @@ def test_results_keep_the_memory_order_of_x(backend, rng):
         for tensor in (x, channels_last(x), np.asfortranarray(x)):
             y, saved = bnorm.forward(tensor, training=True, backend=backend)
             assert y.strides == bnorm.backward(x, saved).x.strides == tensor.strides
+
+
+def test_earlier_gradients_serve_as_buffers(backend, x):
+    _, saved = bnorm.forward(x, bias=np.ones(x.shape[1]), training=True, backend=backend)
+    first = bnorm.backward(x, saved)
+    once = first.bias.copy()
+    assert bnorm.backward(x, saved, out=first, accumulate="bias").x is first.x
+    assert_array_equal(first.bias, 2 * once)

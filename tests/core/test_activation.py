@@ -96,3 +96,21 @@ def test_a_constant_function():
 def test_an_endless_function_is_refused():
     with pytest.raises(ValueError, match="more than 1000 steps"):
         activations.trace(lambda v: sum(v * k for k in range(10**9)))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: ops.sqrt(ops.maximum(v, 0)),
+        lambda v: ops.where(v > 0, v, 0) ** 0.5,
+        lambda v: ops.exp(ops.log(activations.relu()(v)) / 2),
+        lambda v: 1 / (1 / ops.sqrt(ops.maximum(v, 0))),
+    ],
+)
+def test_a_closed_gate_before_a_pole_passes_no_gradient(function, backend):
+    assert_allclose(through(function, np.float32([-1, 4]), backend), ([0, 2], [0, 0.25]), rtol=1e-6)
+
+
+def test_a_large_whole_power_of_a_negative_value():
+    assert_array_equal(through(lambda v: v**131, np.float32([-1])), ([-1], [131]))

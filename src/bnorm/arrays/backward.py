@@ -4,10 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
-from bnorm.arrays.saved import Saved, Setup
+from bnorm.arrays.saved import Saved, Setup, check_saved
 from bnorm.core import checks
 from bnorm.core.activation import Function
 from bnorm.core.cache import Cache
@@ -92,6 +90,8 @@ def _plan(
 
 
 def _buffers(out: Any) -> list[Any]:
+    if isinstance(out, Gradients):
+        return [getattr(out, name) for name in _NAMES]
     if not isinstance(out, Mapping):
         raise TypeError(f"out is a {type(out).__name__}, but must map names such as 'x' to arrays")
     for name in out:
@@ -105,7 +105,7 @@ def backward(
     saved: Saved,
     *,
     wrt: str | Iterable[str] | None = None,
-    out: Mapping[str, Any] | None = None,
+    out: Mapping[str, Any] | Gradients | None = None,
     accumulate: str | Iterable[str] = (),
     param_grad_scale: float = 1.0,
 ) -> Gradients:
@@ -117,12 +117,12 @@ def backward(
         wrt: The gradients to compute: by default those of `"x"`, `"residual"`, `"weight"` and
             `"bias"` that were given. Given statistics also have `"mean"`, and `"var"` or
             `"inv_std"`.
-        out: Buffers for the gradients, by name. The one for `"x"` may be exactly `dy`.
+        out: Buffers for the gradients, by name, or an earlier result. The one for `"x"` may be
+            exactly `dy`.
         accumulate: The names in `out` that are added to instead of overwritten.
         param_grad_scale: Multiplies the gradients of weight and bias.
     """
-    if not isinstance(saved, Saved):
-        raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
+    check_saved(saved)
     buffers = [None] * len(_NAMES) if out is None else _buffers(out)
     operands = [*saved._borrowed, dy, *buffers, saved._statistics]
     activation = saved._activation
@@ -141,7 +141,5 @@ def backward(
     call.run(operands)
     results = operands[_FIRST : _FIRST + len(_NAMES)]
     if out is not None:
-        results = [
-            b if isinstance(b, np.ndarray) else r for b, r in zip(buffers, results, strict=True)
-        ]
+        results = [r if b is None else b for b, r in zip(buffers, results, strict=True)]
     return Gradients(*results)

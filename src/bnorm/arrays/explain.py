@@ -8,13 +8,17 @@ import numpy as np
 from bnorm.activations import resolve
 from bnorm.arrays import forward
 from bnorm.arrays.convert import as_array
+from bnorm.arrays.saved import check_saved
 from bnorm.core import checks
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Statistics
 
 _SOURCES = {
     "batch": "training",
     "online": "online training",
     "given": "inference with given statistics",
 }
+STATISTICS_BYTES = len(Statistics._fields) * FLOAT64.itemsize
 _ARRAYS = (
     *("mask", "residual", "out", "running_mean", "running_var"),
     *("inv_std", "weight", "bias", "running_count"),
@@ -36,6 +40,8 @@ def explain(x: Any, **options: Any) -> str:
     if checks.flag("training", o["training"]):
         roles = forward.TRAIN
 
+    if o["saved"] is not None:
+        check_saved(o["saved"])
     x = as_array("x", x)
     if roles is not forward.TRAIN or o["online"]:
         shape = [x.shape[axis] for axis in checks.channel_axes(o["axis"], x.shape)]
@@ -59,11 +65,14 @@ def explain(x: Any, **options: Any) -> str:
     layout = call.plan.layout
     fused = [name for name in ("mask", "residual") if o[name] is not None]
     copies = [f"{roles.label(name)} ({s.reason})" for name, s in call.stand_ins.items()]
+    if o["mask"] is not None and as_array("mask", o["mask"]).dtype != bool:
+        copies.append("mask (it is not boolean)")
     lines = {
         "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {setup.backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
         "layout": f"{layout.row_count} outer x {layout.channels} channels x {layout.inner} inner",
         **call.program.describe(),
+        "saved": f"{setup.channels.count * STATISTICS_BYTES} bytes of statistics",
         "copied": "; ".join(copies) or "nothing",
     }
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())

@@ -3,14 +3,12 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numpy as np
-
 from bnorm import backends
 from bnorm.activations import ActivationLike, resolve
 from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
 from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_mask
-from bnorm.arrays.saved import Parameter, Saved, Setup
+from bnorm.arrays.saved import Parameter, Saved, Setup, check_saved
 from bnorm.core import checks
 from bnorm.core.activation import Activation, Function
 from bnorm.core.cache import Cache
@@ -33,8 +31,10 @@ _calls: Cache[Hashable, tuple[Call, Setup]] = Cache(REMEMBERED)
 
 def _check_statistics(arrays: Mapping[str, Array], roles: Roles, mode: Mode) -> None:
     mean, var = roles.label("mean"), roles.label("var")
-    if "count" in arrays and mode == "batch":
-        raise ValueError("running_count is given, but it only serves online=True")
+    if "count" in arrays and arrays["count"].dtype != FLOAT64:
+        raise TypeError(f"running_count has dtype {arrays['count'].dtype}, but must be float64")
+    if "count" in arrays and "mean" not in arrays:
+        raise ValueError(f"running_count is given, but {mean} and {var} are None")
     if mode == "given":
         if "mean" not in arrays:
             raise ValueError(f"{mean} is None, but it is needed outside training")
@@ -80,7 +80,9 @@ def _plan(
         )
         for name, lined in lined_up.items()
     }
-    channels = Channels.of(x.shape, axes, memory_order(x.shape, x.strides), lined_up)
+    channels = Channels.of(
+        x.shape, () if mode == "given" else axes, memory_order(x.shape, x.strides), lined_up
+    )
     if "mask" in arrays:
         lined_up["mask"] = checks.mask_shape(arrays["mask"].shape, x.shape, axes)
     elif mode == "batch":
@@ -170,7 +172,7 @@ def normalize(
     """
     operands: list[Any] = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
     prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
-    y: Array = out if out is not None and isinstance(out, np.ndarray) else operands[_Y]
+    y: Array = operands[_Y] if out is None else out
     return y
 
 
@@ -208,8 +210,9 @@ def forward(
         mask: Only true positions enter the statistics. The others may hold NaN.
         online: Update the running statistics first, and normalize with them. This serves batches
             as small as one sample.
-        running_count: With `online`, floats that count each channel's values so far. The momentum
-            is then at least this batch's share of them, so initial statistics leave no trace.
+        running_count: Float64 counts of each channel's batches so far, or with `online` of its
+            values. The momentum is then at least this batch's share, so that the initial
+            statistics leave no trace.
         skip_nonfinite: Leave a channel's running statistics alone if they would not be finite.
         out: Where the result goes. It may not overlap another argument.
         saved: From an earlier call with as many channels, to be overwritten and returned.
@@ -219,8 +222,8 @@ def forward(
     """
     if training is not True and training is not False:
         training = checks.flag("training", training)
-    if saved is not None and not isinstance(saved, Saved):
-        raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
+    if saved is not None:
+        check_saved(saved)
     operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
     fused = resolve(activation)
@@ -240,4 +243,4 @@ def forward(
     saved = saved or Saved()
     saved._setup, saved._activation = setup, fused
     saved._borrowed, saved._statistics = operands[:_Y], operands[_STATISTICS]
-    return out if out is not None and isinstance(out, np.ndarray) else operands[_Y], saved
+    return operands[_Y] if out is None else out, saved

@@ -73,13 +73,16 @@ class BatchNorm:
         self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
         self.backend = backends.check(backend)
         self.training = True
+        self._checked_shape: tuple[int, ...] | None = None
 
+        # Channels that skip batches of their own need counts of their own.
+        counts = online or (tracks and momentum is None and skip_nonfinite)
         wide = FLOAT64 if online else compute_dtype(dtype)
         self.weight: Array | None = np.ones(shape, dtype) if affine else None
         self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
         self.running_mean: Array | None = np.zeros(shape, wide) if tracks else None
         self.running_var: Array | None = np.ones(shape, wide) if tracks else None
-        self.running_count: Array | None = np.zeros(shape, FLOAT64) if online else None
+        self.running_count: Array | None = np.zeros(shape, FLOAT64) if counts else None
         self.num_batches_tracked = 0
 
     def train(self, mode: bool = True) -> Self:
@@ -96,7 +99,7 @@ class BatchNorm:
         if self.training or self.running_mean is None:
             return self.forward(x, residual=residual, mask=mask, out=out)[0]
         return normalize(
-            x,
+            self._checked(x),
             self.running_mean,
             self.running_var,
             self.weight,
@@ -121,15 +124,11 @@ class BatchNorm:
     ) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
         tracks = self.running_mean is not None
-        if not tracks and self.weight is None:
-            x = as_array("x", x)
-            axes, shape = checks.channel_axes(self.axis, x.shape), self._shape
-            checks.parameter_shape("the layer", shape, x.shape, axes, broadcast=False)
         momentum = self.momentum
         if momentum is None:
-            momentum = 0.0 if self.online else 1 / (self.num_batches_tracked + 1)
+            momentum = 0.0 if self.running_count is not None else 1 / (self.num_batches_tracked + 1)
         y, saved = forward(
-            x,
+            self._checked(x),
             self.running_mean,
             self.running_var,
             self.weight,
@@ -149,7 +148,12 @@ class BatchNorm:
             saved=saved,
             backend=self.backend,
         )
-        if self.training and tracks and y.size and (mask is None or as_array("mask", mask).any()):
+        if (
+            self.training
+            and tracks
+            and all(saved._setup.shape)
+            and (mask is None or as_array("mask", mask).any())
+        ):
             self.num_batches_tracked += 1
         return y, saved
 
@@ -157,9 +161,14 @@ class BatchNorm:
         """As `bnorm.backward`."""
         return backward(dy, saved, **options)
 
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return checks.integers("num_features", self.num_features)
+    def _checked(self, x: Any) -> Array:
+        array = as_array("x", x)
+        if array.shape != self._checked_shape:
+            axes = checks.channel_axes(self.axis, array.shape)
+            shape = checks.integers("num_features", self.num_features)
+            checks.parameter_shape("num_features", shape, array.shape, axes, broadcast=False)
+            self._checked_shape = array.shape
+        return array
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and statistics, under PyTorch's names."""
@@ -170,6 +179,8 @@ class BatchNorm:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy `state` into the layer: all of it, or on an error none. The counter is optional."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state is a {type(state).__name__}, but must map names to arrays")
         own = self.state_dict()
         missing, unknown = own.keys() - state.keys() - {_COUNTER}, state.keys() - own.keys()
         if missing or unknown:

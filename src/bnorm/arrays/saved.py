@@ -64,3 +64,8 @@ class Saved:
 
     def __repr__(self) -> str:
         return f"Saved(x of shape {self._setup.shape}, {self._setup.mode} statistics)"
+
+
+def check_saved(saved: object) -> None:
+    if not isinstance(saved, Saved) or not hasattr(saved, "_setup"):
+        raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")

@@ -153,8 +153,9 @@ class _Call:
 def _update_running(call: _Call, mean: Array, var: Array) -> None:
     plan, n, m = call.plan, call.count, call.given["momentum"]
     old_mean, old_var, seen = call.vector("mean"), call.vector("var"), call.vector("count")
+    added = n if plan.mode == "online" else 1
     if "count" in call.given:
-        m = np.maximum(m, n / (seen + n))
+        m = np.maximum(m, added / (seen + added))
     if plan.mode == "online":
         d = mean - old_mean
         new_mean = np.where(m == 1, mean, old_mean + m * d)
@@ -170,7 +171,7 @@ def _update_running(call: _Call, mean: Array, var: Array) -> None:
         changes &= np.isfinite(new_var.astype(call.given["var"].dtype))
     call.store("mean", np.where(changes, new_mean, old_mean))
     call.store("var", np.where(changes, new_var, old_var))
-    call.store("count", np.where(changes, seen + n, seen))
+    call.store("count", np.where(changes, seen + added, seen))
 
 
 def _moments(call: _Call) -> None:

@@ -41,21 +41,22 @@ class Activation:
     Calling it evaluates it: on an array in float64, or on the value inside your own function.
     """
 
-    __slots__ = ("constants", "function")
+    __slots__ = ("constants", "function", "values")
 
     def __init__(self, function: Function, constants: tuple[float, ...] = ()) -> None:
         self.function = function
+        self.values = constants
         self.constants = np.array(constants, np.float64)
         self.constants.flags.writeable = False
 
     def __call__(self, v: Any) -> Any:
         if isinstance(v, Term):
-            return replay(self.function.graph, [v, *self.constants.tolist()])
+            return replay(self.function.graph, [v, *self.values])
         with np.errstate(all="ignore"):
             return replay(self.function.graph, [np.asarray(v, np.float64), *self.constants])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Activation, (self.function, tuple(self.constants.tolist()))
+        return Activation, (self.function, self.values)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Activation) and self.__reduce__() == other.__reduce__()
@@ -77,8 +78,9 @@ def from_callable(function: Callable[[Any], Any]) -> Activation:
         graph, constants = record(keeping_nan, 1, lift_numbers=True)
     except (TypeError, AttributeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
+        hint = "; write ops.tanh for np.tanh, and so on" if "ufunc" in str(error) else ""
         raise kind(
             "activation must be a function of one value, written with arithmetic and bnorm.ops: "
-            f"{error}"
+            f"{error}{hint}"
         ) from error
     return Activation(Function(CUSTOM, graph), constants)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} is {value!r}, but must be a number")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ValueError(f"{name} is an integer beyond the range of floats")
     if not low <= value <= high:
         raise ValueError(f"{name} is {value}, but must be between {low:g} and {high:g}")
     return float(value)
@@ -46,7 +49,7 @@ def momentum(value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+    if not isinstance(value, numbers.Real | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
     return bool(value)
 
@@ -110,13 +113,14 @@ def parameter_shape(
     channels = tuple(x_shape[a] for a in axes)
     if shape == channels:
         return tuple(size if a in axes else 1 for a, size in enumerate(x_shape))
-    lies_along_axes = len(shape) in (1, len(axes))
-    if broadcast and not lies_along_axes:
+    if broadcast and len(shape) != 1:
         return _padded(name, shape, x_shape)
     expected = f"{channels[0]} channels on axis {axes[0]}"
     if len(axes) > 1:
         expected = f"channels of shape {channels} on axes {axes}"
-    hint = "" if lies_along_axes else "; parameters broadcast only with given statistics"
+    hint = (
+        "" if len(shape) in (1, len(axes)) else "; parameters broadcast only with given statistics"
+    )
     raise ValueError(f"{name} has shape {shape}, but x has {expected}{hint}")
 
 

@@ -22,22 +22,30 @@ def _of_larger(a: Any, b: Any, t: Any) -> Any:
     return where(a < b, 0.0, where(a == b, t * 0.5, t))
 
 
+def _over(t: Any, divisor: Any) -> Any:
+    """A tangent that `where` has set to 0 stays 0 at a pole, as in `sqrt(maximum(v, 0))`."""
+    return t / where((t == 0) & (divisor == 0), 1.0, divisor)
+
+
 # For each primitive, one rule per operand: (tangent, result, *operands) -> its contribution.
 _RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "add": (lambda t, y, a, b: t, lambda t, y, a, b: t),
     "sub": (lambda t, y, a, b: t, lambda t, y, a, b: -t),
     "mul": (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
-    "div": (lambda t, y, a, b: t / b, lambda t, y, a, b: -t * (y / b)),
+    "div": (
+        lambda t, y, a, b: _over(t, b),
+        lambda t, y, a, b: _over(t, b) * where((t == 0) & (b == 0), 0.0, -y),
+    ),
     "fma": (lambda t, y, a, b, c: t * b, lambda t, y, a, b, c: t * a, lambda t, y, a, b, c: t),
     "maximum": (lambda t, y, a, b: _of_larger(a, b, t), lambda t, y, a, b: _of_larger(b, a, t)),
     "minimum": (lambda t, y, a, b: _of_larger(b, a, t), lambda t, y, a, b: _of_larger(a, b, t)),
     "neg": (lambda t, y, v: -t,),
     "abs": (lambda t, y, v: where(v == 0, 0.0, where(v < 0, -t, t)),),
-    "sqrt": (lambda t, y, v: t / (y + y),),
+    "sqrt": (lambda t, y, v: _over(t, y + y),),
     "exp": (lambda t, y, v: t * y,),
     "expm1": (lambda t, y, v: t * apply("exp", v),),
-    "log": (lambda t, y, v: t / v,),
-    "log1p": (lambda t, y, v: t / (1 + v),),
+    "log": (lambda t, y, v: _over(t, v),),
+    "log1p": (lambda t, y, v: _over(t, 1 + v),),
     "tanh": (lambda t, y, v: t * (4 * _sigmoid_slope(v * 2)),),
     "sigmoid": (lambda t, y, v: t * _sigmoid_slope(v),),
     "softplus": (lambda t, y, v: t * apply("sigmoid", v),),

@@ -7,6 +7,7 @@ may sit so far from zero that float64 cannot place its mean within the tolerance
 # mypy does not see that `==` on a type variable bound to Term gives a Term.
 # mypy: disable-error-code="comparison-overlap"
 
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
@@ -70,7 +71,7 @@ Narrow = Callable[[T], T]
 
 
 def is_finite(v: T) -> T:
-    return v - v == 0
+    return v.primitive("abs", v) < math.inf
 
 
 def _share(part: T, whole: T) -> T:
@@ -107,13 +108,12 @@ def merge(a: Moments[T], b: Moments[T]) -> Moments[T]:
     )
 
 
-def inverse_std(var: T, eps: T, *, training: bool) -> T:
+def inverse_std(var: T, eps: T | float, *, training: bool) -> T:
     inv_std = 1 / sqrt(var + eps)
     return where(var + eps == 0, 0.0, inv_std) if training else inv_std
 
 
-def update_running(old: Running[T], batch: Moments[T], momentum: T, unbiased: bool) -> Running[T]:
-    """For a batch that is not empty."""
+def _averaged(old: Running[T], batch: Moments[T], momentum: T, unbiased: bool) -> Running[T]:
     var = batch.var * (batch.size / (batch.size - 1)) if unbiased else batch.var
     new_var = (1 - momentum) * old.var + momentum * var
     return Running(
@@ -122,8 +122,8 @@ def update_running(old: Running[T], batch: Moments[T], momentum: T, unbiased: bo
     )
 
 
-def update_online(old: Running[T], batch: Moments[T], momentum: T) -> Running[T]:
-    """For a batch that is not empty. Momentum 1 leaves no trace of the old values."""
+def _pooled(old: Running[T], batch: Moments[T], momentum: T) -> Running[T]:
+    """Momentum 1 leaves no trace of the old values."""
     step = (batch.mean - old.mean) + batch.mean_low
     var = (1 - momentum) * (old.var + momentum * step * step) + momentum * batch.var
     return Running(
@@ -132,9 +132,34 @@ def update_online(old: Running[T], batch: Moments[T], momentum: T) -> Running[T]
     )
 
 
-def online_momentum(momentum: T, batch_size: T, total_size: T) -> T:
-    share = batch_size / total_size
-    return where(share > momentum, share, momentum)
+def update(
+    old: Running[T],
+    batch: Moments[T],
+    momentum: T,
+    count: T | None,
+    as_stored: Callable[[int, T], T],
+    *,
+    online: bool,
+    unbiased: bool,
+    skip_nonfinite: bool,
+) -> tuple[Running[T], T | None]:
+    """The new running statistics, as `as_stored(field, value)` rounds them, and the new count.
+
+    The count is of values if `online`, and otherwise of batches.
+    """
+    if count is not None:
+        added = batch.size if online else 1
+        total = count + added
+        momentum = where(added / total > momentum, added / total, momentum)
+    exact = _pooled(old, batch, momentum) if online else _averaged(old, batch, momentum, unbiased)
+    new = Running(as_stored(0, exact.mean), as_stored(1, exact.var))
+    changes = batch.size > 0
+    if skip_nonfinite:
+        changes = changes & is_finite(new.mean) & is_finite(new.var)
+    return (
+        Running(where(changes, new.mean, old.mean), where(changes, new.var, old.var)),
+        None if count is None else where(changes, total, count),
+    )
 
 
 def _unit(s: Statistics[T]) -> T:

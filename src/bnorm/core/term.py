@@ -17,9 +17,6 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-# A larger whole exponent would overflow float32 for any base of 2 or more.
-_LARGEST_EXPANDED_POWER = 128
-
 
 def _sigmoid(v: Any) -> Any:
     e = np.exp(-np.abs(v))
@@ -111,7 +108,7 @@ class Term(ABC):
         return self.primitive("abs", self)
 
     def __pow__(self, exponent: Self | float) -> Self:
-        if isinstance(exponent, numbers.Real) and abs(exponent) <= _LARGEST_EXPANDED_POWER:
+        if isinstance(exponent, numbers.Real) and abs(exponent) < 2**64:
             whole, fraction = divmod(abs(float(exponent)), 1)
             if exponent == 0:
                 return self.primitive("where", self == self, 1.0, self)

@@ -29,7 +29,7 @@ every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 
 def external_symbols(module):
-    """The JIT links nothing in, so a call to one of these would crash."""
+    """The JIT links nothing in, so code that needs any cannot be loaded."""
     table = ELFFile(io.BytesIO(module.object_file())).get_section_by_name(".symtab")
     return {s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"}
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Iterable
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
 from bnorm.backends.cpu.kernels.frame import OUTPUTS, Signature
+from bnorm.backends.cpu.vector import elementary
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
+from bnorm.core.term import COMPARISONS, CONNECTIVES
 
 # Float32 runs need a pivot from a sample, which pays from about this many values per channel and
 # in all. Below that, and for `moments`, sums are float64 from the start.
@@ -21,10 +23,8 @@ PIVOT_SAMPLES = 16
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
 
-# These pass dy or 0, so the gradient by z fits dy's dtype exactly.
-_GATES = ("relu", "relu6", "hardtanh")
-# A derivative with one of these costs more than storing the result and loading it again.
-_COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf")
+# An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
+_SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
 
 
 class Stages:
@@ -92,9 +92,11 @@ class Stages:
         if plan.activation is None:
             return None
         exact = {compute_dtype(plan.dtypes["x"])}
-        if plan.activation.name in _GATES:
+        ops = {node.op for node in plan.activation.graph}
+        if ops <= _SELECTING:
             exact.add(plan.dtypes["dy"])
-        costly = any(node.op in _COSTLY for node in plan.activation.graph)
+        # A transcendental derivative costs more than storing the result and loading it again.
+        costly = not ops.isdisjoint(elementary.FUNCTIONS)
         name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
         return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
 

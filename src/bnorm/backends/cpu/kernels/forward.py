@@ -13,7 +13,6 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Moments, Running, Statistics
 from bnorm.core.graph import replay
 from bnorm.core.plan import Mode
-from bnorm.core.term import where
 
 
 def _read(frame: Frame, name: str, at: Lanes, absent: float = 0) -> Value:
@@ -26,24 +25,20 @@ def _update(
     frame: Frame, at: Lanes, batch: Moments[Value], mode: Mode, unbiased: bool, skip_nonfinite: bool
 ) -> Running[Value]:
     """Store the new running statistics, and return them as stored."""
-    old = Running(_read(frame, "mean", at), _read(frame, "var", at))
-    momentum, count = frame.scalar("momentum"), _read(frame, "count", at)
-    if frame.has("count"):
-        momentum = formulas.online_momentum(momentum, batch.size, count + batch.size)
-    new = (
-        formulas.update_online(old, batch, momentum)
-        if mode == "online"
-        else formulas.update_running(old, batch, momentum, unbiased)
+    vectors = frame.vector("mean"), frame.vector("var")
+    new, count = formulas.update(
+        Running(_read(frame, "mean", at), _read(frame, "var", at)),
+        batch,
+        frame.scalar("momentum"),
+        _read(frame, "count", at) if frame.has("count") else None,
+        lambda field, value: vectors[field].as_stored(value),
+        online=mode == "online",
+        unbiased=unbiased,
+        skip_nonfinite=skip_nonfinite,
     )
-    mean, var = frame.vector("mean"), frame.vector("var")
-    new = Running(mean.as_stored(new.mean), var.as_stored(new.var))
-    changes = batch.size > 0
-    if skip_nonfinite:
-        changes &= formulas.is_finite(new.mean) & formulas.is_finite(new.var)
-    new = Running(where(changes, new.mean, old.mean), where(changes, new.var, old.var))
-    mean[at], var[at] = new
-    if frame.has("count"):
-        frame.vector("count")[at] = where(changes, count + batch.size, count)
+    vectors[0][at], vectors[1][at] = new
+    if count is not None:
+        frame.vector("count")[at] = count
     return new
 
 

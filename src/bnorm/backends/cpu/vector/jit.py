@@ -1,7 +1,9 @@
 """From LLVM IR to machine code. This is the only file that uses `llvmlite.binding`."""
 
 import functools
+import itertools
 import os
+import sys
 import threading
 from dataclasses import replace
 from typing import Any, Literal
@@ -18,24 +20,23 @@ if hasattr(os, "register_at_fork"):
     )
 
 # Code can lose its last reference in any thread at any time, so it is freed by the next compile.
-_unreferenced: list[tuple[Any, Any]] = []
+_unreferenced: list[Any] = []
+_libraries = itertools.count()
 
 
 class Code:
     """Machine code that stays mapped for as long as this object lives."""
 
-    def __init__(self, engine: Any, context: Any, addresses: dict[str, int]) -> None:
-        self._engine = engine
-        self._context = context
-        self.addresses = addresses
+    def __init__(self, library: Any, functions: list[str]) -> None:
+        self._library = library
+        self.addresses: dict[str, int] = {name: library[name] for name in functions}
 
     def keep_forever(self) -> None:
         """For code that threads may still be inside while the interpreter shuts down."""
-        self._engine.detach()
-        self._context.detach()
+        self._library.detach()
 
-    def __del__(self, unreferenced: list[tuple[Any, Any]] = _unreferenced) -> None:
-        unreferenced.append((self._engine, self._context))
+    def __del__(self, unreferenced: list[Any] = _unreferenced) -> None:
+        unreferenced.append(self._library)
 
 
 @functools.cache
@@ -55,16 +56,24 @@ def host_targets() -> dict[str, Target]:
 
 
 @functools.cache
-def _initialize() -> None:
+def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-def _optimized(ir: str, target: Target, context: Any) -> tuple[Any, Any]:
-    _initialize()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, opt=2, jit=True
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
     )
+
+
+@functools.cache
+def _linker() -> Any:
+    linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    # Freeing it at exit would unmap code that workers are still in.
+    linker.close = lambda: None
+    return linker
+
+
+def _optimized(ir: str, target: Target, context: Any) -> Any:
+    machine = _machine(target)
     module = llvm.parse_assembly(ir, context)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
@@ -82,23 +91,21 @@ def _optimized(ir: str, target: Target, context: Any) -> tuple[Any, Any]:
         passes.add_loop_rotate_pass()
         passes.add_aggressive_dce_pass()
         passes.run(module, builder)
-    return module, machine
+    return module
 
 
-def compile_ir(ir: str, target: Target, functions: list[str]) -> Code:
+def translate(ir: str, target: Target, form: Literal["assembly", "object"]) -> Any:
+    """For any target, whether or not this machine can run it."""
+    with _lock, llvm.create_context() as context, _optimized(ir, target, context) as module:
+        return getattr(_machine(target), f"emit_{form}")(module)
+
+
+def load(object_file: bytes, functions: list[str]) -> Code:
+    """Nothing else is linked in, so code that calls a library function fails here."""
     with _lock:
         while _unreferenced:
-            for resource in _unreferenced.pop():
-                resource.close()
-        context = llvm.create_context()
-        engine = llvm.create_mcjit_compiler(*_optimized(ir, target, context))
-        engine.finalize_object()
-        return Code(engine, context, {f: engine.get_function_address(f) for f in functions})
-
-
-def cross_compile(ir: str, target: Target, form: Literal["assembly", "object"]) -> Any:
-    """For any target, whether or not this machine can run it."""
-    with _lock, llvm.create_context() as context:
-        module, machine = _optimized(ir, target, context)
-        with module, machine:
-            return getattr(machine, f"emit_{form}")(module)
+            _unreferenced.pop().close()
+        builder = llvm.JITLibraryBuilder().add_object_img(object_file)
+        for name in functions:
+            builder.export_symbol(name)
+        return Code(builder.link(_linker(), f"bnorm{next(_libraries)}"), functions)

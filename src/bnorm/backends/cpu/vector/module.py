@@ -35,10 +35,10 @@ class Module:
         return Value(b, b.ir.ptrtoint(self._ir.globals[name], llvm_type(INT)), INT)
 
     def compile(self) -> jit.Code:
-        return jit.compile_ir(str(self._ir), self._target, self._names)
+        return jit.load(self.object_file(), self._names)
 
     def assembly(self) -> str:
-        return str(jit.cross_compile(str(self._ir), self._target, "assembly"))
+        return str(jit.translate(str(self._ir), self._target, "assembly"))
 
     def object_file(self) -> bytes:
-        return bytes(jit.cross_compile(str(self._ir), self._target, "object"))
+        return bytes(jit.translate(str(self._ir), self._target, "object"))
