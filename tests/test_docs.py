@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import bnorm
+import bnorm.torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +32,8 @@ def test_links(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("module", [bnorm, bnorm.ops, bnorm.activations], ids=lambda m: m.__name__)
+@pytest.mark.parametrize(
+    "module", [bnorm, bnorm.ops, bnorm.activations, bnorm.torch], ids=lambda m: m.__name__
+)
 def test_docstrings(module):
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

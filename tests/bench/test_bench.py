@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from bnorm.bench import cases, check, contenders, copy, report
+from bnorm.bench import cases, check, contenders, copy, models, report
 from bnorm.cli import main
 
 CASE = cases.Case("tiny", (4, 16, 8, 8), "interleaved")
@@ -35,6 +35,18 @@ def test_the_command(tmp_path):
     assert "8x64 interleaved" in done.stdout
     assert "| 8x64 interleaved |" in (tmp_path / "a.md").read_text()
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_models(monkeypatch):
+    monkeypatch.setattr(models, "BATCH", 2)
+    monkeypatch.setattr(models, "PIXELS", 64)
+    rows = models.measure("mobilenetv2 interleaved", 1) + models.measure(models.LAYER, 1)
+    lines = report._models(rows).rows
+    assert [line[0] for line in lines[:2]] == [
+        "mobilenetv2 interleaved",
+        "layer 8x64, training forward",
+    ]
+    assert float(lines[0][-1]) < float(lines[0][-2])
 
 
 @pytest.mark.parametrize(

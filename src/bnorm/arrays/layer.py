@@ -62,8 +62,6 @@ class BatchNorm:
         affine, bias = checks.flag("affine", affine), checks.flag("bias", bias)
         tracks = checks.flag("track_running_stats", track_running_stats)
         self.online = checks.flag("online", online)
-        if online and not tracks:
-            raise ValueError("track_running_stats is False, but online=True normalizes with them")
         self.num_features = num_features
         self.eps = checks.eps(eps)
         self.momentum = None if momentum is None else checks.momentum(momentum)
@@ -75,8 +73,7 @@ class BatchNorm:
         self.training = True
         self._checked_shape: tuple[int, ...] | None = None
 
-        # Channels that skip batches of their own need counts of their own.
-        counts = online or (tracks and momentum is None and skip_nonfinite)
+        counts = checks.keeps_count(tracks, momentum, online, skip_nonfinite)
         wide = FLOAT64 if online else compute_dtype(dtype)
         self.weight: Array | None = np.ones(shape, dtype) if affine else None
         self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None

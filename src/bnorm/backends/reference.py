@@ -83,7 +83,7 @@ class _Call:
         self.plan = plan
         self.given = {
             name: operand
-            for name, operand in zip(OPERANDS[plan.step], operands, strict=True)
+            for name, operand in zip(OPERANDS[plan.step], operands, strict=False)
             if operand is not None
         }
         self.x = self.tensor("x")
@@ -195,6 +195,7 @@ def _forward(call: _Call) -> None:
     weight, bias = call.vector("weight", absent=1), call.vector("bias")
     call.store("statistics", np.stack([mean, mean_low, inv_std, weight, bias]))
     _, z = call.normalized()
+    call.store("z", z)
     call.store("y", call.activation()[0](z))
 
 
@@ -202,7 +203,7 @@ def _backward(call: _Call) -> None:
     _, _, inv_std, weight, _ = call.given["statistics"][:, :, None]
     deviation, z = call.normalized()
     xhat = deviation * inv_std
-    g = call.activation()[1](z, call.tensor("dy"))
+    g = call.activation()[1](call.tensor("z") if "z" in call.given else z, call.tensor("dy"))
     dxhat = g * weight
     direct = dxhat
     if call.plan.mode == "batch":

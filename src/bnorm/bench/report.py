@@ -100,7 +100,20 @@ def _errors(rows: list[Row]) -> _Table:
     )
 
 
+def _models(rows: list[Row]) -> _Table:
+    lines = []
+    for row in rows:
+        low, lead, high = np.percentile(_ratios(row, "torch", "bnorm"), [25, 50, 75])
+        times = [_duration(statistics.median(row["seconds"][name])) for name in ("torch", "bnorm")]
+        kept = [f"{size / 1e6:.1f}" for size in row.get("kept_bytes", {}).values()] or ["-", "-"]
+        lines.append([row["case"], *times, f"{lead:.2f}x ±{(high - low) / 2:.2f}", *kept])
+    header = ["case", "torch", "bnorm", "lead", "torch keeps, MB", "bnorm keeps, MB"]
+    return _Table("Whole training steps at batch 16 and 224 px, and one small layer", header, lines)
+
+
 def _tables(results: dict[str, Any]) -> list[_Table]:
+    if "case" in results["rows"][0]:
+        return [_models(results["rows"])]
     groups: dict[str, list[Row]] = {}
     for task, row in itertools.product(TASKS, results["rows"]):
         if row["task"] == task:
@@ -112,10 +125,12 @@ def _tables(results: dict[str, Any]) -> list[_Table]:
 def _notes(results: dict[str, Any]) -> list[str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     failures = {
-        f"{p} failed: {why}" for row in results["rows"] for p, why in row["failures"].items()
+        f"{p} failed: {why}"
+        for row in results["rows"]
+        for p, why in row.get("failures", {}).items()
     }
     return [
-        f"Norm + ReLU in {results['dtype']} on {results['processor']} ({results['instructions']}), "
+        f"In {results['dtype']} on {results['processor']} ({results['instructions']}), "
         f"{results['threads']} threads; Python {results['python']}, {versions}.",
         f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
         "The lead is the fastest peer's time over bnorm's.",

@@ -1,6 +1,7 @@
 """One run of the benchmark: a fresh process for each allocator regime, and for the cold start."""
 
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import settings
-from bnorm.bench import cases, contenders
+from bnorm.bench import cases, contenders, models
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.
@@ -71,8 +72,14 @@ def _processor() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
+def _chosen(names: list[str], only: str) -> list[str]:
+    if not (chosen := [name for name in names if only in name]):
+        raise ValueError(f"no case has {only!r} in its name; one name is {names[0]!r}")
+    return chosen
+
+
 class Run(NamedTuple):
-    cases: list[cases.Case]
+    cases: list[str]
     peers: list[str]
     allocators: list[str]
     dtype: str
@@ -83,10 +90,7 @@ class Run(NamedTuple):
         quick: bool, only: str, peers: Sequence[str], allocators: Sequence[str], dtype: str
     ) -> "Run":
         settings.target()
-        chosen = [case for case in cases.cases(quick) if only in case.name]
-        if not chosen:
-            example = cases.cases(quick)[0].name
-            raise ValueError(f"no case has {only!r} in its name; one name is {example!r}")
+        chosen = _chosen([case.name for case in cases.cases(quick)], only)
         usual = [
             p
             for p in contenders.PEERS
@@ -101,6 +105,14 @@ class Run(NamedTuple):
             raise ValueError("the reused allocator regime needs glibc")
         regimes = [name for name in possible if name in (allocators or possible)]
         return Run(chosen, wanted, regimes, dtype, QUICK_ROUNDS if quick else ROUNDS)
+
+    @staticmethod
+    def of_models(quick: bool, only: str) -> "Run":
+        """With the default allocator, as people train."""
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise ValueError("--models needs torch and transformers, which the `bench` extra has")
+        chosen = _chosen(models.CASES[:2] if quick else models.CASES, only)
+        return Run(chosen, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:
@@ -118,7 +130,7 @@ class Run(NamedTuple):
             lines = _lines(orders, ALLOCATORS[allocator])
             for line, case in zip(lines, self.cases, strict=True):
                 rows += [row | {"allocator": allocator} for row in json.loads(line)]
-                finished(f"{case.name}, {allocator} allocator")
+                finished(f"{case}, {allocator} allocator")
         packages = {"bnorm", "numpy", "llvmlite"}.union(
             *(contenders.PEERS[p][1] for p in self.peers)
         )

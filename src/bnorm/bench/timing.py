@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 # A turn lasts about this long, in bursts long enough to hide the clock's own cost.
 TURN_SECONDS = 0.02
 BURST_SECONDS = 2e-4
+# A call this long spends next to nothing on waking threads and filling caches.
+COLD_IS_WARM_SECONDS = 0.5
 # Long enough for any thread pool to stop spinning.
 LONGEST_REST_SECONDS = 1.0
 
@@ -34,6 +36,8 @@ def _turn(call: Callable[[], object]) -> float:
     warm_until = time.perf_counter() + TURN_SECONDS / 2
     while (once := _burst(call, 1)) and time.perf_counter() < warm_until:
         pass
+    if once > COLD_IS_WARM_SECONDS:
+        return once
     calls = int(BURST_SECONDS / max(once, 1e-7)) + 1
     times: list[float] = []
     deadline = time.perf_counter() + TURN_SECONDS

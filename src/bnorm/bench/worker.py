@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.bench import cases, check, contenders, timing
+from bnorm.bench import cases, check, contenders, models, timing
 from bnorm.bench.copy import copier
 
 # A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
@@ -45,21 +45,29 @@ def _measure(
     }
 
 
+def _measure_case(case: cases.Case, orders: dict[str, Any]) -> list[dict[str, Any]]:
+    data = cases.data(case, orders["dtype"])
+    if orders["allocator"] == "reused":
+        np.ones(HEAP_IN_TENSORS * data.x.nbytes + (64 << 20), np.uint8)
+    return [
+        _measure(case, data, task, orders["peers"], orders["rounds"])
+        for task in contenders.TASKS
+        if task != "forward" or case.source == "tiny"
+    ]
+
+
 def main() -> None:
     orders = json.loads(sys.argv[1])
+    layers = {case.name: case for case in cases.cases(quick=False)}
     # Whatever the peers print must not get between the results.
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)
-        for source, shape, layout in orders["cases"]:
-            case = cases.Case(source, tuple(shape), layout)
-            data = cases.data(case, orders["dtype"])
-            if orders["allocator"] == "reused":
-                np.ones(HEAP_IN_TENSORS * data.x.nbytes + (64 << 20), np.uint8)
-            rows = [
-                _measure(case, data, task, orders["peers"], orders["rounds"])
-                for task in contenders.TASKS
-                if task != "forward" or case.source == "tiny"
-            ]
+        for name in orders["cases"]:
+            rows = (
+                _measure_case(layers[name], orders)
+                if name in layers
+                else models.measure(name, orders["rounds"])
+            )
             print(json.dumps(rows), file=results, flush=True)
 
 

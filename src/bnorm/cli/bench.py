@@ -14,6 +14,7 @@ from bnorm.cli.files import replacing
 
 @click.command()
 @click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
+@click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
 @click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
 @click.option(
     "--peer",
@@ -38,6 +39,7 @@ from bnorm.cli.files import replacing
 )
 def bench(
     quick: bool,
+    models: bool,
     only: str,
     peers: tuple[str, ...],
     allocators: tuple[str, ...],
@@ -47,7 +49,13 @@ def bench(
 ) -> None:
     """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
     try:
-        run = runner.Run.of(quick, only, peers, allocators, dtype)
+        if models and (peers or allocators or dtype != "float32"):
+            raise ValueError("--models takes no --peer, --allocator or --dtype")
+        run = (
+            runner.Run.of_models(quick, only)
+            if models
+            else runner.Run.of(quick, only, peers, allocators, dtype)
+        )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -70,12 +70,14 @@ class Activation:
         return f"{self.function.name}({', '.join(f'{c:g}' for c in self.constants)})"
 
 
-def from_callable(function: Callable[[Any], Any]) -> Activation:
+def record_callable(function: Callable[[Any], Any]) -> tuple[Graph, tuple[float, ...]]:
+    """The graph and the constants of a user's function."""
+
     def keeping_nan(v: Any) -> Any:
         return where(v != v, v, function(v))
 
     try:
-        graph, constants = record(keeping_nan, 1, lift_numbers=True)
+        return record(keeping_nan, 1, lift_numbers=True)
     except (TypeError, AttributeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         hint = "; write ops.tanh for np.tanh, and so on" if "ufunc" in str(error) else ""
@@ -83,4 +85,8 @@ def from_callable(function: Callable[[Any], Any]) -> Activation:
             "activation must be a function of one value, written with arithmetic and bnorm.ops: "
             f"{error}{hint}"
         ) from error
+
+
+def from_callable(function: Callable[[Any], Any]) -> Activation:
+    graph, constants = record_callable(function)
     return Activation(Function(CUSTOM, graph), constants)

@@ -147,3 +147,10 @@ def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
             f"x has shape {x_shape}, which is one value per channel, but training needs more; "
             "online=True serves batches this small"
         )
+
+
+def keeps_count(tracks: bool, momentum: float | None, online: bool, skip_nonfinite: bool) -> bool:
+    """Whether a layer needs a `running_count`: channels that skip batches count their own."""
+    if online and not tracks:
+        raise ValueError("track_running_stats is False, but online=True normalizes with them")
+    return online or (tracks and momentum is None and skip_nonfinite)

@@ -8,6 +8,8 @@ check nothing.
 - Vectors are dense, with one value per channel in the layout's order.
 - `statistics` and `moments` are float64, with one such vector for each field of the formula of
   that name. Forward writes `statistics`, and backward reads it.
+- `z` is the activation's input. Forward can store it, and backward then needs no residual. It comes
+  last, and may be left off.
 - `constants` is the activation's, in float64. Scalars are Python floats.
 """
 
@@ -25,7 +27,7 @@ Step: TypeAlias = Literal["moments", "forward", "backward"]
 # "online" updates them and then uses them; "given" only reads `mean`, and `var` or `inv_std`.
 Mode: TypeAlias = Literal["batch", "online", "given"]
 
-TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual")
+TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z")
 PARAMETERS = ("mean", "var", "inv_std", "weight", "bias")
 PARAMETER_GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
 
@@ -33,11 +35,11 @@ OPERANDS: dict[Step, tuple[str, ...]] = {
     "moments": ("x", "mask", "moments"),
     "forward": (
         *("x", "mask", "residual", "y", *PARAMETERS, "count"),
-        *("statistics", "constants", "eps", "momentum"),
+        *("statistics", "constants", "eps", "momentum", "z"),
     ),
     "backward": (
         *("x", "mask", "residual", "dy", "dx", "dresidual", *PARAMETER_GRADIENTS),
-        *("statistics", "constants", "scale"),
+        *("statistics", "constants", "scale", "z"),
     ),
 }
 

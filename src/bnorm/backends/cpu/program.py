@@ -1,6 +1,7 @@
 """A plan made ready to run: its compiled kernels, and how threads share its tiles."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,11 +69,15 @@ class CpuProgram:
         schedule = self._schedules[allowed] = _Schedule(header, table, job.scratch_bytes(header))
         return schedule
 
-    def run(self, operands: list[Any]) -> None:
-        allowed = settings.threads
+    def run(
+        self, operands: list[Any], threads: int = 0, executor: Callable[[int], int] = pool.executor
+    ) -> None:
+        """An array may be given by its address. `executor` gives one for a number of threads."""
+        allowed = threads or settings.threads
         header, table, scratch_bytes = self._schedules.get(allowed) or self._schedule(allowed)
-        executor = pool.executor(header.threads) if header.threads > 1 else 0
-        self._launch(executor, table, scratch_bytes, *operands)
+        self._launch(
+            executor(header.threads) if header.threads > 1 else 0, table, scratch_bytes, *operands
+        )
 
     def describe(self) -> dict[str, str]:
         layout, tiles = self._plan.layout, self.stages.tiles

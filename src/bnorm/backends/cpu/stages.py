@@ -83,7 +83,9 @@ class Stages:
             return [reduce, Kernel(moments.finish, self._signature([]))]
         options = (plan.mode, plan.unbiased, plan.skip_nonfinite)
         finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
-        apply = self._per_tile(forward.apply, ["residual", "y"], plan.activation, ["x", "residual"])
+        apply = self._per_tile(
+            forward.apply, ["residual", "y", "z"], plan.activation, ["x", "residual"]
+        )
         return [finish, apply] if plan.mode == "given" else [reduce, finish, apply]
 
     def _place_for_g(self) -> str | None:
@@ -101,10 +103,11 @@ class Stages:
         return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
 
     def _sweep(self, job: backward.Sweep, *, last: bool) -> Kernel:
+        gate = "residual", "z"
         written = [job.g_into, "dx" if job.dx else None]
         job = job._replace(accumulate=self._plan.accumulate.intersection(written))
-        tensors = [job.source, "residual" if job.activation else None, *written]
-        read_first = ["x", "dy", "residual" if self._plan.activation else None]
+        tensors = [job.source, *(gate if job.activation else ()), *written]
+        read_first = ["x", "dy", *(gate if self._plan.activation else ())]
         return self._per_tile(backward.gradient, tensors, job, read_first if last else ())
 
     def _backward(self) -> list[Kernel]:

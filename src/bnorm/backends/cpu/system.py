@@ -1,6 +1,8 @@
 """What the CPU back end asks of the operating system."""
 
 import ctypes
+import functools
+import mmap
 import os
 import sys
 from typing import Any
@@ -26,3 +28,25 @@ def yield_function() -> int:
     if sys.platform == "win32":
         return _address(ctypes.windll.kernel32.SwitchToThread)
     return _address(ctypes.CDLL(None).sched_yield)
+
+
+def symbol(library: str, name: str) -> int | None:
+    """The address of a function in a shared library, or in one that it links to."""
+    try:
+        return _address(ctypes.CDLL(library)[name])
+    except (OSError, AttributeError):
+        return None
+
+
+@functools.cache
+def _madvise() -> Any:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return signature(("madvise", ctypes.CDLL(None)))
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """Fresh memory then faults once in 2 MB rather than once in 4 KB. It is only advice."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise()(address + skipped, whole, mmap.MADV_HUGEPAGE)

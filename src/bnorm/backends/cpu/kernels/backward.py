@@ -50,7 +50,7 @@ def gradient(frame: Frame, job: Sweep) -> None:
         u, z = preactivation(frame, cursor, affine)
         g = cursor[job.source]
         if job.activation:
-            g = chain(job.activation.graph, [z, *constants], g)
+            g = chain(job.activation.graph, [cursor["z"] if frame.has("z") else z, *constants], g)
         if job.g_into:
             cursor.store(job.g_into, g, add=job.g_into in job.accumulate, again=job.g_is_read_again)
         if job.dx:

@@ -79,6 +79,8 @@ def apply(frame: Frame, activation: Function | None) -> None:
 
     def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
         _, z = preactivation(frame, cursor, Affine(*coefficients))
+        if frame.has("z"):
+            cursor.store("z", z)
         cursor.store("y", replay(activation.graph, [z, *constants]) if activation else z)
         return ()
 

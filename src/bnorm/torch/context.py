@@ -1,0 +1,119 @@
+"""What PyTorch is doing around a call. Every question that needs its private API is asked here."""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
+from torch.nn.modules import module as _module
+
+import torch
+from torch import Tensor, nn
+
+Guard = Callable[[tuple[Any, ...]], bool]
+
+_C: Any = torch._C
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+with torch.inference_mode():
+    _INFERENCE = torch.empty(0, device="cpu")
+with torch.inference_mode(False):
+    _PLAIN_KEYS = {
+        _C._dispatch_keys(t).raw_repr() for t in (torch.empty(0, device="cpu"), _INFERENCE)
+    }
+
+is_compiling = torch.compiler.is_compiling
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that has to run without bnorm."""
+    if is_compiling():
+        return torch.compiler.is_exporting()
+    return _C._is_tracing() or _symbolic_trace._is_fx_tracing_flag
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_ordinary() -> bool:
+    """Whether operations simply run: nothing traces, transforms or intercepts them."""
+    return not (
+        is_compiling()
+        or _C._is_tracing()
+        or _symbolic_trace._is_fx_tracing_flag
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or dispatch_modes()
+    )
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
+    return not is_compiling() and _C._current_graph_task_id() != -1
+
+
+def fingerprint(tensors: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...] | None:
+    """`key` and all that a plan takes from its tensors. None unless they are plain CPU memory."""
+    for t in tensors:
+        if t is None:
+            key.append(None)
+        elif type(t) in _PLAIN_TYPES and _C._dispatch_keys(t).raw_repr() in _PLAIN_KEYS:
+            key += t.shape, t.stride(), t.dtype
+        else:
+            return None
+    return tuple(key)
+
+
+def guard(tensors: tuple[Any, ...]) -> Guard:
+    """A check that tensors in the same places are like these in all but their values."""
+    places = [i for i, t in enumerate(tensors) if t is not None]
+    pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    check = _C._dynamo.guards.TensorGuards(
+        *pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return lambda others: check(*pick(others))
+
+
+def is_plain(t: Any) -> bool:
+    """What `fingerprint` asks of a tensor, in a form that `torch.compile` can trace."""
+    return (
+        type(t) in _PLAIN_TYPES
+        and t.device.type == "cpu"
+        and t.layout == torch.strided
+        and not t.is_nested
+    )
+
+
+def output_format(x: Tensor) -> torch.memory_format:
+    """The one that PyTorch's batch norm gives its output."""
+    if x.is_contiguous():
+        return torch.contiguous_format
+    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return last if x.is_contiguous(memory_format=last) else suggest_memory_format(x)
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether calling the module is just calling its class's `forward`."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+        or type(module).__call__ is not nn.Module.__call__
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply

@@ -1,0 +1,108 @@
+"""`convert` and `revert`."""
+
+from typing import Any, TypeVar
+
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from bnorm.core import checks
+from bnorm.torch import classes, foreign
+from bnorm.torch.fusion.run import Norm
+from bnorm.torch.fusion.survey import survey
+from bnorm.torch.layers import DROP_INS, Layer
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is a batch norm of any kind, or at least named like one."""
+    named = "batchnorm" in type(module).__name__.lower() and hasattr(module, "running_mean")
+    return (
+        named or isinstance(module, _BatchNorm | Norm) or foreign.describe(type(module)) is not None
+    )
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why a norm cannot be converted."""
+    cls, described = type(module), foreign.describe(type(module))
+    if isinstance(module, LazyModuleMixin):
+        return "it is lazy; convert the model after its first call"
+    if "forward" in vars(module) or hasattr(module, "parametrizations"):
+        return "it is parametrized, or its forward has been replaced"
+    if isinstance(module, nn.SyncBatchNorm):
+        return "it is PyTorch's synchronized norm"
+    if described is None:
+        return (
+            None
+            if cls.forward is _BatchNorm.forward
+            else "it has a forward of its own; see register"
+        )
+    needed = ["running_mean", "running_var", "weight", "bias", *described.then]
+    missing = [
+        name for name in [*needed, *["eps"] * (described.eps is None)] if not hasattr(module, name)
+    ]
+    return f"it is registered, but has no {missing[0]}" if missing else None
+
+
+def _converted_class(module: nn.Module) -> type[nn.Module]:
+    cls: Any = type(module)
+    if (described := foreign.describe(cls)) is None:
+        return DROP_INS.get(cls) or classes.converted(cls, "layer", foreign.Description())
+    return classes.converted(cls, "frozen" if described.frozen else "trainable", described)
+
+
+def _revert_blocks(model: nn.Module) -> None:
+    for module in model.modules():
+        if not isinstance(module, Norm) and (original := classes.original_of(module)):
+            module.__class__ = original
+
+
+def convert(model: M, *, fuse: bool = True) -> M:
+    """Put a model's batch norms on bnorm's kernels, in place, and return it.
+
+    Names, parameters, hooks and `state_dict` keys stay as they are. `report` shows what was done.
+
+    Args:
+        fuse: Whether a norm and the add and activation that follow it become one kernel, wherever
+            the model's code shows that to be safe.
+    """
+    check_model(model)
+    fuse = checks.flag("fuse", fuse)
+    for module in model.modules():
+        if is_norm(module) and not isinstance(module, Norm) and obstacle(module) is None:
+            module.__class__ = _converted_class(module)
+            if isinstance(module, Layer):
+                module.widen_statistics(module._buffers)
+    _revert_blocks(model)
+    if fuse:
+        for block in survey(model, assume_converted=True).blocks:
+            cls: Any = type(block)
+            block.__class__ = classes.converted(cls, "block", foreign.Description())
+    return model
+
+
+def revert(model: M) -> M:
+    """Undo `convert`, in place, and return the model.
+
+    Layers that were built from `bnorm.torch` become PyTorch's too, unless they use an option that
+    PyTorch's do not have.
+    """
+    check_model(model)
+    _revert_blocks(model)
+    theirs = {ours: original for original, ours in DROP_INS.items()}
+    for module in model.modules():
+        cls: Any = type(module)
+        original = classes.original_of(module)
+        if cls in theirs and not cls.extras(module):
+            original = theirs[cls]
+        if original is not None and isinstance(module, Layer):
+            module.become(original)
+        elif original is not None:
+            module.__class__ = original
+    return model

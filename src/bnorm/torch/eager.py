@@ -1,0 +1,82 @@
+"""Ordinary calls, with as little Python as can be between the caller and the kernel."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from bnorm.core.cache import Cache
+from bnorm.torch import autograd, context, engine
+from bnorm.torch.options import Options
+from torch import Tensor
+
+
+class Ready(NamedTuple):
+    call: engine.Call
+    backward: autograd.Backward | None
+
+
+# A guard knows the tensors of the last such call several times faster than a key could be built.
+_forwards: Cache[Hashable, tuple[context.Guard, Ready]] = Cache(engine.REMEMBERED)
+_backwards: Cache[Hashable, tuple[context.Guard, engine.Call]] = Cache(engine.REMEMBERED)
+
+
+def _key(tensors: tuple[Any, ...], options: Options) -> Hashable:
+    return options, tensors[0].shape, torch.is_grad_enabled(), *map(type, tensors)
+
+
+def recall(tensors: tuple[Any, ...], options: Options) -> Ready | None:
+    if type(tensors[0]) is Tensor and (known := _forwards.get(_key(tensors, options))):
+        return known[1] if known[0](tensors) else None
+    return None
+
+
+def prepare(tensors: tuple[Any, ...], options: Options) -> Ready | None:
+    """None if no kernel suits the tensors."""
+    if not all(t is None or context.is_plain(t) for t in tensors):
+        return None
+    has_z = autograd.stores_z(tensors, options)
+    if (call := engine.forward_call(tensors, options, has_z)) is None:
+        return None
+    wanted = autograd.differentiates(tensors)
+    ready = Ready(call, autograd.Backward(tensors, call.order, options, has_z) if wanted else None)
+    _forwards.keep(_key(tensors, options), (context.guard(tensors), ready))
+    return ready
+
+
+def _run_backward(
+    tensors: tuple[Any, ...], wanted: tuple[Any, ...], order: tuple[int, ...], options: Options
+) -> list[Any] | None:
+    inputs = tensors[:-1]
+    key = wanted, order, options, *map(type, inputs)
+    if (known := _backwards.get(key)) is None or not known[0](inputs):
+        if (call := engine.backward_call(tensors, wanted, order, options)) is None:
+            return None
+        known = _backwards.keep(key, (context.guard(inputs), call))
+    return known[1].run(tensors, 1.0)
+
+
+class FusedBatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, rest: Any) -> Any:
+        (call, backward), tensors, eps, momentum = rest
+        results = y, z, _ = call.run(tensors, eps, momentum)
+        backward.keep(ctx, tensors, results, eps)
+        return y if z is None else (y, z)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
+        return *autograd.Backward.run(ctx, dy, dz, ctx.needs_input_grad, _run_backward), None
+
+
+_apply = context.direct_apply(FusedBatchNorm)
+
+
+def run(ready: Ready, tensors: tuple[Any, ...], momentum: Any, eps: float) -> Tensor:
+    result: Any
+    if ready.backward is None:
+        result = ready.call.run(tensors, float(eps), float(momentum))
+    else:
+        rest = ready, tensors, float(eps), float(momentum)
+        result = _apply(tensors[0], tensors[2], tensors[5], tensors[6], rest)
+    y: Tensor = result if type(result) is Tensor else result[0]
+    return y

@@ -1,0 +1,193 @@
+"""From tensors to plans and their operands. Nothing here knows of autograd."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+import torch
+from bnorm import backends
+from bnorm.backends.cpu import system
+from bnorm.backends.cpu.program import CpuProgram
+from bnorm.core import checks, dtypes
+from bnorm.core.cache import Cache
+from bnorm.core.formulas import Statistics
+from bnorm.core.layout import classify, dense_strides, follows
+from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
+from bnorm.torch import context, operands, threads
+from bnorm.torch.options import Options
+from torch import Tensor
+
+REMEMBERED = 1024
+# From two huge pages on, at least one lies whole within the tensor.
+HUGE_PAGES_FROM_BYTES = 4 << 20
+
+_DTYPES = {
+    torch.bool: dtypes.BOOL,
+    torch.float16: dtypes.FLOAT16,
+    torch.bfloat16: dtypes.BFLOAT16,
+    torch.float32: dtypes.FLOAT32,
+    torch.float64: dtypes.FLOAT64,
+}
+_FORWARD_INPUTS = ("x", "mask", "residual", "mean", "var", "weight", "bias", "count")
+_BACKWARD_INPUTS = ("x", "mask", "residual", "z", "dy")
+_GRADIENTS = ("dx", "dresidual", "dweight", "dbias")
+
+Like = tuple[tuple[int, ...], torch.dtype]
+
+
+def allocator(like: Like, order: tuple[int, ...] | None = None) -> Callable[[], Tensor]:
+    shape, dtype = like
+    strides = dense_strides(shape, order or tuple(range(len(shape))))
+    size = math.prod(shape) * dtype.itemsize
+    empty = functools.partial(
+        torch.empty(0, dtype=dtype, device="cpu").new_empty_strided, shape, strides
+    )
+
+    def with_huge_pages() -> Tensor:
+        tensor = empty()
+        system.advise_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    return empty if size < HUGE_PAGES_FROM_BYTES else with_huge_pages
+
+
+def _allocator_for(name: str, like: Like, order: tuple[int, ...]) -> Callable[[], Any]:
+    # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
+    if name == "statistics":
+        return functools.partial(np.empty, like[0])
+    return allocator(like, order if name in TENSORS else None)
+
+
+def _as_array(tensor: Tensor) -> Any:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(dtypes.array_bfloat16())
+    return tensor.detach().numpy()
+
+
+class Call:
+    """A step on tensors of certain shapes, strides and dtypes."""
+
+    def __init__(
+        self,
+        step: Step,
+        inputs: dict[str, Any],
+        results: dict[str, Like | None],
+        order: tuple[int, ...],
+        options: Options,
+    ) -> None:
+        shape = tuple(inputs["x"].shape)
+        axes = checks.channel_axes(options.axis, shape)
+        slots = {name: slot for slot, name in enumerate(OPERANDS[step])}
+        updates = step == "forward" and options.training and inputs["mean"] is not None
+        self.order = order
+        self._allocators = [
+            like and _allocator_for(name, like, order) for name, like in results.items()
+        ]
+        present = [(i, n) for i, (n, t) in enumerate((inputs | results).items()) if t is not None]
+        self._places = [(slots[name], i) for i, name in present if name != "statistics"]
+        self._statistics = next((slots[name], i) for i, name in present if name == "statistics")
+        self._copies: list[tuple[int, Callable[[], Tensor], bool]] = []
+
+        kinds = {name: like[1] for name, like in results.items() if like}
+        strides = {name: dense_strides(shape, order) for name in kinds if name in TENSORS}
+        for position, (name, t) in enumerate(inputs.items()):
+            if t is None or name == "statistics":
+                continue
+            kinds[name] = t.dtype
+            if name in TENSORS:
+                own = t[(None,) * (len(shape) - t.dim())]
+                size, steps = tuple(own.shape), own.stride()
+                if not follows(size, steps, order):
+                    steps = dense_strides(size, order)
+                    self._copies.append((position, allocator((size, t.dtype), order), False))
+                strides[name] = tuple(s * (n > 1) for n, s in zip(size, steps, strict=True))
+            elif not t.is_contiguous():
+                written = updates and name in ("mean", "var", "count")
+                self._copies.append((position, allocator((tuple(t.shape), t.dtype)), written))
+        kinds.pop("statistics", None)
+
+        activation = options.activation and options.activation.resolved()
+        plan = Plan(
+            step,
+            options.mode,
+            classify(shape, axes, order, strides),
+            {name: _DTYPES[kind] for name, kind in kinds.items()},
+            activation.function if activation else None,
+            unbiased=options.unbiased and updates and not options.online,
+            skip_nonfinite=options.skip_nonfinite and updates,
+        )
+        self.program = backends.prepare(plan, options.backend)
+        self._blank: list[Any] = [None] * len(slots)
+        self._blank[slots["constants"]] = activation and activation.constants
+        self._scalars = slice(slots["constants"] + 1, slots["z"])
+
+    def run(self, inputs: tuple[Any, ...], *scalars: float) -> list[Any]:
+        results = [allocate and allocate() for allocate in self._allocators]
+        tensors: list[Any] = [*inputs, *results]
+        for position, allocate, _ in self._copies:
+            tensors[position] = allocate().copy_(inputs[position].detach())
+        words, program = self._blank.copy(), self.program
+        words[self._scalars] = scalars
+        words[self._statistics[0]] = tensors[self._statistics[1]]
+        if type(program) is CpuProgram:
+            for slot, position in self._places:
+                words[slot] = tensors[position].data_ptr()
+            program.run(words, torch.get_num_threads(), threads.executor)
+        else:
+            for slot, position in self._places:
+                words[slot] = _as_array(tensors[position])
+            program.run(words)
+        for position, _, written in self._copies:
+            if written:
+                inputs[position].detach().copy_(tensors[position])
+        return results
+
+
+def forward_results(tensors: tuple[Any, ...], options: Options, z: bool) -> dict[str, Like | None]:
+    x, channels = tensors[0], 1
+    for axis in options.axis:
+        channels *= x.shape[axis]
+    y = tuple(x.shape), operands.output_dtype(x, tensors[2])
+    statistics = (len(Statistics._fields), channels), torch.float64
+    return {"y": y, "z": y if z else None, "statistics": statistics}
+
+
+_calls: Cache[Hashable, Call | None] = Cache(REMEMBERED)
+
+
+def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | None:
+    """Its `run(tensors, eps, momentum)` gives y, z and the statistics. None if no kernel suits."""
+    key = context.fingerprint(tensors, [options, z])
+    if key is None:
+        return None
+    if (call := _calls.get(key)) is None:
+        operands.check(tensors, options)
+        if operands.suit_kernels(tensors, options):
+            inputs = dict(zip(_FORWARD_INPUTS, tensors, strict=True))
+            order = operands.output_order(tensors[0], options.axis)
+            results = forward_results(tensors, options, z)
+            call = _calls.keep(key, Call("forward", inputs, results, order, options))
+    return call
+
+
+def backward_call(
+    tensors: tuple[Any, ...],
+    wanted: tuple[Like | None, ...],
+    order: tuple[int, ...],
+    options: Options,
+) -> Call | None:
+    """For x, mask, residual, z, dy and the statistics.
+
+    Its `run(tensors, scale)` gives the wanted gradients by x, residual, weight and bias.
+    """
+    key = context.fingerprint(tensors[:-1], [options, wanted, order])
+    if key is None:
+        return None
+    if (call := _calls.get(key)) is None:
+        inputs = dict(zip((*_BACKWARD_INPUTS, "statistics"), tensors, strict=True))
+        results = dict(zip(_GRADIENTS, wanted, strict=True))
+        call = _calls.keep(key, Call("backward", inputs, results, order, options))
+    return call

@@ -1,0 +1,90 @@
+"""Recognizing PyTorch's activations. They are known by the very function that would run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+
+import torch
+from bnorm.torch.options import Act
+from torch import Tensor, nn
+
+
+def _act(name: str, *constants: Any) -> Act | None:
+    if not all(type(c) in (int, float) for c in constants):
+        return None
+    return Act(name, tuple(float(c) for c in constants))
+
+
+def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Act | None:
+    act = _act("hardtanh", min_val, max_val)
+    if act is None or min_val > max_val:
+        return None
+    return Act("relu6") if (min_val, max_val) == (0, 6) else act
+
+
+def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Act | None:
+    return _act("leaky_relu", negative_slope)
+
+
+def _elu(alpha: Any = 1.0, inplace: bool = False) -> Act | None:
+    return _act("elu", alpha)
+
+
+def _gelu(*, approximate: Any = "none") -> Act | None:
+    return (
+        Act("gelu")
+        if approximate == "none"
+        else Act("gelu_tanh")
+        if approximate == "tanh"
+        else None
+    )
+
+
+def _fixed(name: str) -> Callable[..., Act]:
+    return lambda _=None, inplace=False: Act(name)
+
+
+_FIXED = ("relu", "relu6", "selu", "silu", "mish", "hardswish", "tanh", "sigmoid")
+METHODS = ("relu", "relu_", "tanh", "tanh_", "sigmoid", "sigmoid_")
+
+# From the arguments after the first.
+_BY_FUNCTION: dict[Any, Callable[..., Act | None]] = {
+    **{getattr(F, name): _fixed(name) for name in _FIXED},
+    **{
+        getattr(owner, name): _fixed(name.rstrip("_"))
+        for name in METHODS
+        for owner in (torch, Tensor)
+    },
+    F.hardtanh: _hardtanh,
+    F.leaky_relu: _leaky_relu,
+    F.elu: _elu,
+    F.gelu: _gelu,
+}
+# A list, because a callee need not be hashable.
+_FUNCTIONS = list(_BY_FUNCTION.items())
+_KEYWORDS = ("inplace", "min_val", "max_val", "negative_slope", "alpha", "approximate")
+
+_FIXED_MODULES = (nn.ReLU, nn.SELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Tanh, nn.Sigmoid)
+_MODULES: list[tuple[Any, Callable[[Any], Act | None]]] = [
+    *[(cls.forward, _fixed(cls.__name__.lower())) for cls in _FIXED_MODULES],
+    (nn.Hardtanh.forward, lambda m: _hardtanh(m.min_val, m.max_val)),
+    (nn.LeakyReLU.forward, lambda m: _leaky_relu(m.negative_slope)),
+    (nn.ELU.forward, lambda m: _elu(m.alpha)),
+    (nn.GELU.forward, lambda m: _gelu(approximate=m.approximate)),
+]
+
+
+def of_module(module: nn.Module) -> Act | None:
+    forward = getattr(type(module), "forward", None)
+    for known, read in _MODULES:
+        if forward is known:
+            return read(module)
+    return None
+
+
+def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Act | None:
+    for known, read in _FUNCTIONS:
+        if function is known and all(name in _KEYWORDS for name in kwargs):
+            return read(*args, **kwargs)
+    return None

@@ -1,0 +1,170 @@
+"""Rewrites a method so that its calls and additions go through a `Run`.
+
+    out = self.bn(out)                out = run.call(self.bn, out)
+    out += x                    ->    out = run.add(out, run.value(x), True)
+    print(out.shape, x)               run.settle(); print(run.value(out).shape, run.value(x))
+
+Three rules make that safe. A variable is read bare only for the last time, and otherwise through
+`value`. Code that could have or see an effect is preceded by `settle`. And a box is only ever
+assigned to a plain local variable, or returned to the run.
+"""
+
+import ast
+from typing import Any
+
+from bnorm.torch.fusion import liveness
+from bnorm.torch.fusion.activations import METHODS
+from bnorm.torch.fusion.source import UnreadableError
+
+RUN = "bnorm_run"
+
+_SCOPES = (
+    *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
+    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+)
+# What a norm changes when it runs.
+_UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", "_buffers")
+
+
+def _run(method: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
+    return ast.Call(
+        ast.Attribute(ast.Name(RUN, ast.Load()), method, ast.Load()), [*args], [*keywords]
+    )
+
+
+def _is_quiet(*nodes: ast.AST) -> bool:
+    """Whether it is the same to evaluate them before a waiting norm or after it."""
+    return not any(
+        isinstance(part, (ast.Call, ast.NamedExpr, ast.Starred, *_SCOPES))
+        or (isinstance(part, ast.Attribute) and part.attr in _UPDATED)
+        for node in nodes
+        for part in ast.walk(node)
+    )
+
+
+def _is_step(node: ast.AST) -> bool:
+    """Whether it is a call that a `Run` can take: of one value, with settings at most."""
+    if not isinstance(node, ast.Call):
+        return False
+    if not node.args:
+        return (
+            isinstance(node.func, ast.Attribute) and node.func.attr in METHODS and not node.keywords
+        )
+    return not isinstance(node.args[0], ast.Starred) and _is_quiet(
+        node.func, *node.args[1:], *node.keywords
+    )
+
+
+class _Rewriter(ast.NodeTransformer):
+    """`visit` gives code that sees no box. `flow` gives code that may yield one."""
+
+    def __init__(self, function: ast.FunctionDef) -> None:
+        parameters = [*function.args.posonlyargs, *function.args.args]
+        nodes = [node for statement in function.body for node in ast.walk(statement)]
+        if len(parameters) < 2 or any(isinstance(n, ast.Name) and n.id == RUN for n in nodes):
+            raise UnreadableError("does not take its input as a plain argument")
+        shared = {name for n in nodes if isinstance(n, _SCOPES) for name in liveness.reads(n)}
+        shared |= {
+            name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
+        }
+        self.owner, self.input = (parameter.arg for parameter in parameters[:2])
+        assigned = {liveness.assigned_name(n) for n in nodes if isinstance(n, ast.stmt)}
+        self.boxed = {self.input, *assigned} - shared - {None}
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, _SCOPES):
+            return node
+        if isinstance(node, ast.Name) and node.id in self.boxed and isinstance(node.ctx, ast.Load):
+            return ast.copy_location(_run("value", node), node)
+        match node:
+            # A bare `super()` would take the run, which becomes the first argument, for the module.
+            case ast.Call(func=ast.Name(id="super"), args=[]):
+                node.args = [ast.Name(name, ast.Load()) for name in ("__class__", self.owner)]
+                return node
+        if isinstance(node, ast.Call) and _is_step(node):
+            return ast.copy_location(_run("done", self.flow(node, set())), node)
+        if (
+            isinstance(node, ast.AugAssign)
+            and isinstance(node.target, ast.Name)
+            and node.target.id in self.boxed
+        ):
+            return [self.opened(node.target.id, node), self.generic_visit(node)]
+        return self.generic_visit(node)
+
+    def opened(self, name: str, place: ast.AST) -> ast.stmt:
+        value = _run("value", ast.Name(name, ast.Load()))
+        return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), place)
+
+    def opaque(self, node: ast.expr) -> ast.expr:
+        quiet, visited = _is_quiet(node), self.visit(node)
+        return (
+            visited
+            if quiet
+            else ast.copy_location(ast.BoolOp(ast.Or(), [_run("settle"), visited]), node)
+        )
+
+    def flow(self, node: ast.expr, last: set[str]) -> ast.expr:
+        """`last` holds the variables that are read here for the last time."""
+        result: ast.expr
+        if isinstance(node, ast.Name) and node.id in last:
+            return node
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            result = _run("add", self.flow(node.left, last), self.flow(node.right, last))
+        elif isinstance(node, ast.IfExp):
+            result = ast.IfExp(
+                self.opaque(node.test), self.flow(node.body, last), self.flow(node.orelse, last)
+            )
+        elif not isinstance(node, ast.Call) or not _is_step(node):
+            return self.opaque(node)
+        elif not node.args and isinstance(node.func, ast.Attribute):
+            result = _run("method", self.flow(node.func.value, last), ast.Constant(node.func.attr))
+        else:
+            first, *settings = node.args
+            arguments = [self.visit(node.func), self.flow(first, last), *map(self.visit, settings)]
+            result = _run("call", *arguments, keywords=map(self.visit, node.keywords))
+        return ast.copy_location(result, node)
+
+    def statement(self, node: ast.stmt, live: set[str]) -> list[ast.stmt]:
+        """`live` holds the variables that are read after it."""
+        target = liveness.assigned_name(node)
+        once = {name for name, count in liveness.reads(node).items() if count == 1}
+        last = once - (live - {target})
+        if isinstance(node, ast.Return) and node.value is not None:
+            node.value = self.flow(node.value, once)
+        elif isinstance(node, ast.Assign) and target in self.boxed:
+            node.value = self.flow(node.value, last)
+        elif isinstance(node, ast.AugAssign) and target is not None and target in self.boxed:
+            left = self.flow(ast.Name(target, ast.Load()), last)
+            total = _run("add", left, self.flow(node.value, last), ast.Constant(True))
+            return [ast.copy_location(ast.Assign([node.target], total), node)]
+        elif isinstance(node, ast.If):
+            node.test = self.opaque(node.test)
+            node.body, node.orelse = self.block(node.body, live), self.block(node.orelse, live)
+        elif isinstance(node, ast.For) and liveness.is_plain_loop(node):
+            node.body = self.block(node.body, liveness.live_in_loop(node, live))
+            node.iter, node.target = self.opaque(node.iter), self.visit(node.target)
+        elif not isinstance(node, ast.Pass) and not (
+            isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        ):
+            visited = self.visit(node)
+            settle = ast.copy_location(ast.Expr(_run("settle")), node)
+            return [settle, *(visited if isinstance(visited, list) else [visited])]
+        return [node]
+
+    def block(self, statements: list[ast.stmt], after: set[str]) -> list[ast.stmt]:
+        lives = [liveness.live_before(statements[i + 1 :], after) for i in range(len(statements))]
+        return [
+            new
+            for old, live in zip(statements, lives, strict=True)
+            for new in self.statement(old, live)
+        ]
+
+
+def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
+    """In place. The result takes the run as its first argument, and may get a box as its input."""
+    rewriter = _Rewriter(function)
+    function.body = rewriter.block(function.body, set())
+    if rewriter.input not in rewriter.boxed:
+        function.body.insert(0, rewriter.opened(rewriter.input, function.body[0]))
+    function.args.posonlyargs.insert(0, ast.arg(RUN))
+    return function

@@ -1,0 +1,152 @@
+"""What would be fused in a model, found by running its rewritten code without tensors."""
+
+from abc import ABC
+from typing import Any, Generic, NamedTuple
+
+from bnorm.torch import context
+from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.interpreter import UNKNOWN, Interpreter
+from bnorm.torch.fusion.run import Box, Norm, Run, flow_of
+from bnorm.torch.options import Act
+from torch import nn
+
+# Loops over a model's layers are written with these.
+_EVALUATED = (enumerate, zip, range, reversed, len, list, getattr, hasattr)
+_DEEPEST_CALL = 40
+
+
+class Site(NamedTuple):
+    """One call of a norm."""
+
+    fused: bool
+    detail: str
+    """What it is fused with, or why it is not."""
+
+
+class _Traced(Box):
+    def __init__(self, norm: Norm | None, private: bool, route: list[Any]) -> None:
+        super().__init__(UNKNOWN, norm, private)
+        self.route = route
+        """The blocks whose code has held it."""
+
+
+def _name(callee: Any) -> str:
+    return repr(str(getattr(callee, "__name__", type(callee).__name__)))[1:-1]
+
+
+class Survey(Run):
+    def __init__(self, assume_converted: bool) -> None:
+        super().__init__()
+        self._assume_converted = assume_converted
+        self._stack: list[Any] = []
+        self._blocks: dict[int, nn.Module] = {}
+        self._entered: set[tuple[int, int]] = set()
+        self.sites: dict[int, list[Site]] = {}
+        """By the id of the norm."""
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The modules whose code has to be rewritten for the fused sites."""
+        return [
+            block
+            for block in self._blocks.values()
+            if obstacle(block) is None and not isinstance(block, Norm)
+        ]
+
+    def start(self, module: nn.Module) -> None:
+        """As if it were called by code that has not been rewritten."""
+        cls = type(module)
+        original = vars(cls).get("bnorm_original", cls)
+        # Its other methods may be called from code that cannot be followed.
+        for name in ["forward"] if isinstance(module, Norm) else methods.reachable(original):
+            flow = self._flow(module, getattr(cls, name))
+            if (
+                flow is not None
+                and name not in vars(module)
+                and (id(module), id(flow)) not in self._entered
+            ):
+                self.done(self._enter(flow, module, UNKNOWN, (), {}))
+
+    def _box(self, tensor: Any, norm: Norm | None, private: bool, source: Any) -> Box:
+        return _Traced(
+            norm, private, [*self._stack[-1:], *(source.route if private and norm else [])]
+        )
+
+    def _normalize(self, box: Any, activation: Act | None, why: Any) -> Any:
+        parts = ["add"] * (box.residual is not None)
+        parts += [repr(activation.resolved())] if activation else []
+        if parts:
+            self._blocks |= {id(block): block for block in box.route}
+        elif isinstance(why, nn.Module) and not context.runs_only_forward(why):
+            why = f"the {_name(why)} that follows it has hooks"
+        elif not isinstance(why, str):
+            why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
+        self.sites.setdefault(id(box.norm), []).append(Site(bool(parts), " + ".join(parts) or why))
+        return UNKNOWN
+
+    def _accepts(self, norm: Norm, value: Any) -> bool:
+        return True
+
+    def _alike(self, x: Any, residual: Any) -> bool:
+        return residual is UNKNOWN
+
+    def _flow(self, owner: Any, method: Any) -> Any:
+        if not isinstance(owner, nn.Module) or len(self._stack) > _DEEPEST_CALL:
+            return None
+        if isinstance(owner, Norm):
+            return flow_of(method)
+        if flow_of(method) is not None:
+            return methods.rewritten(method.__wrapped__)
+        if self._assume_converted and obstacle(owner) is None:
+            return next(
+                (r for r in methods.reachable(type(owner)).values() if r.original is method), None
+            )
+        return None
+
+    def _enter(self, flow: Any, owner: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        self._entered.add((id(owner), id(flow)))
+        if isinstance(value, _Traced):
+            value.route.append(owner)
+        self._stack.append(owner)
+        if isinstance(flow, methods.Rewritten):
+            result = Interpreter(self, flow, (owner, value, *args), kwargs).result()
+        else:
+            result = flow(self, owner, value)
+        self._stack.pop()
+        if isinstance(result, _Traced):
+            result.route += self._stack[-1:]
+        return result
+
+    def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(callee, Norm) and not context.runs_only_forward(callee):
+            self.sites.setdefault(id(callee), []).append(Site(False, "it has hooks"))
+        if any(callee is f for f in _EVALUATED) and not any(arg is UNKNOWN for arg in args):
+            try:
+                result = callee(*args, **kwargs)
+                return list(result) if callee in (enumerate, zip, reversed) else result
+            except Exception:  # The model's own call would fail here too, or never come here.
+                return UNKNOWN
+        return UNKNOWN
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why a block cannot take on a converted class, or has no use for one."""
+    cls = type(module)
+    if cls.__module__.startswith("torch.") and cls is not nn.Sequential:
+        return "is PyTorch's own"
+    hooks = ("__reduce__", "__reduce_ex__", "__init_subclass__", "__slots__")
+    bases = [base for base in cls.__mro__ if base not in (object, Generic, ABC)]
+    if any(name in vars(base) for base in bases for name in hooks):
+        return "has its own way of being pickled or subclassed"
+    if hasattr(module, "parametrizations") or hasattr(module, "running_mean"):
+        return "is parametrized, or is a norm itself"
+    return None
+
+
+def survey(model: nn.Module, *, assume_converted: bool = False) -> Survey:
+    """Of the model as it is, or as it would be with every block converted."""
+    result = Survey(assume_converted)
+    for module in model.modules():
+        if any(isinstance(part, Norm) for part in module.modules()):
+            result.start(module)
+    return result

@@ -1,0 +1,96 @@
+"""`report`."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from bnorm.torch import classes, context, threads
+from bnorm.torch.conversion import check_model, is_norm, obstacle
+from bnorm.torch.fused import Fused
+from bnorm.torch.fusion import methods
+from bnorm.torch.fusion import survey as fusion
+from bnorm.torch.fusion.run import Norm
+from torch import nn
+
+
+class Entry(NamedTuple):
+    name: str
+    status: str
+    """"fused", "plain" (on bnorm's kernels, alone) or "skipped" (still the original)."""
+    detail: str
+    """What it is fused with, or why it is not."""
+
+
+class Report(tuple[Entry, ...]):
+    """One entry for each norm. It prints as a table."""
+
+    @property
+    def counts(self) -> Counter[str]:
+        """By status."""
+        return Counter(entry.status for entry in self)
+
+    def __str__(self) -> str:
+        # Names are the user's text, and must not reach a terminal as control codes.
+        names = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
+        width = max(map(len, names), default=0)
+        lines = [f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(names, self, strict=True)]
+        counts = ", ".join(f"{self.counts[s]} {s}" for s in ("fused", "plain", "skipped"))
+        pool = "PyTorch's threads" if threads.uses_openmp() else "bnorm's own threads"
+        return "\n".join(
+            [*lines, f"{len(self)} norms: {counts}; up to {torch.get_num_threads()} of {pool}"]
+        )
+
+    __repr__ = __str__
+
+
+def _unreadable(block: nn.Module) -> str | None:
+    cls = classes.original_of(block) or type(block)
+    rewritten = methods.rewritten(getattr(cls, "forward", None))
+    if cls is type(block) and (why := fusion.obstacle(block)):
+        return f"{cls.__name__} {why}"
+    return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
+
+
+def _why_plain(norm: Norm, parent: nn.Module | None, possible: list[fusion.Site]) -> str:
+    if any(site.fused for site in possible):
+        return "the code around it has not been converted"
+    if not context.runs_only_forward(norm):
+        return "it has hooks"
+    is_container = parent is None or isinstance(parent, nn.ModuleList | nn.ModuleDict)
+    unreadable = None if parent is None or is_container else _unreadable(parent)
+    return unreadable or (possible[0].detail if possible else "it has a forward of its own")
+
+
+def _outcome(
+    norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+) -> tuple[str, str]:
+    if not isinstance(norm, Norm):
+        return "skipped", obstacle(norm) or "it has not been converted"
+    tensors = [*norm.parameters(False), *norm.buffers(False)]
+    if device := next((t.device.type for t in tensors if not t.is_cpu), None):
+        return (
+            "skipped",
+            f"there are no kernels for the device {device}, so PyTorch's operator runs",
+        )
+    if isinstance(parent, Fused) and parent.runs_fused():
+        return "fused", f"{parent.activation or 'no activation'}, and any residual"
+    if not (fused := [site for site in sites if site.fused]):
+        return "plain", _why_plain(norm, parent, possible)
+    share = f" in {len(fused)} of its {len(sites)} calls" if len(fused) < len(sites) else ""
+    return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
+
+
+def report(model: nn.Module) -> Report:
+    """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
+
+    It reads the model's code and does not run it. An add that is listed as fused still runs apart
+    if its operands turn out to differ in shape, layout or dtype.
+    """
+    check_model(model)
+    surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
+    parents = {id(child): module for module in model.modules() for child in module.children()}
+    return Report(
+        Entry(name, *_outcome(m, parents.get(id(m)), *(sites.get(id(m), []) for sites in surveys)))
+        for name, m in model.named_modules()
+        if is_norm(m)
+    )

@@ -1,0 +1,167 @@
+"""The operation in PyTorch's own operators, for wherever the kernels cannot go: other devices,
+exported graphs, `torch.func`, and derivatives beyond the first.
+
+What `F.batch_norm` can express goes to it, so that it also raises PyTorch's own errors.
+"""
+
+from typing import Any
+
+import torch.nn.functional as F
+
+import torch
+from bnorm.core import checks, formulas
+from bnorm.torch.options import Act, Options
+from bnorm.torch.terms import TensorTerm, activate, through_activation
+from torch import Tensor
+
+NARROW = (torch.float16, torch.bfloat16)
+
+
+class _Channels:
+    """Sums and broadcasts in the widest type that the device has."""
+
+    def __init__(self, x: Tensor, axis: tuple[int, ...], mask: Tensor | None) -> None:
+        axes = checks.channel_axes(axis, tuple(x.shape))
+        self.dtype = torch.float32 if x.device.type == "mps" else torch.float64
+        self._kept = [n if a in axes else 1 for a, n in enumerate(x.shape)]
+        self._others = [a for a in range(x.dim()) if a not in axes]
+        self._mask = mask
+        self.x = self.masked(x.to(self.dtype))
+        self.size = self.total(torch.ones_like(self.x))
+
+    def lined_up(self, vector: Tensor) -> Tensor:
+        return vector.to(self.dtype).reshape(self._kept)
+
+    def masked(self, t: Tensor) -> Tensor:
+        return t if self._mask is None else torch.where(self._mask, t, 0)
+
+    def total(self, t: Tensor) -> Tensor:
+        return self.masked(t).sum(self._others, keepdim=True) if self._others else self.masked(t)
+
+    def average(self, t: Tensor) -> Tensor:
+        return self.total(t) / self.size.clamp(min=1)
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the deviations from it, and the variance."""
+        mean = self.average(self.x)
+        deviation = self.x - mean
+        deviation = deviation - self.average(deviation)
+        return mean, deviation, self.average(deviation * deviation)
+
+
+def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
+    return formulas.inverse_std(TensorTerm(var), eps, training=training).tensor
+
+
+def _update(
+    channels: _Channels,
+    batch: tuple[Tensor, Tensor],
+    running: list[Tensor],
+    momentum: Any,
+    options: Options,
+) -> None:
+    old = [TensorTerm(channels.lined_up(buffer)) for buffer in running]
+    mean, var = (TensorTerm(t.detach()) for t in batch)
+    new, count = formulas.update(
+        formulas.Running(old[0], old[1]),
+        formulas.Moments(TensorTerm(channels.size), mean, mean * 0, var),
+        TensorTerm(torch.zeros_like(channels.size) + momentum),
+        old[2] if len(old) > 2 else None,
+        lambda field, v: TensorTerm(v.tensor.to(running[field].dtype).to(channels.dtype)),
+        online=options.mode == "online",
+        unbiased=options.unbiased,
+        skip_nonfinite=options.skip_nonfinite,
+    )
+    for buffer, value in zip(running, [*new, count], strict=False):
+        assert value is not None
+        buffer.copy_(value.tensor.reshape(buffer.shape))
+
+
+def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
+    x, mask, _, mean, var, weight, bias, count = tensors
+    channels = _Channels(x, options.axis, mask)
+    if options.mode != "given":
+        batch_mean, deviation, batch_var = channels.moments()
+        if mean is not None:
+            running = [mean, var] if count is None else [mean, var, count]
+            _update(channels, (batch_mean, batch_var), running, momentum, options)
+    if options.mode != "batch":
+        deviation, batch_var = channels.x - channels.lined_up(mean), channels.lined_up(var)
+    z = deviation * _inverse_std(batch_var, eps, options.mode != "given")
+    if weight is not None:
+        z = z * channels.lined_up(weight)
+    if bias is not None:
+        z = z + channels.lined_up(bias)
+    return z.to(x.dtype)
+
+
+def _pytorchs(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
+    x, _, _, mean, var, weight, bias, _ = tensors
+    if getattr(mean, "dtype", None) == torch.float32:
+        weight, bias = [
+            p.float() if isinstance(p, Tensor) and p.dtype in NARROW and x.dtype == p.dtype else p
+            for p in (weight, bias)
+        ]
+    (axis,) = options.axis
+    momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
+    moved = x if axis == 1 else x.movedim(axis, 1)
+    z = F.batch_norm(moved, mean, var, weight, bias, options.mode == "batch", momentum, eps)
+    return z if axis == 1 else z.movedim(1, axis)
+
+
+def is_pytorchs(tensors: tuple[Any, ...], options: Options) -> bool:
+    """Whether `F.batch_norm` can do the norm itself."""
+    updates = options.mode != "given" and tensors[3] is not None
+    return not (
+        options.online
+        or len(options.axis) > 1
+        or (tensors[1] is not None and (options.mode != "given" or torch.is_grad_enabled()))
+        or (updates and (options.skip_nonfinite or not options.unbiased or tensors[7] is not None))
+        or (options.axis != (1,) and isinstance(tensors[0], Tensor) and tensors[0].dim() == 1)
+    )
+
+
+def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | None) -> Tensor:
+    """All that follows the norm."""
+    z = z if residual is None else z + residual
+    if mask is None:
+        return activate(z, act)
+    return torch.where(mask, activate(torch.where(mask, z, 0), act), 0)
+
+
+def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
+    norm = _pytorchs if is_pytorchs(tensors, options) else _composed
+    return finish(norm(tensors, momentum, eps, options), tensors[2], options.activation, tensors[1])
+
+
+def backward(
+    dy: Tensor,
+    dz: Tensor | None,
+    saved: tuple[Any, ...],
+    statistics: Tensor,
+    eps: float,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients by x, residual, weight and bias, to be differentiated again."""
+    x, mask, residual, z, weight, bias = saved
+    channels = _Channels(dy.detach() if x is None else x, options.axis, mask)
+    used = formulas.Statistics(*map(channels.lined_up, statistics))  # type: ignore[type-var]
+    if options.mode == "batch":
+        _, deviation, var = channels.moments()
+        inv_std = _inverse_std(var, eps, training=True)
+    else:
+        deviation, inv_std = channels.x - used.mean, used.inv_std
+    xhat = deviation * inv_std
+    gain = used.weight if weight is None else channels.lined_up(weight)
+
+    g = channels.masked(dy.to(channels.dtype))
+    if options.activation is not None:
+        if z is None:
+            z = xhat * gain + (used.bias if bias is None else channels.lined_up(bias))
+            z = z if residual is None else z + residual
+        g = through_activation(g, channels.masked(z.to(channels.dtype)), options.activation)
+    g = channels.masked(g if dz is None else g + dz)
+    direct = g
+    if options.mode == "batch":
+        direct = g - channels.average(g) - xhat * channels.average(g * xhat)
+    return channels.masked(direct * gain * inv_std), g, channels.total(g * xhat), channels.total(g)

@@ -1,0 +1,36 @@
+"""Running CPU programs on PyTorch's threads.
+
+Straight after one of its operations they are still spinning on every core, so a second pool would
+have to compete with them.
+"""
+
+import functools
+import os
+
+import torch
+from bnorm.backends.cpu.runtime import openmp, pool
+
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@functools.cache
+def _openmp() -> int | None:
+    return openmp.executor(torch._C.__file__) if torch.backends.openmp.is_available() else None  # type: ignore[no-untyped-call]
+
+
+def uses_openmp() -> bool:
+    """In a forked child OpenMP would wait for threads that are gone."""
+    return not _forked and _openmp() is not None
+
+
+def executor(threads: int) -> int:
+    return (uses_openmp() and _openmp()) or pool.executor(threads)
