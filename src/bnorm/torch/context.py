@@ -31,7 +31,7 @@ def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without bnorm."""
     if is_compiling():
         return torch.compiler.is_exporting()
-    return _C._is_tracing() or _symbolic_trace._is_fx_tracing_flag
+    return _C._is_tracing() or _symbolic_trace.is_fx_symbolic_tracing()
 
 
 def is_transforming() -> bool:
@@ -44,7 +44,6 @@ def is_ordinary() -> bool:
     return not (
         is_compiling()
         or _C._is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or dispatch_modes()
