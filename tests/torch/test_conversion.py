@@ -44,14 +44,11 @@ def test_coverage(make, channels, fused, norms):
 
 
 @pytest.mark.parametrize(("name", "share"), [("resnet50", 1), ("mobilenetv2", 0.75)])
-def test_it_keeps_no_more_tensors_for_backward(name, share):
-    original, x = models.build(name), torch.randn(2, 3, 64, 64)
+def test_it_keeps_no_more_for_backward(name, share):
+    original, x = models.build(name), torch.randn(4, 3, 224, 224)
     converted = bt.convert(copy.deepcopy(original))
     before, after = (models.kept_bytes(m, lambda m=m: m(x).logits) for m in (original, converted))
-    statistics = sum(
-        40 * m.num_features for m in original.modules() if isinstance(m, nn.BatchNorm2d)
-    )
-    assert 0 < after - statistics <= share * before
+    assert 0 < after <= share * before
 
 
 def test_the_pretrained_resnet_sees_the_same_and_saves_as_itself(tmp_path):

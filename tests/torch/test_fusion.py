@@ -102,6 +102,15 @@ def inside_other_expressions(self, x):
 
 
 @site("relu")
+def an_optional_child(self, x):
+    x = self.bn(x)
+    extra = getattr(self, "extra", None)
+    if extra is not None:
+        x = extra(x)
+    return self.relu(x)
+
+
+@site("relu")
 def called_twice(self, x):
     first = self.relu(self.bn(x))
     return first, self.bn(first)

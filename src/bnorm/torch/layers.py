@@ -66,6 +66,9 @@ class Layer(Norm, _BatchNorm):
             counter.add_(1)
         return y
 
+    def keeps_input(self) -> bool:
+        return self.training and not self.online
+
     def _tensors(self) -> tuple[Any, ...]:
         # `Module.__getattr__` takes a microsecond each. Pruning and sharding make them attributes.
         buffers, parameters = self._buffers, self._parameters

@@ -14,6 +14,7 @@ from typing import Any
 
 from bnorm.torch.fusion import liveness
 from bnorm.torch.fusion.activations import METHODS
+from bnorm.torch.fusion.run import UPDATED
 from bnorm.torch.fusion.source import UnreadableError
 
 RUN = "bnorm_run"
@@ -22,8 +23,6 @@ _SCOPES = (
     *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
 )
-# What a norm changes when it runs.
-_UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", "_buffers")
 
 
 def _run(method: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
@@ -36,7 +35,7 @@ def _is_quiet(*nodes: ast.AST) -> bool:
     """Whether it is the same to evaluate them before a waiting norm or after it."""
     return not any(
         isinstance(part, (ast.Call, ast.NamedExpr, ast.Starred, *_SCOPES))
-        or (isinstance(part, ast.Attribute) and part.attr in _UPDATED)
+        or (isinstance(part, ast.Attribute) and part.attr in UPDATED)
         for node in nodes
         for part in ast.walk(node)
     )

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 F = TypeVar("F", bound=Callable[..., Any])
 Flow = Callable[..., Any]
 
+# What a norm changes when it runs.
+UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", "_buffers")
 # These return a tensor that nothing else refers to.
 _FRESH = tuple(
     cls.forward
@@ -26,6 +28,8 @@ _FRESH = tuple(
         nn.ConvTranspose3d,
     )
 )
+# A block's input is among the inputs of this many latest convolutions.
+_KEPT = 8
 _IDENTITY = nn.Identity.forward
 
 
@@ -57,6 +61,10 @@ class Norm(nn.Module):
     def accepts(self, x: Any) -> bool:
         """Whether `normalize` does for this input what the module's original would."""
         return True
+
+    def keeps_input(self) -> bool:
+        """Whether backward is sure to need the input."""
+        return False
 
     def normalize(
         self,
@@ -94,11 +102,19 @@ def _waits(value: Any) -> bool:
     return isinstance(value, Box) and value.norm is not None
 
 
+def _keeps_input(layer: Any) -> bool:
+    """Other kinds of padding keep a padded copy instead."""
+    plain = getattr(layer, "padding_mode", None) == "zeros" and not isinstance(layer.padding, str)
+    return plain and torch.is_grad_enabled() and layer.weight.requires_grad
+
+
 class Run:
     """The state of one call of a rewritten method, and of those that it enters."""
 
     def __init__(self) -> None:
         self._waiting: list[Box] = []
+        self._kept: list[Any] = []
+        """Tensors that a convolution already keeps for backward."""
 
     def value(
         self, value: Any, why: Any = "its result is used in another way, or more than once"
@@ -157,6 +173,9 @@ class Run:
         forward = getattr(type(callee), "forward", None) if direct else None
         if forward is _IDENTITY:
             return value
+        looks_up = (callee is getattr or callee is hasattr) and isinstance(value, nn.Module)
+        if looks_up and args[0] not in UPDATED:
+            return self._invoke(callee, (value, *args), kwargs)
         if _waits(value) and (direct or not is_module):
             act = (
                 activations.of_module(callee)
@@ -192,8 +211,11 @@ class Run:
         if flow is not None:
             result = self._enter(flow, owner, value, args, kwargs)
         else:
-            result = self._invoke(callee, (self.value(value, callee), *args), kwargs)
+            x = self.value(value, callee)
+            result = self._invoke(callee, (x, *args), kwargs)
             if any(forward is fresh for fresh in _FRESH):
+                if _keeps_input(callee):
+                    self._kept = [*self._kept[-_KEPT:], x]
                 result = self._box(result, None, True, None)
         self._waiting = aside + self._waiting
         return result
@@ -214,7 +236,9 @@ class Run:
 
     def _normalize(self, box: Box, activation: Act | None, why: Any) -> Any:
         assert box.norm is not None
-        return box.norm.normalize(box.tensor, box.residual, activation, None, True)
+        # Keeping such a residual as well costs no memory, and forbids nothing new.
+        free = box.norm.keeps_input() and any(box.residual is kept for kept in self._kept)
+        return box.norm.normalize(box.tensor, box.residual, activation, None, not free)
 
     def _accepts(self, norm: Norm, value: Any) -> bool:
         x = value.tensor if isinstance(value, Box) else value
