@@ -35,8 +35,8 @@ __all__ = [
 
 ActivationLike: TypeAlias = str | Activation | Callable[..., Any] | None
 
-_SELU_ALPHA = 1.6732632423543772848170429916717
-_SELU_SCALE = 1.0507009873554804934193349852946
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
 
 
 def _builtin(name: str, definition: Callable[..., Any], **constants: float) -> Activation:
@@ -86,7 +86,7 @@ def elu(alpha: float = 1.0) -> Activation:
 
 def selu() -> Activation:
     """ELU with the scale and alpha that keep unit variance."""
-    return _builtin("selu", lambda v: _SELU_SCALE * _elu(v, _SELU_ALPHA))
+    return _builtin("selu", lambda v: SELU_SCALE * _elu(v, SELU_ALPHA))
 
 
 def tanh() -> Activation:

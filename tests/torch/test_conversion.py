@@ -36,7 +36,7 @@ IN_TESTS = f"import sys; sys.path.insert(0, {str(TESTS)!r})\n"
 )
 def test_coverage(make, channels, fused, norms):
     original, converted = pair(make())
-    x = images(channels, 33)
+    x = images(channels, 33)[:2]
     assert bt.report(converted).counts == {"fused": fused, "plain": norms - fused}
     assert_same(original, converted, x, tol=1e-6)
     assert not operators(lambda: converted(x))

@@ -1,13 +1,16 @@
 """What `convert` fuses, what it must not, and that the model computes the same either way."""
 
 import importlib.util
+import itertools
 
+import numpy as np
 import pytest
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 import torch
+from bnorm.bench.models import kept_bytes
 from support.blocks import Bottleneck, assert_same, images, operators, pair
 from torch import nn
 
@@ -243,6 +246,67 @@ def test_sites(name):
     assert sorted(operators(lambda: converted(x)).elements()) == unfused
 
 
+class Awkward(Parts):
+    """The survey must neither run nor trip over any of this."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("step", torch.zeros(()))
+        self.height, self.scales, self.reads, self.table = None, itertools.count(1), 0, np.ones(2)
+
+    @property
+    def center(self):
+        self.reads += 1
+        return self.bn.running_mean[:, None, None] * self.reads
+
+    def twice(self, x, depth):
+        return (
+            self.twice(self.twice(x, depth - 1), depth - 1) if depth else self.relu(self.other(x))
+        )
+
+    def forward(self, x):
+        step = getattr(self, "step")  # noqa: B009
+        step += 1
+        self.height = x.shape[2]
+        size = self.height + 1
+        if size > 99 and self.table == 1:
+            raise ValueError
+        for norm, scale in zip(self.norms, self.scales, strict=False):
+            x = F.relu(norm(x)) * scale
+        out: torch.Tensor = self.bn(x)
+        center = self.center
+        return self.twice(F.relu(out) + center, size // 3) * step
+
+
+def test_converting_runs_none_of_the_model():
+    original, converted = pair(Awkward())
+    assert len(bt.report(converted)) == 5
+    assert_same(original, converted, images())
+
+
+class OwnClass(Parts):
+    def forward(self, x):
+        return self.relu(self.bn(super(self.__class__, self).forward(x)))
+
+
+def test_a_class_that_a_subclass_would_break():
+    original, converted = pair(OwnClass())
+    assert_same(original, converted, images())
+    assert "super()" in bt.report(converted)[0].detail
+
+
+def test_a_function_mode_sees_the_original_operators():
+    class Swapping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0].sin() if func is F.relu else func(*args, **(kwargs or {}))
+
+    models, x = pair(Bottleneck(4, 2)), images()
+    with Swapping():
+        torch.testing.assert_close(*(model(x) for model in models))
+    with torch.device("cpu"):
+        assert not operators(lambda: models[1](x))
+
+
 class Inheriting(Parts):
     def forward(self, x, scale=2.0, *, shift=1.0):
         return self.relu(self.bn(super().forward(x))) * scale - shift
@@ -265,6 +329,7 @@ ACTIVATIONS = [
     nn.Hardswish(),
     nn.GELU(),
 ]
+IN_PLACE = [nn.LeakyReLU(0.1, True), nn.ELU(0.3, True), nn.SELU(True)]
 
 
 class Residual(nn.Module):
@@ -276,11 +341,15 @@ class Residual(nn.Module):
         return self.activation(self.bn(x) + x)
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(), *ACTIVATIONS], ids=str)
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), *ACTIVATIONS, *IN_PLACE], ids=str
+)
 def test_activation_modules_and_a_gradient_penalty(activation):
     models, x = pair(Residual(activation)), images().requires_grad_()
     assert_same(*models, x.detach())
     assert not operators(lambda: models[1](x))
+    before, after = (kept_bytes(m.train(), lambda m=m: m(x).square()) for m in models)
+    assert after < before + x.nbytes / 2
     results = []
     for model in models:
         (slope,) = torch.autograd.grad(model.train()(x).sin().sum(), x, create_graph=True)
@@ -336,7 +405,9 @@ def hook_backward(block):
 
 
 def hook_shortcut(block):
-    block.downsample.register_forward_hook(lambda module, args, y: -y)
+    block.downsample[0].register_forward_hook(
+        lambda module, args, y: y * block.bn3.running_mean.sum()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

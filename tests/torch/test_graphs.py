@@ -1,6 +1,7 @@
 """Compiling keeps the kernels. Exporting leaves nothing of bnorm."""
 
 import io
+import pickle
 
 import onnxruntime
 import pytest
@@ -132,10 +133,27 @@ def test_exported_graphs_hold_standard_operators(exporter, training):
     assert bt.report(converted).counts["fused"] == 7
 
 
-def test_an_fx_graph_still_switches_modes():
+def test_an_fx_graph_holds_pytorchs_layers():
     original, converted = pair(small_resnet())
-    original.bn1.momentum = converted.bn1.momentum = None
-    assert_same(original, torch.fx.symbolic_trace(converted), images())
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(converted)))
+    assert type(traced.bn1) is nn.BatchNorm2d
+    assert_same(original, traced, images())
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS.values(), ids=EXPORTERS)
+def test_a_bfloat16_model_exports(exporter):
+    original, converted = (model.bfloat16().eval() for model in pair(small_resnet()))
+    x = images().bfloat16()
+    assert_close(exporter(converted, x)[0](x), original(x), rtol=0.05, atol=0.05)
+
+
+def test_script_never_drops_the_forward_of_a_subclass():
+    class Doubled(bt.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    with pytest.raises(RuntimeError):
+        torch.jit.script(Doubled(4))
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

@@ -24,6 +24,8 @@ def _of_larger(a: Any, b: Any, t: Any) -> Any:
 
 def _over(t: Any, divisor: Any) -> Any:
     """A tangent that `where` has set to 0 stays 0 at a pole, as in `sqrt(maximum(v, 0))`."""
+    if isinstance(divisor, float):
+        return t / divisor
     return t / where((t == 0) & (divisor == 0), 1.0, divisor)
 
 

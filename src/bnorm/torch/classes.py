@@ -3,14 +3,12 @@
 A class, unlike a function stored on the module, stays right in a copy or replica of it.
 """
 
-import copy
 import functools
 from typing import Any
 
-import torch
 from bnorm.torch import foreign
 from bnorm.torch.fusion.methods import fused_methods
-from bnorm.torch.layers import Layer
+from bnorm.torch.layers import Layer, scriptable
 from torch import nn
 
 _MIXINS: dict[str, tuple[type[Any], ...]] = {
@@ -37,19 +35,6 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     return restore, cls.bnorm_recipe, *reduced[2:]
 
 
-def _scriptable(module: nn.Module) -> nn.Module:
-    """`torch.jit.script` changes what it is given, so it gets originals over the same tensors."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
-    twin = copy.copy(module)
-    twin._modules = {
-        name: child if child is None else _scriptable(child)
-        for name, child in module._modules.items()
-    }
-    twin.__class__ = original_of(module) or type(module)
-    return twin
-
-
 @functools.lru_cache(_REMEMBERED)
 def converted(original: Any, kind: str, description: foreign.Description) -> type[nn.Module]:
     namespace = {
@@ -57,7 +42,7 @@ def converted(original: Any, kind: str, description: foreign.Description) -> typ
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "__reduce_ex__": _reduce,
-        "__prepare_scriptable__": _scriptable,
+        "__prepare_scriptable__": scriptable,
         "bnorm_original": original,
         "bnorm_recipe": (original, kind, tuple(description)),
         **(fused_methods(original) if kind == "block" else {"bnorm_description": description}),

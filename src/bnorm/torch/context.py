@@ -8,6 +8,7 @@ from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
+from torch.utils._device import DeviceContext
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +29,14 @@ dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
 def is_exporting() -> bool:
-    """Whether a graph is being recorded that has to run without bnorm."""
+    """Whether something must see standard operators: a graph for export, or a function mode."""
     if is_compiling():
         return torch.compiler.is_exporting()
+    if _C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        # A default device is a mode too, but changes nothing here.
+        if not all(isinstance(mode, DeviceContext) for mode in modes):
+            return True
     return _C._is_tracing() or _symbolic_trace.is_fx_symbolic_tracing()
 
 
@@ -47,6 +53,7 @@ def is_ordinary() -> bool:
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or dispatch_modes()
+        or _C._len_torch_function_stack()
     )
 
 

@@ -13,6 +13,7 @@ from bnorm.torch.layers import DROP_INS, Layer
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+_ADDED_NAMES = sorted(set(dir(Layer)) - set(dir(_BatchNorm)) - {"__prepare_scriptable__"})
 
 
 def check_model(model: Any) -> None:
@@ -37,6 +38,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is parametrized, or its forward has been replaced"
     if isinstance(module, nn.SyncBatchNorm):
         return "it is PyTorch's synchronized norm"
+    if taken := [name for name in _ADDED_NAMES if hasattr(module, name)]:
+        return f"it has an attribute {taken[0]!r}, which a converted norm needs for itself"
     if described is None:
         return (
             None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from bnorm.core.cache import Cache
 from bnorm.torch import autograd, context, engine
-from bnorm.torch.options import Options
+from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Options, X
 from torch import Tensor
 
 
@@ -17,15 +17,14 @@ class Ready(NamedTuple):
 
 # A guard knows the tensors of the last such call several times faster than a key could be built.
 _forwards: Cache[Hashable, tuple[context.Guard, Ready]] = Cache(engine.REMEMBERED)
-_backwards: Cache[Hashable, tuple[context.Guard, engine.Call]] = Cache(engine.REMEMBERED)
 
 
 def _key(tensors: tuple[Any, ...], options: Options) -> Hashable:
-    return options, tensors[0].shape, torch.is_grad_enabled(), *map(type, tensors)
+    return options, tensors[X].shape, torch.is_grad_enabled(), *map(type, tensors)
 
 
 def recall(tensors: tuple[Any, ...], options: Options) -> Ready | None:
-    if type(tensors[0]) is Tensor and (known := _forwards.get(_key(tensors, options))):
+    if type(tensors[X]) is Tensor and (known := _forwards.get(_key(tensors, options))):
         return known[1] if known[0](tensors) else None
     return None
 
@@ -43,16 +42,14 @@ def prepare(tensors: tuple[Any, ...], options: Options) -> Ready | None:
     return ready
 
 
-def _run_backward(
-    tensors: tuple[Any, ...], wanted: tuple[Any, ...], order: tuple[int, ...], options: Options
-) -> list[Any] | None:
-    inputs = tensors[:-1]
-    key = wanted, order, options, *map(type, inputs)
-    if (known := _backwards.get(key)) is None or not known[0](inputs):
-        if (call := engine.backward_call(tensors, wanted, order, options)) is None:
+def _run_backward(tensors: tuple[Any, ...], request: autograd.Request) -> list[Any] | None:
+    if (last := request.last) is None or not last[0](tensors):
+        call = engine.backward_call(tensors, request.asked, request.order, request.options)
+        if call is None:
             return None
-        known = _backwards.keep(key, (context.guard(inputs), call))
-    return known[1].run(tensors, 1.0)
+        last = request.last = context.guard(tensors[:-1]), call
+    results: list[Any] = last[1].run(tensors, 1.0)
+    return results
 
 
 class FusedBatchNorm(torch.autograd.Function):
@@ -65,7 +62,7 @@ class FusedBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
-        return *autograd.Backward.run(ctx, dy, dz, ctx.needs_input_grad, _run_backward), None
+        return *ctx.kept[0].run(ctx, dy, dz, ctx.needs_input_grad, _run_backward), None
 
 
 _apply = context.direct_apply(FusedBatchNorm)
@@ -77,6 +74,6 @@ def run(ready: Ready, tensors: tuple[Any, ...], momentum: Any, eps: float) -> Te
         result = ready.call.run(tensors, float(eps), float(momentum))
     else:
         rest = ready, tensors, float(eps), float(momentum)
-        result = _apply(tensors[0], tensors[2], tensors[5], tensors[6], rest)
+        result = _apply(tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest)
     y: Tensor = result if type(result) is Tensor else result[0]
     return y

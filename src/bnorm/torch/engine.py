@@ -17,7 +17,7 @@ from bnorm.core.formulas import Statistics
 from bnorm.core.layout import classify, dense_strides, follows
 from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
 from bnorm.torch import context, operands, threads
-from bnorm.torch.options import Options
+from bnorm.torch.options import RESIDUAL, Options, X
 from torch import Tensor
 
 REMEMBERED = 1024
@@ -125,8 +125,9 @@ class Call:
         self._scalars = slice(slots["constants"] + 1, slots["z"])
 
     def run(self, inputs: tuple[Any, ...], *scalars: float) -> list[Any]:
-        results = [allocate and allocate() for allocate in self._allocators]
-        tensors: list[Any] = [*inputs, *results]
+        tensors = [*inputs]
+        for allocate in self._allocators:
+            tensors.append(allocate and allocate())
         for position, allocate, _ in self._copies:
             tensors[position] = allocate().copy_(inputs[position].detach())
         words, program = self._blank.copy(), self.program
@@ -143,14 +144,14 @@ class Call:
         for position, _, written in self._copies:
             if written:
                 inputs[position].detach().copy_(tensors[position])
-        return results
+        return tensors[len(inputs) :]
 
 
 def forward_results(tensors: tuple[Any, ...], options: Options, z: bool) -> dict[str, Like | None]:
-    x, channels = tensors[0], 1
+    x, channels = tensors[X], 1
     for axis in options.axis:
         channels *= x.shape[axis]
-    y = tuple(x.shape), operands.output_dtype(x, tensors[2])
+    y = tuple(x.shape), operands.output_dtype(x, tensors[RESIDUAL])
     statistics = (len(Statistics._fields), channels), torch.float64
     return {"y": y, "z": y if z else None, "statistics": statistics}
 
@@ -167,7 +168,7 @@ def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | 
         operands.check(tensors, options)
         if operands.suit_kernels(tensors, options):
             inputs = dict(zip(_FORWARD_INPUTS, tensors, strict=True))
-            order = operands.output_order(tensors[0], options.axis)
+            order = operands.output_order(tensors[X], options.axis)
             results = forward_results(tensors, options, z)
             call = _calls.keep(key, Call("forward", inputs, results, order, options))
     return call

@@ -83,10 +83,13 @@ def _flow(run: Run, norm: Any, x: Any) -> Any:
 
 
 class _Described(Norm):
+    bnorm_original: type[nn.Module]
     bnorm_description: Description
 
     @flows_as(_flow)
     def forward(self, x: Tensor) -> Any:
+        if isinstance(x, torch.fx.Proxy) or not self.accepts(x):
+            return self.bnorm_original.forward(self, x)
         run = Run()
         return run.done(_flow(run, self, x))
 
@@ -97,8 +100,6 @@ class Trainable(_Described, Layer):  # type: ignore[misc]
 
 class Frozen(_Described):
     """Its original runs wherever that would promote the input or differentiate the statistics."""
-
-    bnorm_original: type[nn.Module]
 
     def _vectors(self: Any) -> tuple[Any, ...]:
         return self.running_mean, self.running_var, self.weight, self.bias
@@ -126,7 +127,3 @@ class Frozen(_Described):
         mask = None if mask is None else functional.as_mask(mask)
         options = Options(training=False, activation=activation, as_unfused=as_unfused)
         return functional.normalize((x, mask, residual, *self._vectors(), None), 0.0, eps, options)
-
-    @flows_as(_flow)
-    def forward(self, x: Tensor) -> Any:
-        return super().forward(x) if self.accepts(x) else self.bnorm_original.forward(self, x)

@@ -9,7 +9,7 @@ from bnorm import backends
 from bnorm.activations import ActivationLike
 from bnorm.core import checks
 from bnorm.torch import autograd, context, eager, library, operands, standard
-from bnorm.torch.options import Options, as_act
+from bnorm.torch.options import COUNT, MEAN, WEIGHT, Options, as_act
 from torch import Tensor
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -18,7 +18,7 @@ _NUMBERS = (float, int, Tensor, np.floating)
 def as_mask(mask: Any) -> Any:
     if not isinstance(mask, Tensor):
         if isinstance(mask, torch.fx.Proxy):
-            return mask.ne(0)
+            raise TypeError("torch.fx cannot trace a mask; torch.export can")
         raise TypeError(f"mask is a {type(mask).__name__}, but must be a tensor")
     if mask.dtype == torch.bool:
         return mask
@@ -64,11 +64,11 @@ def _on_kernels(
 
 
 def normalize(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
-    """`tensors` are those that `operands` lists."""
+    """`tensors` are those that `options` lists."""
     if options.training and context.is_recomputing():
         # The first run has made the update. Copies keep the two runs alike in what they save.
-        running = (t if t is None else t.clone() for t in tensors[3:5])
-        tensors, momentum = (*tensors[:3], *running, *tensors[5:7], None), 0.0
+        running = (t if t is None else t.clone() for t in tensors[MEAN:WEIGHT])
+        tensors, momentum = (*tensors[:MEAN], *running, *tensors[WEIGHT:COUNT], None), 0.0
     # PyTorch refuses other scalars.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not options.training)):
         if context.is_ordinary() and (ready := eager.recall(tensors, options)):

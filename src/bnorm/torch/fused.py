@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.fx import Proxy
+
 from bnorm.activations import Activation
 from bnorm.torch import context, functional, standard
 from bnorm.torch.conversion import convert
@@ -47,6 +49,8 @@ class Fused(nn.Module):
         self, x: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         norm: Any = self.norm
+        if isinstance(mask, Proxy):
+            raise TypeError("torch.fx traces Fused only inside a model, and without a mask")
         if self.runs_fused() and norm.accepts(x):
             return norm.normalize(x, residual, self._act, mask)  # type: ignore[no-any-return]
         if mask is None:

@@ -1,6 +1,6 @@
 """The drop-in layers."""
 
-import copy
+import importlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,12 +10,22 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import torch
 from bnorm import backends
 from bnorm.core import checks
-from bnorm.torch import context, functional, standard, symbolic
+from bnorm.torch import context, functional, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.options import Act, Options
 from torch import Tensor, nn
 
 STATISTICS = ("running_mean", "running_var", "running_count")
+
+
+def _twins() -> Any:
+    # It needs `revert`, which needs these classes.
+    return importlib.import_module("bnorm.torch.twins")
+
+
+def scriptable(module: nn.Module) -> Any:
+    """What `torch.jit.script` compiles in place of a converted module."""
+    return _twins().twin(module)
 
 
 def _defer(run: Run, norm: Norm, x: Any) -> Any:
@@ -42,6 +52,8 @@ class Layer(Norm, _BatchNorm):
         mask: Tensor | None = None,
         as_unfused: bool = False,
     ) -> Tensor:
+        if isinstance(x, Proxy):
+            return standard.finish(_twins().record(self, x, mask), residual, activation, None)
         mean, var, weight, bias, counter = self._tensors()
         training = self.training
         tracks = training and self.track_running_stats
@@ -53,8 +65,6 @@ class Layer(Norm, _BatchNorm):
         count = self._buffers.get("running_count") if tracks else None
         mask = None if mask is None else functional.as_mask(mask)
         tensors = x, mask, residual, mean, var, weight, bias, count
-        if isinstance(x, Proxy):
-            return symbolic.layer(self, tensors, options)
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
 
         counts = tracks and counter is not None
@@ -105,10 +115,13 @@ class Layer(Norm, _BatchNorm):
         self.widen_statistics(before)
         return self
 
+    __prepare_scriptable__ = scriptable
+
     def become(self, original: type[nn.Module]) -> None:
         self.__class__ = original  # type: ignore[assignment]
-        if self.weight is not None and self.weight.dtype in standard.NARROW:
-            self.to(self.weight.dtype)
+        weight = self._parameters.get("weight")  # Under `torch.fx` the attribute is a proxy.
+        if weight is not None and weight.dtype in standard.NARROW:
+            self.to(weight.dtype)
 
 
 class _Constructed(Layer):
@@ -162,14 +175,6 @@ class _Constructed(Layer):
     def extra_repr(self) -> str:
         shown: str = super().extra_repr()  # type: ignore[no-untyped-call]
         return shown + "".join(f", {name}={value!r}" for name, value in self.extras().items())
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """`torch.jit.script` compiles PyTorch's own layer, over the same tensors."""
-        if self.extras():
-            raise TypeError(f"torch.jit.script has no batch norm with {self.extras()}")
-        twin = copy.copy(self)
-        twin.__class__ = next(theirs for theirs, ours in DROP_INS.items() if isinstance(self, ours))
-        return twin
 
 
 class BatchNorm1d(_Constructed, nn.BatchNorm1d):

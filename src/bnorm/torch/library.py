@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from bnorm.core.layout import dense_strides
 from bnorm.torch import autograd, engine, operands
-from bnorm.torch.options import Act, Options
+from bnorm.torch.options import BIAS, COUNT, MEAN, RESIDUAL, VAR, WEIGHT, Act, Options, X
 from torch import Tensor
 
 _OPTIONS = (
-    "bool training, bool online, int[] axis, str activation, float[] constants, bool unbiased, "
-    "bool skip_nonfinite, str backend, bool as_unfused"
+    "bool training, bool online, int[] axis, str activation, float[] constants, bool keeps_output, "
+    "bool unbiased, bool skip_nonfinite, str backend, bool as_unfused"
 )
 _FORWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, "
@@ -27,22 +27,25 @@ _BACKWARD = (
     "bool[] wanted, ScalarType x_dtype, ScalarType residual_dtype, ScalarType weight_dtype, "
     f"ScalarType bias_dtype, int[] order, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-_RUNNING = (3, 4, 7)
+_RUNNING = (MEAN, VAR, COUNT)
 
 
 def _flat(o: Options) -> tuple[Any, ...]:
-    name, constants = (
-        ("", ()) if o.activation is None else (o.activation.name, o.activation.constants)
-    )
-    return o.training, o.online, list(o.axis), name, list(constants), *o[4:]
+    name, constants, _, keeps_output = o.activation or Act("")
+    return o.training, o.online, list(o.axis), name, list(constants), keeps_output, *o[4:]
 
 
 def _options(
-    training: bool, online: bool, axis: Any, name: str, constants: Any, *rest: Any
+    training: bool,
+    online: bool,
+    axis: Any,
+    name: str,
+    constants: Any,
+    keeps_output: bool,
+    *rest: Any,
 ) -> Options:
-    return Options(
-        training, online, tuple(axis), Act(name, tuple(constants)) if name else None, *rest
-    )
+    activation = Act(name, tuple(constants), None, keeps_output) if name else None
+    return Options(training, online, tuple(axis), activation, *rest)
 
 
 def _present(results: Any, x: Tensor) -> tuple[Tensor, ...]:
@@ -137,18 +140,17 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _through_op(
-    tensors: tuple[Any, ...], wanted: tuple[Any, ...], order: tuple[int, ...], options: Options
-) -> list[Any]:
-    dtypes = [like[1] if like else torch.float32 for like in wanted]
-    asked = [like is not None for like in wanted]
-    results = backward_op(*tensors, asked, *dtypes, list(order), *_flat(options))
-    return [like and result.view(like[0]) for result, like in zip(results, wanted, strict=True)]
+def _through_op(tensors: tuple[Any, ...], request: autograd.Request) -> list[Any]:
+    likes = request.asked
+    dtypes = [like[1] if like else torch.float32 for like in likes]
+    asked = [like is not None for like in likes]
+    results = backward_op(*tensors, asked, *dtypes, list(request.order), *_flat(request.options))
+    return [like and result.view(like[0]) for result, like in zip(results, likes, strict=True)]
 
 
 def _gradients(ctx: Any, dy: Tensor | None, dz: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    needed = [ctx.needs_input_grad[i] for i in (0, 2, 5, 6)]
-    dx, dresidual, dweight, dbias = autograd.Backward.run(ctx, dy, dz, needed, _through_op)
+    needed = tuple(ctx.needs_input_grad[i] for i in (X, RESIDUAL, WEIGHT, BIAS))
+    dx, dresidual, dweight, dbias = ctx.kept[0].run(ctx, dy, dz, needed, _through_op)
     return (
         dx,
         None,

@@ -1,7 +1,5 @@
 """What a forward call's tensors must be, and what its results are like. Only metadata is read, so
 all of this also holds under `torch.compile`.
-
-The tensors of a call are, in order: x, mask, residual, mean, var, weight, bias, count.
 """
 
 from types import NoneType
@@ -11,7 +9,7 @@ import torch
 from bnorm.core import checks
 from bnorm.core.layout import memory_order
 from bnorm.torch import context, standard
-from bnorm.torch.options import Options
+from bnorm.torch.options import MEAN, Options
 from torch import Tensor
 
 FLOATS = (*standard.NARROW, torch.float32, torch.float64)
@@ -37,7 +35,7 @@ def check(tensors: tuple[Any, ...], options: Options) -> None:
         checks.enough_to_train(shape, axes)
     if (mean is None or var is None) and (options.mode != "batch" or mean is not var):
         raise ValueError("running_mean and running_var are both needed here, but one is None")
-    for name, vector in zip(_VECTORS, tensors[3:], strict=True):
+    for name, vector in zip(_VECTORS, tensors[MEAN:], strict=True):
         if vector is not None:
             checks.parameter_shape(name, tuple(vector.shape), shape, axes, broadcast=False)
             if vector.dtype not in FLOATS:

@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 from bnorm import activations
 from bnorm.core.activation import CUSTOM, Activation, Function, record_callable
-from bnorm.core.graph import Graph
+from bnorm.core.graph import Graph, record
 from bnorm.core.plan import Mode
+from bnorm.core.term import where
+
+# The positions of a call's tensors, which travel as a plain tuple for speed.
+X, MASK, RESIDUAL, MEAN, VAR, WEIGHT, BIAS, COUNT = range(8)
 
 
 class Act(NamedTuple):
@@ -15,6 +19,8 @@ class Act(NamedTuple):
     name: str
     constants: tuple[float, ...] = ()
     graph: Graph | None = None
+    keeps_output: bool = False
+    """Whether PyTorch would keep its output for backward, rather than its input."""
 
     @staticmethod
     def of(activation: Activation) -> "Act":
@@ -23,6 +29,11 @@ class Act(NamedTuple):
             function.name, activation.values, function.graph if function.name == CUSTOM else None
         )
 
+    def of_output(self) -> "Act":
+        """A function whose slope at this one's output is this one's slope at its input."""
+        name = f"{self.name} of output"
+        return Act(name if name in _GRAPHS else self.name, self.constants)
+
     def resolved(self) -> Activation:
         graph = self.graph or _GRAPHS[self.name]
         return Activation(Function(self.name, graph), self.constants)
@@ -30,6 +41,14 @@ class Act(NamedTuple):
 
 _BUILT_IN = [*(getattr(activations, n)() for n in activations.NAMES), activations.gelu("tanh")]
 _GRAPHS = {a.function.name: a.function.graph for a in _BUILT_IN}
+_SELU = activations.SELU_SCALE, activations.SELU_SCALE * activations.SELU_ALPHA
+# Those that are missing have a slope that depends on the sign alone.
+_GRAPHS |= {
+    "tanh of output": record(lambda y: y - y * y * y / 3, 1)[0],
+    "sigmoid of output": record(lambda y: y * y * (0.5 - y / 3), 1)[0],
+    "elu of output": record(lambda y, alpha: where(y <= 0, y * (y / 2 + alpha), y), 2)[0],
+    "selu of output": record(lambda y: where(y <= 0, y * (y / 2 + _SELU[1]), y * _SELU[0]), 1)[0],
+}
 _NAMED = {a.function.name: Act.of(a) for a in _BUILT_IN if a.function.name in activations.NAMES}
 
 

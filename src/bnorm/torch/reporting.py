@@ -46,7 +46,7 @@ class Report(tuple[Entry, ...]):
 def _unreadable(block: nn.Module) -> str | None:
     cls = classes.original_of(block) or type(block)
     rewritten = methods.rewritten(getattr(cls, "forward", None))
-    if cls is type(block) and (why := fusion.obstacle(block)):
+    if cls is type(block) and (why := fusion.unconvertible(block)):
         return f"{cls.__name__} {why}"
     return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
 

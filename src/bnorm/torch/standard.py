@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import torch
 from bnorm.core import checks, formulas
-from bnorm.torch.options import Act, Options
+from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, Act, Options, X
 from bnorm.torch.terms import TensorTerm, activate, through_activation
 from torch import Tensor
 
@@ -111,13 +111,16 @@ def _pytorchs(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Opti
 
 def is_pytorchs(tensors: tuple[Any, ...], options: Options) -> bool:
     """Whether `F.batch_norm` can do the norm itself."""
-    updates = options.mode != "given" and tensors[3] is not None
+    updates = options.mode != "given" and tensors[MEAN] is not None
     return not (
         options.online
         or len(options.axis) > 1
-        or (tensors[1] is not None and (options.mode != "given" or torch.is_grad_enabled()))
-        or (updates and (options.skip_nonfinite or not options.unbiased or tensors[7] is not None))
-        or (options.axis != (1,) and isinstance(tensors[0], Tensor) and tensors[0].dim() == 1)
+        or (tensors[MASK] is not None and (options.mode != "given" or torch.is_grad_enabled()))
+        or (
+            updates
+            and (options.skip_nonfinite or not options.unbiased or tensors[COUNT] is not None)
+        )
+        or (options.axis != (1,) and isinstance(tensors[X], Tensor) and tensors[X].dim() == 1)
     )
 
 
@@ -131,7 +134,9 @@ def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | N
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
     norm = _pytorchs if is_pytorchs(tensors, options) else _composed
-    return finish(norm(tensors, momentum, eps, options), tensors[2], options.activation, tensors[1])
+    return finish(
+        norm(tensors, momentum, eps, options), tensors[RESIDUAL], options.activation, tensors[MASK]
+    )
 
 
 def backward(

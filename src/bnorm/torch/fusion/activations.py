@@ -9,11 +9,17 @@ import torch
 from bnorm.torch.options import Act
 from torch import Tensor, nn
 
+# For backward, PyTorch keeps the output of these.
+_OUTPUT = ("relu", "tanh", "sigmoid")
+_OUTPUT_IF_IN_PLACE = ("leaky_relu", "elu", "selu")
 
-def _act(name: str, *constants: Any) -> Act | None:
+
+def _act(name: str, *constants: Any, inplace: Any = False) -> Act | None:
     if not all(type(c) in (int, float) for c in constants):
         return None
-    return Act(name, tuple(float(c) for c in constants))
+    # The output tells the side of the kink only if the constants are positive.
+    overwrites = name in _OUTPUT_IF_IN_PLACE and bool(inplace) and all(c > 0 for c in constants)
+    return Act(name, tuple(float(c) for c in constants), None, name in _OUTPUT or overwrites)
 
 
 def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Act | None:
@@ -24,11 +30,11 @@ def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) ->
 
 
 def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Act | None:
-    return _act("leaky_relu", negative_slope)
+    return _act("leaky_relu", negative_slope, inplace=inplace)
 
 
 def _elu(alpha: Any = 1.0, inplace: bool = False) -> Act | None:
-    return _act("elu", alpha)
+    return _act("elu", alpha, inplace=inplace)
 
 
 def _gelu(*, approximate: Any = "none") -> Act | None:
@@ -41,8 +47,12 @@ def _gelu(*, approximate: Any = "none") -> Act | None:
     )
 
 
-def _fixed(name: str) -> Callable[..., Act]:
-    return lambda _=None, inplace=False: Act(name)
+def _fixed(name: str) -> Callable[..., Act | None]:
+    return lambda inplace=False: _act(name, inplace=inplace)
+
+
+def _fixed_module(name: str) -> Callable[[Any], Act | None]:
+    return lambda module: _act(name, inplace=getattr(module, "inplace", False))
 
 
 _FIXED = ("relu", "relu6", "selu", "silu", "mish", "hardswish", "tanh", "sigmoid")
@@ -67,10 +77,10 @@ _KEYWORDS = ("inplace", "min_val", "max_val", "negative_slope", "alpha", "approx
 
 _FIXED_MODULES = (nn.ReLU, nn.SELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Tanh, nn.Sigmoid)
 _MODULES: list[tuple[Any, Callable[[Any], Act | None]]] = [
-    *[(cls.forward, _fixed(cls.__name__.lower())) for cls in _FIXED_MODULES],
+    *[(cls.forward, _fixed_module(cls.__name__.lower())) for cls in _FIXED_MODULES],
     (nn.Hardtanh.forward, lambda m: _hardtanh(m.min_val, m.max_val)),
-    (nn.LeakyReLU.forward, lambda m: _leaky_relu(m.negative_slope)),
-    (nn.ELU.forward, lambda m: _elu(m.alpha)),
+    (nn.LeakyReLU.forward, lambda m: _leaky_relu(m.negative_slope, m.inplace)),
+    (nn.ELU.forward, lambda m: _elu(m.alpha, m.inplace)),
     (nn.GELU.forward, lambda m: _gelu(approximate=m.approximate)),
 ]
 

@@ -13,25 +13,35 @@ from bnorm.torch.fusion.run import Run
 from torch import Tensor, nn
 
 _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
-_LOOKUPS = (ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
+_PLAIN = (bool, int, float, str, slice, range, list, tuple, dict)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LOOKUPS = (ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
 _LONGEST_LOOP = 10_000
 
 
 class Unknown:
     """A value that only a real call would give, such as any tensor."""
 
-    def __add__(self, other: Any) -> "Unknown":
-        return self
-
-    __radd__ = __add__
-
-    def __getattr__(self, name: str) -> "Unknown":
-        if name.startswith("__") or name == "bnorm_flow":
-            raise AttributeError(name)
-        return self
-
 
 UNKNOWN = Unknown()
+
+
+def is_inert(value: Any) -> bool:
+    """Whether it can be tested, compared, indexed and iterated without running the model's code."""
+    return value is None or type(value) in _PLAIN or isinstance(value, _CONTAINERS)
+
+
+def attribute(owner: Any, name: Any, *default: Any) -> Any:
+    """`getattr`, unless that would run a property or give a tensor."""
+    found = inspect.getattr_static(type(owner), name, None)
+    if owner is UNKNOWN or (hasattr(found, "__get__") and not callable(found)):
+        return UNKNOWN
+    value = getattr(owner, name, *default or [UNKNOWN])
+    return UNKNOWN if isinstance(value, Tensor) else value
+
+
+def _truth(value: Any) -> Any:
+    return bool(value) if is_inert(value) or isinstance(value, nn.Module) else UNKNOWN
 
 
 class _LeftError(Exception):
@@ -49,10 +59,11 @@ class Interpreter:
         self._body = method.tree.body
         function = method.original
         local: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames, UNKNOWN)
-        # The parameters that are left out could be anything when another caller gives them.
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
         local |= dict(
-            zip(function.__code__.co_varnames[: function.__code__.co_argcount], args, strict=False)
+            zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
         )
+        local |= (function.__kwdefaults__ or {}) | dict(zip(positional, args, strict=False))
         outer = inspect.getclosurevars(function).nonlocals
         self._names = ChainMap(local | kwargs, dict(outer), function.__globals__, vars(builtins))
 
@@ -77,7 +88,7 @@ class Interpreter:
             for target in node.targets:
                 self._assign(target, value)
         elif isinstance(node, ast.If):
-            test = self._value(node.test)
+            test = _truth(self._value(node.test))
             if test is UNKNOWN:
                 self._perhaps(node.body)
                 self._perhaps(node.orelse)
@@ -129,20 +140,20 @@ class Interpreter:
                 args = [self._value(arg) for arg in node.args]
                 kwargs = {k.arg: self._value(k.value) for k in node.keywords if k.arg}
                 return getattr(self._run, method)(*args, **kwargs)
+            case ast.Attribute(value=owner, attr=name):
+                return attribute(self._value(owner), name)
             case ast.IfExp(test=test, body=body, orelse=orelse):
-                if (condition := self._value(test)) is not UNKNOWN:
+                if (condition := _truth(self._value(test))) is not UNKNOWN:
                     return self._value(body if condition else orelse)
                 self._perhaps([body])
                 self._perhaps([orelse])
             case ast.BoolOp(op=op, values=operands):
-                for operand in operands:
-                    value = self._value(operand)
-                    if (
-                        value is UNKNOWN
-                        or operand is operands[-1]
-                        or bool(value) == isinstance(op, ast.Or)
-                    ):
+                for operand in operands[:-1]:
+                    if (truth := _truth(value := self._value(operand))) is UNKNOWN:
+                        return UNKNOWN
+                    if truth == isinstance(op, ast.Or):
                         return value
+                return self._value(operands[-1])
             case _ if isinstance(node, _LOOKUPS):
                 return self._look_up(node)
             case ast.Lambda() | ast.FunctionDef() | ast.ClassDef():
@@ -168,7 +179,13 @@ class Interpreter:
             return ast.Name(name, ast.Load())
 
         shallow = type(node)(**{field: named(part) for field, part in ast.iter_fields(node)})
-        if any(value is UNKNOWN for value in operands.values()):
+        ops = getattr(node, "ops", None)
+        moves = isinstance(node, ast.Tuple) or (
+            ops and all(isinstance(o, ast.Is | ast.IsNot) for o in ops)
+        )
+        if not all(
+            value is not UNKNOWN and (moves or is_inert(value)) for value in operands.values()
+        ):
             return UNKNOWN
         try:
             expression = ast.fix_missing_locations(ast.Expression(ast.Tuple([shallow], ast.Load())))

@@ -39,8 +39,8 @@ def reachable(cls: type[Any]) -> dict[str, Rewritten]:
         if name in seen or not isinstance(function, FunctionType):
             continue
         seen.add(name)
-        names += inspect.unwrap(function).__code__.co_names
-        inherited = name != "forward" and function.__module__.startswith("torch.")
+        names += getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
+        inherited = name != "forward" and str(function.__module__).startswith("torch.")
         if not inherited and isinstance(result := rewritten(function), Rewritten):
             found[name] = result
     return found

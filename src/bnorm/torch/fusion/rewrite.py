@@ -54,6 +54,16 @@ def _is_step(node: ast.AST) -> bool:
     )
 
 
+class _Unannotated(ast.NodeTransformer):
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        if node.value is None:
+            return node
+        return ast.copy_location(ast.Assign([node.target], node.value), node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        return node
+
+
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives code that sees no box. `flow` gives code that may yield one."""
 
@@ -94,8 +104,8 @@ class _Rewriter(ast.NodeTransformer):
         value = _run("value", ast.Name(name, ast.Load()))
         return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), place)
 
-    def opaque(self, node: ast.expr) -> ast.expr:
-        quiet, visited = _is_quiet(node), self.visit(node)
+    def opaque(self, node: ast.expr, quiet: bool = True) -> ast.expr:
+        quiet, visited = quiet and _is_quiet(node), self.visit(node)
         return (
             visited
             if quiet
@@ -114,7 +124,10 @@ class _Rewriter(ast.NodeTransformer):
                 self.opaque(node.test), self.flow(node.body, last), self.flow(node.orelse, last)
             )
         elif not isinstance(node, ast.Call) or not _is_step(node):
-            return self.opaque(node)
+            # An attribute of the module may be a property, which can read anything.
+            return self.opaque(
+                node, quiet=isinstance(node, ast.Name) or self.owner not in liveness.reads(node)
+            )
         elif not node.args and isinstance(node.func, ast.Attribute):
             result = _run("method", self.flow(node.func.value, last), ast.Constant(node.func.attr))
         else:
@@ -161,7 +174,7 @@ class _Rewriter(ast.NodeTransformer):
 
 def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     """In place. The result takes the run as its first argument, and may get a box as its input."""
-    rewriter = _Rewriter(function)
+    rewriter = _Rewriter(_Unannotated().visit(function))
     function.body = rewriter.block(function.body, set())
     if rewriter.input not in rewriter.boxed:
         function.body.insert(0, rewriter.opened(rewriter.input, function.body[0]))

@@ -98,6 +98,10 @@ class Box:
         """Whether the tensor is out of reach of all other code."""
 
 
+def _call_method(value: Any, name: str) -> Any:
+    return getattr(value, name)()
+
+
 def _waits(value: Any) -> bool:
     return isinstance(value, Box) and value.norm is not None
 
@@ -156,16 +160,13 @@ class Run:
                     return box
         left, right = self.value(left), self.value(right)
         self.settle()
-        if in_place:
-            left += right
-            return left
-        return left + right
+        return self._sum(left, right, in_place)
 
     def method(self, value: Any, name: str) -> Any:
         """`value.name()`, for one of `activations.METHODS`."""
         if _waits(value):
             return self.call(getattr(Tensor, name), value)
-        return self._invoke(getattr(self.done(value), name), (), {})
+        return self._invoke(_call_method, (self.done(value), name), {})
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_module = isinstance(callee, nn.Module)
@@ -195,7 +196,7 @@ class Run:
                 box.norm is not None
                 and box.private
                 and is_module
-                and not self._holds(callee, box.norm)
+                and not self._could_see(callee, box.norm)
             ):
                 aside.append(box)
             elif box.norm is not None:
@@ -226,8 +227,15 @@ class Run:
         box.norm, box.residual, box.private = None, None, False
 
     @staticmethod
-    def _holds(module: nn.Module, norm: Norm) -> bool:
-        return any(part is norm for part in module.modules())
+    def _could_see(module: nn.Module, norm: Norm) -> bool:
+        """Whether calling the module could show that the norm has not run yet."""
+        mean = norm._buffers.get("running_mean")
+        return any(
+            part is norm
+            or not context.runs_only_forward(part)
+            or (mean is not None and part._buffers.get("running_mean") is mean)
+            for part in module.modules()
+        )
 
     # The survey replaces the methods below, which are all that touch tensors or run other code.
 
@@ -236,7 +244,7 @@ class Run:
 
     def _normalize(self, box: Box, activation: Act | None, why: Any) -> Any:
         assert box.norm is not None
-        # Keeping such a residual as well costs no memory, and forbids nothing new.
+        # Keeping such a residual as well costs no memory, and it must stay unchanged anyway.
         free = box.norm.keeps_input() and any(box.residual is kept for kept in self._kept)
         return box.norm.normalize(box.tensor, box.residual, activation, None, not free)
 
@@ -253,6 +261,12 @@ class Run:
             and context.output_format(residual) == context.output_format(x)
             and residual.is_contiguous(memory_format=context.output_format(x))
         )
+
+    def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
+        if in_place:
+            left += right
+            return left
+        return left + right
 
     def _flow(self, owner: Any, method: Any) -> Any:
         return flow_of(method)

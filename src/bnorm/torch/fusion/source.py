@@ -63,7 +63,7 @@ def read(function: Any) -> ast.FunctionDef:
         if isinstance(node, ast.arg):
             node.annotation = None
     if _steps(_compile(tree, code)) != _steps(code):
-        raise UnreadableError("differs from the source in its file")
+        raise UnreadableError("differs from the source in its file, or uses private names")
     return tree
 
 

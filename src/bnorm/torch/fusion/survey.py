@@ -1,17 +1,22 @@
 """What would be fused in a model, found by running its rewritten code without tensors."""
 
 from abc import ABC
+from contextlib import suppress
+from types import FunctionType
 from typing import Any, Generic, NamedTuple
 
 from bnorm.torch import context
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.interpreter import UNKNOWN, Interpreter
+from bnorm.torch.fusion.interpreter import UNKNOWN, Interpreter, attribute, is_inert
 from bnorm.torch.fusion.run import Box, Norm, Run, flow_of
 from bnorm.torch.options import Act
 from torch import nn
 
 # Loops over a model's layers are written with these.
-_EVALUATED = (enumerate, zip, range, reversed, len, list, getattr, hasattr)
+_EVALUATED = (enumerate, zip, range, reversed, len, list)
+_MISSING = object()
+# A walk gives up after entering each module this many times on average, as recursion can make it.
+_ENTRIES_PER_MODULE = 100
 _DEEPEST_CALL = 40
 
 
@@ -38,6 +43,7 @@ class Survey(Run):
     def __init__(self, assume_converted: bool) -> None:
         super().__init__()
         self._assume_converted = assume_converted
+        self._budget = 0
         self._stack: list[Any] = []
         self._blocks: dict[int, nn.Module] = {}
         self._entered: set[tuple[int, int]] = set()
@@ -50,7 +56,7 @@ class Survey(Run):
         return [
             block
             for block in self._blocks.values()
-            if obstacle(block) is None and not isinstance(block, Norm)
+            if unconvertible(block) is None and not isinstance(block, Norm)
         ]
 
     def start(self, module: nn.Module) -> None:
@@ -65,7 +71,12 @@ class Survey(Run):
                 and name not in vars(module)
                 and (id(module), id(flow)) not in self._entered
             ):
-                self.done(self._enter(flow, module, UNKNOWN, (), {}))
+                self._budget = _ENTRIES_PER_MODULE * len(list(module.modules()))
+                self._stack, self._waiting = [], []
+                # Any values can meet here, even ones that no real call would bring together. What
+                # cannot be followed stays unfused.
+                with suppress(Exception):
+                    self.done(self._enter(flow, module, UNKNOWN, (), {}))
 
     def _box(self, tensor: Any, norm: Norm | None, private: bool, source: Any) -> Box:
         return _Traced(
@@ -97,13 +108,16 @@ class Survey(Run):
             return flow_of(method)
         if flow_of(method) is not None:
             return methods.rewritten(method.__wrapped__)
-        if self._assume_converted and obstacle(owner) is None:
+        if self._assume_converted and unconvertible(owner) is None:
             return next(
                 (r for r in methods.reachable(type(owner)).values() if r.original is method), None
             )
         return None
 
     def _enter(self, flow: Any, owner: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        self._budget -= 1
+        if self._budget < 0:
+            raise RecursionError
         self._entered.add((id(owner), id(flow)))
         if isinstance(value, _Traced):
             value.route.append(owner)
@@ -117,19 +131,23 @@ class Survey(Run):
             result.route += self._stack[-1:]
         return result
 
+    def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
+        return left + right if type(left) is type(right) is int else UNKNOWN
+
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(callee, Norm) and not context.runs_only_forward(callee):
-            self.sites.setdefault(id(callee), []).append(Site(False, "it has hooks"))
-        if any(callee is f for f in _EVALUATED) and not any(arg is UNKNOWN for arg in args):
-            try:
+        if callee is getattr and isinstance(args[1], str):
+            return attribute(*args)
+        if callee is hasattr and isinstance(args[1], str):
+            found = attribute(*args, _MISSING)
+            return UNKNOWN if found is UNKNOWN else found is not _MISSING
+        if any(callee is f for f in _EVALUATED) and all(map(is_inert, (*args, *kwargs.values()))):
+            with suppress(TypeError, ValueError):
                 result = callee(*args, **kwargs)
                 return list(result) if callee in (enumerate, zip, reversed) else result
-            except Exception:  # The model's own call would fail here too, or never come here.
-                return UNKNOWN
         return UNKNOWN
 
 
-def obstacle(module: nn.Module) -> str | None:
+def unconvertible(module: nn.Module) -> str | None:
     """Why a block cannot take on a converted class, or has no use for one."""
     cls = type(module)
     if cls.__module__.startswith("torch.") and cls is not nn.Sequential:
@@ -138,6 +156,11 @@ def obstacle(module: nn.Module) -> str | None:
     bases = [base for base in cls.__mro__ if base not in (object, Generic, ABC)]
     if any(name in vars(base) for base in bases for name in hooks):
         return "has its own way of being pickled or subclassed"
+    for name, member in (item for base in bases for item in vars(base).items()):
+        names = set(member.__code__.co_names) if isinstance(member, FunctionType) else set()
+        theirs = str(getattr(member, "__module__", "")).startswith("torch.")
+        if "super" in names and names & {"__class__", "type"} and name != "__init__" and not theirs:
+            return "may call super() with its own class, which a subclass would break"
     if hasattr(module, "parametrizations") or hasattr(module, "running_mean"):
         return "is parametrized, or is a norm itself"
     return None
