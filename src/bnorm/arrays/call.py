@@ -40,8 +40,13 @@ class Roles:
         return self.labels.get(name, name)
 
 
-def fingerprint(arrays: list[Any], roles: Roles, key: list[Any]) -> tuple[Hashable, ...]:
-    """`key` and all that a `Call` takes from its arrays, which are first converted, in the list."""
+def fingerprint(
+    arrays: list[Any], roles: Roles, key: list[Any], writes: bool = True
+) -> tuple[Hashable, ...]:
+    """`key` and all that a `Call` takes from its arrays, which are first converted, in the list.
+
+    Flags matter only if the call `writes` to any of them.
+    """
     for a in arrays:
         if a is None:
             key.append(None)
@@ -50,7 +55,7 @@ def fingerprint(arrays: list[Any], roles: Roles, key: list[Any]) -> tuple[Hashab
             slot = next(i for i, other in enumerate(arrays) if other is a)
             name = OPERANDS[roles.step][slot]
             a = arrays[slot] = as_array(roles.label(name), a, written=name in roles.written)
-        key += a.shape, a.strides, a.dtype, a.flags.num
+        key += a.shape, a.strides, a.dtype, writes and a.flags.num
     return tuple(key)
 
 

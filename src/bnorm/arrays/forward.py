@@ -25,7 +25,7 @@ NORMALIZE = Roles("forward", frozenset({"y"}), _LABELS, frozenset({("y", "x"), (
 EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | _RUNNING)
 TRAIN = Roles("forward", frozenset(_LABELS | _RUNNING), _LABELS | _RUNNING)
 
-_Y, _STATISTICS = (OPERANDS["forward"].index(name) for name in ("y", "statistics"))
+_MASK, _Y, _STATISTICS = map(OPERANDS["forward"].index, ("mask", "y", "statistics"))
 _calls: Cache[Hashable, tuple[Call, Setup]] = Cache(REMEMBERED)
 
 
@@ -119,15 +119,16 @@ def prepare(
     skip_nonfinite: Any = False,
 ) -> tuple[Call, Setup]:
     """Check a call. `operands` comes with its arrays, and is completed for `Call.run`."""
-    if operands[1] is not None:
-        operands[1] = as_mask(operands[1])
+    if operands[_MASK] is not None:
+        operands[_MASK] = as_mask(operands[_MASK])
     if type(axis) is not int:
         axis = checks.integers("axis", axis)
     function, constants = (
         (activation.function, activation.constants) if activation else (None, None)
     )
-    options = (roles, axis, function, backend, online, unbiased, skip_nonfinite)
-    key = fingerprint(operands, roles, [*options])
+    options = [roles, axis, function, backend, online, unbiased, skip_nonfinite]
+    writes = roles is not NORMALIZE or operands[_Y] is not None
+    key = fingerprint(operands, roles, options.copy(), writes)
     try:
         prepared = _calls[key]
     except (KeyError, TypeError):  # Planning names an option that cannot be hashed.

@@ -28,8 +28,8 @@ def _assign(target: Array, source: Array) -> None:
 def _unreadable(array: Array, dtype: DType) -> str | None:
     if array.dtype != dtype:
         return f"{array.dtype} becomes {dtype}"
-    if not array.flags.aligned or any(stride % dtype.itemsize for stride in array.strides):
-        return "it is unaligned"
+    if any(stride % dtype.itemsize for stride in array.strides):
+        return "its strides are not whole elements"
     return None
 
 

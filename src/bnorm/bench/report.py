@@ -130,7 +130,7 @@ def _notes(results: dict[str, Any]) -> list[str]:
         for p, why in row.get("failures", {}).items()
     }
     return [
-        f"In {results['dtype']} on {results['processor']} ({results['instructions']}), "
+        f"{results['dtype']} on {results['processor']} ({results['instructions']}), "
         f"{results['threads']} threads; Python {results['python']}, {versions}.",
         f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
         "The lead is the fastest peer's time over bnorm's.",

@@ -46,14 +46,13 @@ class Activation:
     def __init__(self, function: Function, constants: tuple[float, ...] = ()) -> None:
         self.function = function
         self.values = constants
-        self.constants = np.array(constants, np.float64)
-        self.constants.flags.writeable = False
+        self.constants = np.array(constants, np.float64) if constants else None
 
     def __call__(self, v: Any) -> Any:
         if isinstance(v, Term):
             return replay(self.function.graph, [v, *self.values])
         with np.errstate(all="ignore"):
-            return replay(self.function.graph, [np.asarray(v, np.float64), *self.constants])
+            return replay(self.function.graph, [np.asarray(v, np.float64), *np.array(self.values)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Activation, (self.function, self.values)
@@ -65,9 +64,9 @@ class Activation:
         return hash(self.__reduce__())
 
     def __repr__(self) -> str:
-        if self.function.name == CUSTOM or not len(self.constants):
+        if self.function.name == CUSTOM or not self.values:
             return self.function.name
-        return f"{self.function.name}({', '.join(f'{c:g}' for c in self.constants)})"
+        return f"{self.function.name}({', '.join(f'{c:g}' for c in self.values)})"
 
 
 def record_callable(function: Callable[[Any], Any]) -> tuple[Graph, tuple[float, ...]]:

@@ -5,6 +5,7 @@ of the plan's step, in the order given here and with None for those that are abs
 check nothing.
 
 - Tensors have x's shape and the layout's strides. The mask is boolean and may broadcast.
+- Addresses need not be aligned.
 - Vectors are dense, with one value per channel in the layout's order.
 - `statistics` and `moments` are float64, with one such vector for each field of the formula of
   that name. Forward writes `statistics`, and backward reads it.
