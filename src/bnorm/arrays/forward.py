@@ -126,7 +126,7 @@ def prepare(
     function, constants = (
         (activation.function, activation.constants) if activation else (None, None)
     )
-    options = [roles, axis, function, backend, online, unbiased, skip_nonfinite]
+    options: list[Any] = [roles, axis, function, backend, online, unbiased, skip_nonfinite]
     writes = roles is not NORMALIZE or operands[_Y] is not None
     key = fingerprint(operands, roles, options.copy(), writes)
     try:
