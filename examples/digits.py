@@ -2,12 +2,12 @@
 
 import copy
 
+import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
+from torch import nn
 
 import bnorm.torch as bt
-import torch
-from torch import nn
 
 EPOCHS = 5
 BATCH = 128

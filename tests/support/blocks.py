@@ -3,11 +3,11 @@
 import copy
 from collections import Counter
 
+import torch
 import torch.nn.functional as F
+from torch import nn
 
 import bnorm.torch as bt
-import torch
-from torch import nn
 
 _UNFUSED = ("relu", "hardtanh", "silu", "gelu", "mish", "elu", "sigmoid", "tanh", "batch_norm")
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 import transformers
 from sklearn.datasets import load_sample_images
+from torch import nn
 from torch.testing import assert_close
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import bnorm.torch as bt
-import torch
 from bnorm.bench import models
 from support import blocks
 from support.blocks import assert_same, images, operators, pair, small_resnet
 from support.engines import run_python
-from torch import nn
 
 TESTS = Path(__file__).parents[1]
 IN_TESTS = f"import sys; sys.path.insert(0, {str(TESTS)!r})\n"

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -12,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import bnorm
 import bnorm.torch as bt
-import torch
 from bnorm import activations, ops
 from bnorm.torch import library
 from bnorm.torch.options import Act, Options

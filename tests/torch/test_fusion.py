@@ -5,14 +5,14 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-import torch
 from bnorm.bench.models import kept_bytes
 from support.blocks import Bottleneck, assert_same, images, operators, pair
-from torch import nn
 
 
 class Doubling(torch.autograd.Function):

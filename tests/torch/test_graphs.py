@@ -5,14 +5,14 @@ import pickle
 
 import onnxruntime
 import pytest
+import torch
+from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-import torch
 from bnorm import activations, ops
 from support.blocks import assert_same, images, outcome, pair, small_resnet
-from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -5,16 +5,16 @@ import inspect
 import io
 
 import pytest
+import torch
+from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.testing._internal.common_modules import module_db
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-import torch
 from bnorm import ops
 from support.blocks import assert_same, images, operators, randomized
-from torch import nn
 
 INFOS = [i for i in module_db if i.module_cls in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]
 every_layer = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.module_cls.__name__)

@@ -57,8 +57,9 @@ def kept_bytes(model: Any, forward: Callable[[], Any]) -> int:
 
 
 def _measure_model(case: str, rounds: int) -> dict[str, Any]:
-    import bnorm.torch as bt
     import torch
+
+    import bnorm.torch as bt
 
     name, layout, *compiled = case.split()
     torch.manual_seed(0)
@@ -96,8 +97,9 @@ def _measure_model(case: str, rounds: int) -> dict[str, Any]:
 
 def _measure_layer(rounds: int) -> list[dict[str, Any]]:
     """The cost of a call: one layer on `(8, 64)`."""
-    import bnorm.torch as bt
     import torch
+
+    import bnorm.torch as bt
 
     x, dy = torch.randn(8, 64, requires_grad=True), torch.randn(8, 64)
     uses: dict[str, tuple[bool, bool, Callable[[Any], Any]]] = {

@@ -7,9 +7,10 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from bnorm.torch import context, standard
 from bnorm.torch.options import BIAS, COUNT, MASK, RESIDUAL, WEIGHT, Options, X
-from torch import Tensor
 
 
 @dataclass

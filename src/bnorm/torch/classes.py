@@ -6,10 +6,11 @@ A class, unlike a function stored on the module, stays right in a copy or replic
 import functools
 from typing import Any
 
+from torch import nn
+
 from bnorm.torch import foreign
 from bnorm.torch.fusion.methods import fused_methods
 from bnorm.torch.layers import Layer, scriptable
-from torch import nn
 
 _MIXINS: dict[str, tuple[type[Any], ...]] = {
     "block": (),

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
 from torch.utils._device import DeviceContext
-
-import torch
-from torch import Tensor, nn
 
 Guard = Callable[[tuple[Any, ...]], bool]
 

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -10,7 +11,6 @@ from bnorm.torch import classes, foreign
 from bnorm.torch.fusion.run import Norm
 from bnorm.torch.fusion.survey import survey
 from bnorm.torch.layers import DROP_INS, Layer
-from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 _ADDED_NAMES = sorted(set(dir(Layer)) - set(dir(_BatchNorm)) - {"__prepare_scriptable__"})

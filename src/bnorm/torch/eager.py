@@ -4,10 +4,11 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
 from bnorm.core.cache import Cache
 from bnorm.torch import autograd, context, engine
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Options, X
-from torch import Tensor
 
 
 class Ready(NamedTuple):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from bnorm import backends
 from bnorm.backends.cpu import system
 from bnorm.backends.cpu.program import CpuProgram
@@ -18,7 +19,6 @@ from bnorm.core.layout import classify, dense_strides, follows
 from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
 from bnorm.torch import context, operands, threads
 from bnorm.torch.options import RESIDUAL, Options, X
-from torch import Tensor
 
 REMEMBERED = 1024
 # From two huge pages on, at least one lies whole within the tensor.

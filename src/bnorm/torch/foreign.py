@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import torch
 from bnorm.core import checks
 from bnorm.torch import functional
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.layers import Layer
 from bnorm.torch.options import Act, Options
-from torch import Tensor, nn
 
 
 class Description(NamedTuple):

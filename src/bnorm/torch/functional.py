@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from bnorm import backends
 from bnorm.activations import ActivationLike
 from bnorm.core import checks
 from bnorm.torch import autograd, context, eager, library, operands, standard
 from bnorm.torch.options import COUNT, MEAN, WEIGHT, Options, as_act
-from torch import Tensor
 
 _NUMBERS = (float, int, Tensor, np.floating)
 

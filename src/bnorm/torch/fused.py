@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor, nn
 from torch.fx import Proxy
 
 from bnorm.activations import Activation
@@ -11,7 +12,6 @@ from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.run import is_bare_norm
 from bnorm.torch.layers import Layer
 from bnorm.torch.options import as_act
-from torch import Tensor, nn
 
 
 class Fused(nn.Module):

@@ -4,16 +4,16 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
+from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import torch
 from bnorm import backends
 from bnorm.core import checks
 from bnorm.torch import context, functional, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.options import Act, Options
-from torch import Tensor, nn
 
 STATISTICS = ("running_mean", "running_var", "running_count")
 

@@ -8,10 +8,11 @@ results. An absent result is an empty tensor.
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from bnorm.core.layout import dense_strides
 from bnorm.torch import autograd, engine, operands
 from bnorm.torch.options import BIAS, COUNT, MEAN, RESIDUAL, VAR, WEIGHT, Act, Options, X
-from torch import Tensor
 
 _OPTIONS = (
     "bool training, bool online, int[] axis, str activation, float[] constants, bool keeps_output, "

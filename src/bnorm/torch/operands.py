@@ -6,11 +6,12 @@ from types import NoneType
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from bnorm.core import checks
 from bnorm.core.layout import memory_order
 from bnorm.torch import context, standard
 from bnorm.torch.options import MEAN, Options
-from torch import Tensor
 
 FLOATS = (*standard.NARROW, torch.float32, torch.float64)
 _VECTORS = ("running_mean", "running_var", "weight", "bias", "running_count")

@@ -4,13 +4,14 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
+from torch import nn
+
 from bnorm.torch import classes, context, threads
 from bnorm.torch.conversion import check_model, is_norm, obstacle
 from bnorm.torch.fused import Fused
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion import survey as fusion
 from bnorm.torch.fusion.run import Norm
-from torch import nn
 
 
 class Entry(NamedTuple):

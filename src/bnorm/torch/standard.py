@@ -6,13 +6,13 @@ What `F.batch_norm` can express goes to it, so that it also raises PyTorch's own
 
 from typing import Any
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from bnorm.core import checks, formulas
 from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, Act, Options, X
 from bnorm.torch.terms import TensorTerm, activate, through_activation
-from torch import Tensor
 
 NARROW = (torch.float16, torch.bfloat16)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from bnorm.core.derivative import chain
 from bnorm.core.graph import replay
 from bnorm.core.term import PRIMITIVES, Term
 from bnorm.torch.options import Act
-from torch import Tensor
 
 _OPERATORS = ("add", "sub", "mul", "div", "neg", "fma", "lt", "le", "eq", "ne")
 _SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "where")

@@ -8,6 +8,7 @@ import functools
 import os
 
 import torch
+
 from bnorm.backends.cpu.runtime import openmp, pool
 
 _forked = False

@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 import torch
-from bnorm.torch.conversion import revert
 from torch import Tensor, nn
+
+from bnorm.torch.conversion import revert
 
 
 def _copied(module: Any) -> Any:

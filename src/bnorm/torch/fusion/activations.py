@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
-
 import torch
-from bnorm.torch.options import Act
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from bnorm.torch.options import Act
 
 # For backward, PyTorch keeps the output of these.
 _OUTPUT = ("relu", "tanh", "sigmoid")

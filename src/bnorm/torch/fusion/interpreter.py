@@ -7,10 +7,11 @@ from collections import ChainMap
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor, nn
+
 from bnorm.torch.fusion.methods import Rewritten
 from bnorm.torch.fusion.rewrite import RUN
 from bnorm.torch.fusion.run import Run
-from torch import Tensor, nn
 
 _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
 _PLAIN = (bool, int, float, str, slice, range, list, tuple, dict)

@@ -5,10 +5,11 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+
 from bnorm.torch import context
 from bnorm.torch.fusion import activations
 from bnorm.torch.options import Act
-from torch import Tensor, nn
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flow = Callable[..., Any]

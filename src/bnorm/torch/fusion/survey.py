@@ -5,12 +5,13 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, Generic, NamedTuple
 
+from torch import nn
+
 from bnorm.torch import context
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.interpreter import UNKNOWN, Interpreter, attribute, is_inert
 from bnorm.torch.fusion.run import Box, Norm, Run, flow_of
 from bnorm.torch.options import Act
-from torch import nn
 
 # Loops over a model's layers are written with these.
 _EVALUATED = (enumerate, zip, range, reversed, len, list)
