@@ -344,3 +344,11 @@ def test_bad_extras_leave_the_statistics_alone(options, kind, message):
     with pytest.raises(kind, match=message):
         bt.batch_norm(torch.randn(4, 3), mean, var, training=True, **options)
     assert not mean.any()
+
+
+def test_a_hook_that_hands_back_a_smaller_tensor_is_refused():
+    x = torch.randn(64, 3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t[:2], lambda t: t):
+        y = bt.batch_norm(x, None, None, training=True)
+    with pytest.raises(ValueError, match="but x has shape"):
+        y.sum().backward()

@@ -67,6 +67,22 @@ def _as_array(tensor: Tensor) -> Any:
     return tensor.detach().numpy()
 
 
+def _check_shapes(
+    inputs: dict[str, Any],
+    results: dict[str, Like | None],
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+) -> None:
+    """Hooks on saved tensors, and callers of the operators, can hand back anything."""
+    shapes = {name: tuple(t.shape) for name, t in inputs.items() if t is not None}
+    shapes |= {name: like[0] for name, like in results.items() if like}
+    expected = len(Statistics._fields), math.prod(shape[a] for a in axes)
+    checks.same_shape("statistics", shapes["statistics"], "the forward pass's", expected)
+    checks.mask_shape(shapes.pop("mask", ()), shape, axes)
+    for name in shapes.keys() & TENSORS:
+        checks.same_shape(name, shapes[name], "x", shape)
+
+
 class Call:
     """A step on tensors of certain shapes, strides and dtypes."""
 
@@ -80,6 +96,7 @@ class Call:
     ) -> None:
         shape = tuple(inputs["x"].shape)
         axes = checks.channel_axes(options.axis, shape)
+        _check_shapes(inputs, results, shape, axes)
         slots = {name: slot for slot, name in enumerate(OPERANDS[step])}
         updates = step == "forward" and options.training and inputs["mean"] is not None
         self.order = order
@@ -184,7 +201,7 @@ def backward_call(
 
     Its `run(tensors, scale)` gives the wanted gradients by x, residual, weight and bias.
     """
-    key = context.fingerprint(tensors[:-1], [options, wanted, order])
+    key = context.fingerprint(tensors[:-1], [options, wanted, order, tensors[-1].shape])
     if key is None:
         return None
     if (call := _calls.get(key)) is None:

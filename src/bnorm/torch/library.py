@@ -109,7 +109,7 @@ def _wanted(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors = (*arguments[:5], arguments[5].contiguous().numpy())
+    tensors = (*arguments[:5], arguments[5].double().contiguous().numpy())
     call = engine.backward_call(
         tensors, _wanted(arguments), tuple(arguments[11]), _options(*arguments[12:])
     )

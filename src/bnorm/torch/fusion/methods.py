@@ -24,9 +24,11 @@ def rewritten(function: Any) -> Rewritten | str:
     """Or the reason why it cannot be."""
     try:
         tree = rewrite(source.read(function))
+        return Rewritten(function, tree, source.define(tree, function))
     except source.UnreadableError as error:
         return str(error)
-    return Rewritten(function, tree, source.define(tree, function))
+    except (SyntaxError, ValueError):  # As for a local variable in a `match` pattern.
+        return "has syntax that cannot be rewritten"
 
 
 def reachable(cls: type[Any]) -> dict[str, Rewritten]:
