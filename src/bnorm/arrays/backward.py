@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
+from bnorm.arrays.call import Call, Roles, by_name, fingerprint
 from bnorm.arrays.saved import Saved, Setup, check_saved
 from bnorm.core import checks
 from bnorm.core.activation import Function
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.dtypes import Array, native_float
 from bnorm.core.plan import OPERANDS, PARAMETERS
 

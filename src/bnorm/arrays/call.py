@@ -18,9 +18,6 @@ from bnorm.core.dtypes import BOOL, Array, DType, Shape, in_plan, is_float, nati
 from bnorm.core.layout import classify, dense_strides
 from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Mode, Plan, Step
 
-# How many different calls each function remembers.
-REMEMBERED = 1024
-
 # A copy of the first can be made in the second, if that is fresh: kernels may work in place.
 _HOSTS = {"x": "y", "dy": "dx"}
 

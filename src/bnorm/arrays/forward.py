@@ -5,13 +5,13 @@ from typing import Any
 
 from bnorm import backends
 from bnorm.activations import ActivationLike, resolve
-from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
+from bnorm.arrays.call import Call, Roles, by_name, fingerprint
 from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_mask
 from bnorm.arrays.saved import Parameter, Saved, Setup, check_saved
 from bnorm.core import checks
 from bnorm.core.activation import Activation, Function
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.dtypes import FLOAT64, Array, native_float
 from bnorm.core.formulas import Statistics
 from bnorm.core.layout import memory_order

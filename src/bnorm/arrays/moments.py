@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from bnorm import backends
-from bnorm.arrays.call import REMEMBERED, Call, Roles, by_name, fingerprint
+from bnorm.arrays.call import Call, Roles, by_name, fingerprint
 from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_mask
 from bnorm.arrays.forward import Axis
 from bnorm.core import checks, formulas
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.layout import memory_order
 

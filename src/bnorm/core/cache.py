@@ -6,6 +6,9 @@ from typing import TypeVar
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
+# How many different calls each function of a front end remembers.
+REMEMBERED = 1024
+
 
 class Cache(dict[K, V]):
     """Read with `get`, fill with `keep`. When full, it drops its older half.

@@ -27,8 +27,8 @@ is_compiling = torch.compiler.is_compiling
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
-def is_exporting() -> bool:
-    """Whether something must see standard operators: a graph for export, or a function mode."""
+def needs_standard_operators() -> bool:
+    """Whether a graph is being recorded for export, or a function mode is watching."""
     if is_compiling():
         return torch.compiler.is_exporting()
     if _C._len_torch_function_stack():
@@ -49,8 +49,7 @@ def is_ordinary() -> bool:
     return not (
         is_compiling()
         or _C._is_tracing()
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or is_transforming()
         or dispatch_modes()
         or _C._len_torch_function_stack()
     )

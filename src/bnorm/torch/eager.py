@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.torch import autograd, context, engine
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Options, X
 
@@ -17,7 +17,7 @@ class Ready(NamedTuple):
 
 
 # A guard knows the tensors of the last such call several times faster than a key could be built.
-_forwards: Cache[Hashable, tuple[context.Guard, Ready]] = Cache(engine.REMEMBERED)
+_forwards: Cache[Hashable, tuple[context.Guard, Ready]] = Cache(REMEMBERED)
 
 
 def _key(tensors: tuple[Any, ...], options: Options) -> Hashable:

@@ -13,14 +13,13 @@ from bnorm import backends
 from bnorm.backends.cpu import system
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.core import checks, dtypes
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.formulas import Statistics
 from bnorm.core.layout import classify, dense_strides, follows
 from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
 from bnorm.torch import context, operands, threads
 from bnorm.torch.options import RESIDUAL, Options, X
 
-REMEMBERED = 1024
 # From two huge pages on, at least one lies whole within the tensor.
 HUGE_PAGES_FROM_BYTES = 4 << 20
 
@@ -173,7 +172,7 @@ def forward_results(tensors: tuple[Any, ...], options: Options, z: bool) -> dict
     return {"y": y, "z": y if z else None, "statistics": statistics}
 
 
-_calls: Cache[Hashable, Call | None] = Cache(REMEMBERED)
+_calls: Cache[Hashable, Call] = Cache(REMEMBERED)
 
 
 def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | None:

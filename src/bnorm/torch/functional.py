@@ -23,7 +23,9 @@ def as_mask(mask: Any) -> Any:
     if mask.dtype == torch.bool:
         return mask
     # Looking at the values would break a graph, and make the host wait for a device.
-    hidden = context.is_compiling() or context.is_exporting() or context.is_transforming()
+    hidden = (
+        context.is_compiling() or context.needs_standard_operators() or context.is_transforming()
+    )
     if not hidden and context.is_plain(mask) and (wrong := (mask != 0) & (mask != 1)).any():
         raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
     return mask != 0
@@ -40,7 +42,7 @@ def _on_kernels(
     tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options
 ) -> Tensor | None:
     x, _, residual, mean, var, *_ = tensors
-    if context.is_exporting() or context.is_transforming() or not context.is_plain(x):
+    if context.needs_standard_operators() or context.is_transforming() or not context.is_plain(x):
         return None
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (mean, var)):
         return None

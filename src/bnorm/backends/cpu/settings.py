@@ -36,7 +36,7 @@ def get_num_threads() -> int:
 def target() -> Target:
     """The widest instruction set of this machine, or the one that `BNORM_ISA` names."""
     available = jit.host_targets()
-    name = os.environ.get("BNORM_ISA") or next(iter(available))
+    name = os.environ.get("BNORM_ISA") or jit.widest_target().name
     if name not in available:
         raise ValueError(f"BNORM_ISA is {name!r}, but this machine runs {', '.join(available)}")
     return available[name]

@@ -54,7 +54,7 @@ def _method(
     @functools.wraps(original)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         current = getattr(cls, name)
-        if current is not original or context.is_exporting():
+        if current is not original or context.needs_standard_operators():
             return current(self, *args, **kwargs)
         run = Run()
         return run.done(flow(run, self, *args, **kwargs))

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple
 
 from torch import nn
 
-from bnorm.torch import context
+from bnorm.torch import classes, context
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.interpreter import UNKNOWN, Interpreter, attribute, is_inert
 from bnorm.torch.fusion.run import Box, Norm, Run, flow_of
@@ -63,7 +63,7 @@ class Survey(Run):
     def start(self, module: nn.Module) -> None:
         """As if it were called by code that has not been rewritten."""
         cls = type(module)
-        original = vars(cls).get("bnorm_original", cls)
+        original = classes.original_of(module) or cls
         # Its other methods may be called from code that cannot be followed.
         for name in ["forward"] if isinstance(module, Norm) else methods.reachable(original):
             flow = self._flow(module, getattr(cls, name))

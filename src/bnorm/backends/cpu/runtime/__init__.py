@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bnorm.backends.cpu.runtime import entry, job
 from bnorm.backends.cpu.vector import Module
-from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
 
 
@@ -19,6 +19,4 @@ def build(target: Target) -> Module:
 @functools.cache
 def launcher() -> Callable[..., None]:
     """`launch(executor, table, scratch_bytes, *operands)`; see `entry`."""
-    code = build(next(iter(host_targets().values()))).compile()
-    code.keep_forever()
-    return entry.as_builtin(code.addresses["launch"])
+    return entry.as_builtin(build(widest_target()).compile_forever()["launch"])

@@ -2,7 +2,7 @@
 
 from bnorm.backends.cpu import system
 from bnorm.backends.cpu.vector import INT, INT32, Module, Pointer
-from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
 
 _WORK, _CONTEXT, _THREADS = range(3)
@@ -30,6 +30,4 @@ def executor(library: str) -> int | None:
     thread_number = system.symbol(library, "omp_get_thread_num")
     if parallel is None or thread_number is None:
         return None
-    code = build(next(iter(host_targets().values())), parallel, thread_number).compile()
-    code.keep_forever()
-    return code.addresses["execute"]
+    return build(widest_target(), parallel, thread_number).compile_forever()["execute"]

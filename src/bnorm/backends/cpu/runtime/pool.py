@@ -18,7 +18,7 @@ from bnorm.backends.cpu.runtime.job import CACHE_LINE, SPINS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
 from bnorm.backends.cpu.system import python_api
 from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
-from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
@@ -92,9 +92,8 @@ class _Pool:
             raise MemoryError("no memory for bnorm's worker pool")
         memory += -memory % CACHE_LINE
         self.lines = (ctypes.c_int64 * _LINE * MAX_THREADS).from_address(memory)
-        code = build(next(iter(host_targets().values())), memory).compile()
-        code.keep_forever()
-        self.serve, self.execute = code.addresses["serve"], code.addresses["execute"]
+        addresses = build(widest_target(), memory).compile_forever()
+        self.serve, self.execute = addresses["serve"], addresses["execute"]
 
     def grow(self, threads: int) -> None:
         while (thread := self.lines[0][_WORKERS] + 1) < threads:

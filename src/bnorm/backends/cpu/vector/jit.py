@@ -55,6 +55,10 @@ def host_targets() -> dict[str, Target]:
     }
 
 
+def widest_target() -> Target:
+    return next(iter(host_targets().values()))
+
+
 @functools.cache
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()

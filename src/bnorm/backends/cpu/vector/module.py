@@ -37,6 +37,12 @@ class Module:
     def compile(self) -> jit.Code:
         return jit.load(self.object_file(), self._names)
 
+    def compile_forever(self) -> dict[str, int]:
+        """The addresses of code that is never freed, since threads may be in it even at exit."""
+        code = self.compile()
+        code.keep_forever()
+        return code.addresses
+
     def assembly(self) -> str:
         return str(jit.translate(str(self._ir), self._target, "assembly"))
 
