@@ -19,15 +19,15 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=engines.CPU, ids=str)
+@pytest.fixture(params=[*engines.CPU, *engines.TRITON], ids=str)
 def cpu(request):
     """Each instruction set of this machine, under several thread counts and tile sizes."""
     with engines.forced(request.param):
         yield request.param
 
 
-@pytest.fixture(params=[*engines.CPU, engines.REFERENCE], ids=str)
+@pytest.fixture(params=[*engines.CPU, *engines.TRITON, engines.REFERENCE], ids=str)
 def backend(request):
     """The name to pass as `backend=`, for the reference and for each of `cpu`."""
     with engines.forced(request.param):
-        yield request.param.backend
+        yield request.param.argument

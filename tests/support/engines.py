@@ -1,4 +1,4 @@
-"""Forcing each path of the CPU back end."""
+"""Forcing each path of each back end."""
 
 import subprocess
 import sys
@@ -8,20 +8,30 @@ from typing import NamedTuple
 
 import pytest
 
+from bnorm import backends
 from bnorm.arrays import backward, forward, moments
 from bnorm.backends.cpu import program, settings, stages, tiling
 from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.torch import eager
+from bnorm.torch import engine as torch_engine
+from support import gpu
 
 
 class Engine(NamedTuple):
     isa: str = ""
     threads: int = 1
     shrunk: bool = False
-    """Whether small tensors get what large ones do: tiles, threads, float32 runs, streaming."""
+    """Whether small tensors get what large ones do: tiles, threads, streaming, and so on."""
     backend: str = "cpu"
 
     def __str__(self):
-        return f"{self.isa}-{self.threads}{'-shrunk' * self.shrunk}" if self.isa else self.backend
+        name = f"{self.isa}-{self.threads}" if self.isa else self.backend
+        return name + "-shrunk" * self.shrunk
+
+    @property
+    def argument(self):
+        """What to pass as `backend=`. Triton stands in for the default."""
+        return "cpu" if self.backend == "triton" else self.backend
 
 
 WIDEST, *_NARROWER = host_targets()
@@ -29,6 +39,7 @@ REFERENCE = Engine(backend="reference")
 SHIPPED = Engine(WIDEST, 2)
 SHRUNK = Engine(WIDEST, 3, shrunk=True)
 CPU = [SHIPPED, SHRUNK, *(Engine(isa, 1 + i, i % 2 == 0) for i, isa in enumerate(_NARROWER))]
+TRITON = [Engine(backend="triton"), Engine(shrunk=True, backend="triton")]
 
 _SHRUNK = [
     (program, "MIN_BYTES_PER_THREAD", 1),
@@ -41,12 +52,17 @@ _SHRUNK = [
     (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),
     (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
     (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
+    (gpu.tiling, "SHORT_RUN", 0),
+    (gpu.tiling, "MIN_RUN", 2),
+    (gpu.tiling, "MAX_INT32_OFFSET", 0),
 ]
 
 
 def forget_plans():
     for module in (forward, backward, moments):
         module._calls.clear()
+    torch_engine._calls.clear()
+    eager._forwards.clear()
 
 
 @contextmanager
@@ -56,6 +72,8 @@ def forced(engine):
         patch.setattr(settings, "threads", engine.threads)
         for module, name, value in _SHRUNK if engine.shrunk else ():
             patch.setattr(module, name, value)
+        if engine.backend == "triton":
+            patch.setattr(backends, "prepare", gpu.prepare)
         forget_plans()
         try:
             yield

@@ -26,8 +26,11 @@ SHAPES = {
 assert set(SHAPES) == {None, *activations.NAMES}
 
 
+FLOAT32_TOLERANCE = 2e-6
+
+
 def tolerance(dtype):
-    return 1e-12 if np.dtype(dtype).itemsize == 8 else 2e-6
+    return 1e-12 if np.dtype(dtype).itemsize == 8 else FLOAT32_TOLERANCE
 
 
 def wide(array):

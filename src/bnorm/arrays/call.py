@@ -136,7 +136,7 @@ class Call:
         layout = classify(shape, channels.axes, order, strides)
         dtypes = {name: in_plan(dtype) for name, dtype in dtypes.items()}
         self.plan = Plan(roles.step, mode, layout, dtypes, **options)
-        self.program = backends.prepare(self.plan, backend)
+        self.program = backends.prepare(self.plan, backends.check(backend))
 
     def _native(self, name: str, array: Array) -> DType:
         return native_float(self._roles.label(name), array.dtype)

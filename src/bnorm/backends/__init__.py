@@ -5,18 +5,22 @@ from typing import Any
 
 from bnorm.core.plan import Plan, Program
 
+# The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference")
+FOR_TENSORS = (*NAMES, "triton")
 
 
-def check(backend: Any) -> str:
+def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
     """The name that a `backend=` argument stands for."""
     if backend is None:
-        return NAMES[0]
-    if not isinstance(backend, str) or backend not in NAMES:
-        raise ValueError(f"backend is {backend!r}, but must be {' or '.join(map(repr, NAMES))}")
+        return names[0]
+    if not isinstance(backend, str) or backend not in names:
+        hint = "; it runs through bnorm.torch" * (isinstance(backend, str) and backend == "triton")
+        choices = " or ".join(map(repr, names))
+        raise ValueError(f"backend is {backend!r}, but must be {choices}{hint}")
     return backend
 
 
-def prepare(plan: Plan, backend: Any) -> Program:
-    program: Program = importlib.import_module(f"{__name__}.{check(backend)}").prepare(plan)
+def prepare(plan: Plan, backend: str) -> Program:
+    program: Program = importlib.import_module(f"{__name__}.{backend}").prepare(plan)
     return program

@@ -92,6 +92,12 @@ def moments_about(pivot: T, size: T, deviations: T, squares: T) -> Moments[T]:
     return Moments(size, *_two_sum(pivot, offset), where(var < 0, 0.0, var))
 
 
+def is_far(pivot: T, m: Moments[T], variances: float) -> T:
+    """The square of a pivot's distance from the mean, in variances, multiplies its sums' error."""
+    distance = (m.mean - pivot) + m.mean_low
+    return distance * distance > m.var * variances
+
+
 def merge(a: Moments[T], b: Moments[T]) -> Moments[T]:
     """The moments of two sets of values taken together."""
     size = a.size + b.size

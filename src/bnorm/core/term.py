@@ -54,6 +54,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 CONNECTIVES = frozenset({"and", "or", "not"})
+TRANSCENDENTALS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf")
 
 
 def apply(op: str, *operands: Any) -> Any:

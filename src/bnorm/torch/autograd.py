@@ -123,7 +123,8 @@ class Backward:
                 if request.asked[1] is not request.wanted[1]:
                     results[1] = dy
                 return results
-        exact = standard.backward(dy, dz, saved, torch.as_tensor(statistics), eps, self._options)
+        used = torch.as_tensor(statistics, device=dy.device)
+        exact = standard.backward(dy, dz, saved, used, eps, self._options)
         return [
             like and g.reshape(like[0]).to(like[1])
             for g, like in zip(exact, request.wanted, strict=True)

@@ -1,8 +1,9 @@
 """What PyTorch is doing around a call. Every question that needs its private API is asked here."""
 
+import functools
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +12,14 @@ from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
+F = TypeVar("F", bound=Callable[..., Any])
 Guard = Callable[[tuple[Any, ...]], bool]
 
 _C: Any = torch._C
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-with torch.inference_mode():
-    _INFERENCE = torch.empty(0, device="cpu")
-with torch.inference_mode(False):
-    _PLAIN_KEYS = {
-        _C._dispatch_keys(t).raw_repr() for t in (torch.empty(0, device="cpu"), _INFERENCE)
-    }
+_DEVICES = ("cpu", "cuda")
 
 is_compiling = torch.compiler.is_compiling
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -60,13 +58,23 @@ def is_recomputing() -> bool:
     return not is_compiling() and _C._current_graph_task_id() != -1
 
 
+@functools.cache
+def _plain_keys(device: torch.device) -> set[int]:
+    """The dispatch keys of tensors that are nothing but their memory."""
+    keys = set()
+    for inference in (False, True) if device.type in _DEVICES else ():
+        with torch.inference_mode(inference), _disable_current_modes():
+            keys.add(_C._dispatch_keys(torch.empty(0, device=device)).raw_repr())
+    return keys
+
+
 def fingerprint(tensors: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...] | None:
-    """`key` and all that a plan takes from its tensors. None unless they are plain CPU memory."""
+    """`key` and all that a plan takes from its tensors. None unless they are plain memory."""
     for t in tensors:
         if t is None:
             key.append(None)
-        elif type(t) in _PLAIN_TYPES and _C._dispatch_keys(t).raw_repr() in _PLAIN_KEYS:
-            key += t.shape, t.stride(), t.dtype
+        elif type(t) in _PLAIN_TYPES and _C._dispatch_keys(t).raw_repr() in _plain_keys(t.device):
+            key += t.shape, t.stride(), t.dtype, t.device
         else:
             return None
     return tuple(key)
@@ -86,7 +94,7 @@ def is_plain(t: Any) -> bool:
     """What `fingerprint` asks of a tensor, in a form that `torch.compile` can trace."""
     return (
         type(t) in _PLAIN_TYPES
-        and t.device.type == "cpu"
+        and t.device.type in _DEVICES
         and t.layout == torch.strided
         and not t.is_nested
     )
@@ -115,6 +123,12 @@ def runs_only_forward(module: nn.Module) -> bool:
         or "forward" in module.__dict__
         or type(module).__call__ is not nn.Module.__call__
     )
+
+
+def constant_under_compile(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -71,10 +71,12 @@ _apply = context.direct_apply(FusedBatchNorm)
 
 def run(ready: Ready, tensors: tuple[Any, ...], momentum: Any, eps: float) -> Tensor:
     result: Any
+    if type(momentum) is not float:
+        momentum = ready.call.momentum(momentum, tensors[X])
     if ready.backward is None:
-        result = ready.call.run(tensors, float(eps), float(momentum))
+        result = ready.call.run(tensors, float(eps), momentum)
     else:
-        rest = ready, tensors, float(eps), float(momentum)
+        rest = ready, tensors, float(eps), momentum
         result = _apply(tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest)
     y: Tensor = result if type(result) is Tensor else result[0]
     return y

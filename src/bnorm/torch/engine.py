@@ -17,7 +17,7 @@ from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.formulas import Statistics
 from bnorm.core.layout import classify, dense_strides, follows
 from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
-from bnorm.torch import context, operands, threads
+from bnorm.torch import context, devices, operands, threads
 from bnorm.torch.options import RESIDUAL, Options, X
 
 # From two huge pages on, at least one lies whole within the tensor.
@@ -37,12 +37,14 @@ _GRADIENTS = ("dx", "dresidual", "dweight", "dbias")
 Like = tuple[tuple[int, ...], torch.dtype]
 
 
-def allocator(like: Like, order: tuple[int, ...] | None = None) -> Callable[[], Tensor]:
+def allocator(
+    like: Like, device: torch.device, order: tuple[int, ...] | None = None
+) -> Callable[[], Tensor]:
     shape, dtype = like
     strides = dense_strides(shape, order or tuple(range(len(shape))))
     size = math.prod(shape) * dtype.itemsize
     empty = functools.partial(
-        torch.empty(0, dtype=dtype, device="cpu").new_empty_strided, shape, strides
+        torch.empty(0, dtype=dtype, device=device).new_empty_strided, shape, strides
     )
 
     def with_huge_pages() -> Tensor:
@@ -50,14 +52,7 @@ def allocator(like: Like, order: tuple[int, ...] | None = None) -> Callable[[], 
         system.advise_huge_pages(tensor.data_ptr(), size)
         return tensor
 
-    return empty if size < HUGE_PAGES_FROM_BYTES else with_huge_pages
-
-
-def _allocator_for(name: str, like: Like, order: tuple[int, ...]) -> Callable[[], Any]:
-    # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
-    if name == "statistics":
-        return functools.partial(np.empty, like[0])
-    return allocator(like, order if name in TENSORS else None)
+    return with_huge_pages if size >= HUGE_PAGES_FROM_BYTES and device.type == "cpu" else empty
 
 
 def _as_array(tensor: Tensor) -> Any:
@@ -98,10 +93,18 @@ class Call:
         _check_shapes(inputs, results, shape, axes)
         slots = {name: slot for slot, name in enumerate(OPERANDS[step])}
         updates = step == "forward" and options.training and inputs["mean"] is not None
+        device = inputs["x"].device
+        backend = devices.backend_for(device, options.backend)
+        assert backend is not None
         self.order = order
-        self._allocators = [
-            like and _allocator_for(name, like, order) for name, like in results.items()
+        self._takes_tensors = backend == "triton"
+        self._allocators: list[Any] = [
+            like and allocator(like, device, order if name in TENSORS else None)
+            for name, like in results.items()
         ]
+        if (statistics := results.get("statistics")) and not self._takes_tensors:
+            # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
+            self._allocators[-1] = functools.partial(np.empty, statistics[0])
         present = [(i, n) for i, (n, t) in enumerate((inputs | results).items()) if t is not None]
         self._places = [(slots[name], i) for i, name in present if name != "statistics"]
         self._statistics = next((slots[name], i) for i, name in present if name == "statistics")
@@ -118,11 +121,15 @@ class Call:
                 size, steps = tuple(own.shape), own.stride()
                 if not follows(size, steps, order):
                     steps = dense_strides(size, order)
-                    self._copies.append((position, allocator((size, t.dtype), order), False))
+                    self._copies.append(
+                        (position, allocator((size, t.dtype), device, order), False)
+                    )
                 strides[name] = tuple(s * (n > 1) for n, s in zip(size, steps, strict=True))
             elif not t.is_contiguous():
                 written = updates and name in ("mean", "var", "count")
-                self._copies.append((position, allocator((tuple(t.shape), t.dtype)), written))
+                self._copies.append(
+                    (position, allocator((tuple(t.shape), t.dtype), device), written)
+                )
         kinds.pop("statistics", None)
 
         activation = options.activation and options.activation.resolved()
@@ -135,12 +142,18 @@ class Call:
             unbiased=options.unbiased and updates and not options.online,
             skip_nonfinite=options.skip_nonfinite and updates,
         )
-        self.program = backends.prepare(plan, options.backend)
+        self.program = backends.prepare(plan, backend)
         self._blank: list[Any] = [None] * len(slots)
         self._blank[slots["constants"]] = activation and activation.constants
         self._scalars = slice(slots["constants"] + 1, slots["z"])
 
-    def run(self, inputs: tuple[Any, ...], *scalars: float) -> list[Any]:
+    def momentum(self, given: Any, x: Tensor) -> Any:
+        """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
+        if self._takes_tensors and isinstance(given, Tensor) and given.device == x.device:
+            return given.detach().double().reshape(())
+        return float(given)
+
+    def run(self, inputs: tuple[Any, ...], *scalars: Any) -> list[Any]:
         tensors = [*inputs]
         for allocate in self._allocators:
             tensors.append(allocate and allocate())
@@ -155,7 +168,8 @@ class Call:
             program.run(words, torch.get_num_threads(), threads.executor)
         else:
             for slot, position in self._places:
-                words[slot] = _as_array(tensors[position])
+                t = tensors[position]
+                words[slot] = t if self._takes_tensors else _as_array(t)
             program.run(words)
         for position, _, written in self._copies:
             if written:
@@ -182,7 +196,8 @@ def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | 
         return None
     if (call := _calls.get(key)) is None:
         operands.check(tensors, options)
-        if operands.suit_kernels(tensors, options):
+        has_kernels = devices.backend_for(tensors[X].device, options.backend) is not None
+        if has_kernels and operands.suit_kernels(tensors, options):
             inputs = dict(zip(_FORWARD_INPUTS, tensors, strict=True))
             order = operands.output_order(tensors[X], options.axis)
             results = forward_results(tensors, options, z)
@@ -200,10 +215,14 @@ def backward_call(
 
     Its `run(tensors, scale)` gives the wanted gradients by x, residual, weight and bias.
     """
-    key = context.fingerprint(tensors[:-1], [options, wanted, order, tensors[-1].shape])
+    key = context.fingerprint(
+        tensors[:-1], [options, wanted, order, tensors[-1].shape, tensors[-1].device]
+    )
     if key is None:
         return None
     if (call := _calls.get(key)) is None:
+        if len({str(t.device) for t in tensors if t is not None}) > 1:
+            return None
         inputs = dict(zip((*_BACKWARD_INPUTS, "statistics"), tensors, strict=True))
         results = dict(zip(_GRADIENTS, wanted, strict=True))
         call = _calls.keep(key, Call("backward", inputs, results, order, options))

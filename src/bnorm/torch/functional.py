@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bnorm import backends
 from bnorm.activations import ActivationLike
 from bnorm.core import checks
-from bnorm.torch import autograd, context, eager, library, operands, standard
+from bnorm.torch import autograd, context, devices, eager, library, operands, standard
 from bnorm.torch.options import COUNT, MEAN, WEIGHT, Options, as_act
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -26,7 +25,12 @@ def as_mask(mask: Any) -> Any:
     hidden = (
         context.is_compiling() or context.needs_standard_operators() or context.is_transforming()
     )
-    if not hidden and context.is_plain(mask) and (wrong := (mask != 0) & (mask != 1)).any():
+    if (
+        not hidden
+        and context.is_plain(mask)
+        and mask.is_cpu
+        and (wrong := (mask != 0) & (mask != 1)).any()
+    ):
         raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
     return mask != 0
 
@@ -45,6 +49,8 @@ def _on_kernels(
     if context.needs_standard_operators() or context.is_transforming() or not context.is_plain(x):
         return None
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (mean, var)):
+        return None
+    if devices.backend_for(x.device, options.backend) is None:
         return None
     if residual is not None and not operands.can_fuse(x, residual):
         return _unfused(tensors, momentum, eps, options)
@@ -117,7 +123,7 @@ def batch_norm(
         as_act(activation),
         checks.flag("unbiased", unbiased),
         checks.flag("skip_nonfinite", skip_nonfinite),
-        backends.check(backend),
+        devices.check_backend(backend),
     )
     mask = None if mask is None else as_mask(mask)
     count = running_count if training else None

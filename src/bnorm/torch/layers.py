@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnorm import backends
 from bnorm.core import checks
-from bnorm.torch import context, functional, standard
+from bnorm.torch import context, devices, functional, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.options import Act, Options
 
@@ -150,7 +149,7 @@ class _Constructed(Layer):
         self.unbiased = checks.flag("unbiased", unbiased)
         self.online = checks.flag("online", online)
         self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
-        self.backend = backends.check(backend)
+        self.backend = devices.check_backend(backend)
         if checks.keeps_count(track_running_stats, momentum, online, skip_nonfinite):
             assert self.running_mean is not None
             self.register_buffer("running_count", torch.zeros_like(self.running_mean))

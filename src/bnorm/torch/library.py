@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bnorm.core.layout import dense_strides
-from bnorm.torch import autograd, engine, operands
+from bnorm.torch import autograd, devices, engine, operands
 from bnorm.torch.options import BIAS, COUNT, MEAN, RESIDUAL, VAR, WEIGHT, Act, Options, X
 
 _OPTIONS = (
@@ -86,11 +86,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         raise ValueError(
             "bnorm::batch_norm has no kernel for these tensors; call bnorm.torch.batch_norm"
         )
-    results = call.run(
-        tensors, eps, momentum if momentum_tensor is None else float(momentum_tensor)
+    if momentum_tensor is not None:
+        momentum = call.momentum(momentum_tensor, tensors[X])
+    y, z, statistics = call.run(tensors, eps, momentum)
+    return _present(
+        [y, z, torch.as_tensor(statistics, device=y.device), *_updated(tensors, options)], y
     )
-    y, z, statistics = results
-    return _present([y, z, torch.from_numpy(statistics), *_updated(tensors, options)], y)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -109,12 +110,12 @@ def _wanted(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors = (*arguments[:5], arguments[5].double().contiguous().numpy())
-    call = engine.backward_call(
-        tensors, _wanted(arguments), tuple(arguments[11]), _options(*arguments[12:])
-    )
+    statistics, options = arguments[5].double().contiguous(), _options(*arguments[12:])
+    takes_tensors = devices.backend_for(statistics.device, options.backend) == "triton"
+    tensors = (*arguments[:5], statistics if takes_tensors else statistics.numpy())
+    call = engine.backward_call(tensors, _wanted(arguments), tuple(arguments[11]), options)
     if call is None:
-        raise ValueError("bnorm::batch_norm_backward takes only plain CPU tensors")
+        raise ValueError("bnorm::batch_norm_backward takes only plain tensors on one device")
     return _present(call.run(tensors, 1.0), arguments[0])
 
 

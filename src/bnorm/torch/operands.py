@@ -65,7 +65,8 @@ def suit_kernels(tensors: tuple[Any, ...], options: Options) -> bool:
         channels *= x.shape[a]
     pairs = [[t for t in pair if t is not None] for pair in ((mean, var), (weight, bias))]
     return (
-        all(t is None or t.numel() == channels for t in (mean, var, weight, bias, count))
+        all(t is None or t.device == x.device for t in tensors)
+        and all(t is None or t.numel() == channels for t in (mean, var, weight, bias, count))
         and len(pairs[0]) in ((0, 2) if options.mode == "batch" else (2,))
         and (options.mode != "batch" or mask is not None or x.numel() > channels)
         and (options.online or _dtypes_agree(x, pairs))

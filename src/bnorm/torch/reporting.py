@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from bnorm.torch import classes, context, threads
+from bnorm.torch import classes, context, devices, threads
 from bnorm.torch.conversion import check_model, is_norm, obstacle
 from bnorm.torch.fused import Fused
 from bnorm.torch.fusion import methods
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     status: str
     """"fused", "plain" (on bnorm's kernels, alone) or "skipped" (still the original)."""
     detail: str
-    """What it is fused with, or why it is not."""
+    """What it is fused with, or why it is not. It also names any back end but the CPU's."""
 
 
 class Report(tuple[Entry, ...]):
@@ -62,17 +62,27 @@ def _why_plain(norm: Norm, parent: nn.Module | None, possible: list[fusion.Site]
     return unreadable or (possible[0].detail if possible else "it has a forward of its own")
 
 
+def _devices(norm: nn.Module) -> set[torch.device]:
+    return {t.device for t in (*norm.parameters(False), *norm.buffers(False))}
+
+
 def _outcome(
     norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
 ) -> tuple[str, str]:
     if not isinstance(norm, Norm):
         return "skipped", obstacle(norm) or "it has not been converted"
-    tensors = [*norm.parameters(False), *norm.buffers(False)]
-    if device := next((t.device.type for t in tensors if not t.is_cpu), None):
-        return (
-            "skipped",
-            f"there are no kernels for the device {device}, so PyTorch's operator runs",
-        )
+    for device in _devices(norm):
+        if why := devices.obstacle(device, getattr(norm, "backend", "cpu")):
+            return "skipped", f"{why}, so PyTorch's operator runs"
+    status, detail = _fusion(norm, parent, sites, possible)
+    asked = getattr(norm, "backend", "cpu")
+    used = {devices.backend_for(device, asked) for device in _devices(norm)} or {asked}
+    return status, detail + "".join(f"; on {name}" for name in used - {"cpu"})
+
+
+def _fusion(
+    norm: Norm, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+) -> tuple[str, str]:
     if isinstance(parent, Fused) and parent.runs_fused():
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
     if not (fused := [site for site in sites if site.fused]):

@@ -5,10 +5,10 @@ import ctypes
 import numpy as np
 import pytest
 
-from bnorm.backends.cpu.vector import Module, Pointer, elementary
+from bnorm.backends.cpu.vector import Module, Pointer
 from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.core.dtypes import in_plan
-from bnorm.core.term import PRIMITIVES, apply
+from bnorm.core.term import PRIMITIVES, TRANSCENDENTALS, apply
 from support.tensors import BFLOAT16, guarded
 
 pytestmark = pytest.mark.parametrize("target", host_targets().values(), ids=host_targets())
@@ -49,7 +49,7 @@ def test_conversions_are_bit_exact(target, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", elementary.FUNCTIONS)
+@pytest.mark.parametrize("name", TRANSCENDENTALS)
 def test_relative_accuracy_over_the_whole_range(target, rng, name, dtype):
     info = np.finfo(dtype)
     magnitudes = np.exp(

@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable, Iterable
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
 from bnorm.backends.cpu.kernels.frame import OUTPUTS, Signature
-from bnorm.backends.cpu.vector import elementary
+from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
-from bnorm.core.term import COMPARISONS, CONNECTIVES
 
 # Float32 runs need a pivot from a sample, which pays from about this many values per channel and
 # in all. Below that, and for `moments`, sums are float64 from the start.
@@ -22,9 +21,6 @@ PIVOT_SAMPLES = 16
 # out what is still needed. Training keeps four tensors in use and reads its inputs twice.
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
-
-# An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
-_SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
 
 
 class Stages:
@@ -50,10 +46,10 @@ class Stages:
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 
-    def _present(self, operands: Iterable[str | None]) -> tuple[str, ...]:
-        return tuple(sorted(name for name in set(operands) if name and name in self._plan.dtypes))
+    def _present(self, operands: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(name for name in set(operands) if name in self._plan.dtypes))
 
-    def _signature(self, operands: Iterable[str | None]) -> Signature:
+    def _signature(self, operands: Iterable[str]) -> Signature:
         plan = self._plan
         return Signature(
             plan.step, tuple((n, plan.dtypes[n]) for n in self._present(["x", *operands]))
@@ -62,9 +58,9 @@ class Stages:
     def _per_tile(
         self,
         stage: Callable[..., None],
-        tensors: list[str | None],
+        tensors: list[str],
         option: Hashable,
-        prefetch: Iterable[str | None] = (),
+        prefetch: Iterable[str] = (),
     ) -> Kernel:
         layout = self._plan.layout
         prefetched = self._present(prefetch) if self._prefetches else ()
@@ -81,57 +77,23 @@ class Stages:
         reduce = self._per_tile(moments.reduce, [], self._float32_runs)
         if plan.step == "moments":
             return [reduce, Kernel(moments.finish, self._signature([]))]
-        options = (plan.mode, plan.unbiased, plan.skip_nonfinite)
+        options = (passes.Rule.of(plan),)
         finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
         apply = self._per_tile(
             forward.apply, ["residual", "y", "z"], plan.activation, ["x", "residual"]
         )
         return [finish, apply] if plan.mode == "given" else [reduce, finish, apply]
 
-    def _place_for_g(self) -> str | None:
-        """An output that can carry the gradient by z, unrounded, from one sweep to the next."""
-        plan = self._plan
-        if plan.activation is None:
-            return None
-        exact = {compute_dtype(plan.dtypes["x"])}
-        ops = {node.op for node in plan.activation.graph}
-        if ops <= _SELECTING:
-            exact.add(plan.dtypes["dy"])
-        # A transcendental derivative costs more than storing the result and loading it again.
-        costly = not ops.isdisjoint(elementary.FUNCTIONS)
-        name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
-        return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
-
-    def _sweep(self, job: backward.Sweep, *, last: bool) -> Kernel:
-        gate = "residual", "z"
-        written = [job.g_into, "dx" if job.dx else None]
-        job = job._replace(accumulate=self._plan.accumulate.intersection(written))
-        tensors = [job.source, *(gate if job.activation else ()), *written]
-        read_first = ["x", "dy", *(gate if self._plan.activation else ())]
-        return self._per_tile(backward.gradient, tensors, job, read_first if last else ())
-
     def _backward(self) -> list[Kernel]:
-        plan = self._plan
-        dresidual = "dresidual" if "dresidual" in plan.dtypes else None
-        dx = "dx" in plan.dtypes
-        two_sweeps = dx and plan.mode == "batch"
-        options = (two_sweeps, plan.accumulate.intersection(PARAMETER_GRADIENTS))
-        finish = Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
-        from_dy = backward.Sweep("dy", plan.activation)
-
-        if not two_sweeps:
-            sums = bool(self._present(PARAMETER_GRADIENTS))
-            if not (sums or dx or dresidual):
-                return []
-            only = self._sweep(from_dy._replace(sums=sums, g_into=dresidual, dx=dx), last=True)
-            return [only, finish] if sums else [only]
-        if place := self._place_for_g():
-            first = from_dy._replace(g_into=place, g_is_read_again=True)
-            second = backward.Sweep(place, None)
-        else:
-            first, second = from_dy, from_dy._replace(g_into=dresidual)
-        return [
-            self._sweep(first._replace(sums=True), last=False),
-            finish,
-            self._sweep(second._replace(dx=True, through_statistics=True), last=True),
+        plan, jobs = self._plan, passes.sweeps(self._plan)
+        read_first = ["x", *passes.Sweep("dy", plan.activation).tensors]
+        kernels = [
+            self._per_tile(backward.gradient, job.tensors, job, read_first * (job is jobs[-1]))
+            for job in jobs
         ]
+        if jobs and jobs[0].sums:
+            options = (len(jobs) > 1, plan.accumulate.intersection(PARAMETER_GRADIENTS))
+            kernels.insert(
+                1, Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
+            )
+        return kernels

@@ -1,34 +1,18 @@
 """The backward pass: sums over each tile, each channel's gradients, then the gradient by x."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
-from bnorm.backends.cpu.kernels.forward import preactivation
-from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Record, Tile
+from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Channels, Frame, Record, Tile
 from bnorm.backends.cpu.vector import Lanes, Value
-from bnorm.core import formulas
-from bnorm.core.activation import Function
-from bnorm.core.derivative import chain
+from bnorm.core import formulas, passes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
+from bnorm.core.passes import Sweep
 
 _SUMS = len(Sums._fields)
 _AFFINE = len(Affine._fields)
-
-
-class Sweep(NamedTuple):
-    """It forms `g`, the gradient by z, from `source`, and does with it what is asked."""
-
-    source: str
-    activation: Function | None
-    sums: bool = False
-    g_into: str | None = None
-    g_is_read_again: bool = False
-    dx: bool = False
-    through_statistics: bool = False
-    accumulate: frozenset[str] = frozenset()
 
 
 def _slopes(frame: Frame) -> Record:
@@ -46,17 +30,8 @@ def gradient(frame: Frame, job: Sweep) -> None:
         return [*affine, *_slopes(frame)[at]] if job.through_statistics else affine
 
     def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
-        affine = Affine(*coefficients[:_AFFINE])
-        u, z = preactivation(frame, cursor, affine)
-        g = cursor[job.source]
-        if job.activation:
-            g = chain(job.activation.graph, [cursor["z"] if frame.has("z") else z, *constants], g)
-        if job.g_into:
-            cursor.store(job.g_into, g, add=job.g_into in job.accumulate, again=job.g_is_read_again)
-        if job.dx:
-            slope = Slope(*coefficients[_AFFINE:]) if job.through_statistics else None
-            dx = formulas.input_gradient(g, u, affine, slope)
-            cursor.store("dx", dx, add="dx" in job.accumulate)
+        slope = Slope(*coefficients[_AFFINE:]) if job.through_statistics else None
+        g, u = passes.gradient(cursor, job, Affine(*coefficients[:_AFFINE]), slope, constants)
         if not job.sums:
             return ()
         g = cursor.counted(g)
@@ -81,10 +56,4 @@ def finish(frame: Frame, through_statistics: bool, accumulate: frozenset[str]) -
         statistics = Statistics(*frame.statistics()[at])
         if through_statistics:
             _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)
-        scale = frame.scalar("scale")
-        for name, value in formulas.parameter_gradients(
-            statistics, sums, scale, frame.narrow
-        ).items():
-            if frame.has(name):
-                vector = frame.vector(name)
-                vector[at] = value + vector[at].to(FLOAT64) if name in accumulate else value
+        passes.write_parameter_gradients(Channels(frame, at), statistics, sums, accumulate)

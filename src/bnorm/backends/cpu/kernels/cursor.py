@@ -19,7 +19,7 @@ Starts = dict[str, Pointer]
 
 
 class Cursor:
-    """One vector's worth of every tensor."""
+    """One vector's worth of every tensor, as `passes.Elements`."""
 
     def __init__(self, frame: Frame, starts: Starts, at: Lanes) -> None:
         self._frame = frame
@@ -32,11 +32,13 @@ class Cursor:
         for name in frame.signature.prefetch:
             (starts[name] + (at.start + g.slab_channels * g.stride("span", name))).prefetch()
 
+    def has(self, name: str) -> bool:
+        return self._frame.has(name)
+
     def __getitem__(self, name: str) -> Value:
         return self._starts[name][self._at].to(self._frame.real)
 
     def store(self, name: str, value: Value, *, add: bool = False, again: bool = False) -> None:
-        """Masked positions get 0. `again` says that the pass will read the result."""
         if self.mask is not None:
             value = where(self.mask, value, 0.0)
         pointer, at = self._starts[name], self._at

@@ -1,6 +1,6 @@
 """What a stage sees: its operands, its slab and tile, and its scratch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -99,6 +99,27 @@ class Frame:
     def narrow(self, value: Value) -> Value:
         largest = float(np.finfo(self.real).max)
         return clip(value, -largest, largest).to(self.real).to(FLOAT64)
+
+
+class Channels:
+    """One vector's worth of the slab's channels, as `passes.Channels`."""
+
+    def __init__(self, frame: Frame, at: Lanes) -> None:
+        self._frame, self._at = frame, at
+        self.has, self.scalar, self.narrow = frame.has, frame.scalar, frame.narrow
+
+    def __getitem__(self, name: str) -> Value:
+        return self._frame.vector(name)[self._at].to(FLOAT64)
+
+    def write(self, values: Mapping[str, Value]) -> None:
+        for name, value in values.items():
+            self._frame.vector(name)[self._at] = value
+
+    def as_stored(self, name: str, value: Value) -> Value:
+        return self._frame.vector(name).as_stored(value)
+
+    def number(self, value: float) -> Value:
+        return self._frame.b.value(value, FLOAT64, self._at.width)
 
 
 class Tile:

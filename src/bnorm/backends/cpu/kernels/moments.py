@@ -17,8 +17,7 @@ from bnorm.core.term import where
 
 FIELDS = len(Moments._fields)
 
-# The square of the pivot's distance from the mean, in variances, multiplies the error of the sums.
-# These limits are for sums in the type of the data's arithmetic, and in a wider one.
+# Limits of `formulas.is_far`, for sums in the type of the data's arithmetic and in a wider one.
 NEAR = 1.0
 NEAR_ENOUGH_WHEN_WIDER = 1e4
 # Each attempt brings the pivot some twelve digits closer, so the third starts at the nearest float.
@@ -78,10 +77,7 @@ def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType) -> Value:
         count = size[at] if masked else (tile.rows * tile.length).to(FLOAT64)
         old = pivot(at)
         m = formulas.moments_about(old, count, deviations[at], squares[at])
-        distance = (m.mean - old) + m.mean_low
-        fails = distance * distance > m.var * (
-            NEAR if dtype == frame.real else NEAR_ENOUGH_WHEN_WIDER
-        )
+        fails = formulas.is_far(old, m, NEAR if dtype == frame.real else NEAR_ENOUGH_WHEN_WIDER)
         if dtype == FLOAT32:
             overflowed = ~formulas.is_finite(m.var)
             fails |= overflowed | (m.var + frame.scalar("eps") < SMALLEST_SAFE_VARIANCE)

@@ -9,7 +9,8 @@ from llvmlite import ir
 from bnorm.backends.cpu.vector import elementary
 from bnorm.backends.cpu.vector.types import INT32, llvm_type, suffix
 from bnorm.core.dtypes import BOOL, DType
-from bnorm.core.term import Term, where
+from bnorm.core.elementary import extreme
+from bnorm.core.term import TRANSCENDENTALS, Term
 
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.builder import Builder
@@ -46,14 +47,12 @@ class Value(Term):
         args = [value.ir for value in values]
         is_float = dtype.kind == "f"
 
-        if op in elementary.FUNCTIONS:
-            result = elementary.FUNCTIONS[op](*values).ir
+        if op in TRANSCENDENTALS:
+            result = elementary.lower(op, *values).ir
         elif op == "where":
             result = b.ir.select(operands[0].ir, *args)
         elif op in ("minimum", "maximum"):
-            first, second = values
-            wins = first < second if op == "minimum" else first > second
-            result = where(wins | (first != first) if is_float else wins, first, second).ir
+            result = extreme(op, *values).ir
         elif op in _PREDICATES:
             compare = b.ir.fcmp_unordered if op == "ne" else b.ir.fcmp_ordered
             result = (compare if is_float else b.ir.icmp_signed)(_PREDICATES[op], *args)

@@ -1,0 +1,36 @@
+"""The forward pass: in one launch, or as `moments.reduce`, `finish` and `apply`."""
+
+from bnorm.backends.triton import moments
+from bnorm.backends.triton.families import tile_of
+from bnorm.backends.triton.frame import Frame
+from bnorm.backends.triton.records import Records
+from bnorm.backends.triton.source import Value
+from bnorm.backends.triton.tile import Tile
+from bnorm.core import formulas, passes
+from bnorm.core.activation import Function
+from bnorm.core.formulas import Statistics
+
+
+def _output(tile: Tile, used: Statistics[Value], activation: Function | None) -> None:
+    affine = tile.coefficients(formulas.affine(used, tile.channels.narrow))
+    constants = tile.frame.constants(activation.constants) if activation else []
+    tile.each(lambda block: passes.output(block, affine, activation, constants))
+
+
+def whole(frame: Frame, rule: passes.Rule, activation: Function | None) -> None:
+    tile = tile_of(frame)
+    batch = None if rule.mode == "given" else moments.of_tile(tile).moments()
+    used = passes.statistics(tile.channels, batch, rule)
+    tile.channels.write_record("statistics", used)
+    _output(tile, used, activation)
+
+
+def finish(frame: Frame, rule: passes.Rule) -> None:
+    records = Records(frame)
+    used = passes.statistics(records.channels, moments.merged(records), rule)
+    records.channels.write_record("statistics", used)
+
+
+def apply(frame: Frame, activation: Function | None) -> None:
+    tile = tile_of(frame, backwards=True)
+    _output(tile, tile.channels.statistics(), activation)

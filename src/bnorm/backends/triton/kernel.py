@@ -1,0 +1,92 @@
+"""A kernel's source, and what Triton makes of it. No other module imports Triton."""
+
+import hashlib
+import linecache
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+from triton.compiler import ASTSource
+
+from bnorm.backends.triton.frame import Frame, Signature
+from bnorm.backends.triton.source import Argument
+from bnorm.core.cache import Cache
+
+# The interpreter keeps its state in globals.
+_interpreting = threading.Lock()
+
+
+def is_interpreted() -> bool:
+    """Whether `TRITON_INTERPRET=1` was set when Triton was imported."""
+    return not isinstance(triton.language.sum, triton.JITFunction)
+
+
+class Kernel(NamedTuple):
+    """All that enters a kernel's code. Sizes, strides and constants do not."""
+
+    stage: Callable[..., None]
+    signature: Signature
+    options: tuple[Hashable, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage.__module__.rpartition('.')[2]}_{self.stage.__name__}"
+
+    def load(self, device: Hashable) -> "Code":
+        return _loaded.get((self, device)) or _loaded.keep((self, device), Code(self))
+
+
+class Code:
+    """A kernel for one device."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        frame = Frame(kernel.signature, interpreted=is_interpreted())
+        kernel.stage(frame, *kernel.options)
+        name = f"bnorm_{kernel.name}"
+        self.arguments: dict[str, Argument]
+        self.text, self.arguments = frame.k.finish(name)
+        self._warps = kernel.signature.form.warps
+        self._compiled: Any = None
+
+        # Triton reads a function's source through `inspect`.
+        file = f"<{name} {hashlib.sha256(self.text.encode()).hexdigest()[:16]} {id(self)}>"
+        linecache.cache[file] = len(self.text), None, self.text.splitlines(keepends=True), file
+        weakref.finalize(self, linecache.cache.pop, file, None)
+        names = {"tl": triton.language, "__name__": __name__}
+        exec(compile(self.text, file, "exec"), names)
+        self._function = triton.jit(names[name])
+
+    def compile(self, target: Any = None) -> Any:
+        """For a `GPUTarget`, or else for the current device.
+
+        Calling the function instead would compile it anew for sizes of 1 or multiples of 16, and
+        spend more time on finding that out than on the launch.
+        """
+        kinds = list(self.arguments.values())
+        source = ASTSource(
+            self._function,
+            {name: kind.type for name, kind in self.arguments.items()},
+            attrs={(i,): [["tt.divisibility", a]] for i, (_, a) in enumerate(kinds) if a},
+        )
+        # Left to fuse products, the compiler could round z differently in the two passes.
+        options = {"num_warps": self._warps, "num_stages": 1, "enable_fp_fusion": False}
+        return triton.compile(source, target, options)
+
+    def launcher(self, programs: int) -> Callable[..., None]:
+        """It takes the arguments, and launches on the current stream of the current device."""
+        if is_interpreted():
+            return lambda *arguments: self._interpret(programs, arguments)
+        self._compiled = self._compiled or self.compile()
+        launch: Callable[..., None] = self._compiled[programs, 1, 1]
+        return launch
+
+    def _interpret(self, programs: int, arguments: Sequence[Any]) -> None:
+        with _interpreting, np.errstate(all="ignore"):
+            self._function[programs,](*arguments)
+
+
+# Evicted code lives on in the programs that use it.
+_loaded: Cache[tuple[Kernel, Hashable], Code] = Cache(256)

@@ -1,0 +1,95 @@
+"""The moments of a tile, and their merge.
+
+Both sum deviations from a pivot. If that proves far from the mean, they sum again about the mean
+that they have just found.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from bnorm.backends.triton.families import tile_of
+from bnorm.backends.triton.frame import Frame
+from bnorm.backends.triton.records import Records
+from bnorm.backends.triton.source import INT32, Value, Variable
+from bnorm.backends.triton.tile import Addend, Block, Tile
+from bnorm.core import formulas
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Moments
+from bnorm.core.term import where
+
+# Limits of `formulas.is_far`: within a tile, and between tiles, whose sums are float64.
+NEAR = 1.0
+NEAR_WHEN_MERGING = 64.0
+# Each attempt brings the pivot at least five digits closer, until it is the nearest float.
+ATTEMPTS = 4
+
+
+class About(NamedTuple):
+    """The arguments of `formulas.moments_about`. This is a tile's record."""
+
+    pivot: Value
+    size: Value
+    deviations: Value
+    squares: Value
+
+    def moments(self) -> Moments[Value]:
+        return formulas.moments_about(*(value.to(FLOAT64) for value in self))
+
+
+FIELDS = len(About._fields)
+
+
+def _settled(guess: Value, near: float, sums: Callable[[Value], Sequence[Value]]) -> About:
+    """`sums` takes a pivot, and gives the other fields."""
+    k = guess.k
+    next_pivot, *fields = (Variable(guess) for _ in range(1 + FIELDS))
+    attempts, limit = Variable(k.number(0, INT32)), k.number(ATTEMPTS, INT32)
+    with k.loop_while(attempts, limit) as attempt:
+        pivot = next_pivot.get()
+        about = About(pivot, *(value.like(pivot) for value in sums(pivot)))
+        for field, value in zip(fields, about, strict=True):
+            field.set(value)
+        m = formulas.moments_about(*about)
+        next_pivot.set(m.mean)
+        # The mean may lie so near to a midpoint of two floats that either of them counts as far.
+        again = formulas.is_far(pivot, m, near) & (m.mean != pivot)
+        attempts.set(where(k.any(again), attempt + 1, limit))
+    return About(*(field.get() for field in fields))
+
+
+def of_tile(tile: Tile) -> About:
+    sample = tile.sample()
+    size = tile.total(sample.counted(1))
+    guess = tile.total(sample.counted(sample["x"])) / where(size == 0, 1.0, size)
+
+    def sums(pivot: Value) -> Sequence[Value]:
+        def addends(block: Block) -> Sequence[Addend]:
+            d = block.counted(block["x"] - pivot)
+            return d, (d, d)
+
+        return tile.sums(addends, 2)
+
+    return _settled(guess, NEAR, sums)
+
+
+def merged(records: Records) -> Moments[Value]:
+    def sums(pivot: Value) -> Sequence[Value]:
+        def addends(values: list[Value]) -> Sequence[Value]:
+            own, size, deviations, squares = values
+            step = where(size == 0, 0.0, own - pivot)
+            moved = deviations + size * step
+            return size, moved, squares + step * (deviations + moved)
+
+        return records.sums(FIELDS, addends, FIELDS - 1)
+
+    return _settled(About(*records.first(FIELDS)).pivot, NEAR_WHEN_MERGING, sums).moments()
+
+
+def reduce(frame: Frame) -> None:
+    tile = tile_of(frame)
+    tile.channels.write_record("scratch", of_tile(tile), tile.record)
+
+
+def finish(frame: Frame) -> None:
+    records = Records(frame)
+    records.channels.write_record("moments", merged(records))

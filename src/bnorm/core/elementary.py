@@ -1,0 +1,131 @@
+"""Primitives in terms of simpler ones, for the back ends that have no such instruction.
+
+Each keeps its relative accuracy near 0 and passes NaN. Their polynomials are fitted when a kernel
+is built, from the functions written here.
+"""
+
+# mypy does not see that `!=` on a type variable bound to Term gives a Term.
+# mypy: disable-error-code="comparison-overlap"
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from bnorm.core.term import T, fma, where
+
+# erf is 1 in float64 from here on. The bend makes its remainder nearly polynomial.
+_ERF_SATURATES = 6.0
+_ERF_BEND = 2.5
+# A little more than half of ln 2.
+EXP_SERIES_UP_TO = 0.35
+
+
+class _Fit(NamedTuple):
+    function: Callable[[float], float]
+    low: float
+    high: float
+    degree32: int
+    degree64: int
+
+    def __call__(self, v: T, wide: bool) -> T:
+        *lower, second, highest = _coefficients(self, self.degree64 if wide else self.degree32)
+        result = fma(v, highest, second)
+        for coefficient in reversed(lower):
+            result = fma(result, v, coefficient)
+        return result
+
+
+@functools.cache
+def _coefficients(fit: _Fit, degree: int) -> list[float]:
+    from numpy.polynomial import Chebyshev, Polynomial
+
+    series = Chebyshev.interpolate(np.vectorize(fit.function), degree, (fit.low, fit.high))
+    return [float(c) for c in series.convert(kind=Polynomial).coef]
+
+
+def _exp_remainder(r: float) -> float:
+    return sum(r**k / math.factorial(k + 2) for k in range(20))
+
+
+def _erf_remainder(s: float) -> float:
+    a = _ERF_BEND * s / (1 - s)
+    # Two forms of one difference, each where it does not cancel.
+    rest = math.erf(a) + math.expm1(-a * a) if a < 1 else math.exp(-a * a) - math.erfc(a)
+    return rest * math.exp(a * a) / s
+
+
+# (exp(r) - 1 - r) / r**2
+_EXP = _Fit(_exp_remainder, -EXP_SERIES_UP_TO, EXP_SERIES_UP_TO, 4, 9)
+# (2 atanh(s) - 2 s) / s**3, in s**2
+_LOG = _Fit(lambda s2: sum(2 * s2**k / (2 * k + 3) for k in range(20)), 0, 0.03, 2, 6)
+# (1 - erfc(a) exp(a**2)) / s, in s = a / (a + bend)
+_ERF = _Fit(_erf_remainder, 0, _ERF_SATURATES / (_ERF_SATURATES + _ERF_BEND), 7, 16)
+
+
+def _abs(v: T) -> T:
+    return v.primitive("abs", v)
+
+
+def expm1_near_zero(r: T, wide: bool) -> T:
+    return fma(r * r, _EXP(r, wide), r)
+
+
+def log_near_one(s: T, wide: bool) -> T:
+    """`log(m)` from `s = (m - 1) / (m + 1)`, for an `m` between sqrt(1/2) and sqrt(2)."""
+    return s * fma(s * s, _LOG(s * s, wide), 2)
+
+
+def extreme(op: str, a: T, b: T) -> T:
+    """The "minimum" or "maximum"."""
+    return where((a < b if op == "minimum" else a > b) | (a != a), a, b)
+
+
+class Elementary(Generic[T]):
+    """The methods that are named like primitives, from a term's own `exp` and `log`.
+
+    A back end overrides the helpers where it can do them better. `wide` says that it is float64.
+    """
+
+    def __init__(self, wide: bool) -> None:
+        self.wide = wide
+
+    def falling_exp(self, v: T) -> T:
+        """For a `v` that is not positive."""
+        return v.primitive("exp", v)
+
+    def falling_expm1(self, v: T) -> T:
+        return self.expm1(v)
+
+    def with_sign(self, magnitude: T, of: T) -> T:
+        return where(of < 0, -_abs(magnitude), _abs(magnitude))
+
+    def expm1(self, v: T) -> T:
+        return where(
+            _abs(v) < EXP_SERIES_UP_TO, expm1_near_zero(v, self.wide), v.primitive("exp", v) - 1
+        )
+
+    def log1p(self, v: T) -> T:
+        series = log_near_one(v / (2 + v), self.wide)
+        return where((v > 0.5**0.5 - 1) & (v < 2**0.5 - 1), series, v.primitive("log", 1 + v))
+
+    def sigmoid(self, v: T) -> T:
+        e = self.falling_exp(-_abs(v))
+        larger = 1 / (1 + e)
+        return where(v < 0, e * larger, larger)
+
+    def tanh(self, v: T) -> T:
+        m = self.falling_expm1(-_abs(v * 2))
+        return self.with_sign(m / (2 + m), v)
+
+    def softplus(self, v: T) -> T:
+        return where(v < 0, 0.0, v) + self.log1p(self.falling_exp(-_abs(v)))
+
+    def erf(self, v: T) -> T:
+        a = where(_abs(v) > _ERF_SATURATES, _ERF_SATURATES, _abs(v))
+        s = a / (a + _ERF_BEND)
+        exponent = -_abs(v * v)
+        remainder = self.falling_exp(exponent) * s
+        return self.with_sign(fma(remainder, _ERF(s, self.wide), -self.falling_expm1(exponent)), v)

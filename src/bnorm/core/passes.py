@@ -1,0 +1,193 @@
+"""What a pass does to one channel and to one element, however a back end walks its tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from bnorm.core import formulas
+from bnorm.core.activation import Function
+from bnorm.core.derivative import chain
+from bnorm.core.dtypes import compute_dtype
+from bnorm.core.formulas import Affine, Moments, Running, Slope, Statistics, Sums
+from bnorm.core.graph import replay
+from bnorm.core.plan import PARAMETER_GRADIENTS, Mode, Plan
+from bnorm.core.term import COMPARISONS, CONNECTIVES, TRANSCENDENTALS, T
+
+# An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
+_SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
+
+
+class Channels(Protocol[T]):
+    """Some channels of a plan's vectors, in float64."""
+
+    def has(self, name: str) -> bool: ...
+
+    def __getitem__(self, name: str) -> T: ...
+
+    def write(self, values: Mapping[str, T]) -> None:
+        """Comes after every read."""
+
+    def as_stored(self, name: str, value: T) -> T: ...
+
+    def scalar(self, name: str) -> T: ...
+
+    def number(self, value: float) -> T: ...
+
+    def narrow(self, value: T) -> T:
+        """See `formulas.Narrow`."""
+
+
+class Elements(Protocol[T]):
+    """Some elements of a plan's tensors, in the type of x's arithmetic."""
+
+    def has(self, name: str) -> bool: ...
+
+    def __getitem__(self, name: str) -> T: ...
+
+    def store(self, name: str, value: T, *, add: bool = False, again: bool = False) -> None:
+        """Masked positions get 0. `again` says that the pass will read the result."""
+
+
+class Rule(NamedTuple):
+    """Where a forward pass gets its statistics, and how it updates the running ones."""
+
+    mode: Mode
+    unbiased: bool
+    skip_nonfinite: bool
+
+    @staticmethod
+    def of(plan: Plan) -> "Rule":
+        return Rule(plan.mode, plan.unbiased, plan.skip_nonfinite)
+
+
+def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
+    """Also writes the new running statistics."""
+
+    def read(name: str, absent: float = 0) -> T:
+        return c[name] if c.has(name) else c.number(absent)
+
+    mean, mean_low, var = read("mean"), c.number(0), read("var")
+    weight, bias = read("weight", absent=1), read("bias")
+    if batch is not None and c.has("mean"):
+        new, count = formulas.update(
+            Running(mean, var),
+            batch,
+            c.scalar("momentum"),
+            c["count"] if c.has("count") else None,
+            lambda field, value: c.as_stored(Running._fields[field], value),
+            online=rule.mode == "online",
+            unbiased=rule.unbiased,
+            skip_nonfinite=rule.skip_nonfinite,
+        )
+        c.write(new._asdict() | ({} if count is None else {"count": count}))
+        mean, var = new
+    if batch is not None and rule.mode == "batch":
+        _, mean, mean_low, var = batch
+    inv_std = (
+        c["inv_std"]
+        if c.has("inv_std")
+        else formulas.inverse_std(var, c.scalar("eps"), training=rule.mode != "given")
+    )
+    return Statistics(mean, mean_low, inv_std, weight, bias)
+
+
+def _preactivation(e: Elements[T], affine: Affine[T]) -> tuple[T, T]:
+    """`u` and `z`. Backward forms them the same way, and so lands on the same side of a kink."""
+    u = formulas.scaled_deviation(e["x"], affine)
+    return u, formulas.preactivation(u, affine, e["residual"] if e.has("residual") else None)
+
+
+def output(
+    e: Elements[T], affine: Affine[T], activation: Function | None, constants: Sequence[T]
+) -> None:
+    _, z = _preactivation(e, affine)
+    if e.has("z"):
+        e.store("z", z)
+    e.store("y", replay(activation.graph, [z, *constants]) if activation else z)
+
+
+class Sweep(NamedTuple):
+    """One trip of a backward pass over the tensors. It forms `g`, the gradient by z, from `source`,
+    and does with it what is asked."""
+
+    source: str
+    activation: Function | None
+    sums: bool = False
+    g_into: str | None = None
+    g_is_read_again: bool = False
+    dx: bool = False
+    through_statistics: bool = False
+    accumulate: frozenset[str] = frozenset()
+
+    @property
+    def written(self) -> list[str]:
+        return [name for name in (self.g_into, self.dx and "dx") if name]
+
+    @property
+    def tensors(self) -> list[str]:
+        """Those that it uses if they are present, beside x and the mask."""
+        return [self.source, *(("residual", "z") if self.activation else ()), *self.written]
+
+
+def _place_for_g(plan: Plan) -> str | None:
+    """An output that can carry the gradient by z, unrounded, from one sweep to the next."""
+    if plan.activation is None:
+        return None
+    exact = {compute_dtype(plan.dtypes["x"])}
+    ops = {node.op for node in plan.activation.graph}
+    if ops <= _SELECTING:
+        exact.add(plan.dtypes["dy"])
+    costly = not ops.isdisjoint(TRANSCENDENTALS)
+    name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
+    return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
+
+
+def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sweep]:
+    """The sweeps of a backward pass. `carriers` are the outputs that may hold g between two.
+
+    The residual's gradient then spares the second sweep a tensor. dx costs a store instead, which
+    may be less than a transcendental derivative.
+    """
+    dresidual = "dresidual" if "dresidual" in plan.dtypes else None
+    dx = "dx" in plan.dtypes
+    from_dy = Sweep("dy", plan.activation)
+    if dx and plan.mode == "batch":
+        first, second = from_dy, from_dy._replace(g_into=dresidual)
+        if (place := _place_for_g(plan)) and place in carriers:
+            first, second = from_dy._replace(g_into=place, g_is_read_again=True), Sweep(place, None)
+        jobs = [first._replace(sums=True), second._replace(dx=True, through_statistics=True)]
+    else:
+        sums = not plan.dtypes.keys().isdisjoint(PARAMETER_GRADIENTS)
+        jobs = [from_dy._replace(sums=sums, g_into=dresidual, dx=dx)]
+    return [
+        job._replace(accumulate=plan.accumulate.intersection(job.written))
+        for job in jobs
+        if job.sums or job.written
+    ]
+
+
+def gradient(
+    e: Elements[T], job: Sweep, affine: Affine[T], slope: Slope[T] | None, constants: Sequence[T]
+) -> tuple[T, T]:
+    """Stores what the sweep writes, and returns `g` and `u`."""
+    u, z = _preactivation(e, affine)
+    g = e[job.source]
+    if job.activation:
+        g = chain(job.activation.graph, [e["z"] if e.has("z") else z, *constants], g)
+    if job.g_into:
+        e.store(job.g_into, g, add=job.g_into in job.accumulate, again=job.g_is_read_again)
+    if job.dx:
+        e.store("dx", formulas.input_gradient(g, u, affine, slope), add="dx" in job.accumulate)
+    return g, u
+
+
+def write_parameter_gradients(
+    c: Channels[T], used: Statistics[T], sums: Sums[T], accumulate: frozenset[str]
+) -> None:
+    gradients = formulas.parameter_gradients(used, sums, c.scalar("scale"), c.narrow)
+    c.write(
+        {
+            name: value + c[name] if name in accumulate else value
+            for name, value in gradients.items()
+            if c.has(name)
+        }
+    )

@@ -1,0 +1,71 @@
+"""The Triton back end behind the NumPy API, so that the contract suite can run on it.
+
+It runs on the GPU if there is one, and otherwise in Triton's interpreter.
+"""
+
+import importlib
+import os
+
+import numpy as np
+import torch
+
+from bnorm import backends
+from bnorm.core.plan import OPERANDS
+
+DEVICE = "cuda" if torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+# Triton reads that when it is imported.
+tiling = importlib.import_module("bnorm.backends.triton.tiling")
+
+_prepare = backends.prepare
+_READ = {"x", "mask", "residual", "dy"}
+
+
+class Mirror:
+    """All the memory from an array's first byte to its last, as a tensor at its first element."""
+
+    def __init__(self, array):
+        low, high = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
+        corner = array[tuple(slice(None, None, -1 if s < 0 else 1) for s in array.strides)]
+        first_byte = np.atleast_1d(corner)[(slice(1),) * array.ndim].reshape(-1).view(np.uint8)
+        self.host = np.lib.stride_tricks.as_strided(first_byte, (high - low,), (1,))
+        start = array.ctypes.data - low if array.size else 0
+        # Where it can, the interpreter works on the array itself, and so meets its guard pages.
+        shares = DEVICE == "cpu" and array.flags.writeable and array.ctypes.data % 16 == 0
+        if shares and array.size:
+            self.memory = torch.from_numpy(self.host)
+        else:
+            pad = -start % 16
+            self.memory = torch.empty(pad + high - low, dtype=torch.uint8, device=DEVICE)[pad:]
+            self.memory.copy_(torch.from_numpy(self.host.copy()))
+        self.shares = shares
+        self.tensor = self.memory[start:].view(getattr(torch, array.dtype.name))
+
+    def copy_back(self):
+        if not self.shares and self.host.flags.writeable:
+            self.host[...] = self.memory.cpu().numpy()
+
+
+class OnTriton:
+    def __init__(self, plan):
+        self._names = OPERANDS[plan.step]
+        self._program = _prepare(plan, "triton")
+        self.describe = self._program.describe
+
+    def run(self, operands):
+        named = dict(zip(self._names, operands, strict=False))
+        mirrors = {
+            name: Mirror(operand)
+            for name, operand in named.items()
+            if isinstance(operand, np.ndarray) and name != "constants"
+        }
+        self._program.run([mirrors[n].tensor if n in mirrors else named[n] for n in named])
+        for name in mirrors.keys() - _READ:
+            mirrors[name].copy_back()
+
+
+def prepare(plan, backend):
+    """In place of `backends.prepare`: the default back end becomes Triton."""
+    return OnTriton(plan) if backend == "cpu" else _prepare(plan, backend)
