@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test test-huge bench
+.PHONY: run test test-huge test-every-case bench gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -18,8 +18,27 @@ test: .venv-test/ready
 test-huge: .venv-test/ready
 	.venv-test/bin/pytest -q -m huge
 
+test-every-case: .venv-test/ready
+	.venv-test/bin/pytest -q -n auto --every-case
+
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)
+
+# These two take $(PYTHON) as it is, and need no network; docs/gpu.md lists the packages.
+RESULTS ?= gpu-results
+WORKERS ?= 8
+FROM_CHECKOUT := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) PYTHONUNBUFFERED=1 $(PYTHON)
+
+gpu-check: CHECK := torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')
+gpu-rehearsal: export TRITON_INTERPRET := 1
+gpu-rehearsal: BENCH := --rehearse
+gpu-check gpu-rehearsal:
+	$(PYTHON) -c "import sys, torch, triton; $(CHECK)"
+	mkdir -p $(RESULTS)
+	$(FROM_CHECKOUT) -m pytest -q -m triton -n $(WORKERS) --every-case --junitxml $(RESULTS)/tests.xml \
+		tests/contract tests/torch/test_gpu.py
+	$(FROM_CHECKOUT) -m bnorm bench --gpu $(BENCH) \
+		--json $(RESULTS)/bench.json --markdown $(RESULTS)/bench.md
 
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import engines
+from support import engines, turns
 
 settings.register_profile(
     "seeded",
@@ -13,20 +13,32 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_TRITON = [pytest.param(engine, marks=pytest.mark.triton) for engine in engines.TRITON]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="see support/turns.py")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = turns.wanted(items, config.getoption("--every-case"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = [item for item in items if item in wanted]
+
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=[*engines.CPU, *engines.TRITON], ids=str)
+@pytest.fixture(params=[*engines.CPU, *_TRITON], ids=str)
 def cpu(request):
-    """Each instruction set of this machine, under several thread counts and tile sizes."""
+    """Each instruction set, under several thread counts and tile sizes; and Triton."""
     with engines.forced(request.param):
         yield request.param
 
 
-@pytest.fixture(params=[*engines.CPU, *engines.TRITON, engines.REFERENCE], ids=str)
+@pytest.fixture(params=[*engines.CPU, *_TRITON, engines.REFERENCE], ids=str)
 def backend(request):
     """The name to pass as `backend=`, for the reference and for each of `cpu`."""
     with engines.forced(request.param):

@@ -37,6 +37,16 @@ def test_the_command(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_rehearsal_of_the_gpu_benchmark(tmp_path):
+    options = ["--gpu", "--rehearse", "--quick", "--only", "float32 4x3x8x8 interleaved"]
+    done = CliRunner().invoke(main, ["bench", *options, "--json", str(tmp_path / "a.json")])
+    assert "whose times mean nothing" in done.output
+    rows = json.loads((tmp_path / "a.json").read_text())["rows"]
+    assert [row["task"] for row in rows] == ["step", "add step", "inference"]
+    assert all(row["seconds"].keys() == {"copy", "bnorm", "cudnn", "native"} for row in rows)
+    assert all(0 < error < 1e-5 for row in rows for error in row["errors"].values())
+
+
 def test_models(monkeypatch):
     monkeypatch.setattr(models, "BATCH", 2)
     monkeypatch.setattr(models, "PIXELS", 64)
@@ -64,9 +74,9 @@ def test_bad_options_fail_before_measuring(arguments, message):
 def test_the_check_passes_right_results_and_fails_wrong_ones(task, dtype):
     data = cases.data(CASE, dtype)
     oracle, entry = check.Check(data, task), contenders.ours(CASE, data, task)
-    assert oracle.error(entry) < check.limit(data.x.dtype)
+    assert oracle.error(entry) < check.LIMITS[data.x.dtype.name]
     for wrong in (lambda r: r * r.dtype.type(1.1), lambda r: np.full_like(r, np.nan)):
-        assert oracle.error(entry._replace(as_array=wrong)) > check.limit(data.x.dtype)
+        assert oracle.error(entry._replace(as_array=wrong)) > check.LIMITS[data.x.dtype.name]
 
 
 def test_the_generated_copy_copies():

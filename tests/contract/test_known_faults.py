@@ -15,6 +15,7 @@ def train(x, *arguments, **options):
     return bnorm.forward(x, *arguments, training=True, **options)[0]
 
 
+@pytest.mark.on_triton("gpu")
 def test_channels_last_far_from_zero(cpu, rng):
     x = channels_last((1000 + rng.normal(size=(8, 2, 256, 256))).astype(F32))
     exact = train(x.astype(float), backend="reference")
@@ -39,6 +40,7 @@ def test_a_large_constant(backend):
     assert not train(np.full((300, 2, 333), 1.2345e10, F32), backend=backend).any()
 
 
+@pytest.mark.on_triton("never")
 def test_values_whose_squares_overflow(backend):
     signs = np.resize(F32([1, -1]), (300, 1, 334))
     assert_allclose(train(signs * F32(1e30), backend=backend), signs, rtol=2e-6)
@@ -83,6 +85,7 @@ def test_a_vector_lies_along_the_channel_axis(backend):
 
 
 @pytest.mark.parametrize("shape", [(70000, 3, 2), (3, 70000), (2, 70000, 3)])
+@pytest.mark.on_triton("gpu")
 def test_axes_beyond_sixteen_bits(cpu, rng, shape):
     x = rng.normal(size=shape).astype(F32)
     promise.check(x, *promise.operands(rng, x), training=True)
@@ -154,6 +157,7 @@ def test_a_precomputed_inv_std(backend):
     assert_array_equal(y, [[0, 3, 12, 3, 4, -3, -64, -47]])
 
 
+@pytest.mark.on_triton("gpu")
 def test_an_online_layer_forgets_its_initial_values(backend, rng):
     layer = bnorm.BatchNorm(1, online=True, momentum=0.001, backend=backend)
     for sample in (1000 + rng.normal(size=(3000, 1, 1))).astype(F32):
@@ -162,6 +166,7 @@ def test_an_online_layer_forgets_its_initial_values(backend, rng):
     assert_allclose(layer.running_mean, 1000, atol=0.1)
 
 
+@pytest.mark.on_triton("gpu")
 def test_a_bfloat16_layer_does_not_stall(backend):
     layer = bnorm.BatchNorm(1, momentum=0.01, dtype=BFLOAT16, backend=backend)
     for _ in range(1000):

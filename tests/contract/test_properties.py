@@ -3,18 +3,19 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import engines, promise
+from support import engines, gpu, promise
 from support.tensors import DTYPES, in_order, poisoned
 
 SIZES = st.sampled_from([1, 2, 3, 5, 7, 16, 17, 33, 49, 130, 300])
 
 
 @st.composite
-def shapes_and_axes(draw):
-    shape = draw(st.lists(SIZES, min_size=1, max_size=5).filter(lambda s: math.prod(s) < 60000))
+def shapes_and_axes(draw, most):
+    shape = draw(st.lists(SIZES, min_size=1, max_size=5).filter(lambda s: math.prod(s) < most))
     axes = draw(st.sets(st.integers(0, len(shape) - 1), min_size=1, max_size=2))
     return tuple(shape), tuple(sorted(axes))
 
@@ -36,8 +37,8 @@ def arrangements(draw, rank):
     return arrange
 
 
-def _call(data, dtype, activation, with_residual, with_mask, mode):
-    shape, axes = data.draw(shapes_and_axes())
+def _call(data, dtype, activation, with_residual, with_mask, mode, most=60000):
+    shape, axes = data.draw(shapes_and_axes(most))
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
     arrange = data.draw(arrangements(len(shape)))
     other = data.draw(st.just(arrange) | arrangements(len(shape)))
@@ -86,3 +87,20 @@ def test_shapes_and_strides(data, engine, with_mask, mode):
 def test_options(data, engine, dtype, activation, with_residual, with_mask, mode):
     with engines.forced(engine):
         _call(data, dtype, activation, with_residual, with_mask, mode)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("engine", engines.TRITON, ids=str)
+@settings(max_examples=25)
+@given(st.data(), st.sampled_from(DTYPES), st.booleans(), st.booleans(), MODES)
+def test_on_triton(engine, data, dtype, with_residual, with_mask, mode):
+    with engines.forced(engine):
+        _call(
+            data,
+            dtype,
+            "relu",
+            with_residual,
+            with_mask,
+            mode,
+            60000 if gpu.DEVICE == "cuda" else 600,
+        )

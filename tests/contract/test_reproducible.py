@@ -19,6 +19,7 @@ def step(x, dy, mean, var, weight, bias, offset=0):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
 @pytest.mark.parametrize("shape", [(8, 6, 61, 67), (64, 96, 7, 7), (1, 3, 300, 300)])
+@pytest.mark.on_triton("never")
 def test_threads_and_addresses(cpu, rng, shape, dtype):
     x = (100 + rng.normal(size=shape)).astype(dtype)
     for tensor in (x, channels_last(x)):

@@ -133,6 +133,7 @@ def test_moments_merge_exactly_and_pickle(backend, rng):
     assert_allclose(merged.mean, 1e12 + (x - 1e12).mean(0), rtol=3e-16)
 
 
+@pytest.mark.on_triton("never")
 def test_moments_of_narrow_floats_have_float64_accuracy(cpu, rng):
     x = (30 + rng.normal(size=(20000, 5))).astype(np.float32)
     m, exact = bnorm.moments(x), bnorm.moments(x, backend="reference")

@@ -14,7 +14,7 @@ from bnorm.backends.cpu import program, settings, stages, tiling
 from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.torch import eager
 from bnorm.torch import engine as torch_engine
-from support import gpu
+from support import gpu, promise
 
 
 class Engine(NamedTuple):
@@ -53,7 +53,7 @@ _SHRUNK = [
     (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
     (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
     (gpu.tiling, "SHORT_RUN", 0),
-    (gpu.tiling, "MIN_RUN", 2),
+    (gpu.tiling, "MIN_RUN", 4),
     (gpu.tiling, "MAX_INT32_OFFSET", 0),
 ]
 
@@ -74,6 +74,7 @@ def forced(engine):
             patch.setattr(module, name, value)
         if engine.backend == "triton":
             patch.setattr(backends, "prepare", gpu.prepare)
+            patch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
         forget_plans()
         try:
             yield

@@ -28,7 +28,7 @@ class Mirror:
 
     def __init__(self, array):
         low, high = np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
-        corner = array[tuple(slice(None, None, -1 if s < 0 else 1) for s in array.strides)]
+        corner = array[..., *(slice(None, None, -1 if s < 0 else 1) for s in array.strides)]
         first_byte = np.atleast_1d(corner)[(slice(1),) * array.ndim].reshape(-1).view(np.uint8)
         self.host = np.lib.stride_tricks.as_strided(first_byte, (high - low,), (1,))
         start = array.ctypes.data - low if array.size else 0

@@ -26,6 +26,7 @@ SHAPES = {
 assert set(SHAPES) == {None, *activations.NAMES}
 
 
+# `engines.forced` sets that of other devices.
 FLOAT32_TOLERANCE = 2e-6
 
 

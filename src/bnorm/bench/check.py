@@ -8,18 +8,14 @@ from bnorm.arrays.backward import backward
 from bnorm.arrays.forward import forward
 from bnorm.bench.cases import Data
 from bnorm.bench.contenders import EPS, Entry
-from bnorm.core.dtypes import FLOAT64, Array, DType
+from bnorm.core.dtypes import FLOAT64, Array
 
 # Channels are independent, so the reference takes only as many as hold about this many values,
 # spread from the first to the last.
 CHECKED_VALUES = 1 << 20
 
-_LIMITS = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-
-
-def limit(dtype: DType) -> float:
-    """Of `Check.error`, for a result that is as good as promised."""
-    return _LIMITS[dtype.name]
+# Of `Check.error`, for a result that is as good as promised.
+LIMITS = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 class Check:

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bnorm.bench.contenders import PEERS, TASKS
+from bnorm.bench.contenders import TASKS
 
 # Smaller tensors measure the cost of a call rather than of memory, and stay out of the means.
 LARGE_BYTES = 4_000_000
 
 Row = dict[str, Any]
-_TITLES = {"step": "Training step", "inference": "Inference", "forward": "Training forward"}
+_TITLES = {
+    "step": "Training step",
+    "inference": "Inference",
+    "forward": "Training forward",
+    "add step": "Training step with an add",
+}
 
 
 class _Table(NamedTuple):
@@ -32,10 +38,20 @@ def _copies(row: Row, name: str) -> float:
     return statistics.median(_ratios(row, name, "copy"))
 
 
-def _lead(row: Row) -> float | None:
+def _peers(rows: list[Row]) -> list[str]:
+    names = dict.fromkeys(name for row in rows for name in row["seconds"])
+    return [name for name in names if name not in ("copy", "bnorm")]
+
+
+def _lead(row: Row, among: Sequence[str] = ()) -> float | None:
     """The fastest peer's time over bnorm's."""
-    leads = (statistics.median(_ratios(row, p, "bnorm")) for p in PEERS if p in row["seconds"])
-    return min(leads, default=None)
+    peers = [peer for peer in _peers([row]) if peer in among or not among]
+    return min((statistics.median(_ratios(row, p, "bnorm")) for p in peers), default=None)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.geometric_mean(present) if present else None
 
 
 def _duration(seconds: float) -> str:
@@ -51,7 +67,7 @@ def _times(value: float | None) -> str:
 
 
 def _cases(title: str, rows: list[Row]) -> _Table:
-    peers = [peer for peer in PEERS if any(peer in row["seconds"] for row in rows)]
+    peers = _peers(rows)
     lines = []
     for row in rows:
         low, high = np.percentile(_ratios(row, "bnorm", "copy"), [25, 75])
@@ -75,13 +91,12 @@ def _summary(groups: dict[str, list[Row]]) -> _Table:
         leads = [lead for lead in map(_lead, large) if lead is not None]
         if large:
             copies = statistics.geometric_mean(_copies(row, "bnorm") for row in large)
-            mean_lead = statistics.geometric_mean(leads) if leads else None
             lines.append(
                 [
                     title,
                     layout,
                     f"{copies:.2f}",
-                    _times(mean_lead),
+                    _times(_mean(leads)),
                     _times(min(leads, default=None)),
                 ]
             )
@@ -89,9 +104,29 @@ def _summary(groups: dict[str, list[Row]]) -> _Table:
     return _Table("Geometric means over tensors of 4 MB and more", header, lines)
 
 
+def _gpu_summary(groups: dict[str, list[Row]], cache_bytes: int) -> _Table:
+    lines = []
+    for title, rows in groups.items():
+        copies = _mean(_copies(row, "bnorm") for row in rows if row["bytes"] > cache_bytes)
+        compiled = [row for row in rows if "compile" in row["seconds"]]
+        host = statistics.median(s for row in rows for s in row["host_seconds"]["bnorm"])
+        lines.append(
+            [
+                title,
+                "-" if copies is None else f"{copies:.2f}",
+                _times(_mean(_lead(row, ("cudnn", "native")) for row in rows)),
+                _times(_mean(_lead(row, ("compile",)) for row in compiled)),
+                f"{len(compiled)} of {len(rows)}",
+                _duration(host),
+            ]
+        )
+    header = ["task", "copies beyond L2", "lead on eager", "on compile", "compiled", "host time"]
+    return _Table("Geometric means over both layouts", header, lines)
+
+
 def _errors(rows: list[Row]) -> _Table:
     lines = []
-    for name in ("bnorm", *PEERS):
+    for name in ("bnorm", *_peers(rows)):
         if checked := [row for row in rows if name in row["errors"]]:
             worst = max(checked, key=lambda row: row["errors"][name])
             lines.append([name, f"{worst['errors'][name]:.1e}", f"{worst['task']}, {_name(worst)}"])
@@ -115,11 +150,14 @@ def _tables(results: dict[str, Any]) -> list[_Table]:
     if "case" in results["rows"][0]:
         return [_models(results["rows"])]
     groups: dict[str, list[Row]] = {}
-    for task, row in itertools.product(TASKS, results["rows"]):
+    on_gpu = "gpu" in results
+    for task, row in itertools.product((*TASKS, "add step"), results["rows"]):
         if row["task"] == task:
-            groups.setdefault(f"{_TITLES[task]}, {row['allocator']} allocator", []).append(row)
+            kind = row["source"] if on_gpu else f"{row['allocator']} allocator"
+            groups.setdefault(f"{_TITLES[task]}, {kind}", []).append(row)
     cases = (_cases(f"{title}, in copies", rows) for title, rows in groups.items())
-    return [t for t in (*cases, _errors(results["rows"]), _summary(groups)) if t.rows]
+    summary = _gpu_summary(groups, results["cache_bytes"]) if on_gpu else _summary(groups)
+    return [t for t in (*cases, _errors(results["rows"]), summary) if t.rows]
 
 
 def _notes(results: dict[str, Any]) -> list[str]:
@@ -129,11 +167,18 @@ def _notes(results: dict[str, Any]) -> list[str]:
         for row in results["rows"]
         for p, why in row.get("failures", {}).items()
     }
+    software = f"Python {results['python']}, {versions}."
+    method = (
+        f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
+        "The lead is the fastest peer's time over bnorm's."
+    )
+    if "gpu" in results:
+        device = results["gpu"] or "A rehearsal in Triton's interpreter, whose times mean nothing"
+        return [f"{device}; {software}", method, *sorted(failures)]
     return [
         f"{results['dtype']} on {results['processor']} ({results['instructions']}), "
-        f"{results['threads']} threads; Python {results['python']}, {versions}.",
-        f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
-        "The lead is the fastest peer's time over bnorm's.",
+        f"{results['threads']} threads; {software}",
+        method,
         "Import and first training result, in a fresh process: "
         f"{statistics.median(results['cold_start_seconds']):.2f} s.",
         *sorted(failures),

@@ -24,7 +24,7 @@ def _measure(
     oracle = check.Check(data, task)
     entries = {"bnorm": contenders.ours(case, data, task)}
     errors = {"bnorm": oracle.error(entries["bnorm"])}
-    if errors["bnorm"] > check.limit(data.x.dtype):
+    if errors["bnorm"] > check.LIMITS[data.x.dtype.name]:
         sys.exit(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
     failures = {}
     for peer in peers:

@@ -1,8 +1,11 @@
 """`bnorm bench`."""
 
+import importlib.util
 import json
+import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console
@@ -12,9 +15,21 @@ from bnorm.bench import cases, contenders, report, runner
 from bnorm.cli.files import replacing
 
 
+def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
+    if not all(map(importlib.util.find_spec, ("torch", "triton"))):
+        raise ValueError("--gpu needs torch and triton, which the `gpu` extra has")
+    if rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
+    from bnorm.bench import gpu
+
+    return gpu.Run(only, rehearse, with_compile=not quick)
+
+
 @click.command()
 @click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
 @click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
+@click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: about five minutes.")
+@click.option("--rehearse", is_flag=True, help="With --gpu: on the CPU, in Triton's interpreter.")
 @click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
 @click.option(
     "--peer",
@@ -40,6 +55,8 @@ from bnorm.cli.files import replacing
 def bench(
     quick: bool,
     models: bool,
+    gpu: bool,
+    rehearse: bool,
     only: str,
     peers: tuple[str, ...],
     allocators: tuple[str, ...],
@@ -49,13 +66,18 @@ def bench(
 ) -> None:
     """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
     try:
-        if models and (peers or allocators or dtype != "float32"):
-            raise ValueError("--models takes no --peer, --allocator or --dtype")
-        run = (
-            runner.Run.of_models(quick, only)
-            if models
-            else runner.Run.of(quick, only, peers, allocators, dtype)
-        )
+        if (models or gpu) and (peers or allocators or dtype != "float32"):
+            option = "--gpu" if gpu else "--models"
+            raise ValueError(f"{option} takes no --peer, --allocator or --dtype")
+        if (gpu and models) or (rehearse and not gpu):
+            raise ValueError("--gpu goes without --models, and --rehearse only with --gpu")
+        run: Any
+        if gpu:
+            run = _gpu_run(quick, only, rehearse)
+        elif models:
+            run = runner.Run.of_models(quick, only)
+        else:
+            run = runner.Run.of(quick, only, peers, allocators, dtype)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -8,7 +8,6 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import bnorm
-from bnorm import ops
 from bnorm.backends.cpu import kernels, runtime
 from bnorm.backends.cpu.runtime import pool
 from bnorm.backends.cpu.vector import Module
@@ -16,6 +15,7 @@ from bnorm.backends.cpu.vector.target import TARGETS
 from bnorm.backends.cpu.vector.types import llvm_type
 from bnorm.core.dtypes import FLOAT32
 from support import engines
+from support.plans import every_primitive
 from support.tensors import DTYPES
 
 VECTOR_MULTIPLY = {
@@ -34,12 +34,6 @@ def external_symbols(module):
     return {s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"}
 
 
-def every_primitive(v):
-    a = ops.exp(v) + ops.expm1(v) - ops.log(v) * ops.log1p(v) / ops.sqrt(abs(v))
-    b = ops.tanh(v) + ops.sigmoid(v) + ops.softplus(v) + ops.erf(v)
-    return ops.where((v < 0) & ~(v >= 1) | (v == 2), ops.minimum(a, b), ops.maximum(a, -b))
-
-
 def kernels_of(calls):
     used = set()
     original = kernels.Kernel.compile
@@ -51,6 +45,7 @@ def kernels_of(calls):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @every_target
+@pytest.mark.in_turns
 def test_kernels(target, dtype):
     def calls():
         for shape, activation in (((2, 3, 300), every_primitive), ((50, 3), "relu")):

@@ -19,7 +19,7 @@ class Planar(Tile):
         frame, length = self.frame, self.frame.size("length")
         row, lanes = steps // length, frame.arange(frame.form.vector)
         column = (steps - row * length) * frame.form.vector + lanes
-        inside &= lanes >= 0
+        inside = inside.like(column)
         return Block(frame, lambda name: self._offsets(name, self._slab, row, column), inside)
 
     def total(self, values: Value) -> Value:

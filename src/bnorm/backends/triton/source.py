@@ -57,7 +57,10 @@ class Value(Term):
         typed = operands[len(conditions) :]
         dtype = next((o.dtype for o in typed if isinstance(o, Value)), self.k.real)
         values = [o if isinstance(o, Value) else self.k.number(o, dtype) for o in typed]
-        if op in ("minimum", "maximum"):
+        if dtype.kind == "i" and op in ("add", "sub", "mul") and self.k.interpreted:
+            # Looking for overflow would take most of the interpreter's time.
+            name = self.k.emit("tl.{}({}, {}, False)".format(op, *values), dtype).name
+        elif op in ("minimum", "maximum"):
             name = extreme(op, *values).name
         elif op in TRANSCENDENTALS and op not in _FORMS:
             # libdevice has these, but the interpreter could not test them.
@@ -113,7 +116,7 @@ class Variable:
         self.set(first)
 
     def get(self) -> Value:
-        return self._k.emit(self._name, self._dtype)
+        return self._k.read(self._name, self._dtype)
 
     def set(self, value: Value) -> None:
         self._k.statement(f"{self._name} = {value}")
@@ -134,6 +137,7 @@ class Source:
         self._arguments: dict[str, Argument] = {}
         self._entry: dict[str, Value] = {}
         self._lines: list[tuple[str | None, str]] = []
+        self._known: dict[str, Value] = {}
         self._depth = 1
         self._names = 0
 
@@ -144,10 +148,16 @@ class Source:
     def statement(self, text: str, defines: str | None = None) -> None:
         self._lines.append((defines, "    " * self._depth + text))
 
-    def emit(self, expression: str, dtype: DType) -> Value:
+    def read(self, expression: str, dtype: DType) -> Value:
+        """Of memory or a variable, which may have changed since the last time."""
         name = self.fresh_name("v")
         self.statement(f"{name} = {expression}", name)
         return Value(self, name, dtype)
+
+    def emit(self, expression: str, dtype: DType) -> Value:
+        if expression not in self._known:
+            self._known[expression] = self.read(expression, dtype)
+        return self._known[expression]
 
     def _at_entry(self, expression: str, dtype: DType) -> Value:
         if expression not in self._entry:
@@ -183,9 +193,10 @@ class Source:
     def loop_while(self, counter: Variable, below: Value) -> Iterator[Value]:
         """The body moves the counter. Triton 3.6's interpreter cannot take a run-time `range`."""
         self.statement(f"while {counter._name} < {below}:")
+        outside = self._depth, self._known.copy()
         self._depth += 1
         yield counter.get()
-        self._depth -= 1
+        self._depth, self._known = outside
 
     def loop(self, start: Value, stop: Value, step: int, body: Callable[[Value], None]) -> None:
         counter = Variable(start)
@@ -213,7 +224,7 @@ class Pointer(NamedTuple):
 
     def load(self, offsets: Value, inside: Value) -> Value:
         """0 where not `inside`."""
-        return self.k.emit(f"tl.load({self.name} + {offsets}, mask={inside}, other=0)", self.dtype)
+        return self.k.read(f"tl.load({self.name} + {offsets}, mask={inside}, other=0)", self.dtype)
 
     def store(self, offsets: Value, inside: Value, value: Value) -> None:
         self.k.statement(

@@ -55,7 +55,7 @@ class Stages:
     def _per_channel(
         self, stage: Callable[..., None], used: Iterable[str], *options: Hashable
     ) -> Launch:
-        form, programs = tiling.merging(self.tiles)
+        form, programs = tiling.merging(self.tiles, self._plan.dtypes["x"])
         return Launch(self._kernel(stage, used, form, *options), programs, self.tiles.sizes)
 
     def _forward(self) -> list[Launch]:

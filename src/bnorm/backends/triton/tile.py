@@ -1,7 +1,7 @@
 """What a kernel and a family of layouts know of each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from bnorm.backends.triton.frame import Channels, Frame
@@ -82,22 +82,22 @@ class Tile(ABC):
     def total(self, values: Value) -> Value:
         """The sum of a block over each channel."""
 
-    def _along(self, kind: str, axes: int, index: Value, name: str) -> Value:
-        """Where the `index`-th position of the "group" or "row" axes lies in a tensor."""
-        frame, offset = self.frame, index * 0
+    def _along(self, kind: str, axes: int, index: Value, name: str) -> Iterator[Value]:
+        """What each "group" or "row" axis adds to the offset of the `index`-th position."""
         for i in range(axes):
-            size = frame.size(f"{kind}{i}")
-            offset += (index if i == axes - 1 else index % size) * frame.size(f"{kind}{i}_{name}")
+            size = self.frame.size(f"{kind}{i}")
+            yield (index if i == axes - 1 else index % size) * self.frame.size(f"{kind}{i}_{name}")
             index //= size
-        return offset
 
     def _offsets(self, name: str, group: Value, row: Value, column: Value) -> Value:
         form = self.frame.form
-        start = self._along("group", form.group_axes, group, name)
-        start += self._along("row", form.row_axes, row, name)
+        first, *others = (
+            *self._along("group", form.group_axes, group, name),
+            *self._along("row", form.row_axes, row, name),
+        )
         if name == "mask" and form.mask_per_row:
-            return start + column * 0
-        return start * form.vector + column
+            return sum(others, first).like(column)
+        return sum(others, first) * form.vector + column
 
     def _block_from(self, first: Value) -> Block:
         steps = first + self.frame.arange(self.frame.form.block[0]).as_column()

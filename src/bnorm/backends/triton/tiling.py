@@ -42,7 +42,7 @@ SHORT_RUN = 8
 # The scratch holds a record of this many per-channel vectors for the whole tensor, then one for
 # each part and repeat.
 RECORD_FIELDS = 4
-# Records by channels, for merging few records and many. Four channels fill a sector.
+# Float32 records by channels, for merging few records and many. Four channels fill a sector.
 MERGING_BLOCKS = (16, 64), (512, 4)
 
 # Offsets below this leave room for the lanes that overhang a tensor.
@@ -117,11 +117,14 @@ def _suits_one_program(blocks: int, slabs: int) -> bool:
     return blocks <= (MAX_RUN if slabs * USUAL_WARPS >= WARPS_TO_FILL else SHORT_RUN)
 
 
-def _run(blocks: int, warps_in_all: int, reduces: bool) -> int:
+def _run(blocks: int, slabs: int, warps: int, reduces: bool) -> int:
     """How many of a slab's blocks a tile takes, if the slab is shared out."""
-    even = blocks * warps_in_all // WARPS_TO_FILL
-    most = min(max(even, MIN_RUN), MAX_RUN) if reduces else min(even // 2, MAX_RUN_WITHOUT_SUMS)
-    return _ceil_div(blocks, _ceil_div(blocks, max(most, 1)))
+    even = blocks * slabs * warps // WARPS_TO_FILL
+    if reduces:
+        most = min(max(even, MIN_RUN), MAX_RUN)
+    else:
+        most = min(max(even // 2, USUAL_WARPS // warps), MAX_RUN_WITHOUT_SUMS)
+    return _ceil_div(blocks, _ceil_div(blocks, most))
 
 
 def _axis_sizes(layout: Layout, kind: str, axes: list[Axis], vector: int) -> dict[str, int]:
@@ -180,7 +183,7 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
         slabs = _ceil_div(length, width) * layout.channels // layout.span.size
 
     height, blocks = warps * per_warp // width, _blocks(steps, width, warps, per_warp)
-    run = blocks if whole else _run(blocks, slabs * warps, reduces)
+    run = blocks if whole else _run(blocks, slabs, warps, reduces)
     parts = _ceil_div(blocks, run)
     form = Form(
         "planar" if planar else "interleaved",
@@ -208,9 +211,10 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     return Tiling(form, slabs, parts, repeats, whole, sizes)
 
 
-def merging(tiles: Tiling) -> tuple[Form, int]:
+def merging(tiles: Tiling, dtype: DType) -> tuple[Form, int]:
     """The form of the kernel that merges these tiles' records, and its number of programs."""
     few, many = MERGING_BLOCKS
-    block = few if tiles.parts * tiles.repeats <= 2 * few[0] else many
+    height, width = few if tiles.parts * tiles.repeats <= 2 * few[0] else many
+    block = height * 4 // compute_dtype(dtype).itemsize, width
     form = Form("interleaved", block, 1, USUAL_WARPS, False, tiles.form.wide, 0, 0, False)
     return form, _ceil_div(tiles.sizes["channels"], block[1])

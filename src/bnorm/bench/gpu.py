@@ -1,0 +1,220 @@
+"""The benchmark on a GPU, through `bnorm.torch`.
+
+A rehearsal runs all of it on small CPU tensors in Triton's interpreter. Its times mean nothing.
+"""
+
+import functools
+import itertools
+import math
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bnorm.bench import check
+from bnorm.bench.cases import Case
+from bnorm.bench.contenders import EPS, MOMENTUM
+from bnorm.bench.runner import BenchmarkError
+from bnorm.torch import batch_norm, devices
+
+# Layers of ResNet-50 and MobileNetV2, and images.
+SHAPES = [
+    (128, 256, 56, 56),
+    (256, 1024, 14, 14),
+    (128, 64, 112, 112),
+    (256, 2048, 7, 7),
+    (128, 512, 28, 28),
+    (64, 144, 56, 56),
+    (256, 3, 224, 224),
+]
+REHEARSED_SHAPES = [(4, 3, 8, 8)]
+DTYPES = ("bfloat16", "float32", "float16")
+TASKS = ("step", "add step", "inference")
+ROUNDS = 5
+CALLS_IN_A_TURN = 8
+# Inputs rotate through this many times the L2 cache, so that no call finds its own there.
+ROTATED_CACHES = 3
+CHECKED_CHANNELS = 3
+# `torch.compile` takes seconds a case, and joins them in order until it has used this many.
+COMPILE_SECONDS = 180.0
+
+Layer = Callable[[Tensor, Tensor | None, Sequence[Tensor], bool], Tensor]
+
+
+def _ours(x: Tensor, residual: Tensor | None, vectors: Sequence[Tensor], training: bool) -> Tensor:
+    mean, var, weight, bias = vectors
+    fused: dict[str, Any] = {"activation": "relu", "residual": residual, "backend": "triton"}
+    return batch_norm(x, mean, var, weight, bias, training, MOMENTUM, EPS, **fused)
+
+
+def _eager(
+    x: Tensor,
+    residual: Tensor | None,
+    vectors: Sequence[Tensor],
+    training: bool,
+    cudnn: bool = True,
+) -> Tensor:
+    mean, var, weight, bias = vectors
+    z = torch.batch_norm(x, weight, bias, mean, var, training, MOMENTUM, EPS, cudnn)
+    return (z if residual is None else z.add_(residual)).relu_()
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    dy: Tensor
+
+
+class _Trial:
+    """One task on one case, for every contender."""
+
+    def __init__(self, case: Case, dtype: str, task: str, device: str, cache_bytes: int) -> None:
+        self._training = task != "inference"
+        torch.manual_seed(0)
+        memory = torch.contiguous_format if case.layout == "planar" else torch.channels_last
+        like = torch.empty(
+            case.shape, dtype=getattr(torch, dtype), device=device, memory_format=memory
+        )
+
+        def tensor(mean: float, wanted: bool = self._training) -> Tensor:
+            return torch.empty_like(like).normal_(mean).requires_grad_(wanted)
+
+        self._sets = [
+            _Inputs(tensor(1), tensor(0) if task == "add step" else None, tensor(0, False))
+            for _ in range(max(math.ceil(ROTATED_CACHES * cache_bytes / like.nbytes), 2))
+        ]
+        self.bytes = like.nbytes
+        self._vectors = [torch.rand(case.shape[1], device=device) + 0.5 for _ in range(4)]
+        for parameter in self._vectors[2:]:
+            parameter.requires_grad_(self._training)
+
+    def _call(self, layer: Layer, inputs: _Inputs) -> Sequence[Tensor]:
+        x, residual, dy = inputs
+        y = layer(x, residual, self._vectors, self._training)
+        leaves = [t for t in (x, *self._vectors[2:], residual) if t is not None]
+        return (y, *torch.autograd.grad(y, leaves, dy)) if self._training else (y,)
+
+    def rotating(self, layer: Layer) -> Callable[[], object]:
+        sets = itertools.cycle(self._sets)
+        return lambda: self._call(layer, next(sets))
+
+    def copy(self) -> Callable[[], object]:
+        pairs = itertools.cycle([(torch.empty_like(s.dy), s.dy) for s in self._sets])
+        return lambda: Tensor.copy_(*next(pairs))
+
+    def error(self, layer: Layer) -> float:
+        """As `check.Check.error`, against float64 on a few channels."""
+        x, residual, dy = self._sets[0]
+        chosen = torch.linspace(0, x.shape[1] - 1, CHECKED_CHANNELS, device=x.device).long()
+
+        def take(t: Tensor) -> Tensor:
+            return (t[:, chosen] if t.dim() > 1 else t[chosen]).detach().double().contiguous()
+
+        x, mean, var, weight, bias = (take(t) for t in (x, *self._vectors))
+        results = [take(t) for t in self._call(layer, self._sets[0])]
+        leaves = [t.requires_grad_() for t in (x, weight, bias)]
+        z = F.batch_norm(x, mean, var, weight, bias, self._training, MOMENTUM, EPS)
+        expected = [(z if residual is None else z + take(residual)).detach().relu()]
+        if self._training:
+            # Within rounding of the kink either side is right, so the contender's own is taken.
+            g = torch.where(results[0] > 0, take(dy), 0)
+            expected += [*torch.autograd.grad(z, leaves, g), g]
+        errors = (
+            (a - b).abs().max() / b.abs().max() for a, b in zip(results, expected, strict=False)
+        )
+        return max(float(error.nan_to_num(1e300, 1e300)) for error in errors)
+
+
+def _turn(call: Callable[[], object], on_gpu: bool) -> tuple[float, float]:
+    """The seconds a call takes on the device, and those that the host needs to issue it."""
+    calls, events = CALLS_IN_A_TURN if on_gpu else 1, []
+    if on_gpu:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+        call()
+        events[0].record()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    host = (time.perf_counter() - start) / calls
+    if not on_gpu:
+        return host, host
+    events[1].record()
+    events[1].synchronize()
+    return events[0].elapsed_time(events[1]) / 1e3 / calls, host
+
+
+class Run:
+    def __init__(self, only: str, rehearse: bool, with_compile: bool) -> None:
+        self._device = "cpu" if rehearse else "cuda"
+        if not rehearse and not torch.cuda.is_available():
+            raise ValueError("--gpu needs a GPU that PyTorch can use")
+        devices.backend_for(torch.device(self._device), "triton")
+        self._compile_seconds = COMPILE_SECONDS * with_compile
+        self._rounds = 1 if rehearse else ROUNDS
+        self._properties = None if rehearse else torch.cuda.get_device_properties(0)
+        self._cache_bytes = self._properties.L2_cache_size if self._properties else 0
+        cases = [
+            Case(dtype, shape, layout)
+            for dtype in DTYPES
+            for shape in (REHEARSED_SHAPES if rehearse else SHAPES)
+            for layout in ("planar", "interleaved")
+        ]
+        self._cases = [case for case in cases if only in case.name]
+        if not self._cases:
+            raise ValueError(f"no case has {only!r} in its name; one name is {cases[0].name!r}")
+        self.length = len(self._cases)
+
+    def _peers(self, task: str) -> Iterator[tuple[str, Layer]]:
+        yield "cudnn", _eager
+        yield "native", functools.partial(_eager, cudnn=False)
+        if task != "inference" and self._compile_seconds > 0:
+            start = time.perf_counter()
+            torch.compiler.reset()
+            yield "compile", torch.compile(_eager, dynamic=False, fullgraph=True)
+            self._compile_seconds -= time.perf_counter() - start
+
+    def _row(self, case: Case, task: str) -> dict[str, Any]:
+        trial = _Trial(case, case.source, task, self._device, self._cache_bytes)
+        errors, failures = {"bnorm": trial.error(_ours)}, {}
+        if errors["bnorm"] > check.LIMITS[case.source]:
+            raise BenchmarkError(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
+        calls = {"copy": trial.copy(), "bnorm": trial.rotating(_ours)}
+        for name, layer in self._peers(task):
+            try:
+                errors[name], calls[name] = trial.error(layer), trial.rotating(layer)
+            except Exception as error:  # A peer may fail in any way; the report says how it did.
+                failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+        turns = [
+            {name: _turn(call, self._device == "cuda") for name, call in calls.items()}
+            for _ in range(self._rounds)
+        ]
+        return {
+            **case._asdict(),
+            "task": task,
+            "bytes": trial.bytes,
+            "seconds": {name: [turn[name][0] for turn in turns] for name in calls},
+            "host_seconds": {name: [turn[name][1] for turn in turns] for name in calls},
+            "errors": errors,
+            "failures": failures,
+        }
+
+    def measure(self, finished: Callable[[str], None]) -> dict[str, Any]:
+        import triton
+
+        rows = []
+        for case in self._cases:
+            rows += [self._row(case, task) for task in TASKS]
+            finished(case.name)
+        return {
+            "gpu": self._properties and self._properties.name,
+            "cache_bytes": self._cache_bytes,
+            "python": platform.python_version(),
+            "versions": {"torch": torch.__version__, "triton": triton.__version__},
+            "rounds": self._rounds,
+            "rows": rows,
+        }

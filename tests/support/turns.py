@@ -1,0 +1,32 @@
+"""Which cases of the contract run on which engine, so that the tests stay within minutes.
+
+The widest instruction set and the reference take every case. The narrower ones take turns, and so
+do Triton's engines in the interpreter, which needs milliseconds for each block. Every test function
+reaches at least one of each. With `--every-case` nothing takes turns.
+"""
+
+from collections import Counter
+
+from support import engines, gpu
+
+# Odd, so that the turns go through all of four dtypes and of two modes.
+_TURNS = {
+    **{engine: (3, turn) for turn, engine in enumerate(engines.CPU[2:])},
+    **({engines.TRITON[0]: (5, 0), engines.TRITON[1]: (7, 2)} if gpu.DEVICE == "cpu" else {}),
+}
+
+
+def wanted(items, every_case):
+    seen, chosen = Counter(), set()
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        engine = parameters.get("cpu") or parameters.get("backend")
+        limit = engine in engines.TRITON and item.get_closest_marker("on_triton")
+        if limit and (limit.args == ("never",) or gpu.DEVICE == "cpu"):
+            continue
+        period, turn = (3, 0) if item.get_closest_marker("in_turns") else _TURNS.get(engine, (1, 0))
+        key = item.path, item.originalname, engine
+        if every_case or seen[key] % period == turn:
+            chosen.add(item)
+        seen[key] += 1
+    return chosen
