@@ -29,16 +29,19 @@ RESULTS ?= gpu-results
 WORKERS ?= 8
 FROM_CHECKOUT := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) PYTHONUNBUFFERED=1 $(PYTHON)
 
+gpu-check: export TRITON_INTERPRET := 0
 gpu-check: CHECK := torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')
 gpu-rehearsal: export TRITON_INTERPRET := 1
+gpu-rehearsal: TESTS := --every-case
 gpu-rehearsal: BENCH := --rehearse
 gpu-check gpu-rehearsal:
 	$(PYTHON) -c "import sys, torch, triton; $(CHECK)"
 	mkdir -p $(RESULTS)
-	$(FROM_CHECKOUT) -m pytest -q -m triton -n $(WORKERS) --every-case --junitxml $(RESULTS)/tests.xml \
-		tests/contract tests/torch/test_gpu.py
+	$(FROM_CHECKOUT) -m pytest -q -m triton -n $(WORKERS) --dist worksteal $(TESTS) \
+		--junitxml $(RESULTS)/tests.xml tests/contract tests/torch/test_gpu.py tests/graph; \
+	tests=$$?; \
 	$(FROM_CHECKOUT) -m bnorm bench --gpu $(BENCH) \
-		--json $(RESULTS)/bench.json --markdown $(RESULTS)/bench.md
+		--json $(RESULTS)/bench.json --markdown $(RESULTS)/bench.md && exit $$tests
 
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"

@@ -43,7 +43,7 @@ def test_a_rehearsal_of_the_gpu_benchmark(tmp_path):
     assert "whose times mean nothing" in done.output
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert [row["task"] for row in rows] == ["step", "add step", "inference"]
-    assert all(row["seconds"].keys() == {"copy", "bnorm", "cudnn", "native"} for row in rows)
+    assert all(row["seconds"].keys() == {"copy", "bnorm", "eager", "native"} for row in rows)
     assert all(0 < error < 1e-5 for row in rows for error in row["errors"].values())
 
 

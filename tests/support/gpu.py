@@ -12,7 +12,7 @@ import torch
 from bnorm import backends
 from bnorm.core.plan import OPERANDS
 
-DEVICE = "cuda" if torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1" else "cpu"
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -56,11 +56,12 @@ class OnTriton:
 
     def run(self, operands):
         named = dict(zip(self._names, operands, strict=False))
-        mirrors = {
-            name: Mirror(operand)
-            for name, operand in named.items()
-            if isinstance(operand, np.ndarray) and name != "constants"
-        }
+        mirrors, by_place = {}, {}
+        for name, a in named.items():
+            if isinstance(a, np.ndarray) and name != "constants":
+                # Work in place stays so on the device, where it could race.
+                place = a.ctypes.data, a.shape, a.strides, a.dtype
+                mirrors[name] = by_place[place] = by_place.get(place) or Mirror(a)
         self._program.run([mirrors[n].tensor if n in mirrors else named[n] for n in named])
         for name in mirrors.keys() - _READ:
             mirrors[name].copy_back()

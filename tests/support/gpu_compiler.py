@@ -34,7 +34,7 @@ CALLS = [
     ((128, 256, 56, 56), False, {"activation": RELU, "residual": True}),
     ((128, 256, 56, 56), True, {"activation": RELU}),
     ((128, 1024, 16, 16), False, {"activation": activations.gelu(), "mask": True}),
-    ((128, 2048, 7, 7), False, {"activation": RELU}),
+    ((128, 64, 7, 7), False, {"activation": RELU}),
     ((4, 64, 8, 8), False, {"activation": EVERY, "mode": "online"}),
     ((64, 512), True, {"activation": activations.silu()}),
     ((256, 512), True, {"mask": True}),

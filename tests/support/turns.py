@@ -1,7 +1,8 @@
 """Which cases of the contract run on which engine, so that the tests stay within minutes.
 
 The widest instruction set and the reference take every case. The narrower ones take turns, and so
-do Triton's engines in the interpreter, which needs milliseconds for each block. Every test function
+do Triton's engines in the interpreter, which needs milliseconds for each block. On a GPU the
+usual tiling takes every case. Every test function
 reaches at least one of each. With `--every-case` nothing takes turns.
 """
 
@@ -12,7 +13,8 @@ from support import engines, gpu
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
     **{engine: (3, turn) for turn, engine in enumerate(engines.CPU[2:])},
-    **({engines.TRITON[0]: (5, 0), engines.TRITON[1]: (7, 2)} if gpu.DEVICE == "cpu" else {}),
+    engines.TRITON[0]: (5 if gpu.DEVICE == "cpu" else 1, 0),
+    engines.TRITON[1]: (7, 2),
 }
 
 

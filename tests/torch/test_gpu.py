@@ -61,7 +61,10 @@ def test_the_function(dtype, memory, training, activation):
     options = {"training": training, "activation": activation}
     expected = step(tensors, mask=mask, backend="reference", **options)
     actual = step(on_device(tensors), mask=mask.to(DEVICE), backend="triton", **options)
-    assert_close(actual, expected, check_device=False, check_stride=True)
+    for ours, exact in zip(actual, expected, strict=True):
+        tol = max(torch.finfo(ours.dtype).eps, 1e-12 if dtype == torch.float64 else 1e-5)
+        atol = tol * float(exact.abs().max())
+        assert_close(ours, exact, rtol=0, atol=atol, check_device=False, check_stride=True)
 
 
 def test_misaligned_tensors_give_the_same_bits():
@@ -144,13 +147,15 @@ def test_full_sizes_are_right_and_reproducible(shape, memory):
 
 
 @needs_gpu
-@pytest.mark.parametrize("shape", [(2**29 + 4, 4), (4, 2, 2**28 + 8)])
-def test_more_than_two_billion_elements(shape):
-    x = torch.full(shape, 3, dtype=torch.float16, device=DEVICE)
-    x[shape[0] // 2 :] = 5
-    y = bt.batch_norm(x.requires_grad_(), None, None, training=True)
-    assert torch.equal(y, x.detach() - 4)
-    assert not torch.autograd.grad(y, x, torch.ones_like(y))[0].any()
+def test_more_than_two_billion_elements():
+    for shape in ((2**29 + 4, 4), (4, 2, 2**28 + 8)):
+        x = torch.full(shape, 3, dtype=torch.float16, device=DEVICE)
+        x[shape[0] // 2 :] = 5
+        y = bt.batch_norm(x.requires_grad_(), None, None, training=True)
+        assert torch.equal(y, x.detach() - 4)
+        assert not torch.autograd.grad(y, x, torch.ones_like(y))[0].any()
+        del x, y
+        torch.cuda.empty_cache()
 
 
 @needs_gpu

@@ -18,7 +18,6 @@ from torch import Tensor
 from bnorm.bench import check
 from bnorm.bench.cases import Case
 from bnorm.bench.contenders import EPS, MOMENTUM
-from bnorm.bench.runner import BenchmarkError
 from bnorm.torch import batch_norm, devices
 
 # Layers of ResNet-50 and MobileNetV2, and images.
@@ -39,8 +38,11 @@ CALLS_IN_A_TURN = 8
 # Inputs rotate through this many times the L2 cache, so that no call finds its own there.
 ROTATED_CACHES = 3
 CHECKED_CHANNELS = 3
+NEAR_THE_KINK = 0.05
 # `torch.compile` takes seconds a case, and joins them in order until it has used this many.
-COMPILE_SECONDS = 180.0
+COMPILE_SECONDS = 120.0
+# No case starts after this.
+DEADLINE_SECONDS = 240.0
 
 Layer = Callable[[Tensor, Tensor | None, Sequence[Tensor], bool], Tensor]
 
@@ -56,10 +58,14 @@ def _eager(
     residual: Tensor | None,
     vectors: Sequence[Tensor],
     training: bool,
-    cudnn: bool = True,
+    native: bool = False,
 ) -> Tensor:
+    """Unless it is held to its `native` kernels, PyTorch takes cuDNN for what that can do."""
     mean, var, weight, bias = vectors
-    z = torch.batch_norm(x, weight, bias, mean, var, training, MOMENTUM, EPS, cudnn)
+    if native:
+        z = torch.native_batch_norm(x, weight, bias, mean, var, training, MOMENTUM, EPS)[0]
+    else:
+        z = F.batch_norm(x, mean, var, weight, bias, training, MOMENTUM, EPS)
     return (z if residual is None else z.add_(residual)).relu_()
 
 
@@ -115,14 +121,16 @@ class _Trial:
             return (t[:, chosen] if t.dim() > 1 else t[chosen]).detach().double().contiguous()
 
         x, mean, var, weight, bias = (take(t) for t in (x, *self._vectors))
-        results = [take(t) for t in self._call(layer, self._sets[0])]
         leaves = [t.requires_grad_() for t in (x, weight, bias)]
         z = F.batch_norm(x, mean, var, weight, bias, self._training, MOMENTUM, EPS)
-        expected = [(z if residual is None else z + take(residual)).detach().relu()]
+        z = z if residual is None else z + take(residual)
+        expected = [z.detach().relu()]
         if self._training:
-            # Within rounding of the kink either side is right, so the contender's own is taken.
-            g = torch.where(results[0] > 0, take(dy), 0)
+            # Within rounding of the kink either side is right, so nothing flows back from there.
+            dy[:, chosen] = torch.where(z.abs() < NEAR_THE_KINK, 0, dy[:, chosen])
+            g = torch.where(z > 0, take(dy), 0)
             expected += [*torch.autograd.grad(z, leaves, g), g]
+        results = [take(t) for t in self._call(layer, self._sets[0])]
         errors = (
             (a - b).abs().max() / b.abs().max() for a, b in zip(results, expected, strict=False)
         )
@@ -167,11 +175,12 @@ class Run:
         self._cases = [case for case in cases if only in case.name]
         if not self._cases:
             raise ValueError(f"no case has {only!r} in its name; one name is {cases[0].name!r}")
+        self.wrong: list[str] = []
         self.length = len(self._cases)
 
     def _peers(self, task: str) -> Iterator[tuple[str, Layer]]:
-        yield "cudnn", _eager
-        yield "native", functools.partial(_eager, cudnn=False)
+        yield "eager", _eager
+        yield "native", functools.partial(_eager, native=True)
         if task != "inference" and self._compile_seconds > 0:
             start = time.perf_counter()
             torch.compiler.reset()
@@ -182,7 +191,7 @@ class Run:
         trial = _Trial(case, case.source, task, self._device, self._cache_bytes)
         errors, failures = {"bnorm": trial.error(_ours)}, {}
         if errors["bnorm"] > check.LIMITS[case.source]:
-            raise BenchmarkError(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
+            self.wrong.append(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
         calls = {"copy": trial.copy(), "bnorm": trial.rotating(_ours)}
         for name, layer in self._peers(task):
             try:
@@ -206,8 +215,8 @@ class Run:
     def measure(self, finished: Callable[[str], None]) -> dict[str, Any]:
         import triton
 
-        rows = []
-        for case in self._cases:
+        rows, deadline = [], time.perf_counter() + DEADLINE_SECONDS
+        for case in itertools.takewhile(lambda _: time.perf_counter() < deadline, self._cases):
             rows += [self._row(case, task) for task in TASKS]
             finished(case.name)
         return {
@@ -216,5 +225,7 @@ class Run:
             "python": platform.python_version(),
             "versions": {"torch": torch.__version__, "triton": triton.__version__},
             "rounds": self._rounds,
+            "wrong": self.wrong,
+            "cases_left_out": self.length - len(rows) // len(TASKS),
             "rows": rows,
         }

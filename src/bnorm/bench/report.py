@@ -114,7 +114,7 @@ def _gpu_summary(groups: dict[str, list[Row]], cache_bytes: int) -> _Table:
             [
                 title,
                 "-" if copies is None else f"{copies:.2f}",
-                _times(_mean(_lead(row, ("cudnn", "native")) for row in rows)),
+                _times(_mean(_lead(row, ("eager", "native")) for row in rows)),
                 _times(_mean(_lead(row, ("compile",)) for row in compiled)),
                 f"{len(compiled)} of {len(rows)}",
                 _duration(host),
@@ -174,7 +174,10 @@ def _notes(results: dict[str, Any]) -> list[str]:
     )
     if "gpu" in results:
         device = results["gpu"] or "A rehearsal in Triton's interpreter, whose times mean nothing"
-        return [f"{device}; {software}", method, *sorted(failures)]
+        left_out = [
+            f"Time ran out before the last {n} cases." for n in [results["cases_left_out"]] if n
+        ]
+        return [f"{device}; {software}", *results["wrong"], method, *left_out, *sorted(failures)]
     return [
         f"{results['dtype']} on {results['processor']} ({results['instructions']}), "
         f"{results['threads']} threads; {software}",

@@ -28,7 +28,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.command()
 @click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
 @click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
-@click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: about five minutes.")
+@click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to four minutes.")
 @click.option("--rehearse", is_flag=True, help="With --gpu: on the CPU, in Triton's interpreter.")
 @click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
 @click.option(
@@ -105,3 +105,5 @@ def bench(
             drafts[json_path].write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         if markdown:
             drafts[markdown].write_text(report.as_markdown(results), encoding="utf-8")
+    if results.get("wrong"):
+        raise click.ClickException(results["wrong"][0])

@@ -19,11 +19,14 @@ def test_few_channels_and_many_fill_the_chip_with_little_scratch(shape, last):
         stages = Stages(plan(step, shape, last, BFLOAT16))
         assert len(stages.launches) in (1, 3)
         for kernel, programs, _ in stages.launches[::2]:
+            assert kernel.signature.form.vector == 8
             assert programs * kernel.signature.form.warps >= 132 * 16
         assert stages.scratch * 4 < 0.07 * math.prod(shape) * 2
 
 
-@pytest.mark.parametrize("shape", [(128, 2048, 7, 7), (32, 512, 14, 14), (128, 1000), (2, 3)])
+@pytest.mark.parametrize(
+    "shape", [(128, 2048, 8, 8), (8, 512, 7, 7), (32, 512, 14, 14), (128, 1000), (2, 3)]
+)
 def test_what_fits_in_registers_is_read_once(shape):
     for step in ("forward", "backward"):
         ((kernel, _, _),) = Stages(plan(step, shape, False, FLOAT32)).launches

@@ -15,6 +15,11 @@ from bnorm.core.layout import Axis, Layout
 VECTOR_BYTES = 16
 # Memory moves in sectors of this size. A shorter plane is read along with its neighbours.
 SECTOR_BYTES = 32
+# So is one whose vectors would be narrower than this, once the tensor outweighs two more launches,
+# and has the rows to outweigh a record for each column.
+NARROW_BYTES = 8
+LARGE_BYTES = 4 << 20
+MANY_ROWS = 64
 WARP = 32
 # A thread's share of a block, in bytes of arithmetic: 16 registers for each live tensor, and at
 # least two loads in flight.
@@ -30,6 +35,8 @@ MAX_IDLE_COLUMNS = 1 / 8
 
 # What an H100's 132 multiprocessors hold at once, at 64 registers a thread.
 WARPS_TO_FILL = 4096
+# Filling it several times over keeps a last, half-empty wave of programs short.
+WAVES = 3
 # How many additions in a row a lane makes: in float32 they lose 2e-6 at the very worst.
 MAX_RUN = 64
 # A tile's sums have to outweigh its sample, its reduction across threads and its record.
@@ -42,8 +49,9 @@ SHORT_RUN = 8
 # The scratch holds a record of this many per-channel vectors for the whole tensor, then one for
 # each part and repeat.
 RECORD_FIELDS = 4
-# Float32 records by channels, for merging few records and many. Four channels fill a sector.
-MERGING_BLOCKS = (16, 64), (512, 4)
+# Float32 records by channels, for merging. The first that needs few rounds is taken.
+MERGING_BLOCKS = (16, 64), (512, 4), (2048, 1)
+MERGING_ROUNDS = 4
 
 # Offsets below this leave room for the lanes that overhang a tensor.
 MAX_INT32_OFFSET = 2**31 - 2**20
@@ -117,13 +125,13 @@ def _suits_one_program(blocks: int, slabs: int) -> bool:
     return blocks <= (MAX_RUN if slabs * USUAL_WARPS >= WARPS_TO_FILL else SHORT_RUN)
 
 
-def _run(blocks: int, slabs: int, warps: int, reduces: bool) -> int:
+def _run(blocks: int, slabs: int, warps: int, repeats: int, reduces: bool) -> int:
     """How many of a slab's blocks a tile takes, if the slab is shared out."""
-    even = blocks * slabs * warps // WARPS_TO_FILL
+    even = blocks * slabs * warps // (WARPS_TO_FILL * WAVES)
     if reduces:
-        most = min(max(even, MIN_RUN), MAX_RUN)
+        most = min(max(even, MIN_RUN, MIN_RUN * repeats // 2), MAX_RUN)
     else:
-        most = min(max(even // 2, USUAL_WARPS // warps), MAX_RUN_WITHOUT_SUMS)
+        most = min(max(even, USUAL_WARPS // warps), MAX_RUN_WITHOUT_SUMS)
     return _ceil_div(blocks, _ceil_div(blocks, most))
 
 
@@ -148,14 +156,19 @@ def _needs_int64(layout: Layout, records: int) -> bool:
     return max(*extents, math.prod(layout.shape), scratch) >= MAX_INT32_OFFSET
 
 
+def _by_planes(layout: Layout, dtype: DType, reduces: bool) -> bool:
+    plane = layout.inner * dtype.itemsize
+    if layout.family == "planar" or layout.span.size * layout.inner <= 1:
+        return True
+    large = plane * layout.channels * layout.row_count >= LARGE_BYTES
+    narrow = plane % NARROW_BYTES != 0 and large and layout.row_count >= MANY_ROWS
+    return reduces and plane >= SECTOR_BYTES and not narrow
+
+
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     inner, groups, rows = layout.inner, list(layout.groups), list(layout.rows)
     per_warp = WARP * THREAD_BYTES // compute_dtype(dtype).itemsize
-    planar = (
-        layout.family == "planar"
-        or layout.span.size * inner <= 1
-        or (reduces and inner * dtype.itemsize >= SECTOR_BYTES)
-    )
+    planar = _by_planes(layout, dtype, reduces)
     if planar:
         groups.append(layout.span)
         length, repeats, slabs = inner, 1, layout.channels
@@ -183,7 +196,7 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
         slabs = _ceil_div(length, width) * layout.channels // layout.span.size
 
     height, blocks = warps * per_warp // width, _blocks(steps, width, warps, per_warp)
-    run = blocks if whole else _run(blocks, slabs, warps, reduces)
+    run = blocks if whole else _run(blocks, slabs, warps, repeats, reduces)
     parts = _ceil_div(blocks, run)
     form = Form(
         "planar" if planar else "interleaved",
@@ -213,8 +226,9 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
 
 def merging(tiles: Tiling, dtype: DType) -> tuple[Form, int]:
     """The form of the kernel that merges these tiles' records, and its number of programs."""
-    few, many = MERGING_BLOCKS
-    height, width = few if tiles.parts * tiles.repeats <= 2 * few[0] else many
+    records = tiles.parts * tiles.repeats
+    fitting = (block for block in MERGING_BLOCKS if records <= MERGING_ROUNDS * block[0])
+    height, width = next(fitting, MERGING_BLOCKS[-1])
     block = height * 4 // compute_dtype(dtype).itemsize, width
     form = Form("interleaved", block, 1, USUAL_WARPS, False, tiles.form.wide, 0, 0, False)
     return form, _ceil_div(tiles.sizes["channels"], block[1])
