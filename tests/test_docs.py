@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import bnorm
+import bnorm.graph
 import bnorm.torch
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +34,9 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "module", [bnorm, bnorm.ops, bnorm.activations, bnorm.torch], ids=lambda m: m.__name__
+    "module",
+    [bnorm, bnorm.ops, bnorm.activations, bnorm.graph, bnorm.torch],
+    ids=lambda m: m.__name__,
 )
 def test_docstrings(module):
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

@@ -149,6 +149,9 @@ _FACTORIES: tuple[Callable[[], Activation], ...] = (
 )
 _BY_NAME = {factory.__name__: factory() for factory in _FACTORIES}
 
+# By the name of their function, with default constants.
+BUILT_IN = _BY_NAME | {"gelu_tanh": gelu("tanh")}
+
 NAMES = tuple(_BY_NAME)
 """The names that stand for an activation with its default constants."""
 

@@ -12,6 +12,7 @@ from bnorm import backends
 from bnorm.arrays import backward, forward, moments
 from bnorm.backends.cpu import program, settings, stages, tiling
 from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.graph import steps
 from bnorm.torch import eager
 from bnorm.torch import engine as torch_engine
 from support import gpu, promise
@@ -63,6 +64,7 @@ def forget_plans():
         module._calls.clear()
     torch_engine._calls.clear()
     eager._forwards.clear()
+    steps._programs.clear()
 
 
 @contextmanager

@@ -16,6 +16,7 @@ ALIGN_FROM_BYTES = 64 << 10
 # Stores that run a line or two ahead of the loads, counted within a page, look to the core like
 # the same addresses and stall them. Arrays therefore start at a few places well apart in a page.
 PAGE = 4096
+CACHE_LINE = 64
 _starts = itertools.cycle((1024, 2048, 3072))
 
 
@@ -38,3 +39,11 @@ def allocator(
     if order in (None, plain) or size == 0:
         return functools.partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, None, 0, strides)
+
+
+def aligned_zeros(shape: Shape, dtype: DType) -> Array:
+    """For an array that lives long, so that aligning pays at any size. Its pages come on demand."""
+    size = math.prod(shape) * dtype.itemsize
+    start, period = (next(_starts), PAGE) if size >= ALIGN_FROM_BYTES else (0, CACHE_LINE)
+    memory = np.zeros(size + period, np.uint8)
+    return np.ndarray(shape, dtype, memory, (start - memory.ctypes.data) % period)

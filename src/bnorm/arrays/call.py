@@ -12,7 +12,7 @@ from bnorm.arrays import staging
 from bnorm.arrays.allocate import allocator
 from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_array
-from bnorm.arrays.overlap import identical, overlap, overlaps_itself
+from bnorm.arrays.overlap import identical, overlap, repeats
 from bnorm.core import checks
 from bnorm.core.dtypes import BOOL, Array, DType, Shape, in_plan, is_float, native_float
 from bnorm.core.layout import classify, dense_strides
@@ -66,7 +66,7 @@ def by_name(arrays: list[Any], roles: Roles) -> dict[str, Array]:
 def _check_writable(label: str, array: Array) -> None:
     if not is_float(array.dtype):
         raise TypeError(f"{label} has dtype {array.dtype}, but floats are written to it")
-    if overlaps_itself(array):
+    if repeats(array.shape, array.strides, array.itemsize):
         raise ValueError(f"{label} is written to, but its strides {array.strides} repeat elements")
     if not array.flags.writeable:
         raise ValueError(f"{label} is read-only, but it is written to")

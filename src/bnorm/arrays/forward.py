@@ -1,6 +1,6 @@
 """`normalize` and `forward`."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from bnorm import backends
@@ -29,26 +29,6 @@ _MASK, _Y, _STATISTICS = map(OPERANDS["forward"].index, ("mask", "y", "statistic
 _calls: Cache[Hashable, tuple[Call, Setup]] = Cache(REMEMBERED)
 
 
-def _check_statistics(arrays: Mapping[str, Array], roles: Roles, mode: Mode) -> None:
-    mean, var = roles.label("mean"), roles.label("var")
-    if "count" in arrays and arrays["count"].dtype != FLOAT64:
-        raise TypeError(f"running_count has dtype {arrays['count'].dtype}, but must be float64")
-    if "count" in arrays and "mean" not in arrays:
-        raise ValueError(f"running_count is given, but {mean} and {var} are None")
-    if mode == "given":
-        if "mean" not in arrays:
-            raise ValueError(f"{mean} is None, but it is needed outside training")
-        if ("var" in arrays) == ("inv_std" in arrays):
-            came = "both are" if "var" in arrays else "neither is"
-            raise ValueError(f"exactly one of {var} and inv_std is needed, but {came} given")
-    elif "inv_std" in arrays:
-        raise ValueError("inv_std is given, but training computes it from the batch")
-    elif ("mean" in arrays) != ("var" in arrays):
-        raise ValueError(f"only one of {mean} and {var} is given, but they are updated together")
-    elif mode == "online" and "mean" not in arrays:
-        raise ValueError(f"{mean} and {var} are None, but online=True normalizes with them")
-
-
 def _plan(
     operands: list[Any],
     roles: Roles,
@@ -65,7 +45,8 @@ def _plan(
     axes = checks.channel_axes(axis, x.shape)
     online = checks.flag("online", online)
     mode: Mode = "given" if roles is not TRAIN else "online" if online else "batch"
-    _check_statistics(arrays, roles, mode)
+    dtypes = {name: array.dtype for name, array in arrays.items()}
+    checks.statistics(dtypes, mode, roles.label("mean"), roles.label("var"))
 
     lined_up = {
         name: checks.parameter_shape(
@@ -90,7 +71,7 @@ def _plan(
     if "statistics" in arrays and (held := arrays["statistics"].shape[1]) != channels.count:
         raise ValueError(f"saved holds {held} channels, but this call has {channels.count}")
 
-    updates = mode != "given" and "mean" in arrays
+    unbiased, skip_nonfinite = checks.update_rule(mode, "mean" in arrays, unbiased, skip_nonfinite)
     call = Call(
         roles,
         mode,
@@ -100,8 +81,8 @@ def _plan(
         channels,
         backend,
         activation=activation,
-        unbiased=checks.flag("unbiased", unbiased) and updates and mode == "batch",
-        skip_nonfinite=checks.flag("skip_nonfinite", skip_nonfinite) and updates,
+        unbiased=unbiased,
+        skip_nonfinite=skip_nonfinite,
     )
     return call, Setup(mode, x.shape, axes, channels, parameters, backends.check(backend))
 

@@ -12,7 +12,7 @@ from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
 from bnorm.core import checks
-from bnorm.core.dtypes import FLOAT64, Array, array_bfloat16, compute_dtype, native_float
+from bnorm.core.dtypes import FLOAT64, Array, compute_dtype, named, native_float
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
 _COUNTER = "num_batches_tracked"
@@ -56,9 +56,7 @@ class BatchNorm:
             raise ValueError(
                 f"num_features is {num_features}, but axis={axis} needs one positive size each"
             )
-        dtype = native_float(
-            "the layer", array_bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
-        )
+        dtype = native_float("the layer", named(np.float64 if dtype is None else dtype))
         affine, bias = checks.flag("affine", affine), checks.flag("bias", bias)
         tracks = checks.flag("track_running_stats", track_running_stats)
         self.online = checks.flag("online", online)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnorm.core.dtypes import Array
+from bnorm.core.dtypes import Array, Shape
 
 # The exact question is NP-hard. Views that take more steps than this count as overlapping.
 _MAX_WORK = 100_000
@@ -23,11 +23,11 @@ def identical(a: Array, b: Array) -> bool:
     )
 
 
-def overlaps_itself(a: Array) -> bool:
+def repeats(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """Whether two elements may share an address, as after `broadcast_to` or `as_strided`."""
-    extent = a.itemsize
-    for stride, size in sorted(zip(map(abs, a.strides), a.shape, strict=True)):
-        if size > 1 and stride < extent and a.size:
+    extent = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < extent and 0 not in shape:
             return True
         extent += stride * (size - 1)
     return False

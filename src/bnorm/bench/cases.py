@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnorm.arrays.allocate import allocator
-from bnorm.core.dtypes import Array, DType, Shape, array_bfloat16, compute_dtype
+from bnorm.core.dtypes import Array, Shape, compute_dtype, named
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
@@ -75,7 +75,7 @@ class Data(NamedTuple):
 
 
 def data(case: Case, dtype_name: str) -> Data:
-    dtype: DType = array_bfloat16() if dtype_name == "bfloat16" else np.dtype(dtype_name)
+    dtype = named(dtype_name)
     rng = np.random.default_rng(0)
 
     def tensor(mean: float) -> Array:

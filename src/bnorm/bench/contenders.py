@@ -17,6 +17,7 @@ from bnorm.arrays.forward import forward, normalize
 from bnorm.backends.cpu import get_num_threads
 from bnorm.bench.cases import Case, Data
 from bnorm.core.dtypes import Array, compute_dtype
+from bnorm.graph import memory
 
 EPS = 1e-5
 MOMENTUM = 0.1
@@ -58,9 +59,7 @@ def as_tensor(array: Array) -> Any:
     import torch
 
     torch.set_num_threads(get_num_threads())
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return memory.as_tensor(array)
 
 
 def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:

@@ -146,7 +146,19 @@ def _models(rows: list[Row]) -> _Table:
     return _Table("Whole training steps at batch 16 and 224 px, and one small layer", header, lines)
 
 
+def _tapes(rows: list[Row]) -> _Table:
+    lines = []
+    for row in rows:
+        seconds, lead = statistics.median(row["seconds"]["bnorm"]), _lead(row)
+        each = seconds / row["ops"]
+        shown = f"{each * 1e6:.2f} us" if each < 1e-5 else _duration(each)
+        lines.append([row["tape"], _duration(seconds), shown, _times(lead), row.get("remark", "-")])
+    return _Table("Tapes", ["case", "time", "an op", "lead", "the estimate"], lines)
+
+
 def _tables(results: dict[str, Any]) -> list[_Table]:
+    if "tape" in results["rows"][0]:
+        return [_tapes(results["rows"])]
     if "case" in results["rows"][0]:
         return [_models(results["rows"])]
     groups: dict[str, list[Row]] = {}

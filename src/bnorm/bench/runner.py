@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import settings
-from bnorm.bench import cases, contenders, models
+from bnorm.bench import cases, contenders, models, tapes
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.
@@ -113,6 +113,12 @@ class Run(NamedTuple):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
         chosen = _chosen(models.CASES[:2] if quick else models.CASES, only)
         return Run(chosen, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
+
+    @staticmethod
+    def of_tapes(quick: bool, only: str) -> "Run":
+        chosen = _chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
+        peers = ["torch"] * contenders.is_installed("torch")
+        return Run(chosen, peers, ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.bench import cases, check, contenders, models, timing
+from bnorm.bench import cases, check, contenders, models, tapes, timing
 from bnorm.bench.copy import copier
 
 # A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
@@ -63,11 +63,12 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)
         for name in orders["cases"]:
-            rows = (
-                _measure_case(layers[name], orders)
-                if name in layers
-                else models.measure(name, orders["rounds"])
-            )
+            if name in layers:
+                rows = _measure_case(layers[name], orders)
+            elif name in tapes.CASES:
+                rows = tapes.measure(name, orders["rounds"], "torch" in orders["peers"])
+            else:
+                rows = models.measure(name, orders["rounds"])
             print(json.dumps(rows), file=results, flush=True)
 
 

@@ -28,6 +28,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.command()
 @click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
 @click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
+@click.option("--tape", is_flag=True, help="Replay, recording and estimates of bnorm.graph.")
 @click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to four minutes.")
 @click.option("--rehearse", is_flag=True, help="With --gpu: on the CPU, in Triton's interpreter.")
 @click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
@@ -55,6 +56,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 def bench(
     quick: bool,
     models: bool,
+    tape: bool,
     gpu: bool,
     rehearse: bool,
     only: str,
@@ -66,14 +68,20 @@ def bench(
 ) -> None:
     """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
     try:
-        if (models or gpu) and (peers or allocators or dtype != "float32"):
-            option = "--gpu" if gpu else "--models"
-            raise ValueError(f"{option} takes no --peer, --allocator or --dtype")
-        if (gpu and models) or (rehearse and not gpu):
-            raise ValueError("--gpu goes without --models, and --rehearse only with --gpu")
+        kinds = [
+            name for name, on in (("--models", models), ("--tape", tape), ("--gpu", gpu)) if on
+        ]
+        if kinds and (peers or allocators or dtype != "float32"):
+            raise ValueError(f"{kinds[0]} takes no --peer, --allocator or --dtype")
+        if len(kinds) > 1:
+            raise ValueError(f"{' and '.join(kinds)} are separate runs")
+        if rehearse and not gpu:
+            raise ValueError("--rehearse goes only with --gpu")
         run: Any
         if gpu:
             run = _gpu_run(quick, only, rehearse)
+        elif tape:
+            run = runner.Run.of_tapes(quick, only)
         elif models:
             run = runner.Run.of_models(quick, only)
         else:

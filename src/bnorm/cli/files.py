@@ -1,22 +1,18 @@
-"""Output files that are either complete or untouched."""
+"""Files as commands meet them: a failure is one line."""
 
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
+from bnorm.core import files
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place to write what becomes `path` if the block succeeds. A bad path fails on entry."""
     try:
-        folder = tempfile.TemporaryDirectory(prefix=".bnorm-", dir=path.parent)
+        with files.replacing(path) as draft:
+            yield draft
     except OSError as error:
         raise click.FileError(str(path), error.strerror) from None
-    with folder:
-        draft = Path(folder.name, path.name)
-        yield draft
-        os.replace(draft, path)

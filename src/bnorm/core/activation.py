@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.core.graph import Graph, record, replay
-from bnorm.core.term import Term, where
+from bnorm.core.graph import MAX_NODES, Graph, Node, record, replay
+from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, where
 
 CUSTOM = "custom"
 
@@ -84,6 +84,31 @@ def record_callable(function: Callable[[Any], Any]) -> tuple[Graph, tuple[float,
             "activation must be a function of one value, written with arithmetic and bnorm.ops: "
             f"{error}{hint}"
         ) from error
+
+
+def check_traced(graph: Graph) -> Graph:
+    """That a graph from outside is one that `record_callable` could have made."""
+    if not 3 <= len(graph) <= MAX_NODES:
+        raise ValueError(f"an activation has {len(graph)} steps, but must have 3 to {MAX_NODES}")
+    inputs = 0
+    is_condition: list[bool] = []
+    for op, operands, value in graph:
+        conditions = len(operands) if op in CONNECTIVES else int(op == "where")
+        if (
+            len(operands) != (0 if op == "input" else arity(op))
+            or max(operands, default=-1) >= len(is_condition)
+            or any(is_condition[o] != (i < conditions) for i, o in enumerate(operands))
+            or (op == "input" and value != inputs)
+        ):
+            raise ValueError(f"step {len(is_condition)} of an activation has the wrong operands")
+        inputs += op == "input"
+        is_condition.append(op in COMPARISONS or op in CONNECTIVES)
+    if graph[1] != Node("ne", (0, 0)) or (graph[-1].op, graph[-1].operands[:2]) != (
+        "where",
+        (1, 0),
+    ):
+        raise ValueError("an activation does not pass NaN on")
+    return graph
 
 
 def from_callable(function: Callable[[Any], Any]) -> Activation:

@@ -4,12 +4,12 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from bnorm.core.dtypes import Shape
+from bnorm.core.dtypes import FLOAT64, DType, Shape
 
 MAX_RANK = 8
 
@@ -147,6 +147,37 @@ def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
             f"x has shape {x_shape}, which is one value per channel, but training needs more; "
             "online=True serves batches this small"
         )
+
+
+def statistics(
+    dtypes: Mapping[str, DType], mode: str, mean: str = "running_mean", var: str = "running_var"
+) -> None:
+    """That a forward pass has the statistics that its mode needs. `dtypes` are of its operands."""
+    if dtypes.get("count", FLOAT64) != FLOAT64:
+        raise TypeError(f"running_count has dtype {dtypes['count']}, but must be float64")
+    if "count" in dtypes and "mean" not in dtypes:
+        raise ValueError(f"running_count is given, but {mean} and {var} are None")
+    if mode == "given":
+        if "mean" not in dtypes:
+            raise ValueError(f"{mean} is None, but it is needed outside training")
+        if ("var" in dtypes) == ("inv_std" in dtypes):
+            came = "both are" if "var" in dtypes else "neither is"
+            raise ValueError(f"exactly one of {var} and inv_std is needed, but {came} given")
+    elif "inv_std" in dtypes:
+        raise ValueError("inv_std is given, but training computes it from the batch")
+    elif ("mean" in dtypes) != ("var" in dtypes):
+        raise ValueError(f"only one of {mean} and {var} is given, but they are updated together")
+    elif mode == "online" and "mean" not in dtypes:
+        raise ValueError(f"{mean} and {var} are None, but online=True normalizes with them")
+
+
+def update_rule(mode: str, has_mean: bool, unbiased: Any, skip_nonfinite: Any) -> tuple[bool, bool]:
+    """The two options, false where they have no effect, so that they cause no other kernel."""
+    updates = mode != "given" and has_mean
+    return (
+        flag("unbiased", unbiased) and updates and mode == "batch",
+        flag("skip_nonfinite", skip_nonfinite) and updates,
+    )
 
 
 def keeps_count(tracks: bool, momentum: float | None, online: bool, skip_nonfinite: bool) -> bool:

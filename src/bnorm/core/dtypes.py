@@ -24,6 +24,13 @@ def array_bfloat16() -> DType:
     return dtype
 
 
+def named(dtype: Any) -> DType:
+    """`np.dtype`, which also knows "bfloat16" before ml_dtypes has been imported."""
+    if dtype is None:
+        raise TypeError("dtype is None, but must be one such as 'float32'")
+    return array_bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
+
+
 def in_plan(dtype: DType) -> DType:
     return BFLOAT16 if dtype.type.__name__ == "bfloat16" else dtype
 

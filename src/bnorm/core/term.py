@@ -57,6 +57,11 @@ CONNECTIVES = frozenset({"and", "or", "not"})
 TRANSCENDENTALS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf")
 
 
+def arity(op: str) -> int:
+    single = op in TRANSCENDENTALS or op in ("neg", "abs", "sqrt", "not")
+    return 1 if single else 3 if op in ("fma", "where") else 2
+
+
 def apply(op: str, *operands: Any) -> Any:
     """The primitive `op`, done by the first term among the operands, or else by NumPy."""
     for operand in operands:

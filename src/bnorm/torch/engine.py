@@ -139,8 +139,7 @@ class Call:
             classify(shape, axes, order, strides),
             {name: _DTYPES[kind] for name, kind in kinds.items()},
             activation.function if activation else None,
-            unbiased=options.unbiased and updates and not options.online,
-            skip_nonfinite=options.skip_nonfinite and updates,
+            *checks.update_rule(options.mode, updates, options.unbiased, options.skip_nonfinite),
         )
         self.program = backends.prepare(plan, backend)
         self._blank: list[Any] = [None] * len(slots)
@@ -150,7 +149,7 @@ class Call:
     def momentum(self, given: Any, x: Tensor) -> Any:
         """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
         if self._takes_tensors and isinstance(given, Tensor) and given.device == x.device:
-            return given.detach().double().reshape(())
+            return given.detach().double() if given.numel() == 1 else float(given)
         return float(given)
 
     def run(self, inputs: tuple[Any, ...], *scalars: Any) -> list[Any]:

@@ -39,8 +39,7 @@ class Act(NamedTuple):
         return Activation(Function(self.name, graph), self.constants)
 
 
-_BUILT_IN = [*(getattr(activations, n)() for n in activations.NAMES), activations.gelu("tanh")]
-_GRAPHS = {a.function.name: a.function.graph for a in _BUILT_IN}
+_GRAPHS = {name: a.function.graph for name, a in activations.BUILT_IN.items()}
 _SELU = activations.SELU_SCALE, activations.SELU_SCALE * activations.SELU_ALPHA
 # Those that are missing have a slope that depends on the sign alone.
 _GRAPHS |= {
@@ -49,7 +48,7 @@ _GRAPHS |= {
     "elu of output": record(lambda y, alpha: where(y <= 0, y * (y / 2 + alpha), y), 2)[0],
     "selu of output": record(lambda y: where(y <= 0, y * (y / 2 + _SELU[1]), y * _SELU[0]), 1)[0],
 }
-_NAMED = {a.function.name: Act.of(a) for a in _BUILT_IN if a.function.name in activations.NAMES}
+_NAMED = {name: Act.of(activations.BUILT_IN[name]) for name in activations.NAMES}
 
 
 def as_act(activation: Any) -> Act | None:

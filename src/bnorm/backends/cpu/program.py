@@ -12,6 +12,7 @@ from bnorm.backends.cpu.kernels.frame import RECORD_FIELDS
 from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.cpu.stages import Stages
 from bnorm.core.dtypes import FLOAT64, Array
+from bnorm.core.layout import Layout
 from bnorm.core.plan import Plan
 
 # Less than this takes a thread no longer than it takes to wake one.
@@ -20,7 +21,7 @@ MIN_BYTES_PER_THREAD = 128 << 10
 MAX_IMBALANCE = 1.1
 
 
-class _Schedule(NamedTuple):
+class Schedule(NamedTuple):
     header: job.Header
     table: Array
     scratch_bytes: int
@@ -32,41 +33,51 @@ def _whole_lines(size: int) -> int:
 
 class CpuProgram:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         self._target = settings.target()
         self.stages = Stages(plan)
         self._code = [kernel.compile(self._target) for kernel in self.stages.kernels]
+        self.job_stages = [
+            job.Stage(code.addresses["stage"], self.stages.tiles.parts if k.signature.family else 1)
+            for k, code in zip(self.stages.kernels, self._code, strict=True)
+        ]
         self._launch = runtime.launcher()
-        self._schedules: dict[int, _Schedule] = {}
+        self._schedules: dict[int, Schedule] = {}
 
     @property
     def _columns(self) -> int:
-        layout, tiles = self._plan.layout, self.stages.tiles
+        layout, tiles = self.plan.layout, self.stages.tiles
         return tiles.slab_channels * layout.inner * tiles.fold * (layout.family == "interleaved")
 
-    def _schedule(self, allowed: int) -> _Schedule:
-        layout, stages, tiles = self._plan.layout, self.stages, self.stages.tiles
+    @property
+    def _table_bytes(self) -> int:
+        spare = tiling.lanes(self.plan.dtypes["x"])
+        return _whole_lines((self._columns + spare) * FLOAT64.itemsize)
+
+    def table(self, header: job.Header, stages: list[job.Stage], layout: Layout) -> Array:
+        given = geometry.Settings(self._table_bytes, self.stages.samples)
+        sizes = geometry.table(layout, self.stages.tiles, given)
+        return np.array(job.table(header, stages, sizes), np.int64)
+
+    def schedule(self, allowed: int) -> Schedule:
+        return self._schedules.get(allowed) or self._schedule(allowed)
+
+    def _schedule(self, allowed: int) -> Schedule:
+        layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
         most = min(stages.bytes // MIN_BYTES_PER_THREAD, tiles.slabs * tiles.parts)
         threads = max(1, min(allowed, most))
         even = math.ceil(tiles.slabs / threads) * threads <= tiles.slabs * MAX_IMBALANCE
         records = (tiles.parts + 1) * RECORD_FIELDS if stages.reduces else 0
-        spare = tiling.lanes(self._plan.dtypes["x"])
-        table_bytes = _whole_lines((self._columns + spare) * FLOAT64.itemsize)
         header = job.Header(
             threads=threads,
             by_slab=tiles.parts <= 1 or (even and stages.reduces),
             slabs=tiles.slabs,
             stages=len(stages.kernels),
             shared_bytes=_whole_lines(records * layout.channels * FLOAT64.itemsize),
-            local_bytes=columns.TABLES * table_bytes,
+            local_bytes=columns.TABLES * self._table_bytes,
         )
-        steps = [
-            job.Stage(code.addresses["stage"], tiles.parts if kernel.signature.family else 1)
-            for kernel, code in zip(stages.kernels, self._code, strict=True)
-        ]
-        sizes = geometry.table(layout, tiles, geometry.Settings(table_bytes, stages.samples))
-        table = np.array(job.table(header, steps, sizes), np.int64)
-        schedule = self._schedules[allowed] = _Schedule(header, table, job.scratch_bytes(header))
+        table = self.table(header, self.job_stages, layout)
+        schedule = self._schedules[allowed] = Schedule(header, table, job.scratch_bytes(header))
         return schedule
 
     def run(
@@ -80,8 +91,8 @@ class CpuProgram:
         )
 
     def describe(self) -> dict[str, str]:
-        layout, tiles = self._plan.layout, self.stages.tiles
-        header, _, scratch_bytes = self._schedule(settings.threads)
+        layout, tiles = self.plan.layout, self.stages.tiles
+        header, _, scratch_bytes = self.schedule(settings.threads)
         row = f"{tiles.piece} elements"
         if layout.family == "interleaved":
             row = f"{self._columns} columns"
@@ -89,7 +100,7 @@ class CpuProgram:
             row += f", {tiles.fold} rows joined" * (tiles.fold > 1)
         return {
             "kernel": f"{layout.family} on {self._target.name}, "
-            f"{tiling.lanes(self._plan.dtypes['x'])} lanes over rows of {row}",
+            f"{tiling.lanes(self.plan.dtypes['x'])} lanes over rows of {row}",
             "stages": " -> ".join(kernel.stage.__name__ for kernel in self.stages.kernels)
             + (", slab by slab" if header.by_slab else ", each over the whole tensor"),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "

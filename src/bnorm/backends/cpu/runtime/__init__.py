@@ -17,6 +17,16 @@ def build(target: Target) -> Module:
 
 
 @functools.cache
+def _builtins() -> dict[str, Callable[..., None]]:
+    addresses = build(widest_target()).compile_forever()
+    return {name: entry.as_builtin(addresses[name]) for name in ("launch", "replay")}
+
+
 def launcher() -> Callable[..., None]:
     """`launch(executor, table, scratch_bytes, *operands)`; see `entry`."""
-    return entry.as_builtin(build(widest_target()).compile_forever()["launch"])
+    return _builtins()["launch"]
+
+
+def replayer() -> Callable[..., None]:
+    """`replay(executor, address)`; see `entry`."""
+    return _builtins()["replay"]

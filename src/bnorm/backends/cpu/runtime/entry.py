@@ -59,11 +59,28 @@ def _launch(b: Builder, run: Value) -> None:
     b.leave(id(None))
 
 
+def _replay(b: Builder, run: Value) -> None:
+    arguments = Pointer.at(b.arguments[1], INT)
+    executor, address = (b.call(python_api("PyLong_AsVoidPtr"), arguments[i]) for i in range(2))
+    jobs, at = Pointer.at(address, INT), b.variable(1)
+    state = b.call(python_api("PyEval_SaveThread"))
+    with b.loop(0, jobs[0]):
+        b.call(run, (jobs + (at.value + 1)).address, executor)
+        at.value += jobs[at.value] + 1
+    b.call(python_api("PyEval_RestoreThread"), state)
+    b.call(python_api("Py_IncRef"), id(None))
+    b.leave(id(None))
+
+
 def define(module: Module) -> None:
     """Defines `launch(executor, table, scratch_bytes, *operands)`, to run a job without the GIL.
 
     Each argument becomes one word: an array's address, an int, a float's bits, or 0 for None.
+    `replay(executor, address)` runs many jobs, from words that are ready: their number, and for
+    each the number of its own, its table, its scratch and its operands.
     """
+    with module.function("replay", 3) as b:
+        _replay(b, module.address(b, "run"))
     with module.function("launch", 3) as b:
         _launch(b, module.address(b, "run"))
 

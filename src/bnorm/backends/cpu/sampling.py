@@ -1,0 +1,166 @@
+"""How long a program takes, from a sample of its tiles.
+
+The sample runs the program's own kernels on the caller's inputs, and writes to arrays of its own.
+"""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnorm.backends.cpu import sequence, settings
+from bnorm.backends.cpu.program import CpuProgram
+from bnorm.backends.cpu.runtime import job
+from bnorm.core.dtypes import Array
+from bnorm.core.layout import Axis, dense_strides, memory_order
+from bnorm.core.plan import OPERANDS
+
+# Below this a sample would time little but its own start.
+SAMPLE_FROM_BYTES = 4 << 20
+# Jobs that are timed whole are repeated for about this many bytes, to hide the cost of a call.
+REPEAT_BYTES = 64 << 10
+_PAGE = 4096
+
+# Each sample lies elsewhere in its tensors, where the last has left nothing in the cache.
+_places = (i * 0.618034 % 1 for i in itertools.count())
+
+
+class _Window(NamedTuple):
+    """The first `size` steps of one of the layout's axes, and only one of those in `single`."""
+
+    axis: int
+    size: int
+    single: Sequence[int] = ()
+
+
+def _timed(jobs: sequence.Jobs) -> float:
+    start = time.perf_counter()
+    jobs.run()
+    return time.perf_counter() - start
+
+
+def _resident(size: int, like: Array) -> Array:
+    """Memory with its pages in place, aligned as `like` is."""
+    memory = np.empty(size * like.itemsize + _PAGE, np.uint8)
+    memory[::_PAGE] = 0
+    return memory[(like.ctypes.data - memory.ctypes.data) % _PAGE :]
+
+
+class _Sampler:
+    def __init__(self, program: CpuProgram, operands: list[Any], written: Sequence[int]) -> None:
+        self._program, self._layout = program, (layout := program.plan.layout)
+        self._slots = [OPERANDS[program.plan.step].index(name) for name in layout.operands]
+        self._written = written
+        self._operands = [
+            o.copy() if slot in written and slot not in self._slots else o
+            for slot, o in enumerate(operands)
+        ]
+        self.header, _, scratch_bytes = program.schedule(settings.threads)
+        self._scratch = np.zeros(scratch_bytes, np.uint8)
+        steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
+        self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
+        self._span = len(layout.groups)
+
+    def slabs(self, count: int) -> _Window:
+        tiles = self._program.stages.tiles
+        if count <= tiles.slabs_per_group:
+            return _Window(self._span, count * tiles.slab_channels, range(self._span))
+        return _Window(0, math.ceil(count * self._axes[0].size / tiles.slabs))
+
+    def parts(self, count: int) -> _Window:
+        tiles, layout, inner = self._program.stages.tiles, self._layout, len(self._axes) - 1
+        if count < tiles.pieces and tiles.part_rows == 1:
+            return _Window(inner, count * tiles.piece, range(self._span + 1, inner))
+        rows = -(-count // tiles.pieces) * tiles.part_rows
+        return _Window(self._span + 1, -(-rows * layout.rows[0].size // layout.row_count))
+
+    def _placed(self, window: _Window, used: set[str]) -> tuple[list[Any], list[Axis]]:
+        """Inputs that start at some place along the window's axis, and outputs of its size."""
+        sizes = [1 if i in window.single else axis.size for i, axis in enumerate(self._axes)]
+        room = max(sizes[window.axis] - window.size, 0)
+        sizes[window.axis] -= room
+        # A multiple of a vector keeps the alignment of the real run.
+        start = int(next(_places) * room) & (-64 if room > 1024 else -1)
+        operands, strides = list(self._operands), []
+        for i, (name, slot) in enumerate(zip(self._layout.operands, self._slots, strict=True)):
+            array, own = operands[slot], tuple(axis.strides[i] for axis in self._axes)
+            if slot not in self._written:
+                operands[slot] = array.ctypes.data + start * own[window.axis] * array.itemsize
+            elif name in used:
+                own = dense_strides(tuple(sizes), memory_order(tuple(sizes), own))
+                operands[slot] = _resident(math.prod(sizes), array)
+            strides.append(own)
+        along = zip(self._axes, zip(*strides, strict=True), strict=True)
+        return operands, [Axis(axis.size, steps) for axis, steps in along]
+
+    def run(self, header: job.Header, stages: dict[int, int], window: _Window | None) -> float:
+        """Of these stages, on that many parts each."""
+        program, operands, layout = self._program, self._operands, self._layout
+        if window is not None:
+            kernels = (program.stages.kernels[i] for i in stages)
+            used = {name for kernel in kernels for name, _ in kernel.signature.dtypes}
+            operands, axes = self._placed(window, used)
+            span = self._span
+            layout = dataclasses.replace(
+                layout, groups=tuple(axes[:span]), span=axes[span], rows=tuple(axes[span + 1 : -1])
+            )
+
+        def jobs(slabs: int, most_parts: int) -> sequence.Jobs:
+            chosen = [
+                program.job_stages[i]._replace(parts=min(n, most_parts)) for i, n in stages.items()
+            ]
+            table = program.table(header._replace(slabs=slabs, stages=len(chosen)), chosen, layout)
+            return sequence.Jobs([(table, operands)], self._scratch, header.threads)
+
+        # One tile first: it wakes the workers and loads the code, as a real run does only once.
+        sample, first = jobs(header.slabs, max(stages.values())), jobs(1, 1)
+        first.run()
+        return _timed(sample)
+
+
+def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> float:
+    """With all that it writes put back."""
+    kept = [(operands[slot], operands[slot].copy()) for slot in written]
+    repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
+    header, table, scratch_bytes = program.schedule(settings.threads)
+    scratch = np.empty(scratch_bytes, np.uint8)
+    jobs = sequence.Jobs([(table, operands)] * repeats, scratch, header.threads)
+    try:
+        return min(_timed(jobs) for _ in range(3)) / repeats
+    finally:
+        for array, values in kept:
+            array[...] = values
+
+
+def _share(total: int, share: float, multiple: int) -> int:
+    return min(max(round(total * share / multiple), 1) * multiple, total)
+
+
+def seconds(
+    program: CpuProgram, operands: list[Any], written: Sequence[int], share: float
+) -> float:
+    """`written` are the positions of the operands that the program writes."""
+    if program.stages.bytes < SAMPLE_FROM_BYTES:
+        return _whole(program, operands, written)
+    sampler = _Sampler(program, operands, written)
+    header, stages = sampler.header, {i: s.parts for i, s in enumerate(program.job_stages)}
+    threads, parts = header.threads, program.stages.tiles.parts
+    if header.by_slab and (parts == 1 or header.slabs * share * 2 >= threads):
+        phases = [stages]
+    else:
+        header, phases = header._replace(by_slab=False), [{i: n} for i, n in stages.items()]
+
+    def phase_seconds(phase: dict[int, int]) -> float:
+        if all(program.stages.kernels[i].signature.family is None for i in phase):
+            return sampler.run(header, phase, None)
+        if header.by_slab or header.slabs > parts:
+            n = _share(header.slabs, share, threads if header.by_slab else 1)
+            return sampler.run(header._replace(slabs=n), phase, sampler.slabs(n)) * header.slabs / n
+        n = _share(parts, share, threads // math.gcd(threads, header.slabs))
+        return sampler.run(header, dict.fromkeys(phase, n), sampler.parts(n)) * parts / n
+
+    return sum(map(phase_seconds, phases))

@@ -1,0 +1,58 @@
+"""Several programs on fixed arrays, as one foreign call that allocates nothing."""
+
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+from bnorm.backends.cpu import runtime, settings
+from bnorm.backends.cpu.program import CpuProgram
+from bnorm.backends.cpu.runtime import pool
+from bnorm.core.dtypes import Array
+
+
+def _word(operand: Any) -> int:
+    """As `entry` makes it."""
+    if isinstance(operand, float):
+        return int(struct.unpack("q", struct.pack("d", operand))[0])
+    return int(operand.ctypes.data if isinstance(operand, np.ndarray) else operand or 0)
+
+
+class Jobs:
+    """Tables of `job` with their operands. Each run asks for the workers, which a fork loses."""
+
+    def __init__(self, jobs: list[tuple[Array, list[Any]]], scratch: Array, threads: int) -> None:
+        words = [len(jobs)]
+        for table, operands in jobs:
+            words += [2 + len(operands), _word(table), _word(scratch), *map(_word, operands)]
+        self._alive = jobs, scratch, np.array(words, np.int64)
+        self._address, self._threads = _word(self._alive[-1]), threads
+        self._replay = runtime.replayer()
+
+    def run(self) -> None:
+        self._replay(pool.executor(self._threads) if self._threads > 1 else 0, self._address)
+
+
+class Sequence:
+    def __init__(self, calls: list[tuple[CpuProgram, list[Any]]]) -> None:
+        self._calls = calls
+        self._link()
+        # The jobs share one scratch, whose counters a second caller would upset.
+        self._lock = threading.Lock()
+
+    def _link(self) -> None:
+        allowed = settings.threads
+        schedules = [program.schedule(allowed) for program, _ in self._calls]
+        scratch = np.empty(max((s.scratch_bytes for s in schedules), default=0), np.uint8)
+        jobs = [
+            (s.table, operands) for s, (_, operands) in zip(schedules, self._calls, strict=True)
+        ]
+        threads = max((s.header.threads for s in schedules), default=1)
+        self._run, self._allowed = Jobs(jobs, scratch, threads).run, allowed
+
+    def run(self) -> None:
+        with self._lock:
+            if self._allowed != settings.threads:
+                self._link()
+            self._run()

@@ -1,0 +1,208 @@
+"""What a tape holds, and the checks that all of it passes, whether recorded or loaded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bnorm.core import checks
+from bnorm.core.activation import Activation
+from bnorm.core.dtypes import BOOL, FLOAT64, DType, Shape, is_float
+from bnorm.core.formulas import Statistics
+from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Mode
+
+MAX_NAME_BYTES = 1024
+MAX_ELEMENTS = 2**40
+GRAD = "/grad"
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """The name of an array in a workspace, with its shape and dtype. Any tape can use it."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    initial: float | None = field(default=None, compare=False)
+    """What a workspace fills it with. Without one it starts at 0, and a tape that reads it will not
+    add it to a workspace unasked."""
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not isinstance(name, str):
+            raise TypeError(f"name is {name!r}, but must be a string")
+        # Names reach terminals, and safetensors keeps one for itself.
+        if not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):
+            raise ValueError(
+                f"name is {name[:50]!r}, but must be 1 to {MAX_NAME_BYTES} printable bytes"
+            )
+        if name == "__metadata__":
+            raise ValueError(f"name is {name!r}, which is reserved")
+        if len(self.shape) > checks.MAX_RANK or min(self.shape, default=0) < 0:
+            raise ValueError(
+                f"{name} has shape {self.shape}, but needs up to {checks.MAX_RANK} sizes from 0 on"
+            )
+        if math.prod(max(size, 1) for size in self.shape) > MAX_ELEMENTS:
+            raise ValueError(f"{name} has shape {self.shape}, which is more than 2**40 elements")
+        if not (self.dtype == BOOL or (is_float(self.dtype) and self.dtype.isnative)):
+            raise TypeError(f"{name} has dtype {self.dtype}, but must hold native floats or bool")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def like(self, name: str, initial: float | None = None) -> "Tensor":
+        """Another of the same shape and dtype."""
+        return Tensor(name, self.shape, self.dtype, initial)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+class _Roles(NamedTuple):
+    """By their names in `core.plan`."""
+
+    needed: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+GRADIENTS = ("dx", "dresidual", *PARAMETER_GRADIENTS)
+RUNNING = ("mean", "var", "count")
+OPS = {
+    "batch_norm": _Roles(("x", "y", "statistics"), ("mask", "residual", *PARAMETERS, "count")),
+    "activation": _Roles(("x", "y")),
+    "add": _Roles(("x", "residual", "y")),
+    "fill": _Roles(("y",)),
+    "copy": _Roles(("x", "y")),
+    "scaled_add": _Roles(("x", "y")),
+    "batch_norm_backward": _Roles(("x", "dy", "statistics"), ("mask", "residual", *GRADIENTS)),
+    "activation_backward": _Roles(("x", "dy", "dx")),
+}
+
+
+class Command(NamedTuple):
+    op: str
+    operands: Mapping[str, Tensor]
+    """By role."""
+    activation: Activation | None = None
+    value: float = 0.0
+    """A norm's momentum, what is filled in, or the scale of an add."""
+    mode: Mode = "given"
+    axes: tuple[int, ...] = ()
+    eps: float = 0.0
+    unbiased: bool = False
+    skip_nonfinite: bool = False
+    accumulate: frozenset[str] = frozenset()
+
+    @property
+    def is_norm(self) -> bool:
+        return self.op.startswith("batch_norm")
+
+    @property
+    def is_backward(self) -> bool:
+        return self.op.endswith("_backward")
+
+    def _updates(self, role: str) -> bool:
+        if self.op == "batch_norm":
+            return role in RUNNING and self.mode != "given"
+        return role in self.accumulate or (self.op, role) == ("scaled_add", "y")
+
+    def _produces(self, role: str) -> bool:
+        return role in (GRADIENTS if self.is_backward else ("y", "statistics"))
+
+    @property
+    def results(self) -> dict[str, Tensor]:
+        """What the command is run for, by role."""
+        return {r: t for r, t in self.operands.items() if self._produces(r) and r != "statistics"}
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [t for r, t in self.operands.items() if self._updates(r) or not self._produces(r)]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [t for r, t in self.operands.items() if self._updates(r) or self._produces(r)]
+
+    @property
+    def vectors(self) -> list[Tensor]:
+        """The per-channel operands, which kernels take only as dense arrays."""
+        return [t for role, t in self.operands.items() if role not in TENSORS]
+
+    @property
+    def main(self) -> Tensor:
+        """The tensor that gives the command its shape and arithmetic."""
+        return self.operands["y" if self.op == "fill" else "x"]
+
+
+def statistics_of(name: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return Tensor(name, (len(Statistics._fields), math.prod(x.shape[a] for a in axes)), FLOAT64)
+
+
+def _label(role: str, tensor: Tensor) -> str:
+    return f"{role} ({tensor.name})"
+
+
+def _check_norm(command: Command) -> None:
+    operands, x, mode = command.operands, command.main, command.mode
+    axes = checks.channel_axes(command.axes, x.shape)
+    if axes != command.axes:
+        raise ValueError(f"axis is {command.axes}, but a tape counts axes from 0")
+    checks.eps(command.eps)
+    checks.momentum(command.value)
+    for role, tensor in operands.items():
+        if role == "statistics":
+            if tensor != statistics_of(tensor.name, x, axes):
+                raise ValueError(f"{tensor} cannot hold the statistics of {x}")
+        elif role not in TENSORS:
+            expected = tuple(x.shape[a] for a in axes)
+            checks.same_shape(
+                _label(role, tensor), tensor.shape, f"the channel axis of {x.name}", expected
+            )
+    if "mask" in operands:
+        checks.mask_shape(operands["mask"].shape, x.shape, axes)
+    elif mode == "batch":
+        checks.enough_to_train(x.shape, axes)
+    if not command.is_backward:
+        checks.statistics({role: t.dtype for role, t in operands.items()}, mode)
+    elif mode != "given" and not {"dmean", "dvar", "dinv_std"}.isdisjoint(operands):
+        raise ValueError("only given statistics have gradients")
+
+
+def _check_tensors(command: Command) -> None:
+    operands, main = command.operands, command.main
+    for role, tensor in operands.items():
+        label = _label(role, tensor)
+        if (tensor.dtype == BOOL) != (role == "mask"):
+            expected = "bool" if role == "mask" else "floats"
+            raise TypeError(f"{label} has dtype {tensor.dtype}, but must hold {expected}")
+        if role in TENSORS and role != "mask":
+            checks.same_shape(label, tensor.shape, main.name, main.shape)
+            like = operands.get("residual") if role == "dresidual" else main
+            if like is None:
+                raise ValueError(f"{label} is given without a residual")
+            if tensor.dtype != like.dtype and not (command.is_norm and role == "residual"):
+                raise TypeError(f"{label} has dtype {tensor.dtype}, but {like.name} {like.dtype}")
+    names = [tensor.name for tensor in operands.values()]
+    for tensor in command.writes:
+        if names.count(tensor.name) > 1:
+            raise ValueError(f"{tensor.name} is written by {command.op}, and cannot be used twice")
+
+
+def check(command: Command) -> None:
+    """All that the kernels take for granted."""
+    (needed, optional), op = OPS[command.op], command.op
+    if not {*needed} <= command.operands.keys() <= {*needed, *optional}:
+        raise ValueError(f"{op} has {', '.join(command.operands)}, but needs {', '.join(needed)}")
+    if not command.accumulate <= command.operands.keys() & GRADIENTS:
+        raise ValueError(f"{op} accumulates what is not one of its gradients")
+    _check_tensors(command)
+    if command.is_norm:
+        _check_norm(command)
+        return
+    plain = Command(op, command.operands, command.activation, command.value)
+    if command._replace(accumulate=frozenset()) != plain:
+        raise ValueError(f"{op} has options that only a norm takes")
+    if (command.activation is None) == op.startswith("activation"):
+        raise ValueError(
+            f"{op} {'has no' if command.activation is None else 'takes no'} activation"
+        )

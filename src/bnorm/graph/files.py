@@ -1,0 +1,44 @@
+"""Workspaces as safetensors files."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bnorm.core.dtypes import Array
+from bnorm.core.files import replacing
+from bnorm.graph.commands import Tensor
+
+_CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
+
+
+def save(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with replacing(Path(path)) as draft:
+        try:
+            safetensors.numpy.save_file(dense, draft)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from None
+
+
+def load(
+    path: str | os.PathLike[str], names: Sequence[str] | None, declared: Callable[[str], Tensor]
+) -> dict[str, Array]:
+    """Each array is checked against its declaration before any is read."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            held = file.keys()
+            names = held if names is None else names
+            if missing := set(names).difference(held):
+                raise ValueError(f"{path} has no {min(missing)!r}")
+            for name in names:
+                tensor, part = declared(name), file.get_slice(name)
+                found = part.get_dtype(), tuple(part.get_shape())
+                if found != (_CODES[tensor.dtype.name], tensor.shape):
+                    raise ValueError(f"{path} has {found[0]} {found[1]}, but the tape {tensor}")
+            return {name: file.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error!r}") from None

@@ -1,0 +1,53 @@
+"""Folding an add or an activation into the norm before it."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from bnorm.graph.commands import Command
+
+
+def _joined(norm: Command, following: Command) -> Command | None:
+    between, operands = norm.operands["y"], dict(norm.operands)
+    # A mask zeroes the norm's output, and not what follows it.
+    if norm.activation is not None or "mask" in operands:
+        return None
+    if following.op == "add" and "residual" not in operands:
+        left, right = following.operands["x"], following.operands["residual"]
+        operands["residual"] = right if left == between else left
+    elif following.op != "activation":
+        return None
+    operands["y"] = following.operands["y"]
+    joined = norm._replace(operands=operands, activation=following.activation)
+    uses = [*operands.values()]
+    return joined if all(uses.count(tensor) == 1 for tensor in joined.writes) else None
+
+
+def fuse(commands: Sequence[Command], kept: Container[str]) -> list[Command]:
+    """A norm moves down to its follower, if nothing on the way shares a tensor that either writes.
+
+    The tensors named in `kept` are still written.
+    """
+    uses = Counter(tensor.name for command in commands for tensor in command.operands.values())
+    fused: list[Command | None] = []
+    last_write: dict[str, int] = {}
+    last_use: dict[str, int] = {}
+    for position, command in enumerate(commands):
+        for between in command.reads:
+            at = last_write.get(between.name)
+            norm = None if at is None else fused[at]
+            if at is None or norm is None or norm.op != "batch_norm":
+                continue
+            if (
+                norm.operands["y"] == between
+                and uses[between.name] == 2
+                and between.name not in kept
+                and all(last_write.get(t.name, -1) <= at for t in norm.reads)
+                and all(last_use[t.name] <= at for t in norm.writes)
+                and (joined := _joined(norm, command))
+            ):
+                fused[at], command = None, joined
+                break
+        fused.append(command)
+        last_write |= {tensor.name: position for tensor in command.writes}
+        last_use |= {tensor.name: position for tensor in command.operands.values()}
+    return [command for command in fused if command is not None]

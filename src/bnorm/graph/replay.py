@@ -1,0 +1,84 @@
+"""Fused commands on a workspace's arrays, as one function without arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bnorm import backends
+from bnorm.backends.cpu.sequence import Sequence as CpuSequence
+from bnorm.graph import steps
+from bnorm.graph.commands import Command
+from bnorm.graph.memory import as_tensor
+from bnorm.graph.workspace import Workspace
+
+Calls = list[tuple[Any, list[Any]]]
+
+
+def _in_turn(calls: Calls) -> Callable[[], None]:
+    def run() -> None:
+        for program, operands in calls:
+            program.run(operands)
+
+    return run
+
+
+class _CudaGraph:
+    """The first run compiles and launches the kernels, and then captures them for later ones."""
+
+    def __init__(self, calls: Calls, device: Any) -> None:
+        import torch
+
+        self._cuda, self._device, self._launch = torch.cuda, device, _in_turn(calls)
+        self._graph: Any = None
+
+    def __call__(self) -> None:
+        cuda = self._cuda
+        with cuda.device(self._device):
+            if cuda.is_current_stream_capturing():
+                self._launch()
+            elif self._graph is not None:
+                self._graph.replay()
+            else:
+                self._launch()
+                graph = cuda.CUDAGraph()
+                with cuda.graph(graph, stream=cuda.Stream(), capture_error_mode="thread_local"):
+                    self._launch()
+                self._graph = graph
+
+
+def backend_for(ws: Workspace, backend: Any) -> str:
+    name = backends.check(backend, backends.FOR_TENSORS)
+    on_gpu = ws.device is not None and ws.device.type == "cuda"
+    if on_gpu and backend not in (None, "triton"):
+        raise ValueError(f"backend is {backend!r}, but the workspace is on {ws.device}")
+    if not on_gpu and name != "triton":
+        return name
+    import torch
+
+    from bnorm.torch import devices
+
+    devices.backend_for(ws.device or torch.device("cpu"), devices.check_backend("triton"))
+    return "triton"
+
+
+def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.Call]:
+    """Each with its arrays, in the form that the back end takes."""
+    calls = [steps.lower(command, ws._strides, backend) for command in commands]
+    names = {tensor.name for command in commands for tensor in command.operands.values()}
+    if backend != "triton":
+        arrays = {name: ws._memory.to_host(ws[name]) for name in names}
+        return [call._replace(operands=steps.with_arrays(call, arrays)) for call in calls]
+    import torch
+
+    def make(values: Any) -> Any:
+        return torch.tensor(values, dtype=torch.float64, device=ws.device or "cpu")
+
+    tensors = {name: ws[name] if ws.device else as_tensor(ws[name]) for name in names}
+    return [call._replace(operands=steps.with_arrays(call, tensors, make)) for call in calls]
+
+
+def prepare(commands: Sequence[Command], ws: Workspace, backend: str) -> Callable[[], None]:
+    calls: Calls = [(call.program, call.operands) for call in lowered(commands, ws, backend)]
+    if backend == "cpu":
+        return CpuSequence(calls).run
+    on_gpu = calls and ws.device is not None and ws.device.type == "cuda"
+    return _CudaGraph(calls, ws.device) if on_gpu else _in_turn(calls)

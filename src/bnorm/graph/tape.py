@@ -1,0 +1,340 @@
+"""`Tape`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from bnorm.activations import ActivationLike, resolve
+from bnorm.backends.cpu import sampling
+from bnorm.core import checks, dtypes
+from bnorm.core.dtypes import FLOAT64, compute_dtype
+from bnorm.core.plan import PARAMETERS, Mode
+from bnorm.graph import commands, cost, gradients, listing, replay, storage
+from bnorm.graph.commands import GRAD, Command, Tensor
+from bnorm.graph.fusion import fuse
+from bnorm.graph.workspace import Workspace, names_of
+
+Parameter = Tensor | str | bool | None
+
+
+class Tape:
+    """A list of commands over named tensors. Recording checks them at once, and computes nothing.
+
+    Wherever a tensor is expected, its name will do, and so will a tensor of another tape. Tapes
+    that run on one workspace share the tensors that have the same name. `print(tape)` lists the
+    commands as they run.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._commands: list[Command] = []
+        self._backward: list[Tape] = []
+        # Workspaces keep replays under this key, which changes with every new command.
+        self._key = object()
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise KeyError(f"the tape has no {name!r}")
+        return self._tensors[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    __iter__ = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that it declares or uses."""
+        return tuple(self._tensors.values())
+
+    def _find(self, argument: str, given: Any) -> Tensor:
+        if isinstance(given, str) and given not in self._tensors:
+            raise ValueError(f"{argument} is {given!r}, but the tape has no such tensor")
+        if not isinstance(given, str | Tensor):
+            raise TypeError(
+                f"{argument} is a {type(given).__name__}, but must be a tensor of a tape; "
+                "declare one with tape.input, and put the array in the workspace"
+            )
+        return self._tensors[given] if isinstance(given, str) else given
+
+    def _name(self, name: str | None, op: str) -> str:
+        number = len(self._commands)
+        while name is None:
+            name, number = f"{op}_{number}", number + 1
+            name = None if name in self._tensors else name
+        return name
+
+    def _record(self, command: Command | None, new: Iterable[Tensor] = ()) -> None:
+        """All or nothing."""
+        used: dict[str, Tensor] = {}
+        for tensor in new:
+            if tensor.name in self._tensors:
+                raise ValueError(f"the name {tensor.name!r} is taken")
+            used[tensor.name] = tensor
+        for tensor in command.operands.values() if command else ():
+            known = self._tensors.get(tensor.name) or used.setdefault(tensor.name, tensor)
+            if known != tensor:
+                raise ValueError(f"{tensor} is used, but the tape already has {known}")
+        if command is not None:
+            commands.check(command)
+            self._commands.append(command)
+        self._tensors |= used
+        self._key = object()
+
+    def _produce(self, command: Command, name: str | None) -> Tensor:
+        y = command.main.like(self._name(name, command.op))
+        self._record(command._replace(operands={**command.operands, "y": y}), [y])
+        return y
+
+    def input(self, name: str, shape: int | tuple[int, ...], dtype: Any = "float32") -> Tensor:
+        """Declare a tensor that you or another tape fill: of floats, or bool for a mask."""
+        tensor = Tensor(name, checks.integers("shape", shape), dtypes.named(dtype))
+        self._record(None, [tensor])
+        return tensor
+
+    def batch_norm(
+        self,
+        x: Tensor | str,
+        running_mean: Parameter = True,
+        running_var: Parameter = True,
+        weight: Parameter = True,
+        bias: Parameter = True,
+        *,
+        training: bool,
+        name: str | None = None,
+        inv_std: Tensor | str | None = None,
+        axis: int | tuple[int, ...] = 1,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        unbiased: bool = True,
+        activation: ActivationLike = None,
+        residual: Tensor | str | None = None,
+        mask: Tensor | str | None = None,
+        online: bool = False,
+        running_count: Parameter = None,
+        skip_nonfinite: bool = False,
+    ) -> Tensor:
+        """`bnorm.forward`, with its options.
+
+        Each parameter is a tensor of your own, None to go without, or True to declare
+        `NAME/mean`, `NAME/var`, `NAME/weight`, `NAME/bias` or `NAME/count`. They start at 0, 1, 1,
+        0 and 0. With a count the running statistics are float64, as in an online layer.
+        `NAME/saved` keeps the statistics for backward.
+        """
+        x = self._find("x", x)
+        y, axes = x.like(self._name(name, "batch_norm")), checks.channel_axes(axis, x.shape)
+        mode: Mode = "online" if checks.flag("online", online) else "batch"
+        mode = mode if checks.flag("training", training) else "given"
+        shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
+        running = real if running_count in (None, False) else FLOAT64
+        arguments = {
+            "mean": (running_mean, running, 0.0),
+            "var": (
+                None if inv_std is not None and running_var is True else running_var,
+                running,
+                1.0,
+            ),
+            "weight": (weight, real, 1.0),
+            "bias": (bias, real, 0.0),
+            "count": (running_count if training else None, FLOAT64, 0.0),
+        }
+        own = {
+            role: Tensor(f"{y.name}/{role}", shape, dtype, initial)
+            for role, (given, dtype, initial) in arguments.items()
+            if given is True
+        }
+        own |= {"y": y, "statistics": commands.statistics_of(f"{y.name}/saved", x, axes)}
+        others: dict[str, Parameter] = {"mask": mask, "residual": residual, "inv_std": inv_std}
+        others |= {role: given for role, (given, *_) in arguments.items() if role not in own}
+        found = {r: self._find(r, t) for r, t in others.items() if t is not None and t is not False}
+        command = Command(
+            "batch_norm",
+            {"x": x} | found | own,
+            resolve(activation),
+            checks.momentum(momentum),
+            mode,
+            axes,
+            checks.eps(eps),
+            checks.flag("unbiased", unbiased),
+            checks.flag("skip_nonfinite", skip_nonfinite),
+        )
+        self._record(command, own.values())
+        return y
+
+    def activation(
+        self, x: Tensor | str, activation: ActivationLike, *, name: str | None = None
+    ) -> Tensor:
+        """A new tensor `activation(x)`."""
+        operands = {"x": self._find("x", x)}
+        return self._produce(Command("activation", operands, resolve(activation)), name)
+
+    def add(self, a: Tensor | str, b: Tensor | str, *, name: str | None = None) -> Tensor:
+        """A new tensor `a + b`. The two have one shape and dtype."""
+        operands = {"x": self._find("a", a), "residual": self._find("b", b)}
+        return self._produce(Command("add", operands), name)
+
+    def copy(
+        self, source: Tensor | str, target: Tensor | str | None = None, *, name: str | None = None
+    ) -> Tensor:
+        """Copy into `target`, or else into a new tensor."""
+        operands = {"x": self._find("source", source)}
+        if target is None:
+            return self._produce(Command("copy", operands), name)
+        if name is not None:
+            raise ValueError("name is for a new tensor, but target is given")
+        operands["y"] = self._find("target", target)
+        self._record(Command("copy", operands))
+        return operands["y"]
+
+    def fill(self, target: Tensor | str, value: float) -> Tensor:
+        """Set every element of `target`."""
+        y = self._find("target", target)
+        self._record(Command("fill", {"y": y}, value=checks.number("value", value)))
+        return y
+
+    def scaled_add(self, target: Tensor | str, source: Tensor | str, scale: float) -> Tensor:
+        """`target += scale * source`. With a gradient and minus the learning rate, this is SGD."""
+        operands = {"x": self._find("source", source), "y": self._find("target", target)}
+        self._record(Command("scaled_add", operands, value=checks.finite("scale", scale)))
+        return operands["y"]
+
+    def backward(self, y: Tensor | str, wrt: Any = None, accumulate: Any = ()) -> "Tape":
+        """A second tape, which reads `Y/grad` and writes `NAME/grad`. Run it after this one.
+
+        Args:
+            wrt: The tensors to differentiate by. By default these are the inputs, weights and
+                biases that `y` depends on. Given statistics and values in between may be named too.
+            accumulate: Those whose gradient is added to instead of overwritten, or True for all.
+        """
+        if any(command.is_backward for command in self._commands):
+            raise ValueError("a backward tape cannot be differentiated again")
+
+        def own(argument: str, given: Any) -> list[Tensor]:
+            names = (n if n in self else n.removesuffix(GRAD) for n in names_of(argument, given))
+            return [self._find(argument, name) for name in names]
+
+        (y,) = own("y", [y])
+        by = gradients.leaves(self._commands, y) if wrt is None else own("wrt", wrt)
+        added = set(by if accumulate is True else own("accumulate", accumulate or ()))
+        for tensor in added.difference(by):
+            raise ValueError(f"accumulate names {tensor.name}, which is not among wrt")
+        back = Tape()
+        fused = fuse(self._commands, {tensor.name for tensor in (y, *by)})
+        for command in gradients.backward(fused, y, by, added):
+            for tensor in command.writes:
+                if tensor.name in self._tensors:
+                    raise ValueError(f"the name {tensor.name!r} is taken, but a gradient needs it")
+            back._record(command)
+        self._backward.append(back)
+        return back
+
+    def workspace(self, align: int = 1, *, device: Any = None, keep: Any = ()) -> Workspace:
+        """Arrays for this tape and its backward tapes.
+
+        Args:
+            align: Pad each row with zeros, to a multiple of this many elements.
+            device: Hold PyTorch's tensors on this device, in place of NumPy's arrays.
+            keep: Tensors to store even where they could be fused into what follows them.
+        """
+        ws = Workspace(align, device)
+        ws.include(self, keep)
+        for back in self._backward:
+            ws.include(back)
+        return ws
+
+    def _fused_for(self, ws: Workspace) -> list[Command]:
+        if not isinstance(ws, Workspace):
+            raise TypeError(f"ws is a {type(ws).__name__}, but must come from tape.workspace()")
+        return ws._admit(self, (), needs_inputs=True)
+
+    def run(self, ws: Workspace, backend: str | None = None) -> None:
+        """Run every command: on `"cpu"` as one foreign call, and on a GPU as a CUDA graph.
+
+        `"reference"` and `"triton"` exist too. The first run on a workspace compiles.
+        """
+        try:
+            run = ws._replays[self._key, backend]
+        except (AttributeError, KeyError, TypeError):
+            run = None
+        if run is None:
+            fused = self._fused_for(ws)
+            run = replay.prepare(fused, ws, replay.backend_for(ws, backend))
+            ws._replays.keep((self._key, backend), run)
+        run()
+
+    def estimate(self, ws: Workspace, sample: float = 0.05) -> float:
+        """The seconds that `run` would take on the CPU, from that share of each command's tiles.
+
+        The workspace is left as it was. Small tensors are timed whole.
+        """
+        if not checks.number("sample", sample, 0, 1) > 0:
+            raise ValueError("sample is 0, but must be more")
+        key = self._key, Tape.estimate
+        calls = ws._replays.get(key) if isinstance(ws, Workspace) else None
+        if calls is None:
+            fused = self._fused_for(ws)
+            calls = ws._replays.keep(key, replay.lowered(fused, ws, replay.backend_for(ws, "cpu")))
+        return sum((sampling.seconds(c.program, c.operands, c.written, sample) for c in calls), 0.0)
+
+    @property
+    def cost(self) -> cost.Cost:
+        """The operations, bytes and parameters of one run."""
+        return cost.of(fuse(self._commands, ()))
+
+    @property
+    def parameters(self) -> int:
+        """How many values the norms hold: four for each channel, of which two train."""
+        return sum(tensor.size for tensor in cost.parameters(self._commands, PARAMETERS))
+
+    @property
+    def trainable(self) -> tuple[Tensor, ...]:
+        """The weights and biases."""
+        return cost.parameters(self._commands, ("weight", "bias"))
+
+    @property
+    def state(self) -> tuple[Tensor, ...]:
+        """The weights, biases, running statistics and counts: what a checkpoint needs."""
+        return cost.parameters(self._commands, (*PARAMETERS, "count"))
+
+    def summary(self) -> str:
+        """A table of each command's shape and `Cost`."""
+        return listing.summary(fuse(self._commands, ()))
+
+    def tree(self, output: Tensor | str) -> str:
+        """What `output` depends on."""
+        return listing.tree(self._commands, self._find("output", *names_of("output", [output])))
+
+    def __str__(self) -> str:
+        others = {t for command in self._commands for t in command.vectors}
+        for command in self._commands:
+            reads = command.reads
+            others.update(t for t in command.writes if t not in reads)
+        inputs = [tensor for tensor in self.tensors if tensor not in others]
+        return listing.commands(inputs, fuse(self._commands, ()))
+
+    def __repr__(self) -> str:
+        return f"Tape({len(self._commands)} commands, {len(self._tensors)} tensors)"
+
+    def to_bytes(self) -> bytes:
+        """The commands and the tensors' declarations, without any values."""
+        return storage.dump(self.tensors, self._commands)
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Tape":
+        """Nothing in the bytes is executed. Whatever is wrong with them raises `ValueError`."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data is a {type(data).__name__}, but must be bytes")
+        if (size := memoryview(data).nbytes) > storage.MAX_BYTES:
+            raise ValueError(f"data has {size} bytes, but a tape has at most {storage.MAX_BYTES}")
+        tape, contents = cls(), storage.parse(bytes(data))
+        try:
+            for item in contents:
+                if isinstance(item, Tensor):
+                    tape._record(None, [item])
+                else:
+                    tape._record(item)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the tape is inconsistent: {error}") from None
+        return tape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tape.from_bytes, (self.to_bytes(),)

@@ -1,0 +1,231 @@
+"""`Workspace`."""
+
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from bnorm.arrays.overlap import repeats
+from bnorm.core import checks
+from bnorm.core.cache import Cache
+from bnorm.core.dtypes import BOOL, Shape
+from bnorm.core.layout import dense_strides, follows
+from bnorm.graph import files
+from bnorm.graph.commands import GRAD, Command, Tensor
+from bnorm.graph.fusion import fuse
+from bnorm.graph.memory import Device, Host
+
+MAX_ALIGN = 4096
+# How many pairs of a tape and a back end stay ready to run.
+_REPLAYS = 64
+
+
+class Recording(Protocol):
+    """What a workspace needs of a tape."""
+
+    _tensors: dict[str, Tensor]
+    _commands: list[Command]
+
+
+def names_of(argument: str, given: Any) -> list[str]:
+    """Of one tensor or name, or of several."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = [item.name if isinstance(item, Tensor) else item for item in items]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} is {given!r}, but must hold tensors or their names")
+    return names
+
+
+class Workspace(Mapping[str, Any]):
+    """The arrays that tapes run on, by name. `Tape.workspace` makes one.
+
+    `ws[name][...] = values` copies, and `ws[name] = array` binds your own array in its place.
+    """
+
+    def __init__(self, align: int = 1, device: Any = None) -> None:
+        self.align = checks.integer("align", align)
+        checks.number("align", align, 1, MAX_ALIGN)
+        self._memory = Host() if device is None else Device(device)
+        self._arrays: dict[str, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._strides: dict[str, Shape] = {}
+        self._bound: set[str] = set()
+        self._vectors: set[str] = set()
+        self._written: set[str] = set()
+        self._tapes: dict[int, Recording] = {}
+        self._replays: Cache[Hashable, Any] = Cache(_REPLAYS)
+
+    @property
+    def device(self) -> Any:
+        """That of its tensors, or None if it holds NumPy's arrays."""
+        return self._memory.device
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __contains__(self, name: object) -> bool:
+        return (name.name if isinstance(name, Tensor) else name) in self._arrays
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a workspace cannot be pickled or copied; use its save and load")
+
+    def __repr__(self) -> str:
+        return f"Workspace({len(self)} arrays, align={self.align}, device={self.device})"
+
+    def __getitem__(self, name: str | Tensor) -> Any:
+        """A gradient that no tape has asked for yet is made on the spot."""
+        try:
+            return self._arrays[name]  # type: ignore[index]
+        except KeyError:
+            tensor = self._declared(name)
+        if tensor.name not in self._arrays:
+            if any(self._is_fused_away(tensor, tape) for tape in self._tapes.values()):
+                raise KeyError(
+                    f"{tensor.name} is fused into what follows it, and never stored; "
+                    f"pass keep=[{tensor.name!r}] to workspace()"
+                )
+            self._allocate(tensor)
+        return self._arrays[tensor.name]
+
+    def __setitem__(self, name: str | Tensor, value: Any) -> None:
+        tensor = self._declared(name)
+        name = tensor.name
+        if value is self._arrays.get(name, self):  # As after `ws[name] += 1`.
+            return
+        array = self._memory.adopt(name, value)
+        dtype, byte_strides, _ = self._memory.layout(array)
+        checks.same_shape(name, tuple(array.shape), "the tape's", tensor.shape)
+        if dtype != tensor.dtype:
+            raise TypeError(f"{name} has dtype {dtype}, but the tape's has {tensor.dtype}")
+        strides = tuple(stride // dtype.itemsize for stride in byte_strides)
+        if not _has_rows(tensor.shape, strides) or any(s % dtype.itemsize for s in byte_strides):
+            raise ValueError(
+                f"{name} has strides {byte_strides}, but must lie in C order with contiguous rows; "
+                "for channels last, record that shape with axis=-1"
+            )
+        self._check_use(name, array, name in self._vectors, name in self._written)
+        for other, held in self._arrays.items():
+            if other != name and self._memory.overlap(array, held):
+                raise ValueError(f"{name} shares memory with {other}, but must be apart from it")
+        self._hold(tensor, array)
+        self._bound.add(name)
+        self._replays.clear()
+
+    def include(self, tape: Recording, keep: Any = ()) -> None:
+        """Add what another tape needs and is not here yet. `keep` is as for `Tape.workspace`."""
+        if not hasattr(tape, "_commands"):
+            raise TypeError(f"tape is a {type(tape).__name__}, but must be a Tape")
+        self._admit(tape, names_of("keep", keep), needs_inputs=False)
+
+    def save(self, path: str | os.PathLike[str], names: Any = None) -> None:
+        """Write the arrays, or those named, to a safetensors file: whole or not at all."""
+        chosen = list(self) if names is None else names_of("names", names)
+        files.save(path, {name: self._memory.to_host(self[name]) for name in chosen})
+
+    def load(self, path: str | os.PathLike[str], names: Any = None) -> None:
+        """Copy a file's arrays, or those with these names, into this workspace: all or none."""
+
+        def declared(name: str) -> Tensor:
+            try:
+                tensor = self._declared(name)
+            except KeyError as error:
+                raise ValueError(f"{error.args[0]}; names= chooses what to load") from None
+            if name in self._arrays:
+                self._check_use(name, self._arrays[name], vector=False, written=True)
+            return tensor
+
+        chosen = None if names is None else names_of("names", names)
+        for name, values in files.load(path, chosen, declared).items():
+            if name not in self._arrays:
+                self._allocate(self._declared(name))
+            self._memory.assign(self._arrays[name], values)
+
+    def _declared(self, name: str | Tensor) -> Tensor:
+        (name,) = names_of("name", [name])
+        for tensors in (self._tensors, *(tape._tensors for tape in self._tapes.values())):
+            if name in tensors:
+                return tensors[name]
+            if (base := tensors.get(name.removesuffix(GRAD))) and base.dtype != BOOL:
+                return base.like(name)
+        raise KeyError(f"the workspace has no {name!r}")
+
+    def _is_fused_away(self, tensor: Tensor, tape: Recording) -> bool:
+        def uses(commands: Sequence[Command]) -> bool:
+            return any(tensor in command.operands.values() for command in commands)
+
+        return uses(tape._commands) and not uses(fuse(tape._commands, self))
+
+    def _hold(self, tensor: Tensor, array: Any) -> None:
+        _, strides, _ = self._memory.layout(array)
+        self._arrays[tensor.name], self._tensors[tensor.name] = array, tensor
+        self._strides[tensor.name] = tuple(s // tensor.dtype.itemsize for s in strides)
+
+    def _allocate(self, tensor: Tensor) -> None:
+        shape = tensor.shape
+        if shape and not {tensor.name, tensor.name.removesuffix(GRAD)} & self._vectors:
+            padded = (*shape[:-1], shape[-1] + -shape[-1] % self.align)
+            array = self._memory.zeros(padded, tensor.dtype)[..., : shape[-1]]
+        else:
+            array = self._memory.zeros(shape, tensor.dtype)
+        if tensor.initial:
+            array[...] = tensor.initial
+        self._hold(tensor, array)
+        # A tape may have fused this tensor away.
+        self._replays.clear()
+
+    def _check_use(self, name: str, array: Any, vector: bool, written: bool) -> None:
+        dtype, strides, writable = self._memory.layout(array)
+        if written and not writable:
+            raise ValueError(f"{name} is read-only, but it is written to")
+        if vector and not _is_dense(tuple(array.shape), strides, dtype.itemsize):
+            raise ValueError(f"{name} has padded rows, but a norm's parameters must be dense")
+
+    def _admit(self, tape: Recording, keep: Sequence[str], *, needs_inputs: bool) -> list[Command]:
+        """Check a tape against the arrays, add those it lacks, and return its fused commands."""
+        for name in keep:
+            if name not in tape._tensors:
+                raise ValueError(f"keep names {name!r}, but the tape has no such tensor")
+        for name, tensor in tape._tensors.items():
+            if self._tensors.get(name, tensor) != tensor:
+                raise ValueError(f"the tape has {tensor}, but the workspace {self._tensors[name]}")
+        commands = fuse(tape._commands, {*self._arrays, *keep})
+        vectors = {tensor.name for command in commands for tensor in command.vectors}
+        written: set[str] = set()
+        for command in commands:
+            for tensor in command.reads if needs_inputs else ():
+                if tensor.initial is None and not (tensor.name in self or tensor.name in written):
+                    raise ValueError(
+                        f"the tape reads {tensor.name}, which is not in the workspace; "
+                        "ws.include(tape) adds it"
+                    )
+            written.update(tensor.name for tensor in command.writes)
+        for name in (vectors | self._bound & written) & self._arrays.keys():
+            self._check_use(name, self._arrays[name], name in vectors, name in written)
+
+        self._tapes[id(tape)] = tape
+        self._vectors |= vectors
+        self._written |= written
+        fused_away = _names(tape._commands) - _names(commands)
+        for name, tensor in tape._tensors.items():
+            if name not in self._arrays and name not in fused_away:
+                self._allocate(tensor)
+        return commands
+
+
+def _names(commands: Sequence[Command]) -> set[str]:
+    return {tensor.name for command in commands for tensor in command.operands.values()}
+
+
+def _has_rows(shape: Shape, strides: Shape) -> bool:
+    """In C order, and no two elements at one address."""
+    return follows(shape, strides, tuple(range(len(shape)))) and not repeats(shape, strides, 1)
+
+
+def _is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    dense = dense_strides(shape, tuple(range(len(shape))))
+    pairs = zip(shape, strides, dense, strict=True)
+    return 0 in shape or all(n == 1 or stride == d * itemsize for n, stride, d in pairs)
