@@ -51,10 +51,11 @@ REFUSALS = [
     (lambda t: t.batch_norm("bn/mean", training=True, axis=0), ValueError, "online=True"),
     (lambda t: t.batch_norm("x", training=True, momentum=2), ValueError, "momentum is 2"),
     (lambda t: t.backward("bn", wrt="bn/mean"), ValueError, "no gradient by it"),
+    (lambda t: t.backward("bn/mean"), ValueError, "must be the output"),
     (lambda t: t.backward("bn", "x", "bn/bias"), ValueError, "not among wrt"),
     (lambda t: t.backward("bn").backward("x/grad"), ValueError, "differentiated again"),
     (lambda t: t.run({}), TypeError, "ws is a dict"),
-    (lambda t: t.run(t.workspace(), "gl"), ValueError, "backend is 'gl'"),
+    (lambda t: t.run(t.workspace(), "tpu"), ValueError, "backend is 'tpu'"),
     (lambda t: t.run(Tape().workspace()), ValueError, "reads x, which is not in"),
     (lambda t: t.workspace(0), ValueError, "align is 0"),
     (lambda t: t.estimate(t.workspace(), 0), ValueError, "sample is 0"),
@@ -100,13 +101,14 @@ def test_a_fused_value_is_stored_only_if_something_reads_it():
     tape.activation(z, "relu", name="y")
     ws = tapes.fill(tape.workspace(), "x")
     tape.run(ws)
-    with pytest.raises(KeyError, match="bn is fused"):
-        ws["bn"]
+    for name, message in (("bn", "bn is fused"), ("bn/grad", "has no 'bn/grad'")):
+        with pytest.raises(KeyError, match=message):
+            ws[name]
     reader = Tape()
     reader.copy(z, name="seen")
-    with pytest.raises(ValueError, match="reads bn"):
-        reader.run(ws)
     ws.include(reader)
+    with pytest.raises(ValueError, match="reads bn, which the last run fused away"):
+        reader.run(ws)
     tape.run(ws)
     reader.run(ws)
     assert ws["seen"].min() < 0
@@ -194,6 +196,33 @@ def test_accumulating_and_given_statistics():
         recorded.run(ws)
     assert (ws["y/mean/grad"].tolist(), ws["y/bias/grad"].tolist()) == ([-8] * 3, [16] * 3)
     assert "x/grad" not in ws
+
+
+def test_an_eval_tape_shares_parameters_and_leaves_backward_alone():
+    tape, _, y = norm()
+    back, evaluate = tape.backward(y), Tape()
+    evaluate.batch_norm(evaluate.input("one", (1, 3)), name="out", parameters="bn", training=False)
+    ws = tapes.fill(tape.workspace(), ["x", "bn/grad"])
+    ws.include(evaluate)
+    tape.run(ws)
+    back.run(ws)
+    expected = ws["x/grad"].copy()
+    evaluate.run(ws)
+    back.run(ws)
+    assert_array_equal(ws["x/grad"], expected)
+    assert_allclose(ws["out"][0], -ws["bn/mean"] / np.sqrt(ws["bn/var"] + 1e-5), rtol=1e-5)
+
+
+def test_backward_reads_a_value_that_forward_has_rounded():
+    tape = Tape()
+    x, r = (tape.input(name, (512, 64), "bfloat16") for name in "xr")
+    z = tape.batch_norm(x, name="bn", training=True)
+    back = tape.backward(tape.activation(tape.add(z, r), "relu", name="y"))
+    ws = tapes.fill(tape.workspace(keep=z), "xr")
+    ws["y/grad"][...] = 1
+    tape.run(ws)
+    back.run(ws)
+    assert_array_equal(ws["r/grad"] != 0, ws["y"] > 0)
 
 
 def test_costs_and_descriptions():

@@ -77,6 +77,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused():
         (lambda d: d[:-4] + bytes(5), "after the last command"),
         (lambda d: d.replace(struct.pack("<3Q", 6, 4, 5), struct.pack("<3Q", 7, 4, 5), 1), "shape"),
         (lambda d: d.replace(struct.pack("<Q", 6), struct.pack("<Q", 2**63)), "more than 2"),
+        (lambda d: d.replace(struct.pack("<d", -0.5), struct.pack("<d", np.inf)), "be finite"),
         (lambda d: d.replace(b"gelu", b"exec"), "not a built-in"),
         (lambda d: d.replace(b"a/var", b"b/var"), "is taken"),
         (lambda d: d + bytes(storage.MAX_BYTES), "at most"),
@@ -107,6 +108,8 @@ def test_a_workspace_saves_without_its_padding(tmp_path):
     ws, other = tapes.fill(tape.workspace(align=8)), tape.workspace(device="cpu")
     tape.run(ws)
     ws.save(tmp_path / "a")
+    (tmp_path / "usual").touch()
+    assert (tmp_path / "a").stat().st_mode == (tmp_path / "usual").stat().st_mode
     other.load(tmp_path / "a")
     other.save(tmp_path / "b")
     assert tapes.snapshot(safetensors.numpy.load_file(tmp_path / "b")) == tapes.snapshot(ws)

@@ -17,10 +17,11 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     with folder:
-        draft = Path(folder.name, target.name)
+        draft, usual = (Path(folder.name, name + target.suffix) for name in ("draft", "usual"))
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, draft)
+        # Some libraries write their files for the owner alone.
+        usual.touch()
+        shutil.copymode(target if target.is_file() else usual, draft)
         os.replace(draft, target)

@@ -1,19 +1,20 @@
 """What a tape holds, and the checks that all of it passes, whether recorded or loaded."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bnorm.core import checks
+from bnorm.core import checks, dtypes
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT64, DType, Shape, is_float
-from bnorm.core.formulas import Statistics
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Mode
 
 MAX_NAME_BYTES = 1024
 MAX_ELEMENTS = 2**40
 GRAD = "/grad"
+# The fields of `formulas.Statistics`, as stored tapes have them.
+SAVED_ROWS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,10 @@ class Tensor:
             )
         if name == "__metadata__":
             raise ValueError(f"name is {name!r}, which is reserved")
+        object.__setattr__(self, "shape", checks.integers("shape", self.shape))
+        object.__setattr__(self, "dtype", dtypes.named(self.dtype))
+        if self.initial is not None:
+            object.__setattr__(self, "initial", checks.finite("initial", self.initial))
         if len(self.shape) > checks.MAX_RANK or min(self.shape, default=0) < 0:
             raise ValueError(
                 f"{name} has shape {self.shape}, but needs up to {checks.MAX_RANK} sizes from 0 on"
@@ -77,6 +82,14 @@ OPS = {
     "scaled_add": _Roles(("x", "y")),
     "batch_norm_backward": _Roles(("x", "dy", "statistics"), ("mask", "residual", *GRADIENTS)),
     "activation_backward": _Roles(("x", "dy", "dx")),
+}
+
+
+_OPTIONS = {
+    "batch_norm": ("value", "mode", "axes", "eps", "unbiased", "skip_nonfinite"),
+    "batch_norm_backward": ("mode", "axes"),
+    "fill": ("value",),
+    "scaled_add": ("value",),
 }
 
 
@@ -134,8 +147,22 @@ class Command(NamedTuple):
         return self.operands["y" if self.op == "fill" else "x"]
 
 
+def first_reads(commands: Iterable[Command]) -> list[Tensor]:
+    """The tensors that are read before anything writes them."""
+    written: set[Tensor] = set()
+    found: dict[Tensor, None] = {}
+    for command in commands:
+        found |= {tensor: None for tensor in command.reads if tensor not in written}
+        written.update(command.writes)
+    return list(found)
+
+
+def names_in(commands: Iterable[Command]) -> set[str]:
+    return {tensor.name for command in commands for tensor in command.operands.values()}
+
+
 def statistics_of(name: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return Tensor(name, (len(Statistics._fields), math.prod(x.shape[a] for a in axes)), FLOAT64)
+    return Tensor(name, (SAVED_ROWS, math.prod(x.shape[a] for a in axes)), FLOAT64)
 
 
 def _label(role: str, tensor: Tensor) -> str:
@@ -196,12 +223,16 @@ def check(command: Command) -> None:
     if not command.accumulate <= command.operands.keys() & GRADIENTS:
         raise ValueError(f"{op} accumulates what is not one of its gradients")
     _check_tensors(command)
+    (checks.finite if op == "scaled_add" else checks.number)("the value or scale", command.value)
+    for option, default in Command._field_defaults.items():
+        if (
+            option not in (*_OPTIONS.get(op, ()), "activation", "accumulate")
+            and getattr(command, option) != default
+        ):
+            raise ValueError(f"{op} takes no {option}")
     if command.is_norm:
         _check_norm(command)
         return
-    plain = Command(op, command.operands, command.activation, command.value)
-    if command._replace(accumulate=frozenset()) != plain:
-        raise ValueError(f"{op} has options that only a norm takes")
     if (command.activation is None) == op.startswith("activation"):
         raise ValueError(
             f"{op} {'has no' if command.activation is None else 'takes no'} activation"

@@ -28,6 +28,7 @@ def load(
     path: str | os.PathLike[str], names: Sequence[str] | None, declared: Callable[[str], Tensor]
 ) -> dict[str, Array]:
     """Each array is checked against its declaration before any is read."""
+    Path(path).open("rb").close()  # Its errors name the path and the cause.
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             held = file.keys()

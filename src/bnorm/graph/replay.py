@@ -6,7 +6,7 @@ from typing import Any
 from bnorm import backends
 from bnorm.backends.cpu.sequence import Sequence as CpuSequence
 from bnorm.graph import steps
-from bnorm.graph.commands import Command
+from bnorm.graph.commands import Command, names_in
 from bnorm.graph.memory import as_tensor
 from bnorm.graph.workspace import Workspace
 
@@ -63,7 +63,7 @@ def backend_for(ws: Workspace, backend: Any) -> str:
 def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.Call]:
     """Each with its arrays, in the form that the back end takes."""
     calls = [steps.lower(command, ws._strides, backend) for command in commands]
-    names = {tensor.name for command in commands for tensor in command.operands.values()}
+    names = names_in(commands)
     if backend != "triton":
         arrays = {name: ws._memory.to_host(ws[name]) for name in names}
         return [call._replace(operands=steps.with_arrays(call, arrays)) for call in calls]

@@ -17,8 +17,8 @@ from bnorm.graph.commands import Command, Tensor
 
 MAGIC = b"\x89BNTAPE\n"
 VERSION = 1
-MAX_BYTES = 64 << 20
-MAX_RECORDS = 1 << 20
+MAX_BYTES = 16 << 20
+MAX_RECORDS = 1 << 18
 
 _DTYPES = ("bool", "float16", "bfloat16", "float32", "float64")
 _MODES: tuple[Mode, ...] = ("given", "batch", "online")
@@ -87,7 +87,7 @@ def dump(tensors: Sequence[Tensor], commands: Sequence[Command]) -> bytes:
     size = _HEADER.size + len(body) + _CHECKSUM.size
     if size > MAX_BYTES or max(map(len, tables)) > MAX_RECORDS:
         raise ValueError(
-            "the tape is beyond 64 MiB or 2**20 records, and could not be loaded again"
+            "the tape is beyond 16 MiB or 2**18 records, and could not be loaded again"
         )
     data = _HEADER.pack(MAGIC, VERSION, size) + body
     return data + _CHECKSUM.pack(zlib.crc32(data))
@@ -123,8 +123,8 @@ class _Reader:
     def tensor(self) -> Tensor:
         name, (code, has_initial, initial) = self.text(), self.take("BBd")
         dtype = dtypes.named(_entry(_DTYPES, code, "dtype"))
-        if initial not in (0, 1):
-            raise ValueError(f"a tensor starts at {initial}, but must start at 0 or 1")
+        if initial and not has_initial:
+            raise ValueError("a tensor has an initial value, and says that it has none")
         initial = initial if _entry(_FLAGS, has_initial, "flag") else None
         return Tensor(name, self.several("B", "Q"), dtype, initial)
 
@@ -145,6 +145,8 @@ class _Reader:
             raise ValueError(
                 f"{name} has {len(constants)} constants, but needs {function.constants}"
             )
+        if constants and name != CUSTOM:
+            getattr(activations, name)(*constants)  # For its own checks.
         return Activation(function, constants)
 
     def command(self, tensors: list[Tensor], known: list[Activation | None]) -> Command:

@@ -1,11 +1,11 @@
 """`Tape`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from bnorm.activations import ActivationLike, resolve
 from bnorm.backends.cpu import sampling
-from bnorm.core import checks, dtypes
+from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETERS, Mode
 from bnorm.graph import commands, cost, gradients, listing, replay, storage
@@ -28,6 +28,7 @@ class Tape:
         self._tensors: dict[str, Tensor] = {}
         self._commands: list[Command] = []
         self._backward: list[Tape] = []
+        self._derivation: tuple[int, Callable[[Iterable[str]], Tape]] | None = None
         # Workspaces keep replays under this key, which changes with every new command.
         self._key = object()
 
@@ -36,8 +37,8 @@ class Tape:
             raise KeyError(f"the tape has no {name!r}")
         return self._tensors[name]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def __contains__(self, name: str | Tensor) -> bool:
+        return (name.name if isinstance(name, Tensor) else name) in self._tensors
 
     __iter__ = None
 
@@ -45,6 +46,13 @@ class Tape:
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it declares or uses."""
         return tuple(self._tensors.values())
+
+    def _expected(self) -> Iterator[Tensor]:
+        for tape in (self, *self._backward):
+            yield from tape._tensors.values()
+        read = {tensor for command in self._commands for tensor in command.reads}
+        outputs = (command.operands.get("y") for command in self._commands)
+        yield from (y.like(y.name + GRAD) for y in outputs if y and y not in read)
 
     def _find(self, argument: str, given: Any) -> Tensor:
         if isinstance(given, str) and given not in self._tensors:
@@ -85,9 +93,19 @@ class Tape:
         self._record(command._replace(operands={**command.operands, "y": y}), [y])
         return y
 
-    def input(self, name: str, shape: int | tuple[int, ...], dtype: Any = "float32") -> Tensor:
-        """Declare a tensor that you or another tape fill: of floats, or bool for a mask."""
-        tensor = Tensor(name, checks.integers("shape", shape), dtypes.named(dtype))
+    def input(
+        self,
+        name: str,
+        shape: int | tuple[int, ...],
+        dtype: Any = "float32",
+        *,
+        initial: float | None = None,
+    ) -> Tensor:
+        """Declare a tensor that you or another tape fill: of floats, or bool for a mask.
+
+        In a new workspace it holds `initial`, or else 0.
+        """
+        tensor = Tensor(name, checks.integers("shape", shape), dtype, initial)
         self._record(None, [tensor])
         return tensor
 
@@ -101,6 +119,7 @@ class Tape:
         *,
         training: bool,
         name: str | None = None,
+        parameters: str | None = None,
         inv_std: Tensor | str | None = None,
         axis: int | tuple[int, ...] = 1,
         momentum: float = 0.1,
@@ -118,12 +137,15 @@ class Tape:
         Each parameter is a tensor of your own, None to go without, or True to declare
         `NAME/mean`, `NAME/var`, `NAME/weight`, `NAME/bias` or `NAME/count`. They start at 0, 1, 1,
         0 and 0. With a count the running statistics are float64, as in an online layer.
-        `NAME/saved` keeps the statistics for backward.
+        `parameters` takes the place of NAME in those, so that norms can share them. For backward,
+        `NAME/saved` keeps the statistics of training, and `NAME/given` those of inference.
         """
         x = self._find("x", x)
         y, axes = x.like(self._name(name, "batch_norm")), checks.channel_axes(axis, x.shape)
         mode: Mode = "online" if checks.flag("online", online) else "batch"
         mode = mode if checks.flag("training", training) else "given"
+        if running_count not in (None, True, False):
+            self._find("running_count", running_count)
         shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
         running = real if running_count in (None, False) else FLOAT64
         arguments = {
@@ -138,11 +160,15 @@ class Tape:
             "count": (running_count if training else None, FLOAT64, 0.0),
         }
         own = {
-            role: Tensor(f"{y.name}/{role}", shape, dtype, initial)
+            role: Tensor(
+                f"{y.name if parameters is None else parameters}/{role}", shape, dtype, initial
+            )
             for role, (given, dtype, initial) in arguments.items()
             if given is True
         }
-        own |= {"y": y, "statistics": commands.statistics_of(f"{y.name}/saved", x, axes)}
+        saved = commands.statistics_of(f"{y.name}/{'saved' if training else 'given'}", x, axes)
+        new = [*(own.values() if parameters is None else ()), y, saved]
+        own |= {"y": y, "statistics": saved}
         others: dict[str, Parameter] = {"mask": mask, "residual": residual, "inv_std": inv_std}
         others |= {role: given for role, (given, *_) in arguments.items() if role not in own}
         found = {r: self._find(r, t) for r, t in others.items() if t is not None and t is not False}
@@ -157,7 +183,7 @@ class Tape:
             checks.flag("unbiased", unbiased),
             checks.flag("skip_nonfinite", skip_nonfinite),
         )
-        self._record(command, own.values())
+        self._record(command, new)
         return y
 
     def activation(
@@ -212,18 +238,25 @@ class Tape:
             names = (n if n in self else n.removesuffix(GRAD) for n in names_of(argument, given))
             return [self._find(argument, name) for name in names]
 
-        (y,) = own("y", [y])
-        by = gradients.leaves(self._commands, y) if wrt is None else own("wrt", wrt)
+        (root,), recorded = own("y", [y]), list(self._commands)
+        if (isinstance(y, Tensor) and y != root) or all(c.operands["y"] != root for c in recorded):
+            raise ValueError(f"y is {y}, but must be the output of one of this tape's commands")
+        by = gradients.leaves(recorded, root) if wrt is None else own("wrt", wrt)
         added = set(by if accumulate is True else own("accumulate", accumulate or ()))
         for tensor in added.difference(by):
             raise ValueError(f"accumulate names {tensor.name}, which is not among wrt")
-        back = Tape()
-        fused = fuse(self._commands, {tensor.name for tensor in (y, *by)})
-        for command in gradients.backward(fused, y, by, added):
-            for tensor in command.writes:
-                if tensor.name in self._tensors:
-                    raise ValueError(f"the name {tensor.name!r} is taken, but a gradient needs it")
-            back._record(command)
+
+        def derive(stored: Iterable[str]) -> Tape:
+            back = Tape()
+            fused = fuse(recorded, {*stored, *(tensor.name for tensor in (root, *by))})
+            for command in gradients.backward(fused, root, by, added):
+                back._record(command)
+            return back
+
+        back = derive(())
+        for tensor in (t for command in back._commands for t in command.writes if t in self):
+            raise ValueError(f"the name {tensor.name!r} is taken, but a gradient needs it")
+        back._derivation = len(back._commands), derive
         self._backward.append(back)
         return back
 
@@ -244,7 +277,14 @@ class Tape:
     def _fused_for(self, ws: Workspace) -> list[Command]:
         if not isinstance(ws, Workspace):
             raise TypeError(f"ws is a {type(ws).__name__}, but must come from tape.workspace()")
-        return ws._admit(self, (), needs_inputs=True)
+        tape = self
+        if self._derivation:
+            # Where the forward pass stores a value, and so rounds it, backward has to read that.
+            derived, derive = self._derivation
+            tape = derive(ws)
+            for command in self._commands[derived:]:
+                tape._record(command)
+        return ws._admit(tape, (), needs_inputs=True)
 
     def run(self, ws: Workspace, backend: str | None = None) -> None:
         """Run every command: on `"cpu"` as one foreign call, and on a GPU as a CUDA graph.
@@ -304,11 +344,10 @@ class Tape:
         return listing.tree(self._commands, self._find("output", *names_of("output", [output])))
 
     def __str__(self) -> str:
-        others = {t for command in self._commands for t in command.vectors}
-        for command in self._commands:
-            reads = command.reads
-            others.update(t for t in command.writes if t not in reads)
-        inputs = [tensor for tensor in self.tensors if tensor not in others]
+        used = commands.names_in(self._commands)
+        vectors = {tensor for command in self._commands for tensor in command.vectors}
+        read = set(commands.first_reads(self._commands)) - vectors
+        inputs = [tensor for tensor in self.tensors if tensor in read or tensor.name not in used]
         return listing.commands(inputs, fuse(self._commands, ()))
 
     def __repr__(self) -> str:

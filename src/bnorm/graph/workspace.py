@@ -1,16 +1,17 @@
 """`Workspace`."""
 
 import os
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from bnorm.arrays.overlap import repeats
 from bnorm.core import checks
 from bnorm.core.cache import Cache
-from bnorm.core.dtypes import BOOL, Shape
+from bnorm.core.dtypes import Shape
 from bnorm.core.layout import dense_strides, follows
 from bnorm.graph import files
-from bnorm.graph.commands import GRAD, Command, Tensor
+from bnorm.graph.commands import GRAD, Command, Tensor, first_reads, names_in
 from bnorm.graph.fusion import fuse
 from bnorm.graph.memory import Device, Host
 
@@ -24,6 +25,9 @@ class Recording(Protocol):
 
     _tensors: dict[str, Tensor]
     _commands: list[Command]
+
+    def _expected(self) -> Iterable[Tensor]:
+        """Its tensors, those of its backward tapes, and the gradients that could start one."""
 
 
 def names_of(argument: str, given: Any) -> list[str]:
@@ -51,7 +55,10 @@ class Workspace(Mapping[str, Any]):
         self._bound: set[str] = set()
         self._vectors: set[str] = set()
         self._written: set[str] = set()
-        self._tapes: dict[int, Recording] = {}
+        self._fused_away: set[str] = set()
+        self._stale: set[str] = set()
+        """What a run did not store, and no later run has."""
+        self._tapes: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._replays: Cache[Hashable, Any] = Cache(_REPLAYS)
 
     @property
@@ -77,13 +84,13 @@ class Workspace(Mapping[str, Any]):
         return f"Workspace({len(self)} arrays, align={self.align}, device={self.device})"
 
     def __getitem__(self, name: str | Tensor) -> Any:
-        """A gradient that no tape has asked for yet is made on the spot."""
+        """What a tape has declared since it was included is added on the spot."""
         try:
             return self._arrays[name]  # type: ignore[index]
         except KeyError:
             tensor = self._declared(name)
         if tensor.name not in self._arrays:
-            if any(self._is_fused_away(tensor, tape) for tape in self._tapes.values()):
+            if tensor.name in self._fused_away:
                 raise KeyError(
                     f"{tensor.name} is fused into what follows it, and never stored; "
                     f"pass keep=[{tensor.name!r}] to workspace()"
@@ -113,6 +120,7 @@ class Workspace(Mapping[str, Any]):
                 raise ValueError(f"{name} shares memory with {other}, but must be apart from it")
         self._hold(tensor, array)
         self._bound.add(name)
+        self._stale.discard(name)
         self._replays.clear()
 
     def include(self, tape: Recording, keep: Any = ()) -> None:
@@ -146,18 +154,13 @@ class Workspace(Mapping[str, Any]):
 
     def _declared(self, name: str | Tensor) -> Tensor:
         (name,) = names_of("name", [name])
-        for tensors in (self._tensors, *(tape._tensors for tape in self._tapes.values())):
-            if name in tensors:
-                return tensors[name]
-            if (base := tensors.get(name.removesuffix(GRAD))) and base.dtype != BOOL:
-                return base.like(name)
-        raise KeyError(f"the workspace has no {name!r}")
-
-    def _is_fused_away(self, tensor: Tensor, tape: Recording) -> bool:
-        def uses(commands: Sequence[Command]) -> bool:
-            return any(tensor in command.operands.values() for command in commands)
-
-        return uses(tape._commands) and not uses(fuse(tape._commands, self))
+        if name in self._tensors:
+            return self._tensors[name]
+        for tape in self._tapes:
+            for tensor in tape._expected():
+                if tensor.name == name:
+                    return tensor
+        raise KeyError(f"the workspace has no {name!r}, and none of its tapes declares one")
 
     def _hold(self, tensor: Tensor, array: Any) -> None:
         _, strides, _ = self._memory.layout(array)
@@ -194,30 +197,33 @@ class Workspace(Mapping[str, Any]):
                 raise ValueError(f"the tape has {tensor}, but the workspace {self._tensors[name]}")
         commands = fuse(tape._commands, {*self._arrays, *keep})
         vectors = {tensor.name for command in commands for tensor in command.vectors}
-        written: set[str] = set()
-        for command in commands:
-            for tensor in command.reads if needs_inputs else ():
-                if tensor.initial is None and not (tensor.name in self or tensor.name in written):
-                    raise ValueError(
-                        f"the tape reads {tensor.name}, which is not in the workspace; "
-                        "ws.include(tape) adds it"
-                    )
-            written.update(tensor.name for tensor in command.writes)
+        written = {tensor.name for command in commands for tensor in command.writes}
+        for tensor in first_reads(commands) if needs_inputs else ():
+            if tensor.name in self._stale:
+                raise ValueError(
+                    f"the tape reads {tensor.name}, which the last run fused away; "
+                    "call ws.include(tape), and then run the tape that computes it again"
+                )
+            if tensor.initial is None and tensor.name not in self:
+                raise ValueError(
+                    f"the tape reads {tensor.name}, which is not in the workspace; "
+                    "ws.include(tape) adds it"
+                )
         for name in (vectors | self._bound & written) & self._arrays.keys():
             self._check_use(name, self._arrays[name], name in vectors, name in written)
 
-        self._tapes[id(tape)] = tape
+        self._tapes.add(tape)
+        self._tensors = tape._tensors | self._tensors
         self._vectors |= vectors
         self._written |= written
-        fused_away = _names(tape._commands) - _names(commands)
+        fused_away = names_in(tape._commands) - names_in(commands)
+        self._fused_away |= fused_away
+        if needs_inputs:
+            self._stale = (self._stale | fused_away) - written
         for name, tensor in tape._tensors.items():
             if name not in self._arrays and name not in fused_away:
                 self._allocate(tensor)
         return commands
-
-
-def _names(commands: Sequence[Command]) -> set[str]:
-    return {tensor.name for command in commands for tensor in command.operands.values()}
 
 
 def _has_rows(shape: Shape, strides: Shape) -> bool:
