@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test test-huge test-every-case bench gpu-check gpu-rehearsal
+.PHONY: run test test-huge test-every-case bench bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -23,6 +23,10 @@ test-every-case: .venv-test/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)
+
+bench-webgl: .venv-run/ready
+	npm install --silent --prefix build/tfjs @tensorflow/tfjs-core@4 @tensorflow/tfjs-backend-webgl@4
+	.venv-run/bin/bnorm bench --webgl --tfjs build/tfjs/node_modules $(ARGS)
 
 # These two take $(PYTHON) as it is, and need no network; docs/gpu.md lists the packages.
 RESULTS ?= gpu-results

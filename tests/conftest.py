@@ -31,14 +31,14 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=[*engines.CPU, *_TRITON], ids=str)
+@pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL], ids=str)
 def cpu(request):
-    """Each instruction set, under several thread counts and tile sizes; and Triton."""
+    """Each instruction set, under several thread counts and tile sizes; Triton; GLSL."""
     with engines.forced(request.param):
         yield request.param
 
 
-@pytest.fixture(params=[*engines.CPU, *_TRITON, engines.REFERENCE], ids=str)
+@pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL, engines.REFERENCE], ids=str)
 def backend(request):
     """The name to pass as `backend=`, for the reference and for each of `cpu`."""
     with engines.forced(request.param):

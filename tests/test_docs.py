@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import bnorm
-import bnorm.graph
-import bnorm.torch
+from support import gl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,6 +20,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     """The blocks of a page run in order, and hold their own assertions."""
+    if page == "glsl.md":
+        gl.need_driver()
     names = {"__name__": "__main__"}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), names)
@@ -35,7 +36,7 @@ def test_links(page):
 
 @pytest.mark.parametrize(
     "module",
-    [bnorm, bnorm.ops, bnorm.activations, bnorm.graph, bnorm.torch],
+    [bnorm, bnorm.ops, bnorm.activations, bnorm.checkpoints, bnorm.glsl, bnorm.graph, bnorm.torch],
     ids=lambda m: m.__name__,
 )
 def test_docstrings(module):

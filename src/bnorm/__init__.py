@@ -1,5 +1,8 @@
 """Batch normalization at the speed of memory: fused, exact and reproducible."""
 
+import importlib
+from types import ModuleType
+
 from bnorm import activations, ops
 from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.explain import explain
@@ -24,3 +27,10 @@ __all__ = [
     "ops",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The other public modules are imported on first use."""
+    if name not in ("checkpoints", "glsl", "graph", "torch"):
+        raise AttributeError(f"module 'bnorm' has no attribute {name!r}")
+    return importlib.import_module(f"bnorm.{name}")

@@ -16,6 +16,7 @@ def x(request, rng):
     return rng.normal(size=request.param).astype(np.float32)
 
 
+@pytest.mark.inference
 def test_out_takes_any_layout(backend, rng, x):
     _, *parameters = promise.operands(rng, x)
     expected = bnorm.normalize(x, *parameters, backend=backend)
@@ -38,6 +39,7 @@ def test_padding_is_never_written(backend, rng, x):
 
 
 @pytest.mark.parametrize("target", ["x", "residual"])
+@pytest.mark.inference
 def test_normalize_in_place(backend, rng, x, target):
     residual, *parameters = promise.operands(rng, x)
     options = {"residual": residual, "activation": "relu", "backend": backend}
@@ -94,6 +96,7 @@ def test_only_the_chosen_gradients(backend, rng, x, wrt):
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.inference
 def test_saved_needs_neither_y_nor_the_parameters(backend, rng, x, training):
     dy, *parameters = promise.operands(rng, x)
     y, saved = bnorm.forward(x, *parameters, training=training, activation="relu", backend=backend)

@@ -35,6 +35,7 @@ def normal(rng, dtype, mean=0.0):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.inference
 def test_every_layout(cpu, rng, dtype, training):
     for make in LAYOUTS.values():
         x = make(normal(rng, dtype, 3))
@@ -51,6 +52,7 @@ def test_every_activation(cpu, rng, name):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "name"), [(BFLOAT16, "gelu"), (np.float32, "relu")])
+@pytest.mark.inference
 def test_mask_and_residual_in_every_layout(cpu, rng, dtype, name, training):
     for make in LAYOUTS.values():
         x, residual = make(normal(rng, dtype, 3)), make(normal(rng, dtype))
@@ -125,6 +127,7 @@ def test_the_range_of_float64(cpu, rng, mean, spread):
         promise.check(tensor, rng.normal(size=x.shape), training=True, eps=0.0)
 
 
+@pytest.mark.inference
 def test_given_statistics_keep_their_float64_digits(cpu, rng):
     x = (1e6 + rng.normal(size=(50, 4))).astype(np.float32)
     mean = 1e6 + rng.normal(size=4) / 100
@@ -176,6 +179,7 @@ def test_several_channel_axes(cpu, rng, axis, order):
         [(5, 1), (4, 1, 1, 6), (3,), (1, 1)],
     ],
 )
+@pytest.mark.inference
 def test_parameters_broadcast_each_on_its_own(cpu, rng, shapes):
     x = normal(rng, np.float32, 10)(4, 3, 5, 6)
     mean, var, weight, bias = (rng.uniform(0.5, 2, shape) for shape in shapes)
@@ -187,6 +191,7 @@ def test_parameters_broadcast_each_on_its_own(cpu, rng, shapes):
         assert saved.inv_std.shape == var.shape
 
 
+@pytest.mark.inference
 def test_inv_std_may_hold_zeros(cpu, rng):
     x = normal(rng, np.float32, 10)(40, 4)
     dy, mean, _, weight, bias = promise.operands(rng, x)

@@ -51,6 +51,7 @@ def test_two_bfloat16_values(backend):
     assert_array_equal(y.astype(F32), [[1], [-1]])
 
 
+@pytest.mark.inference
 def test_statistics_beyond_float16(backend):
     x = np.full((2, 1), 1000, np.float16)
     assert_array_equal(bnorm.normalize(x, F32([0]), F32([1e6]), backend=backend), np.ones_like(x))
@@ -78,6 +79,7 @@ def test_gradients_do_not_depend_on_the_strides_of_dy(backend, rng):
         assert same_bits(actual.weight, expected.weight)
 
 
+@pytest.mark.inference
 def test_a_vector_lies_along_the_channel_axis(backend):
     y = bnorm.normalize(np.zeros((1, 2, 2, 2), F32), [0, 10], [1, 1], backend=backend)
     assert not y[:, 0].any()
@@ -145,6 +147,7 @@ def test_a_mask_counts_what_it_broadcasts_over(backend):
     assert not train(x, backend=backend, **options).any()
 
 
+@pytest.mark.inference
 def test_a_precomputed_inv_std(backend):
     y = bnorm.normalize(
         np.arange(1, 9, dtype=F32)[None],

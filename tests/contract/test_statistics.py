@@ -79,6 +79,7 @@ def test_a_mask_may_leave_one_value_or_none(backend, count, unbiased):
     "shape", [(0, 3), (0, 3, 300), (2, 3, 0), (2, 3, 0, 5), (4, 0), (4, 0, 300)]
 )
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.inference
 def test_empty_batches(backend, shape, training):
     x, (mean, var) = np.empty(shape, np.float32), running(shape[1])
     y, saved = bnorm.forward(x, mean, var, mean + 1, mean + 2, training=training, backend=backend)
@@ -111,6 +112,7 @@ def test_nan_stays_in_its_channel(backend, rng, dtype, poison):
 
 
 @pytest.mark.parametrize("activation", [*activations.NAMES, lambda v: ops.where(v > 0, 1, 0)])
+@pytest.mark.inference
 def test_nan_passes_through_every_activation(backend, activation):
     x = np.zeros((2, 19), np.float32)
     x[1, [0, 18]] = np.nan

@@ -15,7 +15,7 @@ from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.graph import steps
 from bnorm.torch import eager
 from bnorm.torch import engine as torch_engine
-from support import gpu, promise
+from support import gl, gpu, promise
 
 
 class Engine(NamedTuple):
@@ -31,8 +31,8 @@ class Engine(NamedTuple):
 
     @property
     def argument(self):
-        """What to pass as `backend=`. Triton stands in for the default."""
-        return "cpu" if self.backend == "triton" else self.backend
+        """What to pass as `backend=`. Triton and the shaders stand in for the default."""
+        return "reference" if self.backend == "reference" else "cpu"
 
 
 WIDEST, *_NARROWER = host_targets()
@@ -41,6 +41,7 @@ SHIPPED = Engine(WIDEST, 2)
 SHRUNK = Engine(WIDEST, 3, shrunk=True)
 CPU = [SHIPPED, SHRUNK, *(Engine(isa, 1 + i, i % 2 == 0) for i, isa in enumerate(_NARROWER))]
 TRITON = [Engine(backend="triton"), Engine(shrunk=True, backend="triton")]
+GL = Engine(backend="gl")
 
 _SHRUNK = [
     (program, "MIN_BYTES_PER_THREAD", 1),
@@ -76,10 +77,15 @@ def forced(engine):
             patch.setattr(module, name, value)
         if engine.backend == "triton":
             patch.setattr(backends, "prepare", gpu.prepare)
+        if engine == GL:
+            gl.need_driver()
+            patch.setattr(backends, "prepare", gl.routing(routed := []))
+        if not engine.isa and engine != REFERENCE:
             patch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
         forget_plans()
         try:
             yield
+            assert engine != GL or routed, "no call reached the shaders"
         finally:
             forget_plans()
 

@@ -3,10 +3,13 @@
 The widest instruction set and the reference take every case. The narrower ones take turns, and so
 do Triton's engines in the interpreter, which needs milliseconds for each block. On a GPU the
 usual tiling takes every case. Every test function
-reaches at least one of each. With `--every-case` nothing takes turns.
+reaches at least one of each. With `--every-case` nothing takes turns. The shaders take the
+tests that are marked as inference.
 """
 
 from collections import Counter
+
+import numpy as np
 
 from support import engines, gpu
 
@@ -25,6 +28,9 @@ def wanted(items, every_case):
         engine = parameters.get("cpu") or parameters.get("backend")
         limit = engine in engines.TRITON and item.get_closest_marker("on_triton")
         if limit and (limit.args == ("never",) or gpu.DEVICE == "cpu"):
+            continue
+        is_inference = item.get_closest_marker("inference") and not parameters.get("training")
+        if engine == engines.GL and (not is_inference or parameters.get("dtype") is np.float64):
             continue
         period, turn = (3, 0) if item.get_closest_marker("in_turns") else _TURNS.get(engine, (1, 0))
         key = item.path, item.originalname, engine

@@ -33,3 +33,13 @@ def as_mask(value: Any) -> Array:
     if (wrong := ~ones & (mask != 0)).any():
         raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
     return ones
+
+
+def as_tensor(array: Array) -> Any:
+    import torch
+
+    if min(array.strides, default=0) < 0:
+        raise ValueError("PyTorch cannot view an array with a negative stride")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

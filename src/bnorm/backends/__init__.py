@@ -6,7 +6,7 @@ from typing import Any
 from bnorm.core.plan import Plan, Program
 
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
-NAMES = ("cpu", "reference")
+NAMES = ("cpu", "reference", "gl")
 FOR_TENSORS = (*NAMES, "triton")
 
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnorm.arrays import convert
 from bnorm.arrays.backward import backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import forward, normalize
 from bnorm.backends.cpu import get_num_threads
 from bnorm.bench.cases import Case, Data
 from bnorm.core.dtypes import Array, compute_dtype
-from bnorm.graph import memory
 
 EPS = 1e-5
 MOMENTUM = 0.1
@@ -59,7 +59,7 @@ def as_tensor(array: Array) -> Any:
     import torch
 
     torch.set_num_threads(get_num_threads())
-    return memory.as_tensor(array)
+    return convert.as_tensor(array)
 
 
 def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:

@@ -1,6 +1,7 @@
 """The results as tables, for a terminal or a Markdown page."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -156,7 +157,22 @@ def _tapes(rows: list[Row]) -> _Table:
     return _Table("Tapes", ["case", "time", "an op", "lead", "the estimate"], lines)
 
 
+def _shaders(rows: list[Row]) -> _Table:
+    lines = []
+    for row in rows:
+        cells = [_duration(statistics.median(row["seconds"]["bnorm"]))]
+        for peer in ("unpacked", "tfjs"):
+            ratios = _ratios(row, peer, "bnorm") if peer in row["seconds"] else [math.nan]
+            low, lead, high = np.percentile(ratios, [25, 50, 75])
+            cells.append("-" if math.isnan(lead) else f"{lead:.2f}x ±{(high - low) / 2:.2f}")
+        lines.append([row["shader"], *cells, f"{row['errors']['bnorm']:.1e}"])
+    header = ["case", "packed", "lead on unpacked", "on TensorFlow.js", "largest error"]
+    return _Table("Norm + ReLU on data of mean 1000, on a software renderer", header, lines)
+
+
 def _tables(results: dict[str, Any]) -> list[_Table]:
+    if "shader" in results["rows"][0]:
+        return [_shaders(results["rows"])]
     if "tape" in results["rows"][0]:
         return [_tapes(results["rows"])]
     if "case" in results["rows"][0]:
@@ -173,6 +189,10 @@ def _tables(results: dict[str, Any]) -> list[_Table]:
 
 
 def _notes(results: dict[str, Any]) -> list[str]:
+    if "shader" in (first := results["rows"][0]):
+        peer = f", TensorFlow.js {first['tfjs']}" if "tfjs" in first else ""
+        rounds = f"Medians of {results['rounds']} rounds, ± half the interquartile range."
+        return [f"Headless Chromium on {first['renderer']}{peer}.", rounds]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     failures = {
         f"{p} failed: {why}"

@@ -72,10 +72,10 @@ def _processor() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def _chosen(names: list[str], only: str) -> list[str]:
-    if not (chosen := [name for name in names if only in name]):
+def chosen(names: list[str], only: str) -> list[str]:
+    if not (found := [name for name in names if only in name]):
         raise ValueError(f"no case has {only!r} in its name; one name is {names[0]!r}")
-    return chosen
+    return found
 
 
 class Run(NamedTuple):
@@ -90,7 +90,7 @@ class Run(NamedTuple):
         quick: bool, only: str, peers: Sequence[str], allocators: Sequence[str], dtype: str
     ) -> "Run":
         settings.target()
-        chosen = _chosen([case.name for case in cases.cases(quick)], only)
+        names = chosen([case.name for case in cases.cases(quick)], only)
         usual = [
             p
             for p in contenders.PEERS
@@ -104,21 +104,21 @@ class Run(NamedTuple):
         if not set(allocators) <= set(possible):
             raise ValueError("the reused allocator regime needs glibc")
         regimes = [name for name in possible if name in (allocators or possible)]
-        return Run(chosen, wanted, regimes, dtype, QUICK_ROUNDS if quick else ROUNDS)
+        return Run(names, wanted, regimes, dtype, QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_models(quick: bool, only: str) -> "Run":
         """With the default allocator, as people train."""
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
-        chosen = _chosen(models.CASES[:2] if quick else models.CASES, only)
-        return Run(chosen, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
+        names = chosen(models.CASES[:2] if quick else models.CASES, only)
+        return Run(names, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_tapes(quick: bool, only: str) -> "Run":
-        chosen = _chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
+        names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
         peers = ["torch"] * contenders.is_installed("torch")
-        return Run(chosen, peers, ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
+        return Run(names, peers, ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:

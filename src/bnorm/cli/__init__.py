@@ -3,6 +3,7 @@
 import click
 
 from bnorm.cli.bench import bench
+from bnorm.cli.shader import shader
 
 
 @click.group()
@@ -11,4 +12,5 @@ def main() -> None:
     """Batch normalization at the speed of memory."""
 
 
-main.add_command(bench)
+for command in (bench, shader):
+    main.add_command(command)

@@ -11,8 +11,9 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from bnorm.bench import cases, contenders, report, runner
-from bnorm.cli.files import replacing
+from bnorm.bench import cases, contenders, report, runner, webgl
+from bnorm.cli.options import PATH, one_line_errors
+from bnorm.core.files import replacing
 
 
 def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
@@ -31,6 +32,10 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.option("--tape", is_flag=True, help="Replay, recording and estimates of bnorm.graph.")
 @click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to four minutes.")
 @click.option("--rehearse", is_flag=True, help="With --gpu: on the CPU, in Triton's interpreter.")
+@click.option("--webgl", "in_browser", is_flag=True, help="The shaders, in headless Chromium.")
+@click.option(
+    "--tfjs", type=PATH, metavar="FOLDER", help="With --webgl: a node_modules with the peer."
+)
 @click.option("--only", metavar="TEXT", default="", help="Only the cases whose name holds TEXT.")
 @click.option(
     "--peer",
@@ -53,12 +58,15 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.option(
     "--markdown", type=click.Path(dir_okay=False, path_type=Path), help="Write the tables."
 )
+@one_line_errors
 def bench(
     quick: bool,
     models: bool,
     tape: bool,
     gpu: bool,
     rehearse: bool,
+    in_browser: bool,
+    tfjs: Path | None,
     only: str,
     peers: tuple[str, ...],
     allocators: tuple[str, ...],
@@ -69,17 +77,26 @@ def bench(
     """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
     try:
         kinds = [
-            name for name, on in (("--models", models), ("--tape", tape), ("--gpu", gpu)) if on
+            name
+            for name, on in (
+                ("--models", models),
+                ("--tape", tape),
+                ("--gpu", gpu),
+                ("--webgl", in_browser),
+            )
+            if on
         ]
         if kinds and (peers or allocators or dtype != "float32"):
             raise ValueError(f"{kinds[0]} takes no --peer, --allocator or --dtype")
         if len(kinds) > 1:
             raise ValueError(f"{' and '.join(kinds)} are separate runs")
-        if rehearse and not gpu:
-            raise ValueError("--rehearse goes only with --gpu")
+        if (rehearse and not gpu) or (tfjs and not in_browser):
+            raise ValueError("--rehearse goes only with --gpu, and --tfjs with --webgl")
         run: Any
         if gpu:
             run = _gpu_run(quick, only, rehearse)
+        elif in_browser:
+            run = webgl.Run(quick, only, tfjs)
         elif tape:
             run = runner.Run.of_tapes(quick, only)
         elif models:

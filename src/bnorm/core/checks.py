@@ -96,7 +96,7 @@ def channel_axes(axis: Any, shape: Shape) -> tuple[int, ...]:
     return axes
 
 
-def _padded(name: str, shape: Shape, x_shape: Shape) -> Shape:
+def broadcast_shape(name: str, shape: Shape, x_shape: Shape) -> Shape:
     """`shape` with x's rank, if it broadcasts to x."""
     padded = (1,) * (len(x_shape) - len(shape)) + shape
     if len(padded) > len(x_shape) or any(
@@ -114,7 +114,7 @@ def parameter_shape(
     if shape == channels:
         return tuple(size if a in axes else 1 for a, size in enumerate(x_shape))
     if broadcast and len(shape) != 1:
-        return _padded(name, shape, x_shape)
+        return broadcast_shape(name, shape, x_shape)
     expected = f"{channels[0]} channels on axis {axes[0]}"
     if len(axes) > 1:
         expected = f"channels of shape {channels} on axes {axes}"
@@ -126,7 +126,7 @@ def parameter_shape(
 
 def mask_shape(shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> Shape:
     """The shape, of x's rank, in which the mask lines up with x."""
-    padded = _padded("mask", shape, x_shape)
+    padded = broadcast_shape("mask", shape, x_shape)
     for axis in axes:
         if padded[axis] != 1:
             raise ValueError(
@@ -150,7 +150,10 @@ def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
 
 
 def statistics(
-    dtypes: Mapping[str, DType], mode: str, mean: str = "running_mean", var: str = "running_var"
+    dtypes: Mapping[str, DType | None],
+    mode: str,
+    mean: str = "running_mean",
+    var: str = "running_var",
 ) -> None:
     """That a forward pass has the statistics that its mode needs. `dtypes` are of its operands."""
     if dtypes.get("count", FLOAT64) != FLOAT64:

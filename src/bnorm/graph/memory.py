@@ -2,22 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from bnorm.arrays.allocate import aligned_zeros
-from bnorm.arrays.convert import as_array
+from bnorm.arrays.convert import as_array, as_tensor
 from bnorm.arrays.overlap import overlap
 from bnorm.core.dtypes import Array, DType, Shape, named
-
-
-def as_tensor(array: Array) -> Any:
-    import torch
-
-    if min(array.strides, default=0) < 0:
-        raise ValueError("PyTorch cannot view an array with a negative stride")
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 class Host:

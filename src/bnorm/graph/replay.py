@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bnorm import backends
+from bnorm.arrays.convert import as_tensor
 from bnorm.backends.cpu.sequence import Sequence as CpuSequence
 from bnorm.graph import steps
 from bnorm.graph.commands import Command, names_in
-from bnorm.graph.memory import as_tensor
 from bnorm.graph.workspace import Workspace
 
 Calls = list[tuple[Any, list[Any]]]

@@ -26,8 +26,8 @@ def obstacle(device: torch.device, backend: str) -> str | None:
         return None
     if device.type != "cuda":
         return f"there are no kernels for the device {device.type}"
-    if backend == "reference":
-        return "the reference runs only on the CPU"
+    if backend in ("reference", "gl"):
+        return f"backend={backend!r} takes only CPU tensors"
     if not _HAS_TRITON:
         return "Triton is not installed"
     if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:

@@ -1,0 +1,7 @@
+"""Batch norms in other frameworks' files."""
+
+from bnorm.checkpoints.conventions import CONVENTIONS, Convention
+from bnorm.checkpoints.loading import Checkpoint, CheckpointWarning, load
+from bnorm.checkpoints.saving import save
+
+__all__ = ["CONVENTIONS", "Checkpoint", "CheckpointWarning", "Convention", "load", "save"]

@@ -1,0 +1,53 @@
+"""How frameworks name a norm's arrays, and what they leave unsaid."""
+
+from typing import Any, NamedTuple
+
+ROLES = ("weight", "bias", "running_mean", "running_var")
+
+
+class Convention(NamedTuple):
+    """A framework's defaults.
+
+    Attributes:
+        names: Of the weight, bias, running mean and running variance.
+        momentum: As bnorm takes it, weighting the new batch.
+        weights_old: Whether the framework's own momentum weights the running value instead.
+        unbiased: Whether its running variance divides by `n - 1`.
+    """
+
+    names: tuple[str, str, str, str]
+    separator: str
+    eps: float
+    momentum: float
+    weights_old: bool
+    unbiased: bool
+    axis: int
+
+
+CONVENTIONS = {
+    "pytorch": Convention(ROLES, ".", 1e-5, 0.1, False, True, 1),
+    "keras": Convention(
+        ("gamma", "beta", "moving_mean", "moving_variance"), "/", 1e-3, 0.01, True, False, -1
+    ),
+    "flax": Convention(("scale", "bias", "mean", "var"), "/", 1e-5, 0.01, True, False, -1),
+    "onnx": Convention(("scale", "B", "input_mean", "input_var"), ".", 1e-5, 0.1, True, False, 1),
+    # Its op is only given statistics, so the last three say how bnorm goes on training.
+    "tfjs": Convention(("scale", "offset", "mean", "variance"), "/", 1e-3, 0.01, True, False, -1),
+    "paddle": Convention(("weight", "bias", "_mean", "_variance"), ".", 1e-5, 0.1, True, False, 1),
+    "tape": Convention(("weight", "bias", "mean", "var"), "/", 1e-5, 0.1, False, True, 1),
+}
+# Flax keeps what trains and what does not in two trees of the same structure.
+FLAX_TREES = ("params", "params", "batch_stats", "batch_stats")
+COUNTER = "num_batches_tracked"
+COUNT = "running_count"
+
+
+def convention(framework: Any) -> Convention:
+    if not isinstance(framework, str) or framework not in CONVENTIONS:
+        raise ValueError(f"framework is {framework!r}, but must be one of {', '.join(CONVENTIONS)}")
+    return CONVENTIONS[framework]
+
+
+def turned(momentum: float) -> float:
+    """From one direction to the other, without the noise of subtracting in binary."""
+    return round(1 - momentum, 12)

@@ -1,0 +1,152 @@
+"""`load`."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnorm.arrays.layer import BatchNorm
+from bnorm.checkpoints import formats, naming, onnx_graphs
+from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, ROLES, convention
+from bnorm.core import checks
+from bnorm.core.dtypes import FLOAT64, native_float
+
+RECORDED = ("eps", "axis", "momentum", "unbiased", "online", "skip_nonfinite")
+
+
+class CheckpointWarning(UserWarning):
+    """A setting was assumed, or something was left out."""
+
+
+class Checkpoint(dict[str, BatchNorm]):
+    """A file's layers by name, in eval mode.
+
+    Attributes:
+        frameworks: The convention that each layer's names follow.
+        notes: What was assumed or left out.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frameworks: dict[str, str] = {}
+        self.notes: list[str] = []
+
+
+def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
+    """An archive's comment may be anything, so what is not ours is passed over."""
+    try:
+        return {name: dict(own) for name, own in json.loads(text or "")["layers"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return {}
+
+
+def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
+    arrays, several_axes = dict(found.arrays), len(checks.integers("axis", settings["axis"])) > 1
+    for role in arrays.keys() - {COUNTER}:
+        array = arrays[role].astype(native_float(role, arrays[role].dtype))
+        # Some keep their vectors in the shape in which they broadcast.
+        arrays[role] = (
+            array if several_axes or array.size not in (1, *array.shape) else array.ravel()
+        )
+    mean, affine = arrays["running_mean"], [arrays[r] for r in ROLES[:2] if r in arrays]
+    if not several_axes and mean.ndim != 1:
+        raise ValueError(
+            f"its mean has shape {mean.shape}; pass axis= with the axes that it lies on"
+        )
+    for role in arrays.keys() - {COUNTER}:
+        checks.same_shape(role, arrays[role].shape, "running_mean", mean.shape)
+    layer = BatchNorm(mean.shape if several_axes else len(mean), affine=False, **settings)
+    layer.weight, layer.bias = (arrays.get(role) for role in ROLES[:2])
+    if affine and layer.weight is None:
+        layer.weight = np.ones_like(affine[0])
+    for role in ROLES[2:]:
+        is_wide = arrays[role].dtype == FLOAT64
+        setattr(
+            layer, role, arrays[role].astype(FLOAT64 if is_wide else getattr(layer, role).dtype)
+        )
+    if layer.running_count is not None and COUNT in arrays:
+        layer.running_count[...] = arrays[COUNT]
+    if COUNTER in arrays:
+        layer.num_batches_tracked = int(checks.finite(COUNTER, arrays[COUNTER].reshape(())[()], 0))
+    return layer.eval()
+
+
+def _settings(found: naming.Found, known: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+    first, *others = (CONVENTIONS[name] for name in found.frameworks)
+    assumed = {option: getattr(first, option) for option in ("eps", "axis") if option not in known}
+    for option, value in assumed.items():
+        if any(getattr(other, option) != value for other in others):
+            raise ValueError(
+                f"its names fit {' and '.join(found.frameworks)}, which differ in {option}; "
+                f"pass framework= or {option}="
+            )
+    if assumed:
+        taken = " and ".join(f"{option}={value:g}" for option, value in assumed.items())
+        notes.append(
+            f"the file records no {' or '.join(assumed)}: taking {taken}, "
+            f"as {found.frameworks[0]} does by default"
+        )
+    return {"momentum": first.momentum, "unbiased": first.unbiased} | assumed | dict(known)
+
+
+def read(
+    path: str | os.PathLike[str], framework: str | None, given: Mapping[str, Any]
+) -> Checkpoint:
+    """`load` without its warnings."""
+    path, result = Path(path), Checkpoint()
+    if framework is not None:
+        convention(framework)
+    kind = formats.kind_of(path)
+    text: str | bytes | None
+    if kind == "onnx":
+        norms, text, result.notes = onnx_graphs.read(path)
+    else:
+        with formats.opened(path, kind) as contents:
+            norms, text = list(naming.find(contents.readers, framework)), contents.settings
+    recorded = _recorded(text)
+    positions = {name: i for i, name in enumerate(recorded)}
+    norms.sort(key=lambda found: positions.get(found.name, 0))
+    names = [found.name for found in norms]
+    for name, found in zip(names if recorded else naming.unwrapped(names), norms, strict=True):
+        own = recorded.get(name, {})
+        known = {**found.settings, **{option: own[option] for option in RECORDED if option in own}}
+        known |= {option: value for option, value in given.items() if value is not None}
+        try:
+            result[name] = _layer(found, _settings(found, known, result.notes))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}, layer {name!r}: {error}") from None
+        named = own.get("framework")
+        result.frameworks[name] = str(named) if named in found.frameworks else found.frameworks[0]
+    if not result:
+        hint = "; an exporter may have folded them into convolutions" * (kind == "onnx")
+        whose = f" with {framework}'s names" * bool(framework)
+        raise ValueError("; ".join([f"{path} holds no batch norm{whose}{hint}", *result.notes[:1]]))
+    result.notes = list(dict.fromkeys(result.notes))
+    return result
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    framework: str | None = None,
+    eps: float | None = None,
+    axis: int | tuple[int, ...] | None = None,
+    momentum: float | None = None,
+) -> Checkpoint:
+    """The batch norms in a safetensors, npz, PyTorch or ONNX file. No pickled code is run.
+
+    Where neither the file nor the call gives `eps` or `axis`, the framework's default is taken,
+    with a `CheckpointWarning`.
+
+    Args:
+        framework: One of `CONVENTIONS`. By default the arrays' names tell.
+        momentum: The weight of the new batch, whatever the framework's own direction.
+    """
+    result = read(path, framework, {"eps": eps, "axis": axis, "momentum": momentum})
+    for note in result.notes:
+        warnings.warn(note, CheckpointWarning, stacklevel=2)
+    return result

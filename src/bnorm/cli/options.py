@@ -1,0 +1,107 @@
+"""What several commands take, and how all of them fail."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from bnorm import activations
+from bnorm.arrays.layer import BatchNorm
+from bnorm.checkpoints import CONVENTIONS, Checkpoint, loading
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path)
+# Of a file's layers, this many are named in an error.
+SHOWN_NAMES = 5
+
+
+def as_text(text: object) -> str:
+    """With escapes for whatever a terminal would act on, line breaks included."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def note(text: str) -> None:
+    click.echo(f"note: {as_text(text)}", err=True)
+
+
+def one_line_errors(command: Command) -> Command:
+    @functools.wraps(command)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        try:
+            return command(*arguments, **options)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            message = f"{place}{error.strerror or error}"
+        except (ValueError, TypeError, ImportError, MemoryError) as error:
+            # The library names its keywords, which here are options.
+            message = (
+                re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", str(error)) or "out of memory"
+            )
+        raise click.ClickException(as_text(message))
+
+    return guarded  # type: ignore[return-value]
+
+
+def integers(text: str) -> tuple[int, ...]:
+    """As in 2,3,4 or 2x3x4. An empty text is the shape of a scalar."""
+    try:
+        return tuple(int(part) for part in re.split("[,x]", text.strip("()[] ")) if part.strip())
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of integers such as 1,3,224,224") from None
+
+
+def axis(text: str) -> int | tuple[int, ...]:
+    axes = integers(text)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def activation(text: str) -> activations.Activation:
+    """A name, with any constants in brackets."""
+    name, _, rest = text.strip().partition("(")
+    known = activations.BUILT_IN.get(name)
+    if known is None:
+        raise ValueError(f"{name!r} is not one of {', '.join(activations.BUILT_IN)}")
+    constants = [float(part) for part in rest.removesuffix(")").split(",") if part.strip()]
+    if constants and len(constants) != len(known.values):
+        raise ValueError(f"{name} takes {len(known.values)} constants, but has {len(constants)}")
+    return getattr(activations, name)(*constants) if constants else known
+
+
+FRAMEWORK = click.option(
+    "--framework",
+    type=click.Choice(list(CONVENTIONS)),
+    help="Whose names and defaults the file has.  [default: as its names tell]",
+)
+LAYER = click.option("--layer", metavar="NAME", help="Which norm, if the file holds several.")
+AXIS = click.option("--axis", type=axis, metavar="A", help="The channel axis, or several: 1,2.")
+EPS = click.option("--eps", type=float, metavar="E", help="In place of the file's or the default.")
+ACTIVATION = click.option(
+    "--activation", type=activation, metavar="F", help="Such as relu, gelu or 'leaky_relu(0.2)'."
+)
+
+
+def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, BatchNorm]:
+    if name is None and len(layers) == 1:
+        (name,) = layers
+    if name is None or name not in layers:
+        names = ", ".join(map(repr, list(layers)[:SHOWN_NAMES])) + ", ..." * (
+            len(layers) > SHOWN_NAMES
+        )
+        problem = f"holds {len(layers)} norms" if name is None else f"has no norm {name!r}"
+        raise ValueError(f"{path} {problem}; pass --layer with one of {names}")
+    return name, layers[name]
+
+
+def load_layer(
+    path: Path, name: str | None, framework: str | None, **given: Any
+) -> tuple[str, BatchNorm]:
+    layers = loading.read(path, framework, given)
+    result = chosen(layers, path, name)
+    for text in layers.notes:
+        note(text)
+    return result

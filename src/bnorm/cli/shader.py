@@ -1,0 +1,125 @@
+"""`bnorm shader`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from bnorm import glsl
+from bnorm.activations import Activation
+from bnorm.arrays.layer import BatchNorm
+from bnorm.backends.gl.runner import float32_parameters
+from bnorm.cli import options
+from bnorm.core import checks
+from bnorm.core.dtypes import FLOAT32, Array, Shape
+from bnorm.core.files import replacing
+from bnorm.glsl import export
+
+
+def _values(layer: BatchNorm) -> dict[str, Array]:
+    own = {"mean": layer.running_mean, "var": layer.running_var}
+    own |= {"weight": layer.weight, "bias": layer.bias}
+    values = {name: array for name, array in own.items() if array is not None}
+    mean = values["mean"]
+    with np.errstate(all="ignore"):
+        if not np.array_equal(mean.astype(FLOAT32), mean, equal_nan=True):
+            # The bias takes what float32 loses of the mean.
+            _, near = float32_parameters(values | {"eps": layer.eps}, mean.size)
+            values["bias"] = near["bias"].reshape(mean.shape)
+    return values
+
+
+def _with_operands(shapes: dict[str, Any], operands: tuple[str, ...], x_shape: Shape) -> None:
+    for operand in operands:
+        name, has_shape, text = operand.partition("=")
+        if not has_shape:
+            shapes[name] = x_shape if name in ("residual", "mask") else shapes["mean"]
+        else:
+            shapes[name] = None if text == "none" else options.integers(text)
+        if name == "inv_std":
+            shapes["var"] = None
+
+
+@click.command()
+@click.option(
+    "--shape", type=options.integers, metavar="SHAPE", required=True, help="Of x: 1,224,224,3."
+)
+@click.option("--params", type=options.PATH, metavar="FILE", help="Take a layer, with its values.")
+@options.LAYER
+@options.FRAMEWORK
+@options.AXIS
+@options.EPS
+@options.ACTIVATION
+@click.option(
+    "--operand",
+    "operands",
+    multiple=True,
+    metavar="NAME[=SHAPE|none]",
+    help="Add, reshape or drop mean, var, inv_std, weight, bias, residual or mask; may be repeated."
+    "  [default: mean, var, weight and bias, one value a channel]",
+)
+@click.option("--packed/--unpacked", default=True, help="Four values to a texel, or one.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["source", "module"]),
+    default="source",
+    show_default=True,
+    help="GLSL with a JSON description, or an ES module with a demo page.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="FOLDER",
+    required=True,
+    help="It is made if need be.",
+)
+@options.one_line_errors
+def shader(
+    shape: Shape,
+    params: Path | None,
+    layer: str | None,
+    framework: str | None,
+    axis: int | tuple[int, ...] | None,
+    eps: float | None,
+    activation: Activation | None,
+    operands: tuple[str, ...],
+    packed: bool,
+    form: str,
+    output: Path,
+) -> None:
+    """Write a GLSL ES 3.00 program that normalizes tensors of one shape."""
+    name, values = "Batch norm", {}
+    if params is not None:
+        found, norm = options.load_layer(params, layer, framework, eps=eps, axis=axis)
+        name, values, axis, eps = found or name, _values(norm), norm.axis, norm.eps
+    elif layer is not None or framework is not None:
+        raise ValueError("--layer and --framework need --params")
+    axis, eps = 1 if axis is None else axis, 1e-5 if eps is None else eps
+    axes = checks.channel_axes(axis, shape)
+    usual = dict.fromkeys(("mean", "var", "weight", "bias"), tuple(shape[a] for a in axes))
+    shapes = {name: array.shape for name, array in values.items()} or usual
+    _with_operands(shapes, operands, shape)
+    for operand, array in values.items():
+        if shapes[operand] != array.shape:
+            raise ValueError(f"--operand changes {operand}, which comes from {params}")
+
+    program = glsl.program(shape, shapes, axis=axis, activation=activation, packed=packed, eps=eps)
+    title = f"{name}{f' + {activation!r}' * bool(activation)} on {shape}"
+    if form == "source":
+        files = export.sources(program, title, values)
+    else:
+        module = export.module(program, title, values)
+        files = {
+            "shader.js": module,
+            "demo.html": export.page(module, program, axes[-1], activation),
+        }
+    output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        for file, text in files.items():
+            stack.enter_context(replacing(output / file)).write_text(text, encoding="utf-8")
+    for file in files:
+        click.echo(options.as_text(output / file))

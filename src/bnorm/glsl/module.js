@@ -1,0 +1,166 @@
+// Batch normalization on WebGL2, written by `bnorm shader`. It depends on nothing.
+//
+//     const norm = create(gl);
+//     const y = norm.run({ x });  // Flat arrays, in C order.
+
+export const vertex = `@@vertex@@`;
+
+export const fragment = `@@fragment@@`;
+
+export const description = @@description@@;
+
+/** Calls `copy(start in the array, start in the texels, count)` for each run of values. */
+function eachRun({ rows, length, components }, copy) {
+  const padded = Math.ceil(length / components) * components;
+  if (padded === length) return copy(0, 0, rows * length);
+  for (let row = 0; row < rows; row++) copy(row * length, row * padded, length);
+}
+
+/** A flat array as the texels of `description.textures[name]`. */
+export function pack(name, values) {
+  const layout = description.textures[name];
+  const size = layout.rows * layout.length;
+  if (values?.length !== size) {
+    throw new RangeError(`${name} has ${values?.length} values, but [${layout.shape}] takes ${size}`);
+  }
+  const texels = new Float32Array(layout.width * layout.height * layout.components);
+  eachRun(layout, (from, to, count) => {
+    for (let i = 0; i < count; i++) texels[to + i] = values[from + i];
+  });
+  return texels;
+}
+
+/** The output as a flat array, from RGBA texels: WebGL reads no others from a float target. */
+export function unpack(texels) {
+  const layout = description.output;
+  const values = new Float32Array(layout.rows * layout.length);
+  const step = 4 / layout.components;
+  eachRun(layout, (to, from, count) => {
+    for (let i = 0; i < count; i++) values[to + i] = texels[(from + i) * step];
+  });
+  return values;
+}
+
+function link(gl) {
+  const program = gl.createProgram();
+  let log = "";
+  for (const [type, source] of [[gl.VERTEX_SHADER, vertex], [gl.FRAGMENT_SHADER, fragment]]) {
+    const shader = gl.createShader(type);
+    gl.shaderSource(shader, source);
+    gl.compileShader(shader);
+    log += gl.getShaderInfoLog(shader);
+    gl.attachShader(program, shader);
+    gl.deleteShader(shader);
+  }
+  gl.linkProgram(program);
+  if (!gl.getProgramParameter(program, gl.LINK_STATUS)) {
+    log += gl.getProgramInfoLog(program);
+    gl.deleteProgram(program);
+    throw new Error(`the shader does not compile: ${log}`);
+  }
+  return program;
+}
+
+/**
+ * The norm on a WebGL2 context, or on a new one. Its calls change the context's bindings, viewport,
+ * colour mask and pixel storage, and turn off blending, culling and the scissor test.
+ */
+export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
+  if (!gl?.texStorage2D) throw new Error("this needs a WebGL2 context");
+  if (!gl.getExtension("EXT_color_buffer_float")) {
+    throw new Error("this device cannot draw floats: it lacks EXT_color_buffer_float");
+  }
+  const { width, height } = description.output;
+  const limit = Math.min(gl.getParameter(gl.MAX_TEXTURE_SIZE), ...gl.getParameter(gl.MAX_VIEWPORT_DIMS));
+  if (width > limit) throw new RangeError(`x needs textures of ${width} texels, but the limit is ${limit}`);
+
+  function allocate(layout) {
+    const texture = gl.createTexture();
+    gl.bindTexture(gl.TEXTURE_2D, texture);
+    const format = layout.components === 4 ? gl.RGBA32F : gl.R32F;
+    gl.texStorage2D(gl.TEXTURE_2D, 1, format, layout.width, layout.height);
+    gl.texParameteri(gl.TEXTURE_2D, gl.TEXTURE_MIN_FILTER, gl.NEAREST);
+    gl.texParameteri(gl.TEXTURE_2D, gl.TEXTURE_MAG_FILTER, gl.NEAREST);
+    return texture;
+  }
+
+  const program = link(gl);
+  const triangle = gl.createVertexArray();
+  const output = allocate(description.output);
+  const framebuffer = gl.createFramebuffer();
+  gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
+  gl.framebufferTexture2D(gl.FRAMEBUFFER, gl.COLOR_ATTACHMENT0, gl.TEXTURE_2D, output, 0);
+  const names = [...Object.keys(description.textures), ...Object.keys(description.uniforms)];
+  const locations = Object.fromEntries(names.map((name) => [name, gl.getUniformLocation(program, name)]));
+  const uniforms = { ...description.uniforms };
+  const own = {};
+  const bound = {};
+
+  /** Give inputs by name: flat arrays, or your own textures in the layout of `description`. */
+  function set(inputs) {
+    const prepared = Object.entries(inputs).map(([name, value]) => {
+      if (!Object.hasOwn(description.textures, name)) throw new RangeError(`there is no input ${name}`);
+      return [name, value instanceof WebGLTexture ? value : pack(name, value)];
+    });
+    gl.bindBuffer(gl.PIXEL_UNPACK_BUFFER, null);
+    gl.pixelStorei(gl.UNPACK_ALIGNMENT, 4);
+    for (const setting of ["FLIP_Y_WEBGL", "PREMULTIPLY_ALPHA_WEBGL", "ROW_LENGTH", "SKIP_ROWS", "SKIP_PIXELS"]) {
+      gl.pixelStorei(gl[`UNPACK_${setting}`], 0);
+    }
+    for (const [name, value] of prepared) {
+      const layout = description.textures[name];
+      bound[name] = value instanceof WebGLTexture ? value : (own[name] ??= allocate(layout));
+      if (bound[name] === value) continue;
+      gl.bindTexture(gl.TEXTURE_2D, own[name]);
+      const format = layout.components === 4 ? gl.RGBA : gl.RED;
+      gl.texSubImage2D(gl.TEXTURE_2D, 0, 0, 0, layout.width, layout.height, format, gl.FLOAT, value);
+    }
+  }
+
+  /** Normalize into the texture `output`, without waiting for it. */
+  function draw() {
+    gl.useProgram(program);
+    Object.keys(description.textures).forEach((name, unit) => {
+      if (!bound[name]) throw new Error(`${name} has not been given`);
+      gl.activeTexture(gl.TEXTURE0 + unit);
+      gl.bindTexture(gl.TEXTURE_2D, bound[name]);
+      gl.bindSampler(unit, null);
+      gl.uniform1i(locations[name], unit);
+    });
+    for (const name in description.uniforms) gl.uniform1f(locations[name], uniforms[name]);
+    for (const feature of [gl.BLEND, gl.CULL_FACE, gl.SCISSOR_TEST, gl.RASTERIZER_DISCARD]) gl.disable(feature);
+    gl.colorMask(true, true, true, true);
+    gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
+    gl.bindVertexArray(triangle);
+    gl.viewport(0, 0, width, height);
+    gl.drawArrays(gl.TRIANGLES, 0, 3);
+    return output;
+  }
+
+  /** Wait for `output`, and return it as a flat array. */
+  function read() {
+    const texels = new Float32Array(width * height * 4);
+    gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
+    gl.bindBuffer(gl.PIXEL_PACK_BUFFER, null);
+    for (const setting of ["ROW_LENGTH", "SKIP_ROWS", "SKIP_PIXELS"]) gl.pixelStorei(gl[`PACK_${setting}`], 0);
+    gl.readPixels(0, 0, width, height, gl.RGBA, gl.FLOAT, texels);
+    if (gl.isContextLost()) throw new Error("the WebGL context was lost");
+    return unpack(texels);
+  }
+
+  function run(inputs = {}) {
+    set(inputs);
+    draw();
+    return read();
+  }
+
+  function dispose() {
+    for (const texture of [output, ...Object.values(own)]) gl.deleteTexture(texture);
+    gl.deleteFramebuffer(framebuffer);
+    gl.deleteVertexArray(triangle);
+    gl.deleteProgram(program);
+  }
+
+  set(description.values);
+  return { gl, uniforms, output, set, draw, read, run, dispose };
+}

@@ -1,0 +1,133 @@
+"""`bnorm shader`, and what it writes in a real browser."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import bnorm
+from bnorm import activations, checkpoints, glsl
+from bnorm.bench import browser
+from bnorm.cli import main
+from bnorm.glsl import export
+from support import gl
+from support.plans import every_primitive
+
+NAME = "</script><b>`${1}`@@ \x1b[2J"
+
+
+def shader(folder, *options):
+    return CliRunner().invoke(main, ["shader", *map(str, options), "-o", str(folder)])
+
+
+@pytest.fixture
+def layer(tmp_path, rng):
+    layer = bnorm.BatchNorm(5, eps=0.1, axis=-1, dtype=float).eval()
+    layer.running_mean += 1000 + rng.normal(size=5)
+    layer.weight[...], layer.bias[...] = rng.normal(size=(2, 5))
+    checkpoints.save(tmp_path / "a.safetensors", {NAME: layer})
+    return layer
+
+
+def test_sources(tmp_path):
+    options = ["--operand", "bias=none", "--operand", "residual", "--operand", "inv_std=4,1"]
+    done = shader(tmp_path / "new", "--shape", "2x3x4x5", "--activation", "elu(0.5)", *options)
+    assert done.exit_code == 0, done.output
+    shapes = {"mean": 3, "inv_std": (4, 1), "weight": 3, "residual": (2, 3, 4, 5)}
+    program = glsl.program((2, 3, 4, 5), shapes, activation=activations.elu(0.5))
+    assert (tmp_path / "new/shader.frag").read_text() == program.fragment
+    described = json.loads((tmp_path / "new/shader.json").read_text())["textures"]
+    assert {n: t["width"] for n, t in described.items()} == {
+        n: t.width for n, t in program.textures.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--shape", "2,4", "--params", "a.safetensors"], "mean has shape (5,), but x has 4"),
+        (["--shape", "2,5", "--params", "a.safetensors", "--layer", "b"], r"\x1b[2J"),
+        (["--shape", "2,5", "--params", "absent"], "absent: No such file"),
+        (["--shape", "2,5", "--operand", "bias=3,3"], "bias has shape (3, 3)"),
+    ],
+)
+def test_errors(tmp_path, layer, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    done = shader("new", *options)
+    assert (done.exit_code, len(done.output.splitlines())) == (1, 1)
+    assert message in done.output
+    assert not (tmp_path / "new").exists()
+
+
+def test_the_module(tmp_path, layer, rng):
+    gl.need_browser()
+    x, residual = np.float32(
+        rng.normal(size=(2, 2, 3, 7, 5)) + np.reshape([1000, 0], (2, 1, 1, 1, 1))
+    )
+    common = "--shape", "2,3,7,5", "--params", tmp_path / "a.safetensors", "--format", "module"
+    for name in ("packed", "unpacked"):
+        shader(
+            tmp_path / name, *common, f"--{name}", "--activation", "mish", "--operand", "residual"
+        )
+    code = f"""
+        import * as packed from "./packed/shader.js";
+        import * as unpacked from "./unpacked/shader.js";
+        const inputs = {{ x: {x.ravel().tolist()}, residual: {residual.ravel().tolist()} }};
+        const gl = document.createElement("canvas").getContext("webgl2");
+        gl.enable(gl.BLEND);
+        gl.pixelStorei(gl.UNPACK_FLIP_Y_WEBGL, true);
+        const [first, second] = [packed.create(gl), packed.create(gl)];
+        const results = [first.run(inputs), unpacked.create().run(inputs)];
+        second.uniforms.eps = 1e6;
+        results.push(second.run({{ x: first.output, residual: inputs.residual }}));
+        const refusal = (call) => {{ try {{ call(); }} catch (error) {{ return error.message; }} }};
+        const refusals = [() => first.run({{ x: [1] }}), packed.create(gl).draw].map(refusal);
+        first.dispose();
+        report({{ results: results.map((r) => [...r]), refusals, status: gl.getError() }});
+    """
+    reported = browser.evaluate(tmp_path, code)
+    layer.activation = activations.mish()
+    expected = [layer(x.astype(float), residual=residual)] * 2
+    layer.eps = 1e6
+    expected.append(layer(expected[0], residual=residual))
+    for tol, result, exact in zip((1e-5, 1e-5, 1e-3), reported["results"], expected, strict=True):
+        np.testing.assert_allclose(np.reshape(result, x.shape), exact, tol, tol)
+    assert reported["refusals"] == [
+        "x has 1 values, but [2,3,7,5] takes 210",
+        "x has not been given",
+    ]
+    assert reported["status"] == 0
+
+
+def verdict(page):
+    return re.search(r'data-passed="(\w+)">([^<]*)', browser.load(page)).groups()
+
+
+def test_the_page(tmp_path, layer):
+    gl.need_browser()
+    shader(
+        tmp_path,
+        "--shape",
+        "1,40,30,5",
+        "--params",
+        tmp_path / "a.safetensors",
+        "--format",
+        "module",
+    )
+    page = tmp_path / "demo.html"
+    markup = browser.load(page)
+    assert 'data-passed="true">The largest error over 6,000 values' in markup
+    assert '<h1 id="title">&lt;/script&gt;&lt;b&gt;`${1}`@@' in markup
+    assert not re.search(r"\b(src|href)=|\bimport\b", page.read_text())
+    page.write_text(page.read_text().replace("z += bias_value", "z -= bias_value"))
+    assert verdict(page)[0] == "false"
+
+
+def test_the_page_knows_every_primitive(tmp_path):
+    gl.need_browser()
+    own = activations.trace(lambda v: every_primitive(abs(v) + 0.5))
+    program = glsl.program((9, 33), {"mean": (), "inv_std": 33}, activation=own, packed=False)
+    (tmp_path / "a.html").write_text(export.page(export.module(program, "", {}), program, 1, own))
+    assert verdict(tmp_path / "a.html")[0] == "true"
