@@ -42,7 +42,7 @@ gpu-check gpu-rehearsal:
 	$(PYTHON) -c "import sys, torch, triton; $(CHECK)"
 	mkdir -p $(RESULTS)
 	$(FROM_CHECKOUT) -m pytest -q -m triton -n $(WORKERS) --dist worksteal $(TESTS) \
-		--junitxml $(RESULTS)/tests.xml tests/contract tests/torch/test_gpu.py tests/graph; \
+		--junitxml $(RESULTS)/tests.xml tests/contract tests/torch/test_gpu.py tests/torch/test_life.py tests/graph; \
 	tests=$$?; \
 	$(FROM_CHECKOUT) -m bnorm bench --gpu $(BENCH) \
 		--json $(RESULTS)/bench.json --markdown $(RESULTS)/bench.md && exit $$tests

@@ -9,7 +9,18 @@ import bnorm
 from support import engines, promise
 from support.tensors import DTYPES, channels_last, guarded, padded, poisoned, same_bits
 
-SHAPES = [(2, 1), (3, 5), (67, 3), (5, 33), (9, 3, 7), (2, 3, 257), (2, 2, 17), (300, 130)]
+SHAPES = [
+    (2, 1),
+    (3, 5),
+    (67, 3),
+    (5, 33),
+    (9, 3, 7),
+    (2, 3, 257),
+    (2, 2, 17),
+    (4, 5, 16),
+    (5, 3, 23),
+    (300, 130),
+]
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -84,7 +84,11 @@ def test_the_module(tmp_path, layer, rng):
         results.push(second.run({{ x: first.output, residual: inputs.residual }}));
         const refusal = (call) => {{ try {{ call(); }} catch (error) {{ return error.message; }} }};
         const refusals = [() => first.run({{ x: [1] }}), packed.create(gl).draw].map(refusal);
+        for (const x of [first.output, unpacked.create(gl).output, packed.create().output]) {{
+          refusals.push(refusal(() => first.set({{ x }})));
+        }}
         first.dispose();
+        refusals.push(refusal(first.run));
         report({{ results: results.map((r) => [...r]), refusals, status: gl.getError() }});
     """
     reported = browser.evaluate(tmp_path, code)
@@ -94,10 +98,15 @@ def test_the_module(tmp_path, layer, rng):
     expected.append(layer(expected[0], residual=residual))
     for tol, result, exact in zip((1e-5, 1e-5, 1e-3), reported["results"], expected, strict=True):
         np.testing.assert_allclose(np.reshape(result, x.shape), exact, tol, tol)
-    assert reported["refusals"] == [
-        "x has 1 values, but [2,3,7,5] takes 210",
-        "x has not been given",
-    ]
+    causes = (
+        "has 1 values",
+        "not been given",
+        "own output",
+        "1 a texel",
+        "another context",
+        "disposed",
+    )
+    assert all(cause in text for cause, text in zip(causes, reported["refusals"], strict=True))
     assert reported["status"] == 0
 
 
@@ -130,4 +139,7 @@ def test_the_page_knows_every_primitive(tmp_path):
     own = activations.trace(lambda v: every_primitive(abs(v) + 0.5))
     program = glsl.program((9, 33), {"mean": (), "inv_std": 33}, activation=own, packed=False)
     (tmp_path / "a.html").write_text(export.page(export.module(program, "", {}), program, 1, own))
-    assert verdict(tmp_path / "a.html")[0] == "true"
+    page = tmp_path / "a.html"
+    assert verdict(page)[0] == "true"
+    page.write_text(page.read_text().replace("index % 33u", "0u"))
+    assert verdict(page)[0] == "false"

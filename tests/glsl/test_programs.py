@@ -113,7 +113,7 @@ def test_packing():
         ((2, 3, 4), {"weight": (4,)}, "weight has shape .* 3 channels on axis 1"),
         ((2, 3, 4), {"residual": (3,)}, "residual has shape"),
         ((2, 3, 4), {"inv_std": ()}, "exactly one of"),
-        ((2, 3, 4), {"mean": None}, "mean is None"),
+        ((2, 3, 4), {"mean": None}, "shape of mean is None"),
         ((2, 3, 4), {"gain; }": ()}, "shapes has 'gain"),
         ((0, 3), {}, "cannot be empty"),
         ((2**29, 3), {}, "take it in parts"),

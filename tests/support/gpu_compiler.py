@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from triton.backends.compiler import GPUTarget
@@ -49,6 +50,8 @@ def kernels(every_dtype):
             plans = [plan(step, shape, last, dtype, **options) for step in ("forward", "backward")]
             if turn < 2:
                 plans.append(plan("forward", shape, last, dtype, **options | {"mode": "given"}))
+            if turn == 0:
+                plans += [replace(p, part=part) for p in plans[:2] for part in ("reduce", "finish")]
             launches = itertools.chain.from_iterable(Stages(p).launches for p in plans)
             found |= {
                 launch.kernel: f"{launch.kernel.name} {shape} {dtype} {options}"

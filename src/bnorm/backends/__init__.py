@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from bnorm.core import forks  # noqa: F401  (It has to be watching before the first fork.)
 from bnorm.core.plan import Plan, Program
 
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.

@@ -194,6 +194,10 @@ def _forward(call: _Call) -> None:
         inv_std[np.isinf(inv_std)] = 0
     weight, bias = call.vector("weight", absent=1), call.vector("bias")
     call.store("statistics", np.stack([mean, mean_low, inv_std, weight, bias]))
+    _output(call)
+
+
+def _output(call: _Call) -> None:
     _, z = call.normalized()
     call.store("z", z)
     call.store("y", call.activation()[0](z))
@@ -223,6 +227,7 @@ class _Reference:
 
     def run(self, operands: list[Any]) -> None:
         step = {"moments": _moments, "forward": _forward, "backward": _backward}[self._plan.step]
+        step = _output if self._plan.part == "output" else step
         with np.errstate(all="ignore"):
             step(_Call(self._plan, operands))
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from bnorm.bench import timing
@@ -18,6 +19,8 @@ CASES = [
     *(f"{m} {layout}" for m in ("mobilenetv2", "resnet50") for layout in ("planar", "interleaved")),
     "mobilenetv2 interleaved compiled",
     "resnet50 interleaved compiled",
+    "mobilenetv2 planar recompute",
+    "mobilenetv2 interleaved recompute",
 ]
 # Rounding differences grow through fifty layers, but stay far below this.
 LOSS_TOLERANCE = 0.01
@@ -61,7 +64,7 @@ def _measure_model(case: str, rounds: int) -> dict[str, Any]:
 
     import bnorm.torch as bt
 
-    name, layout, *compiled = case.split()
+    name, layout, *how = case.split()
     torch.manual_seed(0)
     memory_format = torch.contiguous_format if layout == "planar" else torch.channels_last
     images = torch.randn(BATCH, 3, PIXELS, PIXELS).contiguous(memory_format=memory_format)
@@ -71,11 +74,12 @@ def _measure_model(case: str, rounds: int) -> dict[str, Any]:
 
     def loss_of(model: Any) -> Any:
         torch.manual_seed(0)
-        return torch.nn.functional.cross_entropy(model(images).logits, labels)
+        with bt.recompute() if how == ["recompute"] and model is not original else nullcontext():
+            return torch.nn.functional.cross_entropy(model(images).logits, labels)
 
     def trainer(model: Any) -> Callable[[], float]:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-        run = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
+        run = torch.compile(model, fullgraph=True, dynamic=False) if how == ["compiled"] else model
 
         def step() -> float:
             optimizer.zero_grad()

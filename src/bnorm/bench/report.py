@@ -147,6 +147,17 @@ def _models(rows: list[Row]) -> _Table:
     return _Table("Whole training steps at batch 16 and 224 px, and one small layer", header, lines)
 
 
+def _features(rows: list[Row]) -> _Table:
+    lines = []
+    for row in rows:
+        low, cost, high = np.percentile(_ratios(row, "bnorm", "without"), [25, 50, 75])
+        times = [
+            _duration(statistics.median(row["seconds"][name])) for name in ("without", "bnorm")
+        ]
+        lines.append([row["feature"], *times, f"{cost:.2f}x ±{(high - low) / 2:.2f}"])
+    return _Table("A step of norm + ReLU", ["case", "without", "with", "cost"], lines)
+
+
 def _tapes(rows: list[Row]) -> _Table:
     lines = []
     for row in rows:
@@ -175,8 +186,11 @@ def _tables(results: dict[str, Any]) -> list[_Table]:
         return [_shaders(results["rows"])]
     if "tape" in results["rows"][0]:
         return [_tapes(results["rows"])]
-    if "case" in results["rows"][0]:
-        return [_models(results["rows"])]
+    if results["rows"][0].keys() & {"case", "feature"}:
+        features, models = (
+            [row for row in results["rows"] if k in row] for k in ("feature", "case")
+        )
+        return [table for table in (_features(features), _models(models)) if table.rows]
     groups: dict[str, list[Row]] = {}
     on_gpu = "gpu" in results
     for task, row in itertools.product((*TASKS, "add step"), results["rows"]):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import settings
-from bnorm.bench import cases, contenders, models, tapes
+from bnorm.bench import cases, contenders, features, models, tapes
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.
@@ -111,7 +111,7 @@ class Run(NamedTuple):
         """With the default allocator, as people train."""
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
-        names = chosen(models.CASES[:2] if quick else models.CASES, only)
+        names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only)
         return Run(names, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod

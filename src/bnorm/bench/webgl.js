@@ -20,7 +20,7 @@ function error(y) {
 const contenders = {};
 const errors = {};
 for (const [name, { create }] of Object.entries(modules)) {
-  const norm = create();
+  const norm = create(new OffscreenCanvas(1, 1).getContext("webgl2"));
   errors[name] = error(norm.run(inputs));
   contenders[name] = { gl: norm.gl, draw: norm.draw };
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.bench import cases, check, contenders, models, tapes, timing
+from bnorm.bench import cases, check, contenders, features, models, tapes, timing
 from bnorm.bench.copy import copier
 
 # A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
@@ -65,6 +65,8 @@ def main() -> None:
         for name in orders["cases"]:
             if name in layers:
                 rows = _measure_case(layers[name], orders)
+            elif name in features.CASES:
+                rows = features.measure(name, orders["rounds"])
             elif name in tapes.CASES:
                 rows = tapes.measure(name, orders["rounds"], "torch" in orders["peers"])
             else:

@@ -50,7 +50,8 @@ def one_line_errors(command: Command) -> Command:
 def integers(text: str) -> tuple[int, ...]:
     """As in 2,3,4 or 2x3x4. An empty text is the shape of a scalar."""
     try:
-        return tuple(int(part) for part in re.split("[,x]", text.strip("()[] ")) if part.strip())
+        inside = text.strip("()[] ").removesuffix(",")
+        return tuple(map(int, re.split("[,x]", inside))) if inside else ()
     except ValueError:
         raise ValueError(f"{text!r} is not a list of integers such as 1,3,224,224") from None
 
@@ -62,11 +63,13 @@ def axis(text: str) -> int | tuple[int, ...]:
 
 def activation(text: str) -> activations.Activation:
     """A name, with any constants in brackets."""
-    name, _, rest = text.strip().partition("(")
-    known = activations.BUILT_IN.get(name)
-    if known is None:
-        raise ValueError(f"{name!r} is not one of {', '.join(activations.BUILT_IN)}")
-    constants = [float(part) for part in rest.removesuffix(")").split(",") if part.strip()]
+    parsed = re.fullmatch(r"(\w+)(?:\((.*)\))?", re.sub(r"\(\W*tanh\W*\)", "_tanh", text.strip()))
+    if parsed is None or (name := parsed[1]) not in activations.BUILT_IN:
+        raise ValueError(f"{text!r} is not one of {', '.join(activations.BUILT_IN)}")
+    known, constants = (
+        activations.BUILT_IN[name],
+        [*map(float, parsed[2].split(","))] if parsed[2] else [],
+    )
     if constants and len(constants) != len(known.values):
         raise ValueError(f"{name} takes {len(known.values)} constants, but has {len(constants)}")
     return getattr(activations, name)(*constants) if constants else known

@@ -10,7 +10,7 @@ import numpy as np
 from bnorm import glsl
 from bnorm.activations import Activation
 from bnorm.arrays.layer import BatchNorm
-from bnorm.backends.gl.runner import float32_parameters
+from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.cli import options
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT32, Array, Shape

@@ -24,6 +24,8 @@ SHORT_PLANE = 256
 # rows than this, that pays only for planes of a vector or two.
 FEW_ROWS = 4
 TINY_PLANE = 32
+# A mask may repeat with them, if one plane of it holds the widest vector.
+REPEATED_MASK_FROM = 16
 
 
 class Axis(NamedTuple):
@@ -49,6 +51,13 @@ class Layout:
     inner: int
     mask_per_row: bool
     """Whether one value of the mask covers a whole row."""
+
+    @property
+    def mask_repeats(self) -> bool:
+        """Whether the short planes of an interleaved row all have the same `inner` mask values."""
+        if self.family != "interleaved" or "mask" not in self.operands or self.mask_per_row:
+            return False
+        return self.inner > 1 and self.span.strides[self.operands.index("mask")] == 0
 
     @property
     def channels(self) -> int:
@@ -128,7 +137,11 @@ def classify(
     rows = [axis for is_channel, axis in merged[:-1] if not is_channel] or [single]
     inner = 1 if last_is_channel else last.size
     short = SHORT_PLANE if math.prod(axis.size for axis in rows) >= FEW_ROWS else TINY_PLANE
-    interleaved = last_is_channel or (inner < short and _continues(channels[-1], last))
+    span = channels[-1]
+    if mask_step and inner >= REPEATED_MASK_FROM:
+        steps = dict(zip(operands, span.strides, strict=True))
+        span = Axis(span.size, tuple((steps | {"mask": steps["mask"] or inner}).values()))
+    interleaved = last_is_channel or (inner < short and _continues(span, last))
     return Layout(
         shape=shape,
         channel_axes=tuple(a for a in order if a in channel_axes),

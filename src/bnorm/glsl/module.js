@@ -61,11 +61,22 @@ function link(gl) {
   return program;
 }
 
+// Modules recognize each other's outputs, and share one default context: browsers allow only a few.
+const LAYOUT = Symbol.for("bnorm.layout");
+const CONTEXT = Symbol.for("bnorm.context");
+const layoutOf = ({ rows, length, components, width }) =>
+  `${length % components ? `${rows} rows of ${length}` : rows * length} values, ${components} a texel, width ${width}`;
+
+function sharedContext() {
+  if (globalThis[CONTEXT]?.isContextLost() ?? true) globalThis[CONTEXT] = new OffscreenCanvas(1, 1).getContext("webgl2");
+  return globalThis[CONTEXT];
+}
+
 /**
- * The norm on a WebGL2 context, or on a new one. Its calls change the context's bindings, viewport,
+ * The norm on a WebGL2 context, or on the shared one. Its calls change the context's bindings, viewport,
  * colour mask and pixel storage, and turn off blending, culling and the scissor test.
  */
-export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
+export function create(gl = sharedContext()) {
   if (!gl?.texStorage2D) throw new Error("this needs a WebGL2 context");
   if (!gl.getExtension("EXT_color_buffer_float")) {
     throw new Error("this device cannot draw floats: it lacks EXT_color_buffer_float");
@@ -87,6 +98,10 @@ export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
   const program = link(gl);
   const triangle = gl.createVertexArray();
   const output = allocate(description.output);
+  output[LAYOUT] = layoutOf(description.output);
+  const sampler = gl.createSampler();
+  gl.samplerParameteri(sampler, gl.TEXTURE_MIN_FILTER, gl.NEAREST);
+  gl.samplerParameteri(sampler, gl.TEXTURE_MAG_FILTER, gl.NEAREST);
   const framebuffer = gl.createFramebuffer();
   gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
   gl.framebufferTexture2D(gl.FRAMEBUFFER, gl.COLOR_ATTACHMENT0, gl.TEXTURE_2D, output, 0);
@@ -95,12 +110,23 @@ export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
   const uniforms = { ...description.uniforms };
   const own = {};
   const bound = {};
+  let disposed = false;
+
+  function checkAlive() {
+    if (disposed) throw new Error("this norm has been disposed of");
+  }
 
   /** Give inputs by name: flat arrays, or your own textures in the layout of `description`. */
   function set(inputs) {
+    checkAlive();
     const prepared = Object.entries(inputs).map(([name, value]) => {
       if (!Object.hasOwn(description.textures, name)) throw new RangeError(`there is no input ${name}`);
-      return [name, value instanceof WebGLTexture ? value : pack(name, value)];
+      if (!(value instanceof WebGLTexture)) return [name, pack(name, value)];
+      const expected = layoutOf(description.textures[name]);
+      if (value === output) throw new Error(`${name} is this norm's own output, which a draw cannot read`);
+      if (!gl.isTexture(value)) throw new Error(`${name} is deleted, or belongs to another context`);
+      if ((value[LAYOUT] ?? expected) !== expected) throw new RangeError(`${name} has ${value[LAYOUT]}, but needs ${expected}`);
+      return [name, value];
     });
     gl.bindBuffer(gl.PIXEL_UNPACK_BUFFER, null);
     gl.pixelStorei(gl.UNPACK_ALIGNMENT, 4);
@@ -119,12 +145,13 @@ export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
 
   /** Normalize into the texture `output`, without waiting for it. */
   function draw() {
+    checkAlive();
     gl.useProgram(program);
     Object.keys(description.textures).forEach((name, unit) => {
       if (!bound[name]) throw new Error(`${name} has not been given`);
       gl.activeTexture(gl.TEXTURE0 + unit);
       gl.bindTexture(gl.TEXTURE_2D, bound[name]);
-      gl.bindSampler(unit, null);
+      gl.bindSampler(unit, sampler);
       gl.uniform1i(locations[name], unit);
     });
     for (const name in description.uniforms) gl.uniform1f(locations[name], uniforms[name]);
@@ -134,11 +161,13 @@ export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
     gl.bindVertexArray(triangle);
     gl.viewport(0, 0, width, height);
     gl.drawArrays(gl.TRIANGLES, 0, 3);
+    Object.keys(description.textures).forEach((_, unit) => gl.bindSampler(unit, null));
     return output;
   }
 
   /** Wait for `output`, and return it as a flat array. */
   function read() {
+    checkAlive();
     const texels = new Float32Array(width * height * 4);
     gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
     gl.bindBuffer(gl.PIXEL_PACK_BUFFER, null);
@@ -155,7 +184,9 @@ export function create(gl = new OffscreenCanvas(1, 1).getContext("webgl2")) {
   }
 
   function dispose() {
+    disposed = true;
     for (const texture of [output, ...Object.values(own)]) gl.deleteTexture(texture);
+    gl.deleteSampler(sampler);
     gl.deleteFramebuffer(framebuffer);
     gl.deleteVertexArray(triangle);
     gl.deleteProgram(program);

@@ -9,6 +9,7 @@ from bnorm.core import checks
 
 # Its texels still count in 32 bits. WebGL2 guarantees 2048, and most devices have 16384.
 MAX_SIZE = 16384
+_NORMAL_FLOATS = 2.0**-126, 3.4e38
 
 
 def program(
@@ -20,7 +21,7 @@ def program(
     packed: bool = True,
     eps: float = 1e-5,
 ) -> shaders.Program:
-    """The shaders of `bnorm.normalize` for these shapes. It needs no GL driver.
+    """Shaders that do what `bnorm.normalize` does, for these shapes. It needs no GL driver.
 
     Args:
         shapes: Those of `"mean"`, of `"var"` or `"inv_std"`, and of any of `"weight"`, `"bias"`,
@@ -47,9 +48,13 @@ def program(
             lined_up[name] = checks.broadcast_shape(name, shape, x_shape)
         else:
             lined_up[name] = checks.parameter_shape(name, shape, x_shape, axes, broadcast=True)
+    if "mean" not in own:
+        raise ValueError("the shape of mean is None, but a shader needs it")
+    if checks.eps(eps) != 0:
+        checks.number("eps, which is a float32 uniform,", eps, *_NORMAL_FLOATS)
     checks.statistics(dict.fromkeys(own), "given", "mean", "var")
     result = shaders.generate(
-        own, lined_up, resolve(activation), checks.eps(eps), checks.flag("packed", packed)
+        own, lined_up, resolve(activation), float(eps), checks.flag("packed", packed)
     )
     if result.output.width > MAX_SIZE:
         raise ValueError(

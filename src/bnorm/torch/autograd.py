@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnorm.torch import context, standard
+from bnorm.torch import context, gates, standard
 from bnorm.torch.options import BIAS, COUNT, MASK, RESIDUAL, WEIGHT, Options, X
 
 
@@ -44,6 +44,11 @@ def _needs_x(tensors: tuple[Any, ...], options: Options) -> bool:
     return options.mode == "batch" or (weight is not None and weight.requires_grad)
 
 
+def _is_gated(tensors: tuple[Any, ...], options: Options) -> bool:
+    is_relu = options.activation is not None and options.activation.name == "relu"
+    return is_relu and options.mode == "given" and not _needs_x(tensors, options)
+
+
 def _reads_z(tensors: tuple[Any, ...], options: Options) -> bool:
     """Whether backward reads z rather than forming it again from x and the residual."""
     if not options.as_unfused or options.activation is None:
@@ -54,7 +59,11 @@ def _reads_z(tensors: tuple[Any, ...], options: Options) -> bool:
 def stores_z(tensors: tuple[Any, ...], options: Options) -> bool:
     """Where PyTorch would keep the output instead, so does this."""
     keeps_output = options.activation is not None and options.activation.keeps_output
-    return differentiates(tensors) and _reads_z(tensors, options) and not keeps_output
+    return (
+        differentiates(tensors)
+        and _reads_z(tensors, options)
+        and not (keeps_output or _is_gated(tensors, options))
+    )
 
 
 class Backward:
@@ -63,7 +72,7 @@ class Backward:
     def __init__(
         self, tensors: tuple[Any, ...], order: tuple[int, ...], options: Options, has_z: bool
     ) -> None:
-        self._order, self._options = order, options
+        self.order, self._options = order, options
         inputs = [tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS)]
         self._likes = [t if t is None else (tuple(t.shape), t.dtype) for t in inputs]
         weight, bias = (t is not None and t.requires_grad for t in inputs[2:])
@@ -71,6 +80,10 @@ class Backward:
         forms_z = options.activation is not None and not reads_z
         if reads_z and not has_z and options.activation is not None:
             self._options = options._replace(activation=options.activation.of_output())
+        # With nothing to sum, all that backward needs of a ReLU is where it was open.
+        self._gated = _is_gated(tensors, options)
+        if self._gated:
+            self._options, reads_z, forms_z = options._replace(activation=None), False, False
         self._has_z = has_z
         self._is_linear = options.activation is None and tensors[MASK] is None
         self._requests: dict[tuple[bool, ...], Request] = {}
@@ -87,6 +100,8 @@ class Backward:
     def keep(self, ctx: Any, tensors: tuple[Any, ...], results: list[Any], eps: float) -> None:
         y, z, statistics = results
         ctx.kept = self, statistics, eps
+        if self._gated:
+            tensors = (tensors[X], gates.pack(y), *tensors[RESIDUAL:])
         ctx.save_for_backward(*self._kept((*tensors, y, z, None)))
         if self._has_z:
             ctx.set_materialize_grads(False)
@@ -97,7 +112,7 @@ class Backward:
         )
         passes_dy = self._is_linear and wanted[1] is not None
         asked = (wanted[0], None if passes_dy else wanted[1], *wanted[2:])
-        request = self._requests[needed] = Request(wanted, asked, self._order, self._options)
+        request = self._requests[needed] = Request(wanted, asked, self.order, self._options)
         return request
 
     def run(
@@ -115,6 +130,9 @@ class Backward:
                 return [None] * 4
             dy = torch.zeros_like(dz)
         saved = x, mask, residual, z, _, _ = ctx.saved_tensors
+        if self._gated:
+            mask = gates.unpack(mask, tuple(dy.shape), self.order)
+            saved = (x, mask, *saved[2:])
         request = self._requests.get(needed) or self._request(needed)
         if dz is None and not torch.is_grad_enabled() and not context.is_transforming():
             # Where x was not kept, no gradient that is asked for depends on it.

@@ -11,10 +11,13 @@ from torch import nn
 from bnorm.torch import foreign
 from bnorm.torch.fusion.methods import fused_methods
 from bnorm.torch.layers import Layer, scriptable
+from bnorm.torch.synchronized import SyncBatchNorm
 
 _MIXINS: dict[str, tuple[type[Any], ...]] = {
     "block": (),
     "layer": (Layer,),
+    "synchronized layer": (SyncBatchNorm,),
+    "synchronized trainable": (foreign.Trainable, SyncBatchNorm),
     "trainable": (foreign.Trainable,),
     "frozen": (foreign.Frozen,),
 }

@@ -1,6 +1,7 @@
 """What PyTorch is doing around a call. Every question that needs its private API is asked here."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -28,7 +29,8 @@ dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 def needs_standard_operators() -> bool:
     """Whether a graph is being recorded for export, or a function mode is watching."""
     if is_compiling():
-        return torch.compiler.is_exporting()
+        # In 2.11 the compiler takes `is_exporting()` for true, whatever this flag of its says.
+        return torch.compiler._is_exporting_flag
     if _C._len_torch_function_stack():
         modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
         # A default device is a mode too, but changes nothing here.
@@ -56,6 +58,46 @@ def is_ordinary() -> bool:
 def is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
     return not is_compiling() and _C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """Autograd counts the nodes that each thread makes."""
+    number: int = _C._autograd._get_sequence_nr()
+    return number
+
+
+def recomputed_node_number() -> int:
+    """Of the node whose backward pass has started this forward pass, directly or through others."""
+    node = _C._current_autograd_node()
+    # Nested reentrant checkpoints make new nodes, but the first one's frame is still on the stack.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is torch.autograd.function.BackwardCFunction.apply.__code__:
+            node = frame.f_locals["self"]
+    number: int = -1 if node is None else node._sequence_nr()
+    return number
+
+
+def saved_tensors_hooks() -> Any:
+    """The pair that is in force, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointing() -> bool:
+    hooks = saved_tensors_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def constant_padding(t: Tensor) -> tuple[Any, list[int]]:
+    """If `F.pad` made `t` from a node's first output, that node and the widths."""
+    node: Any = t.grad_fn
+    if type(node).__name__ != "ConstantPadNdBackward0" or node.next_functions[0][1]:
+        return None, []
+    # Negative widths come back as unsigned.
+    return node.next_functions[0][0], [w - (w >= 2**63) * 2**64 for w in node._saved_pad]
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
 
 
 @functools.cache

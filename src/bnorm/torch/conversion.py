@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -11,6 +12,7 @@ from bnorm.torch import classes, foreign
 from bnorm.torch.fusion.run import Norm
 from bnorm.torch.fusion.survey import survey
 from bnorm.torch.layers import DROP_INS, Layer
+from bnorm.torch.synchronized import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)
 _ADDED_NAMES = sorted(set(dir(Layer)) - set(dir(_BatchNorm)) - {"__prepare_scriptable__"})
@@ -37,7 +39,7 @@ def obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module) or hasattr(module, "parametrizations"):
         return "it is parametrized, or its forward has been replaced"
     if isinstance(module, nn.SyncBatchNorm):
-        return "it is PyTorch's synchronized norm"
+        return "it is PyTorch's synchronized norm, which only sync=True replaces"
     if taken := [name for name in _ADDED_NAMES if hasattr(module, name)]:
         return f"it has an attribute {taken[0]!r}, which a converted norm needs for itself"
     if described is None:
@@ -60,13 +62,55 @@ def _converted_class(module: nn.Module) -> type[nn.Module]:
     return classes.converted(cls, "frozen" if described.frozen else "trainable", described)
 
 
+def _convert_norm(module: nn.Module) -> None:
+    if is_norm(module) and not isinstance(module, Norm) and obstacle(module) is None:
+        module.__class__ = _converted_class(module)
+        if isinstance(module, Layer):
+            module.widen_statistics(module._buffers)
+
+
+def _synchronize(module: Any, sync: Any) -> None:
+    cls: Any = classes.original_of(module) or type(module)
+    if cls is nn.SyncBatchNorm and "forward" not in vars(module):
+        module.__class__ = SyncBatchNorm
+        module.widen_statistics(module._buffers)
+    elif isinstance(module, Layer) and not isinstance(module, SyncBatchNorm):
+        described = getattr(module, "bnorm_description", foreign.Description())
+        kind = "trainable" if isinstance(module, foreign.Trainable) else "layer"
+        synchronized: Any = classes.converted(cls, f"synchronized {kind}", described)
+        module.__class__ = synchronized
+    if isinstance(module, SyncBatchNorm) and sync is not True:
+        module.process_group = sync
+
+
+def layers_of(model: nn.Module, purpose: str) -> dict[str, Layer]:
+    """Every norm that can train, converted if it was not. If one cannot be, none is."""
+    check_model(model)
+    for name, module in model.named_modules():
+        can_train = isinstance(module, _BatchNorm) and not isinstance(module, Norm)
+        if can_train and type(module) is not nn.SyncBatchNorm and (why := obstacle(module)):
+            raise ValueError(f"{name or 'the model'} cannot {purpose}: {why}")
+    for module in model.modules():
+        _convert_norm(module)
+        if type(module) is nn.SyncBatchNorm:
+            _synchronize(module, True)
+    return {name: m for name, m in model.named_modules() if isinstance(m, Layer)}
+
+
 def _revert_blocks(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, Norm) and (original := classes.original_of(module)):
             module.__class__ = original
 
 
-def convert(model: M, *, fuse: bool = True) -> M:
+def fuse_blocks(model: nn.Module) -> None:
+    _revert_blocks(model)
+    for block in survey(model, assume_converted=True).blocks:
+        cls: Any = type(block)
+        block.__class__ = classes.converted(cls, "block", foreign.Description())
+
+
+def convert(model: M, *, fuse: bool = True, sync: Any = False) -> M:
     """Put a model's batch norms on bnorm's kernels, in place, and return it.
 
     Names, parameters, hooks and `state_dict` keys stay as they are. `report` shows what was done.
@@ -74,19 +118,18 @@ def convert(model: M, *, fuse: bool = True) -> M:
     Args:
         fuse: Whether a norm and the add and activation that follow it become one kernel, wherever
             the model's code shows that to be safe.
+        sync: True or a process group, to make each norm a `SyncBatchNorm`. PyTorch's own are
+            replaced too.
     """
     check_model(model)
     fuse = checks.flag("fuse", fuse)
+    if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
+        sync = checks.flag("sync", sync)
     for module in model.modules():
-        if is_norm(module) and not isinstance(module, Norm) and obstacle(module) is None:
-            module.__class__ = _converted_class(module)
-            if isinstance(module, Layer):
-                module.widen_statistics(module._buffers)
-    _revert_blocks(model)
-    if fuse:
-        for block in survey(model, assume_converted=True).blocks:
-            cls: Any = type(block)
-            block.__class__ = classes.converted(cls, "block", foreign.Description())
+        _convert_norm(module)
+        if sync is not False:
+            _synchronize(module, sync)
+    (fuse_blocks if fuse else _revert_blocks)(model)
     return model
 
 
@@ -98,10 +141,11 @@ def revert(model: M) -> M:
     """
     check_model(model)
     _revert_blocks(model)
-    theirs = {ours: original for original, ours in DROP_INS.items()}
+    theirs: dict[Any, Any] = {ours: original for original, ours in DROP_INS.items()}
+    theirs[SyncBatchNorm] = nn.SyncBatchNorm
     for module in model.modules():
-        cls: Any = type(module)
         original = classes.original_of(module)
+        cls: Any = original or type(module)
         if cls in theirs and not cls.extras(module):
             original = theirs[cls]
         if original is not None and isinstance(module, Layer):

@@ -42,11 +42,13 @@ def _interprets() -> bool:
 
 
 @context.constant_under_compile
-def backend_for(device: torch.device, backend: str) -> str | None:
+def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
     """None if standard operators have to serve. The default, "cpu", means Triton on a GPU."""
     why = obstacle(device, backend)
     if backend == "triton" and device.type == "cpu" and not (_HAS_TRITON and _interprets()):
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
+    if ranks > 1 and backend in ("reference", "gl"):
+        return None
     return None if why else "triton" if device.type == "cuda" else backend

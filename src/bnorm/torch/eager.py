@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bnorm.core.cache import REMEMBERED, Cache
-from bnorm.torch import autograd, context, engine
+from bnorm.torch import autograd, context, engine, recomputation
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Options, X
 
 
@@ -77,6 +77,10 @@ def run(ready: Ready, tensors: tuple[Any, ...], momentum: Any, eps: float) -> Te
         result = ready.call.run(tensors, float(eps), momentum)
     else:
         rest = ready, tensors, float(eps), momentum
-        result = _apply(tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest)
+        arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
+        if (hooks := recomputation.state.hooks) is None:
+            result = _apply(*arguments)
+        else:
+            result = hooks.follow(lambda: _apply(*arguments), tensors, ready.call.options)
     y: Tensor = result if type(result) is Tensor else result[0]
     return y

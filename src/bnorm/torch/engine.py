@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from bnorm.backends.cpu import system
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.core import checks, dtypes
 from bnorm.core.cache import REMEMBERED, Cache
-from bnorm.core.formulas import Statistics
-from bnorm.core.layout import classify, dense_strides, follows
-from bnorm.core.plan import OPERANDS, TENSORS, Plan, Step
-from bnorm.torch import context, devices, operands, threads
+from bnorm.core.formulas import Moments, Statistics, Sums
+from bnorm.core.layout import classify, dense_strides, follows, memory_order
+from bnorm.core.plan import OPERANDS, TENSORS, Part, Plan, Program, Step
+from bnorm.torch import collectives, context, devices, operands, threads
 from bnorm.torch.options import RESIDUAL, Options, X
 
 # From two huge pages on, at least one lies whole within the tensor.
@@ -70,9 +71,10 @@ def _check_shapes(
     """Hooks on saved tensors, and callers of the operators, can hand back anything."""
     shapes = {name: tuple(t.shape) for name, t in inputs.items() if t is not None}
     shapes |= {name: like[0] for name, like in results.items() if like}
-    expected = len(Statistics._fields), math.prod(shape[a] for a in axes)
-    checks.same_shape("statistics", shapes["statistics"], "the forward pass's", expected)
-    checks.mask_shape(shapes.pop("mask", ()), shape, axes)
+    if "statistics" in shapes:
+        expected = len(Statistics._fields), math.prod(shape[a] for a in axes)
+        checks.same_shape("statistics", shapes["statistics"], "the forward pass's", expected)
+    checks.broadcast_shape("mask", shapes.pop("mask", ()), shape)
     for name in shapes.keys() & TENSORS:
         checks.same_shape(name, shapes[name], "x", shape)
 
@@ -87,15 +89,18 @@ class Call:
         results: dict[str, Like | None],
         order: tuple[int, ...],
         options: Options,
+        part: Part = "whole",
     ) -> None:
         shape = tuple(inputs["x"].shape)
         axes = checks.channel_axes(options.axis, shape)
         _check_shapes(inputs, results, shape, axes)
         slots = {name: slot for slot, name in enumerate(OPERANDS[step])}
-        updates = step == "forward" and options.training and inputs["mean"] is not None
+        updates = step == "forward" and options.training and inputs.get("mean") is not None
         device = inputs["x"].device
         backend = devices.backend_for(device, options.backend)
         assert backend is not None
+        if any(t is not None and str(t.device) != str(device) for t in inputs.values()):
+            raise RuntimeError(f"expected all tensors to be on the same device as x, {device}")
         self.order = order
         self._takes_tensors = backend == "triton"
         self._allocators: list[Any] = [
@@ -107,7 +112,7 @@ class Call:
             self._allocators[-1] = functools.partial(np.empty, statistics[0])
         present = [(i, n) for i, (n, t) in enumerate((inputs | results).items()) if t is not None]
         self._places = [(slots[name], i) for i, name in present if name != "statistics"]
-        self._statistics = next((slots[name], i) for i, name in present if name == "statistics")
+        self._statistics = [(slots[name], i) for i, name in present if name == "statistics"]
         self._copies: list[tuple[int, Callable[[], Tensor], bool]] = []
 
         kinds = {name: like[1] for name, like in results.items() if like}
@@ -141,10 +146,23 @@ class Call:
             activation.function if activation else None,
             *checks.update_rule(options.mode, updates, options.unbiased, options.skip_nonfinite),
         )
-        self.program = backends.prepare(plan, backend)
+        self.options, self._exchanged = options, None
+        parts = [part]
+        needs_ranks = step == "forward" or (options.mode == "batch" and "dx" in kinds)
+        if options.ranks > 1 and part == "whole" and needs_ranks:
+            parts, fields = ["reduce", "finish"], Moments if step == "forward" else Sums
+            like = (len(fields._fields), plan.layout.channels), torch.float64
+            self._exchanged = allocator(like, device)
+        records = collectives.records(options.ranks)
+        self._programs = [
+            backends.prepare(replace(plan, part=each, records=records), backend) for each in parts
+        ]
+        self._step = step
         self._blank: list[Any] = [None] * len(slots)
-        self._blank[slots["constants"]] = activation and activation.constants
-        self._scalars = slice(slots["constants"] + 1, slots["z"])
+        self._scalars = slice(0)
+        if "constants" in slots:
+            self._blank[slots["constants"]] = activation and activation.constants
+            self._scalars = slice(slots["constants"] + 1, slots["z"])
 
     def momentum(self, given: Any, x: Tensor) -> Any:
         """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
@@ -158,22 +176,44 @@ class Call:
             tensors.append(allocate and allocate())
         for position, allocate, _ in self._copies:
             tensors[position] = allocate().copy_(inputs[position].detach())
-        words, program = self._blank.copy(), self.program
+        words, program = self._blank.copy(), self._programs[0]
         words[self._scalars] = scalars
-        words[self._statistics[0]] = tensors[self._statistics[1]]
+        for slot, position in self._statistics:
+            words[slot] = tensors[position]
         if type(program) is CpuProgram:
             for slot, position in self._places:
                 words[slot] = tensors[position].data_ptr()
-            program.run(words, torch.get_num_threads(), threads.executor)
         else:
             for slot, position in self._places:
                 t = tensors[position]
                 words[slot] = t if self._takes_tensors else _as_array(t)
+        if self._exchanged is not None:
+            self._run_across_ranks(words, self._exchanged())
+        elif type(program) is CpuProgram:
+            program.run(words, torch.get_num_threads(), threads.executor)
+        else:
             program.run(words)
         for position, _, written in self._copies:
             if written:
                 inputs[position].detach().copy_(tensors[position])
         return tensors[len(inputs) :]
+
+    def _run_across_ranks(self, words: list[Any], own: Tensor) -> None:
+        """Running statistics are written only once the collective has succeeded."""
+
+        def run(program: Program, exchanged: Tensor) -> None:
+            if isinstance(program, CpuProgram):
+                operands = [*words[:-1], exchanged.data_ptr()]
+                program.run(operands, torch.get_num_threads(), threads.executor)
+            else:
+                program.run([*words[:-1], exchanged])
+
+        (reduce, finish), group = self._programs, self.options.group
+        run(reduce, own)
+        if self._step == "forward":
+            run(finish, collectives.exchange(own, group, self.options.ranks))
+        else:
+            run(finish, collectives.add_up(own, group))
 
 
 def forward_results(tensors: tuple[Any, ...], options: Options, z: bool) -> dict[str, Like | None]:
@@ -195,8 +235,8 @@ def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | 
         return None
     if (call := _calls.get(key)) is None:
         operands.check(tensors, options)
-        has_kernels = devices.backend_for(tensors[X].device, options.backend) is not None
-        if has_kernels and operands.suit_kernels(tensors, options):
+        backend = devices.backend_for(tensors[X].device, options.backend, options.ranks)
+        if backend is not None and operands.suit_kernels(tensors, options):
             inputs = dict(zip(_FORWARD_INPUTS, tensors, strict=True))
             order = operands.output_order(tensors[X], options.axis)
             results = forward_results(tensors, options, z)
@@ -220,9 +260,39 @@ def backward_call(
     if key is None:
         return None
     if (call := _calls.get(key)) is None:
-        if len({str(t.device) for t in tensors if t is not None}) > 1:
-            return None
         inputs = dict(zip((*_BACKWARD_INPUTS, "statistics"), tensors, strict=True))
         results = dict(zip(_GRADIENTS, wanted, strict=True))
         call = _calls.keep(key, Call("backward", inputs, results, order, options))
     return call
+
+
+def output_again(
+    tensors: tuple[Any, ...], like: Like, order: tuple[int, ...], options: Options
+) -> Tensor:
+    """From x, mask, residual and the statistics."""
+    key = context.fingerprint(tensors[:-1], ["output", options, like, order])
+    if key is None or tuple(tensors[X].shape) != like[0]:
+        raise RuntimeError("a hook on saved tensors has returned something else than it was given")
+    if (call := _calls.get(key)) is None:
+        inputs = dict(zip((*_FORWARD_INPUTS[:3], "statistics"), tensors, strict=True))
+        call = _calls.keep(key, Call("forward", inputs, {"y": like}, order, options, "output"))
+    y: Tensor = call.run(tensors, 0.0, 0.0)[0]
+    return y
+
+
+def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
+    """The fields of `formulas.Moments`. None if no kernel suits."""
+    options = Options(training=True, axis=(axis,))
+    key = context.fingerprint((x, mask), ["moments", options])
+    if key is None or x.dtype not in operands.FLOATS or not devices.backend_for(x.device, "cpu"):
+        return None
+    if (call := _calls.get(key)) is None:
+        if mask is not None:
+            checks.mask_shape(tuple(mask.shape), tuple(x.shape), (axis % x.dim(),))
+        results: dict[str, Like | None] = {
+            "moments": ((len(Moments._fields), x.shape[axis]), torch.float64)
+        }
+        order = memory_order(tuple(x.shape), x.stride())
+        call = _calls.keep(key, Call("moments", {"x": x, "mask": mask}, results, order, options))
+    found: Tensor = call.run((x, mask))[0]
+    return found

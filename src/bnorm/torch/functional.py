@@ -50,7 +50,7 @@ def _on_kernels(
         return None
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (mean, var)):
         return None
-    if devices.backend_for(x.device, options.backend) is None:
+    if devices.backend_for(x.device, options.backend, options.ranks) is None:
         return None
     if residual is not None and not operands.can_fuse(x, residual):
         return _unfused(tensors, momentum, eps, options)

@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnorm.core import checks
-from bnorm.torch import context, devices, functional, standard
+from bnorm.torch import context, devices, functional, masks, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.options import Act, Options
 
@@ -42,6 +42,19 @@ class Layer(Norm, _BatchNorm):
     online = False
     skip_nonfinite = False
     backend = "cpu"
+    bnorm_frozen: tuple[str, ...] | None = None
+    """If it is frozen, the parameters that were made to stop training."""
+    bnorm_padding: tuple[masks.Padding | None, bool] = None, False
+    """That of a `mask` block, and whether the block was entered in a backward pass."""
+
+    def bnorm_ranks(self) -> tuple[str, int]:
+        """As `collectives.describe`."""
+        return "", 1
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.training = mode and self.bnorm_frozen is None
+        return self
 
     def normalize(
         self,
@@ -53,6 +66,12 @@ class Layer(Norm, _BatchNorm):
     ) -> Tensor:
         if isinstance(x, Proxy):
             return standard.finish(_twins().record(self, x, mask), residual, activation, None)
+        if mask is None and (padding := masks.current(self)) is not None:
+            self._check_input_dim(x)  # type: ignore[no-untyped-call]
+            mask = padding.lined_up(x, self.axis)
+            # This mask is for the norm alone, where a fused one would zero what follows too.
+            if residual is not None or (activation is not None and not activation.keeps_zero):
+                return standard.finish(self.normalize(x, mask=mask), residual, activation, None)
         mean, var, weight, bias, counter = self._tensors()
         training = self.training
         tracks = training and self.track_running_stats
@@ -60,7 +79,13 @@ class Layer(Norm, _BatchNorm):
             mean = var = None
         from_batch = training or (mean is None and var is None)
         settings = (self.online, (self.axis,), activation, self.unbiased, self.skip_nonfinite)
-        options = Options(from_batch, *settings, self.backend, as_unfused)
+        options = Options(
+            from_batch,
+            *settings,
+            self.backend,
+            as_unfused,
+            *(self.bnorm_ranks() if training else ()),
+        )
         count = self._buffers.get("running_count") if tracks else None
         mask = None if mask is None else functional.as_mask(mask)
         tensors = x, mask, residual, mean, var, weight, bias, count
@@ -118,12 +143,13 @@ class Layer(Norm, _BatchNorm):
 
     def become(self, original: type[nn.Module]) -> None:
         self.__class__ = original  # type: ignore[assignment]
+        vars(self).pop("bnorm_frozen", None)
         weight = self._parameters.get("weight")  # Under `torch.fx` the attribute is a proxy.
         if weight is not None and weight.dtype in standard.NARROW:
             self.to(weight.dtype)
 
 
-class _Constructed(Layer):
+class Constructed(Layer):
     def __init__(
         self,
         num_features: int,
@@ -176,19 +202,19 @@ class _Constructed(Layer):
         return shown + "".join(f", {name}={value!r}" for name, value in self.extras().items())
 
 
-class BatchNorm1d(_Constructed, nn.BatchNorm1d):
+class BatchNorm1d(Constructed, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, for input of shape `(N, C)` or `(N, C, L)`."""
 
 
-class BatchNorm2d(_Constructed, nn.BatchNorm2d):
+class BatchNorm2d(Constructed, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, for input of shape `(N, C, H, W)`."""
 
 
-class BatchNorm3d(_Constructed, nn.BatchNorm3d):
+class BatchNorm3d(Constructed, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, for input of shape `(N, C, D, H, W)`."""
 
 
-DROP_INS: dict[type[Any], type[_Constructed]] = {
+DROP_INS: dict[type[Any], type[Constructed]] = {
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,

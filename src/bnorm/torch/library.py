@@ -16,7 +16,7 @@ from bnorm.torch.options import BIAS, COUNT, MEAN, RESIDUAL, VAR, WEIGHT, Act, O
 
 _OPTIONS = (
     "bool training, bool online, int[] axis, str activation, float[] constants, bool keeps_output, "
-    "bool unbiased, bool skip_nonfinite, str backend, bool as_unfused"
+    "bool unbiased, bool skip_nonfinite, str backend, bool as_unfused, str group, int ranks"
 )
 _FORWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, "

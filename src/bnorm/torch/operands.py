@@ -32,7 +32,7 @@ def check(tensors: tuple[Any, ...], options: Options) -> None:
         raise TypeError(f"input has dtype {x.dtype}, but must hold floats")
     if mask is not None:
         checks.mask_shape(tuple(mask.shape), shape, axes)
-    elif options.mode == "batch":
+    elif options.mode == "batch" and options.ranks == 1:
         checks.enough_to_train(shape, axes)
     if (mean is None or var is None) and (options.mode != "batch" or mean is not var):
         raise ValueError("running_mean and running_var are both needed here, but one is None")
@@ -56,7 +56,7 @@ def suit_kernels(tensors: tuple[Any, ...], options: Options) -> bool:
     """The others are empty, or PyTorch refuses them."""
     x, mask, _, mean, var, weight, bias, count = tensors
     rank = x.dim()
-    if x.dtype not in FLOATS or x.numel() == 0 or rank > checks.MAX_RANK:
+    if x.dtype not in FLOATS or (x.numel() == 0 and options.ranks == 1) or rank > checks.MAX_RANK:
         return False
     if not all(-rank <= a < rank for a in options.axis) or rank == 0:
         return False
@@ -68,7 +68,9 @@ def suit_kernels(tensors: tuple[Any, ...], options: Options) -> bool:
         all(t is None or t.device == x.device for t in tensors)
         and all(t is None or t.numel() == channels for t in (mean, var, weight, bias, count))
         and len(pairs[0]) in ((0, 2) if options.mode == "batch" else (2,))
-        and (options.mode != "batch" or mask is not None or x.numel() > channels)
+        and (
+            options.mode != "batch" or mask is not None or x.numel() > channels or options.ranks > 1
+        )
         and (options.online or _dtypes_agree(x, pairs))
     )
 

@@ -29,6 +29,13 @@ class Act(NamedTuple):
             function.name, activation.values, function.graph if function.name == CUSTOM else None
         )
 
+    @property
+    def keeps_zero(self) -> bool:
+        """Whether it is known to take 0 to 0."""
+        if self.name == "hardtanh":
+            return self.constants[0] <= 0 <= self.constants[1]
+        return self.graph is None and self.name != "sigmoid"
+
     def of_output(self) -> "Act":
         """A function whose slope at this one's output is this one's slope at its input."""
         name = f"{self.name} of output"
@@ -73,6 +80,9 @@ class Options(NamedTuple):
     as_unfused: bool = False
     """Keep for backward only what the separate operations would, so that whatever the code around
     them may change in place, it still may."""
+    group: str = ""
+    """The name of the process group whose batches are joined."""
+    ranks: int = 1
 
     @property
     def mode(self) -> Mode:

@@ -8,16 +8,18 @@ from torch import nn
 
 from bnorm.torch import classes, context, devices, threads
 from bnorm.torch.conversion import check_model, is_norm, obstacle
+from bnorm.torch.folding import Folded
 from bnorm.torch.fused import Fused
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion import survey as fusion
 from bnorm.torch.fusion.run import Norm
+from bnorm.torch.synchronized import SyncBatchNorm
 
 
 class Entry(NamedTuple):
     name: str
     status: str
-    """"fused", "plain" (on bnorm's kernels, alone) or "skipped" (still the original)."""
+    """"fused", "plain" (on bnorm's kernels, alone), "skipped" (still the original) or "folded"."""
     detail: str
     """What it is fused with, or why it is not. It also names any back end but the CPU's."""
 
@@ -35,7 +37,8 @@ class Report(tuple[Entry, ...]):
         names = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
         width = max(map(len, names), default=0)
         lines = [f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(names, self, strict=True)]
-        counts = ", ".join(f"{self.counts[s]} {s}" for s in ("fused", "plain", "skipped"))
+        statuses = ("fused", "plain", "skipped", *["folded"] * ("folded" in self.counts))
+        counts = ", ".join(f"{self.counts[s]} {s}" for s in statuses)
         pool = "PyTorch's threads" if threads.uses_openmp() else "bnorm's own threads"
         return "\n".join(
             [*lines, f"{len(self)} norms: {counts}; up to {torch.get_num_threads()} of {pool}"]
@@ -91,6 +94,13 @@ def _fusion(
     return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
 
 
+def _remarks(norm: nn.Module) -> str:
+    remarks = ["synchronized"] * isinstance(norm, SyncBatchNorm)
+    remarks += ["frozen"] * (getattr(norm, "bnorm_frozen", None) is not None)
+    remarks += [f"not folded: {why}" for why in [getattr(norm, "bnorm_unfolded", None)] if why]
+    return "".join(f"; {remark}" for remark in remarks)
+
+
 def report(model: nn.Module) -> Report:
     """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
 
@@ -100,8 +110,12 @@ def report(model: nn.Module) -> Report:
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
     parents = {id(child): module for module in model.modules() for child in module.children()}
-    return Report(
-        Entry(name, *_outcome(m, parents.get(id(m)), *(sites.get(id(m), []) for sites in surveys)))
-        for name, m in model.named_modules()
-        if is_norm(m)
-    )
+
+    def entry(name: str, m: nn.Module) -> Entry:
+        if isinstance(m, Folded):
+            return Entry(name, "folded", f"into {repr(m.into)[1:-1]}")
+        status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
+        return Entry(name, status, detail + _remarks(m))
+
+    modules = model.named_modules()
+    return Report(entry(name, m) for name, m in modules if is_norm(m) or isinstance(m, Folded))

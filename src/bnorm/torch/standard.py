@@ -11,23 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.core import checks, formulas
+from bnorm.torch import collectives
 from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, Act, Options, X
 from bnorm.torch.terms import TensorTerm, activate, through_activation
 
 NARROW = (torch.float16, torch.bfloat16)
 
 
+def widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 class _Channels:
     """Sums and broadcasts in the widest type that the device has."""
 
-    def __init__(self, x: Tensor, axis: tuple[int, ...], mask: Tensor | None) -> None:
+    def __init__(
+        self, x: Tensor, axis: tuple[int, ...], mask: Tensor | None, group: str = ""
+    ) -> None:
+        self._group = group
         axes = checks.channel_axes(axis, tuple(x.shape))
-        self.dtype = torch.float32 if x.device.type == "mps" else torch.float64
+        self.dtype = widest(x.device)
         self._kept = [n if a in axes else 1 for a, n in enumerate(x.shape)]
         self._others = [a for a in range(x.dim()) if a not in axes]
         self._mask = mask
         self.x = self.masked(x.to(self.dtype))
-        self.size = self.total(torch.ones_like(self.x))
+        self.size = self._over_ranks(self.total(torch.ones_like(self.x)))
 
     def lined_up(self, vector: Tensor) -> Tensor:
         return vector.to(self.dtype).reshape(self._kept)
@@ -38,8 +46,11 @@ class _Channels:
     def total(self, t: Tensor) -> Tensor:
         return self.masked(t).sum(self._others, keepdim=True) if self._others else self.masked(t)
 
+    def _over_ranks(self, t: Tensor) -> Tensor:
+        return collectives.Total.apply(t, self._group) if self._group else t  # type: ignore[no-untyped-call]
+
     def average(self, t: Tensor) -> Tensor:
-        return self.total(t) / self.size.clamp(min=1)
+        return self._over_ranks(self.total(t)) / self.size.clamp(min=1)
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the deviations from it, and the variance."""
@@ -47,6 +58,13 @@ class _Channels:
         deviation = self.x - mean
         deviation = deviation - self.average(deviation)
         return mean, deviation, self.average(deviation * deviation)
+
+
+def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
+    """The fields of `formulas.Moments`."""
+    channels = _Channels(x, (axis,), mask)
+    mean, _, var = channels.moments()
+    return torch.stack([channels.size, mean, torch.zeros_like(mean), var]).flatten(1)
 
 
 def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
@@ -79,7 +97,7 @@ def _update(
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Options) -> Tensor:
     x, mask, _, mean, var, weight, bias, count = tensors
-    channels = _Channels(x, options.axis, mask)
+    channels = _Channels(x, options.axis, mask, options.group)
     if options.mode != "given":
         batch_mean, deviation, batch_var = channels.moments()
         if mean is not None:
@@ -114,6 +132,7 @@ def is_pytorchs(tensors: tuple[Any, ...], options: Options) -> bool:
     updates = options.mode != "given" and tensors[MEAN] is not None
     return not (
         options.online
+        or options.ranks > 1
         or len(options.axis) > 1
         or (tensors[MASK] is not None and (options.mode != "given" or torch.is_grad_enabled()))
         or (
@@ -149,7 +168,8 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients by x, residual, weight and bias, to be differentiated again."""
     x, mask, residual, z, weight, bias = saved
-    channels = _Channels(dy.detach() if x is None else x, options.axis, mask)
+    group = options.group if options.mode == "batch" else ""
+    channels = _Channels(dy.detach() if x is None else x, options.axis, mask, group)
     used = formulas.Statistics(*map(channels.lined_up, statistics))  # type: ignore[type-var]
     if options.mode == "batch":
         _, deviation, var = channels.moments()

@@ -32,7 +32,7 @@ def test_what_exceeds_a_texture_is_split(rng, monkeypatch, shape):
         whole = bnorm.normalize(tensor, *parameters, backend="gl", **options)
         widths.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(runner, "MAX_SIZE", 4)
+            patch.setattr(runner, "MAX_PIECE_SIDE", 4)
             patch.setattr(context.Renderer, "render", spy)
             engines.forget_plans()
             assert same_bits(bnorm.normalize(tensor, *parameters, backend="gl", **options), whole)
@@ -60,16 +60,18 @@ def test_programs_are_cached_and_textures_released(monkeypatch):
     assert context.call(textures_beside_a_new_one) == 0
 
 
-def test_a_callers_context_stays_current_and_a_fork_is_told():
+@pytest.mark.parametrize("first", ["call()", "[[1.0]]"])
+def test_a_callers_context_stays_current_and_a_fork_is_told(first):
     gl.need_driver()
-    code = """
+    code = f"""
         import os, moderngl, numpy as np, bnorm
         theirs = moderngl.create_context(standalone=True, backend="egl")
         frame = theirs.simple_framebuffer((2, 2))
         frame.use()
         frame.clear(1, 0, 0, 1)
         call = lambda: bnorm.normalize(np.float32([[3]]), [1], [4], eps=0, backend="gl")
-        print(call(), frame.read()[:3], theirs.error, moderngl.get_context() is theirs, flush=True)
+        y = np.array({first})
+        print(y, frame.read()[:3], theirs.error, moderngl.get_context() is theirs, flush=True)
         if os.fork() == 0:
             try:
                 call()

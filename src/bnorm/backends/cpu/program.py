@@ -55,7 +55,7 @@ class CpuProgram:
         return _whole_lines((self._columns + spare) * FLOAT64.itemsize)
 
     def table(self, header: job.Header, stages: list[job.Stage], layout: Layout) -> Array:
-        given = geometry.Settings(self._table_bytes, self.stages.samples)
+        given = geometry.Settings(self._table_bytes, self.stages.samples, self.plan.records)
         sizes = geometry.table(layout, self.stages.tiles, given)
         return np.array(job.table(header, stages, sizes), np.int64)
 

@@ -28,7 +28,7 @@ class Stages:
         layout, dtype = plan.layout, plan.dtypes["x"]
         self._plan = plan
         self.bytes = math.prod(layout.shape) * dtype.itemsize
-        self.reduces = plan.mode != "given" or plan.step == "backward"
+        self.reduces = plan.part != "output" and (plan.mode != "given" or plan.step == "backward")
         self.tiles = tiling.cut(layout, dtype, reduces=self.reduces)
         self.streams = self.bytes >= (
             STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES
@@ -67,6 +67,7 @@ class Stages:
         signature = self._signature(["mask", *tensors, *prefetched])._replace(
             family=layout.family,
             mask_per_row="mask" in self._plan.dtypes and layout.mask_per_row,
+            mask_repeats=layout.mask_repeats,
             streams=self.streams and any(name in OUTPUTS for name in tensors),
             prefetch=prefetched,
         )
@@ -74,26 +75,36 @@ class Stages:
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan
-        reduce = self._per_tile(moments.reduce, [], self._float32_runs)
-        if plan.step == "moments":
+        is_last = plan.step == "moments" or plan.part == "reduce"
+        reduce = self._per_tile(moments.reduce, [], self._float32_runs, ["x"] * is_last)
+        if is_last:
             return [reduce, Kernel(moments.finish, self._signature([]))]
-        options = (passes.Rule.of(plan),)
+        options = (passes.Rule.of(plan), plan.part == "finish")
         finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
         apply = self._per_tile(
             forward.apply, ["residual", "y", "z"], plan.activation, ["x", "residual"]
         )
-        return [finish, apply] if plan.mode == "given" else [reduce, finish, apply]
+        if plan.part == "output":
+            return [apply]
+        return [reduce] * (plan.mode != "given" and plan.part == "whole") + [finish, apply]
 
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)
         read_first = ["x", *passes.Sweep("dy", plan.activation).tensors]
         kernels = [
-            self._per_tile(backward.gradient, job.tensors, job, read_first * (job is jobs[-1]))
+            self._per_tile(
+                backward.gradient,
+                job.tensors,
+                job,
+                read_first * (job is jobs[-1] or plan.part == "reduce"),
+            )
             for job in jobs
         ]
-        if jobs and jobs[0].sums:
-            options = (len(jobs) > 1, plan.accumulate.intersection(PARAMETER_GRADIENTS))
-            kernels.insert(
-                1, Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
-            )
-        return kernels
+        if plan.part == "finish":
+            return [Kernel(backward.resume, self._signature([])), kernels[1]]
+        if not jobs or not jobs[0].sums:
+            return kernels
+        then = "sums" if plan.part == "reduce" else "slope" if len(jobs) > 1 else "nothing"
+        options = (then, plan.accumulate.intersection(PARAMETER_GRADIENTS))
+        finish = Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
+        return [kernels[0], finish, *(kernels[1:] if then == "slope" else ())]

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from bnorm.backends.gl.shaders import Program
+from bnorm.core import forks
 from bnorm.core.dtypes import Array
 
 MAX_PROGRAMS = 128
@@ -48,6 +49,7 @@ class Renderer:
         info = self.gl.info
         self.name: str = info["GL_RENDERER"]
         if "GL_ARB_ES3_compatibility" not in self.gl.extensions:
+            self.gl.release()
             raise RuntimeError(
                 f"{self.name} cannot run GLSL ES 3.00: update its driver, {_INSTEAD}"
             )
@@ -130,13 +132,12 @@ _starting = threading.Lock()
 def call(work: Callable[[Renderer], Result]) -> Result:
     """Do `work` on the context's thread, and wait for it."""
     global _server
-    if _server is None:
-        with _starting:
-            _server = _server or _Server()
-    if _server.process != os.getpid():
+    if forks.inherited_gl_driver or (_server and _server.process != os.getpid()):
         raise RuntimeError(
             f"a GL driver does not survive fork: start processes with 'spawn', {_INSTEAD}"
         )
+    with _starting:
+        _server = _server or _Server()
     future: Future[Result] = Future()
     _server.requests.put((work, future))
     return future.result()

@@ -1,8 +1,4 @@
-"""A plan as draws of a program.
-
-What is done once for a channel is float64, which shaders lack. So NumPy does that, and the program
-gets the resulting `Affine` as its mean, inv_std, weight and bias.
-"""
+"""A plan as draws of a program, which gets an `Affine` as its mean, inv_std, weight and bias."""
 
 import itertools
 import math
@@ -12,44 +8,16 @@ from typing import Any
 import numpy as np
 
 from bnorm.backends.gl import context, shaders, textures
-from bnorm.core import formulas, passes
+from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.core.activation import Activation
-from bnorm.core.dtypes import FLOAT32, FLOAT64, Array, Shape
+from bnorm.core.dtypes import FLOAT64, Array, Shape
 from bnorm.core.layout import memory_order
 from bnorm.core.plan import OPERANDS, Plan
 
 # A piece takes 64 MB in each texture at most.
-MAX_SIZE = 2048
+MAX_PIECE_SIDE = 2048
 
 Piece = tuple[slice, ...]
-
-
-def _narrow(value: Any) -> Any:
-    largest = np.finfo(FLOAT32).max
-    return np.clip(value, -largest, largest).astype(FLOAT32).astype(FLOAT64)
-
-
-class _Vectors:
-    """As much of `passes.Channels` as given statistics need."""
-
-    def __init__(self, operands: Mapping[str, Any], channels: int) -> None:
-        self._operands, self._channels = operands, channels
-        self.has, self.scalar = operands.__contains__, operands.__getitem__
-
-    def __getitem__(self, name: str) -> Array:
-        return np.asarray(self._operands[name], FLOAT64).reshape(-1)
-
-    def number(self, value: float) -> Array:
-        return np.full(self._channels, value, FLOAT64)
-
-
-def float32_parameters(operands: Mapping[str, Any], channels: int) -> tuple[Any, dict[str, Array]]:
-    """The statistics, and the vectors with which float32 comes as near to them as it can."""
-    vectors: Any = _Vectors(operands, channels)
-    with np.errstate(all="ignore"):
-        used = passes.statistics(vectors, None, passes.Rule("given", False, False))
-        affine: Any = formulas.affine(used, _narrow)
-    return used, dict(zip(("mean", "inv_std", "weight", "bias"), affine, strict=True))
 
 
 def _pieces(shape: Shape, texels: int) -> Iterator[Piece]:
@@ -76,12 +44,12 @@ class GlProgram:
             raise ValueError(f"backend is 'gl', but shaders do no {asked}; use backend='cpu'")
         if plan.dtypes["x"] == FLOAT64:
             raise TypeError(
-                "x has dtype float64, but shaders have no such type; "
+                "x is float64, or an integer that needs it, but shaders have no such type; "
                 "use x.astype('float32'), or backend='cpu'"
             )
         self._plan = plan
         self._renderer, limit = context.call(lambda renderer: (renderer.name, renderer.max_size))
-        self._texels = min(MAX_SIZE, limit) ** 2
+        self._texels = min(MAX_PIECE_SIDE, limit) ** 2
 
     def run(self, operands: list[Any]) -> None:
         plan, layout = self._plan, self._plan.layout

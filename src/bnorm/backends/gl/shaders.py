@@ -107,7 +107,7 @@ def generate(
     eps: float,
     packed: bool,
 ) -> Program:
-    """`lined_up` has the operands' shapes in x's rank. None is empty."""
+    """`lined_up` has the operands' shapes in x's rank. No operand is empty."""
     merged, components = textures.merged(lined_up), textures.LANES if packed else 1
     inputs = {
         name: textures.texture(name, shapes[name], lined_up[name], merged[name], components)

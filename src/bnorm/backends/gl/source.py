@@ -51,9 +51,10 @@ _BUILT_IN = ("abs", "sqrt", "exp", "log", "isnan")
 def literal(value: float) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(value)
-    if not np.isfinite(single):
-        return f"uintBitsToFloat({int(single.view(np.uint32)):#x}u)"
-    return str(single)
+    if np.isnan(single):
+        return "uintBitsToFloat(0x7fc00000u)"
+    # GLSL ES 3.00 takes a literal that is too large for infinity.
+    return str(single).replace("inf", "1e39")
 
 
 class Expression(Term):

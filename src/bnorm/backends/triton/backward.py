@@ -57,10 +57,18 @@ def reduce(frame: Frame, job: Sweep) -> None:
     tile.channels.write_record("scratch", _sums(tile, tile.channels.statistics(), job), tile.record)
 
 
-def finish(frame: Frame, accumulate: frozenset[str]) -> None:
+def finish(frame: Frame, accumulate: frozenset[str], for_ranks: bool) -> None:
     records = Records(frame)
     channels, sums = records.channels, Sums(*records.sums(_SUMS, lambda values: values, _SUMS))
-    channels.write_record("scratch", _finish(channels, channels.statistics(), sums, accumulate))
+    slope = _finish(channels, channels.statistics(), sums, accumulate)
+    channels.write_record("sums" if for_ranks else "scratch", sums if for_ranks else slope)
+
+
+def resume(frame: Frame) -> None:
+    """From the sums of all ranks."""
+    channels = Records(frame).channels
+    sums = Sums(*channels.read_record("sums", _SUMS))
+    channels.write_record("scratch", formulas.slope(channels.statistics(), sums, channels.narrow))
 
 
 def apply(frame: Frame, job: Sweep) -> None:

@@ -25,8 +25,8 @@ def whole(frame: Frame, rule: passes.Rule, activation: Function | None) -> None:
     _output(tile, used, activation)
 
 
-def finish(frame: Frame, rule: passes.Rule) -> None:
-    records = Records(frame)
+def finish(frame: Frame, rule: passes.Rule, from_ranks: bool) -> None:
+    records = Records(frame, given=from_ranks)
     used = passes.statistics(records.channels, moments.merged(records), rule)
     records.channels.write_record("statistics", used)
 

@@ -73,16 +73,22 @@ def of_tile(tile: Tile) -> About:
 
 
 def merged(records: Records) -> Moments[Value]:
+    def about(values: list[Value]) -> About:
+        if not records.given:
+            return About(*values)
+        size, mean, mean_low, var = values
+        return About(mean, size, size * mean_low, size * (var + mean_low * mean_low))
+
     def sums(pivot: Value) -> Sequence[Value]:
         def addends(values: list[Value]) -> Sequence[Value]:
-            own, size, deviations, squares = values
+            own, size, deviations, squares = about(values)
             step = where(size == 0, 0.0, own - pivot)
             moved = deviations + size * step
             return size, moved, squares + step * (deviations + moved)
 
         return records.sums(FIELDS, addends, FIELDS - 1)
 
-    return _settled(About(*records.first(FIELDS)).pivot, NEAR_WHEN_MERGING, sums).moments()
+    return _settled(about(records.first(FIELDS)).pivot, NEAR_WHEN_MERGING, sums).moments()
 
 
 def reduce(frame: Frame) -> None:

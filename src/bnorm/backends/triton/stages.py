@@ -10,6 +10,7 @@ from bnorm.backends.triton import backward, forward, moments, tiling
 from bnorm.backends.triton.frame import Signature
 from bnorm.backends.triton.kernel import Kernel
 from bnorm.core import passes
+from bnorm.core.dtypes import FLOAT64
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 
 _VECTORS = (*PARAMETERS, "count")
@@ -29,11 +30,13 @@ class Stages:
         jobs = passes.sweeps(plan, ["dresidual"]) if plan.step == "backward" else []
         reduces = any(job.sums for job in jobs) if plan.step == "backward" else plan.mode != "given"
         self.tiles = tiles = tiling.cut(plan.layout, plan.dtypes["x"], reduces=reduces)
-        self._split = reduces and (plan.step == "moments" or not tiles.whole)
+        self._split = reduces and (
+            plan.step == "moments" or plan.part != "whole" or not tiles.whole
+        )
         launches = self._backward(jobs) if plan.step == "backward" else self._forward()
         self.launches = [launch for launch in launches if launch.programs]
-        records = tiles.parts * tiles.repeats + 1 if self._split else 0
-        self.scratch = records * tiling.RECORD_FIELDS * plan.layout.channels
+        records = 1 + tiles.parts * tiles.repeats * (plan.part in ("whole", "reduce"))
+        self.scratch = self._split * records * tiling.RECORD_FIELDS * plan.layout.channels
         """In values of the type of x's arithmetic."""
 
     def _kernel(
@@ -55,18 +58,25 @@ class Stages:
     def _per_channel(
         self, stage: Callable[..., None], used: Iterable[str], *options: Hashable
     ) -> Launch:
-        form, programs = tiling.merging(self.tiles, self._plan.dtypes["x"])
-        return Launch(self._kernel(stage, used, form, *options), programs, self.tiles.sizes)
+        plan, tiles = self._plan, self.tiles
+        given = plan.part == "finish"
+        records = plan.records if given else tiles.parts * tiles.repeats
+        form, programs = tiling.merging(tiles, records, FLOAT64 if given else plan.dtypes["x"])
+        sizes = {"channels": plan.layout.channels, "records": records}
+        return Launch(self._kernel(stage, used, form, *options), programs, sizes)
 
     def _forward(self) -> list[Launch]:
         plan, rule = self._plan, passes.Rule.of(self._plan)
+        apply = self._per_tile(forward.apply, _OUTPUT, plan.activation)
+        if plan.part == "output":
+            return [apply]
         if not self._split:
             return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, rule, plan.activation)]
         reduce = self._per_tile(moments.reduce, ["mask"])
-        if plan.step == "moments":
+        if plan.step == "moments" or plan.part == "reduce":
             return [reduce, self._per_channel(moments.finish, [])]
-        finish = self._per_channel(forward.finish, _VECTORS, rule)
-        return [reduce, finish, self._per_tile(forward.apply, _OUTPUT, plan.activation)]
+        finish = self._per_channel(forward.finish, _VECTORS, rule, plan.part == "finish")
+        return [reduce] * (plan.part == "whole") + [finish, apply]
 
     def _backward(self, jobs: list[passes.Sweep]) -> list[Launch]:
         accumulate = self._plan.accumulate.intersection(PARAMETER_GRADIENTS)
@@ -79,4 +89,10 @@ class Stages:
             self._per_tile(stage, ["mask", *job.tensors], job)
             for stage, job in zip((backward.reduce, backward.apply), jobs, strict=False)
         )
-        return [first, self._per_channel(backward.finish, PARAMETER_GRADIENTS, accumulate), *second]
+        part = self._plan.part
+        if part == "finish":
+            return [self._per_channel(backward.resume, []), *second]
+        finish = self._per_channel(
+            backward.finish, PARAMETER_GRADIENTS, accumulate, part == "reduce"
+        )
+        return [first, finish, *(second if part == "whole" else ())]

@@ -158,7 +158,7 @@ def _needs_int64(layout: Layout, records: int) -> bool:
 
 def _by_planes(layout: Layout, dtype: DType, reduces: bool) -> bool:
     plane = layout.inner * dtype.itemsize
-    if layout.family == "planar" or layout.span.size * layout.inner <= 1:
+    if layout.family == "planar" or layout.mask_repeats or layout.span.size * layout.inner <= 1:
         return True
     large = plane * layout.channels * layout.row_count >= LARGE_BYTES
     narrow = plane % NARROW_BYTES != 0 and large and layout.row_count >= MANY_ROWS
@@ -224,9 +224,8 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     return Tiling(form, slabs, parts, repeats, whole, sizes)
 
 
-def merging(tiles: Tiling, dtype: DType) -> tuple[Form, int]:
-    """The form of the kernel that merges these tiles' records, and its number of programs."""
-    records = tiles.parts * tiles.repeats
+def merging(tiles: Tiling, records: int, dtype: DType) -> tuple[Form, int]:
+    """The form of the kernel that merges that many records, and its number of programs."""
     fitting = (block for block in MERGING_BLOCKS if records <= MERGING_ROUNDS * block[0])
     height, width = next(fitting, MERGING_BLOCKS[-1])
     block = height * 4 // compute_dtype(dtype).itemsize, width

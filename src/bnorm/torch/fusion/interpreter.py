@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from bnorm.torch.fusion.methods import Rewritten
 from bnorm.torch.fusion.rewrite import RUN
-from bnorm.torch.fusion.run import Run
 
 _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
 _PLAIN = (bool, int, float, str, slice, range, list, tuple, dict)
@@ -54,17 +53,18 @@ class _LeftError(Exception):
 
 class Interpreter:
     def __init__(
-        self, run: Run, method: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, run: Any, method: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._run = run
         self._body = method.tree.body
         function = method.original
         local: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames, UNKNOWN)
         positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-        local |= dict(
-            zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-        )
-        local |= (function.__kwdefaults__ or {}) | dict(zip(positional, args, strict=False))
+        if run.trusts_defaults:
+            defaults = reversed(function.__defaults__ or ())
+            local |= dict(zip(reversed(positional), defaults, strict=False))
+            local |= function.__kwdefaults__ or {}
+        local |= dict(zip(positional, args, strict=False))
         outer = inspect.getclosurevars(function).nonlocals
         self._names = ChainMap(local | kwargs, dict(outer), function.__globals__, vars(builtins))
 
@@ -109,12 +109,11 @@ class Interpreter:
         """Code that may or may not run. What it assigns is not known afterwards."""
         if not statements:
             return
-        why = "a branch that depends on the data comes before its result is used"
-        self._run.settle(why)
+        self._run.branch()
         before = dict(self._names.maps[0])
         with suppress(_LeftError):
             self._block(statements)
-        self._run.settle(why)
+        self._run.branch()
         for name, value in self._names.maps[0].items():
             if value is not before.get(name):
                 self._names[name] = UNKNOWN

@@ -103,6 +103,11 @@ def _call_method(value: Any, name: str) -> Any:
     return getattr(value, name)()
 
 
+def is_linear(forward: Any) -> bool:
+    """Whether it is that of PyTorch's convolutions or linear layer."""
+    return any(forward is fresh for fresh in _FRESH)
+
+
 def _waits(value: Any) -> bool:
     return isinstance(value, Box) and value.norm is not None
 
@@ -215,7 +220,7 @@ class Run:
         else:
             x = self.value(value, callee)
             result = self._invoke(callee, (x, *args), kwargs)
-            if any(forward is fresh for fresh in _FRESH):
+            if is_linear(forward):
                 if _keeps_input(callee):
                     self._kept = [*self._kept[-_KEPT:], x]
                 result = self._box(result, None, True, None)

@@ -1,6 +1,7 @@
 """What would be fused in a model, found by running its rewritten code without tensors."""
 
 from abc import ABC
+from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, Generic, NamedTuple
@@ -41,6 +42,9 @@ def _name(callee: Any) -> str:
 
 
 class Survey(Run):
+    trusts_defaults = True
+    """Whether the arguments that a method is not given are taken to have their default values."""
+
     def __init__(self, assume_converted: bool) -> None:
         super().__init__()
         self._assume_converted = assume_converted
@@ -60,12 +64,19 @@ class Survey(Run):
             if unconvertible(block) is None and not isinstance(block, Norm)
         ]
 
-    def start(self, module: nn.Module) -> None:
+    def branch(self) -> None:
+        self.settle("a branch that depends on the data comes before its result is used")
+
+    def is_too_deep(self) -> bool:
+        return len(self._stack) > _DEEPEST_CALL
+
+    def start(self, module: nn.Module, more: Iterable[str] = ()) -> None:
         """As if it were called by code that has not been rewritten."""
         cls = type(module)
         original = classes.original_of(module) or cls
         # Its other methods may be called from code that cannot be followed.
-        for name in ["forward"] if isinstance(module, Norm) else methods.reachable(original):
+        names = ["forward"] if isinstance(module, Norm) else methods.reachable(original)
+        for name in dict.fromkeys([*names, *more]):
             flow = self._flow(module, getattr(cls, name))
             if (
                 flow is not None
@@ -103,7 +114,7 @@ class Survey(Run):
         return residual is UNKNOWN
 
     def _flow(self, owner: Any, method: Any) -> Any:
-        if not isinstance(owner, nn.Module) or len(self._stack) > _DEEPEST_CALL:
+        if not isinstance(owner, nn.Module) or self.is_too_deep():
             return None
         if isinstance(owner, Norm):
             return flow_of(method)

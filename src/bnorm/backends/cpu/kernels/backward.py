@@ -1,6 +1,7 @@
 """The backward pass: sums over each tile, each channel's gradients, then the gradient by x."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
@@ -45,7 +46,10 @@ def gradient(frame: Frame, job: Sweep) -> None:
             size[at] = (tile.rows * tile.length).to(FLOAT64)
 
 
-def finish(frame: Frame, through_statistics: bool, accumulate: frozenset[str]) -> None:
+def finish(
+    frame: Frame, then: Literal["nothing", "slope", "sums"], accumulate: frozenset[str]
+) -> None:
+    """The parameters' gradients, and `then` what the second sweep or the other ranks need."""
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         totals = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(_SUMS)]
@@ -54,6 +58,18 @@ def finish(frame: Frame, through_statistics: bool, accumulate: frozenset[str]) -
                 total.value += value
         sums = Sums(*(total.value for total in totals))
         statistics = Statistics(*frame.statistics()[at])
-        if through_statistics:
+        if then == "sums":
+            frame.record("sums", _SUMS)[at] = sums
+        elif then == "slope":
             _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)
         passes.write_parameter_gradients(Channels(frame, at), statistics, sums, accumulate)
+
+
+def resume(frame: Frame) -> None:
+    """From the sums of all ranks."""
+    with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        sums, statistics = (
+            Sums(*frame.record("sums", _SUMS)[at]),
+            Statistics(*frame.statistics()[at]),
+        )
+        _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)

@@ -21,12 +21,25 @@ Starts = dict[str, Pointer]
 class Cursor:
     """One vector's worth of every tensor, as `passes.Elements`."""
 
-    def __init__(self, frame: Frame, starts: Starts, at: Lanes) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        starts: Starts,
+        at: Lanes,
+        phase: Value | None = None,
+        wraps: bool = False,
+    ) -> None:
+        """`phase` is where it starts in a repeating mask. It `wraps` if it passes the end."""
         self._frame = frame
         self._starts = starts
         self._at = at
         self.mask: Value | None = None
-        if frame.has("mask"):
+        if phase is not None:
+            mask, inner = starts["mask"], frame.geometry.inner
+            self.mask = (
+                mask.wrapping(phase, inner, at.width) if wraps else mask[Lanes(phase, at.width)]
+            )
+        elif frame.has("mask"):
             self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.width)
         g = frame.geometry
         for name in frame.signature.prefetch:

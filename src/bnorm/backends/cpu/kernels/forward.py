@@ -12,10 +12,10 @@ from bnorm.core.activation import Function
 from bnorm.core.formulas import Affine, Statistics
 
 
-def finish(frame: Frame, rule: passes.Rule) -> None:
+def finish(frame: Frame, rule: passes.Rule, from_ranks: bool) -> None:
     statistics = frame.statistics()
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        batch = None if rule.mode == "given" else moments.merged(frame, at)
+        batch = None if rule.mode == "given" else moments.merged(frame, at, given=from_ranks)
         statistics[at] = passes.statistics(Channels(frame, at), batch, rule)
 
 

@@ -28,6 +28,7 @@ class Signature(NamedTuple):
     """Of x, and of the other tensors and vectors that the stage uses."""
     family: str | None = None
     mask_per_row: bool = False
+    mask_repeats: bool = False
     streams: bool = False
     prefetch: tuple[str, ...] = ()
     """The tensors whose next slab is fetched along the way."""
@@ -83,8 +84,9 @@ class Frame:
     def vector(self, name: str) -> Pointer:
         return Pointer.at(self._word(name), self.dtypes[name]) + self._first_channel
 
-    def record(self, name: str, fields: int) -> Record:
-        first = Pointer.at(self._word(name), FLOAT64) + self._first_channel
+    def record(self, name: str, fields: int, number: Value | int = 0) -> Record:
+        start = self.geometry.channels * number * fields + self._first_channel
+        first = Pointer.at(self._word(name), FLOAT64) + start
         return Record(first, self.geometry.channels, fields)
 
     def statistics(self) -> Record:

@@ -17,6 +17,8 @@ class Settings(NamedTuple):
     """The distance between the per-column tables in a thread's scratch."""
     samples: int
     """How many values of a channel its pivot is averaged from."""
+    records: int
+    """The plan's."""
 
 
 _SCALARS = (*Settings._fields, *Tiling._fields, "channels", "inner", "row_count")

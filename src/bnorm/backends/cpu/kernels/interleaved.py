@@ -5,6 +5,7 @@ time, so that each entry is loaded once for the block. The rows of a block lie f
 next block takes the row after each: memory sees a few long streams, which it prefetches best.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.columns import TABLES, Columns
@@ -47,6 +48,17 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     return tables
 
 
+def _mask_phases(frame: Frame, at: Lanes) -> Iterator[tuple[Value | None, bool]]:
+    """Yields for a vector that lies within one plane of a repeating mask, and for one across two."""
+    if not frame.signature.mask_repeats:
+        yield None, False
+        return
+    inner = frame.geometry.inner
+    phase = frame.b.value(at.start) % inner
+    for wraps in [True] if at.valid is not None else frame.b.either(phase + at.width > inner):
+        yield phase, wraps
+
+
 def _block(
     frame: Frame,
     work: Work,
@@ -58,12 +70,13 @@ def _block(
 ) -> None:
     with stretches(frame, work, first, width) as (start, stop):
         for at in frame.b.vectors(stop, frame.lanes, start):
-            coefficients = [table[at.whole] for table in tables.coefficients]
-            run = Run(frame, work)
-            with rows(first, strides, count) as starts:
-                run.add(work.vector(Cursor(frame, starts, at), coefficients))
-            for table, part in zip(tables.runs, run.sums(), strict=True):
-                table[at.whole] += part
+            for phase, wraps in _mask_phases(frame, at):
+                coefficients = [table[at.whole] for table in tables.coefficients]
+                run = Run(frame, work)
+                with rows(first, strides, count) as starts:
+                    run.add(work.vector(Cursor(frame, starts, at, phase, wraps), coefficients))
+                for table, part in zip(tables.runs, run.sums(), strict=True):
+                    table[at.whole] += part
 
 
 def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:

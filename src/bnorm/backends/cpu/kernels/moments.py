@@ -99,13 +99,14 @@ def reduce(frame: Frame, try_float32: bool) -> None:
         b.leave()
 
 
-def merged(frame: Frame, at: Lanes) -> Moments[Value]:
-    """Of all parts, in their order."""
-    b, parts = frame.b, frame.geometry.parts
+def merged(frame: Frame, at: Lanes, *, given: bool = False) -> Moments[Value]:
+    """Of all parts in their order, or of the records that are `given` as an operand."""
+    b, parts = frame.b, frame.geometry.records if given else frame.geometry.parts
     fields = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(FIELDS)]
     with b.loop(0, parts) as part:
         so_far = Moments(*(field.value for field in fields))
-        m = formulas.merge(so_far, Moments(*frame.scratch(part, FIELDS)[at]))
+        record = frame.record("moments", FIELDS, part) if given else frame.scratch(part, FIELDS)
+        m = formulas.merge(so_far, Moments(*record[at]))
         for field, value in zip(fields, m, strict=True):
             field.value = value
     return Moments(*(field.value for field in fields))

@@ -89,6 +89,20 @@ class Pointer:
             name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
             b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
 
+    def wrapping(self, start: Value, period: Value, width: int) -> Value:
+        """Of booleans: `width` from `start`, going on at 0 after `period`, which is no shorter."""
+        b, bits = self.b, ir.IntType(width)
+
+        def packed(at: Value | int) -> Value:
+            word = b.ir.zext(b.ir.bitcast(self[Lanes(at, width)].ir, bits), llvm_type(INT))
+            return Value(b, word, INT)
+
+        whole = start.min(period - width)
+        both = (packed(whole) | packed(0) << width) >> (start - whole)
+        return Value(
+            b, b.ir.bitcast(b.ir.trunc(both.ir, bits), llvm_type(BOOL, width)), BOOL, width
+        )
+
     def stream(self, lanes: Lanes, value: Value) -> None:
         """Store a whole vector past the caches. Its address must be a multiple of its size."""
         stored, pointer = _encode(value, self.dtype).ir, (self + lanes.start).ir

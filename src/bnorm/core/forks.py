@@ -1,0 +1,23 @@
+"""What a forked child has inherited. This is imported with the package, and so sees every fork."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+inherited_gl_driver = False
+"""Its threads are gone, so any draw would wait for ever."""
+
+# Libraries that are loaded only when a context is made.
+_DRIVERS = ("libEGL_mesa.so.0", "libGLX_mesa.so.0", "libEGL_nvidia.so.0", "libGLX_nvidia.so.0")
+
+
+def _look() -> None:
+    global inherited_gl_driver
+    for name in _DRIVERS:
+        with suppress(OSError):
+            ctypes.CDLL(name, os.RTLD_NOLOAD)
+            inherited_gl_driver = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_look)

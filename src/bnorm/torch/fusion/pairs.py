@@ -1,0 +1,136 @@
+"""Which norms only ever take the output of one convolution or linear layer, and alone."""
+
+import ast
+import inspect
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from bnorm.torch import classes
+from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.interpreter import UNKNOWN
+from bnorm.torch.fusion.run import Box, is_linear
+from bnorm.torch.fusion.survey import Survey
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Pairs(Survey):
+    """Follows every method of a model's modules, whatever their arguments."""
+
+    trusts_defaults = False
+
+    def __init__(self, model: nn.Module, is_norm: Callable[[nn.Module], bool]) -> None:
+        super().__init__(assume_converted=True)
+        self._is_norm = is_norm
+        self._sources: dict[int, tuple[Box, nn.Module]] = {}
+        self.calls: Counter[nn.Module] = Counter()
+        self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
+        """For each call of a norm, the layer whose output it alone reads."""
+        for module in model.modules():
+            if not is_norm(module) and any(map(is_norm, module.modules())):
+                self.start(module, [name for name, _ in _methods(module)])
+
+    def branch(self) -> None:
+        super().branch()
+        self._sources = {}
+
+    def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_module = isinstance(callee, nn.Module)
+        if is_module and self._is_norm(callee):
+            box, source = self._sources.pop(id(value), (None, None))
+            self.before[callee].append(source if box and box.private else None)
+            self.calls[callee] += 1
+            self.value(value)
+            return UNKNOWN
+        result = super().call(callee, value, *args, **kwargs)
+        if is_module and is_linear(type(callee).forward):
+            self.calls[callee] += 1
+            if isinstance(result, Box):
+                self._sources[id(result)] = result, callee
+        return result
+
+    def _flow(self, owner: Any, method: Any) -> Any:
+        if (
+            not isinstance(owner, nn.Module)
+            or self.is_too_deep()
+            or not isinstance(method, FunctionType)
+        ):
+            return None
+        is_torchs = str(method.__module__).startswith("torch.")
+        if is_torchs and not isinstance(owner, nn.Sequential):
+            return None
+        result = methods.rewritten(
+            vars(method)["__wrapped__"] if "bnorm_flow" in vars(method) else method
+        )
+        return None if isinstance(result, str) else result
+
+
+def _methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that could take part in a computation: not PyTorch's, and none that sets up."""
+    cls = classes.original_of(module) or type(module)
+    library = (
+        "torch.",
+        "builtins",
+        "transformers.modeling_utils",
+        "transformers.utils",
+        "transformers.integrations",
+        "transformers.generation",
+    )
+    bases = [base for base in cls.__mro__ if not base.__module__.startswith(library)]
+    for name, member in (item for base in bases for item in vars(base).items()):
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, FunctionType) and not {"init", "initialize", "reset"} & {
+            *name.split("_")
+        }:
+            yield name, function
+
+
+def _uses(function: Any, name: str) -> Iterator[str]:
+    """Each use of an attribute of that name: a "call" or "other" on self, or a "foreign" one."""
+    code = inspect.unwrap(function).__code__
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
+        yield from ["other"] * (name in code.co_names)
+        return
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    for node, parent in parents.items():
+        if isinstance(node, ast.Attribute) and node.attr == name:
+            owner = node.value.id if isinstance(node.value, ast.Name) else None
+            if inspect.ismodule(function.__globals__.get(owner)):
+                continue
+            is_test = (
+                isinstance(parent, ast.Compare | ast.If | ast.IfExp)
+                and node is not getattr(parent, "body", None)
+                and node is not getattr(parent, "orelse", None)
+            )
+            is_call = isinstance(parent, ast.Call) and parent.func is node
+            if not is_test:
+                own = code.co_argcount > 0 and owner == code.co_varnames[0]
+                yield ("call" if is_call else "other") if own else "foreign"
+
+
+def has_other_uses(path: list[tuple[nn.Module, str]], calls: int) -> bool:
+    """Whether the source of its ancestors names a layer in more places than were followed.
+
+    `path` has each ancestor from the model down, with the name of its child.
+    """
+    depth = max(
+        (i for i, (m, _) in enumerate(path) if not isinstance(m, _CONTAINERS)), default=None
+    )
+    if depth is None:
+        return False
+    (owner, name), is_held = path[depth], depth < len(path) - 1
+    own = Counter(use for _, function in _methods(owner) for use in _uses(function, name))
+    above = (use for m, _ in path[:depth] for _, f in _methods(m) for use in _uses(f, name))
+    # A list is indexed or looped over, where a layer is only ever called.
+    return (
+        own["call"] + own["other"] > calls
+        or (own["other"] > 0 and not is_held)
+        or "foreign" in above
+    )

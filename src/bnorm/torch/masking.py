@@ -1,0 +1,62 @@
+"""`mask`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnorm.core import checks
+from bnorm.torch import context, functional, masks
+from bnorm.torch.conversion import layers_of
+
+
+def _padding(given: Any, dim: int) -> masks.Padding:
+    try:
+        values = torch.as_tensor(given)
+    except (RuntimeError, TypeError, ValueError):
+        kind = type(given).__name__
+        raise TypeError(f"mask_or_lengths is a {kind}, but must be a tensor or a list") from None
+    if checks.integer("dim", dim) == 0:
+        raise ValueError("dim is 0, which is the batch, but must be the axis that is padded")
+    if values.dim() == 0:
+        raise ValueError(f"mask_or_lengths is {values.item()}, but needs an axis for the batch")
+    if values.dim() > 1 or values.dtype == torch.bool:
+        return masks.Padding(functional.as_mask(values).clone(), None, dim)
+    if values.is_floating_point() and len(values):
+        raise TypeError(f"the lengths have dtype {values.dtype}, but must be integers")
+    shortest, longest = torch.stack(values.aminmax()).tolist() if len(values) else (0, 0)
+    if shortest < 0:
+        raise ValueError(f"a length is {shortest}, but none may be negative")
+    return masks.Padding(values.clone(), longest, dim)
+
+
+@contextmanager
+def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[None]:
+    """Inside the block every norm of the model acts as `norm(x, mask)`, also if it is run again.
+
+    Norms that have not been converted are, and stay so. A size that does not match a norm's input
+    raises when that norm is called.
+
+    Args:
+        mask_or_lengths: `(N,)` integer lengths, or a boolean or 0/1 mask that is true where there
+            is data: of shape `(N, T)`, `(N,)`, or that of the input without its channels.
+        dim: Which of the input's axes, not counting the channels, is `T`.
+    """
+    block = masks.Block(_padding(mask_or_lengths, dim), context.next_node_number())
+    layers = list(layers_of(model, "take a mask").values())
+    before = [vars(layer).get("bnorm_padding") for layer in layers]
+    from_backward = context.is_recomputing()
+    try:
+        for layer in layers:
+            layer.bnorm_padding = block.padding, from_backward
+            if not from_backward:
+                masks.remember(layer, block)
+        yield
+    finally:
+        block.stop = context.next_node_number()
+        for layer, outer in zip(layers, before, strict=True):
+            vars(layer).pop("bnorm_padding", None)
+            if outer is not None:
+                layer.bnorm_padding = outer

@@ -1,0 +1,187 @@
+"""`fold`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+import bnorm.torch as bt
+from support import blocks
+
+
+def folded(model, *shapes, calls=(lambda m, x: m(x),), prepare=lambda m: m):
+    """The report, once the outputs have proved unchanged."""
+    original = blocks.randomized(model).eval()
+    result = pickle.loads(pickle.dumps(bt.fold(prepare(copy.deepcopy(original)))))
+    for shape in shapes:
+        x = torch.randn(shape, dtype=torch.float64)
+        for call in calls:
+            assert_close(call(result, x), call(original, x), rtol=1e-10, atol=1e-10)
+    return bt.report(result)
+
+
+@pytest.mark.parametrize(
+    ("layer", "norm", "shapes"),
+    [
+        (nn.Conv1d(4, 6, 3, bias=False), nn.BatchNorm1d(6), [(2, 4, 8), (4, 8)]),
+        (nn.Conv2d(4, 6, 3, padding=1, groups=2), nn.BatchNorm2d(6, affine=False), [(2, 4, 5, 5)]),
+        (nn.Conv3d(4, 6, 1), nn.SyncBatchNorm(6), [(2, 4, 2, 2, 2)]),
+        (nn.ConvTranspose2d(4, 6, 3, 2, groups=2), nn.BatchNorm2d(6), [(2, 4, 3, 3)]),
+        (
+            nn.ConvTranspose3d(4, 4, 2, groups=4),
+            bt.Fused(nn.BatchNorm3d(4), "elu"),
+            [(1, 4, 2, 2, 2)],
+        ),
+        (nn.Linear(4, 6), nn.BatchNorm1d(6), [(2, 4), (2, 6, 4)]),
+        (nn.Linear(4, 6), bt.BatchNorm1d(6, axis=-1), [(2, 4), (2, 5, 4)]),
+    ],
+)
+def test_each_kind_of_layer(layer, norm, shapes):
+    (entry,) = folded(nn.Sequential(layer, norm), *shapes)
+    assert entry[1:] == ("folded", "into 0")
+
+
+@pytest.mark.parametrize("prepare", [lambda m: m, bt.convert])
+def test_a_resnet(prepare):
+    assert folded(blocks.small_resnet(), (2, 4, 6, 6), prepare=prepare).counts == {"folded": 8}
+
+
+def test_the_pretrained_resnet():
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    x = torch.randn(1, 3, 96, 96)
+    with torch.no_grad():
+        expected = model(x).logits
+        assert_close(bt.fold(model)(x).logits, expected, rtol=0, atol=1e-3)
+    assert not any(isinstance(m, nn.BatchNorm2d) for m in model.modules())
+    assert "53 folded" in str(bt.report(model))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.other, self.norm = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+
+class AlsoAlone(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + self.conv(x)
+
+
+class ReadTwice(Pair):
+    def forward(self, x):
+        x = self.conv(x)
+        return self.norm(x) + x
+
+
+class TwoSources(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + self.norm(self.other(x))
+
+
+class Optional(Pair):
+    def forward(self, x, normalize=True):
+        x = self.conv(x)
+        if normalize:
+            x = self.norm(x)
+        return x
+
+
+class UsesTheWeight(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + F.conv2d(x, self.conv.weight)
+
+
+class InAComprehension(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + sum(self.conv(t) for t in (x, -x))
+
+
+class OtherMethod(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+    def features(self, x):
+        return self.conv(x)
+
+
+class Safe(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+
+class ReachesIn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Safe()
+
+    def forward(self, x):
+        return self.block(x) + sum(self.block.conv(t) for t in (x,))
+
+
+class Taps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        outputs = []
+        for layer in self.layers:
+            x = layer(x)
+            outputs.append(x)
+        return outputs
+
+
+class Tied(Safe):
+    def __init__(self):
+        super().__init__()
+        self.other.weight = self.conv.weight
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        AlsoAlone,
+        ReadTwice,
+        TwoSources,
+        Optional,
+        UsesTheWeight,
+        InAComprehension,
+        OtherMethod,
+        ReachesIn,
+        Taps,
+        Tied,
+    ],
+)
+def test_what_is_unsafe_is_left(cls):
+    (entry,) = folded(cls(), (2, 4, 3, 3))
+    assert "; not folded: " in entry.detail
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda m: m.train(), "training mode"),
+        (lambda m: m.norm.register_forward_hook(print), "hooks"),
+        (lambda m: m.conv.register_forward_hook(print), "one convolution"),
+        (lambda m: nn.utils.parametrizations.weight_norm(m.conv), "parametrized"),
+        (lambda m: m.norm.running_var.fill_(-1), "not be finite"),
+        (lambda m: setattr(m, "again", m.conv), "twice"),
+    ],
+)
+def test_the_report_says_why(change, why):
+    model = Safe().eval()
+    assert bt.report(bt.fold(copy.deepcopy(model))).counts == {"folded": 1}
+    change(model)
+    before = copy.deepcopy(model.state_dict())
+    assert why in bt.report(bt.fold(model))[0].detail
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_norm_over_the_sequence_axis_is_left():
+    (entry,) = folded(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(5)), (2, 5, 4))
+    assert "another axis" in entry.detail

@@ -1,0 +1,58 @@
+"""`SyncBatchNorm`, in real processes on loopback."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import bnorm.torch as bt
+from support import blocks, ranks
+
+TESTS = Path(__file__).parents[1]
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+
+
+def test_three_ranks(tmp_path):
+    def start(rank):
+        command = [sys.executable, "-m", "support.ranks", tmp_path / "store", str(rank), "3"]
+        with (tmp_path / f"{rank}.log").open("w") as log:
+            return subprocess.Popen(command, cwd=TESTS, env=LOOPBACK, stdout=log, stderr=log)
+
+    processes = [start(rank) for rank in range(3)]
+    try:
+        statuses = [process.wait(400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    logs = [(tmp_path / f"{rank}.log").read_text() for rank in range(3)]
+    assert statuses == [0] * 3, "\n".join(logs)
+    assert all(name in logs[0] for name in ranks.CHECKS)
+
+
+def test_the_example():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    place = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
+    example = TESTS.parent / "examples" / "synchronized.py"
+    command = [sys.executable, "-m", "torch.distributed.run", *place, example]
+    done = subprocess.run(command, env=LOOPBACK, capture_output=True, text=True, timeout=300)
+    assert "relu; synchronized" in done.stdout, done.stderr
+    assert float(done.stdout.split()[-1]) < 0.2
+
+
+def test_alone_it_is_a_plain_norm_that_pickles_and_reverts():
+    original, converted = blocks.pair(blocks.small_resnet())
+    converted = pickle.loads(pickle.dumps(bt.convert(converted, sync=True)))
+    assert isinstance(converted.bn1, bt.SyncBatchNorm)
+    assert not isinstance(converted.bn1, nn.SyncBatchNorm)
+    blocks.assert_same(original, converted, blocks.images())
+    assert [*map(type, bt.revert(converted).modules())] == [*map(type, original.modules())]
+    theirs = nn.SyncBatchNorm(3)
+    assert type(bt.convert(theirs, sync=True)) is bt.SyncBatchNorm
+    assert theirs(torch.randn(2, 3, 1, 1, 1)).dim() == 5
+    assert type(bt.revert(theirs)) is nn.SyncBatchNorm
