@@ -31,12 +31,12 @@ class _Table(NamedTuple):
     rows: list[list[str]]
 
 
-def _ratios(row: Row, name: str, unit: str) -> list[float]:
+def ratios(row: Row, name: str, unit: str) -> list[float]:
     return [a / b for a, b in zip(row["seconds"][name], row["seconds"][unit], strict=True)]
 
 
 def _copies(row: Row, name: str) -> float:
-    return statistics.median(_ratios(row, name, "copy"))
+    return statistics.median(ratios(row, name, "copy"))
 
 
 def _peers(rows: list[Row]) -> list[str]:
@@ -47,7 +47,7 @@ def _peers(rows: list[Row]) -> list[str]:
 def _lead(row: Row, among: Sequence[str] = ()) -> float | None:
     """The fastest peer's time over bnorm's."""
     peers = [peer for peer in _peers([row]) if peer in among or not among]
-    return min((statistics.median(_ratios(row, p, "bnorm")) for p in peers), default=None)
+    return min((statistics.median(ratios(row, p, "bnorm")) for p in peers), default=None)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -71,7 +71,7 @@ def _cases(title: str, rows: list[Row]) -> _Table:
     peers = _peers(rows)
     lines = []
     for row in rows:
-        low, high = np.percentile(_ratios(row, "bnorm", "copy"), [25, 75])
+        low, high = np.percentile(ratios(row, "bnorm", "copy"), [25, 75])
         lines.append(
             [
                 _name(row),
@@ -139,7 +139,7 @@ def _errors(rows: list[Row]) -> _Table:
 def _models(rows: list[Row]) -> _Table:
     lines = []
     for row in rows:
-        low, lead, high = np.percentile(_ratios(row, "torch", "bnorm"), [25, 50, 75])
+        low, lead, high = np.percentile(ratios(row, "torch", "bnorm"), [25, 50, 75])
         times = [_duration(statistics.median(row["seconds"][name])) for name in ("torch", "bnorm")]
         kept = [f"{size / 1e6:.1f}" for size in row.get("kept_bytes", {}).values()] or ["-", "-"]
         lines.append([row["case"], *times, f"{lead:.2f}x ±{(high - low) / 2:.2f}", *kept])
@@ -150,7 +150,7 @@ def _models(rows: list[Row]) -> _Table:
 def _features(rows: list[Row]) -> _Table:
     lines = []
     for row in rows:
-        low, cost, high = np.percentile(_ratios(row, "bnorm", "without"), [25, 50, 75])
+        low, cost, high = np.percentile(ratios(row, "bnorm", "without"), [25, 50, 75])
         times = [
             _duration(statistics.median(row["seconds"][name])) for name in ("without", "bnorm")
         ]
@@ -173,8 +173,8 @@ def _shaders(rows: list[Row]) -> _Table:
     for row in rows:
         cells = [_duration(statistics.median(row["seconds"]["bnorm"]))]
         for peer in ("unpacked", "tfjs"):
-            ratios = _ratios(row, peer, "bnorm") if peer in row["seconds"] else [math.nan]
-            low, lead, high = np.percentile(ratios, [25, 50, 75])
+            leads = ratios(row, peer, "bnorm") if peer in row["seconds"] else [math.nan]
+            low, lead, high = np.percentile(leads, [25, 50, 75])
             cells.append("-" if math.isnan(lead) else f"{lead:.2f}x ±{(high - low) / 2:.2f}")
         lines.append([row["shader"], *cells, f"{row['errors']['bnorm']:.1e}"])
     header = ["case", "packed", "lead on unpacked", "on TensorFlow.js", "largest error"]

@@ -75,9 +75,12 @@ def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
     return layer.eval()
 
 
-def _settings(found: naming.Found, known: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+def _settings(
+    found: naming.Found, known: Mapping[str, Any], notes: list[str], needs_axis: bool
+) -> dict[str, Any]:
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
     assumed = {option: getattr(first, option) for option in ("eps", "axis") if option not in known}
+    quietly = {} if needs_axis or "axis" in known else {"axis": assumed.pop("axis")}
     for option, value in assumed.items():
         if any(getattr(other, option) != value for other in others):
             raise ValueError(
@@ -90,11 +93,16 @@ def _settings(found: naming.Found, known: Mapping[str, Any], notes: list[str]) -
             f"the file records no {' or '.join(assumed)}: taking {taken}, "
             f"as {found.frameworks[0]} does by default"
         )
-    return {"momentum": first.momentum, "unbiased": first.unbiased} | assumed | dict(known)
+    return (
+        {"momentum": first.momentum, "unbiased": first.unbiased} | assumed | quietly | dict(known)
+    )
 
 
 def read(
-    path: str | os.PathLike[str], framework: str | None, given: Mapping[str, Any]
+    path: str | os.PathLike[str],
+    framework: str | None,
+    given: Mapping[str, Any],
+    needs_axis: bool = True,
 ) -> Checkpoint:
     """`load` without its warnings."""
     path, result = Path(path), Checkpoint()
@@ -116,7 +124,7 @@ def read(
         known = {**found.settings, **{option: own[option] for option in RECORDED if option in own}}
         known |= {option: value for option, value in given.items() if value is not None}
         try:
-            result[name] = _layer(found, _settings(found, known, result.notes))
+            result[name] = _layer(found, _settings(found, known, result.notes, needs_axis))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, layer {name!r}: {error}") from None
         named = own.get("framework")
@@ -125,7 +133,7 @@ def read(
         hint = "; an exporter may have folded them into convolutions" * (kind == "onnx")
         whose = f" with {framework}'s names" * bool(framework)
         raise ValueError("; ".join([f"{path} holds no batch norm{whose}{hint}", *result.notes[:1]]))
-    result.notes = list(dict.fromkeys(result.notes))
+    result.notes = list(dict.fromkeys(result.notes, needs_axis))
     return result
 
 

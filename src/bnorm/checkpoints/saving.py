@@ -62,6 +62,7 @@ def save(
     layers: Mapping[str, BatchNorm] | BatchNorm,
     *,
     framework: str = "pytorch",
+    format: str | None = None,
     rank: int = 4,
 ) -> dict[str, dict[str, Any]]:
     """Write layers under a framework's names: the whole file, or nothing.
@@ -70,13 +71,16 @@ def save(
     also records each layer's settings for `load`, where other readers do not look.
 
     Args:
+        format: `"safetensors"`, `"npz"`, `"torch"` or `"onnx"`, whatever the suffix.
         rank: The number of axes of each input of an ONNX file, which always has ONNX's names.
 
     Returns:
         For each layer the `eps`, `axis` and `momentum` to build it with in that framework.
     """
     path, own = Path(path), convention(framework)
-    if (kind := KINDS.get(path.suffix.lower())) is None:
+    if format is not None and format not in KINDS.values():
+        raise ValueError(f"format is {format!r}, but must be one of {sorted({*KINDS.values()})}")
+    if (kind := format or KINDS.get(path.suffix.lower())) is None:
         raise ValueError(f"{path} must end in one of {', '.join(KINDS)}")
     named = _checked(layers)
     framework, own = ("onnx", CONVENTIONS["onnx"]) if kind == "onnx" else (framework, own)

@@ -1,16 +1,16 @@
 """The `bnorm` command."""
 
+import io
+import sys
+
 import click
 
-from bnorm.cli.bench import bench
-from bnorm.cli.shader import shader
+from bnorm.cli import apply, bench, inspect, shader, stats
 
 
-@click.group()
+@click.group(commands=[apply.apply, stats.stats, inspect.inspect, shader.shader, bench.bench])
 @click.version_option(package_name="bnorm")
 def main() -> None:
     """Batch normalization at the speed of memory."""
-
-
-for command in (bench, shader):
-    main.add_command(command)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from bnorm.bench import cases, contenders, report, runner, webgl
+from bnorm.cli import plots
 from bnorm.cli.options import PATH, one_line_errors
 from bnorm.core.files import replacing
 
@@ -58,6 +59,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.option(
     "--markdown", type=click.Path(dir_okay=False, path_type=Path), help="Write the tables."
 )
+@click.option("--chart", type=PATH, metavar="IMAGE", help="Draw the layers' headline figures.")
 @one_line_errors
 def bench(
     quick: bool,
@@ -73,6 +75,7 @@ def bench(
     dtype: str,
     json_path: Path | None,
     markdown: Path | None,
+    chart: Path | None,
 ) -> None:
     """Check bnorm's results, then time it in turns beside a copy and the installed peers."""
     try:
@@ -86,8 +89,8 @@ def bench(
             )
             if on
         ]
-        if kinds and (peers or allocators or dtype != "float32"):
-            raise ValueError(f"{kinds[0]} takes no --peer, --allocator or --dtype")
+        if kinds and (peers or allocators or chart or dtype != "float32"):
+            raise ValueError(f"{kinds[0]} takes no --peer, --allocator, --dtype or --chart")
         if len(kinds) > 1:
             raise ValueError(f"{' and '.join(kinds)} are separate runs")
         if (rehearse and not gpu) or (tfjs and not in_browser):
@@ -106,6 +109,8 @@ def bench(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
+    if chart:
+        plots.check(chart)
     with ExitStack() as files:
         drafts = {
             path: files.enter_context(replacing(path)) for path in {json_path, markdown} if path
@@ -130,5 +135,7 @@ def bench(
             drafts[json_path].write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         if markdown:
             drafts[markdown].write_text(report.as_markdown(results), encoding="utf-8")
+    if chart:
+        plots.headline(results, chart)
     if results.get("wrong"):
         raise click.ClickException(results["wrong"][0])

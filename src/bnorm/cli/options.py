@@ -2,6 +2,8 @@
 
 import functools
 import re
+import signal
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import CONVENTIONS, Checkpoint, loading
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-PATH = click.Path(path_type=Path)
+PATH = click.Path(readable=False, path_type=Path)
 # Of a file's layers, this many are named in an error.
 SHOWN_NAMES = 5
 
@@ -23,13 +25,17 @@ def as_text(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def note(text: str) -> None:
-    click.echo(f"note: {as_text(text)}", err=True)
+def note(*texts: str) -> None:
+    for text in texts:
+        click.echo(f"note: {as_text(text)}", err=True)
 
 
 def one_line_errors(command: Command) -> Command:
     @functools.wraps(command)
     def guarded(*arguments: Any, **options: Any) -> Any:
+        # Then a kill, like Ctrl-C, still removes what is half written.
+        on_main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler) if on_main else None
         try:
             return command(*arguments, **options)
         except BrokenPipeError:
@@ -42,6 +48,9 @@ def one_line_errors(command: Command) -> Command:
             message = (
                 re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", str(error)) or "out of memory"
             )
+        finally:
+            if before is not None:
+                signal.signal(signal.SIGTERM, before)
         raise click.ClickException(as_text(message))
 
     return guarded  # type: ignore[return-value]
@@ -102,9 +111,7 @@ def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, Batch
 
 def load_layer(
     path: Path, name: str | None, framework: str | None, **given: Any
-) -> tuple[str, BatchNorm]:
+) -> tuple[str, BatchNorm, list[str]]:
+    """Its name, the layer, and the notes to show if the command succeeds."""
     layers = loading.read(path, framework, given)
-    result = chosen(layers, path, name)
-    for text in layers.notes:
-        note(text)
-    return result
+    return *chosen(layers, path, name), layers.notes

@@ -93,8 +93,9 @@ def shader(
 ) -> None:
     """Write a GLSL ES 3.00 program that normalizes tensors of one shape."""
     name, values = "Batch norm", {}
+    notes: list[str] = []
     if params is not None:
-        found, norm = options.load_layer(params, layer, framework, eps=eps, axis=axis)
+        found, norm, notes = options.load_layer(params, layer, framework, eps=eps, axis=axis)
         name, values, axis, eps = found or name, _values(norm), norm.axis, norm.eps
     elif layer is not None or framework is not None:
         raise ValueError("--layer and --framework need --params")
@@ -121,5 +122,6 @@ def shader(
     with ExitStack() as stack:
         for file, text in files.items():
             stack.enter_context(replacing(output / file)).write_text(text, encoding="utf-8")
+    options.note(*notes)
     for file in files:
         click.echo(options.as_text(output / file))

@@ -1,5 +1,6 @@
 """Output files that are either complete or untouched."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -7,21 +8,41 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _folder_beside(path: Path) -> "tempfile.TemporaryDirectory[str]":
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file, so it cannot be replaced", str(path))
+    try:
+        return tempfile.TemporaryDirectory(
+            prefix=".bnorm-", dir=Path(os.path.realpath(path)).parent
+        )
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def check_writable(path: Path) -> None:
+    """Before long work whose result goes there."""
+    _folder_beside(path).cleanup()
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A place to write what becomes `path` if the block succeeds. A bad folder fails on entry."""
-    target = Path(os.path.realpath(path))
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=".bnorm-", dir=target.parent)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    with folder:
-        draft, usual = (Path(folder.name, name + target.suffix) for name in ("draft", "usual"))
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
+    with _folder_beside(path) as folder:
+        draft, usual = (Path(folder, name + path.suffix[:16]) for name in ("draft", "usual"))
+        try:
+            usual.touch()
+            yield draft
+            if path.is_file():
+                # A power cut must not take the old file before the new one is on the disk.
+                with draft.open("rb+") as file:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise OSError(error.errno, error.strerror, str(path)) from None
         # Some libraries write their files for the owner alone.
-        usual.touch()
-        shutil.copymode(target if target.is_file() else usual, draft)
-        os.replace(draft, target)
+        shutil.copymode(path if path.is_file() else usual, draft)
+        os.replace(draft, os.path.realpath(path))

@@ -10,10 +10,12 @@ neighbours only add axes, each with a stride for every operand.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from bnorm.core.dtypes import Shape
 
@@ -92,6 +94,19 @@ def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def pieces(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Contiguous parts of a C-ordered array, in order, each of at most that many elements."""
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= most)
+    step, inner = most // math.prod(shape[axis + 1 :]), [slice(0, n) for n in shape[axis + 1 :]]
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (
+                *(slice(i, i + 1) for i in outer),
+                slice(start, min(start + step, shape[axis])),
+                *inner,
+            )
 
 
 def follows(shape: Shape, strides: tuple[int, ...], order: tuple[int, ...]) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from bnorm.core import checks, dtypes
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT64, DType, Shape, is_float
@@ -51,6 +53,9 @@ class Tensor:
             raise ValueError(f"{name} has shape {self.shape}, which is more than 2**40 elements")
         if not (self.dtype == BOOL or (is_float(self.dtype) and self.dtype.isnative)):
             raise TypeError(f"{name} has dtype {self.dtype}, but must hold native floats or bool")
+        with np.errstate(over="ignore"):
+            if self.initial and np.isinf(self.dtype.type(self.initial)):
+                raise ValueError(f"initial is {self.initial}, which is beyond {self.dtype}")
 
     @property
     def size(self) -> int:

@@ -1,7 +1,5 @@
 """A plan as draws of a program, which gets an `Affine` as its mean, inv_std, weight and bias."""
 
-import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +9,7 @@ from bnorm.backends.gl import context, shaders, textures
 from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import FLOAT64, Array, Shape
-from bnorm.core.layout import memory_order
+from bnorm.core.layout import memory_order, pieces
 from bnorm.core.plan import OPERANDS, Plan
 
 # A piece takes 64 MB in each texture at most.
@@ -22,13 +20,8 @@ Piece = tuple[slice, ...]
 
 def _pieces(shape: Shape, texels: int) -> Iterator[Piece]:
     """Each needs at most that many texels, however its axes are merged."""
-    sizes = textures.in_texels(shape, textures.LANES)
-    axis = next(a for a in range(len(shape)) if math.prod(sizes[a + 1 :]) <= texels)
-    step = (
-        texels // math.prod(sizes[axis + 1 :]) * (textures.LANES if axis == len(shape) - 1 else 1)
-    )
-    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        yield *(slice(i, i + 1) for i in outer), slice(start, start + step)
+    for *outer, last in pieces(textures.in_texels(shape, textures.LANES), texels):
+        yield *outer, slice(last.start * textures.LANES, last.stop * textures.LANES)
 
 
 def _part(array: Array, piece: Piece) -> Array:

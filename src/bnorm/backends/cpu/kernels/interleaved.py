@@ -49,7 +49,7 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
 
 
 def _mask_phases(frame: Frame, at: Lanes) -> Iterator[tuple[Value | None, bool]]:
-    """Yields for a vector that lies within one plane of a repeating mask, and for one across two."""
+    """Yields for a vector within one plane of a repeating mask, and for one across two."""
     if not frame.signature.mask_repeats:
         yield None, False
         return

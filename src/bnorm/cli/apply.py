@@ -1,0 +1,92 @@
+"""`bnorm apply`."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from bnorm.activations import Activation
+from bnorm.arrays.forward import normalize
+from bnorm.arrays.layer import BatchNorm
+from bnorm.cli import npy, options
+from bnorm.cli.progress import counting_bytes
+from bnorm.core import checks
+from bnorm.core.dtypes import Array, DType, native_float
+from bnorm.core.files import replacing
+
+
+def _results(
+    x: npy.Header, layer: BatchNorm, axes: tuple[int, ...], dtype: DType
+) -> Iterator[Array]:
+    """The bytes of each piece's result. They last until the next but one is asked for."""
+    vectors = layer.running_mean, layer.running_var, layer.weight, layer.bias
+    size = npy.PIECE_BYTES // x.dtype.itemsize * dtype.itemsize
+    buffers = itertools.cycle([np.empty(size, np.uint8) for _ in range(2)])
+    for (values, place), buffer in zip(x.pieces(), buffers, strict=False):
+        raw, channels = buffer[: values.size * dtype.itemsize], tuple(place[a] for a in axes)
+        out = raw.view(dtype).reshape(values.shape, order="F" if x.fortran_order else "C")
+        parameters = (None if vector is None else vector[channels] for vector in vectors)
+        normalize(
+            values, *parameters, axis=axes, eps=layer.eps, activation=layer.activation, out=out
+        )
+        yield raw
+
+
+@click.command()
+@click.argument("source", metavar="X.npy", type=options.PATH)
+@click.option(
+    "--params",
+    type=options.PATH,
+    metavar="FILE",
+    required=True,
+    help="A checkpoint, or what stats wrote.",
+)
+@options.LAYER
+@options.FRAMEWORK
+@options.AXIS
+@options.EPS
+@options.ACTIVATION
+@click.option(
+    "-o", "--output", type=options.PATH, metavar="Y.npy", required=True, help="It may be X.npy."
+)
+@options.one_line_errors
+def apply(
+    source: Path,
+    params: Path,
+    layer: str | None,
+    framework: str | None,
+    axis: int | tuple[int, ...] | None,
+    eps: float | None,
+    activation: Activation | None,
+    output: Path,
+) -> None:
+    """Normalize an array of any size with a layer's statistics."""
+    x = npy.read_header(source)
+    _, norm, notes = options.load_layer(params, layer, framework, eps=eps, axis=axis)
+    norm.activation = activation
+    axes, channels = checks.channel_axes(norm.axis, x.shape), checks.integers("", norm.num_features)
+    if tuple(x.shape[a] for a in axes) != channels:
+        raise ValueError(
+            f"{source} has shape {x.shape}, but the layer has {' x '.join(map(str, channels))} "
+            f"channels on axis {norm.axis}; --axis chooses another"
+        )
+    dtype = native_float(str(source), x.dtype)
+    with (
+        replacing(output) as draft,
+        draft.open("wb") as file,
+        ThreadPoolExecutor(1) as writer,
+        counting_bytes("Normalizing", x.bytes) as advance,
+    ):
+        npy.write_header(file, x, dtype)
+        # One piece is written while the next is read and normalized.
+        last: Any = writer.submit(file.flush)
+        for raw in _results(x, norm, axes, dtype):
+            last.result()
+            last = writer.submit(file.write, raw.data)
+            advance(len(raw) // dtype.itemsize * x.dtype.itemsize)
+        last.result()
+    options.note(*notes)

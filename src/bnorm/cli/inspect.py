@@ -1,0 +1,106 @@
+"""`bnorm inspect`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bnorm.checkpoints import Checkpoint, health, loading
+from bnorm.cli import options, plots
+from bnorm.core.dtypes import Array
+from bnorm.graph import Tape, storage
+
+# Into a pipe, a row is never wrapped.
+UNLIMITED_WIDTH = 10_000
+
+
+def _range(values: Array) -> list[float] | None:
+    finite = values[np.isfinite(values)]
+    return [float(finite.min()), float(finite.max())] if finite.size else None
+
+
+def _rows(layers: Checkpoint) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "framework": layers.frameworks[name],
+            "channels": health.vectors(layer)["mean"].size,
+            "eps": layer.eps,
+            "ranges": {role: _range(values) for role, values in health.vectors(layer).items()},
+            "flags": health.flags(layer),
+        }
+        for name, layer in layers.items()
+    ]
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in ("norm", "channels", "mean", "var", "weight", "flags"):
+        table.add_column(
+            heading, justify="right" if heading == "channels" else "left", overflow="fold"
+        )
+    for row in rows:
+        ranges = (row["ranges"].get(role) for role in ("mean", "var", "weight"))
+        flags = ", ".join(f"{len(found)} {flag}" for flag, found in row["flags"].items() if found)
+        table.add_row(
+            Text(options.as_text(row["name"]) or "(unnamed)"),
+            str(row["channels"]),
+            *("{:.2g} to {:.2g}".format(*both) if both else "-" for both in ranges),
+            Text(flags, "yellow"),
+        )
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else UNLIMITED_WIDTH
+    console.print(table)
+    flagged = sum(any(row["flags"].values()) for row in rows)
+    channels, names = (
+        sum(row["channels"] for row in rows),
+        sorted({row["framework"] for row in rows}),
+    )
+    total = f"{len(rows)} norms of {channels:,} channels"
+    console.print(f"{total}, named as in {', '.join(names)}; {flagged} flagged")
+
+
+def _tape(path: Path, as_json: bool) -> None:
+    with path.open("rb") as file:
+        try:
+            tape = Tape.from_bytes(file.read(storage.MAX_BYTES + 1))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    if as_json:
+        click.echo(json.dumps({"listing": str(tape).splitlines(), **tape.cost._asdict()}, indent=1))
+    else:
+        click.echo(f"{tape}\n\n{tape.summary()}")
+
+
+@click.command()
+@click.argument("path", metavar="FILE", type=options.PATH)
+@options.FRAMEWORK
+@options.EPS
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each flagged channel.")
+@click.option(
+    "--plot", type=options.PATH, metavar="IMAGE", help="Draw the norms, as .png, .svg or .pdf."
+)
+@options.one_line_errors
+def inspect(
+    path: Path, framework: str | None, eps: float | None, as_json: bool, plot: Path | None
+) -> None:
+    """List a checkpoint's norms and flag their faults, or print a tape."""
+    with path.open("rb") as file:
+        is_tape = file.read(4) == storage.MAGIC[:4]
+    if is_tape and plot:
+        raise ValueError(f"{path} is a tape, which holds no values to plot")
+    if is_tape:
+        return _tape(path, as_json)
+    layers = loading.read(path, framework, {"eps": eps}, needs_axis=False)
+    if plot:
+        plots.norms(layers, plot)
+    if as_json:
+        return click.echo(json.dumps({"norms": _rows(layers), "notes": layers.notes}, indent=1))
+    _show(_rows(layers))
+    return options.note(*layers.notes)

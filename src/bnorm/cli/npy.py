@@ -1,0 +1,101 @@
+"""`.npy` files, a piece at a time."""
+
+import math
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from bnorm.core import checks
+from bnorm.core.dtypes import Array, DType, Shape, array_bfloat16, native_float
+from bnorm.core.layout import pieces
+
+# A piece and its result stay in the last-level cache from the read to the write.
+PIECE_BYTES = 4 << 20
+
+
+class Piece(NamedTuple):
+    values: Array
+    """With the file's axes."""
+    place: tuple[slice, ...]
+
+
+class Header(NamedTuple):
+    path: Path
+    shape: Shape
+    fortran_order: bool
+    dtype: DType
+    offset: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def pieces(self) -> Iterator[Piece]:
+        """In the file's order. Each is overwritten by the next."""
+        if not self.bytes:
+            return
+        turn = slice(None, None, -1 if self.fortran_order else 1)
+        shape, buffer = self.shape[turn], np.empty(min(PIECE_BYTES, self.bytes), np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for place in pieces(shape, PIECE_BYTES // self.dtype.itemsize):
+                sizes = [part.stop - part.start for part in place]
+                raw = buffer[: math.prod(sizes) * self.dtype.itemsize]
+                if file.readinto(raw.data) < len(raw):
+                    raise ValueError(f"{self.path} has become shorter while it was being read")
+                values = raw.view(self.dtype).reshape(sizes)
+                yield Piece(values.T if self.fortran_order else values, place[turn])
+
+
+def _fields(file: BinaryIO, path: Path) -> tuple[Shape, bool, DType]:
+    start = file.read(len(np.lib.format.MAGIC_PREFIX))
+    if start != np.lib.format.MAGIC_PREFIX:
+        kind = "is empty" if not start else "is an archive" if b"PK" in start else "is another kind"
+        raise ValueError(f"{path} {kind}, but must be a .npy file")
+    try:
+        file.seek(0)
+        major, _ = np.lib.format.read_magic(file)
+        if major not in (1, 2, 3):
+            raise ValueError(f"format version {major}")
+        # Version 3 differs from 2 only in the names of fields, which numbers do not have.
+        read = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        with warnings.catch_warnings(action="ignore"):
+            return read(file)
+    except Exception as error:  # NumPy hands on whatever Python's parser raises.
+        cause = str(error).partition("\n")[0][:100]
+        raise ValueError(f"{path} has a damaged header ({cause})") from None
+
+
+def read_header(path: Path) -> Header:
+    if stat.S_ISFIFO((status := os.stat(path)).st_mode):
+        raise ValueError(f"{path} is a pipe, but must be a file")
+    with path.open("rb") as file:
+        shape, fortran_order, dtype = _fields(file, path)
+        # This is all that NumPy can write for bfloat16.
+        dtype = array_bfloat16() if dtype == np.dtype("V2") else dtype
+        header = Header(path, shape, fortran_order, dtype, file.tell())
+    native_float(str(path), dtype)
+    if not 1 <= len(shape) <= checks.MAX_RANK or min(shape) < 0 or max(shape) >= 2**63:
+        raise ValueError(f"{path} has shape {shape}, but needs 1 to {checks.MAX_RANK} real sizes")
+    if header.bytes > (present := status.st_size - header.offset):
+        raise ValueError(
+            f"{path} is truncated: {dtype.name} {shape} takes {header.bytes} bytes, "
+            f"and it holds {present}"
+        )
+    return header
+
+
+def write_header(file: BinaryIO, like: Header, dtype: DType) -> None:
+    fields = {"fortran_order": like.fortran_order, "shape": like.shape}
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": np.lib.format.dtype_to_descr(dtype), **fields}
+    )

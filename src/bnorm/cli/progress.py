@@ -1,0 +1,19 @@
+"""The bar of a command that streams."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+
+@contextmanager
+def counting_bytes(verb: str, total: int) -> Iterator[Callable[[int], None]]:
+    """It shows only on a terminal."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda done: bar.advance(task, done)

@@ -1,0 +1,85 @@
+"""`bnorm stats`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from bnorm import checkpoints
+from bnorm.arrays.layer import BatchNorm
+from bnorm.arrays.moments import moments
+from bnorm.checkpoints.saving import KINDS
+from bnorm.cli import npy, options
+from bnorm.cli.progress import counting_bytes
+from bnorm.core import checks, files, formulas
+from bnorm.core.dtypes import Shape
+
+
+def _axes(header: npy.Header, axis: Any) -> tuple[int, ...]:
+    try:
+        return checks.channel_axes(axis, header.shape)
+    except ValueError:
+        raise ValueError(f"{header.path} has shape {header.shape}, but --axis is {axis}") from None
+
+
+def _channels(headers: list[npy.Header], axis: Any) -> Shape:
+    first, *others = (tuple(h.shape[a] for a in _axes(h, axis)) for h in headers)
+    for header, channels in zip(headers[1:], others, strict=True):
+        if channels != first:
+            raise ValueError(
+                f"{header.path} has shape {header.shape} and {headers[0].path} {headers[0].shape}, "
+                f"but they must agree on axis {axis}"
+            )
+    if not any(header.bytes for header in headers):
+        raise ValueError("the files hold no values")
+    return first
+
+
+@click.command()
+@click.argument("sources", metavar="X.npy...", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "--axis",
+    type=options.axis,
+    metavar="A",
+    default="1",
+    show_default=True,
+    help="The channel axis, or several: 1,2.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="FILE",
+    required=True,
+    help="In safetensors, unless it ends in .npz, .pt or .onnx.",
+)
+@options.one_line_errors
+def stats(sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path) -> None:
+    """Write the exact mean and variance of each channel over all the files, for apply."""
+    headers = [npy.read_header(source) for source in sources]
+    channels = _channels(headers, axis)
+    files.check_writable(output)
+    if output.exists() and any(output.samefile(source) for source in sources):
+        raise ValueError(f"{output} is one of the inputs, and would be lost")
+    totals = np.zeros((len(formulas.Moments._fields), *channels))
+    with (
+        counting_bytes("Summing", sum(h.bytes for h in headers)) as advance,
+        np.errstate(all="ignore"),
+    ):
+        for header in headers:
+            axes = _axes(header, axis)
+            for values, place in header.pieces():
+                own: Any = totals[:, *(place[a] for a in axes)]
+                own[...] = formulas.merge(
+                    formulas.Moments(*own), moments(values, axis=axes)._fields()
+                )
+                advance(values.nbytes)
+
+    # An online layer holds a count, and so can go on from here.
+    layer = BatchNorm(channels, axis=axis, affine=False, online=True, momentum=None)
+    layer.running_count, layer.running_mean, _, layer.running_var = totals
+    checkpoints.save(output, layer, format=KINDS.get(output.suffix.lower(), "safetensors"))
+    click.echo(f"{int(totals[0].max()):,} values in each of {totals[0].size:,} channels")
+    if wrong := np.count_nonzero(~np.isfinite(totals).all(0)):
+        options.note(f"{wrong} of the channels hold NaN or infinity, and so do their statistics")
