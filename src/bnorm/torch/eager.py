@@ -8,11 +8,12 @@ from torch import Tensor
 
 from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.torch import autograd, context, engine, recomputation
+from bnorm.torch.call import Call
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Options, X
 
 
 class Ready(NamedTuple):
-    call: engine.Call
+    call: Call
     backward: autograd.Backward | None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bnorm.torch import context, engine
+from bnorm.torch.call import Like
 from bnorm.torch.options import MASK, RESIDUAL, Options, X
 
 # Returns the tensor that was saved.
@@ -37,7 +38,7 @@ class _Recipe(NamedTuple):
     inputs: list["weakref.ref[Packed] | None"]
     statistics: Any
     options: Options
-    like: engine.Like
+    like: Like
     order: tuple[int, ...]
     counter: Tensor
     """An empty tensor that shares the output's version."""
