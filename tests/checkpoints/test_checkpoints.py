@@ -1,5 +1,6 @@
 """Finding norms in files, and writing them back."""
 
+import argparse
 import io
 import pickle
 import warnings
@@ -14,6 +15,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper, numpy_helper
 from torch import nn
+from torch.nn.utils import prune
 
 import bnorm
 from bnorm import checkpoints
@@ -85,8 +87,8 @@ def test_what_is_ambiguous_says_what_to_pass(tmp_path):
     path = npz(tmp_path, {"mean": MEAN, "var": VAR})
     with pytest.raises(ValueError, match="flax and tape, which differ in axis; pass framework="):
         checkpoints.load(path)
-    with warnings.catch_warnings(action="error"):
-        assert checkpoints.load(path, axis=2, eps=0.5)[""].axis == 2
+    layers = quietly(path, axis=2, eps=0.5)
+    assert (layers[""].axis, layers.notes[0]) == (2, "no weight was found for ''")
     assert quietly(path, framework="flax")[""].axis == -1
 
 
@@ -131,6 +133,26 @@ def test_a_training_scripts_file(tmp_path, dtype):
     fresh = nn.Sequential(nn.Identity(), nn.BatchNorm1d(3)).double().eval()
     fresh.load_state_dict(torch.load(tmp_path / "b.pt"))
     assert torch.equal(fresh(x), model[1](x))
+
+
+def test_pruned_weights_scalars_and_an_overflowed_counter(tmp_path):
+    norm = nn.BatchNorm1d(2)
+    norm.weight.data[:], norm.num_batches_tracked = torch.tensor([1, 5]), torch.tensor(10**5)
+    prune.l1_unstructured(norm, "weight", 1)
+    state = {key: value.half() for key, value in norm.state_dict().items()}
+    extras = {"args": argparse.Namespace(lr=1), "best": np.float64(0.3)}
+    torch.save({"model": state, "other.running_mean": torch.ones(2), **extras}, tmp_path / "a")
+    layers = quietly(tmp_path / "a")
+    assert layers[""].weight.tolist() == [0, 5]
+    assert "'other' is left out" in layers.notes[0]
+
+
+@pytest.mark.parametrize("tree", ["params", "optimizer/target"])
+def test_flax_trees_under_different_parents(tmp_path, tree):
+    arrays = {f"state/batch_stats/bn/{leaf}/value": VAR for leaf in ("mean", "var")}
+    arrays |= {f"{tree}/bn/scale": WEIGHT, f"{tree}/other_bn/scale": BIAS}
+    (layer,) = quietly(npz(tmp_path, arrays)).values()
+    assert_array_equal(layer.weight, WEIGHT)
 
 
 class Payload:

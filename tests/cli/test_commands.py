@@ -85,6 +85,16 @@ def test_a_checkpoints_layer_in_place():
     assert_allclose(np.load("x.npy").ravel(), [4 / 2**0.5, 1])
 
 
+def test_another_layer_does_not_get_in_the_way():
+    ours = {"module.a.running_mean": [np.nan], "module.a.running_var": [1.0]}
+    np.savez("p.npz", **ours, **{f"module.b.{leaf}": np.ones((2, 2)) for leaf in ("mean", "var")})
+    save("x", np.ones((3, 1)))
+    for name in ("a", "module.a"):
+        done = run("apply", "x", "--params", "p.npz", "--layer", name, "-o", "y")
+        assert (done.exit_code, "channels are not finite" in done.output) == (0, True)
+    assert "2 norms of 5 channels" in run("inspect", "p.npz").output
+
+
 def test_memory_does_not_grow_with_the_file():
     np.lib.format.open_memmap("x.npy", "w+", "f4", (1, 2, 2**24))
     for command in (["stats", "x.npy", "-o", "s"], ["apply", "x.npy", "--params", "s", "-o", "y"]):
@@ -145,6 +155,7 @@ def test_a_bad_output_or_a_missing_extra(monkeypatch):
         ("x", "be lost"),
     ]:
         assert message in run("stats", "x", "-o", output).output
+    assert "be lost" in run("apply", "x", "--params", "p.pt", "-o", "p.pt").output
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "`plot` extra" in run("inspect", "p.pt", "--plot", "a.png").output
     monkeypatch.setitem(sys.modules, "torch", None)

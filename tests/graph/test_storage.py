@@ -127,7 +127,7 @@ def test_a_failure_keeps_the_file_and_the_workspace(tmp_path, monkeypatch):
         ws.load(path)
     assert tapes.snapshot(ws) == before
 
-    def interrupted(arrays, draft):
+    def interrupted(arrays, draft, metadata):
         draft.write_bytes(b"half")
         raise KeyboardInterrupt
 

@@ -3,6 +3,7 @@
 Each format has a place that other readers ignore, where `save` records the layers' settings.
 """
 
+import argparse
 import functools
 import importlib
 import json
@@ -19,10 +20,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from bnorm.arrays.convert import as_array, as_tensor
+from bnorm.core import npy
 from bnorm.core.dtypes import Array, array_bfloat16
+from bnorm.core.files import save_safetensors
 
 SETTINGS = "bnorm"
 MAX_DEPTH = 32
@@ -46,6 +48,8 @@ def library(name: str, what: str, extra: str) -> Any:
 def kind_of(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(16)
+    if start.startswith(b"\x89HDF"):
+        raise ValueError(f"{path} is HDF5; from Keras, save {{w.path: w.numpy()}} with np.savez")
     if start[8:9] == b"{":
         return "safetensors"
     if start.startswith(b"PK"):
@@ -53,6 +57,8 @@ def kind_of(path: Path) -> str:
             names = archive.namelist()
         if all(name.endswith(".npy") for name in names):
             return "npz"
+        if any(name.endswith("constants.pkl") for name in names):
+            raise ValueError(f"{path} is TorchScript, which holds code; save its state_dict()")
         if any(name.endswith("data.pkl") for name in names):
             return "torch"
     elif start.startswith((b"\x80", b"\x08")):
@@ -70,10 +76,16 @@ def damage_as_errors(path: Path, kind: str) -> Iterator[None]:
         yield
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
+        if named is None:
+            raise ValueError(
+                f"{path} is a pickle that PyTorch cannot read as weights only"
+            ) from None
         raise ValueError(
-            f"{path} holds {named[1] if named else 'something'} beside weights, and bnorm runs no "
-            "pickled code; save the model's state_dict() alone"
+            f"{path} holds {named[1]} beside weights, and bnorm runs no pickled code; "
+            "save the model's state_dict() alone"
         ) from None
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is a truncated or damaged archive ({error})") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         raise ValueError(f"{path} cannot be read as a {kind} file ({cause})") from None
@@ -81,15 +93,19 @@ def damage_as_errors(path: Path, kind: str) -> Iterator[None]:
 
 def _from_npz(archive: zipfile.ZipFile, member: str) -> Array:
     with archive.open(member) as file:
-        one = np.lib.format.read_magic(file) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if one else np.lib.format.read_array_header_2_0
-        shape, _, dtype = header(file)
+        shape, _, dtype = npy.read_header(file)
         if math.prod(shape) * dtype.itemsize > MAX_VECTOR_BYTES:
             raise ValueError(f"{member} claims the shape {shape}")
         file.seek(0)
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
-    # This is all that NumPy can write for bfloat16.
-    return array.view(array_bfloat16()) if dtype == np.dtype("V2") else array
+    return array.view(dtype)
+
+
+def _plain_values() -> list[Any]:
+    """What training scripts save beside weights, and loading which runs nothing."""
+    scalar = np.float64(0).__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in "?bhilBHILefd"}
+    return [argparse.Namespace, scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
 
 
 def _tensors(tree: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -131,7 +147,7 @@ def opened(path: Path, kind: str) -> Iterator[Contents]:
         torch = library("torch", "a PyTorch file", "torch")
         with damage_as_errors(path, "PyTorch"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with path.open("rb") as stream:
+            with path.open("rb") as stream, torch.serialization.safe_globals(_plain_values()):
                 tree = torch.load(stream, "cpu", weights_only=True)
             settings = getattr(tree, "_metadata", {}).get(SETTINGS, {}).get(SETTINGS)
             readers = {n: lazily(as_array, n, t.detach()) for n, t in _tensors(tree, "", set())}
@@ -141,10 +157,7 @@ def opened(path: Path, kind: str) -> Iterator[Contents]:
 def write(path: Path, kind: str, arrays: Mapping[str, Array], settings: Any) -> None:
     text = json.dumps(settings, separators=(",", ":"))
     if kind == "safetensors":
-        try:
-            safetensors.numpy.save_file(dict(arrays), path, {SETTINGS: text})
-        except safetensors.SafetensorError as error:
-            raise OSError(0, str(error)) from None
+        save_safetensors(path, arrays, {SETTINGS: text})
     elif kind == "npz":
         if len(text) > 0xFFFF:
             raise ValueError("an npz file cannot hold that many layers' settings; use safetensors")

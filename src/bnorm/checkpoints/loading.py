@@ -1,6 +1,7 @@
 """`load`."""
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -70,8 +71,9 @@ def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
         )
     if layer.running_count is not None and COUNT in arrays:
         layer.running_count[...] = arrays[COUNT]
-    if COUNTER in arrays:
-        layer.num_batches_tracked = int(checks.finite(COUNTER, arrays[COUNTER].reshape(())[()], 0))
+    # Casting a whole state_dict to float16 makes a large counter infinite.
+    if COUNTER in arrays and 0 <= (counter := float(arrays[COUNTER].reshape(()))) < math.inf:
+        layer.num_batches_tracked = int(counter)
     return layer.eval()
 
 
@@ -102,38 +104,58 @@ def read(
     path: str | os.PathLike[str],
     framework: str | None,
     given: Mapping[str, Any],
+    *,
+    only: str | None = None,
     needs_axis: bool = True,
 ) -> Checkpoint:
-    """`load` without its warnings."""
+    """`load` without its warnings. If a layer is called `only`, the others are passed over."""
     path, result = Path(path), Checkpoint()
     if framework is not None:
         convention(framework)
-    kind = formats.kind_of(path)
+    kind, notes = formats.kind_of(path), result.notes
     text: str | bytes | None
     if kind == "onnx":
-        norms, text, result.notes = onnx_graphs.read(path)
+        norms, text = onnx_graphs.read(path, notes)
     else:
         with formats.opened(path, kind) as contents:
-            norms, text = list(naming.find(contents.readers, framework)), contents.settings
+            norms, text = list(naming.find(contents.readers, framework, notes)), contents.settings
+    if not norms:
+        whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
+        why = "an exporter may have folded them" if kind == "onnx" else f"no arrays have {whose}"
+        raise ValueError(f"{path} holds no batch norm; {notes[0] if notes else why}")
     recorded = _recorded(text)
     positions = {name: i for i, name in enumerate(recorded)}
     norms.sort(key=lambda found: positions.get(found.name, 0))
     names = [found.name for found in norms]
-    for name, found in zip(names if recorded else naming.unwrapped(names), norms, strict=True):
+    named = dict(zip(names if recorded else naming.unwrapped(names), norms, strict=True))
+    # A name may be given with some of the wrappers that it has in the file.
+    wrapped = (n for n, found in named.items() if f".{found.name}".endswith(f".{only}"))
+    if (
+        only is not None
+        and (
+            name := only if only in named else next((n for n in wrapped if only.endswith(n)), None)
+        )
+        is not None
+    ):
+        named = {only: named[name]}
+
+    for name, found in named.items():
         own = recorded.get(name, {})
         known = {**found.settings, **{option: own[option] for option in RECORDED if option in own}}
         known |= {option: value for option, value in given.items() if value is not None}
+        if not needs_axis and "axis" not in known:
+            found = found._replace(arrays={role: a.ravel() for role, a in found.arrays.items()})
         try:
-            result[name] = _layer(found, _settings(found, known, result.notes, needs_axis))
+            result[name] = _layer(found, _settings(found, known, notes, needs_axis))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, layer {name!r}: {error}") from None
-        named = own.get("framework")
-        result.frameworks[name] = str(named) if named in found.frameworks else found.frameworks[0]
-    if not result:
-        hint = "; an exporter may have folded them into convolutions" * (kind == "onnx")
-        whose = f" with {framework}'s names" * bool(framework)
-        raise ValueError("; ".join([f"{path} holds no batch norm{whose}{hint}", *result.notes[:1]]))
-    result.notes = list(dict.fromkeys(result.notes, needs_axis))
+        said = own.get("framework")
+        result.frameworks[name] = str(said) if said in found.frameworks else found.frameworks[0]
+    for role in ROLES[:2] if not recorded else ():
+        if bare := [name for name, found in named.items() if role not in found.arrays]:
+            others = f" and {len(bare) - 1} more" if len(bare) > 1 else ""
+            notes.append(f"no {role} was found for {bare[0]!r}{others}")
+    result.notes = list(dict.fromkeys(notes))
     return result
 
 

@@ -11,8 +11,14 @@ from bnorm.core.dtypes import Array
 # What wrappers and training scripts put in front of a model's own names.
 _WRAPPERS = ("module", "_orig_mod", "state_dict", "model_state_dict", "model_state", "model")
 _TREE = re.compile(rf"(^|[./])(?:{'|'.join(FLAX_TREES)})[./]")
+# Keras 2 and Flax NNX end each name with one of these.
+_ENDING = re.compile(r"(:0|[./]value)$")
+_AFFINE = {name for convention in CONVENTIONS.values() for name in convention.names[:2]}
+_UNMISTAKABLE = {"running_mean", "running_var", "moving_mean", "moving_variance"}
 
 Readers = Mapping[str, Callable[[], Array]]
+# A layer's keys, by their last part.
+Keys = dict[str, str]
 
 
 class Found(NamedTuple):
@@ -25,24 +31,47 @@ class Found(NamedTuple):
     """What the file itself says."""
 
 
-def _groups(readers: Readers, in_trees: bool) -> dict[str, dict[str, str]]:
-    """Each layer's keys, by their last part."""
-    groups: dict[str, dict[str, str]] = defaultdict(dict)
+def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
+    groups: dict[str, Keys] = defaultdict(dict)
     for key in readers:
-        path = _TREE.sub(r"\1", key, count=1) if in_trees else key
+        path = _ENDING.sub("", _TREE.sub(r"\1", key, count=1) if in_trees else key)
         cut = max(path.rfind("."), path.rfind("/"))
-        groups[path[: max(cut, 0)]][path[cut + 1 :].removesuffix(":0")] = key
+        groups[path[: max(cut, 0)]][path[cut + 1 :]] = key
     return groups
 
 
-def _fitting(keys: Mapping[str, str], in_trees: bool, framework: str | None) -> list[str]:
+def _fitting(keys: Keys, in_trees: bool, framework: str | None) -> list[str]:
     def fit(name: str) -> int:
         present = [leaf in keys for leaf in CONVENTIONS[name].names]
-        return (sum(present) + (in_trees and name == "flax")) * all(present[2:])
+        return sum(present) + (in_trees and name == "flax") if all(present[2:]) else 0
 
     names = [framework] if framework else list(CONVENTIONS)
     best = max(map(fit, names))
     return [name for name in names if fit(name) == best > 0]
+
+
+def _other_tree(layer: str, keys: Keys, groups: Mapping[str, Keys]) -> Keys:
+    """A Flax layer's parameters, where their tree has another parent than the statistics'."""
+    _, tree, path = _ENDING.sub("", keys["mean"]).partition(FLAX_TREES[-1])
+    ending = path.removesuffix("mean")[:-1]
+    twins = [
+        own
+        for name, own in groups.items()
+        if tree and f"{path[:1]}{name}".endswith(ending) and "mean" not in own and _AFFINE & {*own}
+    ]
+    if len(twins) > 1:
+        raise ValueError(f"{layer!r} fits {len(twins)} sets of parameters; save one tree of them")
+    return twins[0] if twins else {}
+
+
+def _array(readers: Readers, keys: Keys, leaves: list[str]) -> Array | None:
+    for leaf in leaves:
+        if leaf in keys:
+            return readers[keys[leaf]]()
+        if {f"{leaf}_orig", f"{leaf}_mask"} <= keys.keys():  # As PyTorch's pruning leaves it.
+            pruned: Array = readers[keys[f"{leaf}_orig"]]() * readers[keys[f"{leaf}_mask"]]()
+            return pruned
+    return None
 
 
 def unwrapped(names: list[str]) -> list[str]:
@@ -54,10 +83,17 @@ def unwrapped(names: list[str]) -> list[str]:
     return names
 
 
-def find(readers: Readers, framework: str | None) -> Iterator[Found]:
+def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[Found]:
     in_trees = any(FLAX_TREES[-1] in re.split("[./]", key) for key in readers)
-    for layer, keys in _groups(readers, in_trees).items():
-        if not (frameworks := _fitting(keys, in_trees, framework)):
+    groups = _groups(readers, in_trees)
+    for layer, keys in groups.items():
+        frameworks = _fitting(keys, in_trees, framework)
+        if not framework and frameworks == ["tfjs"] and "count" in keys:
+            notes.append(f"{layer!r} is left out: it is Keras's Normalization, and no batch norm")
+            continue
+        if not frameworks:
+            if not framework and _UNMISTAKABLE & {*keys}:
+                notes.append(f"{layer!r} is left out: it lacks its mean or its variance")
             continue
         candidates = [CONVENTIONS[name].names for name in frameworks]
         if len({names[2:] for names in candidates}) > 1:
@@ -65,9 +101,11 @@ def find(readers: Readers, framework: str | None) -> Iterator[Found]:
                 f"{layer!r} has the statistics of {' and of '.join(frameworks)}; "
                 "pass framework= to choose"
             )
+        if in_trees and frameworks == ["flax"] and _AFFINE.isdisjoint(keys):
+            keys = keys | _other_tree(layer, keys, groups)
         # A weight under another framework's name is still the weight.
         everyone = [*candidates, *(convention.names for convention in CONVENTIONS.values())]
         leaves = {role: [names[i] for names in everyone] for i, role in enumerate(ROLES)}
-        leaves |= {COUNTER: [COUNTER], COUNT: [COUNT, "count"][: 1 + ("tape" in frameworks)]}
-        chosen = {role: next((n for n in own if n in keys), None) for role, own in leaves.items()}
-        yield Found(layer, frameworks, {r: readers[keys[n]]() for r, n in chosen.items() if n})
+        leaves |= {COUNTER: [COUNTER], COUNT: [COUNT, "count"] if "tape" in frameworks else [COUNT]}
+        arrays = {role: _array(readers, keys, own) for role, own in leaves.items()}
+        yield Found(layer, frameworks, {role: a for role, a in arrays.items() if a is not None})

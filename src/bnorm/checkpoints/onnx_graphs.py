@@ -34,17 +34,16 @@ def _decimal(value: float) -> float:
 def _name(node: Any, taken: Mapping[str, Any]) -> str:
     """Exporters keep a layer's name in those of its arrays."""
     layer, _, leaf = node.input[3].rpartition(".")
-    own = [layer] * (leaf in ("running_mean", _ONNX.names[2]) and bool(layer or not node.name))
+    own = [layer] if leaf in ("running_mean", _ONNX.names[2]) and (layer or not node.name) else []
     return str(
         next(n for n in (*own, node.name or node.output[0], node.output[0]) if n not in taken)
     )
 
 
-def read(path: Path) -> tuple[list[Found], str | None, list[str]]:
-    """The norms, the recorded settings, and notes on nodes that were left out."""
+def read(path: Path, notes: list[str]) -> tuple[list[Found], str | None]:
+    """The norms and the recorded settings."""
     onnx = formats.library("onnx", "an ONNX file", "onnx")
     found: dict[str, Found] = {}
-    notes = []
     with formats.damage_as_errors(path, "ONNX"):
         model = onnx.load(path, "protobuf", load_external_data=False)
         if not model.HasField("graph") or not model.opset_import:
@@ -70,7 +69,7 @@ def read(path: Path) -> tuple[list[Found], str | None, list[str]]:
             settings["momentum"] = turned(given.get("momentum", turned(_ONNX.momentum)))
             found[name] = Found(name, ["onnx"], dict(zip(ROLES, arrays, strict=True)), settings)
     recorded = {entry.key: entry.value for entry in model.metadata_props}
-    return list(found.values()), recorded.get(formats.SETTINGS), notes
+    return list(found.values()), recorded.get(formats.SETTINGS)
 
 
 def _parameters(layer: BatchNorm) -> list[Array]:

@@ -66,6 +66,8 @@ def apply(
 ) -> None:
     """Normalize an array of any size with a layer's statistics."""
     x = npy.read_header(source)
+    if output.exists() and output.samefile(params):
+        raise ValueError(f"{output} is the file of --params, and would be lost")
     _, norm, notes = options.load_layer(params, layer, framework, eps=eps, axis=axis)
     norm.activation = activation
     axes, channels = checks.channel_axes(norm.axis, x.shape), checks.integers("", norm.num_features)

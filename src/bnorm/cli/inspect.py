@@ -62,7 +62,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
         sum(row["channels"] for row in rows),
         sorted({row["framework"] for row in rows}),
     )
-    total = f"{len(rows)} norms of {channels:,} channels"
+    total = f"{len(rows)} norm{'s' if len(rows) > 1 else ''} of {channels:,} channels"
     console.print(f"{total}, named as in {', '.join(names)}; {flagged} flagged")
 
 

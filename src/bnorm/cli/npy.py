@@ -3,15 +3,14 @@
 import math
 import os
 import stat
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from bnorm.core import checks
-from bnorm.core.dtypes import Array, DType, Shape, array_bfloat16, native_float
+from bnorm.core import checks, npy
+from bnorm.core.dtypes import Array, DType, Shape, native_float
 from bnorm.core.layout import pieces
 
 # A piece and its result stay in the last-level cache from the read to the write.
@@ -59,20 +58,17 @@ def _fields(file: BinaryIO, path: Path) -> tuple[Shape, bool, DType]:
         raise ValueError(f"{path} {kind}, but must be a .npy file")
     try:
         file.seek(0)
-        major, _ = np.lib.format.read_magic(file)
-        if major not in (1, 2, 3):
-            raise ValueError(f"format version {major}")
-        # Version 3 differs from 2 only in the names of fields, which numbers do not have.
-        read = (
-            np.lib.format.read_array_header_1_0
-            if major == 1
-            else np.lib.format.read_array_header_2_0
-        )
-        with warnings.catch_warnings(action="ignore"):
-            return read(file)
+        return npy.read_header(file)
     except Exception as error:  # NumPy hands on whatever Python's parser raises.
         cause = str(error).partition("\n")[0][:100]
         raise ValueError(f"{path} has a damaged header ({cause})") from None
+
+
+def is_array(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
 def read_header(path: Path) -> Header:
@@ -80,8 +76,6 @@ def read_header(path: Path) -> Header:
         raise ValueError(f"{path} is a pipe, but must be a file")
     with path.open("rb") as file:
         shape, fortran_order, dtype = _fields(file, path)
-        # This is all that NumPy can write for bfloat16.
-        dtype = array_bfloat16() if dtype == np.dtype("V2") else dtype
         header = Header(path, shape, fortran_order, dtype, file.tell())
     native_float(str(path), dtype)
     if not 1 <= len(shape) <= checks.MAX_RANK or min(shape) < 0 or max(shape) >= 2**63:

@@ -12,7 +12,7 @@ import click
 
 from bnorm import activations
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import CONVENTIONS, Checkpoint, loading
+from bnorm.checkpoints import CONVENTIONS, Checkpoint, health, loading
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)
@@ -113,5 +113,13 @@ def load_layer(
     path: Path, name: str | None, framework: str | None, **given: Any
 ) -> tuple[str, BatchNorm, list[str]]:
     """Its name, the layer, and the notes to show if the command succeeds."""
-    layers = loading.read(path, framework, given)
-    return *chosen(layers, path, name), layers.notes
+    layers = loading.read(path, framework, given, only=name)
+    name, layer = chosen(layers, path, name)
+    faults = health.flags(layer)
+    count = len({*faults["non-finite"], *faults["negative variance"]})
+    broken = (
+        [f"{count} of the layer's channels are not finite, or have a negative variance"]
+        if count
+        else []
+    )
+    return name, layer, [*layers.notes, *broken]

@@ -1,5 +1,6 @@
 """`bnorm stats`."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from bnorm.core.dtypes import Shape
 def _axes(header: npy.Header, axis: Any) -> tuple[int, ...]:
     try:
         return checks.channel_axes(axis, header.shape)
-    except ValueError:
-        raise ValueError(f"{header.path} has shape {header.shape}, but --axis is {axis}") from None
+    except ValueError as error:
+        raise ValueError(f"{header.path}: {error}") from None
 
 
 def _channels(headers: list[npy.Header], axis: Any) -> Shape:
@@ -60,8 +61,14 @@ def stats(sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path) 
     headers = [npy.read_header(source) for source in sources]
     channels = _channels(headers, axis)
     files.check_writable(output)
-    if output.exists() and any(output.samefile(source) for source in sources):
-        raise ValueError(f"{output} is one of the inputs, and would be lost")
+    if npy.is_array(output):
+        raise ValueError(f"{output} holds an array, which would be lost; -o names the statistics")
+    kind, rank = KINDS.get(output.suffix.lower(), "safetensors"), max(len(headers[0].shape), 2)
+    # An online layer holds a count, and so can go on from here.
+    layer = BatchNorm(channels, axis=axis, affine=False, online=True, momentum=None)
+    with tempfile.TemporaryDirectory() as folder:
+        # Whatever the format cannot hold shows now, and not after the last file.
+        checkpoints.save(Path(folder, "trial"), layer, format=kind, rank=rank)
     totals = np.zeros((len(formulas.Moments._fields), *channels))
     with (
         counting_bytes("Summing", sum(h.bytes for h in headers)) as advance,
@@ -76,10 +83,8 @@ def stats(sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path) 
                 )
                 advance(values.nbytes)
 
-    # An online layer holds a count, and so can go on from here.
-    layer = BatchNorm(channels, axis=axis, affine=False, online=True, momentum=None)
     layer.running_count, layer.running_mean, _, layer.running_var = totals
-    checkpoints.save(output, layer, format=KINDS.get(output.suffix.lower(), "safetensors"))
+    checkpoints.save(output, layer, format=kind, rank=rank)
     click.echo(f"{int(totals[0].max()):,} values in each of {totals[0].size:,} channels")
     if wrong := np.count_nonzero(~np.isfinite(totals).all(0)):
         options.note(f"{wrong} of the channels hold NaN or infinity, and so do their statistics")

@@ -2,11 +2,18 @@
 
 import errno
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from bnorm.core.dtypes import Array
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -46,3 +53,14 @@ def replacing(path: Path) -> Iterator[Path]:
         # Some libraries write their files for the owner alone.
         shutil.copymode(path if path.is_file() else usual, draft)
         os.replace(draft, os.path.realpath(path))
+
+
+def save_safetensors(path: Path, arrays: Mapping[str, Array], metadata: Any = None) -> None:
+    """With the system's own error, which the library only quotes."""
+    try:
+        dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        safetensors.numpy.save_file(dense, path, metadata)
+    except safetensors.SafetensorError as error:
+        quoted = re.search(r"os error (\d+)", str(error))
+        number = int(quoted[1]) if quoted else errno.EIO
+        raise OSError(number, os.strerror(number) if quoted else str(error)) from None

@@ -4,24 +4,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import safetensors
-import safetensors.numpy
 
 from bnorm.core.dtypes import Array
-from bnorm.core.files import replacing
+from bnorm.core.files import replacing, save_safetensors
 from bnorm.graph.commands import Tensor
 
 _CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
-    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     with replacing(Path(path)) as draft:
-        try:
-            safetensors.numpy.save_file(dense, draft)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from None
+        save_safetensors(draft, arrays)
 
 
 def load(
