@@ -9,13 +9,12 @@ from typing import NamedTuple
 import pytest
 
 from bnorm import backends
-from bnorm.arrays import backward, forward, moments
-from bnorm.backends.cpu import program, settings, stages, tiling
+from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.graph import steps
 from bnorm.torch import eager
 from bnorm.torch import engine as torch_engine
-from support import gl, gpu, promise
+from support import gl, gpu, promise, shrinking
 
 
 class Engine(NamedTuple):
@@ -44,16 +43,7 @@ TRITON = [Engine(backend="triton"), Engine(shrunk=True, backend="triton")]
 GL = Engine(backend="gl")
 
 _SHRUNK = [
-    (program, "MIN_BYTES_PER_THREAD", 1),
-    (tiling, "MIN_TILE_BYTES", 2048),
-    (tiling, "MIN_SUMMED_VALUES", 32),
-    (tiling, "MIN_PART_ROWS", 8),
-    (tiling, "MIN_JOINED_ROWS", 2),
-    (tiling, "MAX_COLUMNS", 256),
-    (stages, "STREAM_FROM_BYTES", 0),
-    (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),
-    (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
-    (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
+    *shrinking.CPU,
     (gpu.tiling, "SHORT_RUN", 0),
     (gpu.tiling, "MIN_RUN", 4),
     (gpu.tiling, "MAX_INT32_OFFSET", 0),
@@ -61,8 +51,7 @@ _SHRUNK = [
 
 
 def forget_plans():
-    for module in (forward, backward, moments):
-        module._calls.clear()
+    shrinking.forget_plans()
     torch_engine._calls.clear()
     eager._forwards.clear()
     steps._programs.clear()

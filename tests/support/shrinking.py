@@ -1,0 +1,35 @@
+"""Giving small tensors what large ones get on the CPU: tiles, threads, float32 runs, streaming."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from bnorm.arrays import backward, forward, moments
+from bnorm.backends.cpu import program, stages, tiling
+
+CPU = [
+    (program, "MIN_BYTES_PER_THREAD", 1),
+    (tiling, "MIN_TILE_BYTES", 2048),
+    (tiling, "MIN_SUMMED_VALUES", 32),
+    (tiling, "MIN_PART_ROWS", 8),
+    (tiling, "MIN_JOINED_ROWS", 2),
+    (tiling, "MAX_COLUMNS", 256),
+    (stages, "STREAM_FROM_BYTES", 0),
+    (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),
+    (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
+    (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
+]
+
+
+def forget_plans():
+    for module in (forward, backward, moments):
+        module._calls.clear()
+
+
+@contextmanager
+def changed(changes):
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(mock.patch.object(*change))
+        stack.callback(forget_plans)
+        forget_plans()
+        yield
