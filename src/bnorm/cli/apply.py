@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,23 @@ import numpy as np
 from bnorm.activations import Activation
 from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
+from bnorm.backends.cpu import get_num_threads, set_num_threads
 from bnorm.cli import npy, options
 from bnorm.cli.progress import counting_bytes
 from bnorm.core import checks
 from bnorm.core.dtypes import Array, DType, native_float
 from bnorm.core.files import replacing
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """It outruns the reads, and a spinning worker would take the writer's core."""
+    before = get_num_threads()
+    set_num_threads(1)
+    try:
+        yield
+    finally:
+        set_num_threads(before)
 
 
 def _results(
@@ -78,6 +91,7 @@ def apply(
         )
     dtype = native_float(str(source), x.dtype)
     with (
+        _one_thread(),
         replacing(output) as draft,
         draft.open("wb") as file,
         ThreadPoolExecutor(1) as writer,
