@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def folded(model, *shapes, calls=(lambda m, x: m(x),), prepare=lambda m: m):
 @pytest.mark.parametrize(
     ("layer", "norm", "shapes"),
     [
-        (nn.Conv1d(4, 6, 3, bias=False), nn.BatchNorm1d(6), [(2, 4, 8), (4, 8)]),
+        (nn.Conv1d(4, 6, 3, bias=False), nn.BatchNorm1d(6), [(2, 4, 8)]),
         (nn.Conv2d(4, 6, 3, padding=1, groups=2), nn.BatchNorm2d(6, affine=False), [(2, 4, 5, 5)]),
         (nn.Conv3d(4, 6, 1), nn.SyncBatchNorm(6), [(2, 4, 2, 2, 2)]),
         (nn.ConvTranspose2d(4, 6, 3, 2, groups=2), nn.BatchNorm2d(6), [(2, 4, 3, 3)]),
@@ -136,6 +137,22 @@ class Taps(nn.Module):
         return outputs
 
 
+class TapsChildren(Taps):
+    def forward(self, x):
+        return [x := layer(x) for layer in self.layers.children()]
+
+
+class Standardized(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight / weight.std(), bias)
+
+
+class OwnConvolution(Safe):
+    def __init__(self):
+        super().__init__()
+        self.conv = Standardized(4, 4, 1)
+
+
 class Tied(Safe):
     def __init__(self):
         super().__init__()
@@ -155,6 +172,8 @@ class Tied(Safe):
         ReachesIn,
         Taps,
         Tied,
+        TapsChildren,
+        OwnConvolution,
     ],
 )
 def test_what_is_unsafe_is_left(cls):
@@ -180,6 +199,45 @@ def test_the_report_says_why(change, why):
     before = copy.deepcopy(model.state_dict())
     assert why in bt.report(bt.fold(model))[0].detail
     assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class Described(Pair):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.branch = True, nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    @property
+    def channels(self):
+        return self.conv.out_channels
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        return self.branch(x) if self.wide else self.branch(-x)
+
+
+def test_settings_and_branches_do_not_get_in_the_way():
+    assert folded(Described(), (2, 4, 3, 3)).counts == {"folded": 2}
+
+
+def test_where_the_rank_decides():
+    model = bt.fold(nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6)).eval())
+    with pytest.raises(AssertionError, match="for input of 3 axes"):
+        model(torch.ones(4, 8))
+    with pytest.raises(ValueError, match="folded norms"), bt.mask(model, [1]):
+        pass
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    torch.fx.symbolic_trace(bt.fold(copy.deepcopy(model)))(torch.ones(2, 4))
+    model[1].weight.data[0], model[1].bias.data[0] = 1e-7, 1
+    assert "too small to undo" in bt.report(bt.fold(model))[0].detail
+
+
+def test_stored_folded_frozen_and_synchronized_models_open():
+    model, x, y = torch.load(
+        Path(__file__).parents[1] / "fixtures" / "pickles-2.pt", weights_only=False
+    )
+    assert_close(model(x), y)
+    assert bt.report(model).counts == {"folded": 3, "fused": 1, "plain": 1}
+    assert not model.train()[-1].training
 
 
 def test_a_norm_over_the_sequence_axis_is_left():

@@ -106,6 +106,31 @@ def test_recalibration_takes_any_signature(form, options):
     assert model.frozen.running_var.eq(1).all()
 
 
+def test_recalibration_is_not_misled_by_one_last_sample_or_a_compiled_part():
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1)).eval()
+    model[0].compile(backend="eager")
+    batches = (torch.randn(33, 1) + 100).split(16)
+    with torch.no_grad():
+        model(batches[0])
+    bt.recalibrate(model, batches)
+    assert model[0].running_mean > 99
+    assert model[1].running_var < 2
+
+
+def test_recalibration_refuses_a_norm_with_its_own_forward():
+    class Own(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x.relu())
+
+    with pytest.raises(ValueError, match="cannot be recalibrated"):
+        bt.recalibrate(Own(1), [torch.ones(2, 1)])
+
+
+def test_freezing_alone_fuses():
+    model, x = bt.freeze(nn.Sequential(nn.BatchNorm1d(8), nn.ReLU())), torch.randn(5, 8)
+    assert saved_bytes(lambda: model(x.requires_grad_()))[0] == 5
+
+
 def test_recalibration_heeds_a_mask():
     norm, x = bt.BatchNorm1d(1), torch.tensor([[[1.0, 3, torch.nan]]])
     with bt.mask(norm, [2]):

@@ -87,6 +87,14 @@ def test_compiled():
         with bt.mask(model, mask):
             assert_close(compiled(x), twin.by_hand(x, mask))
     assert_close(compiled(x), twin(x))
+    with bt.mask(model, MASK):
+        y, snapshot = (
+            checkpoint(compiled, x.requires_grad_(), use_reentrant=True),
+            copy.deepcopy(model),
+        )
+    assert_close(snapshot(x), twin(x))
+    with pytest.raises(RuntimeError, match="cannot find its mask"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,11 @@ def constant_under_compile(function: F) -> F:
     return function
 
 
+def convolves_as_usual(layer: Any) -> bool:
+    """A subclass can keep `forward`, and still change its weight on the way."""
+    return bool(layer._conv_forward.__module__ == nn.Conv2d.__module__)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only `torch.func`."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -83,17 +83,23 @@ def _synchronize(module: Any, sync: Any) -> None:
         module.process_group = sync
 
 
-def layers_of(model: nn.Module, purpose: str) -> dict[str, Layer]:
-    """Every norm that can train, converted if it was not. If one cannot be, none is."""
+def check_known(model: nn.Module, purpose: str) -> None:
+    """That every norm which can train does what is expected of it."""
     check_model(model)
     for name, module in model.named_modules():
         can_train = isinstance(module, _BatchNorm) and not isinstance(module, Norm)
         if can_train and type(module) is not nn.SyncBatchNorm and (why := obstacle(module)):
             raise ValueError(f"{name or 'the model'} cannot {purpose}: {why}")
-    for module in model.modules():
-        _convert_norm(module)
-        if type(module) is nn.SyncBatchNorm:
-            _synchronize(module, True)
+
+
+def layers_of(model: nn.Module, purpose: str) -> dict[str, Layer]:
+    """Every norm that can train. If some have not been converted, the model is."""
+    check_known(model, purpose)
+    if any(isinstance(m, _BatchNorm) and not isinstance(m, Norm) for m in model.modules()):
+        for module in model.modules():
+            if type(module) is nn.SyncBatchNorm:
+                _synchronize(module, True)
+        convert(model)
     return {name: m for name, m in model.named_modules() if isinstance(m, Layer)}
 
 

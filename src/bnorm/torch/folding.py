@@ -15,6 +15,9 @@ from bnorm.torch.fusion.run import Norm
 from bnorm.torch.layers import Layer
 from bnorm.torch.terms import TensorTerm
 
+# Of the rounding error, where `FoldedFeatures` takes a fold back.
+MAX_ERROR_GROWTH = 100
+
 Path = list[tuple[nn.Module, str]]
 
 
@@ -29,28 +32,35 @@ class Folded(nn.Identity):
         return f"into={self.into!r}"
 
 
-class FoldedFeatures(Folded):
-    """After a layer whose output can have another rank, where the norm acted on another axis.
+class FoldedRank(Folded):
+    """After a layer whose output can have another rank, where the norm acted on another axis."""
 
-    Only the call tells. With that rank it takes the fold back, and applies the norm as it was.
-    """
+    def __init__(self, into: str, rank: int) -> None:
+        super().__init__(into)
+        self.rank = rank
+
+    def forward(self, input: Tensor) -> Tensor:
+        message = f"a norm was folded into {self.into} for input of {self.rank} axes"
+        torch._assert(input.dim() == self.rank, message)  # type: ignore[no-untyped-call]
+        return input
+
+
+class FoldedFeatures(FoldedRank):
+    """After a linear layer. On more axes it takes the fold back, and applies the norm as it was."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, into: str, rank: int, scale: Tensor, shift: Tensor) -> None:
-        super().__init__(into)
-        self.rank = rank
+    def __init__(self, into: str, scale: Tensor, shift: Tensor) -> None:
+        super().__init__(into, 2)
         self.register_buffer("scale", scale)
         self.register_buffer("shift", shift)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == self.rank:
-            return input
-        scale, shift = self.scale[:, None], self.shift[:, None]
-        if self.rank == 2:
-            return ((input - self.shift) / self.scale * scale + shift).to(input.dtype)
-        return ((input - shift) / scale * self.scale + self.shift).to(input.dtype)
+        if isinstance(input, torch.fx.Proxy) or input.dim() <= self.rank:
+            return super().forward(input)
+        before = ((input - self.shift) / self.scale).movedim(1, -1)
+        return (before * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
 
 
 def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
@@ -118,6 +128,8 @@ def _why_not_into(norm: Any, layer: Any, owners: Counter[Any]) -> str | None:
         on_features or (axis in (1, 1 - rank) and rank in (takes or [rank]))
     ):
         return "it normalizes another axis than the outputs of the layer before it"
+    if not is_dense and not context.convolves_as_usual(layer):
+        return "the layer before it has its own way of convolving"
     own = [t for t in (layer.weight, layer.bias) if t is not None]
     if (
         any(type(t) is not nn.Parameter or t.is_meta for t in own)
@@ -138,13 +150,14 @@ def _fold(norm: Any, layer: Any, into: str) -> nn.Module | str:
         return f"the folded parameters would not be finite in {layer.weight.dtype}"
     stand_in: nn.Module = Folded(into)
     rank = layer.weight.dim()
-    if rank <= 3 and getattr(norm, "axis", 1) == 1:
-        if not scale.all():
-            return "it has a weight of 0, and its axis depends on the rank of its input"
+    if rank == 3:
+        stand_in = FoldedRank(into, rank) if getattr(norm, "axis", 1) == 1 else stand_in
+    elif rank == 2 and getattr(norm, "axis", 1) == 1:
+        growth = (shift / scale).abs().max() * scale.abs().max() / (1 + shift.abs().max())
+        if not growth <= MAX_ERROR_GROWTH:
+            return "its axis depends on the rank of its input, and a weight is too small to undo"
         wide = torch.promote_types(layer.weight.dtype, torch.float32)
-        stand_in = FoldedFeatures(
-            into, rank, *(t.to(layer.weight.device, wide) for t in (scale, shift))
-        )
+        stand_in = FoldedFeatures(into, *(t.to(layer.weight.device, wide) for t in (scale, shift)))
     old = layer.weight
     layer.weight = nn.Parameter(torch.empty_like(old).copy_(weight), old.requires_grad)
     layer.bias = nn.Parameter(bias.to(old.device), old.requires_grad)
@@ -186,12 +199,13 @@ def fold(model: M) -> M:
         assert layer is not None
         if len(paths[norm]) > 1 or len(paths[layer]) > 1:
             return "it or the layer before it is in the model twice"
-        if pairs.calls[layer] != pairs.calls[called] or has_other_uses(
-            paths[layer][0], pairs.calls[layer]
-        ):
+        layer_path = paths[layer][0]
+        holder = layer_path[-1][0]
+        together = isinstance(holder, nn.Sequential) and holder is called_path[-1][0]
+        if pairs.calls[layer] != pairs.calls[called]:
             return "the layer before it is also used without it"
-        if has_other_uses(called_path, pairs.calls[called]):
-            return "it is used in code that cannot be followed"
+        if any(has_other_uses(each, pairs, together) for each in (layer_path, called_path)):
+            return "it or the layer before it is also named in code that was not followed"
         into = ".".join(name for _, name in paths[layer][0])
         return _why_not_into(norm, layer, owners) or _fold(norm, layer, into)
 

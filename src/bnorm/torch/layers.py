@@ -51,6 +51,12 @@ class Layer(Norm, _BatchNorm):
         """As `collectives.describe`."""
         return "", 1
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is in no `mask` block."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("bnorm_padding", None)
+        return state
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.training = mode and self.bnorm_frozen is None

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bnorm.core.layout import dense_strides
-from bnorm.torch import autograd, devices, engine, operands
-from bnorm.torch.options import BIAS, COUNT, MEAN, RESIDUAL, VAR, WEIGHT, Act, Options, X
+from bnorm.torch import autograd, devices, engine, masks, operands
+from bnorm.torch.options import BIAS, COUNT, MASK, MEAN, RESIDUAL, VAR, WEIGHT, Act, Options, X
 
 _OPTIONS = (
     "bool training, bool online, int[] axis, str activation, float[] constants, bool keeps_output, "
@@ -81,6 +81,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     momentum_tensor, momentum, eps, stores_z = arguments[8:12]
     options = _options(*arguments[12:])
     tensors = _with_own_running(arguments, options)
+    if tensors[MASK] is None:
+        masks.check_unmasked(arguments[MEAN:COUNT])
     call = engine.forward_call(tensors, options, stores_z)
     if call is None:
         raise ValueError(

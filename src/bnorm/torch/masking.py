@@ -9,7 +9,8 @@ from torch import nn
 
 from bnorm.core import checks
 from bnorm.torch import context, functional, masks
-from bnorm.torch.conversion import layers_of
+from bnorm.torch.conversion import check_model, layers_of
+from bnorm.torch.folding import Folded
 
 
 def _padding(given: Any, dim: int) -> masks.Padding:
@@ -41,10 +42,14 @@ def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[N
 
     Args:
         mask_or_lengths: `(N,)` integer lengths, or a boolean or 0/1 mask that is true where there
-            is data: of shape `(N, T)`, `(N,)`, or that of the input without its channels.
+            is data: of shape `(N, T)`, or that of the input without its channels. One of shape
+            `(N,)` must be boolean.
         dim: Which of the input's axes, not counting the channels, is `T`.
     """
     block = masks.Block(_padding(mask_or_lengths, dim), context.next_node_number())
+    check_model(model)
+    if any(isinstance(module, Folded) for module in model.modules()):
+        raise ValueError("the model has folded norms, which can no longer zero the padding")
     layers = list(layers_of(model, "take a mask").values())
     before = [vars(layer).get("bnorm_padding") for layer in layers]
     from_backward = context.is_recomputing()

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,6 +73,23 @@ def current(layer: Any) -> Padding | None:
     from_backward = layer.bnorm_padding[1]
     if not context.is_recomputing() or from_backward or layer not in _blocks:
         return padding
+    return _of_first_run(layer)
+
+
+def check_unmasked(vectors: Iterable[Tensor | None]) -> None:
+    """Compiled code cannot tell that it runs again, but its operator can."""
+    if _blocks and context.is_recomputing():
+        addresses = {t.data_ptr() for t in vectors if t is not None}
+        for layer in list(_blocks):
+            own = (*layer.parameters(False), *layer.buffers(False))
+            if any(t.data_ptr() in addresses for t in own) and _of_first_run(layer):
+                raise RuntimeError(
+                    "a compiled norm is checkpointed from outside, and cannot find its mask again; "
+                    "call backward inside the mask block"
+                )
+
+
+def _of_first_run(layer: nn.Module) -> Padding | None:
     blocks, node = _blocks[layer], context.recomputed_node_number()
     if len(blocks) == REMEMBERED_BLOCKS and node < blocks[0].start:
         raise RuntimeError(

@@ -1,6 +1,7 @@
 """`recalibrate`."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnorm.core import formulas
 from bnorm.torch import collectives, engine, functional, masks, standard
-from bnorm.torch.conversion import M, check_model
+from bnorm.torch.conversion import M, check_known
 from bnorm.torch.layers import Layer
 from bnorm.torch.terms import TensorTerm
 
@@ -40,7 +41,8 @@ class _Observer:
         )
 
     def _see(self, norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        x, mask, *_ = (*arguments, *keywords.values(), None)
+        x, mask, *_ = (*arguments, *(t for name, t in keywords.items() if name != "mask"), None)
+        mask = keywords.get("mask", mask)
         axis = norm.axis if isinstance(norm, Layer) else 1
         norm._check_input_dim(x)
         if x.shape[axis] != norm.num_features:
@@ -51,10 +53,16 @@ class _Observer:
         mask = None if mask is None else functional.as_mask(mask)
         found = engine.moments(x, mask, axis)
         found = standard.moments(x, mask, axis) if found is None else found
+        if isinstance(norm, Layer) and norm.skip_nonfinite:
+            found = torch.where(found.isfinite().all(0), found, 0)
         self.moments, self.batches = _merged([self.moments, found]), self.batches + 1
         # In eval mode a norm without statistics takes the batch's, and neither updates nor syncs.
-        can_train = x.numel() > norm.num_features and not getattr(norm, "online", False)
-        self._set((None, None) if can_train else self._running)
+        if x.numel() > norm.num_features and not getattr(norm, "online", False):
+            self._set((None, None))
+        else:
+            # The old statistics are the ones in doubt, and would mislead every later norm.
+            _, mean, _, var = self.moments.to(self._running[0].dtype)
+            self._set((mean, var))
 
     def _set(self, running: tuple[Any, Any]) -> None:
         self.norm.running_mean, self.norm.running_var = running
@@ -70,13 +78,15 @@ class _Observer:
     def results(self) -> Iterator[tuple[Tensor, Any]]:
         """Each buffer, and its new value."""
         norm, (size, mean, _, var) = self.norm, self.moments
-        if (count := float(size[0])) == 0:
+        if not size.any():
             return
         online = isinstance(norm, Layer) and norm.online
-        unbiased = not isinstance(norm, Layer) or (norm.unbiased and not online)
-        yield norm.running_mean, mean
-        if count > 1 or not unbiased:
-            yield norm.running_var, var * (count / (count - 1) if unbiased else 1)
+        lost = int(not isinstance(norm, Layer) or (norm.unbiased and not online))
+        yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
+        yield (
+            norm.running_var,
+            torch.where(size > lost, var * size / (size - lost), norm.running_var),
+        )
         if norm.num_batches_tracked is not None:
             yield norm.num_batches_tracked, self.batches
         if getattr(norm, "running_count", None) is not None:
@@ -142,7 +152,7 @@ def recalibrate(
 ) -> M:
     """Set the running statistics to those of all that each norm is given, and return the model.
 
-    Norms normalize with each batch's statistics, as in training, and all else runs in eval mode.
+    Norms normalize with the statistics of this process's batch, and all else runs in eval mode.
     Frozen norms are left alone. After an error or an interrupt the model is as it was.
 
     Args:
@@ -153,7 +163,7 @@ def recalibrate(
             default it is each norm's own group, or else the default one. False joins none.
         progress: Whether to show a bar. By default it is shown on a terminal.
     """
-    check_model(model)
+    check_known(model, "be recalibrated")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"batches is a {kind}, but must yield batches; one batch is [batch]")
@@ -170,6 +180,9 @@ def recalibrate(
     inner, seen = _unwrapped(model), 0
     with ExitStack() as undo, torch.no_grad():
         undo.callback(bar.close)  # type: ignore[attr-defined]
+        if "torch._dynamo" in sys.modules:
+            # A graph that is already compiled would pass over the hooks.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
@@ -180,8 +193,10 @@ def recalibrate(
             seen += 1
     if process_group is not False:
         _join_ranks(observers, process_group)
-    if not seen and not any(observer.batches for observer in observers):
-        raise ValueError("batches is empty, or an iterator that has been used up")
+    if not any(observer.batches for observer in observers):
+        if not seen:
+            raise ValueError("batches is empty, or an iterator that has been used up")
+        raise ValueError("the model called no norm that tracks statistics and is not frozen")
     with torch.no_grad():
         _store([result for observer in observers for result in observer.results()])
     return model

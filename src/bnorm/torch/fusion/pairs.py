@@ -17,6 +17,16 @@ from bnorm.torch.fusion.run import Box, is_linear
 from bnorm.torch.fusion.survey import Survey
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_FRAMEWORKS = (
+    "torch.",
+    "builtins",
+    *(f"transformers.{m}" for m in ("modeling_utils", "utils", "integrations", "generation")),
+)
+# Words in the names of methods that set a model up, or save it.
+_SETTING_UP = {"init", "initialize", "reset", "state"}
+# What may be read of a layer without its values.
+_SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "groups"}
+_SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
 
 
 class Pairs(Survey):
@@ -31,8 +41,15 @@ class Pairs(Survey):
         self.calls: Counter[nn.Module] = Counter()
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
         """For each call of a norm, the layer whose output it alone reads."""
+        self.ran_alone: set[nn.Module] = set()
+        """The sequences that no followed code calls or loops over."""
         for module in model.modules():
             if not is_norm(module) and any(map(is_norm, module.modules())):
+                is_sequence = isinstance(module, nn.Sequential)
+                if is_sequence and module not in self.calls:
+                    if all(child in self.calls for child in module.children()):
+                        continue  # Its owner loops over it.
+                    self.ran_alone.add(module)
                 self.start(module, [name for name, _ in _methods(module)])
 
     def branch(self) -> None:
@@ -48,9 +65,9 @@ class Pairs(Survey):
             self.value(value)
             return UNKNOWN
         result = super().call(callee, value, *args, **kwargs)
-        if is_module and is_linear(type(callee).forward):
+        if is_module:
             self.calls[callee] += 1
-            if isinstance(result, Box):
+            if is_linear(type(callee).forward) and isinstance(result, Box):
                 self._sources[id(result)] = result, callee
         return result
 
@@ -71,22 +88,12 @@ class Pairs(Survey):
 
 
 def _methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that could take part in a computation: not PyTorch's, and none that sets up."""
+    """Those that could compute: not the framework's, nor one that sets up."""
     cls = classes.original_of(module) or type(module)
-    library = (
-        "torch.",
-        "builtins",
-        "transformers.modeling_utils",
-        "transformers.utils",
-        "transformers.integrations",
-        "transformers.generation",
-    )
-    bases = [base for base in cls.__mro__ if not base.__module__.startswith(library)]
+    bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
     for name, member in (item for base in bases for item in vars(base).items()):
         function = member.fget if isinstance(member, property) else member
-        if isinstance(function, FunctionType) and not {"init", "initialize", "reset"} & {
-            *name.split("_")
-        }:
+        if isinstance(function, FunctionType) and _SETTING_UP.isdisjoint(name.split("_")):
             yield name, function
 
 
@@ -110,27 +117,28 @@ def _uses(function: Any, name: str) -> Iterator[str]:
                 and node is not getattr(parent, "orelse", None)
             )
             is_call = isinstance(parent, ast.Call) and parent.func is node
-            if not is_test:
+            if not is_test and getattr(parent, "attr", None) not in _SETTINGS:
                 own = code.co_argcount > 0 and owner == code.co_varnames[0]
                 yield ("call" if is_call else "other") if own else "foreign"
 
 
-def has_other_uses(path: list[tuple[nn.Module, str]], calls: int) -> bool:
+def has_other_uses(path: list[tuple[nn.Module, str]], pairs: Pairs, together: bool) -> bool:
     """Whether the source of its ancestors names a layer in more places than were followed.
 
-    `path` has each ancestor from the model down, with the name of its child.
+    `path` has each ancestor from the model down, with the name of its child. The layer and its norm
+    are `together` if they are in the same container, so that any call of that runs both.
     """
-    depth = max(
-        (i for i, (m, _) in enumerate(path) if not isinstance(m, _CONTAINERS)), default=None
-    )
-    if depth is None:
+    owners = [i for i, (module, _) in enumerate(path) if not isinstance(module, _CONTAINERS)]
+    if not owners:
         return False
-    (owner, name), is_held = path[depth], depth < len(path) - 1
+    (owner, name), holders = path[owners[-1]], [module for module, _ in path[owners[-1] + 1 :]]
     own = Counter(use for _, function in _methods(owner) for use in _uses(function, name))
-    above = (use for m, _ in path[:depth] for _, f in _methods(m) for use in _uses(f, name))
-    # A list is indexed or looped over, where a layer is only ever called.
+    above = (use for m, _ in path[: owners[-1]] for _, f in _methods(m) for use in _uses(f, name))
+    calls = pairs.calls[getattr(*path[-1])]
+    # A list may be indexed or looped over, if that was followed. A layer is only ever called.
+    is_followed = bool(holders) and not pairs.ran_alone.intersection(holders)
     return (
-        own["call"] + own["other"] > calls
-        or (own["other"] > 0 and not is_held)
+        own["other"] + (0 if together and not own["other"] else own["call"]) > calls
+        or (own["other"] > 0 and not is_followed)
         or "foreign" in above
     )
