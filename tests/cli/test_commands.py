@@ -171,7 +171,12 @@ def test_an_interrupt_keeps_the_old_file(monkeypatch, number):
     checkpoints.save("p.npz", bnorm.BatchNorm(2))
     Path("y").write_text("old")
     monkeypatch.setattr(apply, "normalize", lambda *_, **__: signal.raise_signal(number))
-    assert run("apply", "x", "--params", "p.npz", "-o", "y").exit_code == 1
+    # A shell starts background jobs with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert run("apply", "x", "--params", "p.npz", "-o", "y").exit_code == 1
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert (sorted(os.listdir()), Path("y").read_text()) == (["p.npz", "x", "y"], "old")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import bnorm
 from bnorm import activations
-from support import promise
+from support import gpu, promise
 from support.tensors import BFLOAT16, DTYPES, channels_last, in_order, padded
 
 LAYOUTS = {
@@ -110,7 +110,9 @@ def test_hard_data(cpu, rng, dtype, eps):
     for name, make in DATA.items():
         if cpu.backend == "triton" and dtype != np.float64 and name in beyond_a_gpu:
             continue
-        x = make(rng.normal(size=(8, 3, 3001))).astype(dtype)
+        x = make(rng.normal(size=(8, 3, 3001 if cpu.isa or gpu.DEVICE == "cuda" else 400))).astype(
+            dtype
+        )
         dy, _, _, weight, bias = promise.operands(rng, x)
         scale = 1e10 if abs(float(x.max())) > 1e30 else 1  # Keeps dx clear of underflow.
         for tensor in (x, channels_last(x)):

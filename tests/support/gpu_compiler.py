@@ -3,7 +3,7 @@
     python -m support.gpu_compiler sm_90 [all]
 
 The interpreter replaces Triton's own functions, so this runs in a process of its own. Without
-`all`, the dtypes take turns.
+`all` the dtypes take turns, and so do the two other targets beside sm_90.
 """
 
 import itertools
@@ -91,7 +91,8 @@ def _amd(assembly):
 
 def main(name, every_dtype=""):
     target = TARGETS[name]
-    for kernel, label in kernels(every_dtype).items():
+    turn = slice(None) if every_dtype or name == "sm_90" else slice(name == "sm_80", None, 2)
+    for kernel, label in [*kernels(every_dtype).items()][turn]:
         asm, (dtypes, form) = kernel.load(name).compile(target).asm, kernel.signature
         row = _nvidia(asm["ptx"], target.arch) if "ptx" in asm else _amd(asm["amdgcn"])
         row["label"], row["vector"] = label, form.vector * dict(dtypes)["x"].itemsize

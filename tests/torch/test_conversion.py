@@ -28,8 +28,13 @@ IN_TESTS = f"import sys; sys.path.insert(0, {str(TESTS)!r})\n"
 @pytest.mark.parametrize(
     ("make", "channels", "fused", "norms"),
     [
-        (lambda: models.build("resnet50"), 3, 49, 53),
-        (lambda: models.build("mobilenetv2"), 3, 45, 52),
+        (
+            lambda: models.build("resnet50", embedding_size=8, hidden_sizes=[16, 16, 32, 32]),
+            3,
+            49,
+            53,
+        ),
+        (lambda: models.build("mobilenetv2", depth_multiplier=0.1, expand_ratio=2), 3, 45, 52),
         (blocks.ResNet, 4, 49, 53),
     ],
     ids=["resnet50", "mobilenetv2", "torchvision style"],

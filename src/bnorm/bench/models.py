@@ -26,12 +26,12 @@ CASES = [
 LOSS_TOLERANCE = 0.01
 
 
-def build(name: str) -> Any:
+def build(name: str, **settings: Any) -> Any:
     """With random weights, which take as long as trained ones."""
     import transformers
 
     family = {"resnet50": "ResNet", "mobilenetv2": "MobileNetV2"}[name]
-    config = getattr(transformers, f"{family}Config")(num_labels=_CLASSES)
+    config = getattr(transformers, f"{family}Config")(num_labels=_CLASSES, **settings)
     return getattr(transformers, f"{family}ForImageClassification")(config).train()
 
 

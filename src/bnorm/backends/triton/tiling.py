@@ -129,7 +129,7 @@ def _run(blocks: int, slabs: int, warps: int, repeats: int, reduces: bool) -> in
     """How many of a slab's blocks a tile takes, if the slab is shared out."""
     even = blocks * slabs * warps // (WARPS_TO_FILL * WAVES)
     if reduces:
-        most = min(max(even, MIN_RUN, MIN_RUN * repeats // 2), MAX_RUN)
+        most = min(max(even, MIN_RUN, MIN_RUN * repeats // 4), MAX_RUN)
     else:
         most = min(max(even, USUAL_WARPS // warps), MAX_RUN_WITHOUT_SUMS)
     return _ceil_div(blocks, _ceil_div(blocks, most))
