@@ -49,6 +49,8 @@ def momentum(value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, numbers.Real | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
     return bool(value)
@@ -62,6 +64,8 @@ def integer(name: str, value: Any) -> int:
 
 def integers(name: str, value: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
+    if type(value) is int:
+        return (value,)
     items = value if isinstance(value, tuple | list) else [value]
     try:
         return tuple(integer(name, item) for item in items)

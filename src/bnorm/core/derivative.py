@@ -14,7 +14,7 @@ from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, apply, where
 
 def _sigmoid_slope(v: Any) -> Any:
     # s * (1 - s) would round to 0 long before the slope does.
-    return apply("sigmoid", v) * apply("sigmoid", -v)
+    return apply("sigmoid", abs(v)) * apply("sigmoid", -abs(v))
 
 
 def _of_larger(a: Any, b: Any, t: Any) -> Any:

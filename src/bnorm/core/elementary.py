@@ -1,6 +1,6 @@
 """Primitives in terms of simpler ones, for the back ends that have no such instruction.
 
-Each keeps its relative accuracy near 0 and passes NaN. Their polynomials are fitted when a kernel
+Each keeps its relative accuracy near 0 and passes NaN. Most polynomials are fitted when a kernel
 is built, from the functions written here.
 """
 
@@ -9,12 +9,12 @@ is built, from the functions written here.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
 
-from bnorm.core.term import T, fma, where
+from bnorm.core.term import T, fma, magnitude, where
 
 # erf is 1 in float64 from here on. The bend makes its remainder nearly polynomial.
 _ERF_SATURATES = 6.0
@@ -23,19 +23,28 @@ _ERF_BEND = 2.5
 EXP_SERIES_UP_TO = 0.35
 
 
+# In float32 erf is 1 from here on, and before that v P(v**2) / Q(v**2). The two were fitted for the
+# least relative error, 2.5e-8, by reweighted least squares.
+_ERF32_SATURATES = 4.0
+_ERF32_P = (1.12837914, 0.193546311, 0.0531019178, 0.00388340051, 0.000284567689, 1.98677894e-6)
+_ERF32_Q = (1.0, 0.504858507, 0.115350523, 0.0152073623, 0.0011855859, 3.74202343e-5)
+
+
+def _polynomial(coefficients: Sequence[float], v: T) -> T:
+    *lower, second, highest = coefficients
+    result = fma(v, highest, second)
+    for coefficient in reversed(lower):
+        result = fma(result, v, coefficient)
+    return result
+
+
 class _Fit(NamedTuple):
     function: Callable[[float], float]
     low: float
     high: float
-    degree32: int
-    degree64: int
 
-    def __call__(self, v: T, wide: bool) -> T:
-        *lower, second, highest = _coefficients(self, self.degree64 if wide else self.degree32)
-        result = fma(v, highest, second)
-        for coefficient in reversed(lower):
-            result = fma(result, v, coefficient)
-        return result
+    def __call__(self, v: T, degree: int) -> T:
+        return _polynomial(_coefficients(self, degree), v)
 
 
 @functools.cache
@@ -58,24 +67,20 @@ def _erf_remainder(s: float) -> float:
 
 
 # (exp(r) - 1 - r) / r**2
-_EXP = _Fit(_exp_remainder, -EXP_SERIES_UP_TO, EXP_SERIES_UP_TO, 4, 9)
+_EXP = _Fit(_exp_remainder, -EXP_SERIES_UP_TO, EXP_SERIES_UP_TO)
 # (2 atanh(s) - 2 s) / s**3, in s**2
-_LOG = _Fit(lambda s2: sum(2 * s2**k / (2 * k + 3) for k in range(20)), 0, 0.03, 2, 6)
+_LOG = _Fit(lambda s2: sum(2 * s2**k / (2 * k + 3) for k in range(20)), 0, 0.03)
 # (1 - erfc(a) exp(a**2)) / s, in s = a / (a + bend)
-_ERF = _Fit(_erf_remainder, 0, _ERF_SATURATES / (_ERF_SATURATES + _ERF_BEND), 7, 16)
-
-
-def _abs(v: T) -> T:
-    return v.primitive("abs", v)
+_ERF = _Fit(_erf_remainder, 0, _ERF_SATURATES / (_ERF_SATURATES + _ERF_BEND))
 
 
 def expm1_near_zero(r: T, wide: bool) -> T:
-    return fma(r * r, _EXP(r, wide), r)
+    return fma(r * r, _EXP(r, 9 if wide else 4), r)
 
 
 def log_near_one(s: T, wide: bool) -> T:
     """`log(m)` from `s = (m - 1) / (m + 1)`, for an `m` between sqrt(1/2) and sqrt(2)."""
-    return s * fma(s * s, _LOG(s * s, wide), 2)
+    return s * fma(s * s, _LOG(s * s, 6 if wide else 2), 2)
 
 
 def extreme(op: str, a: T, b: T) -> T:
@@ -99,12 +104,18 @@ class Elementary(Generic[T]):
     def falling_expm1(self, v: T) -> T:
         return self.expm1(v)
 
-    def with_sign(self, magnitude: T, of: T) -> T:
-        return where(of < 0, -_abs(magnitude), _abs(magnitude))
+    def with_sign(self, size: T, of: T) -> T:
+        return where(of < 0, -magnitude(size), magnitude(size))
+
+    def sign(self, of: T) -> T:
+        """Of a value that is not 0."""
+        return where(of < 0, -1.0, 1.0)
 
     def expm1(self, v: T) -> T:
         return where(
-            _abs(v) < EXP_SERIES_UP_TO, expm1_near_zero(v, self.wide), v.primitive("exp", v) - 1
+            magnitude(v) < EXP_SERIES_UP_TO,
+            expm1_near_zero(v, self.wide),
+            v.primitive("exp", v) - 1,
         )
 
     def log1p(self, v: T) -> T:
@@ -112,20 +123,24 @@ class Elementary(Generic[T]):
         return where((v > 0.5**0.5 - 1) & (v < 2**0.5 - 1), series, v.primitive("log", 1 + v))
 
     def sigmoid(self, v: T) -> T:
-        e = self.falling_exp(-_abs(v))
+        e = self.falling_exp(-magnitude(v))
         larger = 1 / (1 + e)
         return where(v < 0, e * larger, larger)
 
     def tanh(self, v: T) -> T:
-        m = self.falling_expm1(-_abs(v * 2))
+        m = self.falling_expm1(-magnitude(v * 2))
         return self.with_sign(m / (2 + m), v)
 
     def softplus(self, v: T) -> T:
-        return where(v < 0, 0.0, v) + self.log1p(self.falling_exp(-_abs(v)))
+        return where(v < 0, 0.0, v) + self.log1p(self.falling_exp(-magnitude(v)))
 
     def erf(self, v: T) -> T:
-        a = where(_abs(v) > _ERF_SATURATES, _ERF_SATURATES, _abs(v))
+        if not self.wide:
+            square = v * v
+            near = v * _polynomial(_ERF32_P, square) / _polynomial(_ERF32_Q, square)
+            return where(square >= _ERF32_SATURATES**2, self.sign(v), near)
+        a = where(magnitude(v) > _ERF_SATURATES, _ERF_SATURATES, magnitude(v))
         s = a / (a + _ERF_BEND)
-        exponent = -_abs(v * v)
+        exponent = -magnitude(v * v)
         remainder = self.falling_exp(exponent) * s
-        return self.with_sign(fma(remainder, _ERF(s, self.wide), -self.falling_expm1(exponent)), v)
+        return self.with_sign(fma(remainder, _ERF(s, 16), -self.falling_expm1(exponent)), v)

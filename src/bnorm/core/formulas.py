@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from bnorm.core.term import T, fma, sqrt, where
+from bnorm.core.term import T, fma, magnitude, sqrt, where
 
 
 class Moments(NamedTuple, Generic[T]):
@@ -39,13 +39,14 @@ class Running(NamedTuple, Generic[T]):
 
 
 class Affine(NamedTuple, Generic[T]):
-    """`z = u * gain + shift` with `u = (x - center) * unit`, in the type of x's arithmetic.
+    """`z = u * gain + shift` with `u = x * unit + offset`, in the type of x's arithmetic.
 
-    Subtracting first keeps the digits of data far from zero, and `u`, being of order 1, keeps
-    every later product in range.
+    `unit` is a power of two near inv_std, and `offset` is `-center * unit`, for the float nearest
+    to the mean. Both products are exact, so one operation does as well as `x - center`. That keeps
+    the digits of data far from zero, and `u`, being of order 1, keeps every later product in range.
     """
 
-    center: T
+    offset: T
     unit: T
     gain: T
     shift: T
@@ -71,7 +72,7 @@ Narrow = Callable[[T], T]
 
 
 def is_finite(v: T) -> T:
-    return v.primitive("abs", v) < math.inf
+    return magnitude(v) < math.inf
 
 
 def _share(part: T, whole: T) -> T:
@@ -168,9 +169,14 @@ def update(
     )
 
 
-def _unit(s: Statistics[T]) -> T:
-    # The gradient by an inv_std of 0 still needs the deviations.
-    return where(s.inv_std == 0, 1.0, s.inv_std)
+def _unit(s: Statistics[T], narrow: Narrow[T]) -> T:
+    size = magnitude(s.inv_std)
+    # Added to 2**53 times itself, a number rounds up to a power of two, or to 0 if it is one.
+    rounded = (size * 2.0**53 + size) - size * 2.0**53
+    unit = where(rounded == 0, size, rounded)
+    # 1 serves where the offset would overflow, and for an inv_std of 0, whose gradient needs `u`.
+    reach = unit * (magnitude(s.mean) + 1)
+    return where(narrow(reach * 2) > reach, unit, 1.0)
 
 
 def _off_center(s: Statistics[T], narrow: Narrow[T]) -> T:
@@ -179,17 +185,17 @@ def _off_center(s: Statistics[T], narrow: Narrow[T]) -> T:
 
 
 def affine(s: Statistics[T], narrow: Narrow[T]) -> Affine[T]:
-    off_center = _off_center(s, narrow)
+    off_center, unit = _off_center(s, narrow), _unit(s, narrow)
     return Affine(
-        narrow(s.mean),
-        _unit(s),
-        where(s.inv_std == 0, s.weight * 0, s.weight),
+        -narrow(s.mean) * unit,
+        unit,
+        s.inv_std / unit * s.weight,
         where(off_center == 0, s.bias, s.bias - off_center * s.inv_std * s.weight),
     )
 
 
 def scaled_deviation(x: T, a: Affine[T]) -> T:
-    return (x - a.center) * a.unit
+    return fma(x, a.unit, a.offset)
 
 
 def preactivation(u: T, a: Affine[T], residual: T | None) -> T:
@@ -198,7 +204,7 @@ def preactivation(u: T, a: Affine[T], residual: T | None) -> T:
 
 
 def _sum_of_g_times_deviation(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]) -> T:
-    return sums.gu / _unit(s) - _off_center(s, narrow) * sums.g
+    return sums.gu / _unit(s, narrow) - _off_center(s, narrow) * sums.g
 
 
 def parameter_gradients(
@@ -219,7 +225,8 @@ def parameter_gradients(
 
 def slope(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]) -> Slope[T]:
     tilt = _share(_sum_of_g_times_deviation(s, sums, narrow) * s.inv_std, sums.size)
-    return Slope(tilt, _share(sums.g, sums.size) - tilt * _off_center(s, narrow) * s.inv_std)
+    level = _share(sums.g, sums.size) - tilt * _off_center(s, narrow) * s.inv_std
+    return Slope(tilt * (s.inv_std / _unit(s, narrow)), level)
 
 
 def input_gradient(g: T, u: T, a: Affine[T], through_statistics: Slope[T] | None) -> T:

@@ -43,8 +43,8 @@ class Elements(Protocol[T]):
 
     def __getitem__(self, name: str) -> T: ...
 
-    def store(self, name: str, value: T, *, add: bool = False, again: bool = False) -> None:
-        """Masked positions get 0. `again` says that the pass will read the result."""
+    def store(self, name: str, value: T, *, add: bool = False) -> None:
+        """Masked positions get 0."""
 
 
 class Rule(NamedTuple):
@@ -113,7 +113,6 @@ class Sweep(NamedTuple):
     activation: Function | None
     sums: bool = False
     g_into: str | None = None
-    g_is_read_again: bool = False
     dx: bool = False
     through_statistics: bool = False
     accumulate: frozenset[str] = frozenset()
@@ -153,7 +152,7 @@ def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sw
     if dx and plan.mode == "batch":
         first, second = from_dy, from_dy._replace(g_into=dresidual)
         if (place := _place_for_g(plan)) and place in carriers:
-            first, second = from_dy._replace(g_into=place, g_is_read_again=True), Sweep(place, None)
+            first, second = from_dy._replace(g_into=place), Sweep(place, None)
         jobs = [first._replace(sums=True), second._replace(dx=True, through_statistics=True)]
     else:
         sums = not plan.dtypes.keys().isdisjoint(PARAMETER_GRADIENTS)
@@ -174,7 +173,7 @@ def gradient(
     if job.activation:
         g = chain(job.activation.graph, [e["z"] if e.has("z") else z, *constants], g)
     if job.g_into:
-        e.store(job.g_into, g, add=job.g_into in job.accumulate, again=job.g_is_read_again)
+        e.store(job.g_into, g, add=job.g_into in job.accumulate)
     if job.dx:
         e.store("dx", formulas.input_gradient(g, u, affine, slope), add="dx" in job.accumulate)
     return g, u

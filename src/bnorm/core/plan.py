@@ -48,6 +48,11 @@ OPERANDS: dict[Step, tuple[str, ...]] = {
         *("statistics", "constants", "scale", "z", "sums"),
     ),
 }
+SCALARS: dict[Step, tuple[str, ...]] = {
+    "moments": (),
+    "forward": ("eps", "momentum"),
+    "backward": ("scale",),
+}
 
 
 @dataclass(frozen=True)

@@ -187,6 +187,12 @@ def fma(a: T, b: T | float, c: T | float) -> T:
     return result
 
 
+def magnitude(v: T) -> T:
+    """`abs`, with the type that mypy loses."""
+    result: T = apply("abs", v)
+    return result
+
+
 def sqrt(v: T) -> T:
     result: T = apply("sqrt", v)
     return result

@@ -43,8 +43,14 @@ def test_conversions_are_bit_exact(target, rng, dtype):
         ties = (exact[:-1] / 2 + exact[1:] / 2).view(np.uint32)
         bits = [ties - 1, ties, ties + 1, rng.integers(0, 2**32, 100_003, np.uint32)]
         values = np.concatenate(
-            [exact, np.float32([65519.99, 65520]), *(b.view("f4") for b in bits)]
+            [
+                exact,
+                np.float32([65519.99, 65520]),
+                np.int32([-1, 2**31 - 1]).view("f4"),
+                *(b.view("f4") for b in bits),
+            ]
         )
+        values.view(np.uint32)[np.isnan(values)] |= 1 << 22
         assert_same_numbers(mapped(target, values, dtype), values.astype(dtype))
 
 

@@ -11,6 +11,7 @@ from bnorm.backends.cpu.kernels import columns, geometry
 from bnorm.backends.cpu.kernels.frame import RECORD_FIELDS
 from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.cpu.stages import Stages
+from bnorm.backends.cpu.vector import CACHE_LINE
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.layout import Layout
 from bnorm.core.plan import Plan
@@ -25,10 +26,12 @@ class Schedule(NamedTuple):
     header: job.Header
     table: Array
     scratch_bytes: int
+    address: int
+    """Of the table."""
 
 
 def _whole_lines(size: int) -> int:
-    return size + -size % job.CACHE_LINE
+    return size + -size % CACHE_LINE
 
 
 class CpuProgram:
@@ -77,7 +80,9 @@ class CpuProgram:
             local_bytes=columns.TABLES * self._table_bytes,
         )
         table = self.table(header, self.job_stages, layout)
-        schedule = self._schedules[allowed] = Schedule(header, table, job.scratch_bytes(header))
+        schedule = self._schedules[allowed] = Schedule(
+            header, table, job.scratch_bytes(header), table.ctypes.data
+        )
         return schedule
 
     def run(
@@ -85,22 +90,25 @@ class CpuProgram:
     ) -> None:
         """An array may be given by its address. `executor` gives one for a number of threads."""
         allowed = threads or settings.threads
-        header, table, scratch_bytes = self._schedules.get(allowed) or self._schedule(allowed)
+        header, _, scratch_bytes, table = self._schedules.get(allowed) or self._schedule(allowed)
         self._launch(
             executor(header.threads) if header.threads > 1 else 0, table, scratch_bytes, *operands
         )
 
     def describe(self) -> dict[str, str]:
         layout, tiles = self.plan.layout, self.stages.tiles
-        header, _, scratch_bytes = self.schedule(settings.threads)
+        header, _, scratch_bytes, _ = self.schedule(settings.threads)
         row = f"{tiles.piece} elements"
         if layout.family == "interleaved":
             row = f"{self._columns} columns"
             row += f", {layout.inner} to a channel" * (layout.inner > 1)
             row += f", {tiles.fold} rows joined" * (tiles.fold > 1)
+        lanes = max(
+            (k.signature.lanes(self._target) for k in self.stages.kernels if k.signature.family),
+            default=0,
+        )
         return {
-            "kernel": f"{layout.family} on {self._target.name}, "
-            f"{tiling.lanes(self.plan.dtypes['x'])} lanes over rows of {row}",
+            "kernel": f"{layout.family} on {self._target.name}, {lanes} lanes over rows of {row}",
             "stages": " -> ".join(kernel.stage.__name__ for kernel in self.stages.kernels)
             + (", slab by slab" if header.by_slab else ", each over the whole tensor"),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "

@@ -59,7 +59,7 @@ class _Sampler:
             o.copy() if slot in written and slot not in self._slots else o
             for slot, o in enumerate(operands)
         ]
-        self.header, _, scratch_bytes = program.schedule(settings.threads)
+        self.header, _, scratch_bytes, _ = program.schedule(settings.threads)
         self._scratch = np.zeros(scratch_bytes, np.uint8)
         steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
         self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
@@ -126,7 +126,7 @@ def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> 
     """With all that it writes put back."""
     kept = [(operands[slot], operands[slot].copy()) for slot in written]
     repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
-    header, table, scratch_bytes = program.schedule(settings.threads)
+    header, table, scratch_bytes, _ = program.schedule(settings.threads)
     scratch = np.empty(scratch_bytes, np.uint8)
     jobs = sequence.Jobs([(table, operands)] * repeats, scratch, header.threads)
     try:

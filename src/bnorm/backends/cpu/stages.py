@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
-from bnorm.backends.cpu.kernels.frame import OUTPUTS, Signature
+from bnorm.backends.cpu.kernels.frame import Signature
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
@@ -41,7 +42,7 @@ class Stages:
         )
         self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
         # A slab of planes is scattered over memory, in stretches too short for the hardware to
-        # prefetch. The last sweep over one slab, which finds it in cache, fetches the next.
+        # prefetch. So the sweeps over one slab share the fetching of the next.
         self._prefetches = self.reduces if layout.family == "planar" else layout.inner > 1
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
@@ -58,47 +59,60 @@ class Stages:
     def _per_tile(
         self,
         stage: Callable[..., None],
-        tensors: list[str],
         option: Hashable,
-        prefetch: Iterable[str] = (),
+        tensors: list[str],
+        *,
+        streamed: Iterable[str] = (),
+        prefetched: Iterable[str],
+        sweep: tuple[int, int] = (0, 1),
     ) -> Kernel:
         layout = self._plan.layout
-        prefetched = self._present(prefetch) if self._prefetches else ()
+        prefetched = self._present(prefetched) if self._prefetches else ()
         signature = self._signature(["mask", *tensors, *prefetched])._replace(
             family=layout.family,
             mask_per_row="mask" in self._plan.dtypes and layout.mask_per_row,
             mask_repeats=layout.mask_repeats,
-            streams=self.streams and any(name in OUTPUTS for name in tensors),
-            prefetch=prefetched,
+            streamed=self._present(streamed) if self.streams else (),
+            prefetched=prefetched,
+            sweep=sweep if prefetched else (0, 1),
         )
         return Kernel(stage, signature, (option,))
 
     def _forward(self) -> list[Kernel]:
-        plan = self._plan
-        is_last = plan.step == "moments" or plan.part == "reduce"
-        reduce = self._per_tile(moments.reduce, [], self._float32_runs, ["x"] * is_last)
-        if is_last:
-            return [reduce, Kernel(moments.finish, self._signature([]))]
+        plan, read = self._plan, ["x", "residual"]
+        reduce = partial(self._per_tile, moments.reduce, self._float32_runs, [])
+        if plan.step == "moments" or plan.part == "reduce":
+            return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
         options = (passes.Rule.of(plan), plan.part == "finish")
         finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
-        apply = self._per_tile(
-            forward.apply, ["residual", "y", "z"], plan.activation, ["x", "residual"]
+        apply = partial(
+            self._per_tile,
+            forward.apply,
+            plan.activation,
+            ["residual", "y", "z"],
+            streamed=["y", "z"],
+            prefetched=read,
         )
         if plan.part == "output":
-            return [apply]
-        return [reduce] * (plan.mode != "given" and plan.part == "whole") + [finish, apply]
+            return [apply()]
+        if plan.part == "finish" or plan.mode == "given":
+            return [finish, apply()]
+        return [reduce(prefetched=read, sweep=(0, 2)), finish, apply(sweep=(1, 2))]
 
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)
-        read_first = ["x", *passes.Sweep("dy", plan.activation).tensors]
+        # What is also read is in cache anyway, and would only be pushed out.
+        cached = {*plan.accumulate, *(job.source for job in jobs)}
         kernels = [
             self._per_tile(
                 backward.gradient,
-                job.tensors,
                 job,
-                read_first * (job is jobs[-1] or plan.part == "reduce"),
+                job.tensors,
+                streamed=set(job.written) - cached,
+                prefetched=["x", *passes.Sweep("dy", plan.activation).tensors],
+                sweep=(i, len(jobs)) if plan.part == "whole" else (0, 1),
             )
-            for job in jobs
+            for i, job in enumerate(jobs)
         ]
         if plan.part == "finish":
             return [Kernel(backward.resume, self._signature([])), kernels[1]]

@@ -8,10 +8,10 @@ rows only a piece.
 import math
 from typing import NamedTuple
 
-from bnorm.core.dtypes import DType, compute_dtype
+from bnorm.core.dtypes import DType
 from bnorm.core.layout import Layout
 
-# A vector is one cache line of arithmetic on every target. Narrower ones use several registers.
+# A vector is at most one cache line of x, on any target.
 VECTOR_BYTES = 64
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
@@ -23,7 +23,7 @@ MAX_TILE_BYTES = 512 << 10
 # Interleaved rows stay whole up to this width, since a cut row breaks memory's streams.
 MAX_COLUMNS = 4096
 # Rows of short planes are cut anyway. Their slabs should fit L2, and their tables L1.
-MAX_PATTERN_COLUMNS = 1024
+MAX_PATTERN_VECTORS = 64
 # Shorter rows are joined, which spreads the set-up of a block over more vectors, as long as this
 # many joined rows remain to spread the set-up of the tables over.
 MIN_COLUMNS = 128
@@ -35,7 +35,7 @@ MIN_PART_ROWS = 128
 
 
 def lanes(dtype: DType) -> int:
-    return VECTOR_BYTES // compute_dtype(dtype).itemsize
+    return VECTOR_BYTES // dtype.itemsize
 
 
 class Tiling(NamedTuple):
@@ -83,7 +83,7 @@ def _fold(rows: int, width: int, vector: int) -> int:
 
 def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
-    most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_COLUMNS // inner
+    most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_VECTORS * vector // inner
     whole_vectors = vector // math.gcd(inner, vector)
     if most < whole_vectors:
         whole_vectors = 1

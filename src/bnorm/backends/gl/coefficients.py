@@ -34,4 +34,5 @@ def float32_parameters(operands: Mapping[str, Any], channels: int) -> tuple[Any,
     with np.errstate(all="ignore"):
         used = passes.statistics(vectors, None, passes.Rule("given", False, False))
         affine: Any = formulas.affine(used, _narrow)
-    return used, dict(zip(("mean", "inv_std", "weight", "bias"), affine, strict=True))
+    vectors = _narrow(used.mean), affine.unit, affine.gain, affine.shift
+    return used, dict(zip(("mean", "inv_std", "weight", "bias"), vectors, strict=True))

@@ -38,7 +38,7 @@ class Block:
     def __getitem__(self, name: str) -> Value:
         return self._load(name).to(self._frame.real)
 
-    def store(self, name: str, value: Value, *, add: bool = False, again: bool = False) -> None:
+    def store(self, name: str, value: Value, *, add: bool = False) -> None:
         if self.has("mask"):
             value = self.counted(value)
         value = value + self[name] if add else value

@@ -1,71 +1,81 @@
 """What a stage and a family of layouts know of each other."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import OUTPUTS, Frame
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
-from bnorm.core.dtypes import DType
+from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value, Variable
+from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from bnorm.core.term import fma, where
 
 # How many additions in a row a lane makes in the work's own type before its sum moves to float64.
 # In float32 that many can lose 1e-6 of the magnitudes added, at the very worst.
 RUN = 16
 # Aligning a row's stores takes one more masked vector, which a row of this many earns back.
-ALIGN_FROM_VECTORS = 8
+ALIGN_FROM_VECTORS = 4
+
+# The one way for a signalling NaN to reach the rounding to bfloat16, which takes only quiet ones.
+_PASSED_ON = FLOAT32, BFLOAT16
 
 Starts = dict[str, Pointer]
+
+
+class Step(NamedTuple):
+    """One vector of a row."""
+
+    at: Lanes
+    streams: bool = False
+    """Whether its outputs are aligned, and are to be stored past the caches."""
+    phase: Value | None = None
+    """Where it starts in a repeating mask."""
+    wraps: bool = False
+    """Whether it passes the end of that mask."""
 
 
 class Cursor:
     """One vector's worth of every tensor, as `passes.Elements`."""
 
-    def __init__(
-        self,
-        frame: Frame,
-        starts: Starts,
-        at: Lanes,
-        phase: Value | None = None,
-        wraps: bool = False,
-    ) -> None:
-        """`phase` is where it starts in a repeating mask. It `wraps` if it passes the end."""
-        self._frame = frame
-        self._starts = starts
-        self._at = at
+    def __init__(self, frame: Frame, starts: Starts, step: Step) -> None:
+        self._frame, self._starts, g = frame, starts, frame.geometry
+        self._at, self._streams, phase, wraps = step
+        at = self._at
         self.mask: Value | None = None
         if phase is not None:
-            mask, inner = starts["mask"], frame.geometry.inner
+            mask = starts["mask"]
             self.mask = (
-                mask.wrapping(phase, inner, at.width) if wraps else mask[Lanes(phase, at.width)]
+                mask.wrapping(phase, g.inner, at.width) if wraps else mask[Lanes(phase, at.width)]
             )
         elif frame.has("mask"):
             self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.width)
-        g = frame.geometry
-        for name in frame.signature.prefetch:
-            (starts[name] + (at.start + g.slab_channels * g.stride("span", name))).prefetch()
+        for name in frame.signature.prefetched:
+            fetched = frame.b.value(at.start) // frame.signature.sweep[1]
+            (starts[name] + frame.ahead[name] + fetched).prefetch()
 
     def has(self, name: str) -> bool:
         return self._frame.has(name)
 
     def __getitem__(self, name: str) -> Value:
-        return self._starts[name][self._at].to(self._frame.real)
+        frame, loaded = self._frame, self._starts[name][self._at]
+        if (
+            name == "dy"
+            and frame.has("dresidual")
+            and (frame.dtypes["dy"], frame.dtypes["dresidual"]) == _PASSED_ON
+        ):
+            loaded = where(loaded != loaded, math.nan, loaded)
+        return loaded.to(frame.real)
 
-    def store(self, name: str, value: Value, *, add: bool = False, again: bool = False) -> None:
+    def store(self, name: str, value: Value, *, add: bool = False) -> None:
         if self.mask is not None:
             value = where(self.mask, value, 0.0)
         pointer, at = self._starts[name], self._at
         if add:
             value += pointer[at].to(value.dtype)
-        if add or again or at.valid is not None or not self._frame.signature.streams:
+        if self._streams and name in self._frame.signature.streamed:
+            pointer.stream(at, value)
+        else:
             pointer[at] = value
-            return
-        misalignment = (pointer + at.start).address % (at.width * pointer.dtype.itemsize)
-        for aligned in self._frame.b.either(misalignment == 0):
-            if aligned:
-                pointer.stream(at, value)
-            else:
-                pointer[at] = value
 
     def counted(self, value: Value) -> Value:
         """0 in the lanes that are masked or do not exist, whatever they hold."""
@@ -131,7 +141,7 @@ def stretches(
         yield b.value(0), length
         return
     output = next(starts[name] for name in OUTPUTS if name in starts)
-    head = -output.address // output.dtype.itemsize % frame.lanes
+    head = -output.address // output.dtype.itemsize % (CACHE_LINE // output.dtype.itemsize)
     start = b.variable(0)
     stop = b.variable(
         where((head > 0) & (length >= ALIGN_FROM_VECTORS * frame.lanes), head, length)
@@ -139,3 +149,20 @@ def stretches(
     with b.loop_while(lambda: start.value < length):
         yield start.value, stop.value
         start.value, stop.value = stop.value, length
+
+
+def steps(
+    frame: Frame, starts: Starts, start: Value, stop: Value, strides: dict[str, Value] | None = None
+) -> Iterator[Step]:
+    """Yields for each kind of vector in a stretch of one row, or of rows `strides` bytes apart."""
+    b, lanes = frame.b, frame.lanes
+    whole = start + (stop - start & -lanes)
+    aligned = b.value(True, BOOL)
+    for name in frame.signature.streamed:
+        bits = (starts[name] + start).address | (strides[name] if strides else 0)
+        aligned &= bits % starts[name].alignment(lanes) == 0
+    for streams in b.either(aligned) if frame.signature.streamed else [False]:
+        with b.loop(start, whole, lanes) as first:
+            yield Step(Lanes(first, lanes), streams)
+    with b.when(whole < stop):
+        yield Step(b.partial(whole, stop, lanes))

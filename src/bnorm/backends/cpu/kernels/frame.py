@@ -8,6 +8,7 @@ import numpy as np
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels.geometry import Geometry
 from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
+from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import formulas
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.plan import OPERANDS, TENSORS, Step
@@ -29,9 +30,18 @@ class Signature(NamedTuple):
     family: str | None = None
     mask_per_row: bool = False
     mask_repeats: bool = False
-    streams: bool = False
-    prefetch: tuple[str, ...] = ()
+    streamed: tuple[str, ...] = ()
+    """The outputs that are stored past the caches, where they are aligned."""
+    prefetched: tuple[str, ...] = ()
     """The tensors whose next slab is fetched along the way."""
+    sweep: tuple[int, int] = (0, 1)
+    """Which of how many sweeps this is. Each fetches its share of every row."""
+
+    def lanes(self, target: Target) -> int:
+        """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
+        x = dict(self.dtypes)["x"]
+        roomy = "avx512f" in target.features and not self.mask_repeats
+        return tiling.lanes(x if roomy else compute_dtype(x))
 
 
 class Record:
@@ -56,10 +66,15 @@ class Frame:
         self.signature = signature
         self.dtypes = dict(signature.dtypes)
         self.real = compute_dtype(self.dtypes["x"])
-        self.lanes = tiling.lanes(self.dtypes["x"])
+        self.lanes = signature.lanes(b.target)
         geometry, operands, shared, self.local, slab, self.part = b.arguments
         with b.at_entry():
             self.geometry = g = Geometry(Pointer.at(geometry, INT))
+        row = g.piece if signature.family == "planar" else g.slab_channels * g.inner
+        share = row * signature.sweep[0] // signature.sweep[1]
+        self.ahead = {
+            n: g.slab_channels * g.stride("span", n) + share for n in signature.prefetched
+        }
         self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
 

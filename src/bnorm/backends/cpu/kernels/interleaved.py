@@ -9,7 +9,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.columns import TABLES, Columns
-from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, stretches
+from bnorm.backends.cpu.kernels.cursor import (
+    RUN,
+    Cursor,
+    Run,
+    Starts,
+    Step,
+    Work,
+    rows,
+    steps,
+    stretches,
+)
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Tile
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
@@ -48,15 +58,15 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     return tables
 
 
-def _mask_phases(frame: Frame, at: Lanes) -> Iterator[tuple[Value | None, bool]]:
+def _with_mask_phases(frame: Frame, step: Step) -> Iterator[Step]:
     """Yields for a vector within one plane of a repeating mask, and for one across two."""
     if not frame.signature.mask_repeats:
-        yield None, False
+        yield step
         return
-    inner = frame.geometry.inner
+    at, inner = step.at, frame.geometry.inner
     phase = frame.b.value(at.start) % inner
     for wraps in [True] if at.valid is not None else frame.b.either(phase + at.width > inner):
-        yield phase, wraps
+        yield step._replace(phase=phase, wraps=wraps)
 
 
 def _block(
@@ -69,12 +79,13 @@ def _block(
     width: Value,
 ) -> None:
     with stretches(frame, work, first, width) as (start, stop):
-        for at in frame.b.vectors(stop, frame.lanes, start):
-            for phase, wraps in _mask_phases(frame, at):
+        for plain in steps(frame, first, start, stop, strides):
+            for step in _with_mask_phases(frame, plain):
+                at = step.at
                 coefficients = [table[at.whole] for table in tables.coefficients]
                 run = Run(frame, work)
                 with rows(first, strides, count) as starts:
-                    run.add(work.vector(Cursor(frame, starts, at, phase, wraps), coefficients))
+                    run.add(work.vector(Cursor(frame, starts, step), coefficients))
                 for table, part in zip(tables.runs, run.sums(), strict=True):
                     table[at.whole] += part
 

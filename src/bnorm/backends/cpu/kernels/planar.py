@@ -1,6 +1,6 @@
 """Tiles whose rows hold one channel each. Coefficients and sums stay in registers."""
 
-from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, stretches
+from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, steps, stretches
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.cpu.vector import Lanes, Value, Variable
 from bnorm.core.dtypes import FLOAT64
@@ -34,10 +34,10 @@ def _row(
 ) -> None:
     b, lanes = frame.b, frame.lanes
     with stretches(frame, work, starts, length) as (start, stop):
-        step = RUN * lanes if work.sums else length
-        with b.loop(start, stop, step) as first:
+        span = RUN * lanes if work.sums else length
+        with b.loop(start, stop, span) as first:
             run = Run(frame, work)
-            for at in b.vectors(stop.min(first + step), lanes, first):
-                run.add(work.vector(Cursor(frame, starts, at), coefficients))
+            for step in steps(frame, starts, first, stop.min(first + span)):
+                run.add(work.vector(Cursor(frame, starts, step), coefficients))
             for total, part in zip(totals, run.sums(), strict=True):
                 total.value += part.to(FLOAT64)

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bnorm.backends.cpu import system
-from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
+from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
 from bnorm.core.term import where
 
-CACHE_LINE = 64
 MAX_STAGES = 3
 
 # Some 100 us of `pause` on current x86: longer than the Python between two calls, so that workers
@@ -111,8 +110,10 @@ def _work(b: Builder) -> None:
             task = b.variable(0)
 
             def take() -> Value:
-                task.value = first + tickets.fetch_add(1)
-                return task.value < stop
+                ticket = tickets.fetch_add(1)
+                # A later stage goes back the way that the first came, over what is still in cache.
+                task.value = where(phase > 0, stop - 1 - ticket, first + ticket)
+                return first + ticket < stop
 
             with b.loop_while(take):
                 _run_task(b, job, thread, phase, task.value)

@@ -14,10 +14,10 @@ import functools
 import os
 import threading
 
-from bnorm.backends.cpu.runtime.job import CACHE_LINE, SPINS, wait_while
+from bnorm.backends.cpu.runtime.job import SPINS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
 from bnorm.backends.cpu.system import python_api
-from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
+from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
 from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
 

@@ -79,8 +79,11 @@ class _Functions(Elementary["Value"]):
     falling_expm1 = staticmethod(_finite_expm1)
     log = staticmethod(_log)
 
-    def with_sign(self, magnitude: Value, of: Value) -> Value:
-        return magnitude.with_sign_of(of)
+    def with_sign(self, size: Value, of: Value) -> Value:
+        return size.with_sign_of(of)
+
+    def sign(self, of: Value) -> Value:
+        return of.b.value(1, of.dtype).with_sign_of(of)
 
     def exp(self, v: Value) -> Value:
         return _overflowing(_finite_exp, v)

@@ -30,9 +30,14 @@ def widen(half: Value, dtype: DType) -> Value:
 
 
 def narrow(value: Value, dtype: DType) -> Value:
+    """A NaN must be quiet."""
     bits = value.view(INT32)
     if dtype == BFLOAT16:
-        return where(value != value, 0x7FC0, _round_off(bits, 16)).to(INT16)
+        low, high = bits.halves()
+        rounds_up = (low | high & 1).to(INT32) > 0x8000
+        # A NaN whose bits are all ones, with either sign, must not wrap around.
+        raised = high.primitive("unsigned_max", high.primitive("saturating_add", high, 1), high)
+        return where(rounds_up, raised, high)
     if value.b.target.converts_float16:
         return value.to(FLOAT16).view(INT16)
     magnitude = abs(value)

@@ -14,6 +14,8 @@ from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.builder import Builder
 
+CACHE_LINE = 64
+
 _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 
 
@@ -103,10 +105,13 @@ class Pointer:
             b, b.ir.bitcast(b.ir.trunc(both.ir, bits), llvm_type(BOOL, width)), BOOL, width
         )
 
+    def alignment(self, width: int) -> int:
+        return min(width * self.dtype.itemsize, CACHE_LINE)
+
     def stream(self, lanes: Lanes, value: Value) -> None:
-        """Store a whole vector past the caches. Its address must be a multiple of its size."""
+        """Store a whole vector past the caches. Its address must have `alignment`."""
         stored, pointer = _encode(value, self.dtype).ir, (self + lanes.start).ir
-        store = self.b.ir.store(stored, pointer, align=lanes.width * self.dtype.itemsize)
+        store = self.b.ir.store(stored, pointer, align=self.alignment(lanes.width))
         store.set_metadata("nontemporal", self.b.ir.module.add_metadata([llvm_type(INT32)(1)]))
 
     def as_stored(self, value: Value) -> Value:

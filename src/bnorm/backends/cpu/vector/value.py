@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from llvmlite import ir
 
 from bnorm.backends.cpu.vector import elementary
-from bnorm.backends.cpu.vector.types import INT32, llvm_type, suffix
+from bnorm.backends.cpu.vector.types import INT16, INT32, llvm_type, suffix
 from bnorm.core.dtypes import BOOL, DType
 from bnorm.core.elementary import extreme
 from bnorm.core.term import TRANSCENDENTALS, Term
@@ -24,7 +24,14 @@ _INTEGER_INSTRUCTIONS = {
 }
 _PREDICATES = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # `fmuladd` is the one fused form that never turns into a library call.
-_INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "copysign": "copysign"}
+_INTRINSICS = {
+    "fma": "fmuladd",
+    "sqrt": "sqrt",
+    "abs": "fabs",
+    "copysign": "copysign",
+    "saturating_add": "sadd.sat",
+    "unsigned_max": "umax",
+}
 
 
 class Value(Term):
@@ -124,6 +131,12 @@ class Value(Term):
             order = ir.Constant(llvm_type(INT32, len(indices)), indices)
             picked = self.b.ir.shuffle_vector(self.ir, self.ir, order)
         return Value(self.b, picked, self.dtype, len(indices))
+
+    def halves(self) -> tuple[Value, Value]:
+        """The low and the high 16 bits of 32-bit lanes, on a little-endian machine."""
+        lanes = 2 * self.lanes
+        both = Value(self.b, self.b.ir.bitcast(self.ir, llvm_type(INT16, lanes)), INT16, lanes)
+        return both._pick([*range(0, lanes, 2)]), both._pick([*range(1, lanes, 2)])
 
     def sum(self) -> Value:
         """Of the lanes, halving them in a fixed order."""
