@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from bnorm.backends.cpu.program import CpuProgram
 from bnorm.core import checks, dtypes
 from bnorm.core.formulas import Moments, Statistics, Sums
 from bnorm.core.layout import classify, dense_strides, follows
-from bnorm.core.plan import OPERANDS, TENSORS, Part, Plan, Program, Step
-from bnorm.torch import collectives, devices, threads
+from bnorm.core.plan import OPERANDS, SCALARS, TENSORS, Part, Plan, Program, Step
+from bnorm.torch import collectives, context, devices, threads
 from bnorm.torch.options import Options
 
 # From two huge pages on, at least one lies whole within the tensor.
@@ -40,9 +41,7 @@ def allocator(
     shape, dtype = like
     strides = dense_strides(shape, order or tuple(range(len(shape))))
     size = math.prod(shape) * dtype.itemsize
-    empty = functools.partial(
-        torch.empty(0, dtype=dtype, device=device).new_empty_strided, shape, strides
-    )
+    empty = context.allocator(shape, strides, dtype, device)
 
     def with_huge_pages() -> Tensor:
         tensor = empty()
@@ -50,6 +49,10 @@ def allocator(
         return tensor
 
     return with_huge_pages if size >= HUGE_PAGES_FROM_BYTES and device.type == "cpu" else empty
+
+
+def _as_is(tensor: Tensor) -> Any:
+    return tensor
 
 
 def _as_array(tensor: Tensor) -> Any:
@@ -90,7 +93,6 @@ class Call:
         shape = tuple(inputs["x"].shape)
         axes = checks.channel_axes(options.axis, shape)
         _check_shapes(inputs, results, shape, axes)
-        slots = {name: slot for slot, name in enumerate(OPERANDS[step])}
         updates = step == "forward" and options.training and inputs.get("mean") is not None
         device = inputs["x"].device
         backend = devices.backend_for(device, options.backend)
@@ -106,9 +108,6 @@ class Call:
         if (statistics := results.get("statistics")) and not self._takes_tensors:
             # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
             self._allocators[-1] = functools.partial(np.empty, statistics[0])
-        present = [(i, n) for i, (n, t) in enumerate((inputs | results).items()) if t is not None]
-        self._places = [(slots[name], i) for i, name in present if name != "statistics"]
-        self._statistics = [(slots[name], i) for i, name in present if name == "statistics"]
         self._copies: list[tuple[int, Callable[[], Tensor], bool]] = []
 
         kinds = {name: like[1] for name, like in results.items() if like}
@@ -154,11 +153,22 @@ class Call:
             backends.prepare(replace(plan, part=each, records=records), backend) for each in parts
         ]
         self._step = step
-        self._blank: list[Any] = [None] * len(slots)
-        self._scalars = slice(0)
-        if "constants" in slots:
-            self._blank[slots["constants"]] = activation and activation.constants
-            self._scalars = slice(slots["constants"] + 1, slots["z"])
+        self._on_cpu = backend == "cpu"
+        self._convert = (
+            Tensor.data_ptr if self._on_cpu else _as_is if self._takes_tensors else _as_array
+        )
+
+        # `run` lines up its converted tensors, then all of them as they are, these two, and its
+        # scalars. Two getters then do what would be a loop.
+        self._fixed = None, activation and activation.constants
+        given = inputs | results
+        converted = [n for n, t in given.items() if t is not None and n != "statistics"]
+        self._converted = itemgetter(*map([*given].index, converted))
+        lined_up = [*converted, *(n if n == "statistics" else None for n in given)]
+        lined_up += ["absent", "constants", *SCALARS[step]]
+        self._operands = itemgetter(
+            *(lined_up.index(n if n in lined_up else "absent") for n in OPERANDS[step])
+        )
 
     def momentum(self, given: Any, x: Tensor) -> Any:
         """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
@@ -172,20 +182,12 @@ class Call:
             tensors.append(allocate and allocate())
         for position, allocate, _ in self._copies:
             tensors[position] = allocate().copy_(inputs[position].detach())
-        words, program = self._blank.copy(), self._programs[0]
-        words[self._scalars] = scalars
-        for slot, position in self._statistics:
-            words[slot] = tensors[position]
-        if type(program) is CpuProgram:
-            for slot, position in self._places:
-                words[slot] = tensors[position].data_ptr()
-        else:
-            for slot, position in self._places:
-                t = tensors[position]
-                words[slot] = t if self._takes_tensors else _as_array(t)
+        converted = map(self._convert, self._converted(tensors))
+        words = self._operands((*converted, *tensors, *self._fixed, *scalars))
+        program: Any = self._programs[0]
         if self._exchanged is not None:
             self._run_across_ranks(words, self._exchanged())
-        elif type(program) is CpuProgram:
+        elif self._on_cpu:
             program.run(words, torch.get_num_threads(), threads.executor)
         else:
             program.run(words)
@@ -194,7 +196,7 @@ class Call:
                 inputs[position].detach().copy_(tensors[position])
         return tensors[len(inputs) :]
 
-    def _run_across_ranks(self, words: list[Any], own: Tensor) -> None:
+    def _run_across_ranks(self, words: tuple[Any, ...], own: Tensor) -> None:
         """Running statistics are written only once the collective has succeeded."""
 
         def run(program: Program, exchanged: Tensor) -> None:

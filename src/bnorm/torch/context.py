@@ -24,6 +24,10 @@ _DEVICES = ("cpu", "cuda")
 
 is_compiling = torch.compiler.is_compiling
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+_function_modes: Callable[[], int] = _C._len_torch_function_stack
+_is_tracing: Callable[[], bool] = _C._is_tracing
+_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
+_graph_task: Callable[[], int] = _C._current_graph_task_id
 
 
 def needs_standard_operators() -> bool:
@@ -31,33 +35,39 @@ def needs_standard_operators() -> bool:
     if is_compiling():
         # In 2.11 the compiler takes `is_exporting()` for true, whatever this flag of its says.
         return torch.compiler._is_exporting_flag
-    if _C._len_torch_function_stack():
+    if _function_modes():
         modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
         # A default device is a mode too, but changes nothing here.
         if not all(isinstance(mode, DeviceContext) for mode in modes):
             return True
-    return _C._is_tracing() or _symbolic_trace.is_fx_symbolic_tracing()
+    return _is_tracing() or _symbolic_trace.is_fx_symbolic_tracing()
 
 
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _transforms() or forward_ad._current_level >= 0
 
 
 def is_ordinary() -> bool:
     """Whether operations simply run: nothing traces, transforms or intercepts them."""
     return not (
         is_compiling()
-        or _C._is_tracing()
-        or is_transforming()
+        or _is_tracing()
+        or _transforms()
+        or forward_ad._current_level >= 0
         or dispatch_modes()
-        or _C._len_torch_function_stack()
+        or _function_modes()
     )
+
+
+def is_routine() -> bool:
+    """Whether it is also a first run, and not checkpointing's second."""
+    return is_ordinary() and _graph_task() == -1
 
 
 def is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
-    return not is_compiling() and _C._current_graph_task_id() != -1
+    return not is_compiling() and _graph_task() != -1
 
 
 def next_node_number() -> int:
@@ -132,6 +142,16 @@ def guard(tensors: tuple[Any, ...]) -> Guard:
     return lambda others: check(*pick(others))
 
 
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """On the CPU it is the compiler's own, which spares the dispatcher."""
+    if device.type == "cpu":
+        return functools.partial(_C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
+    like = torch.empty(0, dtype=dtype, device=device)
+    return functools.partial(like.new_empty_strided, shape, strides)
+
+
 def is_plain(t: Any) -> bool:
     """What `fingerprint` asks of a tensor, in a form that `torch.compile` can trace."""
     return (
@@ -179,6 +199,7 @@ def convolves_as_usual(layer: Any) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    """`function.apply`, without the Python that PyTorch puts before its forward and backward."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply

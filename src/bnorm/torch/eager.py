@@ -26,9 +26,9 @@ def _key(tensors: tuple[Any, ...], options: Options) -> Hashable:
 
 
 def recall(tensors: tuple[Any, ...], options: Options) -> Ready | None:
-    if type(tensors[X]) is Tensor and (known := _forwards.get(_key(tensors, options))):
-        return known[1] if known[0](tensors) else None
-    return None
+    """For an x that is exactly a `Tensor`."""
+    known = _forwards.get(_key(tensors, options))
+    return known[1] if known and known[0](tensors) else None
 
 
 def prepare(tensors: tuple[Any, ...], options: Options) -> Ready | None:

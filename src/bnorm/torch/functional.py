@@ -9,7 +9,7 @@ from torch import Tensor
 from bnorm.activations import ActivationLike
 from bnorm.core import checks
 from bnorm.torch import autograd, context, devices, eager, library, operands, standard
-from bnorm.torch.options import COUNT, MEAN, WEIGHT, Options, as_act
+from bnorm.torch.options import COUNT, MEAN, WEIGHT, Options, X, as_act
 
 _NUMBERS = (float, int, Tensor, np.floating)
 
@@ -79,7 +79,8 @@ def normalize(tensors: tuple[Any, ...], momentum: Any, eps: float, options: Opti
         tensors, momentum = (*tensors[:MEAN], *running, *tensors[WEIGHT:COUNT], None), 0.0
     # PyTorch refuses other scalars.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not options.training)):
-        if context.is_ordinary() and (ready := eager.recall(tensors, options)):
+        ordinary = type(tensors[X]) is Tensor and context.is_ordinary()
+        if ordinary and (ready := eager.recall(tensors, options)):
             return eager.run(ready, tensors, momentum, eps)
         if (y := _on_kernels(tensors, momentum, eps, options)) is not None:
             return y

@@ -10,11 +10,15 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnorm.core import checks
-from bnorm.torch import context, devices, functional, masks, standard
+from bnorm.torch import context, devices, eager, functional, masks, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
 from bnorm.torch.options import Act, Options
 
 STATISTICS = ("running_mean", "running_var", "running_count")
+ALONE = "", 1
+# Adding a Python number would make such a tensor each time.
+with torch.inference_mode(False):
+    _ONE = torch.tensor(1, device="cpu")
 
 
 def _twins() -> Any:
@@ -49,7 +53,7 @@ class Layer(Norm, _BatchNorm):
 
     def bnorm_ranks(self) -> tuple[str, int]:
         """As `collectives.describe`."""
-        return "", 1
+        return ALONE
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no `mask` block."""
@@ -70,9 +74,11 @@ class Layer(Norm, _BatchNorm):
         mask: Tensor | None = None,
         as_unfused: bool = False,
     ) -> Tensor:
-        if isinstance(x, Proxy):
+        routine = type(x) is Tensor and context.is_routine()
+        if not routine and isinstance(x, Proxy):
             return standard.finish(_twins().record(self, x, mask), residual, activation, None)
-        if mask is None and (padding := masks.current(self)) is not None:
+        padding = self.bnorm_padding[0] if routine else masks.current(self)
+        if mask is None and padding is not None:
             self._check_input_dim(x)  # type: ignore[no-untyped-call]
             mask = padding.lined_up(x, self.axis)
             # This mask is for the norm alone, where a fused one would zero what follows too.
@@ -83,15 +89,17 @@ class Layer(Norm, _BatchNorm):
         tracks = training and self.track_running_stats
         if training and not tracks:
             mean = var = None
-        from_batch = training or (mean is None and var is None)
-        settings = (self.online, (self.axis,), activation, self.unbiased, self.skip_nonfinite)
-        options = Options(
-            from_batch,
-            *settings,
+        # The fields of `Options`, which take twice as long to build.
+        options: Any = (
+            training or (mean is None and var is None),
+            self.online,
+            (self.axis,),
+            activation,
+            self.unbiased,
+            self.skip_nonfinite,
             self.backend,
             as_unfused,
-            *(self.bnorm_ranks() if training else ()),
-        )
+        ) + (self.bnorm_ranks() if training else ALONE)
         count = self._buffers.get("running_count") if tracks else None
         mask = None if mask is None else functional.as_mask(mask)
         tensors = x, mask, residual, mean, var, weight, bias, count
@@ -101,9 +109,17 @@ class Layer(Norm, _BatchNorm):
         momentum: Any = self.momentum
         if momentum is None:
             momentum = 1 / (counter + 1).double() if counts and count is None else 0.0
-        y = functional.normalize(tensors, momentum, self.eps, options)
-        if counts and not context.is_recomputing():
-            counter.add_(1)
+        if (
+            routine
+            and type(momentum) is float
+            and self.eps > 0
+            and (ready := eager.recall(tensors, options))
+        ):
+            y = eager.run(ready, tensors, momentum, self.eps)
+        else:
+            y = functional.normalize(tensors, momentum, self.eps, Options(*options))
+        if counts and (routine or not context.is_recomputing()):
+            counter.add_(_ONE if routine else 1)
         return y
 
     def keeps_input(self) -> bool:
