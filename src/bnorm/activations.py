@@ -62,6 +62,12 @@ def _gelu_tanh(v: Any) -> Any:
     return v * apply("sigmoid", math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near * near))
 
 
+def _mish(v: Any) -> Any:
+    # tanh(softplus(v)) is (1 - q**2) / (1 + q**2), and both sigmoids come from one exponential.
+    p, q = apply("sigmoid", v), apply("sigmoid", -v)
+    return v * (apply("fma", p, q, p) / apply("fma", q, q, 1))
+
+
 def relu() -> Activation:
     """`max(v, 0)`."""
     return _builtin("relu", lambda v: where(v <= 0, 0, v))
@@ -130,7 +136,7 @@ def hardswish() -> Activation:
 
 def mish() -> Activation:
     """`v * tanh(softplus(v))`."""
-    return _builtin("mish", lambda v: v * apply("tanh", apply("softplus", v)))
+    return _builtin("mish", _mish)
 
 
 _FACTORIES: tuple[Callable[[], Activation], ...] = (

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -6,7 +7,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from bnorm.bench import cases, check, contenders, copy, models, report
+from bnorm import activations
+from bnorm.bench import cases, check, contenders, copy, models, runner, sweep, tables
 from bnorm.cli import main
 
 CASE = cases.Case("tiny", (4, 16, 8, 8), "interleaved")
@@ -51,12 +53,35 @@ def test_models(monkeypatch):
     monkeypatch.setattr(models, "BATCH", 2)
     monkeypatch.setattr(models, "PIXELS", 64)
     rows = models.measure("mobilenetv2 interleaved", 1) + models.measure(models.LAYER, 1)
-    lines = report._models(rows).rows
+    lines = tables.models(rows).rows
     assert [line[0] for line in lines[:2]] == [
         "mobilenetv2 interleaved",
         "layer 8x64, training forward",
     ]
     assert float(lines[0][-1]) < float(lines[0][-2])
+
+
+def test_the_sweep_covers_what_it_says_and_reports_a_case():
+    drawn = [sweep.draw(seed) for seed in range(len(sweep.CASES))]
+    assert {dtype for _, dtype in drawn} == set(cases.DTYPES)
+    assert {case.activation for case, _ in drawn} == {"none", *activations.NAMES}
+    channels = [case.shape[1] for case, _ in drawn]
+    assert (min(channels), max(channels) > 3000) == (1, True)
+    smallest = min(range(len(drawn)), key=lambda seed: math.prod(drawn[seed][0].shape))
+    _, summary = tables.sweep(sweep.measure(sweep.CASES[smallest], 1))
+    assert [line[:3] for line in summary.rows] == [
+        [task, "under 100 KB", "1"] for task in ("step", "inference")
+    ]
+
+
+def test_all_adds_steps_in_16_bits_and_without_an_activation():
+    run = runner.Run.of(True, "", ["none"], ["default"], "float32", everything=True)
+    assert [(regime.dtype, regime.activation) for regime in run.regimes] == [
+        ("float32", "relu"),
+        ("bfloat16", "relu"),
+        ("float16", "relu"),
+        ("float32", "none"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -73,10 +98,11 @@ def test_bad_options_fail_before_measuring(arguments, message):
 @pytest.mark.parametrize("task", contenders.TASKS)
 def test_the_check_passes_right_results_and_fails_wrong_ones(task, dtype):
     data = cases.data(CASE, dtype)
-    oracle, entry = check.Check(data, task), contenders.ours(CASE, data, task)
+    oracle, entry = check.Check(data, task, "relu"), contenders.ours(CASE, data, task)
     assert oracle.error(entry) < check.LIMITS[data.x.dtype.name]
-    for wrong in (lambda r: r * r.dtype.type(1.1), lambda r: np.full_like(r, np.nan)):
-        assert oracle.error(entry._replace(as_array=wrong)) > check.LIMITS[data.x.dtype.name]
+    for factor in (1.1, np.nan):
+        wrong = entry._replace(as_array=lambda result, f=factor: entry.as_array(result * f))
+        assert oracle.error(wrong) > check.LIMITS[data.x.dtype.name]
 
 
 def test_the_generated_copy_copies():
@@ -96,4 +122,4 @@ def test_the_summary_is_against_the_fastest_peer_of_each_large_case():
         row(5e6, copy=1, bnorm=8, torch=99, jax=64),
         row(1e3, copy=1, bnorm=99, torch=1),
     ]
-    assert report._summary({"step": rows}).rows == [["step", "planar", "4.00", "4.00x", "2.00x"]]
+    assert tables.summary({"step": rows}).rows == [["step", "planar", "4.00", "4.00x", "2.00x"]]

@@ -175,3 +175,11 @@ def test_a_bfloat16_layer_does_not_stall(backend):
     for _ in range(1000):
         layer(np.array([[9], [11]], BFLOAT16))
     assert_allclose(layer.running_mean, 10, atol=1e-3)
+
+
+@pytest.mark.on_triton("never")
+def test_a_signalling_nan_stays_nan_in_bfloat16(cpu):
+    x = np.eye(40, dtype=np.float32)
+    dy = np.full(x.shape, 0x7F800001, np.uint32).view(np.float32)
+    _, saved = bnorm.forward(x, training=True, residual=x.astype(BFLOAT16))
+    assert np.isnan(bnorm.backward(dy, saved).residual.astype(np.float32)).all()

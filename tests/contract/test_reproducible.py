@@ -18,7 +18,7 @@ def step(x, dy, mean, var, weight, bias, offset=0):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
-@pytest.mark.parametrize("shape", [(8, 6, 61, 67), (64, 96, 7, 7), (1, 3, 300, 300)])
+@pytest.mark.parametrize("shape", [(8, 6, 61, 67), (64, 96, 7, 7), (1, 3, 300, 300), (150, 1263)])
 @pytest.mark.on_triton("never")
 def test_threads_and_addresses(cpu, rng, shape, dtype):
     x = (100 + rng.normal(size=shape)).astype(dtype)
@@ -29,6 +29,18 @@ def test_threads_and_addresses(cpu, rng, shape, dtype):
         for threads, offset in ((1, 8), (2, 0), (2, 1), (3, 24), (7, 16), (64, 56)):
             bnorm.set_num_threads(threads)
             assert all(map(same_bits, step(tensor, *operands, offset), expected))
+
+
+@pytest.mark.parametrize("fault", [np.nan, 1e30, 1000])
+@pytest.mark.parametrize("shape", [(2000, 40), (64, 40, 7, 7), (8, 40, 300)])
+def test_a_channel_does_not_depend_on_its_neighbours(rng, shape, fault):
+    x = rng.standard_normal(shape, np.float32)
+    operands = promise.operands(rng, x, dtype=np.float64)
+    expected = step(x, *operands)
+    x[::7, 0] = fault
+    for old, new in zip(expected, step(x, *operands), strict=True):
+        others = np.s_[:, 1:] if old.ndim > 1 else np.s_[1:]
+        assert same_bits(old[others], new[others])
 
 
 def test_the_callers_floating_point_mode_neither_enters_nor_changes(rng):

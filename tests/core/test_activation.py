@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bnorm
 from bnorm import activations, ops
+from bnorm.core.activation import Activation, Function
+from bnorm.core.graph import record
 
 # Each is written once, over `bnorm.ops` or over torch.
 FUNCTIONS = [
@@ -114,3 +116,12 @@ def test_a_closed_gate_before_a_pole_passes_no_gradient(function, backend):
 
 def test_a_large_whole_power_of_a_negative_value():
     assert_array_equal(through(lambda v: v**131, np.float32([-1])), ([-1], [131]))
+
+
+def test_a_built_in_that_was_pickled_with_another_formula_is_still_itself():
+    graph, _ = record(lambda v: v * ops.tanh(ops.softplus(v)), 1)
+    old = pickle.loads(pickle.dumps(Activation(Function("mish", graph))))
+    assert old == activations.mish() != activations.silu()
+    x = np.linspace(-30, 30, 101)[:, None]
+    y = bnorm.normalize(x, [0], inv_std=[1], activation=old)
+    np.testing.assert_allclose(y, activations.mish()(x), rtol=1e-12)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from bnorm import backends
-from bnorm.backends.cpu import settings
+from bnorm.backends.cpu import kernels, settings
 from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.graph import steps
 from bnorm.torch import eager
@@ -77,6 +77,15 @@ def forced(engine):
             assert engine != GL or routed, "no call reached the shaders"
         finally:
             forget_plans()
+
+
+def kernels_of(calls):
+    used = set()
+    original = kernels.Kernel.compile
+    with forced(SHRUNK), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels.Kernel, "compile", lambda k, t: used.add(k) or original(k, t))
+        calls()
+    return used
 
 
 def run_python(code, **options):

@@ -9,9 +9,10 @@ from bnorm.backends.cpu import program, stages, tiling
 CPU = [
     (program, "MIN_BYTES_PER_THREAD", 1),
     (tiling, "MIN_TILE_BYTES", 2048),
-    (tiling, "MIN_SUMMED_VALUES", 32),
+    (tiling, "MIN_SUMMED_BYTES", 128),
     (tiling, "MIN_PART_ROWS", 8),
     (tiling, "MIN_JOINED_ROWS", 2),
+    (tiling, "MIN_CUT_VECTORS", 1),
     (tiling, "MAX_COLUMNS", 256),
     (stages, "STREAM_FROM_BYTES", 0),
     (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),

@@ -9,14 +9,13 @@ import numpy as np
 
 from bnorm.core.dtypes import Array, DType, Shape
 from bnorm.core.layout import dense_strides
+from bnorm.core.system import CACHE_LINE, PAGE
 
 # A store that straddles two cache lines costs double, and cannot stream. Aligning takes about a
 # microsecond, which arrays below this size would not earn back.
 ALIGN_FROM_BYTES = 64 << 10
 # Stores that run a line or two ahead of the loads, counted within a page, look to the core like
 # the same addresses and stall them. Arrays therefore start at a few places well apart in a page.
-PAGE = 4096
-CACHE_LINE = 64
 _starts = itertools.cycle((1024, 2048, 3072))
 
 

@@ -221,7 +221,12 @@ def forward(
         unbiased,
         skip_nonfinite,
     )
-    call.run(operands)
+    try:
+        call.run(operands)
+    except KeyboardInterrupt:
+        if saved is not None:
+            del saved._setup  # Its statistics may be this call's, and the rest the last one's.
+        raise
     saved = saved or Saved()
     saved._setup, saved._activation = setup, fused
     saved._borrowed, saved._statistics = operands[:_Y], operands[_STATISTICS]

@@ -67,5 +67,7 @@ class Saved:
 
 
 def check_saved(saved: object) -> None:
-    if not isinstance(saved, Saved) or not hasattr(saved, "_setup"):
+    if not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
+    if not hasattr(saved, "_setup"):
+        raise TypeError("saved is empty, but must come from bnorm.forward, in a call that finished")

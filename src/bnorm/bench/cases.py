@@ -44,6 +44,8 @@ class Case(NamedTuple):
     shape: Shape
     """With the channels on axis 1, however they lie in memory."""
     layout: str
+    activation: str = "relu"
+    """A name, or "none"."""
 
     @property
     def name(self) -> str:

@@ -19,8 +19,8 @@ LIMITS = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2
 
 
 class Check:
-    def __init__(self, d: Data, task: str) -> None:
-        self._task = task
+    def __init__(self, d: Data, task: str, activation: str = "relu") -> None:
+        self._task, self._floor = task, {"relu": 0, "none": -math.inf}[activation]
         total = d.x.shape[1]
         wanted = min(max(CHECKED_VALUES * total // d.x.size, 3), total)
         self._channels = np.unique(np.linspace(0, total - 1, wanted).round().astype(int))
@@ -37,10 +37,10 @@ class Check:
     def error(self, entry: Entry) -> float:
         """The largest error of any result, relative to that result's largest value."""
         results = [self._take(entry.as_array(result)) for result in entry.call()]
-        expected = [np.maximum(self._z, 0)]
+        expected = [np.maximum(self._z, self._floor)]
         if self._task == "step":
             # Within rounding of the kink either side is right, so the contender's own is taken.
-            grads = backward(np.where(results[0] > 0, self._dy, 0), self._saved)
+            grads = backward(np.where(results[0] > self._floor, self._dy, 0), self._saved)
             expected += [g for g in (grads.x, grads.weight, grads.bias) if g is not None]
         errors = [
             np.abs(result - exact).max() / np.abs(exact).max()

@@ -1,4 +1,4 @@
-"""Norm + ReLU as bnorm and each peer would best do it.
+"""A norm, with ReLU or alone, as bnorm and each peer would best do it.
 
 A contender is set up once for some data and a task, outside the timing, and returns a function.
 That gives `(y, dx, dweight, dbias)` for a step, and otherwise `(y,)`. Each allocates its results.
@@ -6,8 +6,10 @@ That gives `(y, dx, dweight, dbias)` for a step, and otherwise `(y,)`. Each allo
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from bnorm.arrays import convert
 from bnorm.arrays.backward import backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import forward, normalize
-from bnorm.backends.cpu import get_num_threads
+from bnorm.backends.cpu import get_num_threads, settings
 from bnorm.bench.cases import Case, Data
 from bnorm.core.dtypes import Array, compute_dtype
 
@@ -37,18 +39,23 @@ class Entry(NamedTuple):
 Contender = Callable[[Case, Data, str], Entry | None]
 
 
-def ours(case: Case, d: Data, task: str) -> Entry:
+def _activation(case: Case) -> str | None:
+    return None if case.activation == "none" else case.activation
+
+
+def from_numpy(case: Case, d: Data, task: str) -> Entry:
     x, dy, mean, var, weight, bias = d
+    fused = _activation(case)
     if task == "inference":
-        return Entry(lambda: (normalize(x, mean, var, weight, bias, activation="relu"),))
+        return Entry(lambda: (normalize(x, mean, var, weight, bias, activation=fused),))
     mean, var = mean.copy(), var.copy()
     if task == "forward":
         return Entry(
-            lambda: forward(x, mean, var, weight, bias, training=True, activation="relu")[:1]
+            lambda: forward(x, mean, var, weight, bias, training=True, activation=fused)[:1]
         )
 
     def step() -> Sequence[Any]:
-        y, saved = forward(x, mean, var, weight, bias, training=True, activation="relu")
+        y, saved = forward(x, mean, var, weight, bias, training=True, activation=fused)
         grads = backward(dy, saved)
         return y, grads.x, grads.weight, grads.bias
 
@@ -62,31 +69,67 @@ def as_tensor(array: Array) -> Any:
     return convert.as_tensor(array)
 
 
+def _through_autograd(layer: Callable[..., Any], tensors: Sequence[Any], task: str) -> Entry:
+    """`layer` takes the arguments of `F.batch_norm`."""
+    import torch
+
+    x, dy, mean, var, weight, bias = tensors
+    inputs = [tensor.requires_grad_(task == "step") for tensor in (x, weight, bias)]
+    arguments = x, mean.clone(), var.clone(), weight, bias, task != "inference", MOMENTUM, EPS
+
+    def call() -> Sequence[Any]:
+        y = layer(*arguments)
+        return (y, *torch.autograd.grad(y, inputs, dy)) if task == "step" else (y,)
+
+    return Entry(call, lambda result: _viewed(result.detach().to_dense()))
+
+
+def from_torch(case: Case, d: Data, task: str, **options: Any) -> Entry:
+    from bnorm.torch import batch_norm
+
+    layer = functools.partial(batch_norm, activation=_activation(case), **options)
+    return _through_autograd(layer, [*map(as_tensor, d)], task)
+
+
+def ours(case: Case, d: Data, task: str) -> Entry:
+    return (from_torch if is_installed("torch") else from_numpy)(case, d, task)
+
+
+def variants(case: Case, d: Data, task: str) -> dict[str, Entry]:
+    """bnorm's other paths, to be timed in the same turns as its usual one."""
+    if not is_installed("torch"):
+        return {}
+    found = {"NumPy": from_numpy(case, d, task)}
+    if task == "step" and case.activation == "relu" and d.x.dtype == np.float32:
+        for name in ("SiLU", "GELU"):
+            found[name] = from_torch(case._replace(activation=name.lower()), d, task)
+        if settings.target().name == "avx512":
+            # A call keeps the instruction set that it was prepared with. An option that costs
+            # nothing makes this one a call of its own.
+            found["AVX2"] = from_torch(case, d, task, unbiased=False)
+            with mock.patch.dict(os.environ, BNORM_ISA="avx2"):
+                found["AVX2"].call()
+    return found
+
+
 def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:
     import torch
 
-    x, dy, mean, var, weight, bias = map(as_tensor, d)
-    mean, var, training = mean.clone(), var.clone(), task != "inference"
+    x, dy, *vectors = map(as_tensor, d)
     if flavour == "onednn":
-        if x.dim() not in ((4,) if training else (4, 5)) or x.dtype != torch.float32:
+        if x.dim() not in ((4, 5) if task == "inference" else (4,)) or x.dtype != torch.float32:
             return None
         x, dy = x.to_mkldnn(), dy.to_mkldnn()
 
-    def layer(x: Any, weight: Any, bias: Any) -> Any:
-        z = torch.nn.functional.batch_norm(x, mean, var, weight, bias, training, MOMENTUM, EPS)
-        return z.relu_()
+    def layer(*arguments: Any) -> Any:
+        z = torch.nn.functional.batch_norm(*arguments)
+        return z.relu_() if case.activation == "relu" else z
 
     run: Callable[..., Any] = layer
     if flavour == "compile":
         torch.compiler.reset()
         run = torch.compile(layer, dynamic=False, fullgraph=True)
-    inputs = [tensor.requires_grad_(task == "step") for tensor in (x, weight, bias)]
-
-    def call() -> Sequence[Any]:
-        y = run(*inputs)
-        return (y, *torch.autograd.grad(y, inputs, dy)) if task == "step" else (y,)
-
-    return Entry(call, lambda result: _viewed(result.detach().to_dense()))
+    return _through_autograd(run, (x, dy, *vectors), task)
 
 
 def _in_case_order(case: Case) -> Callable[[Any], Array]:
@@ -115,7 +158,7 @@ def _jax(case: Case, d: Data, task: str) -> Entry | None:
     def layer(x: Any, mean: Any, var: Any, weight: Any, bias: Any) -> Any:
         scale = jax.lax.rsqrt(var + EPS) * weight
         z = (x - mean.reshape(along)) * scale.reshape(along) + bias.reshape(along)
-        return jax.nn.relu(z).astype(x.dtype)
+        return (jax.nn.relu(z) if case.activation == "relu" else z).astype(x.dtype)
 
     def train(x: Any, weight: Any, bias: Any) -> Any:
         # Flax's default variance, which is its fastest.
@@ -135,7 +178,7 @@ def _jax(case: Case, d: Data, task: str) -> Entry | None:
 
 
 def _onnxruntime(case: Case, d: Data, task: str) -> Entry | None:
-    if task != "inference" or d.x.dtype.name == "bfloat16":
+    if (task, case.activation) != ("inference", "relu") or d.x.dtype.name == "bfloat16":
         return None
     import onnxruntime
     from onnx import helper, numpy_helper

@@ -11,7 +11,7 @@ import numpy as np
 from bnorm.arrays.allocate import allocator
 from bnorm.backends.cpu import program, runtime, settings, tiling
 from bnorm.backends.cpu.runtime import job, pool
-from bnorm.backends.cpu.vector import INT, Module, Pointer
+from bnorm.backends.cpu.vector import CACHE_LINE, INT, Module, Pointer
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.types import INT16
 from bnorm.bench import contenders
@@ -32,7 +32,7 @@ def _kernel() -> Code:
             Pointer.at(words[1], INT16),
             chunk * _CHUNK,
         )
-        for at in b.vectors(words[2].min(first + _CHUNK), tiling.VECTOR_BYTES // 2, first):
+        for at in b.vectors(words[2].min(first + _CHUNK), CACHE_LINE // 2, first):
             target[at] = source[at]
     return module.compile()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import settings
-from bnorm.bench import cases, contenders, features, models, tapes
+from bnorm.bench import cases, contenders, features, models, sweep, tapes
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.
@@ -72,22 +72,39 @@ def _processor() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
+def _allocators() -> list[str]:
+    return list(ALLOCATORS) if platform.libc_ver()[0] == "glibc" else ["default"]
+
+
 def chosen(names: list[str], only: str) -> list[str]:
     if not (found := [name for name in names if only in name]):
         raise ValueError(f"no case has {only!r} in its name; one name is {names[0]!r}")
     return found
 
 
+class Regime(NamedTuple):
+    """What one process measures its cases under."""
+
+    allocator: str = "default"
+    dtype: str = "float32"
+    activation: str = "relu"
+    tasks: Sequence[str] = contenders.TASKS
+
+
 class Run(NamedTuple):
     cases: list[str]
     peers: list[str]
-    allocators: list[str]
-    dtype: str
+    regimes: list[Regime]
     rounds: int
 
     @staticmethod
     def of(
-        quick: bool, only: str, peers: Sequence[str], allocators: Sequence[str], dtype: str
+        quick: bool,
+        only: str,
+        peers: Sequence[str],
+        allocators: Sequence[str],
+        dtype: str,
+        everything: bool,
     ) -> "Run":
         settings.target()
         names = chosen([case.name for case in cases.cases(quick)], only)
@@ -100,11 +117,22 @@ class Run(NamedTuple):
         for peer in wanted:
             if not contenders.is_installed(peer):
                 raise ValueError(f"{peer} is not installed; the `bench` extra has every peer")
-        possible = list(ALLOCATORS) if platform.libc_ver()[0] == "glibc" else ["default"]
+        possible = _allocators()
         if not set(allocators) <= set(possible):
             raise ValueError("the reused allocator regime needs glibc")
-        regimes = [name for name in possible if name in (allocators or possible)]
-        return Run(names, wanted, regimes, dtype, QUICK_ROUNDS if quick else ROUNDS)
+        regimes = [Regime(name, dtype) for name in possible if name in (allocators or possible)]
+        if everything:
+            steps = regimes[0]._replace(tasks=["step"])
+            regimes += [steps._replace(dtype=name) for name in ("bfloat16", "float16")]
+            regimes += [steps._replace(activation="none")]
+        return Run(names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
+
+    @staticmethod
+    def of_sweep(quick: bool, only: str) -> "Run":
+        if not contenders.is_installed("torch"):
+            raise ValueError("--sweep needs torch, which the `torch` extra has")
+        names = chosen(sweep.CASES[:10] if quick else sweep.CASES, only)
+        return Run(names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
 
     @staticmethod
     def of_models(quick: bool, only: str) -> "Run":
@@ -112,31 +140,27 @@ class Run(NamedTuple):
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
         names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only)
-        return Run(names, ["torch"], ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
+        return Run(names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_tapes(quick: bool, only: str) -> "Run":
         names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
         peers = ["torch"] * contenders.is_installed("torch")
-        return Run(names, peers, ["default"], "float32", QUICK_ROUNDS if quick else ROUNDS)
+        return Run(names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:
-        return len(self.cases) * len(self.allocators)
+        return len(self.cases) * len(self.regimes)
 
     def measure(self, finished: Callable[[str], None]) -> dict[str, Any]:
         """Calls `finished` with the name of each case in each regime."""
         rows = []
-        for allocator in self.allocators:
-            orders = [
-                "-m",
-                "bnorm.bench.worker",
-                json.dumps(self._asdict() | {"allocator": allocator}),
-            ]
-            lines = _lines(orders, ALLOCATORS[allocator])
+        for regime in self.regimes:
+            orders = json.dumps(self._asdict() | regime._asdict())
+            lines = _lines(["-m", "bnorm.bench.worker", orders], ALLOCATORS[regime.allocator])
             for line, case in zip(lines, self.cases, strict=True):
-                rows += [row | {"allocator": allocator} for row in json.loads(line)]
-                finished(f"{case}, {allocator} allocator")
+                rows += [row | {"allocator": regime.allocator} for row in json.loads(line)]
+                finished(f"{case}, {regime.allocator} allocator")
         packages = {"bnorm", "numpy", "llvmlite"}.union(
             *(contenders.PEERS[p][1] for p in self.peers)
         )
@@ -146,7 +170,7 @@ class Run(NamedTuple):
             "threads": settings.threads,
             "python": platform.python_version(),
             "versions": {name: importlib.metadata.version(name) for name in sorted(packages)},
-            "dtype": self.dtype,
+            "dtype": ", ".join(dict.fromkeys(row.get("dtype", "float32") for row in rows)),
             "rounds": self.rounds,
             "cold_start_seconds": [
                 float(line) for _ in range(self.rounds) for line in _lines(["-c", _COLD_START], {})

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.bench import cases, check, contenders, features, models, tapes, timing
+from bnorm.bench import cases, check, contenders, features, models, sweep, tapes, timing
 from bnorm.bench.copy import copier
 
 # A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
@@ -21,7 +21,7 @@ HEAP_IN_TENSORS = 32
 def _measure(
     case: cases.Case, data: cases.Data, task: str, peers: list[str], rounds: int
 ) -> dict[str, Any]:
-    oracle = check.Check(data, task)
+    oracle = check.Check(data, task, case.activation)
     entries = {"bnorm": contenders.ours(case, data, task)}
     errors = {"bnorm": oracle.error(entries["bnorm"])}
     if errors["bnorm"] > check.LIMITS[data.x.dtype.name]:
@@ -35,11 +35,14 @@ def _measure(
         except Exception as error:  # A peer may fail in any way; the report says how it did.
             failures[peer] = f"{type(error).__name__}: {error}".splitlines()[0]
     calls = {"copy": copier(data.x), **{name: entry.call for name, entry in entries.items()}}
+    variants = {name: entry.call for name, entry in contenders.variants(case, data, task).items()}
+    seconds = timing.in_turns(calls | variants, rounds)
     return {
         **case._asdict(),
         "task": task,
         "bytes": data.x.nbytes,
-        "seconds": timing.in_turns(calls, rounds),
+        "seconds": {name: seconds[name] for name in calls},
+        "variants": {name: seconds[name] for name in variants},
         "errors": errors,
         "failures": failures,
     }
@@ -49,9 +52,10 @@ def _measure_case(case: cases.Case, orders: dict[str, Any]) -> list[dict[str, An
     data = cases.data(case, orders["dtype"])
     if orders["allocator"] == "reused":
         np.ones(HEAP_IN_TENSORS * data.x.nbytes + (64 << 20), np.uint8)
+    case = case._replace(activation=orders["activation"])
     return [
-        _measure(case, data, task, orders["peers"], orders["rounds"])
-        for task in contenders.TASKS
+        _measure(case, data, task, orders["peers"], orders["rounds"]) | {"dtype": orders["dtype"]}
+        for task in orders["tasks"]
         if task != "forward" or case.source == "tiny"
     ]
 
@@ -67,6 +71,8 @@ def main() -> None:
                 rows = _measure_case(layers[name], orders)
             elif name in features.CASES:
                 rows = features.measure(name, orders["rounds"])
+            elif name in sweep.CASES:
+                rows = sweep.measure(name, orders["rounds"])
             elif name in tapes.CASES:
                 rows = tapes.measure(name, orders["rounds"], "torch" in orders["peers"])
             else:

@@ -29,6 +29,8 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 
 @click.command()
 @click.option("--quick", is_flag=True, help="A few shapes and no torch.compile: under a minute.")
+@click.option("--all", "everything", is_flag=True, help="Also steps in 16 bits, and without ReLU.")
+@click.option("--sweep", is_flag=True, help="300 random layers beside torch.nn's.")
 @click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
 @click.option("--tape", is_flag=True, help="Replay, recording and estimates of bnorm.graph.")
 @click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to four minutes.")
@@ -63,6 +65,8 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @one_line_errors
 def bench(
     quick: bool,
+    everything: bool,
+    sweep: bool,
     models: bool,
     tape: bool,
     gpu: bool,
@@ -82,6 +86,7 @@ def bench(
         kinds = [
             name
             for name, on in (
+                ("--sweep", sweep),
                 ("--models", models),
                 ("--tape", tape),
                 ("--gpu", gpu),
@@ -89,8 +94,8 @@ def bench(
             )
             if on
         ]
-        if kinds and (peers or allocators or chart or dtype != "float32"):
-            raise ValueError(f"{kinds[0]} takes no --peer, --allocator, --dtype or --chart")
+        if kinds and (everything or peers or allocators or chart or dtype != "float32"):
+            raise ValueError(f"{kinds[0]} takes no --all, --peer, --allocator, --dtype or --chart")
         if len(kinds) > 1:
             raise ValueError(f"{' and '.join(kinds)} are separate runs")
         if (rehearse and not gpu) or (tfjs and not in_browser):
@@ -102,10 +107,12 @@ def bench(
             run = webgl.Run(quick, only, tfjs)
         elif tape:
             run = runner.Run.of_tapes(quick, only)
+        elif sweep:
+            run = runner.Run.of_sweep(quick, only)
         elif models:
             run = runner.Run.of_models(quick, only)
         else:
-            run = runner.Run.of(quick, only, peers, allocators, dtype)
+            run = runner.Run.of(quick, only, peers, allocators, dtype, everything)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.bench import report
+from bnorm.bench import tables
 from bnorm.checkpoints import Checkpoint, health
 from bnorm.checkpoints.formats import library
 from bnorm.cli.options import as_text
@@ -69,14 +69,14 @@ def norms(layers: Checkpoint, path: Path) -> None:
 
 def headline(results: dict[str, Any], path: Path) -> None:
     """A step's time for each contender against bnorm's, as a mean over the large cases."""
-    rows = [r for r in results["rows"] if r["task"] == "step" and r["bytes"] >= report.LARGE_BYTES]
-    rows = [row for row in rows if row["allocator"] == rows[0]["allocator"]]
+    rows = [r for r in results["rows"] if r["task"] == "step" and r["bytes"] >= tables.LARGE_BYTES]
+    rows = [row for row in rows if tables.regime(row) == tables.regime(rows[0])]
     titles = {"planar": "Channels first", "interleaved": "Channels last"}
     with _panels(path, 2, (8, 2.3), sharex=True, sharey=True) as panels:
         for panel, (layout, title) in zip(panels, titles.items(), strict=True):
             for name, label in ({"bnorm": "bnorm"} | _PEERS).items():
                 timed = [r for r in rows if r["layout"] == layout and name in r["seconds"]]
-                if ratios := [statistics.median(report.ratios(r, name, "bnorm")) for r in timed]:
+                if ratios := [statistics.median(tables.ratios(r, name, "bnorm")) for r in timed]:
                     colour = _OURS if name == "bnorm" else _OTHERS
                     bar = panel.barh(label, statistics.geometric_mean(ratios), color=colour)
                     panel.bar_label(bar, fmt="%.1fx", padding=3)

@@ -57,11 +57,15 @@ class Activation:
     def __reduce__(self) -> tuple[Any, ...]:
         return Activation, (self.function, self.values)
 
+    def _identity(self) -> tuple[Any, ...]:
+        """A built-in one that an earlier release pickled may have another formula."""
+        return self.function if self.function.name == CUSTOM else self.function.name, self.values
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Activation) and self.__reduce__() == other.__reduce__()
+        return isinstance(other, Activation) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self.__reduce__())
+        return hash(self._identity())
 
     def __repr__(self) -> str:
         if self.function.name == CUSTOM or not self.values:

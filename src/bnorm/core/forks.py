@@ -1,8 +1,6 @@
 """What a forked child has inherited. This is imported with the package, and so sees every fork."""
 
-import ctypes
-import os
-from contextlib import suppress
+from bnorm.core import system
 
 inherited_gl_driver = False
 """Its threads are gone, so any draw would wait for ever."""
@@ -13,11 +11,7 @@ _DRIVERS = ("libEGL_mesa.so.0", "libGLX_mesa.so.0", "libEGL_nvidia.so.0", "libGL
 
 def _look() -> None:
     global inherited_gl_driver
-    for name in _DRIVERS:
-        with suppress(OSError):
-            ctypes.CDLL(name, os.RTLD_NOLOAD)
-            inherited_gl_driver = True
+    inherited_gl_driver = any(map(system.is_loaded, _DRIVERS))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_look)
+system.at_fork(after_in_child=_look)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from bnorm import backends
-from bnorm.backends.cpu import system
 from bnorm.backends.cpu.program import CpuProgram
-from bnorm.core import checks, dtypes
+from bnorm.core import checks, dtypes, system
 from bnorm.core.formulas import Moments, Statistics, Sums
 from bnorm.core.layout import classify, dense_strides, follows
 from bnorm.core.plan import OPERANDS, SCALARS, TENSORS, Part, Plan, Program, Step

@@ -1,6 +1,5 @@
 """What ranks exchange. A process group travels by its name, which a compiled graph can hold."""
 
-import os
 import time
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bnorm.core import formulas
+from bnorm.core import formulas, system
 from bnorm.torch import context
 from bnorm.torch.terms import TensorTerm
 
@@ -29,9 +28,9 @@ def describe(group: Any) -> tuple[str, int]:
 
 
 def _wait(work: Any) -> None:
-    deadline = time.perf_counter() + SPIN_SECONDS * hasattr(os, "sched_yield")
+    deadline = time.perf_counter() + SPIN_SECONDS
     while not work.is_completed() and time.perf_counter() < deadline:
-        os.sched_yield()
+        system.offer_core()
     work.wait()
 
 

@@ -5,11 +5,11 @@ have to compete with them.
 """
 
 import functools
-import os
 
 import torch
 
 from bnorm.backends.cpu.runtime import openmp, pool
+from bnorm.core import system
 
 _forked = False
 
@@ -19,8 +19,7 @@ def _after_fork() -> None:
     _forked = True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=_after_fork)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import pytest
 import bnorm
 from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
-from support import engines
+from support import engines, soak
 from support.engines import run_python
 from support.tensors import same_bits
 
@@ -110,6 +110,52 @@ step()
 """
     for _ in range(3):
         assert run_python(PRELUDE + code) == "0.0"
+
+
+@pytest.mark.parametrize("front_end", ["numpy", "torch"])
+def test_ctrl_c_leaves_whole_results_and_working_threads(front_end):
+    code = f"""
+import signal
+x, call = np.tile(x, (8, 1, 1)), lambda *arrays: bnorm.forward(*arrays, training=True)[0]
+if {front_end == "torch"}:
+    import torch, bnorm.torch as bt
+    call = lambda *arrays: bt.batch_norm(*map(torch.from_numpy, arrays), training=True).numpy()
+def fresh():
+    return np.array([[0] * 16, [1] * 16], np.float32)
+expected = call(x, *(updated := fresh()))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+after_the_kernel = 0
+for delay in np.geomspace(1e-5, 0.03, 40):
+    running = fresh()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True:
+            call(x, *(running := fresh()))
+    except KeyboardInterrupt:
+        assert any(np.array_equal(running, whole) for whole in (fresh(), updated))
+        after_the_kernel += np.array_equal(running, updated)
+    assert np.array_equal(call(x, *fresh()), expected)
+print(after_the_kernel > 0)
+"""
+    assert run_python(PRELUDE + code) == "True"
+
+
+def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    x = np.eye(3)
+    _, saved = bnorm.forward(x, training=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(forward.Call, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            bnorm.forward(x, training=True, saved=saved)
+    with pytest.raises(TypeError, match="in a call that finished"):
+        bnorm.backward(x, saved)
+
+
+def test_a_short_soak():
+    assert len(list(soak.run(1000, names=["relu"], dtypes=[np.float32]))) == soak.STAGES
 
 
 @pytest.mark.parametrize(

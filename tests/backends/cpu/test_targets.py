@@ -15,6 +15,7 @@ from bnorm.backends.cpu.vector.target import TARGETS
 from bnorm.backends.cpu.vector.types import llvm_type
 from bnorm.core.dtypes import FLOAT32
 from support import engines
+from support.engines import kernels_of
 from support.plans import every_primitive
 from support.tensors import DTYPES
 
@@ -32,15 +33,6 @@ def external_symbols(module):
     """The JIT links nothing in, so code that needs any cannot be loaded."""
     table = ELFFile(io.BytesIO(module.object_file())).get_section_by_name(".symtab")
     return {s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"}
-
-
-def kernels_of(calls):
-    used = set()
-    original = kernels.Kernel.compile
-    with engines.forced(engines.SHRUNK), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels.Kernel, "compile", lambda k, t: used.add(k) or original(k, t))
-        calls()
-    return used
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

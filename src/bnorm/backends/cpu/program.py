@@ -1,6 +1,5 @@
 """A plan made ready to run: its compiled kernels, and how threads share its tiles."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +17,6 @@ from bnorm.core.plan import Plan
 
 # Less than this takes a thread no longer than it takes to wake one.
 MIN_BYTES_PER_THREAD = 128 << 10
-# Whole slabs are shared out if the busiest thread then has at most this much more than its share.
-MAX_IMBALANCE = 1.1
 
 
 class Schedule(NamedTuple):
@@ -28,6 +25,7 @@ class Schedule(NamedTuple):
     scratch_bytes: int
     address: int
     """Of the table."""
+    tiles: tiling.Tiling
 
 
 def _whole_lines(size: int) -> int:
@@ -47,29 +45,29 @@ class CpuProgram:
         self._launch = runtime.launcher()
         self._schedules: dict[int, Schedule] = {}
 
-    @property
-    def _columns(self) -> int:
-        layout, tiles = self.plan.layout, self.stages.tiles
-        return tiles.slab_channels * layout.inner * tiles.fold * (layout.family == "interleaved")
+    def _columns(self, tiles: tiling.Tiling) -> int:
+        layout = self.plan.layout
+        return tiles.slab_channels * (1 if layout.family == "planar" else layout.inner * tiles.fold)
 
-    @property
-    def _table_bytes(self) -> int:
+    def _table_bytes(self, tiles: tiling.Tiling) -> int:
         spare = tiling.lanes(self.plan.dtypes["x"])
-        return _whole_lines((self._columns + spare) * FLOAT64.itemsize)
+        return _whole_lines((self._columns(tiles) + spare) * FLOAT64.itemsize)
 
-    def table(self, header: job.Header, stages: list[job.Stage], layout: Layout) -> Array:
-        given = geometry.Settings(self._table_bytes, self.stages.samples, self.plan.records)
-        sizes = geometry.table(layout, self.stages.tiles, given)
-        return np.array(job.table(header, stages, sizes), np.int64)
+    def table(
+        self, header: job.Header, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
+    ) -> Array:
+        given = geometry.Settings(self._table_bytes(tiles), self.stages.samples, self.plan.records)
+        return np.array(job.table(header, stages, geometry.table(layout, tiles, given)), np.int64)
 
     def schedule(self, allowed: int) -> Schedule:
         return self._schedules.get(allowed) or self._schedule(allowed)
 
     def _schedule(self, allowed: int) -> Schedule:
-        layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
-        most = min(stages.bytes // MIN_BYTES_PER_THREAD, tiles.slabs * tiles.parts)
-        threads = max(1, min(allowed, most))
-        even = math.ceil(tiles.slabs / threads) * threads <= tiles.slabs * MAX_IMBALANCE
+        layout, stages = self.plan.layout, self.stages
+        wanted = max(1, min(allowed, stages.bytes // MIN_BYTES_PER_THREAD))
+        tiles = tiling.for_threads(stages.tiles, layout, self.plan.dtypes["x"], wanted)
+        threads = max(1, min(wanted, tiles.slabs * tiles.parts))
+        even = tiling.imbalance(tiles.slabs, threads) <= tiling.MAX_IMBALANCE
         records = (tiles.parts + 1) * RECORD_FIELDS if stages.reduces else 0
         header = job.Header(
             threads=threads,
@@ -77,11 +75,11 @@ class CpuProgram:
             slabs=tiles.slabs,
             stages=len(stages.kernels),
             shared_bytes=_whole_lines(records * layout.channels * FLOAT64.itemsize),
-            local_bytes=columns.TABLES * self._table_bytes,
+            local_bytes=columns.TABLES * self._table_bytes(tiles),
         )
-        table = self.table(header, self.job_stages, layout)
+        table = self.table(header, self.job_stages, layout, tiles)
         schedule = self._schedules[allowed] = Schedule(
-            header, table, job.scratch_bytes(header), table.ctypes.data
+            header, table, job.scratch_bytes(header), table.ctypes.data, tiles
         )
         return schedule
 
@@ -90,17 +88,17 @@ class CpuProgram:
     ) -> None:
         """An array may be given by its address. `executor` gives one for a number of threads."""
         allowed = threads or settings.threads
-        header, _, scratch_bytes, table = self._schedules.get(allowed) or self._schedule(allowed)
+        header, _, scratch_bytes, table, _ = self._schedules.get(allowed) or self._schedule(allowed)
         self._launch(
             executor(header.threads) if header.threads > 1 else 0, table, scratch_bytes, *operands
         )
 
     def describe(self) -> dict[str, str]:
-        layout, tiles = self.plan.layout, self.stages.tiles
-        header, _, scratch_bytes, _ = self.schedule(settings.threads)
+        layout = self.plan.layout
+        header, _, scratch_bytes, _, tiles = self.schedule(settings.threads)
         row = f"{tiles.piece} elements"
         if layout.family == "interleaved":
-            row = f"{self._columns} columns"
+            row = f"{self._columns(tiles)} columns"
             row += f", {layout.inner} to a channel" * (layout.inner > 1)
             row += f", {tiles.fold} rows joined" * (tiles.fold > 1)
         lanes = max(

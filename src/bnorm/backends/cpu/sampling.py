@@ -18,12 +18,12 @@ from bnorm.backends.cpu.runtime import job
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import Axis, dense_strides, memory_order
 from bnorm.core.plan import OPERANDS
+from bnorm.core.system import PAGE
 
 # Below this a sample would time little but its own start.
 SAMPLE_FROM_BYTES = 4 << 20
 # Jobs that are timed whole are repeated for about this many bytes, to hide the cost of a call.
 REPEAT_BYTES = 64 << 10
-_PAGE = 4096
 
 # Each sample lies elsewhere in its tensors, where the last has left nothing in the cache.
 _places = (i * 0.618034 % 1 for i in itertools.count())
@@ -45,9 +45,9 @@ def _timed(jobs: sequence.Jobs) -> float:
 
 def _resident(size: int, like: Array) -> Array:
     """Memory with its pages in place, aligned as `like` is."""
-    memory = np.empty(size * like.itemsize + _PAGE, np.uint8)
-    memory[::_PAGE] = 0
-    return memory[(like.ctypes.data - memory.ctypes.data) % _PAGE :]
+    memory = np.empty(size * like.itemsize + PAGE, np.uint8)
+    memory[::PAGE] = 0
+    return memory[(like.ctypes.data - memory.ctypes.data) % PAGE :]
 
 
 class _Sampler:
@@ -59,20 +59,20 @@ class _Sampler:
             o.copy() if slot in written and slot not in self._slots else o
             for slot, o in enumerate(operands)
         ]
-        self.header, _, scratch_bytes, _ = program.schedule(settings.threads)
+        self.header, _, scratch_bytes, _, self._tiles = program.schedule(settings.threads)
         self._scratch = np.zeros(scratch_bytes, np.uint8)
         steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
         self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
         self._span = len(layout.groups)
 
     def slabs(self, count: int) -> _Window:
-        tiles = self._program.stages.tiles
+        tiles = self._tiles
         if count <= tiles.slabs_per_group:
             return _Window(self._span, count * tiles.slab_channels, range(self._span))
         return _Window(0, math.ceil(count * self._axes[0].size / tiles.slabs))
 
     def parts(self, count: int) -> _Window:
-        tiles, layout, inner = self._program.stages.tiles, self._layout, len(self._axes) - 1
+        tiles, layout, inner = self._tiles, self._layout, len(self._axes) - 1
         if count < tiles.pieces and tiles.part_rows == 1:
             return _Window(inner, count * tiles.piece, range(self._span + 1, inner))
         rows = -(-count // tiles.pieces) * tiles.part_rows
@@ -113,7 +113,9 @@ class _Sampler:
             chosen = [
                 program.job_stages[i]._replace(parts=min(n, most_parts)) for i, n in stages.items()
             ]
-            table = program.table(header._replace(slabs=slabs, stages=len(chosen)), chosen, layout)
+            table = program.table(
+                header._replace(slabs=slabs, stages=len(chosen)), chosen, layout, self._tiles
+            )
             return sequence.Jobs([(table, operands)], self._scratch, header.threads)
 
         # One tile first: it wakes the workers and loads the code, as a real run does only once.
@@ -126,7 +128,7 @@ def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> 
     """With all that it writes put back."""
     kept = [(operands[slot], operands[slot].copy()) for slot in written]
     repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
-    header, table, scratch_bytes, _ = program.schedule(settings.threads)
+    header, table, scratch_bytes, *_ = program.schedule(settings.threads)
     scratch = np.empty(scratch_bytes, np.uint8)
     jobs = sequence.Jobs([(table, operands)] * repeats, scratch, header.threads)
     try:

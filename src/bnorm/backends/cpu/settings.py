@@ -2,10 +2,9 @@
 
 import os
 
-from bnorm.backends.cpu import system
 from bnorm.backends.cpu.vector import jit
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core import checks
+from bnorm.core import checks, system
 
 MAX_THREADS = 1024
 

@@ -41,9 +41,8 @@ class Stages:
             and math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS
         )
         self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
-        # A slab of planes is scattered over memory, in stretches too short for the hardware to
-        # prefetch. So the sweeps over one slab share the fetching of the next.
-        self._prefetches = self.reduces if layout.family == "planar" else layout.inner > 1
+        # Without sums, planar tiles follow memory, and the hardware's own prefetching does best.
+        self._prefetches = self.reduces or layout.family == "interleaved"
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 
@@ -67,6 +66,8 @@ class Stages:
         sweep: tuple[int, int] = (0, 1),
     ) -> Kernel:
         layout = self._plan.layout
+        # A slab of planes is scattered over memory, in stretches too short for the hardware to
+        # prefetch. So the sweeps over one slab share the fetching of the next.
         prefetched = self._present(prefetched) if self._prefetches else ()
         signature = self._signature(["mask", *tensors, *prefetched])._replace(
             family=layout.family,
@@ -74,7 +75,7 @@ class Stages:
             mask_repeats=layout.mask_repeats,
             streamed=self._present(streamed) if self.streams else (),
             prefetched=prefetched,
-            sweep=sweep if prefetched else (0, 1),
+            sweep=sweep if prefetched and layout.inner > 1 else (0, 1),
         )
         return Kernel(stage, signature, (option,))
 

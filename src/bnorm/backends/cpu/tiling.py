@@ -1,8 +1,9 @@
-"""How a layout is cut into tiles. The cut fixes the order of summation, so it depends on the layout
-and the dtype alone: never on threads, addresses or the machine.
+"""How a layout is cut into tiles.
 
 A slab is a run of channels. A tile is one part of a slab: some of its rows, and of very long planar
-rows only a piece.
+rows only a piece. The parts fix the order of summation, so they depend on the layout and the dtype
+alone: never on threads, addresses or the machine. No channel's result depends on its slab, so slabs
+may be narrowed to suit the threads.
 """
 
 import math
@@ -10,32 +11,43 @@ from typing import NamedTuple
 
 from bnorm.core.dtypes import DType
 from bnorm.core.layout import Layout
-
-# A vector is at most one cache line of x, on any target.
-VECTOR_BYTES = 64
+from bnorm.core.system import CACHE_LINE
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
 # have to be redone.
-TILES = 64
+TILES = 256
 MIN_TILE_BYTES = 128 << 10
 MAX_TILE_BYTES = 512 << 10
 
-# Interleaved rows stay whole up to this width, since a cut row breaks memory's streams.
+# The busiest thread should have at most this much more than its share.
+MAX_IMBALANCE = 1.1
+# A cut in rows of channels costs about as much as this imbalance.
+MAX_IMBALANCE_OF_WHOLE_ROWS = 1.25
+
+# The most channels in a slab. A cut in an interleaved row breaks memory's streams.
 MAX_COLUMNS = 4096
+# Not even for idle threads is such a row cut into fewer vectors.
+MIN_CUT_VECTORS = 4
 # Rows of short planes are cut anyway. Their slabs should fit L2, and their tables L1.
 MAX_PATTERN_VECTORS = 64
 # Shorter rows are joined, which spreads the set-up of a block over more vectors, as long as this
 # many joined rows remain to spread the set-up of the tables over.
 MIN_COLUMNS = 128
 MIN_JOINED_ROWS = 16
-# A part leaves 32 bytes of sums per channel, which this many values keep near 2% of the tensor.
-MIN_SUMMED_VALUES = 512
+# Joined rows cannot be cut, so longer ones are left apart.
+MAX_JOINED_VECTORS = 16
+# A part leaves 32 bytes of sums for each channel, which this much of it keeps under 2%.
+MIN_SUMMED_BYTES = 2048
 # Without sums, a part only has to outweigh its tables.
 MIN_PART_ROWS = 128
+# Neither matters in a tensor that would otherwise have fewer parts than this.
+FEW_PARTS = 4
+MIN_SHORT_PART = 64
 
 
 def lanes(dtype: DType) -> int:
-    return VECTOR_BYTES // dtype.itemsize
+    """A vector is at most one cache line of x, on any target."""
+    return CACHE_LINE // dtype.itemsize
 
 
 class Tiling(NamedTuple):
@@ -49,6 +61,11 @@ class Tiling(NamedTuple):
     slabs: int
     pieces: int
     parts: int
+
+    def with_slabs_of(self, channels: int, layout: Layout) -> "Tiling":
+        per_group = _ceil_div(layout.span.size, channels)
+        slabs = per_group * math.prod(axis.size for axis in layout.groups)
+        return self._replace(slab_channels=channels, slabs_per_group=per_group, slabs=slabs)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -66,7 +83,8 @@ def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[
     piece = _share(inner, elements, vector)
     if reduces:
         part_rows = _share(rows, elements // piece)
-        return _share(span, elements // max(rows * inner, 1)), part_rows, piece, 1
+        channels = _share(span, min(elements // max(rows * inner, 1), MAX_COLUMNS))
+        return channels, part_rows, piece, 1
     # Nothing is read twice, so the tiles follow memory.
     channels = _share(span, elements // inner)
     return channels, _share(rows, elements // (channels * piece)), piece, 1
@@ -89,9 +107,15 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
         whole_vectors = 1
     channels = _share(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
-    fold = _fold(rows, width, vector) if channels == span and layout.rows_adjoin else 1
-    fewest = _ceil_div(MIN_SUMMED_VALUES, inner) if reduces else MIN_PART_ROWS
-    return channels, _share(rows, max(elements // width, fewest), fold), inner, fold
+    joins = channels == span and layout.rows_adjoin and width <= MAX_JOINED_VECTORS * vector
+    fold = _fold(rows, width, vector) if joins else 1
+    fewest = _ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
+    parts = min(_ceil_div(rows * width, elements), rows // fewest)
+    if channels == span:
+        parts = max(parts, min(FEW_PARTS, rows * width // elements, rows * inner // MIN_SHORT_PART))
+    # Two and four threads then need no cut in the rows.
+    parts -= parts % (FEW_PARTS if parts >= FEW_PARTS else 2)
+    return channels, _share(rows, _ceil_div(rows, max(parts, 1)), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
@@ -99,15 +123,35 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     elements = min(max(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
     family = _planar if layout.family == "planar" else _interleaved
     channels, part_rows, piece, fold = family(layout, elements, lanes(dtype), reduces)
-    slabs_per_group = _ceil_div(layout.span.size, channels)
     pieces = _ceil_div(layout.inner, piece)
-    return Tiling(
-        channels,
-        part_rows,
-        piece,
-        fold,
-        slabs_per_group,
-        slabs=slabs_per_group * math.prod(axis.size for axis in layout.groups),
-        pieces=pieces,
-        parts=pieces * _ceil_div(layout.row_count, part_rows),
-    )
+    parts = pieces * _ceil_div(layout.row_count, part_rows)
+    return Tiling(0, part_rows, piece, fold, 0, 0, pieces, parts).with_slabs_of(channels, layout)
+
+
+def imbalance(tasks: int, threads: int) -> float:
+    """The busiest thread's work over its share, if the tasks are alike."""
+    return _ceil_div(tasks, threads) * threads / max(tasks, 1)
+
+
+def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Tiling:
+    """With the widest slabs that keep that many threads evenly busy, or come closest to it."""
+    span, least, multiple = layout.span.size, 1, 1
+    if layout.family == "interleaved":
+        least = _ceil_div(MIN_CUT_VECTORS * lanes(dtype), layout.inner)
+        multiple = lanes(dtype) // math.gcd(layout.inner, lanes(dtype))
+
+    enough = MAX_IMBALANCE if layout.inner > 1 else MAX_IMBALANCE_OF_WHOLE_ROWS
+
+    def unevenness(t: Tiling) -> float:
+        short_last_slab = t.slab_channels * t.slabs_per_group / max(span, 1)
+        return max(imbalance(t.slabs * t.parts, threads) * short_last_slab, enough)
+
+    best, channels = tiles, tiles.slab_channels
+    while unevenness(best) > enough and tiles.fold == 1 and channels > least:
+        channels = _share(span, channels - 1)
+        aligned = _ceil_div(channels, multiple) * multiple
+        options = (
+            tiles.with_slabs_of(c, layout) for c in (aligned, channels) if c <= tiles.slab_channels
+        )
+        best = min(best, *options, key=unevenness)
+    return best

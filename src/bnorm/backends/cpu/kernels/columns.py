@@ -1,12 +1,12 @@
 """Tables with an entry for each column of an interleaved row, in the thread's own scratch."""
 
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame
-from bnorm.backends.cpu.vector import Pointer, Value
+from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64, DType
-from bnorm.core.term import where
 
-# The most that any stage needs: four coefficients, and two tables for each of three sums.
-TABLES = 10
+# The most that any stage needs: six coefficients, before and after they are spread. Each sum takes
+# two tables, but comes with fewer coefficients.
+TABLES = 12
 
 
 class Columns:
@@ -20,14 +20,22 @@ class Columns:
     def table(self, index: Value | int, dtype: DType) -> Pointer:
         return Pointer.at(self._frame.local + self._frame.geometry.table_bytes * index, dtype)
 
-    def spread(self, table: Pointer) -> None:
-        """Turn a table of channels into one of columns."""
-        b, g, lanes = self._frame.b, self._frame.geometry, self._frame.lanes
-        with b.loop(0, where(g.inner > 1, self._frame.channels, 0)) as from_last:
-            channel = self._frame.channels - 1 - from_last
-            value = table[channel]
-            for at in b.vectors(g.inner, lanes):
-                (table + channel * g.inner)[at] = value
+    def spare(self, count: int, dtype: DType) -> list[Pointer]:
+        """Those that a sweep with one coefficient leaves alone."""
+        return [self.table(i, dtype) for i in range(TABLES - count, TABLES)]
+
+    def spread(self, sources: list[Pointer], tables: list[Pointer]) -> None:
+        """From tables of channels. What a vector writes too far, the next channel's overwrites."""
+        b, inner, lanes = self._frame.b, self._frame.geometry.inner, self._frame.lanes
+        with b.loop(0, self._frame.channels) as channel:
+            values = [source[channel] for source in sources]
+            with b.loop(channel * inner, (channel + 1) * inner, lanes) as column:
+                for table, value in zip(tables, values, strict=True):
+                    table[Lanes(column, lanes)] = value
+
+    def repeat(self, table: Pointer) -> None:
+        """For each of the joined rows."""
+        b, lanes = self._frame.b, self._frame.lanes
         filled = b.variable(self.width)
         with b.loop_while(lambda: filled.value < self.folded_width):
             more = filled.value.min(self.folded_width - filled.value)

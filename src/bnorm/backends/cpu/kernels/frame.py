@@ -12,13 +12,16 @@ from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import formulas
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.plan import OPERANDS, TENSORS, Step
-from bnorm.core.term import clip
+from bnorm.core.term import clip, where
 
 # Per-channel arithmetic is in float64.
 CHANNEL_LANES = tiling.lanes(FLOAT64)
 
 # The shared scratch holds this many per-channel vectors for each part, and once more for the slab.
 RECORD_FIELDS = 4
+
+# Rows of channels are fetched at least this far ahead.
+PREFETCH_BYTES = 1024
 
 OUTPUTS = ("y", "dx", "dresidual")
 
@@ -33,7 +36,7 @@ class Signature(NamedTuple):
     streamed: tuple[str, ...] = ()
     """The outputs that are stored past the caches, where they are aligned."""
     prefetched: tuple[str, ...] = ()
-    """The tensors whose next slab is fetched along the way."""
+    """The tensors that are fetched ahead of their use."""
     sweep: tuple[int, int] = (0, 1)
     """Which of how many sweeps this is. Each fetches its share of every row."""
 
@@ -70,11 +73,7 @@ class Frame:
         geometry, operands, shared, self.local, slab, self.part = b.arguments
         with b.at_entry():
             self.geometry = g = Geometry(Pointer.at(geometry, INT))
-        row = g.piece if signature.family == "planar" else g.slab_channels * g.inner
-        share = row * signature.sweep[0] // signature.sweep[1]
-        self.ahead = {
-            n: g.slab_channels * g.stride("span", n) + share for n in signature.prefetched
-        }
+        self.ahead = {name: self._prefetch_distance(name) for name in signature.prefetched}
         self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
 
@@ -82,6 +81,17 @@ class Frame:
         self._first_in_span = slab % g.slabs_per_group * g.slab_channels
         self._first_channel = self._group * g.size("span") + self._first_in_span
         self.channels = (g.size("span") - self._first_in_span).min(g.slab_channels)
+
+    def _prefetch_distance(self, name: str) -> Value:
+        """To this sweep's share of the next slab; in rows of channels, to a later row."""
+        g, family, (sweep, sweeps) = self.geometry, self.signature.family, self.signature.sweep
+        row = g.piece if family == "planar" else g.slab_channels * g.inner
+        next_slab = g.slab_channels * g.stride("span", name) + row * sweep // sweeps
+        if family == "planar":
+            return next_slab
+        elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
+        rows = (elements // (row * g.fold) + 1) * g.fold
+        return where(g.inner == 1, g.stride("row", name) * rows, next_slab)
 
     def has(self, name: str) -> bool:
         return name in self.dtypes

@@ -21,7 +21,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     stretches,
 )
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Tile
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value
+from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import where
 
@@ -38,20 +38,25 @@ class _Tables(NamedTuple):
 
 
 def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
-    b, sums = frame.b, len(work.sums)
+    b, sums, spreads = frame.b, len(work.sums), frame.geometry.inner > 1
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         values = work.coefficients(at)
+        used = len(values)
+        first = where(spreads, b.value(used), 0)
         for index, value in enumerate(values):
-            columns.table(index, work.dtype)[at.whole] = value.to(work.dtype)
-    used = len(values)
-    assert used + 2 * sums <= TABLES
-    with b.loop(0, used) as each:
-        columns.spread(columns.table(each, work.dtype))
+            columns.table(first + index, work.dtype)[at.whole] = value.to(work.dtype)
+    assert used + max(used, 2 * sums) <= TABLES
     tables = _Tables(
         [columns.table(i, work.dtype) for i in range(used)],
         [columns.table(used + i, work.dtype) for i in range(sums)],
         [columns.table(used + sums + i, FLOAT64) for i in range(sums)],
     )
+    with b.when(spreads):
+        columns.spread(
+            [columns.table(used + i, work.dtype) for i in range(used)], tables.coefficients
+        )
+    with b.loop(0, used) as each:
+        columns.repeat(columns.table(each, work.dtype))
     with b.loop(0, columns.folded_width, frame.lanes) as column:
         for table in tables.runs + tables.totals:
             table[Lanes(column, frame.lanes)] = 0
@@ -98,6 +103,13 @@ def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:
             run[at] = 0
 
 
+def _aligning(frame: Frame, strides: dict[str, Value], blocks: Value, count: Value) -> Value:
+    """A few more blocks, so that the rows of each lie whole cache lines apart and can stream."""
+    stride = strides[frame.signature.streamed[0]] | CACHE_LINE
+    period = frame.b.value(CACHE_LINE) // (stride & -stride)
+    return where(blocks >= period, count.min(blocks + (-blocks & period - 1)), blocks)
+
+
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
     columns = Columns(frame)
@@ -112,6 +124,8 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         blocks = (count + (BLOCK_ROWS - 1)) // BLOCK_ROWS
         # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > BLOCKS_PER_RUN, blocks | 1, blocks)
+        if frame.signature.streamed and not work.sums:
+            blocks = _aligning(frame, tile.row_bytes(fold), blocks, count)
         strides = tile.row_bytes(fold * blocks)
         least, longer = count // blocks, count % blocks
         with b.loop(0, blocks, BLOCKS_PER_RUN) as start:

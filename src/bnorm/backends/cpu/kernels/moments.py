@@ -1,11 +1,12 @@
 """The moments of each tile, and their merge.
 
 A tile sums deviations from a pivot, which is exact enough when the pivot is near the mean. That is
-checked afterwards, and a tile that fails is summed again about the mean that it has just found.
+checked afterwards, and a channel that fails is summed again about the mean that it has just found.
 """
 
 from collections.abc import Sequence
 
+from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Record, Tile
@@ -25,6 +26,9 @@ ATTEMPTS = 3
 # Float32 squares below 1e-38 lose digits, which shows unless the variance or eps is far larger.
 SMALLEST_SAFE_VARIANCE = 1e-30
 
+# The size in a record that holds only a pivot.
+_UNSETTLED = -1
+
 # 2**16 over the golden ratio: its multiples spread evenly, and follow no period of an image.
 _GOLDEN = 40503
 
@@ -32,9 +36,9 @@ _GOLDEN = 40503
 def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
     """The mean of a few values from all over the tile."""
     b, g = frame.b, frame.geometry
-    _, total, _, _ = pivots.fields
+    size, total, _, _ = pivots.fields
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        total[at] = 0
+        size[at], total[at] = _UNSETTLED, 0
     taken = b.variable(0)
     with b.loop(0, g.samples) as i:
         starts, _ = tile.locate((i * _GOLDEN & 0xFFFF) * tile.rows >> 16)
@@ -55,10 +59,13 @@ def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
         total[at] = total[at] / taken.value.max(1).to(FLOAT64)
 
 
-def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType) -> Value:
-    """Replace the pivots in `record` by moments, summing in `dtype`. True if they fall short."""
-    b = frame.b
-    size, mean, deviations, squares = record.fields
+def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType, last: Value) -> Value:
+    """Replace the pivots in `record` by moments, summing in `dtype`. True if any fall short.
+
+    A channel keeps its first good result, so that its bits do not depend on its neighbours.
+    """
+    b, mean = frame.b, record.fields[1]
+    deviations, squares, size = Columns(frame).spare(3, FLOAT64)
     masked = frame.has("mask")
 
     def pivot(at: Lanes) -> Value:
@@ -82,9 +89,12 @@ def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType) -> Value:
             overflowed = ~formulas.is_finite(m.var)
             fails |= overflowed | (m.var + frame.scalar("eps") < SMALLEST_SAFE_VARIANCE)
             m = m._replace(mean=where(overflowed, old, m.mean))
-        record[at] = m
-        assert at.valid is not None
-        failed.value |= fails & at.valid
+        before = Moments(*record[at])
+        unsettled = before.size == _UNSETTLED
+        fails &= unsettled & ~last
+        m = m._replace(size=where(fails, _UNSETTLED, m.size))
+        record[at] = (where(unsettled, new, kept) for new, kept in zip(m, before, strict=True))
+        failed.value |= fails
     return failed.value.any()
 
 
@@ -93,9 +103,12 @@ def reduce(frame: Frame, try_float32: bool) -> None:
     record = frame.scratch(frame.part, FIELDS)
     _sample_pivots(frame, tile, record)
     if try_float32:
-        with b.when(~_attempt(frame, tile, record, FLOAT32)):
+        with b.when(~_attempt(frame, tile, record, FLOAT32, b.value(False, BOOL))):
             b.leave()
-    with b.loop(0, ATTEMPTS), b.when(~_attempt(frame, tile, record, FLOAT64)):
+    with (
+        b.loop(0, ATTEMPTS) as n,
+        b.when(~_attempt(frame, tile, record, FLOAT64, n == ATTEMPTS - 1)),
+    ):
         b.leave()
 
 

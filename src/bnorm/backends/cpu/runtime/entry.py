@@ -3,10 +3,10 @@
 import ctypes
 from collections.abc import Callable
 
-from bnorm.backends.cpu.system import python_api
 from bnorm.backends.cpu.vector import INT, INT32, WORD, Builder, Module, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.plan import OPERANDS
+from bnorm.core.system import python_api
 
 _EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)
 _MAX_ARGUMENTS = _OPERANDS + max(map(len, OPERANDS.values()))

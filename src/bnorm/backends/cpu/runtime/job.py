@@ -9,8 +9,8 @@ make the same calls, so they give the same bits.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bnorm.backends.cpu import system
 from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
+from bnorm.core import system
 from bnorm.core.term import where
 
 MAX_STAGES = 3

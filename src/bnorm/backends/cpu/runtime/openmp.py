@@ -1,9 +1,9 @@
 """An executor on the threads of an OpenMP runtime that another library has loaded."""
 
-from bnorm.backends.cpu import system
 from bnorm.backends.cpu.vector import INT, INT32, Module, Pointer
 from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
+from bnorm.core import system
 
 _WORK, _CONTEXT, _THREADS = range(3)
 

@@ -11,15 +11,14 @@ Each worker has a mailbox, whose state only these steps change:
 
 import ctypes
 import functools
-import os
 import threading
 
 from bnorm.backends.cpu.runtime.job import SPINS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
-from bnorm.backends.cpu.system import python_api
 from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
 from bnorm.backends.cpu.vector.jit import widest_target
 from bnorm.backends.cpu.vector.target import Target
+from bnorm.core.system import at_fork, python_api
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
 
@@ -102,8 +101,8 @@ class _Pool:
             mailbox[_LOCK] = lock = _api("PyThread_allocate_lock")
             if lock:
                 _api("PyThread_acquire_lock", lock, 1)
-            start = "PyThread_start_new_thread"
-            if not lock or _api(start, self.serve, ctypes.addressof(mailbox)) == -1:
+            start = "PyThread_start_new_thread", self.serve, ctypes.addressof(mailbox)
+            if not lock or ctypes.c_long(_api(*start)).value == -1:
                 raise RuntimeError(
                     f"the system refused thread {thread + 1} of {threads}; "
                     "ask for fewer with bnorm.set_num_threads"
@@ -134,5 +133,4 @@ def _forget_workers() -> None:
         _pool.lines[0][_BUSY] = _pool.lines[0][_WORKERS] = 0
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+at_fork(after_in_child=_forget_workers)

@@ -1,10 +1,11 @@
 """A thin typed layer over LLVM: vectors with operators, loops as `with` blocks, masked tails."""
 
 from bnorm.backends.cpu.vector.builder import Builder, Variable
-from bnorm.backends.cpu.vector.memory import CACHE_LINE, Lanes, Pointer
+from bnorm.backends.cpu.vector.memory import Lanes, Pointer
 from bnorm.backends.cpu.vector.module import Module
 from bnorm.backends.cpu.vector.types import INT, INT32, WORD
 from bnorm.backends.cpu.vector.value import Value
+from bnorm.core.system import CACHE_LINE
 
 __all__ = [
     "CACHE_LINE",

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import os
-import sys
 import threading
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,13 +9,11 @@ from typing import Any, Literal
 import llvmlite.binding as llvm
 
 from bnorm.backends.cpu.vector.target import TARGETS, Target
+from bnorm.core import system
 
 # Every call into LLVM holds this lock, and so does `fork`: a child never inherits one half done.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 # Code can lose its last reference in any thread at any time, so it is freed by the next compile.
 _unreferenced: list[Any] = []
@@ -70,7 +66,7 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    linker = llvm.create_lljit_compiler(use_jit_link=system.HAS_JIT_LINK)
     # Freeing it at exit would unmap code that workers are still in.
     linker.close = lambda: None
     return linker

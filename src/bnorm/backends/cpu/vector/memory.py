@@ -10,11 +10,10 @@ from bnorm.backends.cpu.vector import halves
 from bnorm.backends.cpu.vector.types import BYTE, INT, INT16, INT32, POINTER, llvm_type, suffix
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+from bnorm.core.system import CACHE_LINE
 
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.builder import Builder
-
-CACHE_LINE = 64
 
 _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 
@@ -118,9 +117,9 @@ class Pointer:
         """What `value` would be after a store and a load."""
         return _decode(_encode(value, self.dtype), self.dtype).to(value.dtype)
 
-    def prefetch(self) -> None:
-        """Into L2. Safe at any address."""
-        flags = (llvm_type(INT32)(flag) for flag in (0, 2, 1))  # For reading, L2, data.
+    def prefetch(self, level: int) -> None:
+        """Into that level of cache. Safe at any address."""
+        flags = (llvm_type(INT32)(flag) for flag in (0, 4 - level, 1))  # Reading, locality, data.
         self.b.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *flags)
 
     # Atomic operations on one int64, all sequentially consistent.

@@ -1,11 +1,34 @@
-"""What the CPU back end asks of the operating system."""
+"""All that differs between operating systems. What one lacks has a fallback that is only slower."""
 
 import ctypes
 import functools
 import mmap
 import os
 import sys
+import time
+from collections.abc import Callable
 from typing import Any
+
+CACHE_LINE = 64
+# The smallest page of any system, and the period at which a core confuses addresses.
+PAGE = 4096
+
+# Windows has no JITLink in llvmlite, and takes its older linker.
+HAS_JIT_LINK = sys.platform != "win32"
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, where there is a fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def offer_core() -> None:
+    """To another thread."""
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
+    else:
+        time.sleep(0)
 
 
 def usable_cpus() -> int:
@@ -24,7 +47,7 @@ def python_api(name: str) -> int:
 
 
 def yield_function() -> int:
-    """The address of a function that offers the core to another thread."""
+    """The address of `offer_core` for compiled code."""
     if sys.platform == "win32":
         return _address(ctypes.windll.kernel32.SwitchToThread)
     return _address(ctypes.CDLL(None).sched_yield)
@@ -36,6 +59,14 @@ def symbol(library: str, name: str) -> int | None:
         return _address(ctypes.CDLL(library)[name])
     except (OSError, AttributeError):
         return None
+
+
+def is_loaded(library: str) -> bool:
+    try:
+        ctypes.CDLL(library, os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return False
+    return True
 
 
 @functools.cache

@@ -1,0 +1,60 @@
+"""What few cores cannot show, by counting: even work for many, a small merge, little scratch."""
+
+import math
+
+import numpy as np
+import pytest
+
+from bnorm.backends.cpu.program import CpuProgram
+from bnorm.bench import cases
+from bnorm.core.dtypes import FLOAT32, array_bfloat16
+from support import plans
+
+WORKERS = 64
+LARGE_BYTES = 64 << 20
+
+
+def shapes(elements):
+    """The benchmark's, and seeded ones from one channel or one sample to one value a plane."""
+    rng = np.random.default_rng(0)
+    for case in cases.cases(quick=False):
+        yield (-(-elements // math.prod(case.shape[1:])), *case.shape[1:])
+    for _ in range(200):
+        channels = round(4096 ** rng.random())
+        values = elements * 8 ** rng.random() / channels
+        plane = round(values ** rng.choice([0, 1, *rng.random(6)]))
+        yield max(round(values / plane), 1), channels, plane
+
+
+def loads(program):
+    """The elements that each worker has been through, if the first free one takes the next task."""
+    header, *_, tiles = program.schedule(WORKERS)
+    layout = program.plan.layout
+
+    def shares(total, size):
+        return np.diff([*range(0, total, size), total])
+
+    slabs = shares(layout.span.size, tiles.slab_channels)
+    parts = np.outer(shares(layout.row_count, tiles.part_rows), shares(layout.inner, tiles.piece))
+    busy = np.zeros(WORKERS, np.int64)
+    for task in slabs * parts.sum() if header.by_slab else np.outer(parts, slabs).ravel():
+        busy[busy[: header.threads].argmin()] += task
+    return busy
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, array_bfloat16()], ids=str)
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("step", "mode"), [("backward", "batch"), ("forward", "given")])
+def test_large_tensors_of_any_shape(step, mode, last, dtype):
+    for shape in shapes(LARGE_BYTES // dtype.itemsize):
+        program = CpuProgram(plans.plan(step, shape, last, dtype, mode=mode))
+        busy, elements = loads(program), math.prod(shape)
+        assert busy.sum() == elements
+        assert busy.max() <= 1.3 * elements / WORKERS, shape
+
+        # One worker merges a slab, a vector of channels from one part at a time.
+        tiles = program.schedule(WORKERS).tiles
+        if program.stages.reduces:
+            merged = tiles.parts * -(-tiles.slab_channels // 8) * 8
+            assert merged <= 0.1 * elements / WORKERS, shape
+        assert program.schedule(4).scratch_bytes < 0.02 * elements * dtype.itemsize, shape

@@ -1,0 +1,64 @@
+"""Calls with ever new shapes and constants from several threads, while memory is watched.
+
+    python -m support.soak CALLS
+
+Every call is made twice, and has to give the same bits. The first half fills the caches.
+"""
+
+import itertools
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import bnorm
+from bnorm import activations
+from support.tensors import BFLOAT16, channels_last, same_bits
+
+THREADS = 4
+CALLS_PER_DRAW = 4
+STAGES = 10
+MOST_GROWTH = 1.03
+
+
+def _resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def _draw(rng, noise, names):
+    samples, channels, plane = rng.integers(2, 40, 3) * [1, 1, 20 if rng.random() < 0.05 else 1]
+    x = noise[rng.integers(len(noise))][: samples * channels * plane].reshape(samples, channels, -1)
+    x = channels_last(x) if rng.random() < 0.5 else x
+    c = rng.random()
+    choices = [*names, None, activations.leaky_relu(c), lambda v: v * v * c]
+    activation = choices[rng.integers(len(choices))]
+
+    def step():
+        y, saved = bnorm.forward(x, training=True, activation=activation)
+        return y, bnorm.backward(x, saved).x
+
+    assert all(map(same_bits, step(), step())), (x.shape, x.strides, activation)
+
+
+def run(calls, names=activations.NAMES, dtypes=(np.float32, BFLOAT16)):
+    """The resident bytes after each stage."""
+    values = np.random.default_rng(0).normal(size=40**3 * 20)
+    noise, seeds = [values.astype(dtype) for dtype in dtypes], itertools.count()
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        for _ in range(-(-calls // (STAGES * THREADS * CALLS_PER_DRAW))):
+            _draw(rng, noise, names)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        for _ in range(STAGES):
+            list(threads.map(work, itertools.islice(seeds, THREADS)))
+            yield _resident_bytes()
+
+
+if __name__ == "__main__":
+    sizes = list(run(int(sys.argv[1])))
+    print("Resident MB after each tenth:", *(f"{size / 1e6:.1f}" for size in sizes))
+    sys.exit(sizes[-1] > MOST_GROWTH * max(sizes[: STAGES // 2]))
