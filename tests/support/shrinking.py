@@ -13,6 +13,7 @@ CPU = [
     (tiling, "MIN_PART_ROWS", 8),
     (tiling, "MIN_JOINED_ROWS", 2),
     (tiling, "MIN_CUT_VECTORS", 1),
+    (tiling, "MERGED_SUMS", 1),
     (tiling, "MAX_COLUMNS", 256),
     (stages, "STREAM_FROM_BYTES", 0),
     (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),

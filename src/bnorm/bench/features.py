@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from bnorm.bench import timing
+from bnorm.core import system
 
 SYNCHRONIZED = "synchronized 16x128x28x28, two ranks of one thread"
 # The shape, and its channel axis.
@@ -91,7 +92,8 @@ def _rank(store: str, rank: int, rounds: int) -> None:
 
 
 def _synchronized(rounds: int) -> Any:
-    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    loopback = system.LOOPBACK_INTERFACE
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {})
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", __name__, os.path.join(folder, "store"), str(rounds)]
         with subprocess.Popen([*command, "1"], env=environment, stdout=subprocess.DEVNULL) as other:

@@ -15,6 +15,7 @@ PAGE = 4096
 
 # Windows has no JITLink in llvmlite, and takes its older linker.
 HAS_JIT_LINK = sys.platform != "win32"
+LOOPBACK_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

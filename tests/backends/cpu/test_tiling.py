@@ -7,7 +7,7 @@ import pytest
 
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.bench import cases
-from bnorm.core.dtypes import FLOAT32, array_bfloat16
+from bnorm.core.dtypes import BFLOAT16, FLOAT32
 from support import plans
 
 WORKERS = 64
@@ -42,7 +42,7 @@ def loads(program):
     return busy
 
 
-@pytest.mark.parametrize("dtype", [FLOAT32, array_bfloat16()], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("step", "mode"), [("backward", "batch"), ("forward", "given")])
 def test_large_tensors_of_any_shape(step, mode, last, dtype):
@@ -50,11 +50,12 @@ def test_large_tensors_of_any_shape(step, mode, last, dtype):
         program = CpuProgram(plans.plan(step, shape, last, dtype, mode=mode))
         busy, elements = loads(program), math.prod(shape)
         assert busy.sum() == elements
-        assert busy.max() <= 1.3 * elements / WORKERS, shape
+        assert busy.max() <= 1.25 * elements / WORKERS, shape
 
-        # One worker merges a slab, a vector of channels from one part at a time.
+        # A worker merges 32 bytes of sums for each of its channels and parts, while others wait.
         tiles = program.schedule(WORKERS).tiles
         if program.stages.reduces:
-            merged = tiles.parts * -(-tiles.slab_channels // 8) * 8
-            assert merged <= 0.1 * elements / WORKERS, shape
+            merged = 32 * tiles.parts * tiles.merge_channels
+            moved = 5 * elements * dtype.itemsize
+            assert merged <= 0.06 * moved / WORKERS, shape
         assert program.schedule(4).scratch_bytes < 0.02 * elements * dtype.itemsize, shape

@@ -38,8 +38,9 @@ class CpuProgram:
         self._target = settings.target()
         self.stages = Stages(plan)
         self._code = [kernel.compile(self._target) for kernel in self.stages.kernels]
+        tiles = self.stages.tiles
         self.job_stages = [
-            job.Stage(code.addresses["stage"], self.stages.tiles.parts if k.signature.family else 1)
+            job.Stage(code.addresses["stage"], tiles.parts if k.signature.family else tiles.merges)
             for k, code in zip(self.stages.kernels, self._code, strict=True)
         ]
         self._launch = runtime.launcher()
@@ -68,7 +69,7 @@ class CpuProgram:
         tiles = tiling.for_threads(stages.tiles, layout, self.plan.dtypes["x"], wanted)
         threads = max(1, min(wanted, tiles.slabs * tiles.parts))
         even = tiling.imbalance(tiles.slabs, threads) <= tiling.MAX_IMBALANCE
-        records = (tiles.parts + 1) * RECORD_FIELDS if stages.reduces else 0
+        records = max(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
         header = job.Header(
             threads=threads,
             by_slab=tiles.parts <= 1 or (even and stages.reduces),

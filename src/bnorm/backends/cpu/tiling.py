@@ -15,7 +15,8 @@ from bnorm.core.system import CACHE_LINE
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
 # have to be redone.
-TILES = 256
+MANY_THREADS = 64
+TILES = 4 * MANY_THREADS
 MIN_TILE_BYTES = 128 << 10
 MAX_TILE_BYTES = 512 << 10
 
@@ -25,7 +26,7 @@ MAX_IMBALANCE = 1.1
 MAX_IMBALANCE_OF_WHOLE_ROWS = 1.25
 
 # The most channels in a slab. A cut in an interleaved row breaks memory's streams.
-MAX_COLUMNS = 4096
+MAX_COLUMNS = 2048
 # Not even for idle threads is such a row cut into fewer vectors.
 MIN_CUT_VECTORS = 4
 # Rows of short planes are cut anyway. Their slabs should fit L2, and their tables L1.
@@ -35,14 +36,16 @@ MAX_PATTERN_VECTORS = 64
 MIN_COLUMNS = 128
 MIN_JOINED_ROWS = 16
 # Joined rows cannot be cut, so longer ones are left apart.
-MAX_JOINED_VECTORS = 16
-# A part leaves 32 bytes of sums for each channel, which this much of it keeps under 2%.
-MIN_SUMMED_BYTES = 2048
+MAX_JOINED_COLUMNS = 256
+# A part leaves 32 bytes of sums for each channel, which this much of it keeps under 1%.
+MIN_SUMMED_BYTES = 4096
 # Without sums, a part only has to outweigh its tables.
 MIN_PART_ROWS = 128
 # Neither matters in a tensor that would otherwise have fewer parts than this.
 FEW_PARTS = 4
 MIN_SHORT_PART = 64
+# One task merges about this many sums, so that the other threads do not wait long for it.
+MERGED_SUMS = 4096
 
 
 def lanes(dtype: DType) -> int:
@@ -61,6 +64,12 @@ class Tiling(NamedTuple):
     slabs: int
     pieces: int
     parts: int
+    merge_channels: int
+    """How many of a slab's channels one task finishes, from the sums of all parts."""
+
+    @property
+    def merges(self) -> int:
+        return _ceil_div(self.slab_channels, self.merge_channels)
 
     def with_slabs_of(self, channels: int, layout: Layout) -> "Tiling":
         per_group = _ceil_div(layout.span.size, channels)
@@ -107,25 +116,29 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
         whole_vectors = 1
     channels = _share(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
-    joins = channels == span and layout.rows_adjoin and width <= MAX_JOINED_VECTORS * vector
+    joins = channels == span and layout.rows_adjoin and width <= MAX_JOINED_COLUMNS
     fold = _fold(rows, width, vector) if joins else 1
     fewest = _ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
     parts = min(_ceil_div(rows * width, elements), rows // fewest)
     if channels == span:
         parts = max(parts, min(FEW_PARTS, rows * width // elements, rows * inner // MIN_SHORT_PART))
-    # Two and four threads then need no cut in the rows.
-    parts -= parts % (FEW_PARTS if parts >= FEW_PARTS else 2)
-    return channels, _share(rows, _ceil_div(rows, max(parts, 1)), fold), inner, fold
+    # The usual numbers of threads then need no cut in the rows.
+    parts = max(parts, 1)
+    parts -= parts % min(1 << parts.bit_length() - 1, MANY_THREADS)
+    return channels, _share(rows, _ceil_div(rows, parts), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     size = math.prod(layout.shape) * dtype.itemsize
     elements = min(max(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
     family = _planar if layout.family == "planar" else _interleaved
-    channels, part_rows, piece, fold = family(layout, elements, lanes(dtype), reduces)
+    vector = lanes(dtype)
+    channels, part_rows, piece, fold = family(layout, elements, vector, reduces)
     pieces = _ceil_div(layout.inner, piece)
     parts = pieces * _ceil_div(layout.row_count, part_rows)
-    return Tiling(0, part_rows, piece, fold, 0, 0, pieces, parts).with_slabs_of(channels, layout)
+    merged = min(channels, _ceil_div(MERGED_SUMS, max(parts, 1) * vector) * vector)
+    tiles = Tiling(0, part_rows, piece, fold, 0, 0, pieces, parts, merged)
+    return tiles.with_slabs_of(channels, layout)
 
 
 def imbalance(tasks: int, threads: int) -> float:

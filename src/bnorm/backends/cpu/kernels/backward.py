@@ -17,7 +17,8 @@ _AFFINE = len(Affine._fields)
 
 
 def _slopes(frame: Frame) -> Record:
-    return frame.scratch(frame.geometry.parts, len(Slope._fields))
+    """They take the place of the first part's sums."""
+    return frame.scratch(0, len(Slope._fields))
 
 
 def gradient(frame: Frame, job: Sweep) -> None:

@@ -17,7 +17,7 @@ from bnorm.core.term import clip, where
 # Per-channel arithmetic is in float64.
 CHANNEL_LANES = tiling.lanes(FLOAT64)
 
-# The shared scratch holds this many per-channel vectors for each part, and once more for the slab.
+# The shared scratch holds this many per-channel vectors for each part.
 RECORD_FIELDS = 4
 
 # Rows of channels are fetched at least this far ahead.
@@ -62,7 +62,10 @@ class Record:
 
 
 class Frame:
-    """Vectors and records start at the slab's first channel."""
+    """Vectors and records start at the slab's first channel.
+
+    A stage without a family sweeps no tile. Its `part` is some of the slab's channels.
+    """
 
     def __init__(self, b: Builder, signature: Signature) -> None:
         self.b = b
@@ -79,8 +82,12 @@ class Frame:
 
         self._group = slab // g.slabs_per_group
         self._first_in_span = slab % g.slabs_per_group * g.slab_channels
-        self._first_channel = self._group * g.size("span") + self._first_in_span
         self.channels = (g.size("span") - self._first_in_span).min(g.slab_channels)
+        if signature.family is None:
+            skipped = self.part * g.merge_channels
+            self._first_in_span += skipped
+            self.channels = (self.channels - skipped).min(g.merge_channels).max(0)
+        self._first_channel = self._group * g.size("span") + self._first_in_span
 
     def _prefetch_distance(self, name: str) -> Value:
         """To this sweep's share of the next slab; in rows of channels, to a later row."""
@@ -117,10 +124,9 @@ class Frame:
     def statistics(self) -> Record:
         return self.record("statistics", len(formulas.Statistics._fields))
 
-    def scratch(self, part: Value, fields: int) -> Record:
-        """The record of a part. The one after the last part's belongs to the whole slab."""
+    def scratch(self, part: Value | int, fields: int) -> Record:
         channels = self.geometry.channels
-        first = self._shared + (part * RECORD_FIELDS * channels + self._first_channel)
+        first = self._shared + (channels * part * RECORD_FIELDS + self._first_channel)
         return Record(first, channels, fields)
 
     def narrow(self, value: Value) -> Value:

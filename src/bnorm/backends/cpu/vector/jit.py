@@ -59,8 +59,11 @@ def widest_target() -> Target:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # The older linker may put code and its constants any distance apart. For "jitdefault",
+    # llvmlite also gives it ELF on Windows, whose own format has only short relocations.
+    reloc, model = ("pic", "small") if system.HAS_JIT_LINK else ("default", "jitdefault")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, opt=2, reloc=reloc, codemodel=model
     )
 
 
