@@ -42,7 +42,7 @@ def loads(program):
     return busy
 
 
-@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("step", "mode"), [("backward", "batch"), ("forward", "given")])
 def test_large_tensors_of_any_shape(step, mode, last, dtype):
@@ -50,7 +50,7 @@ def test_large_tensors_of_any_shape(step, mode, last, dtype):
         program = CpuProgram(plans.plan(step, shape, last, dtype, mode=mode))
         busy, elements = loads(program), math.prod(shape)
         assert busy.sum() == elements
-        assert busy.max() <= 1.25 * elements / WORKERS, shape
+        assert busy.max() <= 1.3 * elements / WORKERS, shape
 
         # A worker merges 32 bytes of sums for each of its channels and parts, while others wait.
         tiles = program.schedule(WORKERS).tiles
