@@ -73,3 +73,16 @@ def test_python_and_numpy_scalars():
     grads = bnorm.backward([1, 1], saved, wrt=["bias", "weight", "mean"])
     assert_allclose(y, [2.5, 4.5])
     assert (grads.bias.shape, grads.bias, grads.weight, grads.mean) == ((), 2, 3, -2)
+
+
+def test_a_producer_that_copies_can_be_read_but_not_written():
+    class Copying:
+        array = np.ones((2, 3))
+        __dlpack_device__ = array.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options | {"copy": True})
+
+    assert (bnorm.normalize(Copying(), 0.0, inv_std=2.0) == 2).all()
+    with pytest.raises(TypeError, match=r"out is a Copying .* only a copy"):
+        bnorm.normalize(np.ones((2, 3)), 0.0, 1.0, out=Copying())

@@ -14,7 +14,7 @@ def as_array(name: str, value: Any, *, written: bool = False) -> Array:
             raise TypeError(f"{name} is a masked array; pass its data, and ~{name}.mask as mask=")
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        return dlpack.view(name, value)
+        return dlpack.view(name, value, written)
     try:
         return np.asarray(value, copy=False if written else None)
     except (TypeError, ValueError) as error:

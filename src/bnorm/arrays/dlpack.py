@@ -10,7 +10,9 @@ from bnorm.core.dtypes import Array, array_bfloat16
 # From dlpack.h. The offsets are those of `dl_tensor.dtype` in each kind of capsule.
 _HOST_DEVICES = (1, 3, 11)  # Ordinary, CUDA-pinned and ROCm-pinned memory.
 _UINT, _BFLOAT = 1, 4
-_DTYPE_AT = {b"dltensor": 20, b"dltensor_versioned": 52}
+_VERSIONED = b"dltensor_versioned"
+_DTYPE_AT = {b"dltensor": 20, _VERSIONED: 52}
+_FLAGS_AT, _IS_COPIED = 24, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -23,23 +25,29 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class _Relabelled:
     """Exports what `source` does, with bfloat16 labelled as uint16."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, written: bool) -> None:
+        self._source, self._written = source, written
         self.was_bfloat16 = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
         name = _capsule_name(capsule)
-        address = _capsule_pointer(capsule, name) + _DTYPE_AT[name]
-        code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
+        address = _capsule_pointer(capsule, name)
+        if name == _VERSIONED:
+            if (major := ctypes.c_uint32.from_address(address).value) > 1:
+                raise BufferError(f"it comes in version {major} of DLPack")
+            flags = ctypes.c_uint64.from_address(address + _FLAGS_AT).value
+            if self._written and flags & _IS_COPIED:
+                raise BufferError("it is written to, but hands out only a copy of itself")
+        code_and_bits = (ctypes.c_uint8 * 2).from_address(address + _DTYPE_AT[name])
         self.was_bfloat16 = tuple(code_and_bits) == (_BFLOAT, 16)
         if self.was_bfloat16:
             code_and_bits[0] = _UINT
         return capsule
 
 
-def view(name: str, source: Any) -> Array:
-    exporter = _Relabelled(source)
+def view(name: str, source: Any, written: bool) -> Array:
+    exporter = _Relabelled(source, written)
     try:
         device, _ = source.__dlpack_device__()
         if device not in _HOST_DEVICES:
