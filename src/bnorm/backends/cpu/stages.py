@@ -22,6 +22,7 @@ PIVOT_SAMPLES = 16
 # out what is still needed. Training keeps four tensors in use and reads its inputs twice.
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
+MAX_FETCHED_SLAB_BYTES = 512 << 10
 
 
 class Stages:
@@ -43,6 +44,10 @@ class Stages:
         self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
         # Without sums, planar tiles follow memory, and the hardware's own prefetching does best.
         self._prefetches = self.reduces or layout.family == "interleaved"
+        # A slab of planes is scattered over memory, in stretches too short for the hardware to
+        # prefetch. So the sweeps over one slab share the fetching of the next, if it can stay.
+        slab = self.tiles.slab_channels * layout.row_count * layout.inner * dtype.itemsize
+        self._fetches_slabs = layout.inner > 1 and slab <= MAX_FETCHED_SLAB_BYTES
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 
@@ -66,8 +71,6 @@ class Stages:
         sweep: tuple[int, int] = (0, 1),
     ) -> Kernel:
         layout = self._plan.layout
-        # A slab of planes is scattered over memory, in stretches too short for the hardware to
-        # prefetch. So the sweeps over one slab share the fetching of the next.
         prefetched = self._present(prefetched) if self._prefetches else ()
         signature = self._signature(["mask", *tensors, *prefetched])._replace(
             family=layout.family,
@@ -75,7 +78,7 @@ class Stages:
             mask_repeats=layout.mask_repeats,
             streamed=self._present(streamed) if self.streams else (),
             prefetched=prefetched,
-            sweep=sweep if prefetched and layout.inner > 1 else (0, 1),
+            share=sweep if prefetched and self._fetches_slabs else None,
         )
         return Kernel(stage, signature, (option,))
 

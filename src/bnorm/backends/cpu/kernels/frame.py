@@ -20,8 +20,9 @@ CHANNEL_LANES = tiling.lanes(FLOAT64)
 # The shared scratch holds this many per-channel vectors for each part.
 RECORD_FIELDS = 4
 
-# Rows of channels are fetched at least this far ahead.
+# How far ahead a sweep fetches for itself: in a later row, or within one this many times as long.
 PREFETCH_BYTES = 1024
+LONG_ROW = 16
 
 OUTPUTS = ("y", "dx", "dresidual")
 
@@ -37,8 +38,9 @@ class Signature(NamedTuple):
     """The outputs that are stored past the caches, where they are aligned."""
     prefetched: tuple[str, ...] = ()
     """The tensors that are fetched ahead of their use."""
-    sweep: tuple[int, int] = (0, 1)
-    """Which of how many sweeps this is. Each fetches its share of every row."""
+    share: tuple[int, int] | None = None
+    """Which of how many sweeps this is, if each fetches its share of the next slab's rows.
+    Otherwise a sweep fetches what it will itself need soon."""
 
     def lanes(self, target: Target) -> int:
         """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
@@ -90,15 +92,14 @@ class Frame:
         self._first_channel = self._group * g.size("span") + self._first_in_span
 
     def _prefetch_distance(self, name: str) -> Value:
-        """To this sweep's share of the next slab; in rows of channels, to a later row."""
-        g, family, (sweep, sweeps) = self.geometry, self.signature.family, self.signature.sweep
-        row = g.piece if family == "planar" else g.slab_channels * g.inner
-        next_slab = g.slab_channels * g.stride("span", name) + row * sweep // sweeps
-        if family == "planar":
-            return next_slab
+        g, signature = self.geometry, self.signature
+        row = g.piece if signature.family == "planar" else g.slab_channels * g.inner * g.fold
+        if signature.share is not None:
+            sweep, sweeps = signature.share
+            return g.slab_channels * g.stride("span", name) + row // g.fold * sweep // sweeps
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
-        rows = (elements // (row * g.fold) + 1) * g.fold
-        return where(g.inner == 1, g.stride("row", name) * rows, next_slab)
+        later_row = g.stride("row", name) * g.fold * (elements // row + 1)
+        return where(row > LONG_ROW * elements, elements, later_row)
 
     def has(self, name: str) -> bool:
         return name in self.dtypes
