@@ -42,12 +42,13 @@ class Stages:
             and math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS
         )
         self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
-        # Without sums, planar tiles follow memory, and the hardware's own prefetching does best.
-        self._prefetches = self.reduces or layout.family == "interleaved"
+        # Without sums, planar tiles follow memory, and need no help while they come from a cache.
+        self._prefetches = self.reduces or self.streams or layout.family == "interleaved"
         # A slab of planes is scattered over memory, in stretches too short for the hardware to
         # prefetch. So the sweeps over one slab share the fetching of the next, if it can stay.
         slab = self.tiles.slab_channels * layout.row_count * layout.inner * dtype.itemsize
-        self._fetches_slabs = layout.inner > 1 and slab <= MAX_FETCHED_SLAB_BYTES
+        scattered = layout.inner > 1 and (self.reduces or layout.family == "interleaved")
+        self._fetches_slabs = scattered and slab <= MAX_FETCHED_SLAB_BYTES
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 

@@ -34,7 +34,7 @@ class Columns:
                     table[Lanes(column, lanes)] = value
 
     def repeat(self, table: Pointer) -> None:
-        """For each of the joined rows."""
+        """For each of the joined rows, and clear the spare vector."""
         b, lanes = self._frame.b, self._frame.lanes
         filled = b.variable(self.width)
         with b.loop_while(lambda: filled.value < self.folded_width):
@@ -42,6 +42,8 @@ class Columns:
             with b.masked_vectors(more, lanes) as at:
                 (table + filled.value)[at] = table[at]
             filled.value += more
+        # Whatever lay here could be subnormal, and cost some processors 150 cycles in every row.
+        table[Lanes(self.folded_width, lanes)] = 0
 
     def collect(self, table: Pointer, destination: Pointer) -> None:
         """Add up the columns of each channel."""
