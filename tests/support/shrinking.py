@@ -7,7 +7,7 @@ from bnorm.arrays import backward, forward, moments
 from bnorm.backends.cpu import program, stages, tiling
 
 CPU = [
-    (program, "MIN_BYTES_PER_THREAD", 1),
+    (program, "MIN_ELEMENTS_PER_THREAD", 1),
     (tiling, "MIN_TILE_BYTES", 2048),
     (tiling, "MIN_SUMMED_BYTES", 128),
     (tiling, "MIN_PART_ROWS", 8),

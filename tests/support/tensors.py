@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -40,14 +41,21 @@ def shifted(array, offset):
     return copy
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def guarded(array, at_end=True):
     """A copy of a dense array that touches a page which faults on any access."""
     page = mmap.PAGESIZE
     inside = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
     for offset in (0, page + inside):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page))
     start = page + inside - array.nbytes if at_end else page
     copy = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
     copy[...] = array

@@ -16,7 +16,9 @@ from bnorm.core.layout import Layout
 from bnorm.core.plan import Plan
 
 # Less than this takes a thread no longer than it takes to wake one.
-MIN_BYTES_PER_THREAD = 128 << 10
+MIN_ELEMENTS_PER_THREAD = 32 << 10
+# What is done once for each channel takes about as long as this many elements.
+CHANNEL_ELEMENTS = 32
 
 
 class Schedule(NamedTuple):
@@ -65,7 +67,8 @@ class CpuProgram:
 
     def _schedule(self, allowed: int) -> Schedule:
         layout, stages = self.plan.layout, self.stages
-        wanted = max(1, min(allowed, stages.bytes // MIN_BYTES_PER_THREAD))
+        work = layout.channels * (layout.row_count * layout.inner + CHANNEL_ELEMENTS)
+        wanted = max(1, min(allowed, work // MIN_ELEMENTS_PER_THREAD))
         tiles = tiling.for_threads(stages.tiles, layout, self.plan.dtypes["x"], wanted)
         threads = max(1, min(wanted, tiles.slabs * tiles.parts))
         even = tiling.imbalance(tiles.slabs, threads) <= tiling.MAX_IMBALANCE
