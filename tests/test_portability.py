@@ -46,7 +46,10 @@ def test_every_fallback_at_once():
 def test_only_one_module_asks_the_system():
     names = [name for names in NOT_EVERYWHERE.values() for name in names]
     pattern = re.compile(
-        "|".join([*names, "CDLL", r"sys\.platform", "import (fcntl|resource)$"]), re.M
+        "|".join(
+            [*names, "CDLL", "/proc/", "libc_ver", r"sys\.platform", "import (fcntl|resource)$"]
+        ),
+        re.M,
     )
     package = Path(bnorm.__file__).parent
     found = [path for path in package.rglob("*.py") if pattern.search(path.read_text("utf-8"))]

@@ -212,6 +212,7 @@ def test_inspect_flags_faults_and_prints_names_as_text():
 
 def test_the_benchmarks_chart():
     row = {"task": "step", "bytes": 1 << 30, "allocator": "reused", "layout": "planar"}
+    row |= {"dtype": "float32", "activation": "relu"}
     rows = [row | {"seconds": {"bnorm": [1, 1], "jax": [n, n]}} for n in (2, 8)]
     plots.headline({"rows": rows}, Path("a.svg"))
     assert all(text in Path("a.svg").read_text() for text in ("JAX", "4.0x"))

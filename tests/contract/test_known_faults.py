@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bnorm
+from bnorm import ops
 from support import engines, promise
 from support.tensors import BFLOAT16, channels_last, same_bits
 
@@ -183,3 +184,15 @@ def test_a_signalling_nan_stays_nan_in_bfloat16(cpu):
     dy = np.full(x.shape, 0x7F800001, np.uint32).view(np.float32)
     _, saved = bnorm.forward(x, training=True, residual=x.astype(BFLOAT16))
     assert np.isnan(bnorm.backward(dy, saved).residual.astype(np.float32)).all()
+
+
+@pytest.mark.inference
+def test_erf_never_exceeds_one(cpu):
+    x = np.linspace(3, 4.1, 2001, dtype=F32)[:, None] * F32([1, -1])
+    assert np.abs(bnorm.normalize(x, 0.0, inv_std=1.0, activation=ops.erf)).max() == 1
+
+
+@pytest.mark.on_triton("never")
+def test_a_constant_channel_with_an_inv_std_beyond_float32(cpu):
+    y = train(np.full((40, 1), 1e30, F32), None, None, F32([1e10]), F32([3]), eps=1e-80)
+    assert_array_equal(y, 3)

@@ -30,7 +30,7 @@ class Engine(NamedTuple):
 
     @property
     def argument(self):
-        """What to pass as `backend=`. Triton and the shaders stand in for the default."""
+        """What to pass as `backend=`. All but the reference stand in for the default."""
         return "reference" if self.backend == "reference" else "cpu"
 
 
@@ -57,6 +57,10 @@ def forget_plans():
     steps._programs.clear()
 
 
+def _in_place_of_the_cpu(name, prepare=backends.prepare):
+    return lambda plan, backend: prepare(plan, name if backend == "cpu" else backend)
+
+
 @contextmanager
 def forced(engine):
     with pytest.MonkeyPatch.context() as patch:
@@ -69,6 +73,8 @@ def forced(engine):
         if engine == GL:
             gl.need_driver()
             patch.setattr(backends, "prepare", gl.routing(routed := []))
+        elif engine.backend not in ("cpu", "triton", "reference"):
+            patch.setattr(backends, "prepare", _in_place_of_the_cpu(engine.backend))
         if not engine.isa and engine != REFERENCE:
             patch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
         forget_plans()

@@ -68,8 +68,8 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
     parameters = {name: p for name, p in parameters.items() if p is not None}
     wrt = ["x", *parameters, *(["residual"] if options.get("residual") is not None else [])]
 
-    def reference(*, plain=False, affine=True):
-        exact = options | {"backend": "reference", "out": None}
+    def reference(*, plain=False, affine=True, **changes):
+        exact = options | {"backend": "reference", "out": None} | changes
         exact |= {name: wide(options.get(name)) for name in ("residual", "inv_std")}
         exact |= {"activation": None} if plain else {}
         exact |= {} if affine else {"residual": None}
@@ -82,6 +82,11 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
     exact_y, exact_saved, exact_running = reference()
     old_running = [wide(mean), wide(var)]
     y, saved = bnorm.forward(x, mean, var, weight, bias, **options)
+    if options.get("online") and options["training"]:
+        # It normalizes with what it stored, which may have been rounded the other way.
+        stored = {"training": False, "online": False, "running_count": None}
+        xhat, z = (reference(plain=True, affine=a, **stored)[0] for a in (False, True))
+        exact_y, exact_saved, _ = reference(**stored)
 
     mask = options.get("mask")
     valid = np.broadcast_to(True if mask is None else np.asarray(mask, bool), x.shape)

@@ -5,6 +5,7 @@
 Every call is made twice, and has to give the same bits. The first half fills the caches.
 """
 
+import ctypes
 import itertools
 import mmap
 import sys
@@ -24,6 +25,7 @@ MOST_GROWTH = 1.03
 
 
 def _resident_bytes():
+    ctypes.CDLL(None).malloc_trim(0)  # Or glibc would keep up to 25 MB that is free.
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm import ops
+from bnorm.torch import functional
 from support.blocks import assert_same, images, operators, randomized
 
 INFOS = [i for i in module_db if i.module_cls in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]
@@ -177,3 +178,10 @@ def test_fused_survives_saving_hooks_and_a_swap_of_its_norm(activation, theirs):
     assert_close(swapped(x, residual), expected)
     with pytest.raises(TypeError, match="the norm is now a SyncBatchNorm"):
         swapped(x, mask=torch.ones(3, 1, 1, 1))
+
+
+def test_a_repeated_call_is_recalled_without_preparing_it_again(monkeypatch):
+    layer, x = bt.BatchNorm1d(4), torch.randn(8, 4)
+    expected = layer(x)
+    monkeypatch.setattr(functional, "normalize", None)
+    assert torch.equal(layer(x), expected)

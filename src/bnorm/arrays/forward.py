@@ -205,7 +205,7 @@ def forward(
     if training is not True and training is not False:
         training = checks.flag("training", training)
     if saved is not None:
-        check_saved(saved)
+        check_saved(saved, "_statistics")
     operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
     fused = resolve(activation)
@@ -224,7 +224,7 @@ def forward(
     try:
         call.run(operands)
     except KeyboardInterrupt:
-        if saved is not None:
+        if saved is not None and hasattr(saved, "_setup"):
             del saved._setup  # Its statistics may be this call's, and the rest the last one's.
         raise
     saved = saved or Saved()

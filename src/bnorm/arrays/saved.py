@@ -43,6 +43,7 @@ class Saved:
     _statistics: Array
 
     def _view(self, field: str, *given_as: str) -> Array:
+        check_saved(self)
         setup = self._setup
         shape, lined_up = tuple(setup.shape[a] for a in setup.axes), setup.channels.kept
         for name in setup.parameters.keys() & given_as:
@@ -63,11 +64,13 @@ class Saved:
         return self._view("inv_std", "var", "inv_std")
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_setup"):
+            return "Saved(empty)"
         return f"Saved(x of shape {self._setup.shape}, {self._setup.mode} statistics)"
 
 
-def check_saved(saved: object) -> None:
+def check_saved(saved: object, needed: str = "_setup") -> None:
     if not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
-    if not hasattr(saved, "_setup"):
+    if not hasattr(saved, needed):
         raise TypeError("saved is empty, but must come from bnorm.forward, in a call that finished")

@@ -9,6 +9,8 @@ from bnorm.core.plan import Plan, Program
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference", "gl")
 FOR_TENSORS = (*NAMES, "triton")
+# These cannot stop between the stages of a pass, as a synchronized norm has to.
+WHOLE_PASSES_ONLY = ("reference", "gl")
 
 
 def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:

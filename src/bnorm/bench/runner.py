@@ -9,11 +9,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import settings
-from bnorm.bench import cases, contenders, features, models, sweep, tapes
+from bnorm.bench import cases, contenders, features, models, sweep, tables, tapes
+from bnorm.core import system
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.
@@ -65,20 +65,15 @@ def _lines(arguments: list[str], environment: dict[str, str]) -> Iterator[str]:
             raise BenchmarkError(f"the benchmark stopped with status {process.returncode}: {last}")
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
-
-
 def _allocators() -> list[str]:
-    return list(ALLOCATORS) if platform.libc_ver()[0] == "glibc" else ["default"]
+    return list(ALLOCATORS) if system.has_glibc() else ["default"]
 
 
 def chosen(names: list[str], only: str) -> list[str]:
     if not (found := [name for name in names if only in name]):
-        raise ValueError(f"no case has {only!r} in its name; one name is {names[0]!r}")
+        raise ValueError(
+            f"no case has {only!r} in its name; these {len(names)} start with {names[0]!r}"
+        )
     return found
 
 
@@ -123,7 +118,9 @@ class Run(NamedTuple):
         regimes = [Regime(name, dtype) for name in possible if name in (allocators or possible)]
         if everything:
             steps = regimes[0]._replace(tasks=["step"])
-            regimes += [steps._replace(dtype=name) for name in ("bfloat16", "float16")]
+            regimes += [
+                steps._replace(dtype=name) for name in ("bfloat16", "float16") if name != dtype
+            ]
             regimes += [steps._replace(activation="none")]
         return Run(names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
 
@@ -160,12 +157,12 @@ class Run(NamedTuple):
             lines = _lines(["-m", "bnorm.bench.worker", orders], ALLOCATORS[regime.allocator])
             for line, case in zip(lines, self.cases, strict=True):
                 rows += [row | {"allocator": regime.allocator} for row in json.loads(line)]
-                finished(f"{case}, {regime.allocator} allocator")
+                finished(f"{case}, {tables.regime(regime._asdict())}" if self.regimes[1:] else case)
         packages = {"bnorm", "numpy", "llvmlite"}.union(
             *(contenders.PEERS[p][1] for p in self.peers)
         )
         return {
-            "processor": _processor(),
+            "processor": system.processor(),
             "instructions": settings.target().name,
             "threads": settings.threads,
             "python": platform.python_version(),

@@ -16,9 +16,6 @@ SMALLEST_BYTES, LARGEST_BYTES = 4 << 10, 1 << 30
 MOST_CHANNELS = 4096
 CASES = [f"random {seed:03}" for seed in range(300)]
 
-_MODULES = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "Tanh", "Hardtanh", "Sigmoid", "SiLU")
-_MODULES_BY_NAME = {name.lower(): name for name in (*_MODULES, "GELU", "Hardswish", "Mish")}
-
 
 def draw(seed: int) -> tuple[cases.Case, str]:
     """A case and its dtype. Small tensors are the likelier, as large ones take long to time."""
@@ -42,21 +39,24 @@ def draw(seed: int) -> tuple[cases.Case, str]:
     return cases.Case("random", (batch, channels, *plane), layout, str(activation)), dtype
 
 
-def measure(name: str, rounds: int) -> list[dict[str, Any]]:
+def measure(name: str, rounds: int, allocator: str = "default") -> list[dict[str, Any]]:
     import torch
 
     import bnorm.torch as bt
 
     case, dtype = draw(CASES.index(name))
     data = cases.data(case, dtype)
+    if allocator == "reused":
+        timing.touch_heap(data.x.nbytes)
     x, dy = as_tensor(data.x).requires_grad_(), as_tensor(data.dy)
     norm = getattr(torch.nn, f"BatchNorm{max(x.dim() - 2, 1)}d")
-    module = getattr(torch.nn, _MODULES_BY_NAME.get(case.activation.replace("_", ""), "Identity"))
+    modules = {name.lower(): kind for name, kind in vars(torch.nn).items()}
 
     def layer(converted: bool) -> Any:
         plain = norm(x.shape[1], dtype=as_tensor(data.mean).dtype)
         if case.activation == "none":
             return bt.convert(plain) if converted else plain
+        module = modules[case.activation.replace("_", "")]
         return bt.Fused(plain, module()) if converted else torch.nn.Sequential(plain, module())
 
     def call(model: Any, task: str) -> Callable[[], Any]:

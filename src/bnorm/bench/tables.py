@@ -82,10 +82,11 @@ def cases(title: str, rows: list[Row]) -> Table:
                 f"{_copies(row, 'bnorm'):.2f} ±{(high - low) / 2:.2f}",
                 *(f"{_copies(row, p):.1f}" if p in row["seconds"] else "-" for p in peers),
                 _times(_lead(row)),
-                _duration(statistics.median(from_numpy)) if from_numpy else "-",
+                *([_duration(statistics.median(from_numpy))] if from_numpy else []),
             ]
         )
-    return Table(title, ["case", "MB", "time", "bnorm", *peers, "lead", "from NumPy"], lines)
+    header = ["case", "MB", "time", "bnorm", *peers, "lead"]
+    return Table(title, header + ["from NumPy"] * bool(rows[0].get("variants")), lines)
 
 
 def summary(groups: dict[str, list[Row]]) -> Table:
@@ -169,10 +170,12 @@ def gpu_summary(groups: dict[str, list[Row]], cache_bytes: int) -> Table:
 
 def errors(rows: list[Row]) -> Table:
     lines = []
-    for name in ("bnorm", *_peers(rows)):
-        if checked := [row for row in rows if name in row["errors"]]:
+    dtypes = dict.fromkeys(row.get("dtype", "") for row in rows)
+    for dtype, name in itertools.product(dtypes, ("bnorm", *_peers(rows))):
+        if checked := [r for r in rows if name in r["errors"] and r.get("dtype", "") == dtype]:
             worst = max(checked, key=lambda row: row["errors"][name])
-            lines.append([name, f"{worst['errors'][name]:.1e}", f"{worst['task']}, {_name(worst)}"])
+            where = f"{worst['task']}, {_name(worst)}"
+            lines.append([f"{name} {dtype}".strip(), f"{worst['errors'][name]:.1e}", where])
     return Table(
         "Largest error, relative to the result's largest value", ["", "error", "on"], lines
     )

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 # A turn lasts about this long, in bursts long enough to hide the clock's own cost.
 TURN_SECONDS = 0.02
 BURST_SECONDS = 2e-4
@@ -11,6 +13,13 @@ BURST_SECONDS = 2e-4
 COLD_IS_WARM_SECONDS = 0.5
 # Long enough for any thread pool to stop spinning.
 LONGEST_REST_SECONDS = 1.0
+HEAP_IN_TENSORS = 32
+MOST_HEAP_BYTES = 6 << 30
+
+
+def touch_heap(tensor_bytes: int) -> None:
+    """A heap that is never trimmed still faults while it grows, as it does for many calls."""
+    np.ones(min(HEAP_IN_TENSORS * tensor_bytes + (64 << 20), MOST_HEAP_BYTES), np.uint8)
 
 
 def _rest() -> None:

@@ -8,14 +8,8 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
-
 from bnorm.bench import cases, check, contenders, features, models, sweep, tapes, timing
 from bnorm.bench.copy import copier
-
-# A heap that is never trimmed still faults while it grows, and aligned allocations keep it growing
-# for many calls. So this much of it is touched before the first.
-HEAP_IN_TENSORS = 32
 
 
 def _measure(
@@ -51,7 +45,7 @@ def _measure(
 def _measure_case(case: cases.Case, orders: dict[str, Any]) -> list[dict[str, Any]]:
     data = cases.data(case, orders["dtype"])
     if orders["allocator"] == "reused":
-        np.ones(HEAP_IN_TENSORS * data.x.nbytes + (64 << 20), np.uint8)
+        timing.touch_heap(data.x.nbytes)
     case = case._replace(activation=orders["activation"])
     return [
         _measure(case, data, task, orders["peers"], orders["rounds"]) | {"dtype": orders["dtype"]}
@@ -72,7 +66,7 @@ def main() -> None:
             elif name in features.CASES:
                 rows = features.measure(name, orders["rounds"])
             elif name in sweep.CASES:
-                rows = sweep.measure(name, orders["rounds"])
+                rows = sweep.measure(name, orders["rounds"], orders["allocator"])
             elif name in tapes.CASES:
                 rows = tapes.measure(name, orders["rounds"], "torch" in orders["peers"])
             else:

@@ -138,7 +138,8 @@ class Elementary(Generic[T]):
         if not self.wide:
             square = v * v
             near = v * _polynomial(_ERF32_P, square) / _polynomial(_ERF32_Q, square)
-            return where(square >= _ERF32_SATURATES**2, self.sign(v), near)
+            saturated = (square >= _ERF32_SATURATES**2) | (magnitude(near) > 1)
+            return where(saturated, self.sign(v), near)
         a = where(magnitude(v) > _ERF_SATURATES, _ERF_SATURATES, magnitude(v))
         s = a / (a + _ERF_BEND)
         exponent = -magnitude(v * v)

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,25 +12,32 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from bnorm.core import system
 from bnorm.core.dtypes import Array
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _folder_beside(path: Path) -> "tempfile.TemporaryDirectory[str]":
+@contextmanager
+def _folder_beside(path: Path) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, "Not a regular file, so it cannot be replaced", str(path))
+    # On Windows, `tempfile` would retry for ever in a folder that denies writing.
+    folder = Path(os.path.realpath(path)).parent / f".bnorm-{os.urandom(8).hex()}"
     try:
-        return tempfile.TemporaryDirectory(
-            prefix=".bnorm-", dir=Path(os.path.realpath(path)).parent
-        )
+        folder.mkdir(system.DRAFT_FOLDER_MODE)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_writable(path: Path) -> None:
     """Before long work whose result goes there."""
-    _folder_beside(path).cleanup()
+    with _folder_beside(path):
+        pass
 
 
 @contextmanager
@@ -61,6 +67,5 @@ def save_safetensors(path: Path, arrays: Mapping[str, Array], metadata: Any = No
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         safetensors.numpy.save_file(dense, path, metadata)
     except safetensors.SafetensorError as error:
-        quoted = re.search(r"os error (\d+)", str(error))
-        number = int(quoted[1]) if quoted else errno.EIO
-        raise OSError(number, os.strerror(number) if quoted else str(error)) from None
+        quoted = re.search(r"(?:os error|Os { code:) (\d+)", str(error))
+        raise (system.error(int(quoted[1])) if quoted else OSError(errno.EIO, str(error))) from None

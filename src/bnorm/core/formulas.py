@@ -186,10 +186,11 @@ def _off_center(s: Statistics[T], narrow: Narrow[T]) -> T:
 
 def affine(s: Statistics[T], narrow: Narrow[T]) -> Affine[T]:
     off_center, unit = _off_center(s, narrow), _unit(s, narrow)
+    gain = s.inv_std / unit * s.weight
     return Affine(
         -narrow(s.mean) * unit,
         unit,
-        s.inv_std / unit * s.weight,
+        where(is_finite(gain), narrow(gain), gain),  # It must not overflow, so that 0 stays 0.
         where(off_center == 0, s.bias, s.bias - off_center * s.inv_std * s.weight),
     )
 

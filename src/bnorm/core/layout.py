@@ -86,6 +86,10 @@ def memory_order(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(next(by_stride) if a in moving else a for a in range(len(shape)))
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
     """In elements."""
     strides = [0] * len(shape)

@@ -4,9 +4,11 @@ import ctypes
 import functools
 import mmap
 import os
+import platform
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 CACHE_LINE = 64
@@ -16,6 +18,15 @@ PAGE = 4096
 # Windows has no JITLink in llvmlite, and takes its older linker.
 HAS_JIT_LINK = sys.platform != "win32"
 LOOPBACK_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+# On Windows, a file that is made in a private folder stays private wherever it moves.
+DRAFT_FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
+
+
+def error(code: int) -> OSError:
+    """From the system's own number for it."""
+    if sys.platform == "win32":
+        return ctypes.WinError(code)
+    return OSError(code, os.strerror(code))
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -30,6 +41,17 @@ def offer_core() -> None:
         os.sched_yield()
     else:
         time.sleep(0)
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
 
 
 def usable_cpus() -> int:

@@ -26,7 +26,7 @@ def obstacle(device: torch.device, backend: str) -> str | None:
         return None
     if device.type != "cuda":
         return f"there are no kernels for the device {device.type}"
-    if backend in ("reference", "gl"):
+    if backend not in ("cpu", "triton"):
         return f"backend={backend!r} takes only CPU tensors"
     if not _HAS_TRITON:
         return "Triton is not installed"
@@ -49,6 +49,6 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
-    if ranks > 1 and backend in ("reference", "gl"):
+    if ranks > 1 and backend in backends.WHOLE_PASSES_ONLY:
         return None
     return None if why else "triton" if device.type == "cuda" else backend

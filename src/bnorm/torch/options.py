@@ -34,7 +34,7 @@ class Act(NamedTuple):
         """Whether it is known to take 0 to 0."""
         if self.name == "hardtanh":
             return self.constants[0] <= 0 <= self.constants[1]
-        return self.graph is None and self.name != "sigmoid"
+        return self.graph is None and self.name in _KEEP_ZERO
 
     def of_output(self) -> "Act":
         """A function whose slope at this one's output is this one's slope at its input."""
@@ -47,6 +47,7 @@ class Act(NamedTuple):
 
 
 _GRAPHS = {name: a.function.graph for name, a in activations.BUILT_IN.items()}
+_KEEP_ZERO = tuple(name for name, a in activations.BUILT_IN.items() if a(0.0) == 0)
 _SELU = activations.SELU_SCALE, activations.SELU_SCALE * activations.SELU_ALPHA
 # Those that are missing have a slope that depends on the sign alone.
 _GRAPHS |= {

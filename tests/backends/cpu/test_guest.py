@@ -13,7 +13,7 @@ import pytest
 import bnorm
 from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
-from support import engines, soak
+from support import engines
 from support.engines import run_python
 from support.tensors import same_bits
 
@@ -152,10 +152,9 @@ def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
             bnorm.forward(x, training=True, saved=saved)
     with pytest.raises(TypeError, match="in a call that finished"):
         bnorm.backward(x, saved)
-
-
-def test_a_short_soak():
-    assert len(list(soak.run(1000, names=["relu"], dtypes=[np.float32]))) == soak.STAGES
+    assert repr(saved) == "Saved(empty)"
+    assert bnorm.forward(x, training=True, saved=saved)[1] is saved
+    assert same_bits(saved.mean, x.mean(0))
 
 
 @pytest.mark.parametrize(

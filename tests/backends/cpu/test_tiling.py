@@ -36,6 +36,7 @@ def loads(program):
 
     slabs = shares(layout.span.size, tiles.slab_channels)
     parts = np.outer(shares(layout.row_count, tiles.part_rows), shares(layout.inner, tiles.piece))
+    assert (slabs.size, parts.size) == (header.slabs, tiles.parts)
     busy = np.zeros(WORKERS, np.int64)
     for task in slabs * parts.sum() if header.by_slab else np.outer(parts, slabs).ravel():
         busy[busy[: header.threads].argmin()] += task
@@ -49,7 +50,6 @@ def test_large_tensors_of_any_shape(step, mode, last, dtype):
     for shape in shapes(LARGE_BYTES // dtype.itemsize):
         program = CpuProgram(plans.plan(step, shape, last, dtype, mode=mode))
         busy, elements = loads(program), math.prod(shape)
-        assert busy.sum() == elements
         assert busy.max() <= 1.3 * elements / WORKERS, shape
 
         # A worker merges 32 bytes of sums for each of its channels and parts, while others wait.

@@ -53,7 +53,7 @@ class CpuProgram:
         return tiles.slab_channels * (1 if layout.family == "planar" else layout.inner * tiles.fold)
 
     def _table_bytes(self, tiles: tiling.Tiling) -> int:
-        spare = tiling.lanes(self.plan.dtypes["x"])
+        spare = tiling.line_elements(self.plan.dtypes["x"])
         return _whole_lines((self._columns(tiles) + spare) * FLOAT64.itemsize)
 
     def table(
@@ -99,7 +99,8 @@ class CpuProgram:
 
     def describe(self) -> dict[str, str]:
         layout = self.plan.layout
-        header, _, scratch_bytes, _, tiles = self.schedule(settings.threads)
+        schedule = self.schedule(settings.threads)
+        header, scratch_bytes, tiles = schedule.header, schedule.scratch_bytes, schedule.tiles
         row = f"{tiles.piece} elements"
         if layout.family == "interleaved":
             row = f"{self._columns(tiles)} columns"

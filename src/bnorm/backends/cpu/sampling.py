@@ -59,8 +59,9 @@ class _Sampler:
             o.copy() if slot in written and slot not in self._slots else o
             for slot, o in enumerate(operands)
         ]
-        self.header, _, scratch_bytes, _, self._tiles = program.schedule(settings.threads)
-        self._scratch = np.zeros(scratch_bytes, np.uint8)
+        schedule = program.schedule(settings.threads)
+        self.header, self._tiles = schedule.header, schedule.tiles
+        self._scratch = np.zeros(schedule.scratch_bytes, np.uint8)
         steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
         self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
         self._span = len(layout.groups)
@@ -128,9 +129,9 @@ def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> 
     """With all that it writes put back."""
     kept = [(operands[slot], operands[slot].copy()) for slot in written]
     repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
-    header, table, scratch_bytes, *_ = program.schedule(settings.threads)
-    scratch = np.empty(scratch_bytes, np.uint8)
-    jobs = sequence.Jobs([(table, operands)] * repeats, scratch, header.threads)
+    schedule = program.schedule(settings.threads)
+    scratch = np.empty(schedule.scratch_bytes, np.uint8)
+    jobs = sequence.Jobs([(schedule.table, operands)] * repeats, scratch, schedule.header.threads)
     try:
         return min(_timed(jobs) for _ in range(3)) / repeats
     finally:
@@ -138,7 +139,7 @@ def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> 
             array[...] = values
 
 
-def _share(total: int, share: float, multiple: int) -> int:
+def _sample_size(total: int, share: float, multiple: int) -> int:
     return min(max(round(total * share / multiple), 1) * multiple, total)
 
 
@@ -160,9 +161,9 @@ def seconds(
         if all(program.stages.kernels[i].signature.family is None for i in phase):
             return sampler.run(header, phase, None)
         if header.by_slab or header.slabs > parts:
-            n = _share(header.slabs, share, threads if header.by_slab else 1)
+            n = _sample_size(header.slabs, share, threads if header.by_slab else 1)
             return sampler.run(header._replace(slabs=n), phase, sampler.slabs(n)) * header.slabs / n
-        n = _share(parts, share, threads // math.gcd(threads, header.slabs))
+        n = _sample_size(parts, share, threads // math.gcd(threads, header.slabs))
         return sampler.run(header, dict.fromkeys(phase, n), sampler.parts(n)) * parts / n
 
     return sum(map(phase_seconds, phases))

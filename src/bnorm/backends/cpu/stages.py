@@ -69,7 +69,7 @@ class Stages:
         *,
         streamed: Iterable[str] = (),
         prefetched: Iterable[str],
-        sweep: tuple[int, int] = (0, 1),
+        share: tuple[int, int] = (0, 1),
     ) -> Kernel:
         layout = self._plan.layout
         prefetched = self._present(prefetched) if self._prefetches else ()
@@ -79,7 +79,7 @@ class Stages:
             mask_repeats=layout.mask_repeats,
             streamed=self._present(streamed) if self.streams else (),
             prefetched=prefetched,
-            share=sweep if prefetched and self._fetches_slabs else None,
+            share=share if prefetched and self._fetches_slabs else None,
         )
         return Kernel(stage, signature, (option,))
 
@@ -102,7 +102,7 @@ class Stages:
             return [apply()]
         if plan.part == "finish" or plan.mode == "given":
             return [finish, apply()]
-        return [reduce(prefetched=read, sweep=(0, 2)), finish, apply(sweep=(1, 2))]
+        return [reduce(prefetched=read, share=(0, 2)), finish, apply(share=(1, 2))]
 
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)
@@ -115,7 +115,7 @@ class Stages:
                 job.tensors,
                 streamed=set(job.written) - cached,
                 prefetched=["x", *passes.Sweep("dy", plan.activation).tensors],
-                sweep=(i, len(jobs)) if plan.part == "whole" else (0, 1),
+                share=(i, len(jobs)) if plan.part == "whole" else (0, 1),
             )
             for i, job in enumerate(jobs)
         ]

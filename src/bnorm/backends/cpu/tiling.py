@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from bnorm.core.dtypes import DType
-from bnorm.core.layout import Layout
+from bnorm.core.layout import Layout, ceil_div
 from bnorm.core.system import CACHE_LINE
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
@@ -48,7 +48,7 @@ MIN_SHORT_PART = 64
 MERGED_SUMS = 4096
 
 
-def lanes(dtype: DType) -> int:
+def line_elements(dtype: DType) -> int:
     """A vector is at most one cache line of x, on any target."""
     return CACHE_LINE // dtype.itemsize
 
@@ -69,43 +69,39 @@ class Tiling(NamedTuple):
 
     @property
     def merges(self) -> int:
-        return _ceil_div(self.slab_channels, self.merge_channels)
+        return ceil_div(self.slab_channels, self.merge_channels)
 
     def with_slabs_of(self, channels: int, layout: Layout) -> "Tiling":
-        per_group = _ceil_div(layout.span.size, channels)
+        per_group = ceil_div(layout.span.size, channels)
         slabs = per_group * math.prod(axis.size for axis in layout.groups)
         return self._replace(slab_channels=channels, slabs_per_group=per_group, slabs=slabs)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _share(total: int, most: int, multiple: int = 1) -> int:
+def _even_size(total: int, most: int, multiple: int = 1) -> int:
     """The size of even shares of `total`, about `most` at most, and a multiple where they split."""
-    size = _ceil_div(total, _ceil_div(total, max(most, 1))) if total else 1
-    return min(_ceil_div(size, multiple) * multiple, max(total, 1))
+    size = ceil_div(total, ceil_div(total, max(most, 1))) if total else 1
+    return min(ceil_div(size, multiple) * multiple, max(total, 1))
 
 
 def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
-    piece = _share(inner, elements, vector)
+    piece = _even_size(inner, elements, vector)
     if reduces:
-        part_rows = _share(rows, elements // piece)
-        channels = _share(span, min(elements // max(rows * inner, 1), MAX_COLUMNS))
+        part_rows = _even_size(rows, elements // piece)
+        channels = _even_size(span, min(elements // max(rows * inner, 1), MAX_COLUMNS))
         return channels, part_rows, piece, 1
     # Nothing is read twice, so the tiles follow memory.
-    channels = _share(span, elements // inner)
-    return channels, _share(rows, elements // (channels * piece)), piece, 1
+    channels = _even_size(span, elements // inner)
+    return channels, _even_size(rows, elements // (channels * piece)), piece, 1
 
 
 def _fold(rows: int, width: int, vector: int) -> int:
     most = min(rows // MIN_JOINED_ROWS, MAX_COLUMNS // width)
-    wanted = _ceil_div(MIN_COLUMNS, width)
+    wanted = ceil_div(MIN_COLUMNS, width)
     whole_vectors = vector // math.gcd(width, vector)
     if whole_vectors > most:
         return max(min(wanted, most), 1)
-    return whole_vectors * min(_ceil_div(wanted, whole_vectors), most // whole_vectors)
+    return whole_vectors * min(ceil_div(wanted, whole_vectors), most // whole_vectors)
 
 
 def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
@@ -114,44 +110,44 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     whole_vectors = vector // math.gcd(inner, vector)
     if most < whole_vectors:
         whole_vectors = 1
-    channels = _share(span, most // whole_vectors * whole_vectors, whole_vectors)
+    channels = _even_size(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
     joins = channels == span and layout.rows_adjoin and width <= MAX_JOINED_COLUMNS
     fold = _fold(rows, width, vector) if joins else 1
-    fewest = _ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
-    parts = min(_ceil_div(rows * width, elements), rows // fewest)
+    fewest = ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
+    parts = min(ceil_div(rows * width, elements), rows // fewest)
     if channels == span:
         parts = max(parts, min(FEW_PARTS, rows * width // elements, rows * inner // MIN_SHORT_PART))
     # The usual numbers of threads then need no cut in the rows.
     parts = max(parts, 1)
     parts -= parts % min(1 << parts.bit_length() - 1, MANY_THREADS)
-    return channels, _share(rows, _ceil_div(rows, parts), fold), inner, fold
+    return channels, _even_size(rows, ceil_div(rows, parts), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     size = math.prod(layout.shape) * dtype.itemsize
     elements = min(max(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
     family = _planar if layout.family == "planar" else _interleaved
-    vector = lanes(dtype)
+    vector = line_elements(dtype)
     channels, part_rows, piece, fold = family(layout, elements, vector, reduces)
-    pieces = _ceil_div(layout.inner, piece)
-    parts = pieces * _ceil_div(layout.row_count, part_rows)
-    merged = min(channels, _ceil_div(MERGED_SUMS, max(parts, 1) * vector) * vector)
+    pieces = ceil_div(layout.inner, piece)
+    parts = pieces * ceil_div(layout.row_count, part_rows)
+    merged = min(channels, ceil_div(MERGED_SUMS, max(parts, 1) * vector) * vector)
     tiles = Tiling(0, part_rows, piece, fold, 0, 0, pieces, parts, merged)
     return tiles.with_slabs_of(channels, layout)
 
 
 def imbalance(tasks: int, threads: int) -> float:
     """The busiest thread's work over its share, if the tasks are alike."""
-    return _ceil_div(tasks, threads) * threads / max(tasks, 1)
+    return ceil_div(tasks, threads) * threads / max(tasks, 1)
 
 
 def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Tiling:
     """With the widest slabs that keep that many threads evenly busy, or come closest to it."""
     span, least, multiple = layout.span.size, 1, 1
     if layout.family == "interleaved":
-        least = _ceil_div(MIN_CUT_VECTORS * lanes(dtype), layout.inner)
-        multiple = lanes(dtype) // math.gcd(layout.inner, lanes(dtype))
+        least = ceil_div(MIN_CUT_VECTORS * line_elements(dtype), layout.inner)
+        multiple = line_elements(dtype) // math.gcd(layout.inner, line_elements(dtype))
 
     enough = MAX_IMBALANCE if layout.inner > 1 else MAX_IMBALANCE_OF_WHOLE_ROWS
 
@@ -161,8 +157,8 @@ def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Ti
 
     best, channels = tiles, tiles.slab_channels
     while unevenness(best) > enough and tiles.fold == 1 and channels > least:
-        channels = _share(span, channels - 1)
-        aligned = _ceil_div(channels, multiple) * multiple
+        channels = _even_size(span, channels - 1)
+        aligned = ceil_div(channels, multiple) * multiple
         options = (
             tiles.with_slabs_of(c, layout) for c in (aligned, channels) if c <= tiles.slab_channels
         )

@@ -9,7 +9,7 @@ import math
 from typing import Literal, NamedTuple
 
 from bnorm.core.dtypes import DType, compute_dtype
-from bnorm.core.layout import Axis, Layout
+from bnorm.core.layout import Axis, Layout, ceil_div
 
 # The widest access of a thread.
 VECTOR_BYTES = 16
@@ -87,10 +87,6 @@ class Tiling(NamedTuple):
     """What kernels are told at run time, by name."""
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _vector(layout: Layout, dtype: DType, length: int, axes: list[Axis]) -> int:
     """A mask that has one value for a row is not read in vectors."""
     strides = [
@@ -117,7 +113,7 @@ def _width(columns: int) -> int:
 
 
 def _blocks(steps: int, width: int, warps: int, per_warp: int) -> int:
-    return max(_ceil_div(steps * width, warps * per_warp), 1)
+    return max(ceil_div(steps * width, warps * per_warp), 1)
 
 
 def _suits_one_program(blocks: int, slabs: int) -> bool:
@@ -132,7 +128,7 @@ def _run(blocks: int, slabs: int, warps: int, repeats: int, reduces: bool) -> in
         most = min(max(even, MIN_RUN, MIN_RUN * repeats // 4), MAX_RUN)
     else:
         most = min(max(even, USUAL_WARPS // warps), MAX_RUN_WITHOUT_SUMS)
-    return _ceil_div(blocks, _ceil_div(blocks, most))
+    return ceil_div(blocks, ceil_div(blocks, most))
 
 
 def _axis_sizes(layout: Layout, kind: str, axes: list[Axis], vector: int) -> dict[str, int]:
@@ -192,12 +188,12 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
         whole = reduces and repeats == 1 and _suits_one_program(blocks, length // width)
         if not whole:
             width = _width(length)
-            warps = _ceil_div(width, WARP)
-        slabs = _ceil_div(length, width) * layout.channels // layout.span.size
+            warps = ceil_div(width, WARP)
+        slabs = ceil_div(length, width) * layout.channels // layout.span.size
 
     height, blocks = warps * per_warp // width, _blocks(steps, width, warps, per_warp)
     run = blocks if whole else _run(blocks, slabs, warps, repeats, reduces)
-    parts = _ceil_div(blocks, run)
+    parts = ceil_div(blocks, run)
     form = Form(
         "planar" if planar else "interleaved",
         (height, width),
@@ -230,4 +226,4 @@ def merging(tiles: Tiling, records: int, dtype: DType) -> tuple[Form, int]:
     height, width = next(fitting, MERGING_BLOCKS[-1])
     block = height * 4 // compute_dtype(dtype).itemsize, width
     form = Form("interleaved", block, 1, USUAL_WARPS, False, tiles.form.wide, 0, 0, False)
-    return form, _ceil_div(tiles.sizes["channels"], block[1])
+    return form, ceil_div(tiles.sizes["channels"], block[1])

@@ -21,7 +21,8 @@ class Columns:
         return Pointer.at(self._frame.local + self._frame.geometry.table_bytes * index, dtype)
 
     def spare(self, count: int, dtype: DType) -> list[Pointer]:
-        """Those that a sweep with one coefficient leaves alone."""
+        """Those that a sweep of either family, with one coefficient and `count` sums, leaves."""
+        assert 1 + 3 * count <= TABLES
         return [self.table(i, dtype) for i in range(TABLES - count, TABLES)]
 
     def spread(self, sources: list[Pointer], tables: list[Pointer]) -> None:

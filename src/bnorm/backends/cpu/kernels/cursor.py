@@ -22,7 +22,7 @@ _PASSED_ON = FLOAT32, BFLOAT16
 Starts = dict[str, Pointer]
 
 
-class Step(NamedTuple):
+class Place(NamedTuple):
     """One vector of a row."""
 
     at: Lanes
@@ -37,9 +37,9 @@ class Step(NamedTuple):
 class Cursor:
     """One vector's worth of every tensor, as `passes.Elements`."""
 
-    def __init__(self, frame: Frame, starts: Starts, step: Step) -> None:
+    def __init__(self, frame: Frame, starts: Starts, place: Place) -> None:
         self._frame, self._starts, g = frame, starts, frame.geometry
-        self._at, self._streams, phase, wraps = step
+        self._at, self._streams, phase, wraps = place
         at = self._at
         self.mask: Value | None = None
         if phase is not None:
@@ -152,9 +152,9 @@ def stretches(
         start.value, stop.value = stop.value, length
 
 
-def steps(
+def places(
     frame: Frame, starts: Starts, start: Value, stop: Value, strides: dict[str, Value] | None = None
-) -> Iterator[Step]:
+) -> Iterator[Place]:
     """Yields for each kind of vector in a stretch of one row, or of rows `strides` bytes apart."""
     b, lanes = frame.b, frame.lanes
     whole = start + (stop - start & -lanes)
@@ -164,6 +164,6 @@ def steps(
         aligned &= bits % starts[name].alignment(lanes) == 0
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
         with b.loop(start, whole, lanes) as first:
-            yield Step(Lanes(first, lanes), streams)
+            yield Place(Lanes(first, lanes), streams)
     with b.when(whole < stop):
-        yield Step(b.partial(whole, stop, lanes))
+        yield Place(b.partial(whole, stop, lanes))

@@ -15,7 +15,7 @@ from bnorm.core.plan import OPERANDS, TENSORS, Step
 from bnorm.core.term import clip, where
 
 # Per-channel arithmetic is in float64.
-CHANNEL_LANES = tiling.lanes(FLOAT64)
+CHANNEL_LANES = tiling.line_elements(FLOAT64)
 
 # The shared scratch holds this many per-channel vectors for each part.
 RECORD_FIELDS = 4
@@ -46,7 +46,7 @@ class Signature(NamedTuple):
         """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
         x = dict(self.dtypes)["x"]
         roomy = "avx512f" in target.features and not self.mask_repeats
-        return tiling.lanes(x if roomy else compute_dtype(x))
+        return tiling.line_elements(x if roomy else compute_dtype(x))
 
 
 class Record:

@@ -12,12 +12,12 @@ from bnorm.backends.cpu.kernels.columns import TABLES, Columns
 from bnorm.backends.cpu.kernels.cursor import (
     RUN,
     Cursor,
+    Place,
     Run,
     Starts,
-    Step,
     Work,
+    places,
     rows,
-    steps,
     stretches,
 )
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Tile
@@ -63,15 +63,15 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     return tables
 
 
-def _with_mask_phases(frame: Frame, step: Step) -> Iterator[Step]:
+def _with_mask_phases(frame: Frame, place: Place) -> Iterator[Place]:
     """Yields for a vector within one plane of a repeating mask, and for one across two."""
     if not frame.signature.mask_repeats:
-        yield step
+        yield place
         return
-    at, inner = step.at, frame.geometry.inner
+    at, inner = place.at, frame.geometry.inner
     phase = frame.b.value(at.start) % inner
     for wraps in [True] if at.valid is not None else frame.b.either(phase + at.width > inner):
-        yield step._replace(phase=phase, wraps=wraps)
+        yield place._replace(phase=phase, wraps=wraps)
 
 
 def _block(
@@ -84,13 +84,13 @@ def _block(
     width: Value,
 ) -> None:
     with stretches(frame, work, first, width) as (start, stop):
-        for plain in steps(frame, first, start, stop, strides):
-            for step in _with_mask_phases(frame, plain):
-                at = step.at
+        for plain in places(frame, first, start, stop, strides):
+            for place in _with_mask_phases(frame, plain):
+                at = place.at
                 coefficients = [table[at.whole] for table in tables.coefficients]
                 run = Run(frame, work)
                 with rows(first, strides, count) as starts:
-                    run.add(work.vector(Cursor(frame, starts, step), coefficients))
+                    run.add(work.vector(Cursor(frame, starts, place), coefficients))
                 for table, part in zip(tables.runs, run.sums(), strict=True):
                     table[at.whole] += part
 

@@ -1,6 +1,15 @@
 """Tiles whose rows hold one channel each. Coefficients and sums stay in registers."""
 
-from bnorm.backends.cpu.kernels.cursor import RUN, Cursor, Run, Starts, Work, rows, steps, stretches
+from bnorm.backends.cpu.kernels.cursor import (
+    RUN,
+    Cursor,
+    Run,
+    Starts,
+    Work,
+    places,
+    rows,
+    stretches,
+)
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.cpu.vector import Lanes, Value, Variable
 from bnorm.core.dtypes import FLOAT64
@@ -37,7 +46,7 @@ def _row(
         span = RUN * lanes if work.sums else length
         with b.loop(start, stop, span) as first:
             run = Run(frame, work)
-            for step in steps(frame, starts, first, stop.min(first + span)):
-                run.add(work.vector(Cursor(frame, starts, step), coefficients))
+            for place in places(frame, starts, first, stop.min(first + span)):
+                run.add(work.vector(Cursor(frame, starts, place), coefficients))
             for total, part in zip(totals, run.sums(), strict=True):
                 total.value += part.to(FLOAT64)

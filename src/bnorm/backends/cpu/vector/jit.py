@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import weakref
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -26,13 +27,11 @@ class Code:
     def __init__(self, library: Any, functions: list[str]) -> None:
         self._library = library
         self.addresses: dict[str, int] = {name: library[name] for name in functions}
+        weakref.finalize(self, _unreferenced.append, library).atexit = False
 
     def keep_forever(self) -> None:
         """For code that threads may still be inside while the interpreter shuts down."""
         self._library.detach()
-
-    def __del__(self, unreferenced: list[Any] = _unreferenced) -> None:
-        unreferenced.append(self._library)
 
 
 @functools.cache
