@@ -80,3 +80,15 @@ def test_scratch_is_small_and_nothing_is_copied(rng, arrange):
         finally:
             tracemalloc.stop()
     assert 0 < peak < x.nbytes * 0.02
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tail_that_is_only_summed_stays_masked(rng, dtype):
+    """There a load and its one use have the same mask, which invites the compiler to merge them."""
+    for shape in ((2, 3, 257), (9, 3, 7), (67, 3)):
+        x = rng.normal(size=shape).astype(dtype)
+        results = [
+            bnorm.backward(place(x), bnorm.forward(place(x), training=True)[1]).x
+            for place in (np.copy, guarded)
+        ]
+        assert same_bits(*results)

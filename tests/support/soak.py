@@ -21,12 +21,28 @@ from support.tensors import BFLOAT16, channels_last, same_bits
 THREADS = 4
 CALLS_PER_DRAW = 4
 STAGES = 10
-MOST_GROWTH = 1.03
+MOST_GROWTH = {"heap in use": 1.05, "Python's blocks": 1.05, "resident": 1.2}
 
 
-def _resident_bytes():
-    ctypes.CDLL(None).malloc_trim(0)  # Or glibc would keep up to 25 MB that is free.
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+class _Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h"]
+    ]
+
+
+def _memory():
+    """The resident size also holds what is free in each thread's arena, and wanders by a tenth."""
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = _Heap
+    heap, pages = info(), int(Path("/proc/self/statm").read_text().split()[1])
+    return {
+        "heap in use": heap.in_use + heap.mapped,
+        "Python's blocks": sys.getallocatedblocks(),
+        "resident": pages * mmap.PAGESIZE,
+    }
 
 
 def _draw(rng, noise, names):
@@ -45,7 +61,7 @@ def _draw(rng, noise, names):
 
 
 def run(calls, names=activations.NAMES, dtypes=(np.float32, BFLOAT16)):
-    """The resident bytes after each stage."""
+    """The memory after each stage."""
     values = np.random.default_rng(0).normal(size=40**3 * 20)
     noise, seeds = [values.astype(dtype) for dtype in dtypes], itertools.count()
 
@@ -57,10 +73,12 @@ def run(calls, names=activations.NAMES, dtypes=(np.float32, BFLOAT16)):
     with ThreadPoolExecutor(THREADS) as threads:
         for _ in range(STAGES):
             list(threads.map(work, itertools.islice(seeds, THREADS)))
-            yield _resident_bytes()
+            yield _memory()
 
 
 if __name__ == "__main__":
-    sizes = list(run(int(sys.argv[1])))
-    print("Resident MB after each tenth:", *(f"{size / 1e6:.1f}" for size in sizes))
-    sys.exit(sizes[-1] > MOST_GROWTH * max(sizes[: STAGES // 2]))
+    stages = list(run(int(sys.argv[1])))
+    for name, growth in MOST_GROWTH.items():
+        sizes = [stage[name] for stage in stages]
+        print(f"{name}, in thousands:", *(size // 1000 for size in sizes))
+        assert sizes[-1] <= growth * max(sizes[: STAGES // 2]), name

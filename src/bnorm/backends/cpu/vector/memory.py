@@ -42,6 +42,19 @@ def _decode(stored: Value, dtype: DType) -> Value:
     return stored != 0 if dtype == BOOL else stored
 
 
+def _fenced(b: Builder, loaded: Any, size: int) -> Any:
+    """Keeps a masked load an instruction of its own, at no cost.
+
+    For AVX-512, LLVM 22 may merge it into a use with the same mask, and later split it off again
+    without the mask. It then reads past the end of the array.
+    """
+    if "avx512f" not in b.target.features:
+        return loaded
+    floats = size // FLOAT32.itemsize
+    kind, name = llvm_type(FLOAT32, floats), f"llvm.arithmetic.fence.{suffix(FLOAT32, floats)}"
+    return b.ir.bitcast(b.intrinsic(name, kind, b.ir.bitcast(loaded, kind)), loaded.type)
+
+
 class Pointer:
     """Indexed by an integer for a scalar, or by `Lanes`. 16-bit floats load as float32."""
 
@@ -77,6 +90,7 @@ class Pointer:
             name = f"llvm.masked.load.{suffix(self._stored, lanes.width)}.p0"
             zeros = ir.Constant(kind, None)
             loaded = b.intrinsic(name, kind, pointer, llvm_type(INT32)(1), lanes.valid.ir, zeros)
+            loaded = _fenced(b, loaded, lanes.width * self._stored.itemsize)
         return _decode(Value(b, loaded, self._stored, lanes.width), self.dtype)
 
     def __setitem__(self, index: Lanes | Value | int, value: Value | float) -> None:
