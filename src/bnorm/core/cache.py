@@ -6,7 +6,7 @@ from typing import TypeVar
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# How many different calls each function of a front end remembers.
+# How many different calls each function of a front end remembers, and how many kernels a process.
 REMEMBERED = 1024
 
 

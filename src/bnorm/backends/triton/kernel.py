@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from bnorm.backends.triton.frame import Frame, Signature
 from bnorm.backends.triton.source import Argument
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 
 # The interpreter keeps its state in globals.
 _interpreting = threading.Lock()
@@ -89,4 +89,4 @@ class Code:
 
 
 # Evicted code lives on in the programs that use it.
-_loaded: Cache[tuple[Kernel, Hashable], Code] = Cache(256)
+_loaded: Cache[tuple[Kernel, Hashable], Code] = Cache(REMEMBERED)

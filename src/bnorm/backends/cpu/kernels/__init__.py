@@ -6,12 +6,13 @@
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from bnorm.backends.cpu.kernels.frame import Frame, Signature
 from bnorm.backends.cpu.vector import Module
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core.cache import Cache
+from bnorm.core.cache import REMEMBERED, Cache
 
 
 class Kernel(NamedTuple):
@@ -29,8 +30,11 @@ class Kernel(NamedTuple):
 
     def compile(self, target: Target) -> Code:
         key = (self, target.name)
-        return _compiled.get(key) or _compiled.keep(key, self.build(target).compile())
+        code = _alive.get(key) or _alive.setdefault(key, self.build(target).compile())
+        return _recent.get(key) or _recent.keep(key, code)
 
 
-# Evicted code lives on in the programs that use it.
-_compiled: Cache[tuple[Kernel, str], Code] = Cache(256)
+# LLVM keeps some memory of every compile for good, so code is found for as long as any program
+# holds it. The recent kernels outlast their programs, which new shapes keep pushing out.
+_alive: WeakValueDictionary[tuple[Kernel, str], Code] = WeakValueDictionary()
+_recent: Cache[tuple[Kernel, str], Code] = Cache(REMEMBERED)
