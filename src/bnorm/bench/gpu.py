@@ -220,6 +220,7 @@ class Run:
             rows += [self._row(case, task) for task in TASKS]
             finished(case.name)
         return {
+            "kind": "gpu",
             "gpu": self._properties and self._properties.name,
             "cache_bytes": self._cache_bytes,
             "python": platform.python_version(),

@@ -19,20 +19,9 @@ _TITLES = {
 }
 
 
-def _tables(results: dict[str, Any]) -> list[tables.Table]:
-    if "shader" in results["rows"][0]:
-        return [tables.shaders(results["rows"])]
-    if results["rows"][0].get("source") == "random":
-        return tables.sweep(results["rows"])
-    if "tape" in results["rows"][0]:
-        return [tables.tapes(results["rows"])]
-    if results["rows"][0].keys() & {"case", "feature"}:
-        features, models = (
-            [row for row in results["rows"] if k in row] for k in ("feature", "case")
-        )
-        return [table for table in (tables.features(features), tables.models(models)) if table.rows]
+def _layer_tables(results: dict[str, Any]) -> list[tables.Table]:
     groups: dict[str, list[tables.Row]] = {}
-    on_gpu = "gpu" in results
+    on_gpu = results["kind"] == "gpu"
     for task, row in itertools.product((*TASKS, "add step"), results["rows"]):
         if row["task"] == task:
             kind = row["source"] if on_gpu else tables.regime(row)
@@ -45,8 +34,25 @@ def _tables(results: dict[str, Any]) -> list[tables.Table]:
     return [t for t in (variants, *cases, tables.errors(results["rows"]), summary) if t.rows]
 
 
+def _tables(results: dict[str, Any]) -> list[tables.Table]:
+    rows = results["rows"]
+    match results["kind"]:
+        case "shaders":
+            return [tables.shaders(rows)]
+        case "sweep":
+            return tables.sweep(rows)
+        case "tapes":
+            return [tables.tapes(rows)]
+        case "models":
+            features, models = ([row for row in rows if k in row] for k in ("feature", "case"))
+            return [t for t in (tables.features(features), tables.models(models)) if t.rows]
+        case _:
+            return _layer_tables(results)
+
+
 def _notes(results: dict[str, Any]) -> list[str]:
-    if "shader" in (first := results["rows"][0]):
+    if results["kind"] == "shaders":
+        first = results["rows"][0]
         peer = f", TensorFlow.js {first['tfjs']}" if "tfjs" in first else ""
         rounds = f"Medians of {results['rounds']} rounds, ± half the interquartile range."
         return [f"Headless Chromium on {first['renderer']}{peer}.", rounds]
@@ -61,7 +67,7 @@ def _notes(results: dict[str, Any]) -> list[str]:
         f"Medians of {results['rounds']} rounds, ± half the interquartile range. "
         "The lead is the fastest peer's time over bnorm's."
     )
-    if "gpu" in results:
+    if results["kind"] == "gpu":
         device = results["gpu"] or "A rehearsal in Triton's interpreter, whose times mean nothing"
         left_out = [
             f"Time ran out before the last {n} cases." for n in [results["cases_left_out"]] if n

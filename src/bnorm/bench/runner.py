@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from bnorm.backends.cpu import settings
 from bnorm.bench import cases, contenders, features, models, sweep, tables, tapes
@@ -87,6 +87,7 @@ class Regime(NamedTuple):
 
 
 class Run(NamedTuple):
+    kind: Literal["layers", "sweep", "models", "tapes"]
     cases: list[str]
     peers: list[str]
     regimes: list[Regime]
@@ -122,14 +123,14 @@ class Run(NamedTuple):
                 steps._replace(dtype=name) for name in ("bfloat16", "float16") if name != dtype
             ]
             regimes += [steps._replace(activation="none")]
-        return Run(names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
+        return Run("layers", names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_sweep(quick: bool, only: str) -> "Run":
         if not contenders.is_installed("torch"):
             raise ValueError("--sweep needs torch, which the `torch` extra has")
         names = chosen(sweep.CASES[:10] if quick else sweep.CASES, only)
-        return Run(names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
+        return Run("sweep", names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
 
     @staticmethod
     def of_models(quick: bool, only: str) -> "Run":
@@ -137,13 +138,13 @@ class Run(NamedTuple):
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
         names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only)
-        return Run(names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS)
+        return Run("models", names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_tapes(quick: bool, only: str) -> "Run":
         names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
         peers = ["torch"] * contenders.is_installed("torch")
-        return Run(names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
+        return Run("tapes", names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:
@@ -162,6 +163,7 @@ class Run(NamedTuple):
             *(contenders.PEERS[p][1] for p in self.peers)
         )
         return {
+            "kind": self.kind,
             "processor": system.processor(),
             "instructions": settings.target().name,
             "threads": settings.threads,

@@ -69,4 +69,4 @@ class Run:
         for case in self._cases:
             rows.append(self._row(case))
             finished(case)
-        return {"rounds": self._rounds, "rows": rows}
+        return {"kind": "shaders", "rounds": self._rounds, "rows": rows}

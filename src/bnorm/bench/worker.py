@@ -42,7 +42,8 @@ def _measure(
     }
 
 
-def _measure_case(case: cases.Case, orders: dict[str, Any]) -> list[dict[str, Any]]:
+def _layer(name: str, orders: dict[str, Any]) -> list[dict[str, Any]]:
+    case = next(case for case in cases.cases(quick=False) if case.name == name)
     data = cases.data(case, orders["dtype"])
     if orders["allocator"] == "reused":
         timing.touch_heap(data.x.nbytes)
@@ -54,24 +55,27 @@ def _measure_case(case: cases.Case, orders: dict[str, Any]) -> list[dict[str, An
     ]
 
 
+def _rows(name: str, orders: dict[str, Any]) -> list[dict[str, Any]]:
+    rounds = orders["rounds"]
+    match orders["kind"]:
+        case "layers":
+            return _layer(name, orders)
+        case "sweep":
+            return sweep.measure(name, rounds, orders["allocator"])
+        case "tapes":
+            return tapes.measure(name, rounds, "torch" in orders["peers"])
+        case _:
+            measure = features.measure if name in features.CASES else models.measure
+            return measure(name, rounds)
+
+
 def main() -> None:
     orders = json.loads(sys.argv[1])
-    layers = {case.name: case for case in cases.cases(quick=False)}
     # Whatever the peers print must not get between the results.
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)
         for name in orders["cases"]:
-            if name in layers:
-                rows = _measure_case(layers[name], orders)
-            elif name in features.CASES:
-                rows = features.measure(name, orders["rounds"])
-            elif name in sweep.CASES:
-                rows = sweep.measure(name, orders["rounds"], orders["allocator"])
-            elif name in tapes.CASES:
-                rows = tapes.measure(name, orders["rounds"], "torch" in orders["peers"])
-            else:
-                rows = models.measure(name, orders["rounds"])
-            print(json.dumps(rows), file=results, flush=True)
+            print(json.dumps(_rows(name, orders)), file=results, flush=True)
 
 
 if __name__ == "__main__":
