@@ -57,8 +57,17 @@ def forget_plans():
     steps._programs.clear()
 
 
-def _in_place_of_the_cpu(name, prepare=backends.prepare):
-    return lambda plan, backend: prepare(plan, name if backend == "cpu" else backend)
+def _in_place_of_the_cpu(name, routed, original=backends.prepare):
+    """Lists the plans that go to that back end in `routed`. The shaders only take inference."""
+
+    def prepare(plan, backend):
+        suits = name != "gl" or (plan.step, plan.mode) == ("forward", "given")
+        if backend != "cpu" or not suits:
+            return original(plan, backend)
+        routed.append(plan)
+        return original(plan, name)
+
+    return prepare
 
 
 @contextmanager
@@ -68,13 +77,13 @@ def forced(engine):
         patch.setattr(settings, "threads", engine.threads)
         for module, name, value in _SHRUNK if engine.shrunk else ():
             patch.setattr(module, name, value)
-        if engine.backend == "triton":
-            patch.setattr(backends, "prepare", gpu.prepare)
         if engine == GL:
             gl.need_driver()
-            patch.setattr(backends, "prepare", gl.routing(routed := []))
-        elif engine.backend not in ("cpu", "triton", "reference"):
-            patch.setattr(backends, "prepare", _in_place_of_the_cpu(engine.backend))
+        routed = []
+        if engine.backend == "triton":
+            patch.setattr(backends, "prepare", gpu.prepare)
+        elif engine.backend not in ("cpu", "reference"):
+            patch.setattr(backends, "prepare", _in_place_of_the_cpu(engine.backend, routed))
         if not engine.isa and engine != REFERENCE:
             patch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
         forget_plans()

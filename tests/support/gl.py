@@ -5,11 +5,8 @@ import os
 
 import pytest
 
-from bnorm import backends
 from bnorm.backends.gl import context
 from bnorm.bench import browser
-
-_prepare = backends.prepare
 
 
 def _lacking(why):
@@ -33,18 +30,6 @@ def need_driver():
 def need_browser():
     if browser.find() is None:
         _lacking("needs Chromium on the PATH; Debian's package is chromium")
-
-
-def routing(routed):
-    """In place of `backends.prepare`: inference goes to the shaders, and is listed in `routed`."""
-
-    def prepare(plan, backend):
-        if (backend, plan.step, plan.mode) != ("cpu", "forward", "given"):
-            return _prepare(plan, backend)
-        routed.append(plan)
-        return _prepare(plan, "gl")
-
-    return prepare
 
 
 def run(program, arrays):

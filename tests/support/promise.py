@@ -78,15 +78,15 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
         scale = (wide(weight), wide(bias)) if affine else ()
         return *bnorm.forward(wide(x), *running, *scale, **exact), running
 
-    xhat, z = reference(plain=True, affine=False)[0], reference(plain=True)[0]
     exact_y, exact_saved, exact_running = reference()
     old_running = [wide(mean), wide(var)]
     y, saved = bnorm.forward(x, mean, var, weight, bias, **options)
+    stored = {}
     if options.get("online") and options["training"]:
         # It normalizes with what it stored, which may have been rounded the other way.
         stored = {"training": False, "online": False, "running_count": None}
-        xhat, z = (reference(plain=True, affine=a, **stored)[0] for a in (False, True))
         exact_y, exact_saved, _ = reference(**stored)
+    xhat, z = (reference(plain=True, affine=a, **stored)[0] for a in (False, True))
 
     mask = options.get("mask")
     valid = np.broadcast_to(True if mask is None else np.asarray(mask, bool), x.shape)

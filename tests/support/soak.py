@@ -45,12 +45,12 @@ def _memory():
     }
 
 
-def _draw(rng, noise, names):
+def _draw(rng, noise):
     samples, channels, plane = rng.integers(2, 40, 3) * [1, 1, 20 if rng.random() < 0.05 else 1]
     x = noise[rng.integers(len(noise))][: samples * channels * plane].reshape(samples, channels, -1)
     x = channels_last(x) if rng.random() < 0.5 else x
     c = rng.random()
-    choices = [*names, None, activations.leaky_relu(c), lambda v: v * v * c]
+    choices = [*activations.NAMES, None, activations.leaky_relu(c), lambda v: v * v * c]
     activation = choices[rng.integers(len(choices))]
 
     def step():
@@ -60,15 +60,15 @@ def _draw(rng, noise, names):
     assert all(map(same_bits, step(), step())), (x.shape, x.strides, activation)
 
 
-def run(calls, names=activations.NAMES, dtypes=(np.float32, BFLOAT16)):
+def run(calls):
     """The memory after each stage."""
     values = np.random.default_rng(0).normal(size=40**3 * 20)
-    noise, seeds = [values.astype(dtype) for dtype in dtypes], itertools.count()
+    noise, seeds = [values.astype(dtype) for dtype in (np.float32, BFLOAT16)], itertools.count()
 
     def work(seed):
         rng = np.random.default_rng(seed)
         for _ in range(-(-calls // (STAGES * THREADS * CALLS_PER_DRAW))):
-            _draw(rng, noise, names)
+            _draw(rng, noise)
 
     with ThreadPoolExecutor(THREADS) as threads:
         for _ in range(STAGES):

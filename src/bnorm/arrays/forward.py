@@ -205,7 +205,7 @@ def forward(
     if training is not True and training is not False:
         training = checks.flag("training", training)
     if saved is not None:
-        check_saved(saved, "_statistics")
+        check_saved(saved, to_refill=True)
     operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
     fused = resolve(activation)

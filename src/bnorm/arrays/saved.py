@@ -69,8 +69,9 @@ class Saved:
         return f"Saved(x of shape {self._setup.shape}, {self._setup.mode} statistics)"
 
 
-def check_saved(saved: object, needed: str = "_setup") -> None:
+def check_saved(saved: object, *, to_refill: bool = False) -> None:
+    """One that Ctrl-C has emptied still has its buffer, and can be filled again."""
     if not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
-    if not hasattr(saved, needed):
+    if not hasattr(saved, "_statistics" if to_refill else "_setup"):
         raise TypeError("saved is empty, but must come from bnorm.forward, in a call that finished")

@@ -11,7 +11,7 @@ import numpy as np
 from bnorm.arrays.allocate import allocator
 from bnorm.backends.cpu import program, runtime, settings, tiling
 from bnorm.backends.cpu.runtime import job, pool
-from bnorm.backends.cpu.vector import CACHE_LINE, INT, Module, Pointer
+from bnorm.backends.cpu.vector import INT, Module, Pointer
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.types import INT16
 from bnorm.bench import contenders
@@ -32,8 +32,10 @@ def _kernel() -> Code:
             Pointer.at(words[1], INT16),
             chunk * _CHUNK,
         )
-        for at in b.vectors(words[2].min(first + _CHUNK), CACHE_LINE // 2, first):
-            target[at] = source[at]
+        stop = words[2].min(first + _CHUNK)
+        for vectors in (b.whole_vectors, b.tail):
+            with vectors(first, stop, tiling.line_elements(INT16)) as at:
+                target[at] = source[at]
     return module.compile()
 
 

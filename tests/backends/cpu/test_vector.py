@@ -20,8 +20,9 @@ def mapped(target, values, dtype, function=lambda v: v):
     with module.function("map", 3) as b:
         source = Pointer.at(b.arguments[0], in_plan(values.dtype))
         destination = Pointer.at(b.arguments[1], in_plan(results.dtype))
-        for at in b.vectors(b.arguments[2], 16):
-            destination[at] = function(source[at])
+        for vectors in (b.whole_vectors, b.tail):
+            with vectors(b.value(0), b.arguments[2], 16) as at:
+                destination[at] = function(source[at])
     code = module.compile()
     call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(code.addresses["map"])
     call(values.ctypes.data, results.ctypes.data, len(values))

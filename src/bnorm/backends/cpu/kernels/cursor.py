@@ -157,13 +157,12 @@ def places(
 ) -> Iterator[Place]:
     """Yields for each kind of vector in a stretch of one row, or of rows `strides` bytes apart."""
     b, lanes = frame.b, frame.lanes
-    whole = start + (stop - start & -lanes)
     aligned = b.value(True, BOOL)
     for name in frame.signature.streamed:
         bits = (starts[name] + start).address | (strides[name] if strides else 0)
         aligned &= bits % starts[name].alignment(lanes) == 0
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
-        with b.loop(start, whole, lanes) as first:
-            yield Place(Lanes(first, lanes), streams)
-    with b.when(whole < stop):
-        yield Place(b.partial(whole, stop, lanes))
+        with b.whole_vectors(start, stop, lanes) as at:
+            yield Place(at, streams)
+    with b.tail(start, stop, lanes) as at:
+        yield Place(at)

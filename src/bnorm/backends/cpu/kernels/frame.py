@@ -93,10 +93,11 @@ class Frame:
 
     def _prefetch_distance(self, name: str) -> Value:
         g, signature = self.geometry, self.signature
-        row = g.piece if signature.family == "planar" else g.slab_channels * g.inner * g.fold
+        row = g.piece if signature.family == "planar" else g.slab_channels * g.inner
         if signature.share is not None:
             sweep, sweeps = signature.share
-            return g.slab_channels * g.stride("span", name) + row // g.fold * sweep // sweeps
+            return g.slab_channels * g.stride("span", name) + row * sweep // sweeps
+        row *= g.fold
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
         later_row = g.stride("row", name) * g.fold * (elements // row + 1)
         return where(row > LONG_ROW * elements, elements, later_row)

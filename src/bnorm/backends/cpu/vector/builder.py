@@ -17,6 +17,10 @@ _DEFAULT_MXCSR = 0x1F80
 _DEFAULT_FPCR = 0
 
 
+def _tail_start(start: Value, stop: Value, lanes: int) -> Value:
+    return start + (stop - start & -lanes)
+
+
 class Variable:
     """A value that changes across iterations or branches. It ends up in a register."""
 
@@ -104,17 +108,21 @@ class Builder:
         positions = Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
         return Lanes(start, lanes, positions < (stop - start).min(lanes).to(INT32))
 
-    def vectors(self, stop: Value, lanes: int, start: Value | int = 0) -> Iterator[Lanes]:
-        """Yields twice: for the body of a loop over the whole vectors, and for a masked tail."""
-        whole = start + (stop - start & -lanes)
-        with self.loop(start, whole, lanes) as first:
+    @contextmanager
+    def whole_vectors(self, start: Value, stop: Value, lanes: int) -> Iterator[Lanes]:
+        with self.loop(start, _tail_start(start, stop, lanes), lanes) as first:
             yield Lanes(first, lanes)
-        with self.when(whole < stop):
-            yield self.partial(whole, stop, lanes)
+
+    @contextmanager
+    def tail(self, start: Value, stop: Value, lanes: int) -> Iterator[Lanes]:
+        """The masked vector that `whole_vectors` leaves, if it leaves one."""
+        first = _tail_start(start, stop, lanes)
+        with self.when(first < stop):
+            yield self.partial(first, stop, lanes)
 
     @contextmanager
     def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
-        """As `vectors`, in half the code, for loops that are not hot."""
+        """As `whole_vectors` and `tail`, in half the code, for loops that are not hot."""
         with self.loop(0, count, lanes) as start:
             yield self.partial(start, count, lanes)
 
