@@ -22,7 +22,8 @@ PIVOT_SAMPLES = 16
 # out what is still needed. Training keeps four tensors in use and reads its inputs twice.
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
-MAX_FETCHED_SLAB_BYTES = 512 << 10
+# A slab of this size is still in cache for its second sweep.
+MAX_CACHED_SLAB_BYTES = 512 << 10
 
 
 class Stages:
@@ -32,6 +33,9 @@ class Stages:
         self.bytes = math.prod(layout.shape) * dtype.itemsize
         self.reduces = plan.part != "output" and (plan.mode != "given" or plan.step == "backward")
         self.tiles = tiling.cut(layout, dtype, reduces=self.reduces)
+        self._slab_bytes = (
+            self.tiles.slab_channels * layout.row_count * layout.inner * dtype.itemsize
+        )
         self.streams = self.bytes >= (
             STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES
         )
@@ -46,9 +50,8 @@ class Stages:
         self._prefetches = self.reduces or self.streams or layout.family == "interleaved"
         # A slab of planes is scattered over memory, in stretches too short for the hardware to
         # prefetch. So the sweeps over one slab share the fetching of the next, if it can stay.
-        slab = self.tiles.slab_channels * layout.row_count * layout.inner * dtype.itemsize
         scattered = layout.inner > 1 and (self.reduces or layout.family == "interleaved")
-        self._fetches_slabs = scattered and slab <= MAX_FETCHED_SLAB_BYTES
+        self._fetches_slabs = scattered and self._slab_bytes <= MAX_CACHED_SLAB_BYTES
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 
@@ -106,8 +109,12 @@ class Stages:
 
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)
-        # What is also read is in cache anyway, and would only be pushed out.
-        cached = {*plan.accumulate, *(job.source for job in jobs)}
+        # What is updated in place is in cache anyway. What a later sweep reads should stay there,
+        # if its slab can.
+        cached = {*plan.accumulate}
+        for job in jobs:
+            if job.source in job.written or self._slab_bytes <= MAX_CACHED_SLAB_BYTES:
+                cached.add(job.source)
         kernels = [
             self._per_tile(
                 backward.gradient,
