@@ -107,10 +107,6 @@ class Elementary(Generic[T]):
     def with_sign(self, size: T, of: T) -> T:
         return where(of < 0, -magnitude(size), magnitude(size))
 
-    def sign(self, of: T) -> T:
-        """Of a value that is not 0."""
-        return where(of < 0, -1.0, 1.0)
-
     def expm1(self, v: T) -> T:
         return where(
             magnitude(v) < EXP_SERIES_UP_TO,
@@ -136,10 +132,11 @@ class Elementary(Generic[T]):
 
     def erf(self, v: T) -> T:
         if not self.wide:
-            square = v * v
+            # Beyond the fit, the ratio is held and `near` only grows.
+            square = where(v * v > _ERF32_SATURATES**2, _ERF32_SATURATES**2, v * v)
             near = v * _polynomial(_ERF32_P, square) / _polynomial(_ERF32_Q, square)
-            saturated = (square >= _ERF32_SATURATES**2) | (magnitude(near) > 1)
-            return where(saturated, self.sign(v), near)
+            near = where(near > 1, 1.0, near)
+            return where(near < -1, -1.0, near)
         a = where(magnitude(v) > _ERF_SATURATES, _ERF_SATURATES, magnitude(v))
         s = a / (a + _ERF_BEND)
         exponent = -magnitude(v * v)

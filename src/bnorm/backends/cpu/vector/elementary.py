@@ -82,9 +82,6 @@ class _Functions(Elementary["Value"]):
     def with_sign(self, size: Value, of: Value) -> Value:
         return size.with_sign_of(of)
 
-    def sign(self, of: Value) -> Value:
-        return of.b.value(1, of.dtype).with_sign_of(of)
-
     def exp(self, v: Value) -> Value:
         return _overflowing(_finite_exp, v)
 
