@@ -120,6 +120,18 @@ def test_nan_passes_through_every_activation(backend, activation):
     assert_array_equal(np.isnan(y), np.isnan(x))
 
 
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [("tanh", np.nan), (lambda v: ops.tanh(v), np.nan), (lambda v: v * 3, 3)],
+    ids=["built-in", "own", "linear"],
+)
+def test_the_gradient_at_nan_is_that_of_the_formula(backend, activation, expected):
+    x = np.float32([[np.nan]])
+    options = {"training": False, "eps": 0, "activation": activation, "backend": backend}
+    _, saved = bnorm.forward(x, [0], [1], **options)
+    assert_array_equal(bnorm.backward(np.ones_like(x), saved).x, [[expected]])
+
+
 def test_a_closed_gate_stops_an_infinite_gradient(backend):
     x = np.float32([[-1], [1]])
     _, saved = bnorm.forward(x, [0], [1], training=False, eps=0, activation="relu", backend=backend)

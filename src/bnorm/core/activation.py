@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.core.graph import MAX_NODES, Graph, Node, record, replay
+from bnorm.core.graph import MAX_NODES, Graph, record, replay, without_nan_guard
 from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, where
 
 CUSTOM = "custom"
@@ -107,10 +107,7 @@ def check_traced(graph: Graph) -> Graph:
             raise ValueError(f"step {len(is_condition)} of an activation has the wrong operands")
         inputs += op == "input"
         is_condition.append(op in COMPARISONS or op in CONNECTIVES)
-    if graph[1] != Node("ne", (0, 0)) or (graph[-1].op, graph[-1].operands[:2]) != (
-        "where",
-        (1, 0),
-    ):
+    if without_nan_guard(graph) == graph:
         raise ValueError("an activation does not pass NaN on")
     return graph
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from bnorm.core.graph import Graph, replay
+from bnorm.core.graph import Graph, replay, without_nan_guard
 from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, apply, where
 
 
@@ -83,4 +83,7 @@ class _Dual(Term):
 
 def chain(graph: Graph, inputs: Sequence[Any], factor: Any) -> Any:
     """`factor` times the derivative of `graph` by its first input, on which it must depend."""
-    return replay(graph, [_Dual(inputs[0], factor), *map(_Dual, inputs[1:])]).tangent
+    duals = [_Dual(inputs[0], factor), *map(_Dual, inputs[1:])]
+    # The guard's slope of 1 would hide a NaN that the formula's own derivative shows.
+    tangent = replay(without_nan_guard(graph), duals).tangent
+    return replay(graph, duals).tangent if tangent is None else tangent

@@ -88,6 +88,13 @@ def record(
     return tuple(recorder.nodes[: result.index + 1]), tuple(recorder.lifted or ())
 
 
+def without_nan_guard(graph: Graph) -> Graph:
+    """The graph of `f`, if this is that of `where(v != v, v, f(v))`."""
+    op, operands, _ = graph[-1]
+    guarded = graph[1:2] == (Node("ne", (0, 0)),) and (op, operands[:2]) == ("where", (1, 0))
+    return graph[: operands[2] + 1] if guarded else graph
+
+
 def replay(graph: Graph, inputs: Sequence[Any]) -> Any:
     """The graph's result on `inputs`, which are arrays, numbers or terms."""
     values: list[Any] = []
