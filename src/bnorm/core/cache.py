@@ -1,13 +1,19 @@
-"""A bounded cache whose hits cost no more than a dict's."""
+"""Bounded caches: of calls, whose hits cost no more than a dict's, and of compiled code."""
 
-from collections.abc import Hashable
-from typing import TypeVar
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from bnorm.core import system
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# How many different calls each function of a front end remembers, and how many kernels a process.
+# How many different calls each function of a front end remembers.
 REMEMBERED = 1024
+# The built-in activations come to some 130 kernels for each dtype.
+RECENT_KERNELS = 1024
 
 
 class Cache(dict[K, V]):
@@ -27,3 +33,26 @@ class Cache(dict[K, V]):
                 self.pop(old, None)
         self[key] = value
         return value
+
+
+class CodeCache(Generic[K, V]):
+    """Compiles nothing that exists, since LLVM keeps some memory of every compile for good.
+
+    Code is found for as long as any program holds it. That of recent kernels outlasts its
+    programs, which new shapes keep pushing out.
+    """
+
+    def __init__(self) -> None:
+        self.recent: Cache[K, V] = Cache(RECENT_KERNELS)
+        self._alive: WeakValueDictionary[K, V] = WeakValueDictionary()
+        self._renew_lock()
+        system.at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._compiling = threading.RLock()
+
+    def get(self, key: K, compile: Callable[[], V]) -> V:
+        if (code := self._alive.get(key)) is None:
+            with self._compiling:
+                code = self._alive[key] = self._alive.get(key) or compile()
+        return self.recent.get(key) or self.recent.keep(key, code)

@@ -175,7 +175,7 @@ def test_the_default_thread_count(requested, cpus, expected):
 
 
 def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):
-    monkeypatch.setattr(kernels, "_recent", Cache(2))
+    monkeypatch.setattr(kernels._compiled, "recent", Cache(2))
     monkeypatch.setattr(forward._calls, "capacity", 50)
     engines.forget_plans()
     x = np.full((2, 1), 2.0)
@@ -186,25 +186,26 @@ def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):
             gc.collect()
     for rows in range(200):
         bnorm.normalize(np.ones((rows, 1)), [0], [1])
-    assert len(kernels._recent) <= 2
+    assert len(kernels._compiled.recent) <= 2
     assert len(forward._calls) <= 50
 
 
-def test_a_kernel_is_found_while_it_is_in_use_and_freed_afterwards(monkeypatch):
-    monkeypatch.setattr(kernels, "_recent", Cache(2))
+def test_a_kernel_is_compiled_once_while_it_is_in_use_and_freed_afterwards(monkeypatch):
+    monkeypatch.setattr(kernels._compiled, "recent", Cache(2))
     built, build = [], kernels.Kernel.build
     monkeypatch.setattr(kernels.Kernel, "build", lambda k, t: built.append(k) or build(k, t))
 
     def call(rows):
         bnorm.normalize(np.ones((rows, 1)), [0], [1], activation=lambda v: v * v - v / 3)
 
-    call(2)
-    assert built
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(call, [2] * 4))
+    assert len(built) == len(set(built)) > 0
     built.clear()
-    kernels._recent.clear()
+    kernels._compiled.recent.clear()
     call(3)
     assert not built
-    kernels._recent.clear()
+    kernels._compiled.recent.clear()
     engines.forget_plans()
     gc.collect()
     call(4)

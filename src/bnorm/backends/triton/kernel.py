@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from bnorm.backends.triton.frame import Frame, Signature
 from bnorm.backends.triton.source import Argument
-from bnorm.core.cache import REMEMBERED, Cache
+from bnorm.core.cache import CodeCache
 
 # The interpreter keeps its state in globals.
 _interpreting = threading.Lock()
@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
         return f"{self.stage.__module__.rpartition('.')[2]}_{self.stage.__name__}"
 
     def load(self, device: Hashable) -> "Code":
-        return _loaded.get((self, device)) or _loaded.keep((self, device), Code(self))
+        return _loaded.get((self, device), lambda: Code(self))
 
 
 class Code:
@@ -88,5 +88,4 @@ class Code:
             self._function[programs,](*arguments)
 
 
-# Evicted code lives on in the programs that use it.
-_loaded: Cache[tuple[Kernel, Hashable], Code] = Cache(REMEMBERED)
+_loaded: CodeCache[tuple[Kernel, Hashable], Code] = CodeCache()

@@ -6,13 +6,12 @@
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from bnorm.backends.cpu.kernels.frame import Frame, Signature
 from bnorm.backends.cpu.vector import Module
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core.cache import REMEMBERED, Cache
+from bnorm.core.cache import CodeCache
 
 
 class Kernel(NamedTuple):
@@ -29,12 +28,7 @@ class Kernel(NamedTuple):
         return module
 
     def compile(self, target: Target) -> Code:
-        key = (self, target.name)
-        code = _alive.get(key) or _alive.setdefault(key, self.build(target).compile())
-        return _recent.get(key) or _recent.keep(key, code)
+        return _compiled.get((self, target.name), lambda: self.build(target).compile())
 
 
-# LLVM keeps some memory of every compile for good, so code is found for as long as any program
-# holds it. The recent kernels outlast their programs, which new shapes keep pushing out.
-_alive: WeakValueDictionary[tuple[Kernel, str], Code] = WeakValueDictionary()
-_recent: Cache[tuple[Kernel, str], Code] = Cache(REMEMBERED)
+_compiled: CodeCache[tuple[Kernel, str], Code] = CodeCache()
