@@ -86,7 +86,12 @@ def test_all_adds_steps_in_16_bits_and_without_an_activation():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--only", "vgg"], "no case has 'vgg'"), (["--json", "missing/a.json"], "missing/a.json")],
+    [
+        (["--only", "vgg"], "no case has 'vgg'"),
+        (["--json", "missing/a.json"], "missing/a.json"),
+        (["--quick", "--tape", "--only", "estimate"], "no case of --quick"),
+        (["--json", "a", "--markdown", "./a"], "must name different files"),
+    ],
 )
 def test_bad_options_fail_before_measuring(arguments, message):
     result = CliRunner().invoke(main, ["bench", *arguments])

@@ -24,8 +24,8 @@ def _layer_tables(results: dict[str, Any]) -> list[tables.Table]:
     on_gpu = results["kind"] == "gpu"
     for task, row in itertools.product((*TASKS, "add step"), results["rows"]):
         if row["task"] == task:
-            kind = row["source"] if on_gpu else tables.regime(row)
-            groups.setdefault(f"{_TITLES[task]}, {kind}", []).append(row)
+            subtitle = row["source"] if on_gpu else tables.regime(row)
+            groups.setdefault(f"{_TITLES[task]}, {subtitle}", []).append(row)
     cases = (tables.cases(f"{title}, in copies", rows) for title, rows in groups.items())
     summary = (
         tables.gpu_summary(groups, results["cache_bytes"]) if on_gpu else tables.summary(groups)
@@ -46,8 +46,9 @@ def _tables(results: dict[str, Any]) -> list[tables.Table]:
         case "models":
             features, models = ([row for row in rows if k in row] for k in ("feature", "case"))
             return [t for t in (tables.features(features), tables.models(models)) if t.rows]
-        case _:
+        case "layers" | "gpu":
             return _layer_tables(results)
+    raise ValueError(f"there are no tables for {results['kind']}")
 
 
 def _notes(results: dict[str, Any]) -> list[str]:

@@ -69,10 +69,11 @@ def _allocators() -> list[str]:
     return list(ALLOCATORS) if system.has_glibc() else ["default"]
 
 
-def chosen(names: list[str], only: str) -> list[str]:
+def chosen(names: list[str], only: str, quick: bool) -> list[str]:
     if not (found := [name for name in names if only in name]):
         raise ValueError(
-            f"no case has {only!r} in its name; these {len(names)} start with {names[0]!r}"
+            f"no case{' of --quick' * quick} has {only!r} in its name; "
+            f"these {len(names)} start with {names[0]!r}"
         )
     return found
 
@@ -103,7 +104,7 @@ class Run(NamedTuple):
         everything: bool,
     ) -> "Run":
         settings.target()
-        names = chosen([case.name for case in cases.cases(quick)], only)
+        names = chosen([case.name for case in cases.cases(quick)], only, quick)
         usual = [
             p
             for p in contenders.PEERS
@@ -129,7 +130,7 @@ class Run(NamedTuple):
     def of_sweep(quick: bool, only: str) -> "Run":
         if not contenders.is_installed("torch"):
             raise ValueError("--sweep needs torch, which the `torch` extra has")
-        names = chosen(sweep.CASES[:10] if quick else sweep.CASES, only)
+        names = chosen(sweep.CASES[:10] if quick else sweep.CASES, only, quick)
         return Run("sweep", names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
 
     @staticmethod
@@ -137,12 +138,12 @@ class Run(NamedTuple):
         """With the default allocator, as people train."""
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
-        names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only)
+        names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only, quick)
         return Run("models", names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
     def of_tapes(quick: bool, only: str) -> "Run":
-        names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only)
+        names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only, quick)
         peers = ["torch"] * contenders.is_installed("torch")
         return Run("tapes", names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 

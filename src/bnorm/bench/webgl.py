@@ -31,7 +31,7 @@ _SCRIPTS = ("tfjs-core/dist/tf-core.min.js", "tfjs-backend-webgl/dist/tf-backend
 class Run:
     def __init__(self, quick: bool, only: str, tfjs: Path | None) -> None:
         """`tfjs` is a `node_modules` folder."""
-        self._cases = chosen(list(CASES)[: 1 if quick else None], only)
+        self._cases = chosen(list(CASES)[: 1 if quick else None], only, quick)
         self._rounds = QUICK_ROUNDS if quick else ROUNDS
         self._scripts = tuple(tfjs / "@tensorflow" / name for name in _SCRIPTS) if tfjs else ()
         for script in self._scripts:

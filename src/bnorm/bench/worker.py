@@ -64,9 +64,10 @@ def _rows(name: str, orders: dict[str, Any]) -> list[dict[str, Any]]:
             return sweep.measure(name, rounds, orders["allocator"])
         case "tapes":
             return tapes.measure(name, rounds, "torch" in orders["peers"])
-        case _:
+        case "models":
             measure = features.measure if name in features.CASES else models.measure
             return measure(name, rounds)
+    raise ValueError(f"a worker cannot measure {orders['kind']}")
 
 
 def main() -> None:

@@ -100,6 +100,9 @@ def bench(
             raise ValueError(f"{' and '.join(kinds)} are separate runs")
         if (rehearse and not gpu) or (tfjs and not in_browser):
             raise ValueError("--rehearse goes only with --gpu, and --tfjs with --webgl")
+        files = [path.resolve() for path in (json_path, markdown, chart) if path]
+        if len(set(files)) < len(files):
+            raise ValueError("--json, --markdown and --chart must name different files")
         run: Any
         if gpu:
             run = _gpu_run(quick, only, rehearse)
@@ -118,9 +121,9 @@ def bench(
 
     if chart:
         plots.check(chart)
-    with ExitStack() as files:
+    with ExitStack() as stack:
         drafts = {
-            path: files.enter_context(replacing(path)) for path in {json_path, markdown} if path
+            path: stack.enter_context(replacing(path)) for path in (json_path, markdown) if path
         }
         errors = Console(stderr=True, markup=False, highlight=False)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
