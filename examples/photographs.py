@@ -41,13 +41,11 @@ def numpy_step(d):
     return y, dx, dweight.ravel(), dbias.ravel()
 
 
-def errors(d, entry):
+def errors(d, entry, z, saved):
     """The largest in y, and in the gradient by x relative to its largest value."""
     y, dx, _, _ = map(entry.as_array, entry.call())
-    x, dy = d.x.astype(np.float64), d.dy.astype(np.float64)
-    z, saved = bnorm.forward(x, None, None, d.weight, d.bias, training=True, backend="reference")
     # Within rounding of the kink either side is right, so each contender's own side is taken.
-    exact_dx = bnorm.backward(dy * (y > 0), saved).x
+    exact_dx = bnorm.backward(d.dy.astype(np.float64) * (y > 0), saved).x
     return np.abs(y - np.maximum(z, 0)).max(), np.abs(dx - exact_dx).max() / np.abs(exact_dx).max()
 
 
@@ -70,9 +68,12 @@ def main():
         print(f"{bnorm.explain(x, training=True, activation='relu')}\n")
         calls = {"copy": copier(x)} | {name: entry.call for name, entry in entries.items()}
         times = {name: statistics.median(t) for name, t in timing.in_turns(calls, 5).items()}
+        exact = bnorm.forward(
+            x.astype(np.float64), None, None, d.weight, d.bias, training=True, backend="reference"
+        )
         print(f"{layout:12}{'ms':>8}{'copies':>8}{'error in y':>13}{'error in dx':>13}")
         for name, seconds in times.items():
-            shown = errors(d, entries[name]) if name in entries else ()
+            shown = errors(d, entries[name], *exact) if name in entries else ()
             figures = f"{seconds * 1e3:8.2f}{seconds / times['copy']:8.1f}"
             print(f"{name:12}{figures}{''.join(f'{error:13.1e}' for error in shown)}")
         print()
