@@ -3,16 +3,20 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test test-huge test-every-case bench bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint pytest test-huge test-every-case bench bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
 
-test: .venv-test/ready
+test: lint pytest
+
+lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+pytest: .venv-test/ready
 	.venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-huge: .venv-test/ready
