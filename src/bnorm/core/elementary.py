@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from bnorm.core.term import T, fma, magnitude, where
+from bnorm.core.term import T, clip, fma, magnitude, where
 
 # erf is 1 in float64 from here on. The bend makes its remainder nearly polynomial.
 _ERF_SATURATES = 6.0
@@ -135,8 +135,7 @@ class Elementary(Generic[T]):
             # Beyond the fit, the ratio is held and `near` only grows.
             square = where(v * v > _ERF32_SATURATES**2, _ERF32_SATURATES**2, v * v)
             near = v * _polynomial(_ERF32_P, square) / _polynomial(_ERF32_Q, square)
-            near = where(near > 1, 1.0, near)
-            return where(near < -1, -1.0, near)
+            return clip(near, -1.0, 1.0)
         a = where(magnitude(v) > _ERF_SATURATES, _ERF_SATURATES, magnitude(v))
         s = a / (a + _ERF_BEND)
         exponent = -magnitude(v * v)
