@@ -21,7 +21,8 @@ from support.tensors import BFLOAT16, channels_last, same_bits
 THREADS = 4
 CALLS_PER_DRAW = 4
 STAGES = 10
-MOST_GROWTH = {"heap in use": 1.05, "Python's blocks": 1.05, "resident": 1.2}
+MOST_GROWTH = {"heap in use": 1.05, "Python's blocks": 1.05, "resident": 1.03}
+_M_ARENA_MAX = -8
 
 
 class _Heap(ctypes.Structure):
@@ -34,8 +35,9 @@ class _Heap(ctypes.Structure):
 
 
 def _memory():
-    """The resident size also holds what is free in each thread's arena, and wanders by a tenth."""
-    info = ctypes.CDLL(None).mallinfo2
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # Or glibc would keep up to 25 MB that is free.
+    info = libc.mallinfo2
     info.restype = _Heap
     heap, pages = info(), int(Path("/proc/self/statm").read_text().split()[1])
     return {
@@ -77,6 +79,8 @@ def run(calls):
 
 
 if __name__ == "__main__":
+    # malloc_trim cannot shorten the arenas that threads would otherwise get.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     stages = list(run(int(sys.argv[1])))
     for name, growth in MOST_GROWTH.items():
         sizes = [stage[name] for stage in stages]
