@@ -1,4 +1,4 @@
-"""A kernel's source, and what Triton makes of it. No other module imports Triton."""
+"""A kernel's source, and what Triton makes of it."""
 
 import hashlib
 import linecache
@@ -11,6 +11,7 @@ import numpy as np
 import triton
 from triton.compiler import ASTSource
 
+from bnorm.backends.triton import helpers
 from bnorm.backends.triton.frame import Frame, Signature
 from bnorm.backends.triton.source import Argument
 from bnorm.core.cache import CodeCache
@@ -55,9 +56,12 @@ class Code:
         file = f"<{name} {hashlib.sha256(self.text.encode()).hexdigest()[:16]} {id(self)}>"
         linecache.cache[file] = len(self.text), None, self.text.splitlines(keepends=True), file
         weakref.finalize(self, linecache.cache.pop, file, None)
-        names = {"tl": triton.language, "__name__": __name__}
-        exec(compile(self.text, file, "exec"), names)
-        self._function = triton.jit(names[name])
+        self._name, self._module = name, compile(self.text, file, "exec")
+
+    def _function(self, backend: str) -> Any:
+        names = helpers.for_backend(backend) | {"__name__": __name__}
+        exec(self._module, names)
+        return triton.jit(names[self._name])
 
     def compile(self, target: Any = None) -> Any:
         """For a `GPUTarget`, or else for the current device.
@@ -65,9 +69,10 @@ class Code:
         Calling the function instead would compile it anew for sizes of 1 or multiples of 16, and
         spend more time on finding that out than on the launch.
         """
+        target = target or triton.runtime.driver.active.get_current_target()
         kinds = list(self.arguments.values())
         source = ASTSource(
-            self._function,
+            self._function(target.backend),
             {name: kind.type for name, kind in self.arguments.items()},
             attrs={(i,): [["tt.divisibility", a]] for i, (_, a) in enumerate(kinds) if a},
         )
@@ -78,6 +83,7 @@ class Code:
     def launcher(self, programs: int) -> Callable[..., None]:
         """It takes the arguments, and launches on the current stream of the current device."""
         if is_interpreted():
+            self._compiled = self._compiled or self._function("interpreter")
             return lambda *arguments: self._interpret(programs, arguments)
         self._compiled = self._compiled or self.compile()
         launch: Callable[..., None] = self._compiled[programs, 1, 1]
@@ -85,7 +91,7 @@ class Code:
 
     def _interpret(self, programs: int, arguments: Sequence[Any]) -> None:
         with _interpreting, np.errstate(all="ignore"):
-            self._function[programs,](*arguments)
+            self._compiled[programs,](*arguments)
 
 
 _loaded: CodeCache[tuple[Kernel, Hashable], Code] = CodeCache()

@@ -85,7 +85,7 @@ class Value(Term):
         return self.k.emit(f"tl.broadcast({self}, {other})[0]", self.dtype)
 
     def sum(self, axis: int) -> Value:
-        return self.k.emit(f"tl.sum({self}, {axis})", self.dtype)
+        return self.k.emit(f"total({self}, {axis})", self.dtype)
 
     def to(self, dtype: DType) -> Value:
         if dtype == self.dtype:
