@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint pytest test-huge test-every-case bench bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint pytest test-huge test-every-case test-gpu-code bench bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -25,6 +25,21 @@ test-huge: .venv-test/ready
 test-every-case: .venv-test/ready
 	.venv-test/bin/pytest -q -n auto --every-case
 
+# The environment has the newest Triton, and these lie beside it.
+OLDER_TRITONS := build/triton-3.6 build/triton-3.8
+IN_THE_EXECUTOR := .venv-test/bin/pytest -q -n auto --dist worksteal -m triton
+
+test-gpu-code: .venv-test/ready $(OLDER_TRITONS)
+	BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) --every-case
+	PYTHONPATH=$(CURDIR)/build/triton-3.6 BNORM_TESTS_EXECUTOR=80 $(IN_THE_EXECUTOR) tests/backends tests/torch
+	PYTHONPATH=$(CURDIR)/build/triton-3.8 BNORM_TESTS_EXECUTOR=120 $(IN_THE_EXECUTOR) tests/backends tests/torch
+	for older in "" $(OLDER_TRITONS); do \
+		PYTHONPATH=tests:$$older .venv-test/bin/python -m support.gpu_compiler || exit; \
+	done
+
+build/triton-%: | .venv-test/ready
+	.venv-test/bin/python -m pip install --quiet --no-deps --target $@ "triton==$*.*"
+
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)
 
@@ -34,22 +49,9 @@ bench-webgl: .venv-run/ready
 
 # These two take $(PYTHON) as it is, and need no network; docs/gpu.md lists the packages.
 RESULTS ?= gpu-results
-WORKERS ?= 8
-FROM_CHECKOUT := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) PYTHONUNBUFFERED=1 $(PYTHON)
-
-gpu-check: export TRITON_INTERPRET := 0
-gpu-check: CHECK := torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')
-gpu-rehearsal: export TRITON_INTERPRET := 1
-gpu-rehearsal: TESTS := --every-case
-gpu-rehearsal: BENCH := --rehearse
+gpu-rehearsal: override ARGS += --rehearse
 gpu-check gpu-rehearsal:
-	$(PYTHON) -c "import sys, torch, triton; $(CHECK)"
-	mkdir -p $(RESULTS)
-	$(FROM_CHECKOUT) -m pytest -q -m triton -n $(WORKERS) --dist worksteal $(TESTS) \
-		--junitxml $(RESULTS)/tests.xml tests/contract tests/torch/test_gpu.py tests/torch/test_life.py tests/graph; \
-	tests=$$?; \
-	$(FROM_CHECKOUT) -m bnorm bench --gpu $(BENCH) \
-		--json $(RESULTS)/bench.json --markdown $(RESULTS)/bench.md && exit $$tests
+	$(PYTHON) -m benchmarks.gpu.check --results $(RESULTS) $(if $(WORKERS),--workers $(WORKERS)) $(ARGS)
 
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"

@@ -12,7 +12,7 @@ from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.runtime import pool
 from bnorm.backends.cpu.vector.target import TARGETS
 from support.engines import kernels_of, run_python
-from support.plans import every_primitive
+from support.primitives import every_primitive
 
 NOT_EVERYWHERE = {
     "os": ["sched_getaffinity", "sched_yield", "register_at_fork", "RTLD_NOLOAD"],

@@ -23,6 +23,10 @@ class Instruction(NamedTuple):
         """The address that a branch or a call goes to."""
         return int(self.operands.rpartition("0x")[2], 16)
 
+    @property
+    def is_float64(self) -> bool:
+        return bool(_FLOAT64.match(self.opcode))
+
     def global_bytes(self, kind: str) -> int:
         """How much one thread moves, if this is an "LDG" or "STG" as `kind` asks."""
         if self.opcode.partition(".")[0] != kind:
@@ -40,7 +44,7 @@ class MachineCode(NamedTuple):
     @property
     def float64_instructions(self) -> int:
         """How many the whole binary holds, with the subroutines for rare operands."""
-        return sum(bool(_FLOAT64.match(i.opcode)) for i in self.instructions)
+        return sum(i.is_float64 for i in self.instructions)
 
     @property
     def main_path(self) -> list[Instruction]:
@@ -58,19 +62,32 @@ class MachineCode(NamedTuple):
         reading = [body for body in bodies if any(i.global_bytes("LDG") for i in body)]
         return [body for body in reading if not any({*other} < {*body} for other in reading)]
 
-    def executed(self, trips: Sequence[float]) -> float:
+    def executed(self, trips: Sequence[float], *, only_float64: bool = False) -> float:
         """The instructions of a thread that goes through each of `loops` that many times."""
-        repeated = (len(body) * (n - 1) for body, n in zip(self.loops, trips, strict=True))
-        return len(self.main_path) + sum(repeated)
+
+        def count(instructions: list[Instruction]) -> int:
+            return sum(i.is_float64 or not only_float64 for i in instructions)
+
+        repeated = (count(body) * (n - 1) for body, n in zip(self.loops, trips, strict=True))
+        return count(self.main_path) + sum(repeated)
 
 
-def disassemble(cubin: bytes) -> MachineCode:
+def _dump(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
+        command = [knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def resources(cubin: bytes) -> tuple[int, int]:
+    """A thread's registers and bytes of stack. This is much quicker than `disassemble`."""
+    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", _dump(cubin, "-res-usage"))
+    return int(registers), int(stack)
+
+
+def disassemble(cubin: bytes) -> MachineCode:
+    text = _dump(cubin, "-sass")
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([\w.]+) ?(.*?) ?;", text)
     instructions = [Instruction(int(at, 16), op, rest) for at, op, rest in lines if op != "NOP"]
-    return MachineCode(int(registers), int(stack), instructions)
+    return MachineCode(*resources(cubin), instructions)

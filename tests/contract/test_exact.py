@@ -110,7 +110,7 @@ def test_hard_data(cpu, rng, dtype, eps):
     for name, make in DATA.items():
         if cpu.backend == "triton" and dtype != np.float64 and name in beyond_a_gpu:
             continue
-        x = make(rng.normal(size=(8, 3, 3001 if cpu.isa or gpu.DEVICE == "cuda" else 400))).astype(
+        x = make(rng.normal(size=(8, 3, 3001 if cpu.isa or not gpu.INTERPRETED else 400))).astype(
             dtype
         )
         dy, _, _, weight, bias = promise.operands(rng, x)

@@ -16,7 +16,7 @@ def train(x, *arguments, **options):
     return bnorm.forward(x, *arguments, training=True, **options)[0]
 
 
-@pytest.mark.on_triton("gpu")
+@pytest.mark.on_triton("compiled")
 def test_channels_last_far_from_zero(cpu, rng):
     x = channels_last((1000 + rng.normal(size=(8, 2, 256, 256))).astype(F32))
     exact = train(x.astype(float), backend="reference")
@@ -88,7 +88,7 @@ def test_a_vector_lies_along_the_channel_axis(backend):
 
 
 @pytest.mark.parametrize("shape", [(70000, 3, 2), (3, 70000), (2, 70000, 3)])
-@pytest.mark.on_triton("gpu")
+@pytest.mark.on_triton("compiled")
 def test_axes_beyond_sixteen_bits(cpu, rng, shape):
     x = rng.normal(size=shape).astype(F32)
     promise.check(x, *promise.operands(rng, x), training=True)
@@ -161,7 +161,7 @@ def test_a_precomputed_inv_std(backend):
     assert_array_equal(y, [[0, 3, 12, 3, 4, -3, -64, -47]])
 
 
-@pytest.mark.on_triton("gpu")
+@pytest.mark.on_triton("compiled")
 def test_an_online_layer_forgets_its_initial_values(backend, rng):
     layer = bnorm.BatchNorm(1, online=True, momentum=0.001, backend=backend)
     for sample in (1000 + rng.normal(size=(3000, 1, 1))).astype(F32):
@@ -170,7 +170,7 @@ def test_an_online_layer_forgets_its_initial_values(backend, rng):
     assert_allclose(layer.running_mean, 1000, atol=0.1)
 
 
-@pytest.mark.on_triton("gpu")
+@pytest.mark.on_triton("compiled")
 def test_a_bfloat16_layer_does_not_stall(backend):
     layer = bnorm.BatchNorm(1, momentum=0.01, dtype=BFLOAT16, backend=backend)
     for _ in range(1000):

@@ -102,5 +102,5 @@ def test_on_triton(engine, data, dtype, with_residual, with_mask, mode):
             with_residual,
             with_mask,
             mode,
-            60000 if gpu.DEVICE == "cuda" else 600,
+            600 if gpu.INTERPRETED else 60000,
         )

@@ -13,7 +13,7 @@ from bnorm.bench import browser
 from bnorm.cli import main
 from bnorm.glsl import export
 from support import gl
-from support.plans import every_primitive
+from support.primitives import every_primitive
 
 NAME = "</script><b>`${1}`@@ \x1b[2J"
 

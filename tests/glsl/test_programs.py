@@ -9,7 +9,7 @@ import bnorm
 from bnorm import activations, glsl, ops
 from bnorm.core.term import PRIMITIVES, TRANSCENDENTALS
 from support import gl, promise
-from support.plans import every_primitive
+from support.primitives import every_primitive
 
 both = pytest.mark.parametrize("packed", [True, False])
 IDENTITY = {"mean": np.float32(0), "inv_std": np.float32(1)}

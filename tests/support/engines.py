@@ -44,8 +44,8 @@ GL = Engine(backend="gl")
 
 _SHRUNK = [
     *shrinking.CPU,
-    (gpu.tiling, "SHORT_RUN", 0),
-    (gpu.tiling, "MIN_RUN", 4),
+    (gpu.tiling.slabs, "MAX_VALUES_IN_ONE_LAUNCH", 0),
+    (gpu.tiling, "MIN_VALUES_WITH_SUMS", 32),
     (gpu.tiling, "MAX_INT32_OFFSET", 0),
 ]
 

@@ -1,6 +1,7 @@
 """The Triton back end behind the NumPy API, so that the contract suite can run on it.
 
-It runs on the GPU if there is one, and otherwise in Triton's interpreter.
+It runs on the GPU if there is one, and otherwise in Triton's interpreter. With a compute capability
+such as `BNORM_TESTS_EXECUTOR=90` it runs the compiled PTX in `executor` instead.
 """
 
 import importlib
@@ -11,13 +12,19 @@ import torch
 
 from bnorm import backends
 from bnorm.core.plan import OPERANDS
+from bnorm.torch import devices
 
-DEVICE = "cuda" if torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1" else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
+_CAPABILITY = os.getenv("BNORM_TESTS_EXECUTOR")
+_HAS_GPU = torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1"
+DEVICE = "cuda" if _HAS_GPU and not _CAPABILITY else "cpu"
+INTERPRETED = DEVICE == "cpu" and not _CAPABILITY
+os.environ["TRITON_INTERPRET"] = str(int(INTERPRETED))
 
 # Triton reads that when it is imported.
 tiling = importlib.import_module("bnorm.backends.triton.tiling")
+EXECUTOR = _CAPABILITY and importlib.import_module("executor.device").install(int(_CAPABILITY))
+if EXECUTOR:
+    devices._interprets = lambda: True
 
 _prepare = backends.prepare
 _READ = {"x", "mask", "residual", "dy"}
@@ -32,7 +39,7 @@ class Mirror:
         first_byte = np.atleast_1d(corner)[(slice(1),) * array.ndim].reshape(-1).view(np.uint8)
         self.host = np.lib.stride_tricks.as_strided(first_byte, (high - low,), (1,))
         start = array.ctypes.data - low if array.size else 0
-        # Where it can, the interpreter works on the array itself, and so meets its guard pages.
+        # Where it can, a kernel on the host works on the array itself, and meets its guard pages.
         shares = DEVICE == "cpu" and array.flags.writeable and array.ctypes.data % 16 == 0
         if shares and array.size:
             self.memory = torch.from_numpy(self.host)
@@ -42,6 +49,8 @@ class Mirror:
             self.memory.copy_(torch.from_numpy(self.host.copy()))
         self.shares = shares
         self.tensor = self.memory[start:].view(getattr(torch, array.dtype.name))
+        # With negative strides a kernel reaches back, and the executor has to allow that.
+        self.tensor.memory = self.memory
 
     def copy_back(self):
         if not self.shares and self.host.flags.writeable:

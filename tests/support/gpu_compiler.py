@@ -1,104 +1,143 @@
-"""Compiles kernels for a GPU that need not be there, and prints what the compilers made of them.
+"""Compiles kernels for GPUs that need not be there, and prints what is wrong with any of them.
 
-    python -m support.gpu_compiler sm_90 [all]
+    PYTHONPATH=tests python -m support.gpu_compiler [--sample] [TARGET ...]
 
-The interpreter replaces Triton's own functions, so this runs in a process of its own. Without
-`all` the dtypes take turns, and so do the two other targets beside sm_90.
+It takes every pair of choices that calls can reach, and every layer of a few networks. A sample
+takes every single choice once, and lets the targets take turns. Each compile has a process of its
+own, so that a compiler's crash is one finding among others.
 """
 
+import argparse
 import itertools
-import json
+import multiprocessing
+import os
 import re
-import subprocess
 import sys
-import tempfile
-from dataclasses import replace
-from pathlib import Path
+from multiprocessing.connection import wait
 
+import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
-from bnorm import activations
+from benchmarks.gpu.machine_code import disassemble, resources
+from benchmarks.gpu.plans import plan
 from bnorm.backends.triton.stages import Stages
-from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from support.plans import every_primitive, plan
+from bnorm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from support import gpu_variants
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-DTYPES = [BFLOAT16, FLOAT32, FLOAT16, FLOAT64]
-RELU, EVERY = activations.relu(), activations.trace(every_primitive)
-# The shape, whether the channels are last, and the options.
-CALLS = [
-    ((128, 256, 56, 56), False, {"activation": RELU, "residual": True}),
-    ((128, 256, 56, 56), True, {"activation": RELU}),
-    ((128, 1024, 16, 16), False, {"activation": activations.gelu(), "mask": True}),
-    ((128, 64, 7, 7), False, {"activation": RELU}),
-    ((4, 64, 8, 8), False, {"activation": EVERY, "mode": "online"}),
-    ((64, 512), True, {"activation": activations.silu()}),
-    ((256, 512), True, {"mask": True}),
-    ((2**14, 3, 224, 224), True, {}),
-]
+TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 89, 90, 120)}
+TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
+MOST_FLOAT64_IN_A_FORWARD_KERNEL = 100
 
 
-def kernels(every_dtype):
-    found = {}
-    for turn, (shape, last, options) in enumerate(CALLS):
-        for dtype in DTYPES if every_dtype else [DTYPES[turn % len(DTYPES)]]:
-            plans = [plan(step, shape, last, dtype, **options) for step in ("forward", "backward")]
-            if turn < 2:
-                plans.append(plan("forward", shape, last, dtype, **options | {"mode": "given"}))
-            if turn == 0:
-                plans += [replace(p, part=part) for p in plans[:2] for part in ("reduce", "finish")]
-            launches = itertools.chain.from_iterable(Stages(p).launches for p in plans)
-            found |= {
-                launch.kernel: f"{launch.kernel.name} {shape} {dtype} {options}"
-                for launch in launches
-            }
-    return found
-
-
-def _nvidia(ptx, capability):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "k.ptx").write_text(ptx)
-        name = re.search(r"\.target (\w+)", ptx)[1]
-        command = [get_ptxas(capability).path, "-v", "--fmad=false", f"-arch={name}", "k.ptx"]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
-    accesses = re.findall(r"\b(ld|st)\.global(?:\.v(\d))?\.b(\d+)", ptx)
-    return {
-        "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
-        "widest": {
-            kind: max(int(n or 1) * int(bits) // 8 for k, n, bits in accesses if k == kind)
-            for kind in ("ld", "st")
-        },
-        "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
-    }
-
-
-def _amd(assembly):
+def _nvidia(kernel, asm):
     def widest(kind):
-        counts = re.findall(rf"(?:global|buffer)_{kind}_dword(?:x(\d))?", assembly)
+        accesses = re.findall(rf"\b{kind}\.global(?:\.v(\d))?\.b(\d+)", asm["ptx"])
+        return max(int(n or 1) * int(bits) // 8 for n, bits in accesses)
+
+    registers, stack = resources(asm["cubin"])
+    if registers > kernel.signature.form.registers:
+        yield f"takes {registers} registers"
+    # The derivative of a function with every primitive in it outgrows any register file.
+    if stack and gpu_variants.choices(kernel)["activation"] != "custom":
+        yield f"spills {stack} bytes"
+    if re.search(r"\b(atom|red)\.", asm["ptx"]):
+        yield "uses atomics"
+    yield from _narrow_accesses(kernel, widest("ld"), widest("st"), 32)
+    # Ranks exchange their moments in float64, so merging those counts as float64 work too.
+    from_ranks = kernel.name == "forward_finish" and kernel.options[-1]
+    in_float32 = dict(kernel.signature.dtypes)["x"] != FLOAT64 and not from_ranks
+    if in_float32 and not kernel.name.startswith("backward") and "sm_90" in asm["ptx"]:
+        count = disassemble(asm["cubin"]).float64_instructions
+        if count > MOST_FLOAT64_IN_A_FORWARD_KERNEL:
+            yield f"holds {count} float64 instructions"
+
+
+def _amd(kernel, asm):
+    def widest(kind):
+        counts = re.findall(rf"(?:global|buffer)_{kind}_dword(?:x(\d))?", asm["amdgcn"])
         return max((4 * int(n or 1) for n in counts), default=2)
 
-    return {
-        "spilled": int(re.search(r"\.vgpr_spill_count:\s*(\d+)", assembly)[1]),
-        "widest": {"ld": widest("load"), "st": widest("store")},
-        "atomics": assembly.count("_atomic_"),
-    }
+    if spilled := int(re.search(r"\.vgpr_spill_count:\s*(\d+)", asm["amdgcn"])[1]):
+        yield f"spills {spilled} registers"
+    if "_atomic_" in asm["amdgcn"]:
+        yield "uses atomics"
+    yield from _narrow_accesses(kernel, widest("load"), widest("store"), 64)
 
 
-def main(name, every_dtype=""):
-    target = TARGETS[name]
-    turn = slice(None) if every_dtype or name == "sm_90" else slice(name == "sm_80", None, 2)
-    for kernel, label in [*kernels(every_dtype).items()][turn]:
-        asm, (dtypes, form) = kernel.load(name).compile(target).asm, kernel.signature
-        row = _nvidia(asm["ptx"], target.arch) if "ptx" in asm else _amd(asm["amdgcn"])
-        row["label"], row["vector"] = label, form.vector * dict(dtypes)["x"].itemsize
-        row["stores"] = not {"y", "dx"}.isdisjoint(dict(dtypes))
-        print(json.dumps(row))
+def _narrow_accesses(kernel, load, store, lanes):
+    dtypes, form = dict(kernel.signature.dtypes), kernel.signature.form
+    wanted = min(form.vector, form.block[0] * form.block[1] // lanes) * dtypes["x"].itemsize
+    if form.vector > 1 and load < wanted:
+        yield f"loads {load} bytes at a time"
+    if store < wanted and not dtypes.keys().isdisjoint({"y", "dx"}):
+        yield f"stores {store} bytes at a time"
+
+
+def faults(kernel, target):
+    asm = kernel.load("any device").compile(TARGETS[target]).asm
+    return [*(_nvidia if "ptx" in asm else _amd)(kernel, asm)]
+
+
+def _in_a_child(check, job, pipe):
+    try:
+        pipe.send(check(*job))
+    except Exception as error:
+        pipe.send([f"does not compile: {error!r:.400}"])
+
+
+def findings(jobs, check=faults):
+    """Each job with what is wrong with it, in the order that they finish."""
+    context, running, waiting = multiprocessing.get_context("fork"), {}, iter(jobs)
+    while True:
+        for job in itertools.islice(waiting, len(os.sched_getaffinity(0)) - len(running)):
+            ours, theirs = context.Pipe(duplex=False)
+            child = context.Process(target=_in_a_child, args=(check, job, theirs))
+            child.start()
+            theirs.close()
+            running[ours] = job, child
+        if not running:
+            return
+        for pipe in wait(running):
+            job, child = running.pop(pipe)
+            child.join()
+            yield (
+                job,
+                [f"ends the process with {child.exitcode}"] if child.exitcode else pipe.recv(),
+            )
+
+
+def _once_crashed():
+    """LLVM's vectorizer ended the process on the sums of these, for sm_89 and sm_90."""
+    plans = (plan("backward", (128, 256, 56, 56), False, dtype) for dtype in (FLOAT32, BFLOAT16))
+    return [Stages(p).launches[0].kernel for p in plans]
+
+
+def main(words=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample", action="store_true")
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
+    arguments = parser.parse_args(words)
+    targets = arguments.targets or [*TARGETS]
+    reachable = gpu_variants.reachable()
+    if arguments.sample:
+        jobs = [*zip(gpu_variants.covering(reachable, 1), itertools.cycle(targets))]
+    else:
+        kernels = dict.fromkeys(gpu_variants.covering(reachable, 2) + gpu_variants.of_networks())
+        jobs = [*itertools.product(kernels, targets)]
+    jobs += itertools.product(_once_crashed(), targets)
+    # Triton hashes its own library once in a process, which the children need not repeat.
+    triton.runtime.cache.triton_key()
+    wrong = 0
+    for (kernel, target), found in findings(jobs):
+        wrong += bool(found)
+        if found:
+            print(target, *gpu_variants.choices(kernel).values(), "-", ", ".join(found), flush=True)
+    print(
+        f"Triton {triton.__version__}, {', '.join(targets)}: {len(jobs)} compiles "
+        f"from {len(reachable)} reachable kernels, {wrong} with faults"
+    )
+    return bool(wrong)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

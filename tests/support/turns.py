@@ -1,10 +1,9 @@
 """Which cases of the contract run on which engine, so that the tests stay within minutes.
 
 The widest instruction set and the reference take every case. The narrower ones take turns, and so
-do Triton's engines in the interpreter, which needs milliseconds for each block. On a GPU the
-usual tiling takes every case. Every test function
-reaches at least one of each. With `--every-case` nothing takes turns. The shaders take the
-tests that are marked as inference.
+do Triton's engines in the interpreter, which needs milliseconds for each block. As compiled code,
+the usual tiling takes every case. Every test function reaches at least one of each. With
+`--every-case` nothing takes turns. The shaders take the tests that are marked as inference.
 """
 
 from collections import Counter
@@ -16,8 +15,15 @@ from support import engines, gpu
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
     **{engine: (3, turn) for turn, engine in enumerate(engines.CPU[2:])},
-    engines.TRITON[0]: (5 if gpu.DEVICE == "cpu" else 1, 0),
+    engines.TRITON[0]: (5 if gpu.INTERPRETED else 1, 0),
     engines.TRITON[1]: (7, 2),
+}
+# What the marker `on_triton` can ask for, and whether this run has it.
+_TRITON_RUNS_ON = {
+    "never": False,
+    "interpreter": gpu.INTERPRETED,
+    "executor": bool(gpu.EXECUTOR),
+    "compiled": not gpu.INTERPRETED,
 }
 
 
@@ -26,8 +32,8 @@ def wanted(items, every_case):
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         engine = parameters.get("cpu") or parameters.get("backend")
-        limit = engine in engines.TRITON and item.get_closest_marker("on_triton")
-        if limit and (limit.args == ("never",) or gpu.DEVICE == "cpu"):
+        limit = engine in (None, *engines.TRITON) and item.get_closest_marker("on_triton")
+        if limit and not _TRITON_RUNS_ON[limit.args[0]]:
             continue
         is_inference = item.get_closest_marker("inference") and not parameters.get("training")
         if engine == engines.GL and (not is_inference or parameters.get("dtype") is np.float64):

@@ -1,10 +1,13 @@
-"""`bnorm.torch` on the Triton back end: on a GPU if there is one, and else in the interpreter."""
+"""`bnorm.torch` on the Triton back end: wherever `support.gpu` runs it."""
 
 import copy
 import os
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.testing import assert_close
 
@@ -84,12 +87,17 @@ def test_a_cumulative_mean_keeps_its_momentum_on_the_device():
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_a_converted_model():
-    original, converted = blocks.pair(blocks.ResNet((1,), 1).to(DEVICE))
+def on_triton(converted):
     for module in converted.modules():
         if DEVICE == "cpu" and isinstance(module, nn.BatchNorm2d):
             module.backend = "triton"
     assert all(entry.detail.endswith("; on triton") for entry in bt.report(converted))
+    return converted
+
+
+def test_a_converted_model():
+    original, converted = blocks.pair(blocks.ResNet((1,), 1).to(DEVICE))
+    on_triton(converted)
     results = []
     for model in (original, converted):
         torch.manual_seed(0)
@@ -97,6 +105,52 @@ def test_a_converted_model():
         results.append([y, *torch.autograd.grad(y.square().sum(), model.parameters())])
     assert_close(*results)
     assert_close(converted.state_dict(), original.state_dict())
+
+
+def photograph_crops(count, side):
+    """Crops of scikit-learn's two photographs, and which of them each is from."""
+    photographs = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
+    labels, corners = torch.arange(count) % 2, torch.randint(380, (count, 2)).tolist()
+    places = zip(labels, corners, strict=True)
+    crops = [photographs[i, :, top : top + side, left : left + side] for i, (top, left) in places]
+    return torch.stack(crops).contiguous(), labels
+
+
+@pytest.mark.on_triton("compiled")
+@pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_resnet_trains_on_photographs(memory, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    images, labels = (t.to(DEVICE) for t in photograph_crops(16 * 13, 35))
+    *batches, (unseen, answers) = zip(images.split(16), labels.split(16), strict=True)
+    original = blocks.ResNet((1, 1), 4)
+    original.conv1 = nn.Conv2d(3, 4, 3, 1, 1, bias=False)
+    original.to(DEVICE, memory_format=memory)
+    converted = on_triton(bt.convert(copy.deepcopy(original)))
+    exact, losses = original.double(), []
+    optimizer = torch.optim.SGD(converted.parameters(), lr=0.03, momentum=0.9)
+
+    def loss_and_gradient(model, x, wanted):
+        model.zero_grad()
+        loss = F.cross_entropy(model(x.contiguous(memory_format=memory)), wanted)
+        loss.backward()
+        return loss.item(), torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    for x, wanted in batches * 2:
+        # Two separate runs would drift apart, so the original checks each step from the same state.
+        exact.load_state_dict(converted.state_dict())
+        loss, gradient = loss_and_gradient(converted, x, wanted)
+        exact_loss, exact_gradient = loss_and_gradient(exact, x.double(), wanted)
+        assert loss == pytest.approx(exact_loss, rel=1e-4)
+        # Rounding moves a few values across a ReLU's kink.
+        assert (gradient - exact_gradient).norm() < 0.02 * exact_gradient.norm()
+        assert_close(
+            converted.state_dict(), exact.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-6
+        )
+        optimizer.step()
+        losses.append(loss)
+    assert np.mean(losses[-4:]) < losses[0] / 3
+    with torch.no_grad():
+        assert (converted.eval()(unseen).argmax(1) == answers).float().mean() > 0.8
 
 
 def test_compiled():

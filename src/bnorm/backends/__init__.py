@@ -13,6 +13,10 @@ FOR_TENSORS = (*NAMES, "triton")
 WHOLE_PASSES_ONLY = ("reference", "gl")
 
 
+class Unavailable(RuntimeError):
+    """A back end cannot build its code on this machine. The message is the cause."""
+
+
 def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
     """The name that a `backend=` argument stands for."""
     if backend is None:

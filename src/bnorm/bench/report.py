@@ -96,10 +96,14 @@ def show(results: dict[str, Any], console: Console) -> None:
     console.print("\n".join(_notes(results)))
 
 
+def markdown_table(table: tables.Table) -> str:
+    """The table under a heading of its title."""
+    rule = ["---", *["--:"] * (len(table.header) - 1)]
+    lines = (f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows))
+    return "\n".join([f"## {table.title}", "", *lines])
+
+
 def as_markdown(results: dict[str, Any]) -> str:
     *details, last = _tables(results)
     parts = ["# Benchmark results", "\n".join(_notes(results))]
-    for title, header, rows in (last, *details):
-        rule = ["---", *["--:"] * (len(header) - 1)]
-        parts += [f"## {title}", "\n".join(f"| {' | '.join(r)} |" for r in (header, rule, *rows))]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, *map(markdown_table, (last, *details))]) + "\n"

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from bnorm.core.term import T, fma, magnitude, sqrt, where
+from bnorm.core.term import T, fma, magnitude, where
 
 
 class Moments(NamedTuple, Generic[T]):
@@ -116,7 +116,7 @@ def merge(a: Moments[T], b: Moments[T]) -> Moments[T]:
 
 
 def inverse_std(var: T, eps: T | float, *, training: bool) -> T:
-    inv_std = 1 / sqrt(var + eps)
+    inv_std = (var + eps) ** -0.5
     return where(var + eps == 0, 0.0, inv_std) if training else inv_std
 
 
@@ -157,7 +157,9 @@ def update(
     if count is not None:
         added = batch.size if online else 1
         total = count + added
-        momentum = where(added / total > momentum, added / total, momentum)
+        # The first batch's share is exactly 1, also where a back end divides less exactly.
+        share = where(count == 0, 1.0, added / total)
+        momentum = where(share > momentum, share, momentum)
     exact = _pooled(old, batch, momentum) if online else _averaged(old, batch, momentum, unbiased)
     new = Running(as_stored(0, exact.mean), as_stored(1, exact.var))
     changes = batch.size > 0

@@ -94,8 +94,7 @@ class Call:
         _check_shapes(inputs, results, shape, axes)
         updates = step == "forward" and options.training and inputs.get("mean") is not None
         device = inputs["x"].device
-        backend = devices.backend_for(device, options.backend)
-        assert backend is not None
+        backend = devices.serving(device, options.backend)
         if any(t is not None and str(t.device) != str(device) for t in inputs.values()):
             raise RuntimeError(f"expected all tensors to be on the same device as x, {device}")
         self.order = order
@@ -148,9 +147,11 @@ class Call:
             like = (len(fields._fields), plan.layout.channels), torch.float64
             self._exchanged = allocator(like, device)
         records = collectives.records(options.ranks)
-        self._programs = [
+        self._programs: list[Any] = [
             backends.prepare(replace(plan, part=each, records=records), backend) for each in parts
         ]
+        for program in self._programs if self._takes_tensors else ():
+            program.load(inputs["x"].get_device())
         self._step = step
         self._on_cpu = backend == "cpu"
         self._convert = (
@@ -183,7 +184,7 @@ class Call:
             tensors[position] = allocate().copy_(inputs[position].detach())
         converted = map(self._convert, self._converted(tensors))
         words = self._operands((*converted, *tensors, *self._fixed, *scalars))
-        program: Any = self._programs[0]
+        program = self._programs[0]
         if self._exchanged is not None:
             self._run_across_ranks(words, self._exchanged())
         elif self._on_cpu:

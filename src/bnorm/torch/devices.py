@@ -1,6 +1,7 @@
 """Which back end serves a device."""
 
 import importlib.util
+import warnings
 from typing import Any
 
 import torch
@@ -8,9 +9,12 @@ import torch
 from bnorm import backends
 from bnorm.torch import context
 
-# Triton supports NVIDIA's GPUs from Ampere on.
-_OLDEST_CAPABILITY = (8, 0)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in place of its compiler"
+
+# Why Triton cannot serve each GPU that has been tried, or None where it can.
+_triton_obstacles: dict[torch.device, str | None] = {}
+_warned_of: set[str] = set()
 
 
 def check_backend(backend: Any) -> str:
@@ -20,19 +24,9 @@ def check_backend(backend: Any) -> str:
     return name
 
 
-def obstacle(device: torch.device, backend: str) -> str | None:
-    """Why no kernel runs on a device."""
-    if device.type == "cpu":
-        return None
-    if device.type != "cuda":
-        return f"there are no kernels for the device {device.type}"
-    if backend not in ("cpu", "triton"):
-        return f"backend={backend!r} takes only CPU tensors"
-    if not _HAS_TRITON:
-        return "Triton is not installed"
-    if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
-        return "Triton needs a GPU of compute capability 8.0 or later"
-    return None
+def _is_gpu(device: torch.device) -> bool:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return device.type == "cuda"
 
 
 def _interprets() -> bool:
@@ -41,14 +35,64 @@ def _interprets() -> bool:
     return is_interpreted()
 
 
+def _try_triton(device: torch.device) -> str | None:
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    try:
+        from bnorm.backends.triton import availability, kernel
+    except Exception as error:  # An installation that is broken can raise anything.
+        return f"importing Triton failed with {type(error).__name__}: {error}"
+    if kernel.is_interpreted():
+        return _ONLY_THE_INTERPRETER
+    try:
+        availability.check(-1 if device.index is None else device.index)
+    except backends.Unavailable as error:
+        return str(error)
+    return None
+
+
+def obstacle(device: torch.device, backend: str) -> str | None:
+    """Why no kernel runs on a device."""
+    if not _is_gpu(device):
+        return (
+            None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
+        )
+    if backend not in ("cpu", "triton"):
+        return f"backend={backend!r} takes only CPU tensors"
+    if device not in _triton_obstacles:
+        _triton_obstacles[device] = _try_triton(device)
+    why = _triton_obstacles[device]
+    return None if (backend, why) == ("triton", _ONLY_THE_INTERPRETER) else why
+
+
+def serving(device: torch.device, backend: str) -> str:
+    """The back end whose kernels are meant. The default, "cpu", means Triton on a GPU."""
+    return "triton" if _is_gpu(device) else backend
+
+
 @context.constant_under_compile
 def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
-    """None if standard operators have to serve. The default, "cpu", means Triton on a GPU."""
+    """None if standard operators have to serve. Where that was not asked for, it warns once."""
     why = obstacle(device, backend)
-    if backend == "triton" and device.type == "cpu" and not (_HAS_TRITON and _interprets()):
+    on_cpu = device.type == "cpu" and not _is_gpu(device)
+    if backend == "triton" and on_cpu and not (_HAS_TRITON and _interprets()):
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
-    if ranks > 1 and backend in backends.WHOLE_PASSES_ONLY:
+    if why and backend == "cpu" and _is_gpu(device) and why not in _warned_of:
+        _warned_of.add(why)
+        warnings.warn(f"bnorm runs PyTorch's own operators on the GPU: {why}", stacklevel=2)
+    if why or (ranks > 1 and backend in backends.WHOLE_PASSES_ONLY):
         return None
-    return None if why else "triton" if device.type == "cuda" else backend
+    return serving(device, backend)
+
+
+def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unavailable) -> None:
+    """After one kernel has failed to build, new kinds of call go to standard operators."""
+    if backend == "triton":
+        raise ValueError(f"backend is 'triton', but {error}") from error
+    if ranks > 1:
+        # The other ranks would wait in collectives that standard operators never join.
+        raise error
+    _triton_obstacles[device] = str(error)
+    backend_for(device, backend)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnorm import backends
 from bnorm.core import checks
 from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.formulas import Moments, Statistics
 from bnorm.core.layout import memory_order
+from bnorm.core.plan import Step
 from bnorm.torch import context, devices, operands
 from bnorm.torch.call import Call, Like
 from bnorm.torch.options import RESIDUAL, Options, X
@@ -31,6 +33,25 @@ def forward_results(tensors: tuple[Any, ...], options: Options, z: bool) -> dict
 _calls: Cache[Hashable, Call] = Cache(REMEMBERED)
 
 
+def _new_call(
+    key: Hashable,
+    step: Step,
+    inputs: dict[str, Any],
+    results: dict[str, Like | None],
+    order: tuple[int, ...],
+    options: Options,
+) -> Call | None:
+    """None if its kernels cannot be built, and standard operators may serve instead."""
+    device = inputs["x"].device
+    if options.ranks == 1 and devices.backend_for(device, options.backend) is None:
+        return None
+    try:
+        return _calls.keep(key, Call(step, inputs, results, order, options))
+    except backends.Unavailable as error:
+        devices.give_up(device, options.backend, options.ranks, error)
+        return None
+
+
 def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | None:
     """Its `run(tensors, eps, momentum)` gives y, z and the statistics. None if no kernel suits."""
     key = context.fingerprint(tensors, [options, z])
@@ -43,7 +64,7 @@ def forward_call(tensors: tuple[Any, ...], options: Options, z: bool) -> Call | 
             inputs = dict(zip(_FORWARD_INPUTS, tensors, strict=True))
             order = operands.output_order(tensors[X], options.axis)
             results = forward_results(tensors, options, z)
-            call = _calls.keep(key, Call("forward", inputs, results, order, options))
+            call = _new_call(key, "forward", inputs, results, order, options)
     return call
 
 
@@ -65,7 +86,7 @@ def backward_call(
     if (call := _calls.get(key)) is None:
         inputs = dict(zip((*_BACKWARD_INPUTS, "statistics"), tensors, strict=True))
         results = dict(zip(_GRADIENTS, wanted, strict=True))
-        call = _calls.keep(key, Call("backward", inputs, results, order, options))
+        call = _new_call(key, "backward", inputs, results, order, options)
     return call
 
 
@@ -96,6 +117,5 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
             "moments": ((len(Moments._fields), x.shape[axis]), torch.float64)
         }
         order = memory_order(tuple(x.shape), x.stride())
-        call = _calls.keep(key, Call("moments", {"x": x, "mask": mask}, results, order, options))
-    found: Tensor = call.run((x, mask))[0]
-    return found
+        call = _new_call(key, "moments", {"x": x, "mask": mask}, results, order, options)
+    return None if call is None else call.run((x, mask))[0]

@@ -85,9 +85,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         masks.check_unmasked(arguments[MEAN:COUNT])
     call = engine.forward_call(tensors, options, stores_z)
     if call is None:
-        raise ValueError(
-            "bnorm::batch_norm has no kernel for these tensors; call bnorm.torch.batch_norm"
-        )
+        why = devices.obstacle(tensors[X].device, options.backend) or "call bnorm.torch.batch_norm"
+        raise ValueError(f"bnorm::batch_norm has no kernel for these tensors; {why}")
     if momentum_tensor is not None:
         momentum = call.momentum(momentum_tensor, tensors[X])
     y, z, statistics = call.run(tensors, eps, momentum)
@@ -113,11 +112,13 @@ def _wanted(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     statistics, options = arguments[5].double().contiguous(), _options(*arguments[12:])
-    takes_tensors = devices.backend_for(statistics.device, options.backend) == "triton"
+    takes_tensors = devices.serving(statistics.device, options.backend) == "triton"
     tensors = (*arguments[:5], statistics if takes_tensors else statistics.numpy())
     call = engine.backward_call(tensors, _wanted(arguments), tuple(arguments[11]), options)
     if call is None:
-        raise ValueError("bnorm::batch_norm_backward takes only plain tensors on one device")
+        why = devices.obstacle(statistics.device, options.backend)
+        problem = f"has no kernel: {why}" if why else "takes only plain tensors on one device"
+        raise ValueError(f"bnorm::batch_norm_backward {problem}")
     return _present(call.run(tensors, 1.0), arguments[0])
 
 

@@ -16,7 +16,7 @@ from bnorm.backends.cpu.vector.types import llvm_type
 from bnorm.core.dtypes import FLOAT32
 from support import engines
 from support.engines import kernels_of
-from support.plans import every_primitive
+from support.primitives import every_primitive
 from support.tensors import DTYPES
 
 VECTOR_MULTIPLY = {

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnorm.backends.triton.source import INT32, INT64, Pointer, Source, Value
-from bnorm.backends.triton.tiling import RECORD_FIELDS, VECTOR_BYTES, Form
+from bnorm.backends.triton.slabs import VECTOR_BYTES
+from bnorm.backends.triton.source import INT32, INT64, UINT32, Pointer, Source, Value
+from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS, RECORD_FIELDS, Form
+from bnorm.core import formulas
+from bnorm.core.activation import Function
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
-from bnorm.core.formulas import Statistics
+from bnorm.core.formulas import Affine, Slope, Statistics, Sums
 from bnorm.core.plan import TENSORS
 from bnorm.core.term import clip, where
 
@@ -20,8 +23,7 @@ class Signature(NamedTuple):
 
     def alignment(self, name: str) -> int:
         """What the kernel takes for granted of an operand's address, in bytes."""
-        in_vectors = name in TENSORS and not (name == "mask" and self.form.mask_per_row)
-        if not in_vectors or self.form.vector == 1:
+        if name not in TENSORS or name == "mask" or self.form.vector == 1:
             return 0
         return min(self.form.vector * dict(self.dtypes)[name].itemsize, VECTOR_BYTES)
 
@@ -43,6 +45,18 @@ class Frame:
         """One of `Tiling.sizes`."""
         return self.k.scalar(name, self.index)
 
+    def divide(self, value: Value, name: str) -> tuple[Value, Value]:
+        """The quotient and remainder by the size of that name, of a value that is not negative."""
+        divisor = self.size(name)
+        if self.form.wide:
+            quotient = value // divisor
+        else:
+            multiplier = self.k.scalar(f"{name}_multiplier", INT64)
+            # Going through uint32 lets the compiler use one 32-bit multiplication.
+            product = value.to(UINT32).to(INT64) * multiplier.to(UINT32).to(INT64)
+            quotient = (product >> self.size(f"{name}_shift").to(INT64)).to(INT32)
+        return quotient, value - quotient * divisor
+
     def arange(self, size: int) -> Value:
         return self.k.arange(size, self.index)
 
@@ -50,7 +64,8 @@ class Frame:
         dtype = self.dtypes.get(name, self.real if name == "scratch" else FLOAT64)
         return self.k.pointer(name, dtype, self._signature.alignment(name))
 
-    def constants(self, count: int) -> list[Value]:
+    def constants(self, activation: Function | None) -> list[Value]:
+        count = activation.constants if activation else 0
         return [self.k.scalar(f"constant{i}", self.real) for i in range(count)]
 
 
@@ -90,24 +105,42 @@ class Channels:
     def narrow(self, value: Value) -> Value:
         real = self._frame.real
         largest = float(np.finfo(real).max)
-        return value if real == FLOAT64 else clip(value, -largest, largest).to(real).to(FLOAT64)
+        return value if real == FLOAT64 else clip(value.to(real), -largest, largest).to(FLOAT64)
 
-    def _offsets(self, record: Value | int, field: int) -> Value:
-        return self._frame.size("channels") * (record * RECORD_FIELDS + field) + self.index
+    def affine(self, used: Statistics[Value]) -> Affine[Value]:
+        """In the type of x's arithmetic."""
+        return Affine(*(v.to(self._frame.real) for v in formulas.affine(used, self.narrow)))
+
+    def slope(self, used: Statistics[Value], sums: Sums[Value]) -> Slope[Value]:
+        """In the type of x's arithmetic."""
+        return Slope(*(v.to(self._frame.real) for v in formulas.slope(used, sums, self.narrow)))
+
+    def _field(self, name: str, record: Value | int, field: int) -> tuple[Pointer, Value]:
+        channels = self._frame.size("channels")
+        offsets = channels * RECORD_FIELDS * record + self.index
+        return self._frame.pointer(name).moved(channels * field), offsets
 
     def read_record(
         self, name: str, fields: int, record: Value | int = 0, exists: Value | None = None
     ) -> list[Value]:
         inside = self.exists if exists is None else exists & self.exists
-        pointer = self._frame.pointer(name)
-        return [pointer.load(self._offsets(record, i), inside).to(FLOAT64) for i in range(fields)]
+        places = (self._field(name, record, i) for i in range(fields))
+        return [pointer.load(offsets, inside) for pointer, offsets in places]
 
-    def write_record(self, name: str, values: Iterable[Value], record: Value | None = None) -> None:
-        """A part's record belongs to its own program, and any other to the channel's owner."""
-        inside = self._owns if record is None else self.exists
+    def _write(
+        self, name: str, values: Iterable[Value], record: Value | int, inside: Value
+    ) -> None:
         for i, value in enumerate(values):
-            offsets = self._offsets(0 if record is None else record, i)
-            self._frame.pointer(name).store(offsets, inside, value)
+            pointer, offsets = self._field(name, record, i)
+            pointer.store(offsets, inside, value)
+
+    def write_record(self, name: str, values: Iterable[Value]) -> None:
+        """The channel's owner writes these, at the start of the operand."""
+        self._write(name, values, 0, self._owns)
+
+    def write_own_record(self, values: Iterable[Value], record: Value) -> None:
+        """Every tile writes these, into its own place in the scratch."""
+        self._write("scratch", values, record + COEFFICIENT_RECORDS, self.exists)
 
     def statistics(self) -> Statistics[Value]:
         return Statistics(*self.read_record("statistics", len(Statistics._fields)))

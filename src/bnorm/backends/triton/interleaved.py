@@ -5,17 +5,16 @@ Each column then leaves its own record.
 """
 
 from bnorm.backends.triton.frame import Channels
+from bnorm.backends.triton.slabs import AMD_WARP, WARP
 from bnorm.backends.triton.source import Value
-from bnorm.backends.triton.tile import Block, Tile
+from bnorm.backends.triton.tile import Block, Tile, Walk
 
 
 class Interleaved(Tile):
-    step_size = 1
-
     def _place(self) -> None:
-        frame, width = self.frame, self.frame.form.block[1]
+        frame, form, width = self.frame, self.frame.form, self.frame.form.block[1]
         span, inner = frame.size("span"), frame.size("inner")
-        columns = frame.size("length") * frame.form.vector
+        columns = frame.size("length") * form.vector
         slabs_per_group = (columns + (width - 1)) // width
         self._group = self._slab // slabs_per_group
         self._column = self._slab % slabs_per_group * width + frame.arange(width)
@@ -25,14 +24,27 @@ class Interleaved(Tile):
         repeat = plane // span * inner + self._column % inner
         owns = self._exists & (repeat + self._part == 0)
         self.channels = Channels(frame, self._group * span + plane % span, self._exists, owns)
-        self.record = self._part * frame.size("repeats") + repeat + 1
+        self.record = self._part * frame.size("repeats") + repeat
+        self._walks = [Walk(*self._share("steps"), 1, self._rows)]
+        # The threads cover this many rows with one vector each, and then start over.
+        rows = max(form.warps * WARP, AMD_WARP) * form.vector // width
+        self._thread_sums_shape = min(rows, form.block[0]), width
 
-    def _block(self, steps: Value, inside: Value) -> Block:
-        return Block(
-            self.frame,
-            lambda name: self._offsets(name, self._group, steps, self._column),
-            inside & self._exists,
-        )
+    def _rows(self, steps: Value, inside: Value) -> Block:
+        form = self.frame.form
+
+        def offsets(name: str) -> Value:
+            start = self._row_start(name, self._group, steps)
+            if name != "mask":
+                return start * form.vector + self._column
+            return start.like(self._column) if form.mask_per_row else start + self._column
+
+        return Block(self.frame, offsets, inside & self._exists)
+
+    def _thread_sums(self, values: Value) -> Value:
+        rows, width = self._thread_sums_shape
+        turns = self.frame.form.block[0] // rows
+        return values if turns == 1 else values.reshaped(turns, rows, width).sum(0)
 
     def total(self, values: Value) -> Value:
         return values.sum(0)

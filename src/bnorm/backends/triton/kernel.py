@@ -13,8 +13,10 @@ from triton.compiler import ASTSource
 
 from bnorm.backends.triton import helpers
 from bnorm.backends.triton.frame import Frame, Signature
+from bnorm.backends.triton.slabs import WARP
 from bnorm.backends.triton.source import Argument
 from bnorm.core.cache import CodeCache
+from bnorm.core.layout import ceil_div
 
 # The interpreter keeps its state in globals.
 _interpreting = threading.Lock()
@@ -49,7 +51,7 @@ class Code:
         name = f"bnorm_{kernel.name}"
         self.arguments: dict[str, Argument]
         self.text, self.arguments = frame.k.finish(name)
-        self._warps = kernel.signature.form.warps
+        self._form = kernel.signature.form
         self._compiled: Any = None
 
         # Triton reads a function's source through `inspect`.
@@ -61,7 +63,8 @@ class Code:
     def _function(self, backend: str) -> Any:
         names = helpers.for_backend(backend) | {"__name__": __name__}
         exec(self._module, names)
-        return triton.jit(names[self._name])
+        # `triton.jit` would go by TRITON_INTERPRET as it is now, and not as Triton was imported.
+        return type(triton.language.sum)(names[self._name])
 
     def compile(self, target: Any = None) -> Any:
         """For a `GPUTarget`, or else for the current device.
@@ -77,7 +80,9 @@ class Code:
             attrs={(i,): [["tt.divisibility", a]] for i, (_, a) in enumerate(kinds) if a},
         )
         # Left to fuse products, the compiler could round z differently in the two passes.
-        options = {"num_warps": self._warps, "num_stages": 1, "enable_fp_fusion": False}
+        options = {"num_stages": 1, "enable_fp_fusion": False, "maxnreg": self._form.registers}
+        # The tiler counts threads in warps of 32, and AMD's may have 64.
+        options["num_warps"] = ceil_div(self._form.warps * WARP, target.warp_size)
         return triton.compile(source, target, options)
 
     def launcher(self, programs: int) -> Callable[..., None]:

@@ -11,15 +11,14 @@ from bnorm.backends.triton.families import tile_of
 from bnorm.backends.triton.frame import Frame
 from bnorm.backends.triton.records import Records
 from bnorm.backends.triton.source import INT32, Value, Variable
-from bnorm.backends.triton.tile import Addend, Block, Tile
+from bnorm.backends.triton.tile import Block, Tile
 from bnorm.core import formulas
-from bnorm.core.dtypes import FLOAT64
+from bnorm.core.dtypes import FLOAT64, DType
 from bnorm.core.formulas import Moments
 from bnorm.core.term import where
 
-# Limits of `formulas.is_far`: within a tile, and between tiles, whose sums are float64.
+# The limit of `formulas.is_far`.
 NEAR = 1.0
-NEAR_WHEN_MERGING = 64.0
 # Each attempt brings the pivot at least five digits closer, until it is the nearest float.
 ATTEMPTS = 4
 
@@ -39,22 +38,27 @@ class About(NamedTuple):
 FIELDS = len(About._fields)
 
 
-def _settled(guess: Value, near: float, sums: Callable[[Value], Sequence[Value]]) -> About:
-    """`sums` takes a pivot, and gives the other fields."""
+def _settled(
+    guess: Value, dtype: DType, sums: Callable[[Value], Sequence[Value]]
+) -> tuple[About, Moments[Value]]:
+    """`sums` takes a pivot, and gives the other fields in `dtype`."""
     k = guess.k
-    next_pivot, *fields = (Variable(guess) for _ in range(1 + FIELDS))
+    next_pivot = Variable(guess)
+    fields = [Variable(guess.to(dtype)) for _ in About._fields + Moments._fields]
     attempts, limit = Variable(k.number(0, INT32)), k.number(ATTEMPTS, INT32)
     with k.loop_while(attempts, limit) as attempt:
         pivot = next_pivot.get()
-        about = About(pivot, *(value.like(pivot) for value in sums(pivot)))
-        for field, value in zip(fields, about, strict=True):
-            field.set(value)
+        about = About(pivot.to(dtype), *(value.like(pivot) for value in sums(pivot)))
         m = formulas.moments_about(*about)
-        next_pivot.set(m.mean)
+        for field, value in zip(fields, (*about, *m), strict=True):
+            field.set(value)
+        mean = m.mean.to(pivot.dtype)
+        next_pivot.set(mean)
         # The mean may lie so near to a midpoint of two floats that either of them counts as far.
-        again = formulas.is_far(pivot, m, near) & (m.mean != pivot)
+        again = formulas.is_far(about.pivot, m, NEAR) & (mean != pivot)
         attempts.set(where(k.any(again), attempt + 1, limit))
-    return About(*(field.get() for field in fields))
+    values = [field.get() for field in fields]
+    return About(*values[:FIELDS]), Moments(*values[FIELDS:])
 
 
 def of_tile(tile: Tile) -> About:
@@ -63,13 +67,13 @@ def of_tile(tile: Tile) -> About:
     guess = tile.total(sample.counted(sample["x"])) / where(size == 0, 1.0, size)
 
     def sums(pivot: Value) -> Sequence[Value]:
-        def addends(block: Block) -> Sequence[Addend]:
+        def addends(block: Block) -> Sequence[Value]:
             d = block.counted(block["x"] - pivot)
-            return d, (d, d)
+            return d, d * d
 
         return tile.sums(addends, 2)
 
-    return _settled(guess, NEAR, sums)
+    return _settled(guess, guess.dtype, sums)[0]
 
 
 def merged(records: Records) -> Moments[Value]:
@@ -88,12 +92,12 @@ def merged(records: Records) -> Moments[Value]:
 
         return records.sums(FIELDS, addends, FIELDS - 1)
 
-    return _settled(about(records.first(FIELDS)).pivot, NEAR_WHEN_MERGING, sums).moments()
+    return _settled(about(records.first(FIELDS)).pivot, FLOAT64, sums)[1]
 
 
 def reduce(frame: Frame) -> None:
     tile = tile_of(frame)
-    tile.channels.write_record("scratch", of_tile(tile), tile.record)
+    tile.channels.write_own_record(of_tile(tile), tile.record)
 
 
 def finish(frame: Frame) -> None:

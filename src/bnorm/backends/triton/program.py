@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnorm.backends.triton import availability
 from bnorm.backends.triton.kernel import is_interpreted
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import FLOAT64
@@ -50,13 +51,15 @@ class TritonProgram:
         self._aligned = [(slot, size) for slot, size in dict(sorted(aligned)).items() if size]
         self._launches: dict[int, _Launches] = {}
 
-    def _load(self, device: int) -> _Launches:
+    def load(self, device: int) -> _Launches:
+        """Compiles every kernel, so that a failure comes before the first of them writes."""
         launches: _Launches = []
         for i, (kernel, programs, sizes) in enumerate(self.stages.launches):
             code = kernel.load(device)
             names = (f"{name} {i}" if name in sizes else name for name in code.arguments)
             pick = itemgetter(*(self._slots[name] for name in names))
-            launches.append((code.launcher(programs), pick))
+            with availability.building(device):
+                launches.append((code.launcher(programs), pick))
         self._launches[device] = launches
         return launches
 
@@ -85,7 +88,7 @@ class TritonProgram:
         for slot in moved:
             values[slot] = _realigned(values[slot])
 
-        launches = self._launches.get(device) or self._load(device)
+        launches = self._launches.get(device) or self.load(device)
         for launch, pick in launches:
             launch(*pick(values))
         if device >= 0 and torch.cuda.is_current_stream_capturing():
@@ -102,9 +105,8 @@ class TritonProgram:
         return {
             "kernel": f"{form.family} {where}, blocks of {form.block[0]} x {form.block[1]} on "
             f"{form.warps} warps, {access}-byte accesses, {64 if form.wide else 32}-bit offsets",
-            "stages": " -> ".join(launch.kernel.name for launch in self.stages.launches)
-            + ", each slab kept in registers" * form.resident,
+            "stages": " -> ".join(launch.kernel.name for launch in self.stages.launches),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
-            f"each of up to {tiles.sizes['run']} blocks",
+            f"each of up to {tiles.run} blocks",
             "scratch": f"{self.stages.scratch * self._real.itemsize} bytes",
         }

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from bnorm.backends.triton.frame import Channels, Frame
-from bnorm.backends.triton.source import Value, Variable
+from bnorm.backends.triton.source import INT32, INT64, Value, Variable
+from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS
 from bnorm.core.dtypes import FLOAT64
 
 
@@ -12,7 +13,7 @@ class Records:
 
     def __init__(self, frame: Frame, *, given: bool = False) -> None:
         self._frame, self.given = frame, given
-        self._name, self._first = ("moments", 0) if given else ("scratch", 1)
+        self._name, self._first = ("moments", 0) if given else ("scratch", COEFFICIENT_RECORDS)
         width = frame.form.block[1]
         index = frame.program * width + frame.arange(width)
         exists = index < frame.size("channels")
@@ -24,16 +25,20 @@ class Records:
     def sums(
         self, fields: int, addends: Callable[[list[Value]], Sequence[Value]], count: int
     ) -> list[Value]:
-        """Records that do not exist hold zeros."""
-        frame, k, block = self._frame, self._frame.k, self._frame.form.block
-        totals = [Variable(k.number(0, FLOAT64, block)) for _ in range(count)]
+        """The sums of `count` addends, in float64. The first addend is a number of values.
+
+        One block is summed as a tree, in the records' own type. Absent records hold zeros.
+        """
+        frame, k, (height, width) = self._frame, self._frame.k, self._frame.form.block
+        dtypes = [INT64, *[FLOAT64] * (count - 1)]
+        totals = [Variable(k.number(0, dtype, (width,))) for dtype in dtypes]
         stop = frame.size("records") + self._first
-
-        def add(first: Value) -> None:
-            record = first + frame.arange(block[0]).as_column()
-            values = self.channels.read_record(self._name, fields, record, record < stop)
-            for total, addend in zip(totals, addends(values), strict=True):
-                total.set(total.get() + addend)
-
-        k.loop(k.number(self._first, frame.index), stop, block[0], add)
-        return [total.get().sum(0) for total in totals]
+        with k.loop(k.number(self._first, frame.index), stop, height) as first:
+            record = first + frame.arange(height).as_column()
+            size, *others = addends(
+                self.channels.read_record(self._name, fields, record, record < stop)
+            )
+            exact_size = size.to(INT64 if self.given else INT32)
+            for total, addend, dtype in zip(totals, (exact_size, *others), dtypes, strict=True):
+                total.set(total.get() + addend.sum(0).to(dtype))
+        return [total.get().to(FLOAT64) for total in totals]

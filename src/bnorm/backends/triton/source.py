@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +15,14 @@ from bnorm.core.elementary import Elementary, extreme
 from bnorm.core.term import COMPARISONS, TRANSCENDENTALS, Term
 
 INT32: DType = np.dtype(np.int32)
+UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
 
 # In `triton.language`, and in a kernel's signature.
 _TYPES = {
     BOOL: ("int1", "u1"),
     INT32: ("int32", "i32"),
+    UINT32: ("uint32", "u32"),
     INT64: ("int64", "i64"),
     FLOAT16: ("float16", "fp16"),
     BFLOAT16: ("bfloat16", "bf16"),
@@ -28,7 +30,7 @@ _TYPES = {
     FLOAT64: ("float64", "fp64"),
 }
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
-_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
+_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "shift": ">>"}
 _FORMS = {
     **{op: f"{{}} {symbol} {{}}" for op, symbol in _OPERATORS.items()},
     **{op: f"tl.{op}({{}})" for op in ("abs", "exp", "log", "erf", "sqrt")},
@@ -60,6 +62,9 @@ class Value(Term):
         if dtype.kind == "i" and op in ("add", "sub", "mul") and self.k.interpreted:
             # Looking for overflow would take most of the interpreter's time.
             name = self.k.emit("tl.{}({}, {}, False)".format(op, *values), dtype).name
+        elif op == "div" and self._is_wider_than_x(dtype):
+            inverse = self.k.emit(f"reciprocal({values[1]})", dtype)
+            name = (values[0] * inverse).name
         elif op in ("minimum", "maximum"):
             name = extreme(op, *values).name
         elif op in TRANSCENDENTALS and op not in _FORMS:
@@ -68,6 +73,18 @@ class Value(Term):
         else:
             name = self.k.emit(_FORMS[op].format(*conditions, *values), dtype).name
         return type(self)(self.k, name, BOOL if op in COMPARISONS else dtype)
+
+    def _is_wider_than_x(self, dtype: DType) -> bool:
+        """Such a value has digits to spare, and most GPUs compute it 32 or 64 times slower."""
+        return dtype == FLOAT64 != self.k.real
+
+    def __pow__(self, exponent: Self | float) -> Self:
+        if isinstance(exponent, float) and exponent == -0.5 and self._is_wider_than_x(self.dtype):
+            return type(self)(self.k, self.k.emit(f"inverse_sqrt({self})", FLOAT64).name, FLOAT64)
+        return super().__pow__(exponent)
+
+    def __rshift__(self, other: Self | int) -> Self:
+        return self.primitive("shift", self, other)
 
     def __floordiv__(self, other: Self | int) -> Self:
         return self.primitive("floordiv", self, other)
@@ -83,6 +100,9 @@ class Value(Term):
 
     def like(self, other: Value) -> Value:
         return self.k.emit(f"tl.broadcast({self}, {other})[0]", self.dtype)
+
+    def reshaped(self, *shape: int) -> Value:
+        return self.k.emit(f"tl.reshape({self}, {list(shape)})", self.dtype)
 
     def sum(self, axis: int) -> Value:
         return self.k.emit(f"total({self}, {axis})", self.dtype)
@@ -198,10 +218,11 @@ class Source:
         yield counter.get()
         self._depth, self._known = outside
 
-    def loop(self, start: Value, stop: Value, step: int, body: Callable[[Value], None]) -> None:
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int) -> Iterator[Value]:
         counter = Variable(start)
         with self.loop_while(counter, stop) as index:
-            body(index)
+            yield index
             counter.set(index + step)
 
     def finish(self, name: str) -> tuple[str, dict[str, Argument]]:
@@ -221,6 +242,10 @@ class Pointer(NamedTuple):
     k: Source
     name: str
     dtype: DType
+
+    def moved(self, offset: Value) -> Pointer:
+        """By a scalar, which then is added once and not in every lane."""
+        return self._replace(name=self.k.emit(f"{self.name} + {offset}", self.dtype).name)
 
     def load(self, offsets: Value, inside: Value) -> Value:
         """0 where not `inside`."""

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from bnorm.backends.triton import backward, forward, moments, tiling
 from bnorm.backends.triton.frame import Signature
 from bnorm.backends.triton.kernel import Kernel
+from bnorm.backends.triton.slabs import Work
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
+from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Plan
 
 _VECTORS = (*PARAMETERS, "count")
 _OUTPUT = ("mask", "residual", "y", "z")
@@ -27,15 +28,29 @@ class Stages:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         # Storing g in dx would cost a pass over memory, which is dearer here than any derivative.
-        jobs = passes.sweeps(plan, ["dresidual"]) if plan.step == "backward" else []
-        reduces = any(job.sums for job in jobs) if plan.step == "backward" else plan.mode != "given"
-        self.tiles = tiles = tiling.cut(plan.layout, plan.dtypes["x"], reduces=reduces)
+        is_backward = plan.step == "backward"
+        jobs = passes.sweeps(plan, ["dresidual"]) if is_backward else []
+        reduces = any(job.sums for job in jobs) if is_backward else plan.mode != "given"
+        extra = {"residual", *["z"] * is_backward, *plan.accumulate.intersection(TENSORS)}
+        self._work = Work(
+            plan.dtypes["x"],
+            reduces,
+            is_backward,
+            plan.activation,
+            not extra.isdisjoint(plan.dtypes),
+        )
+        tiles = tiling.cut(plan.layout, self._work)
         self._split = reduces and (
             plan.step == "moments" or plan.part != "whole" or not tiles.whole
         )
-        launches = self._backward(jobs) if plan.step == "backward" else self._forward()
+        if self._split and not is_backward:
+            # The moments are a kernel of their own, which is the same whatever follows the norm.
+            tiles = tiling.cut(plan.layout, Work(plan.dtypes["x"], reduces=True))
+        self.tiles = tiles
+        launches = self._backward(jobs) if is_backward else self._forward()
         self.launches = [launch for launch in launches if launch.programs]
-        records = 1 + tiles.parts * tiles.repeats * (plan.part in ("whole", "reduce"))
+        of_tiles = tiles.parts * tiles.repeats * (plan.part in ("whole", "reduce"))
+        records = tiling.COEFFICIENT_RECORDS + of_tiles
         self.scratch = self._split * records * tiling.RECORD_FIELDS * plan.layout.channels
         """In values of the type of x's arithmetic."""
 
@@ -50,8 +65,8 @@ class Stages:
         self, stage: Callable[..., None], used: Iterable[str], *options: Hashable
     ) -> Launch:
         tiles = self.tiles
-        if stage in (forward.apply, backward.apply):
-            tiles = tiling.cut(self._plan.layout, self._plan.dtypes["x"], reduces=False)
+        if stage in (forward.apply, forward.repeat, backward.apply):
+            tiles = tiling.cut(self._plan.layout, self._work._replace(reduces=False))
         kernel = self._kernel(stage, used, tiles.form, *options)
         return Launch(kernel, tiles.slabs * tiles.parts, tiles.sizes)
 
@@ -67,15 +82,15 @@ class Stages:
 
     def _forward(self) -> list[Launch]:
         plan, rule = self._plan, passes.Rule.of(self._plan)
-        apply = self._per_tile(forward.apply, _OUTPUT, plan.activation)
         if plan.part == "output":
-            return [apply]
+            return [self._per_tile(forward.repeat, _OUTPUT, plan.activation)]
         if not self._split:
             return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, rule, plan.activation)]
         reduce = self._per_tile(moments.reduce, ["mask"])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce, self._per_channel(moments.finish, [])]
         finish = self._per_channel(forward.finish, _VECTORS, rule, plan.part == "finish")
+        apply = self._per_tile(forward.apply, _OUTPUT, plan.activation)
         return [reduce] * (plan.part == "whole") + [finish, apply]
 
     def _backward(self, jobs: list[passes.Sweep]) -> list[Launch]:

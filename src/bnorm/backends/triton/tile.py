@@ -2,27 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple
 
 from bnorm.backends.triton.frame import Channels, Frame
 from bnorm.backends.triton.source import Value, Variable
-from bnorm.core.formulas import Affine, Slope
-from bnorm.core.term import fma, where
+from bnorm.core.term import where
 
 # The mean of this many normal values is off by a standard deviation once in 16,000 times.
 SAMPLES = 16
 # 2**10 over the golden ratio: its multiples spread evenly, and follow no period of an image.
 _GOLDEN = 633
 
-Coefficients = TypeVar("Coefficients", Affine[Value], Slope[Value])
-# What one block adds to a sum: a value, or the product of two.
-Addend = Value | tuple[Value, Value]
+# Gives the offsets of a block in the tensor of that name.
+Offsets = Callable[[str], Value]
 
 
 class Block:
     """A block of every tensor, as `passes.Elements`. Each is loaded once."""
 
-    def __init__(self, frame: Frame, offsets: Callable[[str], Value], inside: Value) -> None:
+    def __init__(self, frame: Frame, offsets: Offsets, inside: Value) -> None:
         self._frame, self._offsets, self._inside = frame, offsets, inside
         self._loaded: dict[str, Value] = {}
         self.has = frame.has
@@ -49,14 +47,25 @@ class Block:
         return where(self._counts, value, 0.0)
 
 
+class Walk(NamedTuple):
+    """A tile's steps of one kind, from `start` to `stop`. A block is a run of them."""
+
+    start: Value
+    stop: Value
+    step_size: int
+    """How many values of a channel a step holds."""
+    block: Callable[[Value, Value], Block]
+    """Takes a column of steps, and one that says which of them exist."""
+
+
 class Tile(ABC):
-    """One program's share: steps `start` to `stop` of a slab. A block is a run of steps."""
+    """One program's share of a slab."""
 
     channels: Channels
     record: Value
-    """The number of this tile's record in the scratch, for each of `channels`."""
-    step_size: int
-    """How many values of a channel a step holds."""
+    """The number of this tile's record among those of each of `channels`."""
+    _walks: list[Walk]
+    _thread_sums_shape: tuple[int, ...]
 
     def __init__(self, frame: Frame, *, backwards: bool = False) -> None:
         """A second sweep goes `backwards`, to start with what the first has left in the cache."""
@@ -64,79 +73,68 @@ class Tile(ABC):
         slabs = frame.size("slabs")
         program = slabs * frame.size("parts") - 1 - frame.program if backwards else frame.program
         self._slab, self._part = program % slabs, program // slabs
-        length = frame.size("run") * frame.form.block[0]
-        self._start = self._part * length
-        self._stop = (self._start + length).min(frame.size("steps"))
         self._place()
-        self._resident = self._block_from(self._start) if frame.form.resident else None
 
     @abstractmethod
     def _place(self) -> None:
-        """Find the slab's channels."""
+        """Finds the slab's channels, and sets the attributes that are declared above."""
 
     @abstractmethod
-    def _block(self, steps: Value, inside: Value) -> Block:
-        """Both are columns."""
+    def _thread_sums(self, values: Value) -> Value:
+        """Adds up those values of a block that one thread holds of one channel."""
 
     @abstractmethod
     def total(self, values: Value) -> Value:
-        """The sum of a block over each channel."""
+        """The sum over each channel of a block, or of its `_thread_sums`."""
+
+    def _share(self, kind: str) -> tuple[Value, Value]:
+        """Where this tile starts and stops among the slab's "steps" or "edge_steps"."""
+        count, each = self.frame.size(kind), self.frame.size(f"{kind}_in_a_tile")
+        start = (self._part * each).min(count)
+        return start, (start + each).min(count)
 
     def _along(self, kind: str, axes: int, index: Value, name: str) -> Iterator[Value]:
         """What each "group" or "row" axis adds to the offset of the `index`-th position."""
         for i in range(axes):
-            size = self.frame.size(f"{kind}{i}")
-            yield (index if i == axes - 1 else index % size) * self.frame.size(f"{kind}{i}_{name}")
-            index //= size
+            position = index
+            if i < axes - 1:
+                index, position = self.frame.divide(index, f"{kind}{i}")
+            yield position * self.frame.size(f"{kind}{i}_{name}")
 
-    def _offsets(self, name: str, group: Value, row: Value, column: Value) -> Value:
-        form = self.frame.form
+    def _row_start(self, name: str, group: Value, row: Value) -> Value:
+        """In the unit of the tensor's strides."""
         first, *others = (
-            *self._along("group", form.group_axes, group, name),
-            *self._along("row", form.row_axes, row, name),
+            *self._along("group", self.frame.form.group_axes, group, name),
+            *self._along("row", self.frame.form.row_axes, row, name),
         )
-        if name == "mask" and form.mask_per_row:
-            return sum(others, first).like(column)
-        return sum(others, first) * form.vector + column
-
-    def _block_from(self, first: Value) -> Block:
-        steps = first + self.frame.arange(self.frame.form.block[0]).as_column()
-        return self._block(steps, steps < self._stop)
+        return sum(others, first)
 
     def each(self, work: Callable[[Block], object]) -> None:
-        def body(first: Value) -> None:
-            work(self._block_from(first))
+        height = self.frame.form.block[0]
+        for walk in self._walks:
+            with self._k.loop(walk.start, walk.stop, height) as first:
+                steps = first + self.frame.arange(height).as_column()
+                work(walk.block(steps, steps < walk.stop))
 
-        if self._resident:
-            work(self._resident)
-        else:
-            self._k.loop(self._start, self._stop, self.frame.form.block[0], body)
-
-    def sums(self, work: Callable[[Block], Sequence[Addend]], count: int) -> list[Value]:
+    def sums(self, work: Callable[[Block], Sequence[Value]], count: int) -> list[Value]:
         """The number of values in each channel, and then the sums of `work`'s `count` addends."""
         frame, masked = self.frame, self.frame.has("mask")
-        zeros = self._k.number(0, frame.real, frame.form.block)
+        zeros = self._k.number(0, frame.real, self._thread_sums_shape)
         totals = [Variable(zeros) for _ in range(count + masked)]
 
         def add(block: Block) -> None:
-            for total, addend in zip(
-                totals, [block.counted(1)] * masked + [*work(block)], strict=True
-            ):
-                old = total.get()
-                total.set(fma(*addend, old) if isinstance(addend, tuple) else old + addend)
+            addends = [block.counted(1)] * masked + [*work(block)]
+            for total, addend in zip(totals, addends, strict=True):
+                total.set(total.get() + self._thread_sums(addend))
 
         self.each(add)
-        size = ((self._stop - self._start) * self.step_size).to(frame.real)
+        first, *others = ((walk.stop - walk.start) * walk.step_size for walk in self._walks)
+        size = sum(others, first).to(frame.real)
         return [size] * (not masked) + [self.total(total.get()) for total in totals]
 
     def sample(self) -> Block:
         """A few steps from all over the tile."""
-        if self._resident:
-            return self._resident
+        start, stop, _, block = self._walks[0]
         spread = self.frame.arange(SAMPLES).as_column() * _GOLDEN & 1023
-        steps = self._start + spread * (self._stop - self._start) // 1024
-        return self._block(steps, steps < self._stop)
-
-    def coefficients(self, values: Coefficients) -> Coefficients:
-        """Per-channel values in the type of x's arithmetic."""
-        return type(values)(*(value.to(self.frame.real) for value in values))
+        steps = start + (spread * (stop - start) >> 10)
+        return block(steps, steps < stop)

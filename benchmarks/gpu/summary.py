@@ -1,0 +1,98 @@
+"""One page on the files that the parts of the GPU check have left in a folder."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from bnorm.bench.report import markdown_table
+from bnorm.bench.tables import Row, Table, ratios
+
+# Eager PyTorch's time over bnorm's: as a mean over the fused steps, and for the slowest model.
+TARGET_ON_THE_STEP = 1.5
+TARGET_ON_EVERY_MODEL = 1.0
+
+
+class Status(NamedTuple):
+    outcome: str
+    seconds: float
+    machine: str
+    rehearsed: bool
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def _lead(row: Row, peer: str) -> float:
+    return statistics.median(ratios(row, peer, "bnorm"))
+
+
+def _test_counts(path: Path) -> str:
+    if not path.exists():
+        return "-"
+    counts = next(ElementTree.parse(path).iter("testsuite")).attrib
+    failed, skipped = int(counts["failures"]) + int(counts["errors"]), int(counts["skipped"])
+    return f"{int(counts['tests']) - failed - skipped} passed, {failed} failed, {skipped} skipped"
+
+
+def _models(rows: list[Row]) -> Table:
+    def both(values: dict[str, float], unit: float) -> list[str]:
+        return [f"{values[name] / unit:.1f}" if values else "-" for name in ("torch", "bnorm")]
+
+    lines = [
+        [
+            row["case"],
+            f"{_lead(row, 'torch'):.2f}x",
+            *both({name: statistics.median(s) for name, s in row["seconds"].items()}, 1e-3),
+            *both(row["peak_bytes"], 1e6),
+            *both(row["first_seconds"], 1),
+        ]
+        for row in rows
+    ]
+    units = ("step in ms", "peak in MB", "first step in s")
+    header = ["case", "lead", *(f"{unit}, {name}" for unit in units for name in ("torch", "bnorm"))]
+    return Table("Whole training steps", header, lines)
+
+
+def _leads(layers: list[Row], models: list[Row]) -> Iterator[tuple[str, str, float, float]]:
+    """The part, what was measured, the lead and its target."""
+    steps = [row for row in layers if row["task"] == "step" and "eager" in row["seconds"]]
+    if steps:
+        mean = statistics.geometric_mean(_lead(row, "eager") for row in steps)
+        yield "layers", f"Norm + ReLU, geometric mean of {len(steps)}", mean, TARGET_ON_THE_STEP
+    if models:
+        least = min(_lead(row, "torch") for row in models)
+        yield "models", f"Whole models, the least of {len(models)}", least, TARGET_ON_EVERY_MODEL
+
+
+def as_markdown(results: Path, parts: Sequence[str]) -> str:
+    found = {part: _read(results / f"{part}.status.json") for part in parts}
+    statuses = {part: Status(**fields) for part, fields in found.items() if fields}
+    lines = [
+        [part, s.outcome, f"{s.seconds:.0f}", _test_counts(results / f"{part}.xml"), s.machine]
+        if (s := statuses.get(part))
+        else [part, "has not run", "-", "-", "-"]
+        for part in parts
+    ]
+    layers, models = (
+        (_read(results / f"{part}.json") or {"rows": []})["rows"] if part in statuses else []
+        for part in ("layers", "models")
+    )
+    verdicts = [
+        [
+            what,
+            f"{lead:.2f}x",
+            f"{target:.2f}x",
+            "means nothing" if statuses[part].rehearsed else "met" if lead >= target else "missed",
+        ]
+        for part, what, lead, target in _leads(layers, models)
+    ]
+    tables = [
+        Table("Parts", ["part", "outcome", "seconds", "tests", "ran on"], lines),
+        Table("Eager PyTorch's time over bnorm's", ["step", "lead", "target", "verdict"], verdicts),
+        _models(models),
+    ]
+    return "\n\n".join(["# GPU check", *(markdown_table(t) for t in tables if t.rows)]) + "\n"

@@ -1,0 +1,56 @@
+"""Whether Triton can build and load kernels on this machine, and if not, why."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import triton
+
+from bnorm.backends import Unavailable
+from bnorm.backends.triton import registers, tiling
+from bnorm.backends.triton.frame import Frame, Signature
+from bnorm.backends.triton.kernel import Kernel
+from bnorm.core.dtypes import FLOAT32
+
+# Triton supports NVIDIA's GPUs from Ampere on.
+_OLDEST_CAPABILITY = 80
+
+
+def _cause(error: Exception) -> str:
+    """Triton builds its launcher in C, and reports no more than that the compiler failed."""
+    command = error.cmd if isinstance(error, subprocess.CalledProcessError) else []
+    if includes := [word[2:] for word in map(str, command) if word.startswith("-I")]:
+        if not any(Path(folder, "Python.h").exists() for folder in includes):
+            return "Triton needs Python's headers, which a package such as python3-dev has"
+        return f"Triton needs a working C compiler, and {command[0]} failed"
+    if "C compiler" in str(error):
+        return "Triton needs a C compiler, and finds neither gcc, clang nor a variable CC"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"Triton failed with {type(error).__name__}: {first_line}"
+
+
+@contextmanager
+def building(device: int) -> Iterator[None]:
+    """Triton compiles and loads for the current device. A failure becomes `Unavailable`."""
+    try:
+        with torch.cuda.device(device):
+            yield
+    except Exception as error:
+        raise Unavailable(_cause(error)) from error
+
+
+def _probe(frame: Frame) -> None:
+    frame.pointer("x").store(frame.program, frame.program < 0, frame.k.number(0, FLOAT32))
+
+
+def check(device: int) -> None:
+    """Takes the smallest of kernels through every tool that a real one needs, short of a launch."""
+    with building(device):
+        target = triton.runtime.driver.active.get_current_target()
+    if target.backend == "cuda" and target.arch < _OLDEST_CAPABILITY:
+        raise Unavailable("Triton needs a GPU of compute capability 8.0 or later")
+    form = tiling.Form("planar", (1, 1), 1, 1, registers.USUAL, wide=False)
+    with building(device):
+        Kernel(_probe, Signature((("x", FLOAT32),), form)).load(device).launcher(1)

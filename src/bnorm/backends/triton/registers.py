@@ -1,0 +1,59 @@
+"""How many registers a thread may have, and how much of a block fits them.
+
+The compiler is held to the number given here, and the tiler counts on it. These rules keep every
+kernel from spilling on the GPUs that the tests compile for.
+"""
+
+from bnorm.backends.triton.slabs import Slabs, Work
+from bnorm.core.activation import CUSTOM
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.term import TRANSCENDENTALS
+
+# With the first, a multiprocessor holds 32 warps. The last is all that a thread can have.
+USUAL, MORE, ALL = 64, 128, 255
+# An H100 has this many, on its 132 multiprocessors.
+ON_THE_CHIP = 2**23
+
+# A thread's share of each tensor in a block. With 32 warps it keeps 32 KB of a tensor in flight on
+# a multiprocessor, which hides the latency of memory.
+THREAD_BYTES = 32
+# A value that is loaded alone needs an address of its own, so a thread takes at most this many.
+THREAD_SINGLE_VALUES = 8
+
+
+def _is_transcendental(work: Work) -> bool:
+    graph = work.activation.graph if work.activation else ()
+    return any(node.op in TRANSCENDENTALS for node in graph)
+
+
+def _has_costly_activation(work: Work) -> bool:
+    """Backward holds an activation's derivative too, which is trivial only for ReLU."""
+    is_trivial = work.activation is None or work.activation.name == "relu"
+    return _is_transcendental(work) or (work.backward and not is_trivial)
+
+
+def thread_values(slabs: Slabs, work: Work) -> int:
+    """How many values of a block one thread takes. It takes half where it has more to hold."""
+    values = THREAD_BYTES // work.dtype.itemsize
+    values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
+    beside_coefficients = work.has_extra_input and slabs.family == "interleaved"
+    return values // 2 if beside_coefficients or _has_costly_activation(work) else values
+
+
+def limit(slabs: Slabs, work: Work, *, masked: bool, wide: bool) -> int:
+    is_custom = work.activation is not None and work.activation.name == CUSTOM
+    is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
+    if is_custom or wide or (is_float64 and _is_transcendental(work)):
+        return ALL
+    has_harder_offsets = (
+        masked
+        or len(slabs.rows) > 1
+        or (slabs.vector == 1 and not slabs.for_one_launch)
+        or (is_interleaved and slabs.warps == 1)
+    )
+    has_harder_arithmetic = (
+        is_float64
+        or (_has_costly_activation(work) and work.has_extra_input)
+        or (_is_transcendental(work) and (work.backward or is_interleaved))
+    )
+    return MORE if has_harder_offsets or has_harder_arithmetic else USUAL

@@ -1,0 +1,55 @@
+"""The command that checks a GPU, as far as it goes without one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu import check, summary
+
+
+def run_check(*arguments):
+    command = [sys.executable, "-m", "benchmarks.gpu.check", *map(str, arguments)]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=check.ROOT, env=env, capture_output=True, text=True)
+
+
+def test_a_rehearsal_of_the_models(tmp_path):
+    done = run_check("models", "--rehearse", "--results", tmp_path)
+    assert done.returncode == 0, (tmp_path / "models.log").read_text()
+    page = (tmp_path / "summary.md").read_text()
+    assert "| models | passed |" in page
+    assert "| layers | has not run |" in page
+    assert "| means nothing |" in page
+    assert len(json.loads((tmp_path / "models.json").read_text())["rows"]) == 2
+
+
+@pytest.mark.parametrize(("part", "message"), [("models", "finds no GPU"), ("modles", "no part")])
+def test_it_stops_before_it_writes(part, message, tmp_path):
+    done = run_check(part, "--results", tmp_path / "results")
+    assert done.returncode
+    assert message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_part_that_runs_out_of_time_keeps_its_log(tmp_path):
+    code = "import time; print('so far', flush=True); time.sleep(600)"
+    log = tmp_path / "log"
+    assert check.run_within([sys.executable, "-c", code], 3, log, os.environ) == "ran out of time"
+    assert log.read_text().startswith("so far")
+
+
+def test_the_verdicts(tmp_path):
+    status = json.dumps(summary.Status("passed", 1, "a GPU", rehearsed=False)._asdict())
+    steps = [{"task": "step", "seconds": {"eager": [t], "bnorm": [1]}} for t in (1, 4)]
+    model = {"case": "m", "seconds": {"torch": [0.9], "bnorm": [1]}, "first_seconds": {}}
+    model["peak_bytes"] = {"torch": 3e6, "bnorm": 2e6}
+    for part, rows in (("layers", steps), ("models", [model])):
+        (tmp_path / f"{part}.status.json").write_text(status)
+        (tmp_path / f"{part}.json").write_text(json.dumps({"rows": rows}))
+    page = summary.as_markdown(tmp_path, check.PARTS)
+    assert "| 2.00x | 1.50x | met |" in page
+    assert "| 0.90x | 1.00x | missed |" in page
+    assert "| 900.0 | 1000.0 | 3.0 | 2.0 |" in page

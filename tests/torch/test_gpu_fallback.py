@@ -1,0 +1,122 @@
+"""Where Triton cannot build its kernels, standard operators serve, and the user learns why.
+
+CPU tensors stand for a GPU's here, and the executor for the GPU.
+"""
+
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import bnorm.torch as bt
+from bnorm.backends.triton import kernel
+from bnorm.torch import devices
+from support import blocks, engines, gpu
+
+pytestmark = pytest.mark.triton
+in_the_executor = pytest.mark.on_triton("executor")
+
+
+@pytest.fixture
+def _cpu_is_a_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "_is_gpu", lambda device: True)
+    monkeypatch.setattr(devices, "_triton_obstacles", {})
+    monkeypatch.setattr(devices, "_warned_of", set())
+    engines.forget_plans()
+    yield
+    engines.forget_plans()
+
+
+def models():
+    return blocks.pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()))
+
+
+def assert_falls_back(cause):
+    original, converted = models()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for size in (6, 7):
+            blocks.assert_same(original, converted, blocks.images(size=size))
+    assert [cause in str(warning.message) for warning in caught] == [True], caught
+    (entry,) = bt.report(converted)
+    assert entry.status == "skipped"
+    assert cause in entry.detail
+
+
+def assert_raises_by_name(cause):
+    layer = bt.BatchNorm1d(3, backend="triton")
+    with pytest.raises(ValueError, match=f"backend is 'triton', but .*{cause}"):
+        layer(torch.randn(5, 3, requires_grad=True)).sum().backward()
+    return layer
+
+
+@in_the_executor
+@pytest.mark.parametrize(
+    ("removal", "cause"),
+    [
+        ("os.environ['PATH'] = ''", "needs a C compiler"),
+        ("sysconfig.get_paths = lambda *a, **k: {'include': '/nowhere'}", "Python's headers"),
+    ],
+    ids=["compiler", "headers"],
+)
+def test_a_slim_container(removal, cause, tmp_path):
+    """Triton builds its own driver on first use, so that has to be left to bnorm's first call."""
+    code = f"""
+        import os, runpy, sys, sysconfig
+        from executor import device
+        install, device.install = device.install, lambda capability: None
+        tests = runpy.run_path({__file__!r})
+        sys.modules["triton.runtime.driver"]._create_driver = lambda: install(90)
+        tests["devices"]._is_gpu = lambda device: True
+        {removal}
+        tests["assert_falls_back"]({cause!r})
+        print(tests["assert_raises_by_name"]({cause!r}).running_var.tolist())
+    """
+    root = Path(__file__).parents[2]
+    paths = os.pathsep.join([str(root / "tests"), *filter(None, [os.getenv("PYTHONPATH")])])
+    env = {name: value for name, value in os.environ.items() if name != "CC"}
+    env |= {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
+    assert engines.run_python(code, env=env) == "[1.0, 1.0, 1.0]"
+
+
+@in_the_executor
+@pytest.mark.usefixtures("_cpu_is_a_gpu")
+class TestOnAGpu:
+    def test_the_default_back_end_is_triton(self, recwarn):
+        before, (original, converted) = gpu.EXECUTOR.launches, models()
+        blocks.assert_same(original, converted, blocks.images())
+        assert gpu.EXECUTOR.launches - before == 4
+        assert [entry.detail for entry in bt.report(converted)] == ["relu; on triton"]
+        assert not recwarn
+
+    def test_an_old_one(self, monkeypatch):
+        monkeypatch.setattr(gpu.EXECUTOR, "get_device_capability", lambda device: (7, 5))
+        assert_falls_back("capability 8.0")
+        assert_raises_by_name("capability 8.0")
+
+    @pytest.mark.parametrize("direction", ["forward", "backward"])
+    def test_one_kernel_that_does_not_build(self, direction, monkeypatch):
+        def launcher(code, programs, original=kernel.Code.launcher):
+            if f"bnorm_{direction}" in code.text:
+                raise OSError("No space left on device")
+            return original(code, programs)
+
+        monkeypatch.setattr(kernel.Code, "launcher", launcher)
+        assert_raises_by_name("No space left")
+        assert_falls_back("OSError: No space left")
+
+
+@pytest.mark.on_triton("interpreter")
+@pytest.mark.usefixtures("_cpu_is_a_gpu")
+def test_the_interpreter_serves_only_those_who_name_triton():
+    assert_falls_back("TRITON_INTERPRET=1")
+    assert devices.backend_for(torch.device("cpu"), "triton") == "triton"
+
+
+@pytest.mark.usefixtures("_cpu_is_a_gpu")
+def test_without_triton(monkeypatch):
+    monkeypatch.setattr(devices, "_HAS_TRITON", False)
+    assert_falls_back("Triton is not installed")
