@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu import inductor
 from benchmarks.gpu.machine_code import disassemble
-from benchmarks.gpu.plans import plan
+from benchmarks.plans import plan
 from bnorm import activations
 from bnorm.backends.triton.slabs import WARP
 from bnorm.backends.triton.stages import Launch, Stages

@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.machine_code import disassemble, resources
-from benchmarks.gpu.plans import plan
+from benchmarks.plans import plan
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from support import gpu_variants

@@ -4,7 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 
-from benchmarks.gpu.plans import plan
+from benchmarks.plans import plan
 from bnorm import activations
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.activation import Function

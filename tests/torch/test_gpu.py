@@ -116,10 +116,16 @@ def photograph_crops(count, side):
     return torch.stack(crops).contiguous(), labels
 
 
+@pytest.fixture
+def _exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.mark.on_triton("compiled")
+@pytest.mark.usefixtures("_exact_convolutions")
 @pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_resnet_trains_on_photographs(memory, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_resnet_trains_on_photographs(memory):
     images, labels = (t.to(DEVICE) for t in photograph_crops(16 * 13, 35))
     *batches, (unseen, answers) = zip(images.split(16), labels.split(16), strict=True)
     original = blocks.ResNet((1, 1), 4)

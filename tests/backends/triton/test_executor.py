@@ -73,6 +73,18 @@ def test_each_way_to_run_a_pass(rng, shape, arrange, dtype, activation, launches
 @in_the_executor
 @pytest.mark.triton
 @pytest.mark.usefixtures("_fresh_kernels")
+@pytest.mark.parametrize("shape", [(32, 3, 35, 35), (5, 3, 7, 7)])
+def test_a_second_attempt_keeps_its_own_pivot(rng, shape):
+    """The first sample holds the outlier. Only the compiler, not the interpreter, can lose it."""
+    x = rng.normal(size=shape).astype(np.float32)
+    x[0, :, 0, :4] = 1e6
+    x[1:, 0] += 1e4
+    promise.check(x, *promise.operands(rng, x), training=True)
+
+
+@in_the_executor
+@pytest.mark.triton
+@pytest.mark.usefixtures("_fresh_kernels")
 class TestPlantedFaults:
     def test_without_the_compilers_barriers(self, rng, monkeypatch):
         parse = ptx.parse

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.gpu.plans import plan
+from benchmarks.plans import plan
 from bnorm.backends.triton import tiling
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import BFLOAT16, FLOAT32

@@ -36,8 +36,12 @@ def thread_values(slabs: Slabs, work: Work) -> int:
     """How many values of a block one thread takes. It takes half where it has more to hold."""
     values = THREAD_BYTES // work.dtype.itemsize
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
-    beside_coefficients = work.has_extra_input and slabs.family == "interleaved"
-    return values // 2 if beside_coefficients or _has_costly_activation(work) else values
+    is_crowded = (
+        _has_costly_activation(work)
+        or (work.has_extra_input and slabs.family == "interleaved")
+        or (work.backward and slabs.for_one_launch)
+    )
+    return values // 2 if is_crowded else values
 
 
 def limit(slabs: Slabs, work: Work, *, masked: bool, wide: bool) -> int:

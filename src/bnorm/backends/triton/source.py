@@ -133,7 +133,9 @@ class Variable:
     def __init__(self, first: Value) -> None:
         self._k, self._dtype = first.k, first.dtype
         self._name = first.k.fresh_name("s")
-        self.set(first)
+        # Triton carries a variable through a loop only if a trial run of the body leaves another
+        # value in it. Where two start out as one value, it would lose a copy from one to the other.
+        self._k.statement(f"{self._name} = tl.where(True, {first}, {first})")
 
     def get(self) -> Value:
         return self._k.read(self._name, self._dtype)
