@@ -44,7 +44,7 @@ def _settled(
     """`sums` takes a pivot, and gives the other fields in `dtype`."""
     k = guess.k
     next_pivot = Variable(guess)
-    fields = [Variable(guess.to(dtype)) for _ in About._fields + Moments._fields]
+    fields = [Variable(k.number(0, dtype).like(guess)) for _ in About._fields + Moments._fields]
     attempts, limit = Variable(k.number(0, INT32)), k.number(ATTEMPTS, INT32)
     with k.loop_while(attempts, limit) as attempt:
         pivot = next_pivot.get()
