@@ -7,6 +7,7 @@ covers all the parts that have run so far, so they may run one at a time and in 
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import signal
@@ -29,6 +30,9 @@ _TESTS = {
     "contract": ["tests/contract", f"--ignore={_EXACT}"],
 }
 PARTS = (*_TESTS, "layers", "models")
+_EVERY_PART_NEEDS = "torch triton numpy ml_dtypes llvmlite click rich safetensors"
+_NEEDS = dict.fromkeys(_TESTS, "pytest xdist hypothesis") | {"models": "transformers"}
+_NEEDS["torch"] += " sklearn PIL"
 _DESCRIBE = """
 import torch, triton
 from bnorm.torch import devices
@@ -82,13 +86,21 @@ def main() -> int:
         "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default: all"
     )
     parser.add_argument("--results", type=Path, default=Path("gpu-results"), metavar="FOLDER")
-    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, MOST_WORKERS))
+    parser.add_argument(
+        "--workers", type=int, default=min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    )
     parser.add_argument(
         "--rehearse", action="store_true", help="without a GPU or a time limit; times mean nothing"
     )
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    parts = arguments.parts or PARTS
+    needed = " ".join([_EVERY_PART_NEEDS, *(_NEEDS.get(part, "") for part in parts)]).split()
+    if missing := [name for name in dict.fromkeys(needed) if not importlib.util.find_spec(name)]:
+        parser.error(f"{sys.executable} lacks the modules {', '.join(missing)}")
+    if arguments.results.is_file():
+        parser.error(f"--results takes a folder, but {arguments.results} is a file")
 
     sys.path.insert(0, str(ROOT / "src"))
     from benchmarks.gpu import summary
@@ -103,7 +115,7 @@ def main() -> int:
 
     results, outcomes = arguments.results.resolve(), []
     results.mkdir(parents=True, exist_ok=True)
-    for part in arguments.parts or PARTS:
+    for part in parts:
         for ending in (".status.json", ".json", ".md", ".xml"):
             (results / f"{part}{ending}").unlink(missing_ok=True)
         log, start = results / f"{part}.log", time.monotonic()

@@ -57,15 +57,25 @@ def _models(rows: list[Row]) -> Table:
     return Table("Whole training steps", header, lines)
 
 
-def _leads(layers: list[Row], models: list[Row]) -> Iterator[tuple[str, str, float, float]]:
-    """The part, what was measured, the lead and its target."""
-    steps = [row for row in layers if row["task"] == "step" and "eager" in row["seconds"]]
-    if steps:
-        mean = statistics.geometric_mean(_lead(row, "eager") for row in steps)
-        yield "layers", f"Norm + ReLU, geometric mean of {len(steps)}", mean, TARGET_ON_THE_STEP
-    if models:
-        least = min(_lead(row, "torch") for row in models)
-        yield "models", f"Whole models, the least of {len(models)}", least, TARGET_ON_EVERY_MODEL
+def _verdict(what: str, lead: float, target: float, status: Status, left_out: int = 0) -> list[str]:
+    if status.rehearsed:
+        verdict = "means nothing"
+    elif status.outcome != "passed" or left_out:
+        verdict = "incomplete"
+    else:
+        verdict = "met" if lead >= target else "missed"
+    return [what, f"{lead:.2f}x", f"{target:.2f}x", verdict]
+
+
+def _step_verdicts(layers: dict[str, Any], status: Status) -> Iterator[list[str]]:
+    """One for each dtype, as cuDNN does not take them all."""
+    steps = [row for row in layers["rows"] if row["task"] == "step" and "eager" in row["seconds"]]
+    for dtype in dict.fromkeys(row["source"] for row in steps):
+        rows = [row for row in steps if row["source"] == dtype]
+        mean = statistics.geometric_mean(_lead(row, "eager") for row in rows)
+        on_cudnn = sum(row["eager_takes_cudnn"] for row in rows)
+        what = f"Norm + ReLU in {dtype}, mean of {len(rows)} cases, {on_cudnn} of them on cuDNN"
+        yield _verdict(what, mean, TARGET_ON_THE_STEP, status, layers["cases_left_out"])
 
 
 def as_markdown(results: Path, parts: Sequence[str]) -> str:
@@ -78,21 +88,17 @@ def as_markdown(results: Path, parts: Sequence[str]) -> str:
         for part in parts
     ]
     layers, models = (
-        (_read(results / f"{part}.json") or {"rows": []})["rows"] if part in statuses else []
+        _read(results / f"{part}.json") if part in statuses else None
         for part in ("layers", "models")
     )
-    verdicts = [
-        [
-            what,
-            f"{lead:.2f}x",
-            f"{target:.2f}x",
-            "means nothing" if statuses[part].rehearsed else "met" if lead >= target else "missed",
-        ]
-        for part, what, lead, target in _leads(layers, models)
-    ]
+    verdicts = [*_step_verdicts(layers, statuses["layers"])] if layers else []
+    if models:
+        least = min(_lead(row, "torch") for row in models["rows"])
+        what = f"Whole models, the least of {len(models['rows'])}"
+        verdicts.append(_verdict(what, least, TARGET_ON_EVERY_MODEL, statuses["models"]))
     tables = [
         Table("Parts", ["part", "outcome", "seconds", "tests", "ran on"], lines),
         Table("Eager PyTorch's time over bnorm's", ["step", "lead", "target", "verdict"], verdicts),
-        _models(models),
+        _models(models["rows"] if models else []),
     ]
     return "\n\n".join(["# GPU check", *(markdown_table(t) for t in tables if t.rows)]) + "\n"

@@ -41,15 +41,25 @@ def test_a_part_that_runs_out_of_time_keeps_its_log(tmp_path):
     assert log.read_text().startswith("so far")
 
 
-def test_the_verdicts(tmp_path):
-    status = json.dumps(summary.Status("passed", 1, "a GPU", rehearsed=False)._asdict())
-    steps = [{"task": "step", "seconds": {"eager": [t], "bnorm": [1]}} for t in (1, 4)]
+def page_of(folder, outcome="passed", left_out=0):
+    status = json.dumps(summary.Status(outcome, 1, "a GPU", rehearsed=False)._asdict())
+    step = {"task": "step", "source": "float32", "eager_takes_cudnn": True}
+    steps = [step | {"seconds": {"eager": [t], "bnorm": [1]}} for t in (1, 4)]
     model = {"case": "m", "seconds": {"torch": [0.9], "bnorm": [1]}, "first_seconds": {}}
     model["peak_bytes"] = {"torch": 3e6, "bnorm": 2e6}
     for part, rows in (("layers", steps), ("models", [model])):
-        (tmp_path / f"{part}.status.json").write_text(status)
-        (tmp_path / f"{part}.json").write_text(json.dumps({"rows": rows}))
-    page = summary.as_markdown(tmp_path, check.PARTS)
-    assert "| 2.00x | 1.50x | met |" in page
+        (folder / f"{part}.status.json").write_text(status)
+        (folder / f"{part}.json").write_text(json.dumps({"rows": rows, "cases_left_out": left_out}))
+    return summary.as_markdown(folder, check.PARTS)
+
+
+def test_the_verdicts(tmp_path):
+    page = page_of(tmp_path)
+    assert "2 of them on cuDNN | 2.00x | 1.50x | met |" in page
     assert "| 0.90x | 1.00x | missed |" in page
     assert "| 900.0 | 1000.0 | 3.0 | 2.0 |" in page
+
+
+def test_a_partial_run_has_no_verdict(tmp_path):
+    assert page_of(tmp_path, "ran out of time").count("| incomplete |") == 2
+    assert "| 1.50x | incomplete |" in page_of(tmp_path, left_out=3)

@@ -112,18 +112,26 @@ def _once_crashed():
     return [Stages(p).launches[0].kernel for p in plans]
 
 
+def _listed(sample):
+    """How many kernels calls can reach, and those to compile."""
+    reachable = gpu_variants.reachable()
+    kernels = gpu_variants.covering(reachable, 1 if sample else 2)
+    return len(reachable), [
+        *dict.fromkeys(kernels + ([] if sample else gpu_variants.of_networks()))
+    ]
+
+
 def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", action="store_true")
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
     arguments = parser.parse_args(words)
     targets = arguments.targets or [*TARGETS]
-    reachable = gpu_variants.reachable()
-    if arguments.sample:
-        jobs = [*zip(gpu_variants.covering(reachable, 1), itertools.cycle(targets))]
-    else:
-        kernels = dict.fromkeys(gpu_variants.covering(reachable, 2) + gpu_variants.of_networks())
-        jobs = [*itertools.product(kernels, targets)]
+    # Listing takes much memory and PyTorch's threads, which every child would otherwise inherit.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        reachable, kernels = pool.apply(_listed, [arguments.sample])
+    in_turns, on_all = zip(kernels, itertools.cycle(targets)), itertools.product(kernels, targets)
+    jobs = [*(in_turns if arguments.sample else on_all)]
     jobs += itertools.product(_once_crashed(), targets)
     # Triton hashes its own library once in a process, which the children need not repeat.
     triton.runtime.cache.triton_key()
@@ -134,7 +142,7 @@ def main(words=None):
             print(target, *gpu_variants.choices(kernel).values(), "-", ", ".join(found), flush=True)
     print(
         f"Triton {triton.__version__}, {', '.join(targets)}: {len(jobs)} compiles "
-        f"from {len(reachable)} reachable kernels, {wrong} with faults"
+        f"from {reachable} reachable kernels, {wrong} with faults"
     )
     return bool(wrong)
 

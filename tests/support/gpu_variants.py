@@ -3,13 +3,18 @@
 import itertools
 import random
 from dataclasses import replace
+from unittest import mock
 
-from benchmarks.plans import plan
-from bnorm import activations
+import torch
+
+import bnorm.torch as bt
+from benchmarks.plans import plan, rebatched
+from bnorm import activations, backends
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from bnorm.core.passes import Rule, Sweep
+from bnorm.torch.options import Act
 from support.primitives import every_primitive
 
 DTYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float64": FLOAT64}
@@ -18,12 +23,17 @@ ACTIVATIONS.append(activations.trace(every_primitive))
 BATCHES = (2, 31, 256, 2**15)
 CHANNELS = (3, 24, 65, 256, 2048, 2**14)
 PLANES = ((), (3,), (7, 7), (35, 35), (224, 224))
-# Hugging Face's name for each network, the side of its images, and its activation.
+# What `convert` has backward use where PyTorch would keep the activation's output.
+OF_OUTPUTS = [
+    Act(name, (1.0,) * (name == "elu")).of_output().resolved()
+    for name in ("tanh", "sigmoid", "elu", "selu")
+]
+# Hugging Face's name for each network, the side of its images, and its settings.
 NETWORKS = [
-    ("ResNet", 224, "relu"),
-    ("MobileNetV2", 224, "relu6"),
-    ("EfficientNet", 300, "silu"),
-    ("RegNet", 224, "relu"),
+    ("ResNet", 224, {}),
+    ("MobileNetV2", 224, {}),
+    ("EfficientNet", 300, {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}),
+    ("RegNet", 224, {}),
 ]
 
 
@@ -62,16 +72,29 @@ def _distinct_calls(dtype, mask):
     return list({str(call): call for call in found.values()}.values())
 
 
+def _options(dtype):
+    """Each set of options, with the kind of plans that take it."""
+    for activation, residual in itertools.product(ACTIVATIONS, (False, True)):
+        options = {"activation": activation, "residual": residual}
+        yield from ((kind, options) for kind in (_plans, _rarer_plans))
+        if activation and residual:
+            yield _plans, options | {"z": True}
+        if dtype.itemsize == 2 and residual:
+            yield _plans, options | {"others": FLOAT32}
+
+
 def reachable():
-    plans = (
-        each
-        for dtype, mask in itertools.product(DTYPES.values(), (False, True))
-        for call in _distinct_calls(dtype, mask)
-        for activation, residual in itertools.product(ACTIVATIONS, (False, True))
-        for kind in (_plans, _rarer_plans)
-        for each in kind(**call, dtype=dtype, mask=mask, activation=activation, residual=residual)
-    )
-    return [*_kernels(plans)]
+    kernels = {}
+    for dtype, mask in itertools.product(DTYPES.values(), (False, True)):
+        for call in _distinct_calls(dtype, mask):
+            call = call | {"dtype": dtype, "mask": mask}
+            for kind, options in _options(dtype):
+                kernels |= _kernels(kind(**call, **options))
+            of_outputs = (
+                plan("backward", **call, activation=a, residual=True, z=True) for a in OF_OUTPUTS
+            )
+            kernels |= _kernels(of_outputs)
+    return [*kernels]
 
 
 def choices(kernel):
@@ -88,6 +111,8 @@ def choices(kernel):
         "dtype": next(name for name, dtype in DTYPES.items() if dtype == dtypes["x"]),
         "activation": next((f.name for f in functions if isinstance(f, Function)), None),
         "residual": not dtypes.keys().isdisjoint({"residual", "dresidual"}),
+        "z": "z" in dtypes,
+        "mixed": any(dtypes.get(name, dtypes["x"]) != dtypes["x"] for name in ("y", "dy")),
         "mask": "mask" in dtypes and ("by row" if form.mask_per_row else "by value"),
         "wide": form.wide,
         "row axes": form.row_axes,
@@ -111,40 +136,22 @@ def covering(kernels, together):
     return chosen
 
 
-def _norm_shapes(family, side):
-    import torch
+def _converted_plans(family, side, settings):
+    """Those that a converted network asks for in training and inference. No kernel runs."""
     import transformers
 
-    with torch.device("meta"):
-        model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")())
-        shapes = set()
-        for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.register_forward_hook(lambda m, x, y: shapes.add(tuple(y.shape[1:])))
-        model.eval()(torch.empty(1, 3, side, side))
-    return sorted(shapes)
+    plans = []
+    config = getattr(transformers, f"{family}Config")(**settings)
+    model = bt.convert(getattr(transformers, f"{family}Model")(config))
+    images = torch.zeros(2, 3, side, side)
+    with mock.patch.object(backends, "prepare", lambda p, backend: plans.append(p) or mock.Mock()):
+        model.train()(images).last_hidden_state.sum().backward()
+        with torch.no_grad():
+            model.eval()(images)
+    return plans
 
 
 def of_networks():
-    """Every layer, alone and with what `convert` can fuse to it."""
-    plans = (
-        each
-        for family, side, name in NETWORKS
-        for shape in _norm_shapes(family, side)
-        for batch, last, dtype in itertools.product((8, 128), (False, True), (FLOAT32, BFLOAT16))
-        for activation in (None, getattr(activations, name)())
-        for residual in ((False, True) if name == "relu" or not activation else (False,))
-        for step, mode in (("forward", "batch"), ("backward", "batch"), ("forward", "given"))
-        for each in [
-            plan(
-                step,
-                (batch, *shape),
-                last,
-                dtype,
-                mode=mode,
-                activation=activation,
-                residual=residual,
-            )
-        ]
-    )
-    return [*_kernels(plans)]
+    plans = [p for network in NETWORKS for p in _converted_plans(*network)]
+    sizes = itertools.product(plans, (8, 128), (False, True), (FLOAT32, BFLOAT16))
+    return [*_kernels(itertools.starmap(rebatched, sizes))]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import bnorm.torch as bt
+from bnorm import backends
 from bnorm.backends.triton import kernel
 from bnorm.torch import devices
 from support import blocks, engines, gpu
@@ -24,6 +25,7 @@ in_the_executor = pytest.mark.on_triton("executor")
 def _cpu_is_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "_is_gpu", lambda device: True)
     monkeypatch.setattr(devices, "_triton_obstacles", {})
+    monkeypatch.setattr(devices, "_later_failures", {})
     monkeypatch.setattr(devices, "_warned_of", set())
     engines.forget_plans()
     yield
@@ -107,6 +109,26 @@ class TestOnAGpu:
         monkeypatch.setattr(kernel.Code, "launcher", launcher)
         assert_raises_by_name("No space left")
         assert_falls_back("OSError: No space left")
+
+    def test_a_synchronized_norm_never_leaves_the_other_ranks(self):
+        device, error = torch.device("cpu"), backends.Unavailable("No space left")
+        with pytest.warns(UserWarning, match="No space left"):
+            devices.give_up(device, "cpu", 1, error)
+        assert devices.backend_for(device, "cpu") is None
+        assert devices.backend_for(device, "cpu", ranks=2) == "triton"
+        with pytest.raises(backends.Unavailable):
+            devices.give_up(device, "cpu", 2, error)
+
+    def test_running_out_of_memory_is_not_for_good(self, monkeypatch):
+        def launcher(code, programs):
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+        layer = bt.BatchNorm1d(3)
+        with monkeypatch.context() as patch:
+            patch.setattr(kernel.Code, "launcher", launcher)
+            with pytest.raises(torch.OutOfMemoryError):
+                layer(torch.randn(5, 3))
+        assert bt.report(layer)[0].detail.endswith("; on triton")
 
 
 @pytest.mark.on_triton("interpreter")

@@ -42,7 +42,7 @@ NEAR_THE_KINK = 0.05
 # `torch.compile` takes seconds a case, and joins them in order until it has used this many.
 COMPILE_SECONDS = 120.0
 # No case starts after this.
-DEADLINE_SECONDS = 240.0
+DEADLINE_SECONDS = 450.0
 
 Layer = Callable[[Tensor, Tensor | None, Sequence[Tensor], bool], Tensor]
 
@@ -103,6 +103,11 @@ class _Trial:
         y = layer(x, residual, self._vectors, self._training)
         leaves = [t for t in (x, *self._vectors[2:], residual) if t is not None]
         return (y, *torch.autograd.grad(y, leaves, dy)) if self._training else (y,)
+
+    def eager_takes_cudnn(self) -> bool:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            self._call(_eager, self._sets[0])
+        return any("cudnn_batch_norm" in event.key for event in profile.key_averages())
 
     def rotating(self, layer: Layer) -> Callable[[], object]:
         sets = itertools.cycle(self._sets)
@@ -208,6 +213,7 @@ class Run:
             "bytes": trial.bytes,
             "seconds": {name: [turn[name][0] for turn in turns] for name in calls},
             "host_seconds": {name: [turn[name][1] for turn in turns] for name in calls},
+            "eager_takes_cudnn": "eager" in calls and trial.eager_takes_cudnn(),
             "errors": errors,
             "failures": failures,
         }

@@ -33,7 +33,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
 @click.option("--sweep", is_flag=True, help="300 random layers beside torch.nn's.")
 @click.option("--models", is_flag=True, help="Whole models through bnorm.torch, in float32.")
 @click.option("--tape", is_flag=True, help="Replay, recording and estimates of bnorm.graph.")
-@click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to four minutes.")
+@click.option("--gpu", is_flag=True, help="The GPU kernels, in three dtypes: up to eight minutes.")
 @click.option("--rehearse", is_flag=True, help="With --gpu: on the CPU, in Triton's interpreter.")
 @click.option("--webgl", "in_browser", is_flag=True, help="The shaders, in headless Chromium.")
 @click.option(

@@ -14,6 +14,8 @@ _ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in plac
 
 # Why Triton cannot serve each GPU that has been tried, or None where it can.
 _triton_obstacles: dict[torch.device, str | None] = {}
+# Why a kernel then failed to build all the same.
+_later_failures: dict[torch.device, str] = {}
 _warned_of: set[str] = set()
 
 
@@ -51,7 +53,7 @@ def _try_triton(device: torch.device) -> str | None:
     return None
 
 
-def obstacle(device: torch.device, backend: str) -> str | None:
+def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
     """Why no kernel runs on a device."""
     if not _is_gpu(device):
         return (
@@ -61,7 +63,9 @@ def obstacle(device: torch.device, backend: str) -> str | None:
         return f"backend={backend!r} takes only CPU tensors"
     if device not in _triton_obstacles:
         _triton_obstacles[device] = _try_triton(device)
-    why = _triton_obstacles[device]
+    # A rank that left the kernels on its own would join other collectives than the rest.
+    may_leave = ranks == 1 and backend != "triton"
+    why = _triton_obstacles[device] or (_later_failures.get(device) if may_leave else None)
     return None if (backend, why) == ("triton", _ONLY_THE_INTERPRETER) else why
 
 
@@ -73,7 +77,7 @@ def serving(device: torch.device, backend: str) -> str:
 @context.constant_under_compile
 def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
     """None if standard operators have to serve. Where that was not asked for, it warns once."""
-    why = obstacle(device, backend)
+    why = obstacle(device, backend, ranks)
     on_cpu = device.type == "cpu" and not _is_gpu(device)
     if backend == "triton" and on_cpu and not (_HAS_TRITON and _interprets()):
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
@@ -92,7 +96,6 @@ def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unav
     if backend == "triton":
         raise ValueError(f"backend is 'triton', but {error}") from error
     if ranks > 1:
-        # The other ranks would wait in collectives that standard operators never join.
         raise error
-    _triton_obstacles[device] = str(error)
+    _later_failures[device] = f"{error} (kinds of call that have run before keep their kernels)"
     backend_for(device, backend)

@@ -16,6 +16,8 @@ from bnorm.core.dtypes import FLOAT32
 
 # Triton supports NVIDIA's GPUs from Ampere on.
 _OLDEST_CAPABILITY = 80
+# How many characters of an error go into a warning and into `report`.
+_MOST_QUOTED = 200
 
 
 def _cause(error: Exception) -> str:
@@ -27,8 +29,11 @@ def _cause(error: Exception) -> str:
         return f"Triton needs a working C compiler, and {command[0]} failed"
     if "C compiler" in str(error):
         return "Triton needs a C compiler, and finds neither gcc, clang nor a variable CC"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"Triton failed with {type(error).__name__}: {first_line}"
+    # An error of the compiler's front end only quotes the kernel, and has the reason as its cause.
+    while isinstance(error, triton.CompilationError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    reason = getattr(error, "error_message", None) or str(error)
+    return f"Triton failed with {type(error).__name__}: {' '.join(reason.split())[:_MOST_QUOTED]}"
 
 
 @contextmanager
@@ -38,6 +43,9 @@ def building(device: int) -> Iterator[None]:
         with torch.cuda.device(device):
             yield
     except Exception as error:
+        if "out of memory" in str(error):
+            # That may pass, and programs catch it to try again with less.
+            raise torch.OutOfMemoryError(str(error)) from error
         raise Unavailable(_cause(error)) from error
 
 

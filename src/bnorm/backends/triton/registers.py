@@ -57,6 +57,7 @@ def limit(slabs: Slabs, work: Work, *, masked: bool, wide: bool) -> int:
     )
     has_harder_arithmetic = (
         is_float64
+        or work.has_wider_operand
         or (_has_costly_activation(work) and work.has_extra_input)
         or (_is_transcendental(work) and (work.backward or is_interleaved))
     )

@@ -48,6 +48,8 @@ class Work(NamedTuple):
     activation: Function | None = None
     has_extra_input: bool = False
     """Whether it reads a tensor beside x and dy, such as a residual."""
+    has_wider_operand: bool = False
+    """Whether some tensor has a wider dtype than x, as a residual can under autocast."""
 
 
 class Slabs(NamedTuple):
@@ -94,7 +96,16 @@ def _planar(layout: Layout, work: Work) -> Slabs:
     values = layout.row_count * (length + edge) * vector
     warps = 1 if values <= MAX_VALUES_FOR_ONE_WARP * WARP else USUAL_WARPS
     return Slabs(
-        "planar", groups, rows, layout.channels, vector, vector, warps, length, steps, edge
+        "planar",
+        groups,
+        rows,
+        number=layout.channels,
+        vector=vector,
+        width=vector,
+        warps=warps,
+        length=length,
+        steps=steps,
+        edge=edge,
     )
 
 
@@ -104,8 +115,18 @@ def _columns(layout: Layout, joined: int, vector: int, width: int, warps: int) -
     rows = [*outer, Axis(size // joined, tuple(stride * joined for stride in strides))]
     columns, repeats = layout.span.size * layout.inner * joined, layout.inner * joined
     number = ceil_div(columns, width) * math.prod(axis.size for axis in layout.groups)
-    shape = vector, width, warps, columns // vector, layout.row_count // joined
-    return Slabs("interleaved", list(layout.groups), rows, number, *shape, repeats=repeats)
+    return Slabs(
+        "interleaved",
+        list(layout.groups),
+        rows,
+        number=number,
+        vector=vector,
+        width=width,
+        warps=warps,
+        length=columns // vector,
+        steps=layout.row_count // joined,
+        repeats=repeats,
+    )
 
 
 def _in_one_launch(layout: Layout) -> Slabs | None:

@@ -76,7 +76,7 @@ class Value(Term):
 
     def _is_wider_than_x(self, dtype: DType) -> bool:
         """Such a value has digits to spare, and most GPUs compute it 32 or 64 times slower."""
-        return dtype == FLOAT64 != self.k.real
+        return dtype == FLOAT64 and self.k.real != FLOAT64
 
     def __pow__(self, exponent: Self | float) -> Self:
         if isinstance(exponent, float) and exponent == -0.5 and self._is_wider_than_x(self.dtype):

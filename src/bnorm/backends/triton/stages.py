@@ -31,13 +31,15 @@ class Stages:
         is_backward = plan.step == "backward"
         jobs = passes.sweeps(plan, ["dresidual"]) if is_backward else []
         reduces = any(job.sums for job in jobs) if is_backward else plan.mode != "given"
-        extra = {"residual", *["z"] * is_backward, *plan.accumulate.intersection(TENSORS)}
+        extra_inputs = {"residual", *["z"] * is_backward, *plan.accumulate.intersection(TENSORS)}
+        widest = max(dtype.itemsize for name, dtype in plan.dtypes.items() if name in TENSORS)
         self._work = Work(
             plan.dtypes["x"],
             reduces,
             is_backward,
             plan.activation,
-            not extra.isdisjoint(plan.dtypes),
+            has_extra_input=not extra_inputs.isdisjoint(plan.dtypes),
+            has_wider_operand=widest > plan.dtypes["x"].itemsize,
         )
         tiles = tiling.cut(plan.layout, self._work)
         self._split = reduces and (

@@ -26,10 +26,11 @@ MAX_VALUES_WITHOUT_SUMS = 128
 # coefficients of the second sweep, and then comes one for each part and repeat.
 RECORD_FIELDS = 4
 COEFFICIENT_RECORDS = 2
-# Blocks of float32 records by channels for merging, each with its warps. The first that needs few
-# rounds is taken. A block may stand for 2**26 values, whose squares still fit float32, and that
-# keeps the large tiles of a planar layout from the last one.
-MERGING_BLOCKS = (16, 16, 1), (256, 4, USUAL_WARPS), (2048, 1, USUAL_WARPS)
+# The blocks that merge float32 records: how many records, how many channels, and on how many warps.
+_SHORT, _TALL, _TALLEST = (8, 16, 1), (256, 4, USUAL_WARPS), (2048, 1, USUAL_WARPS)
+# The squares of 2**26 values fit float32. The tallest block of planar tiles would stand for more.
+MERGING_BLOCKS = {"planar": (_SHORT, _TALL), "interleaved": (_SHORT, _TALL, _TALLEST)}
+# The first block that needs no more rounds than this is taken, or else the last.
 MERGING_ROUNDS = 4
 
 # Offsets below this leave room for the lanes that overhang a tensor.
@@ -160,7 +161,7 @@ def cut(layout: Layout, work: Work) -> Tiling:
 
 def merging(tiles: Tiling, records: int, dtype: DType) -> tuple[Form, int]:
     """The form of the kernel that merges that many records, and its number of programs."""
-    *short, tallest = MERGING_BLOCKS[: -1 if tiles.form.family == "planar" else None]
+    *short, tallest = MERGING_BLOCKS[tiles.form.family]
     height, width, warps = next((b for b in short if records <= MERGING_ROUNDS * b[0]), tallest)
     block = height * 4 // compute_dtype(dtype).itemsize, width
     programs = ceil_div(tiles.sizes["channels"], width)
