@@ -115,10 +115,9 @@ def _once_crashed():
 def _listed(sample):
     """How many kernels calls can reach, and those to compile."""
     reachable = gpu_variants.reachable()
-    kernels = gpu_variants.covering(reachable, 1 if sample else 2)
-    return len(reachable), [
-        *dict.fromkeys(kernels + ([] if sample else gpu_variants.of_networks()))
-    ]
+    if sample:
+        return len(reachable), gpu_variants.covering(reachable, 1)
+    return len(reachable), gpu_variants.covering(reachable, 2, gpu_variants.of_networks())
 
 
 def main(words=None):

@@ -119,12 +119,19 @@ def choices(kernel):
     }
 
 
-def covering(kernels, together):
-    """Few of the kernels, among which every `together` choices that meet at all also meet."""
+def covering(kernels, together, given=()):
+    """Few of the kernels, among which every `together` choices that meet at all also meet.
+
+    They start with those that are `given`.
+    """
+
+    def combinations_of(kernel):
+        return {*itertools.combinations(choices(kernel).items(), together)}
+
     # In the order that they were found, the plainest kernels would always come first.
     shuffled = random.Random(0).sample(kernels, len(kernels))
-    left = {k: {*itertools.combinations(choices(k).items(), together)} for k in shuffled}
-    chosen, covered = [], set()
+    left = {k: combinations_of(k) for k in shuffled}
+    chosen, covered = [*given], set().union(*map(combinations_of, given))
     # Greedy: each round takes the kernels that still add at least so many combinations.
     for least in range(max(map(len, left.values())), 0, -1):
         for kernel, combinations in left.items():
@@ -153,5 +160,5 @@ def _converted_plans(family, side, settings):
 
 def of_networks():
     plans = [p for network in NETWORKS for p in _converted_plans(*network)]
-    sizes = itertools.product(plans, (8, 128), (False, True), (FLOAT32, BFLOAT16))
+    sizes = itertools.product(plans, [64], (False, True), (FLOAT32, BFLOAT16))
     return [*_kernels(itertools.starmap(rebatched, sizes))]
