@@ -219,3 +219,22 @@ def test_import_loads_no_framework():
     print(*{"torch", "jax", "rich", "click", "ml_dtypes"} & set(sys.modules))
     """
     assert run_python(code) == ""
+
+
+def test_a_signal_handler_calls_bnorm_while_the_pool_starts():
+    code = """
+import signal
+from bnorm.backends.cpu.runtime import pool
+bnorm.set_num_threads(1)
+expected, before, results = step(), os_threads(), []
+bnorm.set_num_threads(3)
+signal.signal(signal.SIGINT, lambda *_: results.append(step()))
+def build(*arguments, original=pool.build):
+    pool.build = original
+    signal.raise_signal(signal.SIGINT)
+    return original(*arguments)
+pool.build = build
+results.append(step())
+print([np.array_equal(y, expected) for y in results], os_threads() - before)
+"""
+    assert run_python(PRELUDE + code) == "[True, True] 2"

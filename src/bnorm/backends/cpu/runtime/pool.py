@@ -13,6 +13,8 @@ import ctypes
 import functools
 import threading
 
+import numpy as np
+
 from bnorm.backends.cpu.runtime.job import SPINS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
 from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
@@ -21,6 +23,8 @@ from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.system import at_fork, python_api
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
+# It has 32 bits on Windows.
+_C_LONG = np.dtype(f"i{ctypes.sizeof(ctypes.c_long)}")
 
 # The pool's memory is one cache line for itself, then a mailbox for each worker from 1 on.
 _LINE = CACHE_LINE // WORD
@@ -68,69 +72,85 @@ def _execute(b: Builder, pool: Pointer) -> None:
     (pool + _BUSY).exchange(0)
 
 
+def _grow(b: Builder, pool: Pointer) -> None:
+    """Starts workers until the system refuses one. No signal handler can run half way through."""
+    threads, serve = b.arguments
+    with b.loop((pool + _WORKERS).atomic_load() + 1, threads) as thread:
+        mailbox = pool + thread * _LINE
+        mailbox[_STATE], mailbox[_THREAD] = _IDLE, thread
+        mailbox[_LOCK] = lock = b.call(python_api("PyThread_allocate_lock"))
+        with b.when(lock == 0):
+            b.leave()
+        b.call(python_api("PyThread_acquire_lock"), lock, 1)
+        start = python_api("PyThread_start_new_thread")
+        with b.when(b.call(start, serve, mailbox.address, returns=_C_LONG) == -1):
+            b.leave()
+        (pool + _WORKERS).exchange(thread)
+
+
 def build(target: Target, memory: int) -> Module:
     module = Module(target)
     with module.function("serve", 1) as b:
         _serve(b)
     with module.function("execute", 3) as b:
         _execute(b, Pointer.at(b.value(memory), INT))
+    with module.function("grow", 2) as b:
+        _grow(b, Pointer.at(b.value(memory), INT))
     return module
 
 
-def _api(name: str, *arguments: int) -> int:
+def _call(address: int, *arguments: int) -> int:
+    """Holds the GIL throughout."""
     signature = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * len(arguments))
-    return int(signature(python_api(name))(*arguments))
+    return int(signature(address)(*arguments))
 
 
 class _Pool:
     """Its memory and code are never freed, since workers outlive the interpreter."""
 
     def __init__(self) -> None:
-        memory = _api("PyMem_RawCalloc", MAX_THREADS + 1, CACHE_LINE)
+        memory = _call(python_api("PyMem_RawCalloc"), MAX_THREADS + 1, CACHE_LINE)
         if not memory:
             raise MemoryError("no memory for bnorm's worker pool")
         memory += -memory % CACHE_LINE
         self.lines = (ctypes.c_int64 * _LINE * MAX_THREADS).from_address(memory)
         addresses = build(widest_target(), memory).compile_forever()
-        self.serve, self.execute = addresses["serve"], addresses["execute"]
+        self._serve, self._grow, self.execute = map(
+            addresses.__getitem__, ("serve", "grow", "execute")
+        )
 
     def grow(self, threads: int) -> None:
-        while (thread := self.lines[0][_WORKERS] + 1) < threads:
-            mailbox = self.lines[thread]
-            mailbox[_STATE], mailbox[_THREAD] = _IDLE, thread
-            mailbox[_LOCK] = lock = _api("PyThread_allocate_lock")
-            if lock:
-                _api("PyThread_acquire_lock", lock, 1)
-            start = "PyThread_start_new_thread", self.serve, ctypes.addressof(mailbox)
-            if not lock or ctypes.c_long(_api(*start)).value == -1:
-                raise RuntimeError(
-                    f"the system refused thread {thread + 1} of {threads}; "
-                    "ask for fewer with bnorm.set_num_threads"
-                )
-            self.lines[0][_WORKERS] = thread
+        _call(self._grow, threads, self._serve)
+        if (running := self.lines[0][_WORKERS] + 1) < threads:
+            raise RuntimeError(
+                f"the system refused thread {running + 1} of {threads}; "
+                "ask for fewer with bnorm.set_num_threads"
+            )
 
 
-_pool: _Pool | None = None
-_growing = threading.Lock()
+# A signal handler may call bnorm while its thread holds the lock and is making the pool. It then
+# makes one too, and the first that is listed here serves both.
+_pools: list[_Pool] = []
+_growing = threading.RLock()
 
 
 @functools.cache
 def executor(threads: int) -> int:
     """The address of the executor, once it has the workers for a job on `threads` threads."""
-    global _pool
     with _growing:
-        _pool = _pool or _Pool()
-        _pool.grow(threads)
-        return _pool.execute
+        if not _pools:
+            _pools.append(_Pool())
+        _pools[0].grow(threads)
+        return _pools[0].execute
 
 
 def _forget_workers() -> None:
     """A forked child has none of its parent's threads, and starts its own on demand."""
     global _growing
-    _growing = threading.Lock()
+    _growing = threading.RLock()
     executor.cache_clear()
-    if _pool is not None:
-        _pool.lines[0][_BUSY] = _pool.lines[0][_WORKERS] = 0
+    for pool in _pools:
+        pool.lines[0][_BUSY] = pool.lines[0][_WORKERS] = 0
 
 
 at_fork(after_in_child=_forget_workers)
