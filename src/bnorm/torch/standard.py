@@ -169,7 +169,10 @@ def backward(
     """The gradients by x, residual, weight and bias, to be differentiated again."""
     x, mask, residual, z, weight, bias = saved
     group = options.group if options.mode == "batch" else ""
-    channels = _Channels(dy.detach() if x is None else x, options.axis, mask, group)
+    if x is None:
+        # No gradient that is asked for depends on it. It has no part in a batch of dy either.
+        x = statistics.new_zeros(()).expand(dy.shape)
+    channels = _Channels(x, options.axis, mask, group)
     used = formulas.Statistics(*map(channels.lined_up, statistics))  # type: ignore[type-var]
     if options.mode == "batch":
         _, deviation, var = channels.moments()

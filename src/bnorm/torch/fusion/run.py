@@ -261,7 +261,9 @@ class Run:
     def _alike(self, x: Any, residual: Any) -> bool:
         """Whether the sum has the shape, dtype and strides of the norm's own result."""
         return (
-            type(residual) in (Tensor, nn.Parameter)
+            # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
+            not context.is_transforming()
+            and type(residual) in (Tensor, nn.Parameter)
             and (residual.shape, residual.dtype, residual.device, residual.layout)
             == (x.shape, x.dtype, x.device, x.layout)
             and context.output_format(residual) == context.output_format(x)
