@@ -12,6 +12,7 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, include_dirs
 
 from bnorm.core.files import replacing
+from bnorm.core.layout import extent
 from executor import instructions, ptx
 
 _HERE = Path(__file__).parent
@@ -85,8 +86,7 @@ def _assemble(text):
 def _extent(tensor):
     """From its first element to its last. A tensor may stand for more, given as its `memory`."""
     tensor = getattr(tensor, "memory", tensor)
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
     return tensor.data_ptr(), tensor.data_ptr() + size
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.testing._internal.common_modules import module_db
 from torch.utils.checkpoint import checkpoint
 
+import bnorm
 import bnorm.torch as bt
 from bnorm import ops
 from bnorm.torch import functional
@@ -184,4 +185,25 @@ def test_a_repeated_call_is_recalled_without_preparing_it_again(monkeypatch):
     layer, x = bt.BatchNorm1d(4), torch.randn(8, 4)
     expected = layer(x)
     monkeypatch.setattr(functional, "normalize", None)
+    assert torch.equal(layer(x), expected)
+
+
+def test_every_call_shows_in_the_profiler():
+    layer, x = bt.BatchNorm1d(3), torch.randn(4, 3)
+    with torch.profiler.profile() as profile:
+        layer(x).sum().backward()
+        with torch.inference_mode():
+            layer.eval()(x)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert (counts["bnorm::forward"], counts["bnorm::backward"]) == (2, 1)
+
+
+@pytest.mark.parametrize("name", [None, "auto", "cpu"])
+def test_the_names_of_the_default_back_end(name):
+    layer, x = bt.BatchNorm1d(3, backend=name), torch.randn(4, 3)
+    assert layer.backend == "auto"
+    layer.backend = name or "auto"  # A released pickle holds "cpu".
+    assert "backend" not in repr(layer)
+    assert " on " not in bt.report(layer)[0].detail
+    expected = torch.from_numpy(bnorm.forward(x, training=True, backend=name)[0])
     assert torch.equal(layer(x), expected)

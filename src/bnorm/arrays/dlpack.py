@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from bnorm.core import checks
 from bnorm.core.dtypes import Array, array_bfloat16
+from bnorm.core.layout import extent
 
 # From dlpack.h. The offsets are those of `dl_tensor.dtype` in each kind of capsule.
 _HOST_DEVICES = (1, 3, 11)  # Ordinary, CUDA-pinned and ROCm-pinned memory.
@@ -46,6 +48,16 @@ class _Relabelled:
         return capsule
 
 
+def _check_pytorch_tensor(name: str, t: Any) -> None:
+    """PyTorch exports memory as it lies, and says nothing of what it has yet to do with it."""
+    if t.is_neg():
+        raise TypeError(f"{name} is a tensor with a pending negation; pass {name}.resolve_neg()")
+    if t.numel():
+        needed = (t.storage_offset() + extent(t.shape, t.stride())) * t.element_size()
+        # A tensor that is known to be all zeros claims its bytes, but has no address.
+        checks.storage(name, needed, t.untyped_storage().nbytes() if t.data_ptr() else 0)
+
+
 def view(name: str, source: Any, written: bool) -> Array:
     exporter = _Relabelled(source, written)
     try:
@@ -56,4 +68,6 @@ def view(name: str, source: Any, written: bool) -> Array:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = type(source).__name__
         raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None
+    if hasattr(source, "untyped_storage"):
+        _check_pytorch_tensor(name, source)
     return array.view(array_bfloat16()) if exporter.was_bfloat16 else array

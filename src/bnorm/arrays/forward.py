@@ -147,7 +147,7 @@ def normalize(
         residual: Of x's shape.
         mask: Boolean or 0/1, with length 1 on the channel axis. The output is 0 where it is false.
         out: Where the result goes. It may be exactly `x` or `residual`.
-        backend: `"cpu"`, the default, `"reference"` or `"gl"`.
+        backend: `"auto"`, the default, which is `"cpu"` for arrays; `"reference"` or `"gl"`.
 
     Returns:
         An array with x's shape, dtype and memory order.

@@ -9,6 +9,8 @@ from bnorm.core.plan import Plan, Program
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference", "gl")
 FOR_TENSORS = (*NAMES, "triton")
+# The default. It is the CPU's kernels for arrays and CPU tensors, and Triton's for GPU tensors.
+AUTO = "auto"
 # These cannot stop between the stages of a pass, as a synchronized norm has to.
 WHOLE_PASSES_ONLY = ("reference", "gl")
 
@@ -18,12 +20,12 @@ class Unavailable(RuntimeError):
 
 
 def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
-    """The name that a `backend=` argument stands for."""
-    if backend is None:
+    """The name that a `backend=` argument stands for, where the operands are on the CPU."""
+    if backend is None or (isinstance(backend, str) and backend == AUTO):
         return names[0]
     if not isinstance(backend, str) or backend not in names:
         hint = "; it runs through bnorm.torch" * (isinstance(backend, str) and backend == "triton")
-        choices = " or ".join(map(repr, names))
+        choices = " or ".join(map(repr, (AUTO, *names)))
         raise ValueError(f"backend is {backend!r}, but must be {choices}{hint}")
     return backend
 

@@ -140,6 +140,15 @@ def mask_shape(shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> Shape:
     return padded
 
 
+def storage(name: str, needed_bytes: int, held_bytes: int) -> None:
+    """A PyTorch tensor keeps its shape when its storage is freed or shrunk."""
+    if held_bytes < needed_bytes:
+        raise ValueError(
+            f"{name} needs {needed_bytes} bytes of storage for its shape, but has {held_bytes}; "
+            "its memory was freed or shrunk, as sharding and offloading do"
+        )
+
+
 def same_shape(name: str, shape: Shape, other: str, expected: Shape) -> None:
     if shape != expected:
         raise ValueError(f"{name} has shape {shape}, but {other} has shape {expected}")

@@ -100,6 +100,12 @@ def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def extent(shape: Shape, strides: tuple[int, ...]) -> int:
+    """How many elements lie from the first to the last, for strides that are not negative."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else last + 1
+
+
 def pieces(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
     """Contiguous parts of a C-ordered array, in order, each of at most that many elements."""
     axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= most)

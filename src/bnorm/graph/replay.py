@@ -48,7 +48,7 @@ class _CudaGraph:
 def backend_for(ws: Workspace, backend: Any) -> str:
     name = backends.check(backend, backends.FOR_TENSORS)
     on_gpu = ws.device is not None and ws.device.type == "cuda"
-    if on_gpu and backend not in (None, "triton"):
+    if on_gpu and backend not in (None, backends.AUTO, "triton"):
         raise ValueError(f"backend is {backend!r}, but the workspace is on {ws.device}")
     if not on_gpu and name != "triton":
         return name

@@ -15,7 +15,7 @@ from bnorm import backends
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.core import checks, dtypes, system
 from bnorm.core.formulas import Moments, Statistics, Sums
-from bnorm.core.layout import classify, dense_strides, follows
+from bnorm.core.layout import classify, dense_strides, extent, follows
 from bnorm.core.plan import OPERANDS, SCALARS, TENSORS, Part, Plan, Program, Step
 from bnorm.torch import collectives, context, devices, threads
 from bnorm.torch.options import Options
@@ -30,6 +30,8 @@ _DTYPES = {
     torch.float32: dtypes.FLOAT32,
     torch.float64: dtypes.FLOAT64,
 }
+
+_ARGUMENT_NAMES = {"x": "input", **{name: f"running_{name}" for name in ("mean", "var", "count")}}
 
 Like = tuple[tuple[int, ...], torch.dtype]
 
@@ -98,6 +100,11 @@ class Call:
         if any(t is not None and str(t.device) != str(device) for t in inputs.values()):
             raise RuntimeError(f"expected all tensors to be on the same device as x, {device}")
         self.order = order
+        self._extents = [
+            (position, name, extent(t.shape, t.stride()), t.element_size())
+            for position, (name, t) in enumerate(inputs.items())
+            if isinstance(t, Tensor) and t.numel()
+        ]
         self._takes_tensors = backend == "triton"
         self._allocators: list[Any] = [
             like and allocator(like, device, order if name in TENSORS else None)
@@ -177,6 +184,17 @@ class Call:
         return float(given)
 
     def run(self, inputs: tuple[Any, ...], *scalars: Any) -> list[Any]:
+        if context.is_profiling():
+            with torch.profiler.record_function(f"bnorm::{self._step}"):
+                return self._run(inputs, scalars)
+        return self._run(inputs, scalars)
+
+    def _run(self, inputs: tuple[Any, ...], scalars: tuple[Any, ...]) -> list[Any]:
+        for position, name, elements, itemsize in self._extents:
+            t = inputs[position]
+            needed, held = (t.storage_offset() + elements) * itemsize, t.untyped_storage().nbytes()
+            if held < needed:
+                checks.storage(_ARGUMENT_NAMES.get(name, name), needed, held)
         tensors = [*inputs]
         for allocate in self._allocators:
             tensors.append(allocate and allocate())

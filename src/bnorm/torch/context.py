@@ -24,6 +24,7 @@ _DEVICES = ("cpu", "cuda")
 
 is_compiling = torch.compiler.is_compiling
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 _function_modes: Callable[[], int] = _C._len_torch_function_stack
 _is_tracing: Callable[[], bool] = _C._is_tracing
 _transforms: Callable[[], bool] = _C._are_functorch_transforms_active

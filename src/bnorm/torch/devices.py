@@ -19,11 +19,16 @@ _later_failures: dict[torch.device, str] = {}
 _warned_of: set[str] = set()
 
 
+def is_default(backend: str) -> bool:
+    """Programs and pickles that say "cpu" mean the default, which takes GPU tensors too."""
+    return backend in (backends.AUTO, "cpu")
+
+
 def check_backend(backend: Any) -> str:
     name = backends.check(backend, backends.FOR_TENSORS)
     if name == "triton" and not _HAS_TRITON:
         raise ValueError("backend is 'triton', but Triton is not installed; the `gpu` extra has it")
-    return name
+    return backends.AUTO if is_default(name) else name
 
 
 def _is_gpu(device: torch.device) -> bool:
@@ -59,7 +64,7 @@ def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
         return (
             None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
         )
-    if backend not in ("cpu", "triton"):
+    if not is_default(backend) and backend != "triton":
         return f"backend={backend!r} takes only CPU tensors"
     if device not in _triton_obstacles:
         _triton_obstacles[device] = _try_triton(device)
@@ -70,8 +75,8 @@ def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
 
 
 def serving(device: torch.device, backend: str) -> str:
-    """The back end whose kernels are meant. The default, "cpu", means Triton on a GPU."""
-    return "triton" if _is_gpu(device) else backend
+    """The back end whose kernels are meant."""
+    return "triton" if _is_gpu(device) else "cpu" if is_default(backend) else backend
 
 
 @context.constant_under_compile
@@ -83,7 +88,7 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
-    if why and backend == "cpu" and _is_gpu(device) and why not in _warned_of:
+    if why and is_default(backend) and _is_gpu(device) and why not in _warned_of:
         _warned_of.add(why)
         warnings.warn(f"bnorm runs PyTorch's own operators on the GPU: {why}", stacklevel=2)
     if why or (ranks > 1 and backend in backends.WHOLE_PASSES_ONLY):

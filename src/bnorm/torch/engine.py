@@ -108,7 +108,11 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     """The fields of `formulas.Moments`. None if no kernel suits."""
     options = Options(training=True, axis=(axis,))
     key = context.fingerprint((x, mask), ["moments", options])
-    if key is None or x.dtype not in operands.FLOATS or not devices.backend_for(x.device, "cpu"):
+    if (
+        key is None
+        or x.dtype not in operands.FLOATS
+        or not devices.backend_for(x.device, options.backend)
+    ):
         return None
     if (call := _calls.get(key)) is None:
         if mask is not None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bnorm import backends
 from bnorm.core import checks
 from bnorm.torch import context, devices, eager, functional, masks, standard
 from bnorm.torch.fusion.run import Norm, Run, flows_as
@@ -45,7 +46,7 @@ class Layer(Norm, _BatchNorm):
     unbiased = True
     online = False
     skip_nonfinite = False
-    backend = "cpu"
+    backend = backends.AUTO
     bnorm_frozen: tuple[str, ...] | None = None
     """If it is frozen, the parameters that were made to stop training."""
     bnorm_padding: tuple[masks.Padding | None, bool] = None, False
@@ -216,7 +217,8 @@ class Constructed(Layer):
 
     def extras(self) -> dict[str, Any]:
         """The options in use that PyTorch's layer does not have."""
-        names = ("axis", "unbiased", "online", "skip_nonfinite", "backend")
+        names = ["axis", "unbiased", "online", "skip_nonfinite"]
+        names += ["backend"] * (not devices.is_default(self.backend))
         return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(Layer, n)}
 
     def extra_repr(self) -> str:

@@ -3,7 +3,7 @@
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from bnorm import activations
+from bnorm import activations, backends
 from bnorm.core.activation import CUSTOM, Activation, Function, record_callable
 from bnorm.core.graph import Graph, record
 from bnorm.core.plan import Mode
@@ -77,7 +77,7 @@ class Options(NamedTuple):
     activation: Act | None = None
     unbiased: bool = True
     skip_nonfinite: bool = False
-    backend: str = "cpu"
+    backend: str = backends.AUTO
     as_unfused: bool = False
     """Keep for backward only what the separate operations would, so that whatever the code around
     them may change in place, it still may."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from bnorm import backends
 from bnorm.torch import classes, context, devices, threads
 from bnorm.torch.conversion import check_model, is_norm, obstacle
 from bnorm.torch.folding import Folded
@@ -75,11 +76,13 @@ def _outcome(
     if not isinstance(norm, Norm):
         return "skipped", obstacle(norm) or "it has not been converted"
     for device in _devices(norm):
-        if why := devices.obstacle(device, getattr(norm, "backend", "cpu")):
+        if why := devices.obstacle(device, getattr(norm, "backend", backends.AUTO)):
             return "skipped", f"{why}, so PyTorch's operator runs"
     status, detail = _fusion(norm, parent, sites, possible)
-    asked = getattr(norm, "backend", "cpu")
-    used = {devices.backend_for(device, asked) for device in _devices(norm)} or {asked}
+    asked = getattr(norm, "backend", backends.AUTO)
+    used = {devices.backend_for(device, asked) for device in _devices(norm)} or {
+        devices.serving(torch.device("cpu"), asked)
+    }
     return status, detail + "".join(f"; on {name}" for name in used - {"cpu"})
 
 

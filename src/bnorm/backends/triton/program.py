@@ -11,6 +11,7 @@ from bnorm.backends.triton import availability
 from bnorm.backends.triton.kernel import is_interpreted
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import FLOAT64
+from bnorm.core.layout import extent
 from bnorm.core.plan import OPERANDS, Plan
 
 _WRITTEN = ("y", "z", "dx", "dresidual")
@@ -22,8 +23,8 @@ _captured: set[Callable[..., None]] = set()
 
 def _realigned(t: Tensor) -> Tensor:
     """A copy with the same strides."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-    return t.detach().as_strided((extent,), (1,)).clone().as_strided(t.shape, t.stride())
+    memory = t.detach().as_strided((extent(t.shape, t.stride()),), (1,))
+    return memory.clone().as_strided(t.shape, t.stride())
 
 
 class TritonProgram:
