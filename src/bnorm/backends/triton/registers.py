@@ -4,7 +4,7 @@ The compiler is held to the number given here, and the tiler counts on it. These
 kernel from spilling on the GPUs that the tests compile for.
 """
 
-from bnorm.backends.triton.slabs import Slabs, Work
+from bnorm.backends.triton.slabs import VECTOR_BYTES, Slabs, Work
 from bnorm.core.activation import CUSTOM
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import TRANSCENDENTALS
@@ -36,10 +36,14 @@ def thread_values(slabs: Slabs, work: Work) -> int:
     """How many values of a block one thread takes. It takes half where it has more to hold."""
     values = THREAD_BYTES // work.dtype.itemsize
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
+    is_interleaved = slabs.family == "interleaved"
+    in_half_vectors = 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
     is_crowded = (
         _has_costly_activation(work)
-        or (work.has_extra_input and slabs.family == "interleaved")
+        or (work.has_extra_input and is_interleaved)
         or (work.backward and slabs.for_one_launch)
+        # Backward reads 16-bit columns in half vectors, so its sums would need twice the addresses.
+        or (work.reduces and in_half_vectors)
     )
     return values // 2 if is_crowded else values
 
