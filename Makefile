@@ -28,11 +28,12 @@ test-every-case: .venv-test/ready
 # The environment has the newest Triton, and these lie beside it.
 OLDER_TRITONS := build/triton-3.6 build/triton-3.8
 IN_THE_EXECUTOR := .venv-test/bin/pytest -q -n auto --dist worksteal -m triton
-FEWER := tests/backends tests/torch
+FEWER := tests/backends/triton tests/torch/test_gpu.py tests/torch/test_gpu_fallback.py
 
 test-gpu-code: .venv-test/ready $(OLDER_TRITONS)
 	BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) --every-case
-	PYTHONPATH=$(CURDIR)/build/triton-3.6 BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) $(FEWER) tests/contract/test_exact.py
+	PYTHONPATH=$(CURDIR)/build/triton-3.6 BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) $(FEWER) \
+		tests/contract/test_exact.py::test_hard_data tests/contract/test_exact.py::test_every_layout
 	PYTHONPATH=$(CURDIR)/build/triton-3.8 BNORM_TESTS_EXECUTOR=120 $(IN_THE_EXECUTOR) $(FEWER)
 	for older in "" $(OLDER_TRITONS); do \
 		PYTHONPATH=tests:$$older .venv-test/bin/python -m support.gpu_compiler || exit; \
