@@ -6,7 +6,8 @@ from dataclasses import replace
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT32, DType, Shape
 from bnorm.core.layout import Layout, classify, dense_strides
-from bnorm.core.plan import TENSORS, Mode, Plan, Step
+from bnorm.core.options import Mode
+from bnorm.core.plan import TENSORS, Plan, Step
 
 
 def rebatched(original: Plan, batch: int, last: bool, dtype: DType) -> Plan:
@@ -36,23 +37,32 @@ def plan(
     activation: Activation | None = None,
     residual: bool = False,
     z: bool = False,
+    gate: bool = False,
     mask: bool = False,
     cropped: bool = False,
     others: DType | None = None,
 ) -> Plan:
     """`last` says that the channels, on axis 1, lie last in memory.
 
-    With `z`, forward stores the activation's input and backward reads that, as after `convert`. A
-    `cropped` x is a view that leaves out the end of the last axis. `others` is the dtype of all
+    With `z`, forward stores the activation's input and backward reads that, as after `convert`. With
+    `gate` they store and read a ReLU's bits. A `cropped` x is a view that leaves out the end of the last axis. `others` is the dtype of all
     tensors but x and dx, where it differs.
     """
     if step == "forward":
         tensors, vectors = ["x", "y", *["residual"] * residual], ["mean", "var", "weight", "bias"]
     else:
-        tensors = ["x", "dy", "dx", *["residual"] * (residual and not z), *["dresidual"] * residual]
-        vectors = ["dweight", "dbias"]
+        tensors = [
+            "x",
+            "dy",
+            "dx",
+            *["residual"] * (residual and not (z or gate)),
+            *["dresidual"] * residual,
+        ]
+        vectors = [] if gate else ["dweight", "dbias"]
     others = dtype if others is None else others
     dtypes = {name: dtype if name in ("x", "dx") else others for name in tensors + ["z"] * z}
-    dtypes |= dict.fromkeys(vectors, FLOAT32) | dict.fromkeys(["mask"] * mask, BOOL)
+    dtypes |= dict.fromkeys(vectors, FLOAT32) | dict.fromkeys(
+        ["mask"] * mask + ["gate"] * gate, BOOL
+    )
     layout = _layout(shape, last, dtypes, cropped)
     return Plan(step, mode, layout, dtypes, activation and activation.function)

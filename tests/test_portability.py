@@ -28,7 +28,7 @@ def test_every_fallback_at_once():
             delattr(globals()[module], name)
     import bnorm, bnorm.torch as bt
     from bnorm.core import system
-    from bnorm.torch import threads
+    from bnorm.torch.dispatch import threads
     system.HAS_JIT_LINK = False
     system.symbol = lambda library, name, find=system.symbol: find(library, "absent_" + name)
     system._madvise = None
@@ -74,7 +74,7 @@ def test_code_for_other_systems_calls_no_library(name, triple):
 
     target = replace(TARGETS[name], triple=triple)
     kernels = (kernel.build(target) for kernel in kernels_of(calls))
-    for module in (*kernels, runtime.build(target), pool.build(target, 4096)):
+    for module in (*kernels, runtime.build(target), pool.build(target)):
         assembly = module.assembly()
         defined = set(re.findall(r'^"?([\w.$]+)"?:', assembly, re.M))
         assert set(re.findall(r"^\s(?:callq?|bl)\s+([\w.$]+)", assembly, re.M)) <= defined

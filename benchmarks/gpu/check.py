@@ -35,7 +35,7 @@ _NEEDS = dict.fromkeys(_TESTS, "pytest xdist hypothesis") | {"models": "transfor
 _NEEDS["torch"] += " sklearn PIL"
 _DESCRIBE = """
 import torch, triton
-from bnorm.torch import devices
+from bnorm.torch.dispatch import devices
 if not {rehearse}:
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU; --rehearse runs without one")

@@ -103,6 +103,15 @@ def _access(widths, op, space, t):
     return f"{_storage(t)} *place = {place}; {' '.join(map(form.format, range(count)))}"
 
 
+@_rule(r"(?P<op>atom|red)\.global\.gpu\.relaxed\.or\.b32")
+def _atomic_or(widths, op):
+    """Lanes and programs run one after another, so it is atomic as it is."""
+    at = int(op == "atom")
+    place = f"u32 *place = warp->global(warp, OPERAND({at}) + instruction->offset, 4);"
+    keep = "OPERAND(0) = before;" * at
+    return f"{place} u32 before = *place; *place |= OPERAND({at + 1}); {keep}"
+
+
 @_rule(
     r"(?P<op>ld|st)matrix\.sync\.aligned\.m8n8\.x[124](?P<trans>\.trans)?\.shared\.b16",
     Kind.COLLECTIVE,

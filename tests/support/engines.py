@@ -11,9 +11,10 @@ import pytest
 from bnorm import backends
 from bnorm.backends.cpu import kernels, settings
 from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.core import sizes
+from bnorm.core.plan import Host
 from bnorm.graph import steps
-from bnorm.torch import eager
-from bnorm.torch import engine as torch_engine
+from bnorm.torch.dispatch import engine as torch_engine
 from support import gl, gpu, promise, shrinking
 
 
@@ -52,9 +53,21 @@ _SHRUNK = [
 
 def forget_plans():
     shrinking.forget_plans()
-    torch_engine._calls.clear()
-    eager._forwards.clear()
+    torch_engine.forget()
     steps._programs.clear()
+
+
+class _Concrete:
+    """A program of a back end that takes only plain sizes, where the CPU's would take any."""
+
+    def __init__(self, prepare, plan):
+        self._prepare, self._plan = prepare, plan
+
+    def bind(self, host):
+        return sizes.later(lambda plan: self._prepare(plan).bind(Host(1)), self._plan)
+
+    def describe(self):
+        return self._prepare(self._plan).describe()
 
 
 def _in_place_of_the_cpu(name, routed, original=backends.prepare):
@@ -65,7 +78,7 @@ def _in_place_of_the_cpu(name, routed, original=backends.prepare):
         if backend != "cpu" or not suits:
             return original(plan, backend)
         routed.append(plan)
-        return original(plan, name)
+        return _Concrete(lambda plan: original(plan, name), plan)
 
     return prepare
 

@@ -4,6 +4,7 @@ It runs on the GPU if there is one, and otherwise in Triton's interpreter. With 
 such as `BNORM_TESTS_EXECUTOR=90` it runs the compiled PTX in `executor` instead.
 """
 
+import functools
 import importlib
 import os
 
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 
 from bnorm import backends
-from bnorm.core.plan import OPERANDS
-from bnorm.torch import devices
+from bnorm.core import sizes
+from bnorm.core.plan import OPERANDS, Host
+from bnorm.torch.dispatch import devices
 
 _CAPABILITY = os.getenv("BNORM_TESTS_EXECUTOR")
 _HAS_GPU = torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1"
@@ -63,7 +65,11 @@ class OnTriton:
         self._program = _prepare(plan, "triton")
         self.describe = self._program.describe
 
-    def run(self, operands):
+    def bind(self, host):
+        runner = self._program.bind(Host(1, device=-1 if DEVICE == "cpu" else 0))
+        return sizes.later(functools.partial, self._run, runner)
+
+    def _run(self, runner, *operands):
         named = dict(zip(self._names, operands, strict=False))
         mirrors, by_place = {}, {}
         for name, a in named.items():
@@ -71,7 +77,7 @@ class OnTriton:
                 # Work in place stays so on the device, where it could race.
                 place = a.ctypes.data, a.shape, a.strides, a.dtype
                 mirrors[name] = by_place[place] = by_place.get(place) or Mirror(a)
-        self._program.run([mirrors[n].tensor if n in mirrors else named[n] for n in named])
+        runner(*[mirrors[n].tensor if n in mirrors else named[n] for n in named])
         for name in mirrors.keys() - _READ:
             mirrors[name].copy_back()
 

@@ -11,8 +11,10 @@ import bnorm.torch as bt
 from benchmarks.plans import plan, rebatched
 from bnorm import activations, backends
 from bnorm.backends.triton.stages import Stages
+from bnorm.core import sizes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from bnorm.core.options import Options
 from bnorm.core.passes import Rule, Sweep
 from bnorm.torch.options import Act
 from support.primitives import every_primitive
@@ -50,7 +52,9 @@ def _rarer_plans(shape, last, dtype, **options):
         yield replace(whole, part=part, records=8)
     yield replace(forward, part="output")
     counted = forward.dtypes | {"count": FLOAT64}
-    yield replace(forward, mode="online", dtypes=counted, skip_nonfinite=True)
+    yield replace(
+        forward, mode="online", dtypes=counted, options=Options(online=True, skip_nonfinite=True)
+    )
     yield replace(backward, accumulate=frozenset({"dx", "dweight", "dbias"}))
     yield replace(forward, step="moments")
 
@@ -83,6 +87,14 @@ def _options(dtype):
             yield _plans, options | {"others": FLOAT32}
 
 
+def _gated_plans(call):
+    """A frozen norm with a ReLU."""
+    for residual in (False, True):
+        options = {"mode": "given", "residual": residual, "gate": True}
+        yield plan("forward", **call, activation=activations.relu(), **options)
+        yield plan("backward", **call | {"mask": False}, **options)
+
+
 def reachable():
     kernels = {}
     for dtype, mask in itertools.product(DTYPES.values(), (False, True)):
@@ -93,7 +105,7 @@ def reachable():
             of_outputs = (
                 plan("backward", **call, activation=a, residual=True, z=True) for a in OF_OUTPUTS
             )
-            kernels |= _kernels(of_outputs)
+            kernels |= _kernels(of_outputs) | _kernels(_gated_plans(call))
     return [*kernels]
 
 
@@ -112,6 +124,7 @@ def choices(kernel):
         "activation": next((f.name for f in functions if isinstance(f, Function)), None),
         "residual": not dtypes.keys().isdisjoint({"residual", "dresidual"}),
         "z": "z" in dtypes,
+        "gate": "gate" in dtypes,
         "mixed": any(dtypes.get(name, dtypes["x"]) != dtypes["x"] for name in ("y", "dy")),
         "mask": "mask" in dtypes and ("by row" if form.mask_per_row else "by value"),
         "wide": form.wide,
@@ -151,7 +164,11 @@ def _converted_plans(family, side, settings):
     config = getattr(transformers, f"{family}Config")(**settings)
     model = bt.convert(getattr(transformers, f"{family}Model")(config))
     images = torch.zeros(2, 3, side, side)
-    with mock.patch.object(backends, "prepare", lambda p, backend: plans.append(p) or mock.Mock()):
+
+    def bind(plan, backend, host):
+        return sizes.later(lambda plan: plans.append(plan) or (lambda *operands: None), plan)
+
+    with mock.patch.object(backends, "bind", bind):
         model.train()(images).last_hidden_state.sum().backward()
         with torch.no_grad():
             model.eval()(images)
@@ -160,5 +177,5 @@ def _converted_plans(family, side, settings):
 
 def of_networks():
     plans = [p for network in NETWORKS for p in _converted_plans(*network)]
-    sizes = itertools.product(plans, [64], (False, True), (FLOAT32, BFLOAT16))
-    return [*_kernels(itertools.starmap(rebatched, sizes))]
+    variants = itertools.product(plans, [64], (False, True), (FLOAT32, BFLOAT16))
+    return [*_kernels(itertools.starmap(rebatched, variants))]

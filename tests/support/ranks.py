@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bnorm.torch as bt
-from bnorm.torch import collectives
+from bnorm.torch.dispatch import collectives
 from support import blocks
 from support.engines import forget_plans
 

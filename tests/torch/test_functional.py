@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import bnorm
 import bnorm.torch as bt
 from bnorm import activations, ops
-from bnorm.torch import library
-from bnorm.torch.options import Act, Options
+from bnorm.torch.dispatch import library
+from bnorm.torch.options import Act, Settings
 from support.blocks import operators
 from support.engines import run_python
 
@@ -307,21 +307,21 @@ def test_a_dispatch_mode_sees_the_operators():
 
 
 @pytest.mark.parametrize(
-    ("options", "stores_z"),
+    "settings",
     [
-        (Options(True), False),
-        (Options(False, activation=Act("leaky_relu", (0.2,))), False),
-        (Options(True, activation=Act("gelu"), as_unfused=True), True),
+        Settings(True),
+        Settings(False, activation=Act("leaky_relu", (0.2,))),
+        Settings(True, activation=Act("gelu"), saves_like_pytorch=True),
     ],
 )
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_opcheck(options, stores_z, memory_format):
+def test_opcheck(settings, memory_format):
     x, residual = (
         torch.randn(2, 3, 4, 5).to(memory_format=memory_format).requires_grad_() for _ in range(2)
     )
     tensors = x, None, residual, *vectors(), None
     results = torch.library.opcheck(
-        library.forward_op, library.arguments(tensors, 0.1, 1e-5, options, stores_z)
+        library.forward_op, library.arguments(tensors, 0.1, 1e-5, settings)
     )
     assert set(results.values()) == {"SUCCESS"}
 

@@ -159,11 +159,27 @@ def a_shortcut_changes_its_input(self, x):
     return self.relu(out + skip) * x
 
 
-@site(unfused=["add", "relu"])
-def a_shortcut_could_change_its_input(self, x):
+@site("add + relu")
+def a_shortcut_only_reads_its_input(self, x):
     out = self.bn(x)
     skip = self.conv(x)
     return self.relu(out + skip)
+
+
+@site(unfused=["relu"])
+def a_view_of_its_statistics_is_read(self, x):
+    mean = self.bn.running_mean.view(1, -1, 1, 1)
+    out = self.bn(x)
+    centred = x - mean
+    return self.relu(out) * centred
+
+
+@site("relu")
+def settings_are_computed_in_between(self, x):
+    out = self.bn(x)
+    if self.conv.stride[0] + 1 > 2 or not self.conv.groups:
+        out = self.zero(out)
+    return self.relu(out)
 
 
 @site("add", unfused=["relu"])
@@ -289,10 +305,10 @@ class OwnClass(Parts):
         return self.relu(self.bn(super(self.__class__, self).forward(x)))
 
 
-def test_a_class_that_a_subclass_would_break():
+def test_a_class_that_names_its_own_class():
     original, converted = pair(OwnClass())
     assert_same(original, converted, images())
-    assert "super()" in bt.report(converted)[0].detail
+    assert bt.report(converted)[0].status == "fused"
 
 
 def test_a_function_mode_sees_the_original_operators():

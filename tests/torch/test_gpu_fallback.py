@@ -14,7 +14,7 @@ from torch import nn
 import bnorm.torch as bt
 from bnorm import backends
 from bnorm.backends.triton import kernel
-from bnorm.torch import devices
+from bnorm.torch.dispatch import devices
 from support import blocks, engines, gpu
 
 pytestmark = pytest.mark.triton

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import bnorm
 import bnorm.torch as bt
 from bnorm import ops
-from bnorm.torch import functional
+from bnorm.torch.dispatch import functional
 from support.blocks import assert_same, images, operators, randomized
 
 INFOS = [i for i in module_db if i.module_cls in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from bnorm.torch import masks
+from bnorm.torch.dispatch import masks
 from support import blocks
 
 LENGTHS = torch.tensor([7, 3, 5])

@@ -1,15 +1,14 @@
 """`backward`."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bnorm.arrays.call import Call, Roles, by_name, fingerprint
-from bnorm.arrays.saved import Saved, Setup, check_saved
-from bnorm.core import checks
+from bnorm.arrays.call import Call, Calls, Request, Roles
+from bnorm.arrays.saved import Kind, Saved, check_saved
+from bnorm.core import call, checks
 from bnorm.core.activation import Function
-from bnorm.core.cache import REMEMBERED, Cache
-from bnorm.core.dtypes import Array, native_float
+from bnorm.core.dtypes import Array
 from bnorm.core.plan import OPERANDS, PARAMETERS
 
 # In the order of their operands.
@@ -22,8 +21,6 @@ _ROLES = Roles(
     {f"d{name}": f"out[{name!r}]" for name in _NAMES} | {"statistics": "saved"},
     frozenset({("dx", "dy")}),
 )
-
-_calls: Cache[Hashable, Call] = Cache(REMEMBERED)
 
 
 @dataclass(slots=True)
@@ -39,27 +36,20 @@ class Gradients:
     bias: Array | None = None
 
 
-def _plan(
-    operands: list[Any],
-    setup: Setup,
+def _new_call(
+    request: Request,
+    forward: Kind,
     activation: Function | None,
     wrt: tuple[str, ...] | None,
     accumulate: tuple[str, ...],
 ) -> Call:
-    arrays = by_name(operands, _ROLES)
+    (mode, axes, order, parameters), (shape, *shapes) = forward, request.shapes
+    arrays = request.specs()
     if "dy" not in arrays:
         raise TypeError("dy is None, but must be an array")
-    checks.same_shape("x", arrays["x"].shape, "the x of the forward pass", setup.shape)
-    parameters = {
-        name: parameter
-        for name, parameter in setup.parameters.items()
-        if name in _BY_DEFAULT or setup.mode == "given"
-    }
-    available = {
-        name: (setup.shape, native_float(name, arrays[name].dtype))
-        for name in ("x", "residual")
-        if name in arrays
-    } | {name: (p.shape, p.dtype) for name, p in parameters.items()}
+    checks.same_shape("x", arrays["x"].shape, "the x of the forward pass", shape)
+    available = {name: arrays[name].dtype for name in ("x", "residual") if name in arrays}
+    available |= {n: dtype for n, dtype in parameters if n in _BY_DEFAULT or mode == "given"}
     wanted = [name for name in _BY_DEFAULT if name in available] if wrt is None else wrt
     for name in wanted:
         if name not in available:
@@ -73,20 +63,22 @@ def _plan(
         if f"d{name}" not in _ROLES.written or f"d{name}" not in arrays:
             raise ValueError(f"accumulate names {name!r}, but out has no such buffer to add to")
 
-    lined_up = {f"d{name}": parameters[name].lined_up for name in wanted if name in parameters}
-    if "mask" in arrays:
-        lined_up["mask"] = checks.mask_shape(arrays["mask"].shape, setup.shape, setup.axes)
-    return Call(
-        _ROLES,
-        setup.mode,
+    arranged = call.arrange(
+        mode, shape, axes, order, dict(zip(dict(parameters), shapes, strict=True))
+    )
+    decision = call.decide(
+        "backward",
         arrays,
         {f"d{name}": available[name] for name in wanted},
-        lined_up,
-        setup.channels,
-        setup.backend,
+        arranged,
         activation=activation,
         accumulate=frozenset(f"d{name}" for name in accumulate),
+        label=_ROLES.label,
     )
+    return request.call(arranged, decision)
+
+
+_calls = Calls(_new_call)
 
 
 def _buffers(out: Any) -> list[Any]:
@@ -129,16 +121,16 @@ def backward(
     function, constants = (
         (activation.function, activation.constants) if activation else (None, None)
     )
-    options = (
-        saved._setup,
+    _, backend, kind, shapes = saved._setup
+    choices = (
+        kind,
         function,
         None if wrt is None else checks.names("wrt", wrt),
         checks.names("accumulate", accumulate),
     )
-    key = fingerprint(operands, _ROLES, [*options])
-    call = _calls.get(key) or _calls.keep(key, _plan(operands, *options))
+    prepared = _calls.find(operands, _ROLES, backend, choices, shapes)
     operands += constants, checks.number("param_grad_scale", param_grad_scale)
-    call.run(operands)
+    prepared.run(operands)
     results = operands[_FIRST : _FIRST + len(_NAMES)]
     if out is not None:
         results = [r if b is None else b for b, r in zip(buffers, results, strict=True)]

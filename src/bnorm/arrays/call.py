@@ -1,8 +1,9 @@
-"""A call whose shapes, strides and dtypes have been checked, ready to be made again and again."""
+"""From NumPy's arrays to core's specs, and from core's decision to a call that can be repeated."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -10,13 +11,16 @@ from numpy import ndarray
 from bnorm import backends
 from bnorm.arrays import staging
 from bnorm.arrays.allocate import allocator
-from bnorm.arrays.channels import Channels
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.overlap import identical, overlap, repeats
-from bnorm.core import checks
-from bnorm.core.dtypes import BOOL, Array, DType, Shape, in_plan, is_float, native_float
-from bnorm.core.layout import classify, dense_strides
-from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Mode, Plan, Step
+from bnorm.backends.cpu import settings
+from bnorm.backends.kinds import Kinds
+from bnorm.core import cache, sizes
+from bnorm.core.call import Arrangement, Copy, Decision, Spec
+from bnorm.core.dtypes import BOOL, Array, DType, Shape, is_float, native_float
+from bnorm.core.plan import OPERANDS, TENSORS, Host, Runner, Step
+
+T = TypeVar("T")
 
 # A copy of the first can be made in the second, if that is fresh: kernels may work in place.
 _HOSTS = {"x": "y", "dy": "dx"}
@@ -37,156 +41,231 @@ class Roles:
         return self.labels.get(name, name)
 
 
-def fingerprint(
-    arrays: list[Any], roles: Roles, key: list[Any], writes: bool = True
-) -> tuple[Hashable, ...]:
-    """`key` and all that a `Call` takes from its arrays, which are first converted, in the list.
+class Metadata(NamedTuple):
+    """All that a call takes from an array but its memory."""
 
-    Flags matter only if the call `writes` to any of them.
-    """
-    for a in arrays:
-        if a is None:
-            key.append(None)
-            continue
-        if type(a) is not ndarray:
-            slot = next(i for i, other in enumerate(arrays) if other is a)
-            name = OPERANDS[roles.step][slot]
-            a = arrays[slot] = as_array(roles.label(name), a, written=name in roles.written)
-        key += a.shape, a.strides, a.dtype, writes and a.flags.num
-    return tuple(key)
+    shape: Shape
+    strides: tuple[int, ...]
+    """In bytes."""
+    dtype: DType
+    is_writable: bool
+    owns_memory: bool
+
+    @staticmethod
+    def of(array: Array) -> "Metadata":
+        flags = array.flags
+        return Metadata(array.shape, array.strides, array.dtype, flags.writeable, flags.owndata)
 
 
-def by_name(arrays: list[Any], roles: Roles) -> dict[str, Array]:
-    named = {n: a for n, a in zip(OPERANDS[roles.step], arrays, strict=False) if a is not None}
-    if "x" not in named:
-        raise TypeError("x is None, but must be an array")
-    return named
+class Request(NamedTuple):
+    """A call as it is decided. Its numbers may be those of `bnorm.core.sizes`."""
+
+    roles: Roles
+    arrays: dict[str, Metadata]
+    shapes: list[Shape]
+    """Any others that the decision depends on."""
+    backend: str
+    threads: int
+
+    def specs(self) -> dict[str, Spec]:
+        if "x" not in self.arrays:
+            raise TypeError("x is None, but must be an array")
+        return {name: self._spec(name, array) for name, array in self.arrays.items()}
+
+    def _spec(self, name: str, array: Metadata) -> Spec:
+        label, itemsize = self.roles.label(name), array.dtype.itemsize
+        if name in self.roles.written:
+            _check_writable(label, array)
+        dtype, unreadable = BOOL if name == "mask" else native_float(label, array.dtype), None
+        if array.dtype != dtype:
+            unreadable = f"{array.dtype} becomes {dtype}"
+        elif any(stride % itemsize for stride in array.strides):
+            unreadable = "its strides are not whole elements"
+        return Spec(array.shape, tuple(s // itemsize for s in array.strides), dtype, unreadable)
+
+    def call(self, arranged: Arrangement, decision: Decision) -> "Call":
+        plan, results, copies = decision
+        runner = backends.bind(plan, self.backend, Host(self.threads))
+        written, slot = self.roles.written, OPERANDS[plan.step].index
+        pairs = [
+            (slot(a), slot(b), not (one.owns_memory and other.owns_memory))
+            for a, one in self.arrays.items()
+            for b, other in self.arrays.items()
+            if a in written and (b not in written or a < b)
+        ]
+        order = arranged.channels.order
+        fresh = [
+            (slot(name), sizes.later(allocator, shape, dtype, order if name in TENSORS else None))
+            for name, (shape, _, dtype, _) in results.items()
+        ]
+        staged = None
+        if copies:
+            hosts = {
+                name: slot(host)
+                for name, host in _HOSTS.items()
+                if host in results and plan.dtypes[host] == plan.dtypes[name]
+            }
+            staged = sizes.later(_Staged, self.roles, copies, arranged, plan.accumulate, hosts)
+        return Call(self.roles, pairs, fresh, staged, runner)
 
 
-def _check_writable(label: str, array: Array) -> None:
+def _check_writable(label: str, array: Metadata) -> None:
     if not is_float(array.dtype):
         raise TypeError(f"{label} has dtype {array.dtype}, but floats are written to it")
-    if repeats(array.shape, array.strides, array.itemsize):
+    if repeats(array.shape, array.strides, array.dtype.itemsize):
         raise ValueError(f"{label} is written to, but its strides {array.strides} repeat elements")
-    if not array.flags.writeable:
+    if not array.is_writable:
         raise ValueError(f"{label} is read-only, but it is written to")
 
 
-class Call:
+def metadata(operands: list[Any], roles: Roles) -> dict[str, Metadata]:
+    """Of the operands that are present. Each is first made an array, in the list."""
+    found = {}
+    for slot, (name, operand) in enumerate(zip(OPERANDS[roles.step], operands, strict=False)):
+        if operand is not None:
+            operands[slot] = as_array(roles.label(name), operand, written=name in roles.written)
+            found[name] = Metadata.of(operands[slot])
+    return found
+
+
+class Calls(Generic[T]):
+    """What one public function has decided: for each set of shapes, and for each kind of call."""
+
+    def __init__(self, decide: Callable[..., T]) -> None:
+        """`decide` takes a `Request`, and then the `choices` of `find`."""
+        self._decide = decide
+        self.known: cache.Cache[Hashable, T] = cache.of_runners()
+        self._kinds: Kinds[T] = Kinds()
+
+    def find(
+        self,
+        operands: list[Any],
+        roles: Roles,
+        backend: Any,
+        choices: tuple[Hashable, ...],
+        shapes: Sequence[Shape] = (),
+        writes: bool = True,
+    ) -> T:
+        """The operands are made arrays, in the list. Flags matter if the call `writes` to any."""
+        parts = [roles, backend, choices, settings.threads, *shapes]
+        for a in operands:
+            if a is None:
+                parts.append(None)
+            elif type(a) is ndarray:
+                parts += a.shape, a.strides, a.dtype, writes and a.flags.num
+            else:
+                metadata(operands, roles)
+                return self.find(operands, roles, backend, choices, shapes, writes)
+        key = tuple(parts)
+        try:
+            found = self.known.get(key)
+        except TypeError:  # Deciding names the argument that cannot be hashed.
+            arrays, name = metadata(operands, roles), backends.check(backend)
+            return self._decide(Request(roles, arrays, [*shapes], name, settings.threads), *choices)
+        return found or self.known.keep(key, self._new(operands, roles, backend, choices, shapes))
+
+    def _new(
+        self,
+        operands: list[Any],
+        roles: Roles,
+        backend: Any,
+        choices: tuple[Hashable, ...],
+        shapes: Sequence[Shape],
+    ) -> T:
+        backend = backends.check(backend)
+        parts, numbers = [roles, backend, choices, *map(len, shapes)], [settings.threads]
+        for a in operands:
+            if a is not None:
+                flags = a.flags
+                numbers += a.shape + a.strides
+            parts.append(a if a is None else (a.ndim, a.dtype, flags.writeable, flags.owndata))
+        for shape in shapes:
+            numbers += shape
+        kind, words = tuple(parts), sizes.pack(*numbers)
+
+        def decide(numbers: list[int]) -> T:
+            rest = iter(numbers[1:])
+
+            def like(shape: Shape) -> Shape:
+                return tuple(islice(rest, len(shape)))
+
+            arrays = {
+                name: array._replace(shape=like(array.shape), strides=like(array.strides))
+                for name, array in metadata(operands, roles).items()
+            }
+            request = Request(roles, arrays, [*map(like, shapes)], backend, numbers[0])
+            return self._decide(request, *choices)
+
+        return self._kinds.fill(kind, words) or self._kinds.decide(kind, words, decide, backend)
+
+    def clear(self) -> None:
+        self.known.clear()
+        self._kinds.clear()
+
+
+class _Staged:
+    """Runs a call some of whose operands need stand-ins."""
+
     def __init__(
         self,
         roles: Roles,
-        mode: Mode,
-        arrays: Mapping[str, Array],
-        results: Mapping[str, tuple[Shape, DType]],
-        lined_up: Mapping[str, Shape],
-        channels: Channels,
-        backend: Any,
-        **options: Any,
+        copies: dict[str, Copy],
+        arranged: Arrangement,
+        accumulate: frozenset[str],
+        hosts: dict[str, int],
     ) -> None:
-        """`results` are allocated unless `arrays` has them. `lined_up` has the shapes, in x's rank,
-        of the mask and the vectors. `options` are further fields of the plan."""
-        self._roles = roles
-        self._slots = {name: slot for slot, name in enumerate(OPERANDS[roles.step])}
-        self._check(arrays, results)
-        self._pairs = [
-            (self._slots[a], self._slots[b], not (one.flags.owndata and other.flags.owndata))
-            for a, one in arrays.items()
-            for b, other in arrays.items()
-            if a in roles.written and (b not in roles.written or a < b)
+        self._written, self._accumulate, self._hosts = roles.written, accumulate, hosts
+        self._stand_ins = [
+            (
+                name,
+                OPERANDS[roles.step].index(name),
+                staging.stand_in(name, copy, arranged, accumulate=name in accumulate),
+            )
+            for name, copy in copies.items()
         ]
-        fresh = {
-            name: allocator(shape, dtype, channels.order if name in TENSORS else None)
-            for name, (shape, dtype) in results.items()
-            if name not in arrays
-        }
-        self._fresh = [(self._slots[name], allocate) for name, allocate in fresh.items()]
 
-        shape, order = arrays["x"].shape, channels.order
-        self._accumulate = options.get("accumulate", frozenset())
-        self.stand_ins: dict[str, staging.StandIn] = {}
-        dtypes, strides = {}, {}
-        for name in self._slots:
-            stand_in = None
-            if name in fresh and name in TENSORS:
-                dtypes[name], strides[name] = results[name][1], dense_strides(shape, order)
-            elif name in arrays and name in TENSORS:
-                dtypes[name] = BOOL if name == "mask" else self._native(name, arrays[name])
-                strides[name], stand_in = staging.for_tensor(
-                    arrays[name], dtypes[name], lined_up.get(name, shape), order
-                )
-            elif name in lined_up:
-                array = arrays[name] if name in arrays else fresh[name]()
-                dtype = self._native(name, array)
-                stand_in = (
-                    staging.for_gradient(
-                        array, dtype, lined_up[name], channels, accumulate=name in self._accumulate
-                    )
-                    if name in PARAMETER_GRADIENTS
-                    else staging.for_parameter(array, dtype, lined_up[name], channels)
-                )
-                dtypes[name] = stand_in.dtype if stand_in else dtype
-            if stand_in:
-                self.stand_ins[name] = stand_in
-        self._hosts = {
-            name: self._slots[host]
-            for name, host in _HOSTS.items()
-            if host in fresh and dtypes[host] == dtypes[name]
-        }
-        layout = classify(shape, channels.axes, order, strides)
-        dtypes = {name: in_plan(dtype) for name, dtype in dtypes.items()}
-        self.plan = Plan(roles.step, mode, layout, dtypes, **options)
-        self.program = backends.prepare(self.plan, backends.check(backend))
+    def run(self, runner: Runner, operands: list[Any]) -> None:
+        written, staged = self._written, list(operands)
+        with np.errstate(all="ignore"):
+            for name, slot, stand_in in self._stand_ins:
+                hosted = name in self._hosts
+                staged[slot] = operands[self._hosts[name]] if hosted else stand_in.allocate()
+                if name not in written or name not in TENSORS or name in self._accumulate:
+                    stand_in.fill(staged[slot], operands[slot])
+            runner(*staged)
+            for name, slot, stand_in in self._stand_ins:
+                if name in written:
+                    stand_in.drain(operands[slot], staged[slot])
 
-    def _native(self, name: str, array: Array) -> DType:
-        return native_float(self._roles.label(name), array.dtype)
 
-    def _check(
-        self, arrays: Mapping[str, Array], results: Mapping[str, tuple[Shape, DType]]
-    ) -> None:
-        for name, array in arrays.items():
-            label = self._roles.label(name)
-            if name in self._roles.written:
-                _check_writable(label, array)
-            if name in TENSORS and name != "mask":
-                checks.same_shape(label, array.shape, "x", arrays["x"].shape)
-            if name in results:
-                shape, dtype = results[name]
-                checks.same_shape(label, array.shape, "the result", shape)
-                # A parameter's gradient is computed in float64, so any buffer can take it.
-                if name in TENSORS and self._native(name, array) != dtype:
-                    raise TypeError(f"{label} has dtype {array.dtype}, but the result is {dtype}")
+class Call(NamedTuple):
+    """A call whose shapes, strides and dtypes have been checked."""
+
+    roles: Roles
+    pairs: list[tuple[int, int, bool]]
+    """The positions of two operands that must not overlap, and whether either may be a view."""
+    fresh: list[tuple[int, Callable[[], Array]]]
+    staged: _Staged | None
+    runner: Runner
 
     def run(self, operands: list[Any]) -> None:
         """Leaves the results in `operands`."""
-        for i, j, views in self._pairs:
+        _, pairs, fresh, staged, runner = self
+        for i, j, views in pairs:
             if operands[i] is operands[j] or (views and overlap(operands[i], operands[j])):
                 self._check_coincide(operands, i, j)
-        for slot, allocate in self._fresh:
+        for slot, allocate in fresh:
             operands[slot] = allocate()
-        if self.stand_ins:
-            self._run_with_stand_ins(operands)
+        if staged:
+            staged.run(runner, operands)
         else:
-            self.program.run(operands)
+            runner(*operands)
 
     def _check_coincide(self, operands: list[Any], i: int, j: int) -> None:
-        roles = self._roles
+        roles = self.roles
         pair = OPERANDS[roles.step][i], OPERANDS[roles.step][j]
         allowed = pair in roles.may_coincide
         if operands[i].size and not (allowed and identical(operands[i], operands[j])):
             written, other = map(roles.label, pair)
             rule = f"be exactly {other} or apart from it" if allowed else "be apart from it"
             raise ValueError(f"{written} shares memory with {other}, but must {rule}")
-
-    def _run_with_stand_ins(self, operands: list[Any]) -> None:
-        written, staged = self._roles.written, list(operands)
-        with np.errstate(all="ignore"):
-            for name, stand_in in self.stand_ins.items():
-                slot = self._slots[name]
-                hosted = name in self._hosts
-                staged[slot] = operands[self._hosts[name]] if hosted else stand_in.allocate()
-                if name not in written or name not in TENSORS or name in self._accumulate:
-                    stand_in.fill(staged[slot], operands[slot])
-            self.program.run(staged)
-            for name in written.intersection(self.stand_ins):
-                self.stand_ins[name].drain(operands[self._slots[name]], staged[self._slots[name]])

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from bnorm import backends
 from bnorm.activations import resolve
 from bnorm.arrays import forward
-from bnorm.arrays.convert import as_array
+from bnorm.arrays.call import Request, metadata
+from bnorm.arrays.convert import as_array, as_mask
 from bnorm.arrays.saved import check_saved
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Statistics
+from bnorm.core.options import NAMES
 
 _SOURCES = {
     "batch": "training",
@@ -20,7 +23,7 @@ _SOURCES = {
 }
 STATISTICS_BYTES = len(Statistics._fields) * FLOAT64.itemsize
 _ARRAYS = (
-    *("mask", "residual", "out", "running_mean", "running_var"),
+    *("residual", "out", "running_mean", "running_var"),
     *("inv_std", "weight", "bias", "running_count"),
 )
 
@@ -50,29 +53,28 @@ def explain(x: Any, **options: Any) -> str:
                 o[name] = np.ones(shape, np.float32)
 
     activation = resolve(o["activation"])
-    call, setup = forward.prepare(
-        [x, *(o[name] for name in _ARRAYS), None],
-        roles,
+    checks.eps(o["eps"])
+    checks.momentum(o["momentum"])
+    backend = backends.check(o["backend"])
+    mask = None if o["mask"] is None else as_mask(o["mask"])
+    arrays = metadata([x, mask, *(o[name] for name in _ARRAYS)], roles)
+    setup, (plan, _, stand_ins) = forward.decide(
+        Request(roles, arrays, [], backend, 1),
         o["axis"],
-        o["eps"],
-        checks.momentum(o["momentum"]),
-        activation,
-        o["backend"],
-        o["online"],
-        o["unbiased"],
-        o["skip_nonfinite"],
+        activation and activation.function,
+        [(name, o[name]) for name in NAMES],
     )
-    layout = call.plan.layout
+    layout = plan.layout
     fused = [name for name in ("mask", "residual") if o[name] is not None]
-    copies = [f"{roles.label(name)} ({s.reason})" for name, s in call.stand_ins.items()]
+    copies = [f"{roles.label(name)} ({s.reason})" for name, s in stand_ins.items()]
     if o["mask"] is not None and as_array("mask", o["mask"]).dtype != bool:
         copies.append("mask (it is not boolean)")
     lines = {
-        "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {setup.backend}",
+        "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
         "layout": f"{layout.row_count} outer x {layout.channels} channels x {layout.inner} inner",
-        **call.program.describe(),
-        "saved": f"{setup.channels.count * STATISTICS_BYTES} bytes of statistics",
+        **backends.prepare(plan, backend).describe(),
+        "saved": f"{setup.channels.number * STATISTICS_BYTES} bytes of statistics",
         "copied": "; ".join(copies) or "nothing",
     }
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())

@@ -1,21 +1,16 @@
 """`normalize` and `forward`."""
 
-from collections.abc import Hashable
 from typing import Any
 
-from bnorm import backends
 from bnorm.activations import ActivationLike, resolve
-from bnorm.arrays.call import Call, Roles, by_name, fingerprint
-from bnorm.arrays.channels import Channels
+from bnorm.arrays.call import Call, Calls, Request, Roles
 from bnorm.arrays.convert import as_mask
-from bnorm.arrays.saved import Parameter, Saved, Setup, check_saved
-from bnorm.core import checks
+from bnorm.arrays.saved import Saved, Setup, check_saved
+from bnorm.core import call, checks, options
 from bnorm.core.activation import Activation, Function
-from bnorm.core.cache import REMEMBERED, Cache
-from bnorm.core.dtypes import FLOAT64, Array, native_float
-from bnorm.core.formulas import Statistics
+from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.layout import memory_order
-from bnorm.core.plan import OPERANDS, PARAMETERS, Mode
+from bnorm.core.plan import OPERANDS, PARAMETERS
 
 Axis = int | tuple[int, ...]
 
@@ -26,68 +21,40 @@ EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | _RUNNING)
 TRAIN = Roles("forward", frozenset(_LABELS | _RUNNING), _LABELS | _RUNNING)
 
 _MASK, _Y, _STATISTICS = map(OPERANDS["forward"].index, ("mask", "y", "statistics"))
-_calls: Cache[Hashable, tuple[Call, Setup]] = Cache(REMEMBERED)
 
 
-def _plan(
-    operands: list[Any],
-    roles: Roles,
-    axis: Any,
-    activation: Function | None,
-    backend: Any,
-    online: Any,
-    unbiased: Any,
-    skip_nonfinite: Any,
-) -> tuple[Call, Setup]:
-    arrays = by_name(operands, roles)
-    x = arrays["x"]
-    dtype = native_float("x", x.dtype)
-    axes = checks.channel_axes(axis, x.shape)
-    online = checks.flag("online", online)
-    mode: Mode = "given" if roles is not TRAIN else "online" if online else "batch"
-    dtypes = {name: array.dtype for name, array in arrays.items()}
+def decide(
+    request: Request, axis: Any, activation: Function | None, keywords: Any = ()
+) -> tuple[call.Arrangement, call.Decision]:
+    """`keywords` are the items of the options that the caller has named."""
+    roles, specs = request.roles, request.specs()
+    chosen = options.checked(dict(keywords), "forward")
+    mode, x = chosen.mode(roles is TRAIN), request.arrays["x"]
+    checks.channel_axes(axis, x.shape)
+    dtypes = {name: array.dtype for name, array in request.arrays.items()}
     checks.statistics(dtypes, mode, roles.label("mean"), roles.label("var"))
-
-    lined_up = {
-        name: checks.parameter_shape(
-            roles.label(name), arrays[name].shape, x.shape, axes, broadcast=mode == "given"
-        )
-        for name in (*PARAMETERS, "count")
-        if name in arrays
-    }
-    parameters = {
-        name: Parameter(
-            arrays[name].shape, lined, native_float(roles.label(name), arrays[name].dtype)
-        )
-        for name, lined in lined_up.items()
-    }
-    channels = Channels.of(
-        x.shape, () if mode == "given" else axes, memory_order(x.shape, x.strides), lined_up
+    parameters = {name: specs[name].shape for name in (*PARAMETERS, "count") if name in specs}
+    order = memory_order(x.shape, x.strides)
+    arranged = call.arrange(mode, x.shape, axis, order, parameters, roles.label)
+    results = {"y": specs["x"].dtype, "statistics": FLOAT64}
+    return arranged, call.decide(
+        "forward", specs, results, arranged, activation=activation, chosen=chosen, label=roles.label
     )
-    if "mask" in arrays:
-        lined_up["mask"] = checks.mask_shape(arrays["mask"].shape, x.shape, axes)
-    elif mode == "batch":
-        checks.enough_to_train(x.shape, axes)
-    if "statistics" in arrays and (held := arrays["statistics"].shape[1]) != channels.count:
-        raise ValueError(f"saved holds {held} channels, but this call has {channels.count}")
-
-    unbiased, skip_nonfinite = checks.update_rule(mode, "mean" in arrays, unbiased, skip_nonfinite)
-    call = Call(
-        roles,
-        mode,
-        arrays,
-        {"y": (x.shape, dtype), "statistics": ((len(Statistics._fields), channels.count), FLOAT64)},
-        lined_up,
-        channels,
-        backend,
-        activation=activation,
-        unbiased=unbiased,
-        skip_nonfinite=skip_nonfinite,
-    )
-    return call, Setup(mode, x.shape, axes, channels, parameters, backends.check(backend))
 
 
-def prepare(
+def _new_call(request: Request, *choices: Any) -> tuple[Call, Setup]:
+    arranged, decision = decide(request, *choices)
+    specs, shapes = request.specs(), arranged.given
+    parameters = tuple((name, specs[name].dtype) for name in shapes)
+    kind = arranged.mode, arranged.axes, arranged.channels.order, parameters
+    setup = Setup(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
+    return request.call(arranged, decision), setup
+
+
+_calls = Calls(_new_call)
+
+
+def _prepare(
     operands: list[Any],
     roles: Roles,
     axis: Any,
@@ -95,9 +62,7 @@ def prepare(
     momentum: float,
     activation: Activation | None,
     backend: Any,
-    online: Any = False,
-    unbiased: Any = False,
-    skip_nonfinite: Any = False,
+    keywords: Any = (),
 ) -> tuple[Call, Setup]:
     """Check a call. `operands` comes with its arrays, and is completed for `Call.run`."""
     if operands[_MASK] is not None:
@@ -107,14 +72,8 @@ def prepare(
     function, constants = (
         (activation.function, activation.constants) if activation else (None, None)
     )
-    options: list[Any] = [roles, axis, function, backend, online, unbiased, skip_nonfinite]
     writes = roles is not NORMALIZE or operands[_Y] is not None
-    key = fingerprint(operands, roles, options.copy(), writes)
-    try:
-        prepared = _calls[key]
-    except (KeyError, TypeError):  # Planning names an option that cannot be hashed.
-        prepared = None
-    prepared = prepared or _calls.keep(key, _plan(operands, *options))
+    prepared = _calls.find(operands, roles, backend, (axis, function, keywords), (), writes)
     operands += constants, checks.eps(eps), momentum
     return prepared
 
@@ -153,11 +112,12 @@ def normalize(
         An array with x's shape, dtype and memory order.
     """
     operands: list[Any] = [x, mask, residual, out, mean, var, inv_std, weight, bias, None, None]
-    prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
+    _prepare(operands, NORMALIZE, axis, eps, 0.0, resolve(activation), backend)[0].run(operands)
     y: Array = operands[_Y] if out is None else out
     return y
 
 
+@options.as_keywords
 def forward(
     x: Any,
     running_mean: Any = None,
@@ -170,16 +130,14 @@ def forward(
     axis: Axis = 1,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    unbiased: bool = True,
     activation: ActivationLike = None,
     residual: Any = None,
     mask: Any = None,
-    online: bool = False,
     running_count: Any = None,
-    skip_nonfinite: bool = False,
     out: Any = None,
     saved: Saved | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> tuple[Array, Saved]:
     """A layer's forward pass. Arguments not listed here are those of `normalize`.
 
@@ -188,14 +146,10 @@ def forward(
             they are the statistics to use.
         training: Whether to normalize with the statistics of the batch.
         momentum: The weight of this batch in the running statistics.
-        unbiased: Whether the variance that enters `running_var` divides by `n - 1`.
         mask: Only true positions enter the statistics. The others may hold NaN.
-        online: Update the running statistics first, and normalize with them. This serves batches
-            as small as one sample.
         running_count: Float64 counts of each channel's batches so far, or with `online` of its
             values. The momentum is then at least this batch's share, so that the initial
             statistics leave no trace.
-        skip_nonfinite: Leave a channel's running statistics alone if they would not be finite.
         out: Where the result goes. It may not overlap another argument.
         saved: From an earlier call with as many channels, to be overwritten and returned.
 
@@ -209,7 +163,7 @@ def forward(
     operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
     fused = resolve(activation)
-    call, setup = prepare(
+    prepared, setup = _prepare(
         operands,
         TRAIN if training else EVALUATE,
         axis,
@@ -217,12 +171,10 @@ def forward(
         checks.momentum(momentum),
         fused,
         backend,
-        online,
-        unbiased,
-        skip_nonfinite,
+        tuple(keywords.items()) if keywords else (),
     )
     try:
-        call.run(operands)
+        prepared.run(operands)
     except KeyboardInterrupt:
         if saved is not None and hasattr(saved, "_setup"):
             del saved._setup  # Its statistics may be this call's, and the rest the last one's.

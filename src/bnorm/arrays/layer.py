@@ -11,7 +11,7 @@ from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
-from bnorm.core import checks
+from bnorm.core import checks, options
 from bnorm.core.dtypes import FLOAT64, Array, compute_dtype, named, native_float
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
@@ -34,6 +34,7 @@ class BatchNorm:
     The other options are those of `bnorm.forward`.
     """
 
+    @options.as_keywords
     def __init__(
         self,
         num_features: int | tuple[int, ...],
@@ -45,11 +46,9 @@ class BatchNorm:
         track_running_stats: bool = True,
         axis: Axis = 1,
         activation: ActivationLike = None,
-        unbiased: bool = True,
-        online: bool = False,
-        skip_nonfinite: bool = False,
         dtype: Any = np.float32,
         backend: str | None = None,
+        **keywords: Any,
     ) -> None:
         shape = checks.integers("num_features", num_features)
         if min(shape, default=0) < 1 or len(shape) != len(checks.integers("axis", axis)):
@@ -59,20 +58,19 @@ class BatchNorm:
         dtype = native_float("the layer", named(np.float64 if dtype is None else dtype))
         affine, bias = checks.flag("affine", affine), checks.flag("bias", bias)
         tracks = checks.flag("track_running_stats", track_running_stats)
-        self.online = checks.flag("online", online)
+        chosen = options.checked(keywords, "BatchNorm")
+        vars(self).update(chosen._asdict())
         self.num_features = num_features
         self.eps = checks.eps(eps)
         self.momentum = None if momentum is None else checks.momentum(momentum)
         self.axis = axis
         self.activation = resolve(activation)
-        self.unbiased = checks.flag("unbiased", unbiased)
-        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
         self.backend = backends.check(backend)
         self.training = True
         self._checked_shape: tuple[int, ...] | None = None
 
-        counts = checks.keeps_count(tracks, momentum, online, skip_nonfinite)
-        wide = FLOAT64 if online else compute_dtype(dtype)
+        counts = chosen.keeps_count(tracks, momentum)
+        wide = FLOAT64 if chosen.online else compute_dtype(dtype)
         self.weight: Array | None = np.ones(shape, dtype) if affine else None
         self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
         self.running_mean: Array | None = np.zeros(shape, wide) if tracks else None
@@ -132,29 +130,27 @@ class BatchNorm:
             axis=self.axis,
             momentum=momentum,
             eps=self.eps,
-            unbiased=self.unbiased,
             activation=self.activation,
             residual=residual,
             mask=mask,
-            online=self.online,
             running_count=self.running_count,
-            skip_nonfinite=self.skip_nonfinite,
             out=out,
             saved=saved,
             backend=self.backend,
+            **options.of_layer(self),
         )
         if (
             self.training
             and tracks
-            and all(saved._setup.shape)
+            and all(saved._setup.arranged.shape)
             and (mask is None or as_array("mask", mask).any())
         ):
             self.num_batches_tracked += 1
         return y, saved
 
-    def backward(self, dy: Any, saved: Saved, **options: Any) -> Gradients:
+    def backward(self, dy: Any, saved: Saved, **keywords: Any) -> Gradients:
         """As `bnorm.backward`."""
-        return backward(dy, saved, **options)
+        return backward(dy, saved, **keywords)
 
     def _checked(self, x: Any) -> Array:
         array = as_array("x", x)
@@ -192,4 +188,5 @@ class BatchNorm:
     def __repr__(self) -> str:
         shown = f"{self.num_features}, axis={self.axis}, eps={self.eps}, momentum={self.momentum}"
         shown += f", activation={self.activation!r}" if self.activation else ""
-        return f"BatchNorm({shown}{', online=True' * self.online})"
+        changed = options.Options(**options.of_layer(self)).changed()
+        return f"BatchNorm({shown}{''.join(f', {n}={v!r}' for n, v in changed.items())})"

@@ -1,22 +1,18 @@
 """`moments`, and their merge."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from bnorm import backends
-from bnorm.arrays.call import Call, Roles, by_name, fingerprint
-from bnorm.arrays.channels import Channels
+from bnorm.arrays.call import Call, Calls, Request, Roles
 from bnorm.arrays.convert import as_mask
 from bnorm.arrays.forward import Axis
-from bnorm.core import checks, formulas
-from bnorm.core.cache import REMEMBERED, Cache
+from bnorm.core import call, checks, formulas
+from bnorm.core.channels import Channels
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.layout import memory_order
 
 _ROLES = Roles("moments", frozenset({"moments"}))
-_calls: Cache[Hashable, tuple[Call, Channels]] = Cache(REMEMBERED)
 
 
 class Moments:
@@ -60,16 +56,14 @@ class Moments:
         return f"Moments(count={self.count}, mean={self.mean!r}, var={self.var!r})"
 
 
-def _plan(operands: list[Any], axis: tuple[int, ...], backend: str) -> tuple[Call, Channels]:
-    arrays = by_name(operands, _ROLES)
-    x = arrays["x"]
-    axes = checks.channel_axes(axis, x.shape)
-    channels = Channels.of(x.shape, axes, memory_order(x.shape, x.strides), {})
-    lined_up = {}
-    if "mask" in arrays:
-        lined_up["mask"] = checks.mask_shape(arrays["mask"].shape, x.shape, axes)
-    results = {"moments": ((len(formulas.Moments._fields), channels.count), FLOAT64)}
-    return Call(_ROLES, "batch", arrays, results, lined_up, channels, backend), channels
+def _new_call(request: Request, axis: tuple[int, ...]) -> tuple[Call, Channels]:
+    specs, x = request.specs(), request.arrays["x"]
+    arranged = call.arrange("batch", x.shape, axis, memory_order(x.shape, x.strides), {})
+    decision = call.decide("moments", specs, {"moments": FLOAT64}, arranged)
+    return request.call(arranged, decision), arranged.channels
+
+
+_calls = Calls(_new_call)
 
 
 def moments(x: Any, *, axis: Axis = 1, mask: Any = None, backend: str | None = None) -> Moments:
@@ -78,10 +72,8 @@ def moments(x: Any, *, axis: Axis = 1, mask: Any = None, backend: str | None = N
     `x`, `axis`, `mask` and `backend` are as for `forward`.
     """
     operands: list[Any] = [x, None if mask is None else as_mask(mask), None]
-    options = checks.integers("axis", axis), backends.check(backend)
-    key = fingerprint(operands, _ROLES, [*options])
-    call, channels = _calls.get(key) or _calls.keep(key, _plan(operands, *options))
-    call.run(operands)
+    prepared, channels = _calls.find(operands, _ROLES, backend, (checks.integers("axis", axis),))
+    prepared.run(operands)
     shape = tuple(channels.kept[a] for a in channels.axes)
     size, mean, mean_low, var = (channels.arranged(row).reshape(shape) for row in operands[-1])
     return Moments(int(size.max(initial=0)), mean, var, mean_low=mean_low)

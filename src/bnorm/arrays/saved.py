@@ -1,32 +1,26 @@
 """What a forward pass leaves for backward."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from bnorm.arrays.channels import Channels
 from bnorm.core.activation import Activation
+from bnorm.core.call import Arrangement
 from bnorm.core.dtypes import Array, DType, Shape
 from bnorm.core.formulas import Statistics
-from bnorm.core.plan import Mode
+from bnorm.core.options import Mode
+
+# The mode, the channel axes, x's order in memory, and the name and dtype of each parameter.
+Kind: TypeAlias = tuple[Mode, tuple[int, ...], tuple[int, ...], tuple[tuple[str, DType], ...]]
 
 
-class Parameter(NamedTuple):
-    shape: Shape
-    lined_up: Shape
-    dtype: DType
+class Setup(NamedTuple):
+    """What stays the same from one forward call to the next with the same shapes."""
 
-
-@dataclass(frozen=True, eq=False)
-class Setup:
-    """What stays the same from one forward call of a kind to the next. Compared by identity."""
-
-    mode: Mode
-    shape: Shape
-    axes: tuple[int, ...]
-    channels: Channels
-    parameters: Mapping[str, Parameter]
+    arranged: Arrangement
     backend: str
+    kind: Kind
+    """With `shapes`, it says the same as `arranged`, in the form that finds a backward call."""
+    shapes: tuple[Shape, ...]
+    """Of x, and then of each parameter."""
 
 
 class Saved:
@@ -44,10 +38,10 @@ class Saved:
 
     def _view(self, field: str, *given_as: str) -> Array:
         check_saved(self)
-        setup = self._setup
+        setup = self._setup.arranged
         shape, lined_up = tuple(setup.shape[a] for a in setup.axes), setup.channels.kept
-        for name in setup.parameters.keys() & given_as:
-            shape, lined_up, _ = setup.parameters[name]
+        for name in setup.given.keys() & given_as:
+            shape, lined_up = setup.given[name], setup.lined_up[name]
         vector = self._statistics[Statistics._fields.index(field)]
         view = setup.channels.as_given(vector, lined_up, shape)
         view.flags.writeable = False
@@ -66,7 +60,8 @@ class Saved:
     def __repr__(self) -> str:
         if not hasattr(self, "_setup"):
             return "Saved(empty)"
-        return f"Saved(x of shape {self._setup.shape}, {self._setup.mode} statistics)"
+        arranged = self._setup.arranged
+        return f"Saved(x of shape {arranged.shape}, {arranged.mode} statistics)"
 
 
 def check_saved(saved: object, *, to_refill: bool = False) -> None:

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from bnorm.core import forks  # noqa: F401  (It has to be watching before the first fork.)
-from bnorm.core.plan import Plan, Program
+from bnorm.core.plan import Host, Plan, Program, Runner
 
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference", "gl")
@@ -33,3 +33,7 @@ def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
 def prepare(plan: Plan, backend: str) -> Program:
     program: Program = importlib.import_module(f"{__name__}.{backend}").prepare(plan)
     return program
+
+
+def bind(plan: Plan, backend: str, host: Host) -> Runner:
+    return prepare(plan, backend).bind(host)

@@ -13,7 +13,7 @@ import numpy as np
 from bnorm.core.derivative import chain
 from bnorm.core.dtypes import Array
 from bnorm.core.graph import replay
-from bnorm.core.plan import OPERANDS, Plan
+from bnorm.core.plan import OPERANDS, Host, Plan, Runner
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _SELU = 1.0507009873554805, 1.6732632423543772
@@ -163,10 +163,10 @@ def _update_running(call: _Call, mean: Array, var: Array) -> None:
     else:
         new_mean = (1 - m) * old_mean + m * mean
         new_var = (1 - m) * old_var + m * var
-        if plan.unbiased:
+        if plan.options.unbiased:
             new_var = np.where(n > 1, (1 - m) * old_var + m * var * (n / (n - 1)), old_var)
     changes = n > 0
-    if plan.skip_nonfinite:
+    if plan.options.skip_nonfinite:
         changes &= np.isfinite(new_mean.astype(call.given["mean"].dtype))
         changes &= np.isfinite(new_var.astype(call.given["var"].dtype))
     call.store("mean", np.where(changes, new_mean, old_mean))
@@ -225,11 +225,14 @@ class _Reference:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def run(self, operands: list[Any]) -> None:
+    def bind(self, host: Host) -> Runner:
+        return self._run
+
+    def _run(self, *operands: Any) -> None:
         step = {"moments": _moments, "forward": _forward, "backward": _backward}[self._plan.step]
         step = _output if self._plan.part == "output" else step
         with np.errstate(all="ignore"):
-            step(_Call(self._plan, operands))
+            step(_Call(self._plan, [*operands]))
 
     def describe(self) -> dict[str, str]:
         return {"kernel": "reference, in float64 NumPy over whole tensors", "threads": "1"}

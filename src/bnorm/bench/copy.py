@@ -46,7 +46,7 @@ def generated(source: Array, target: Array) -> Callable[[], object]:
     header = job.Header(threads, True, -(-count // _CHUNK), 1, 0, 0)
     table = np.array(job.table(header, [job.Stage(_kernel().addresses["copy"], 1)], []), np.int64)
     arguments = (pool.executor(threads), table, job.scratch_bytes(header), source, target, count)
-    return functools.partial(runtime.launcher(), *arguments)
+    return functools.partial(runtime.builtins().launch, *arguments)
 
 
 def copier(source: Array) -> Callable[[], object]:

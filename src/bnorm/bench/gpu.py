@@ -18,7 +18,8 @@ from torch import Tensor
 from bnorm.bench import check
 from bnorm.bench.cases import Case
 from bnorm.bench.contenders import EPS, MOMENTUM
-from bnorm.torch import batch_norm, devices
+from bnorm.torch import batch_norm
+from bnorm.torch.dispatch import devices
 
 # Layers of ResNet-50 and MobileNetV2, and images.
 SHAPES = [

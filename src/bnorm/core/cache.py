@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from bnorm.core import system
@@ -33,6 +33,13 @@ class Cache(dict[K, V]):
                 self.pop(old, None)
         self[key] = value
         return value
+
+
+def of_runners() -> Cache[Any, Any]:
+    """For calls that are bound to threads, which a forked child does not have."""
+    cache: Cache[Any, Any] = Cache(REMEMBERED)
+    system.at_fork(after_in_child=cache.clear)
+    return cache
 
 
 class CodeCache(Generic[K, V]):

@@ -185,19 +185,3 @@ def statistics(
         raise ValueError(f"only one of {mean} and {var} is given, but they are updated together")
     elif mode == "online" and "mean" not in dtypes:
         raise ValueError(f"{mean} and {var} are None, but online=True normalizes with them")
-
-
-def update_rule(mode: str, has_mean: bool, unbiased: Any, skip_nonfinite: Any) -> tuple[bool, bool]:
-    """The two options, false where they have no effect, so that they cause no other kernel."""
-    updates = mode != "given" and has_mean
-    return (
-        flag("unbiased", unbiased) and updates and mode == "batch",
-        flag("skip_nonfinite", skip_nonfinite) and updates,
-    )
-
-
-def keeps_count(tracks: bool, momentum: float | None, online: bool, skip_nonfinite: bool) -> bool:
-    """Whether a layer needs a `running_count`: channels that skip batches count their own."""
-    if online and not tracks:
-        raise ValueError("track_running_stats is False, but online=True normalizes with them")
-    return online or (tracks and momentum is None and skip_nonfinite)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
+from bnorm.core.options import Options
 from bnorm.core.term import T, fma, magnitude, where
 
 
@@ -145,25 +146,25 @@ def update(
     momentum: T,
     count: T | None,
     as_stored: Callable[[int, T], T],
-    *,
-    online: bool,
-    unbiased: bool,
-    skip_nonfinite: bool,
+    options: Options,
 ) -> tuple[Running[T], T | None]:
     """The new running statistics, as `as_stored(field, value)` rounds them, and the new count.
 
-    The count is of values if `online`, and otherwise of batches.
+    The count is of values if the norm is online, and otherwise of batches.
     """
     if count is not None:
-        added = batch.size if online else 1
+        added = batch.size if options.online else 1
         total = count + added
         # The first batch's share is exactly 1, also where a back end divides less exactly.
         share = where(count == 0, 1.0, added / total)
         momentum = where(share > momentum, share, momentum)
-    exact = _pooled(old, batch, momentum) if online else _averaged(old, batch, momentum, unbiased)
+    if options.online:
+        exact = _pooled(old, batch, momentum)
+    else:
+        exact = _averaged(old, batch, momentum, options.unbiased)
     new = Running(as_stored(0, exact.mean), as_stored(1, exact.var))
     changes = batch.size > 0
-    if skip_nonfinite:
+    if options.skip_nonfinite:
         changes = changes & is_finite(new.mean) & is_finite(new.var)
     return (
         Running(where(changes, new.mean, old.mean), where(changes, new.var, old.var)),

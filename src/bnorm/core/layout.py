@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bnorm.core.dtypes import Shape
+from bnorm.core.sizes import choose
 
 # A plane shorter than this spends too much of its time in its first and last vector. Such planes
 # are taken many at a time, as one row whose parameters repeat.
@@ -59,7 +60,7 @@ class Layout:
         """Whether the short planes of an interleaved row all have the same `inner` mask values."""
         if self.family != "interleaved" or "mask" not in self.operands or self.mask_per_row:
             return False
-        return self.inner > 1 and self.span.strides[self.operands.index("mask")] == 0
+        return bool(self.inner > 1 and self.span.strides[self.operands.index("mask")] == 0)
 
     @property
     def channels(self) -> int:
@@ -73,21 +74,22 @@ class Layout:
     def rows_adjoin(self) -> bool:
         """Whether, in every operand, an interleaved row ends where the next begins."""
         width = self.span.size * self.inner
-        return all(
-            stride == (0 if name == "mask" and self.mask_per_row else width)
-            for name, stride in zip(self.operands, self.rows[-1].strides, strict=True)
-        )
+        adjoin = True
+        for name, stride in zip(self.operands, self.rows[-1].strides, strict=True):
+            adjoin &= stride == (0 if name == "mask" and self.mask_per_row else width)
+        return adjoin
 
 
 def memory_order(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
     """The axes from outermost to innermost. Those of length 1 keep their place."""
     moving = [a for a, size in enumerate(shape) if size > 1 and 0 not in shape]
-    by_stride = iter(sorted(moving, key=lambda a: -abs(strides[a]) or -math.inf))
+    by_stride = iter(sorted(moving, key=lambda a: (bool(strides[a]), -abs(strides[a]))))
     return tuple(next(by_stride) if a in moving else a for a in range(len(shape)))
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    """For a positive `b`."""
+    return (a + (b - 1)) // b
 
 
 def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
@@ -96,8 +98,15 @@ def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
     stride = 1
     for axis in reversed(order):
         strides[axis] = stride
-        stride *= max(shape[axis], 1)
+        stride *= shape[axis] or 1
     return tuple(strides)
+
+
+def is_dense(shape: Shape, strides: tuple[int, ...], order: tuple[int, ...] | None = None) -> bool:
+    """Whether the elements follow each other in `order`, by default that of the axes."""
+    dense = dense_strides(shape, order or tuple(range(len(shape))))
+    axes = zip(shape, strides, dense, strict=True)
+    return 0 in shape or all(size == 1 or stride == wanted for size, stride, wanted in axes)
 
 
 def extent(shape: Shape, strides: tuple[int, ...]) -> int:
@@ -126,7 +135,7 @@ def follows(shape: Shape, strides: tuple[int, ...], order: tuple[int, ...]) -> b
         return True
     padded_rows_of_one = shape[-1] == 1 and steps[-1] > 1
     ordered = all(abs(outer) > abs(inner) for outer, inner in pairwise(steps))
-    return ordered and (steps[-1] == 1 or padded_rows_of_one)
+    return bool(ordered and (steps[-1] == 1 or padded_rows_of_one))
 
 
 def _continues(outer: Axis, inner: Axis) -> bool:
@@ -153,7 +162,12 @@ def classify(
 
     steps = dict(zip(operands, merged[-1][1].strides, strict=True)) if merged else {}
     mask_step = steps.pop("mask", 0)
-    if set(steps.values()) != {1} or mask_step not in (0, 1) or 0 in shape:
+    if (
+        not steps
+        or any(step != 1 for step in steps.values())
+        or mask_step not in (0, 1)
+        or 0 in shape
+    ):
         merged.append((True, single))
         mask_step = 0
 
@@ -161,7 +175,7 @@ def classify(
     channels = [axis for is_channel, axis in merged if is_channel] or [single]
     rows = [axis for is_channel, axis in merged[:-1] if not is_channel] or [single]
     inner = 1 if last_is_channel else last.size
-    short = SHORT_PLANE if math.prod(axis.size for axis in rows) >= FEW_ROWS else TINY_PLANE
+    short = choose(math.prod(axis.size for axis in rows) >= FEW_ROWS, SHORT_PLANE, TINY_PLANE)
     span = channels[-1]
     if mask_step and inner >= REPEATED_MASK_FROM:
         steps = dict(zip(operands, span.strides, strict=True))
@@ -176,5 +190,5 @@ def classify(
         span=channels[-1],
         rows=tuple(rows),
         inner=inner,
-        mask_per_row=mask_step == 0,
+        mask_per_row=not mask_step,
     )

@@ -9,8 +9,9 @@ from bnorm.core.derivative import chain
 from bnorm.core.dtypes import compute_dtype
 from bnorm.core.formulas import Affine, Moments, Running, Slope, Statistics, Sums
 from bnorm.core.graph import replay
-from bnorm.core.plan import PARAMETER_GRADIENTS, Mode, Plan
-from bnorm.core.term import COMPARISONS, CONNECTIVES, TRANSCENDENTALS, T
+from bnorm.core.options import Mode, Options
+from bnorm.core.plan import PARAMETER_GRADIENTS, Plan
+from bnorm.core.term import COMPARISONS, CONNECTIVES, TRANSCENDENTALS, T, where
 
 # An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
 _SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
@@ -46,17 +47,21 @@ class Elements(Protocol[T]):
     def store(self, name: str, value: T, *, add: bool = False) -> None:
         """Masked positions get 0."""
 
+    def gate(self) -> T: ...
+
+    def store_gate(self, is_open: T) -> None:
+        """Masked positions are closed."""
+
 
 class Rule(NamedTuple):
     """Where a forward pass gets its statistics, and how it updates the running ones."""
 
     mode: Mode
-    unbiased: bool
-    skip_nonfinite: bool
+    options: Options
 
     @staticmethod
     def of(plan: Plan) -> "Rule":
-        return Rule(plan.mode, plan.unbiased, plan.skip_nonfinite)
+        return Rule(plan.mode, plan.options)
 
 
 def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
@@ -74,9 +79,7 @@ def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statisti
             c.scalar("momentum"),
             c["count"] if c.has("count") else None,
             lambda field, value: c.as_stored(Running._fields[field], value),
-            online=rule.mode == "online",
-            unbiased=rule.unbiased,
-            skip_nonfinite=rule.skip_nonfinite,
+            rule.options,
         )
         c.write(new._asdict() | ({} if count is None else {"count": count}))
         mean, var = new
@@ -102,6 +105,8 @@ def output(
     _, z = _preactivation(e, affine)
     if e.has("z"):
         e.store("z", z)
+    if e.has("gate"):
+        e.store_gate(~(z <= 0))
     e.store("y", replay(activation.graph, [z, *constants]) if activation else z)
 
 
@@ -124,7 +129,7 @@ class Sweep(NamedTuple):
     @property
     def tensors(self) -> list[str]:
         """Those that it uses if they are present, beside x and the mask."""
-        return [self.source, *(("residual", "z") if self.activation else ()), *self.written]
+        return [self.source, "gate", *(("residual", "z") if self.activation else ()), *self.written]
 
 
 def _place_for_g(plan: Plan) -> str | None:
@@ -170,6 +175,8 @@ def gradient(
     """Stores what the sweep writes, and returns `g` and `u`."""
     u, z = _preactivation(e, affine)
     g = e[job.source]
+    if e.has("gate"):
+        g = where(e.gate(), g, 0.0)
     if job.activation:
         g = chain(job.activation.graph, [e["z"] if e.has("z") else z, *constants], g)
     if job.g_into:

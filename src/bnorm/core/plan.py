@@ -1,8 +1,8 @@
 """The contract between front ends and back ends: a checked plan, and the operands that go with it.
 
-A back end turns a `Plan` into a `Program`, once. The front end then calls `run` with the operands
-of the plan's step, in the order given here and with None for those that are absent. Back ends
-check nothing.
+A back end turns a `Plan` into a `Program`, and that is bound to a `Host`. The front end then calls
+the result with the operands of the plan's step, in the order given here and with None for those
+that are absent. Back ends check nothing.
 
 - Tensors have x's shape and the layout's strides. The mask is boolean and may broadcast.
 - Addresses need not be aligned.
@@ -12,28 +12,28 @@ check nothing.
   `sums` and the parameters' gradients. Its "finish" reads them, and is given the same outputs.
 - `z` is the activation's input. Forward can store it, and backward then needs no residual. The
   operands from it on may be left off.
+- `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
+  memory, and backward then needs no activation. It is a tensor of bits: the element at offset `i`
+  is bit `i % n` of byte `i // n`, for the back end's `n` in `GATE_BITS_IN_A_BYTE`.
 - `constants` is the activation's, in float64. Scalars are Python floats.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import DType
 from bnorm.core.layout import Layout
+from bnorm.core.options import DEFAULT, Mode, Options
 
 Step: TypeAlias = Literal["moments", "forward", "backward"]
-
-# Where the statistics come from. "batch" also updates the running `mean` and `var`, if present;
-# "online" updates them and then uses them; "given" only reads `mean`, and `var` or `inv_std`.
-Mode: TypeAlias = Literal["batch", "online", "given"]
 
 # How much of a step a plan does. Between "reduce" and "finish" the caller adds in what other ranks
 # have found. "output" only writes y again, from the statistics of an earlier forward pass.
 Part: TypeAlias = Literal["whole", "reduce", "finish", "output"]
 
-TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z")
+TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z", "gate")
 PARAMETERS = ("mean", "var", "inv_std", "weight", "bias")
 PARAMETER_GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
 
@@ -41,11 +41,11 @@ OPERANDS: dict[Step, tuple[str, ...]] = {
     "moments": ("x", "mask", "moments"),
     "forward": (
         *("x", "mask", "residual", "y", *PARAMETERS, "count"),
-        *("statistics", "constants", "eps", "momentum", "z", "moments"),
+        *("statistics", "constants", "eps", "momentum", "z", "gate", "moments"),
     ),
     "backward": (
         *("x", "mask", "residual", "dy", "dx", "dresidual", *PARAMETER_GRADIENTS),
-        *("statistics", "constants", "scale", "z", "sums"),
+        *("statistics", "constants", "scale", "z", "gate", "sums"),
     ),
 }
 SCALARS: dict[Step, tuple[str, ...]] = {
@@ -53,6 +53,15 @@ SCALARS: dict[Step, tuple[str, ...]] = {
     "forward": ("eps", "momentum"),
     "backward": ("scale",),
 }
+
+
+# A GPU's thread has only four float32 values in a row. A byte of their own needs no atomic write.
+GATE_BITS_IN_A_BYTE = {"cpu": 8, "triton": 4}
+
+
+def gate_bytes(elements: int, backend: str) -> int:
+    """Whole words, and one more, so that kernels can reach any bit through a word."""
+    return (elements // (8 * GATE_BITS_IN_A_BYTE[backend]) + 2) * 8
 
 
 @dataclass(frozen=True)
@@ -63,8 +72,8 @@ class Plan:
     dtypes: Mapping[str, DType]
     """Of the tensors and vectors that are present."""
     activation: Function | None = None
-    unbiased: bool = True
-    skip_nonfinite: bool = False
+    options: Options = DEFAULT
+    """Each that has no effect in this plan has its default."""
     accumulate: frozenset[str] = frozenset()
     """The gradients that are added to their buffers."""
     part: Part = "whole"
@@ -72,8 +81,25 @@ class Plan:
     """How many sets of `moments` a "finish" merges, in their order."""
 
 
+class Host(NamedTuple):
+    """What a front end lends to the kernels."""
+
+    threads: int
+    """The most that a call may use."""
+    executor: Callable[[int], int] | None = None
+    """Gives the address of an executor for that many threads, if not bnorm's own pool."""
+    device: int = -1
+    """The number of the GPU."""
+
+
+Runner: TypeAlias = Callable[..., None]
+
+
 class Program(Protocol):
-    def run(self, operands: list[Any]) -> None: ...
+    """On the CPU and Triton back ends, its plan may hold the sizes of `bnorm.core.sizes`."""
+
+    def bind(self, host: Host) -> Runner:
+        """All code is compiled by now, so that a failure comes before anything is written."""
 
     def describe(self) -> dict[str, str]:
-        """What `run` would do now, as lines of `explain` by their headings."""
+        """What a call would do now, as lines of `explain` by their headings."""

@@ -35,6 +35,11 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+def is_own_file(status: os.stat_result) -> bool:
+    """Whether this user owns it, where files have owners."""
+    return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+
+
 def offer_core() -> None:
     """To another thread."""
     if hasattr(os, "sched_yield"):
@@ -65,7 +70,7 @@ def _address(function: Any) -> int:
 
 
 def python_api(name: str) -> int:
-    """The address of a function of CPython's C API."""
+    """The address of a function or object of CPython's C API."""
     return _address(ctypes.pythonapi[name])
 
 

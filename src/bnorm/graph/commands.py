@@ -10,7 +10,8 @@ import numpy as np
 from bnorm.core import checks, dtypes
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT64, DType, Shape, is_float
-from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Mode
+from bnorm.core.options import Mode, Options
+from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS
 
 MAX_NAME_BYTES = 1024
 MAX_ELEMENTS = 2**40
@@ -91,7 +92,7 @@ OPS = {
 
 
 _OPTIONS = {
-    "batch_norm": ("value", "mode", "axes", "eps", "unbiased", "skip_nonfinite"),
+    "batch_norm": ("value", "mode", "axes", "eps", "options"),
     "batch_norm_backward": ("mode", "axes"),
     "fill": ("value",),
     "scaled_add": ("value",),
@@ -108,8 +109,8 @@ class Command(NamedTuple):
     mode: Mode = "given"
     axes: tuple[int, ...] = ()
     eps: float = 0.0
-    unbiased: bool = False
-    skip_nonfinite: bool = False
+    options: Options | None = None
+    """Of a norm's forward pass."""
     accumulate: frozenset[str] = frozenset()
 
     @property

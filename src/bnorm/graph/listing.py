@@ -31,8 +31,10 @@ def _options(command: Command) -> list[str]:
         shown.append(f"eps={command.eps:g}")
     if not command.is_backward and command.mode != "given" and "mean" in command.operands:
         shown.append(f"momentum={command.value:g}")
-        shown += ["unbiased=False"] * (command.mode == "batch" and not command.unbiased)
-        shown += ["skip_nonfinite"] * command.skip_nonfinite
+    if command.options is not None:
+        changed = command.options.in_effect(command.mode, "mean" in command.operands).changed()
+        changed.pop("online", None)  # The mode shows it.
+        shown += [name if value is True else f"{name}={value}" for name, value in changed.items()]
     return shown
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from bnorm import backends
 from bnorm.arrays.convert import as_tensor
 from bnorm.backends.cpu.sequence import Sequence as CpuSequence
+from bnorm.core.plan import Host
 from bnorm.graph import steps
 from bnorm.graph.commands import Command, names_in
 from bnorm.graph.workspace import Workspace
@@ -13,21 +14,24 @@ from bnorm.graph.workspace import Workspace
 Calls = list[tuple[Any, list[Any]]]
 
 
-def _in_turn(calls: Calls) -> Callable[[], None]:
+def _in_turn(calls: Calls, device: int = -1) -> Callable[[], None]:
+    bound = [(program.bind(Host(1, device=device)), operands) for program, operands in calls]
+
     def run() -> None:
-        for program, operands in calls:
-            program.run(operands)
+        for runner, operands in bound:
+            runner(*operands)
 
     return run
 
 
 class _CudaGraph:
-    """The first run compiles and launches the kernels, and then captures them for later ones."""
+    """The first run launches the kernels, and then captures them for later ones."""
 
     def __init__(self, calls: Calls, device: Any) -> None:
         import torch
 
-        self._cuda, self._device, self._launch = torch.cuda, device, _in_turn(calls)
+        self._cuda, self._device = torch.cuda, device
+        self._launch = _in_turn(calls, calls[0][1][0].get_device())
         self._graph: Any = None
 
     def __call__(self) -> None:
@@ -54,7 +58,7 @@ def backend_for(ws: Workspace, backend: Any) -> str:
         return name
     import torch
 
-    from bnorm.torch import devices
+    from bnorm.torch.dispatch import devices
 
     devices.backend_for(ws.device or torch.device("cpu"), devices.check_backend("triton"))
     return "triton"

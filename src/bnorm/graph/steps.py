@@ -3,20 +3,19 @@
 The glue has no kernels of its own: it is a norm with one channel, whose statistics change nothing.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnorm import backends
-from bnorm.core import checks
+from bnorm.core import call, options
 from bnorm.core.activation import Activation, Function
 from bnorm.core.cache import REMEMBERED, Cache
-from bnorm.core.dtypes import FLOAT64, Shape, in_plan
+from bnorm.core.channels import Channels
+from bnorm.core.dtypes import FLOAT64, Shape
 from bnorm.core.graph import Node
-from bnorm.core.layout import classify
-from bnorm.core.plan import OPERANDS, TENSORS, Plan, Program, Step
+from bnorm.core.plan import OPERANDS, TENSORS, Program, Step
 from bnorm.graph.commands import Command
 
 _CONSTANT = Function("constant", (Node("input", value=0), Node("input", value=1)))
@@ -55,10 +54,30 @@ def _glue(command: Command) -> tuple[Command, dict[str, Own]]:
     return command._replace(operands=operands, value=0.0), own
 
 
-@functools.lru_cache(REMEMBERED)
-def _lined_up(shape: Shape, strides: Shape, rank: int) -> Shape:
-    moving = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
-    return (0,) * (rank - len(shape)) + moving
+def _program(
+    step: Step,
+    command: Command,
+    specs: dict[str, call.Spec],
+    parameters: dict[str, Shape],
+    backend: str,
+) -> Program:
+    """A workspace only holds arrays that kernels take as they are, so there is nothing to copy."""
+    shape = specs["x"].shape
+    order = tuple(range(len(shape)))
+    channels = Channels.of(shape, command.axes, order, {})
+    lined_up = dict.fromkeys(parameters, channels.kept)
+    arranged = call.Arrangement(command.mode, shape, command.axes, channels, parameters, lined_up)
+    plan, _, copies = call.decide(
+        step,
+        specs,
+        {},
+        arranged,
+        activation=command.activation and command.activation.function,
+        chosen=command.options or options.DEFAULT,
+        accumulate=command.accumulate,
+    )
+    assert not copies
+    return backends.prepare(plan, backend)
 
 
 def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
@@ -68,34 +87,18 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
     if not command.is_norm:
         command, own = _glue(command)
     step: Step = "backward" if command.is_backward else "forward"
-    operands, activation, shape = command.operands, command.activation, command.main.shape or (1,)
-    roles = [role for role in OPERANDS[step] if role != "statistics"]
-    dtypes = {role: in_plan(operands[role].dtype) for role in roles if role in operands}
-    dtypes |= {role: FLOAT64 for role in roles if role in own}
-    steps = {
-        role: _lined_up(operands[role].shape, strides[operands[role].name], len(shape))
-        for role in TENSORS
-        if role in operands
-    }
-    function = activation.function if activation else None
-    rule = checks.update_rule(
-        command.mode, "mean" in operands, command.unbiased, command.skip_nonfinite
-    )
-    options = function, *rule, command.accumulate
-    key = (
-        backend,
-        step,
-        command.mode,
-        shape,
-        command.axes,
-        *dtypes.items(),
-        *steps.items(),
-        *options,
-    )
+    operands, activation = command.operands, command.activation
+    specs = {role: call.Spec.dense((1,), FLOAT64) for role in own if role != "statistics"}
+    for role, tensor in operands.items():
+        if role != "statistics":
+            steps = strides[tensor.name] if tensor.shape else (1,)
+            specs[role] = call.Spec(tensor.shape or (1,), steps, tensor.dtype)
+    function = activation and activation.function
+    choices = command.mode, command.axes, function, command.options, command.accumulate
+    key = backend, step, *choices, *specs.items()
     if (program := _programs.get(key)) is None:
-        layout = classify(shape, command.axes, tuple(range(len(shape))), steps)
-        plan = Plan(step, command.mode, layout, dtypes, *options)
-        program = _programs.keep(key, backends.prepare(plan, backend))
+        parameters = {r.removeprefix("d"): s.shape for r, s in specs.items() if r not in TENSORS}
+        program = _programs.keep(key, _program(step, command, specs, parameters, backend))
 
     given: dict[str, Any] = {role: tensor.name for role, tensor in operands.items()} | own
     given |= {"eps": command.eps, "momentum": command.value, "scale": 1.0}
@@ -104,9 +107,9 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
     return Call(program, [given.get(role) for role in slots], [slots.index(r) for r in results])
 
 
-def with_arrays(call: Call, arrays: Mapping[str, Any], make: Any = np.array) -> list[Any]:
+def with_arrays(lowered: Call, arrays: Mapping[str, Any], make: Any = np.array) -> list[Any]:
     """The operands as the program takes them. `make` turns nested floats into a float64 array."""
     return [
         arrays[o] if type(o) is str else make(o.values) if type(o) is Own else o
-        for o in call.operands
+        for o in lowered.operands
     ]

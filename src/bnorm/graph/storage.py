@@ -12,7 +12,7 @@ from bnorm import activations
 from bnorm.core import dtypes
 from bnorm.core.activation import CUSTOM, Activation, Function, check_traced
 from bnorm.core.graph import Node
-from bnorm.core.plan import Mode
+from bnorm.core.options import Mode, Options
 from bnorm.graph.commands import Command, Tensor
 
 MAGIC = b"\x89BNTAPE\n"
@@ -21,6 +21,7 @@ MAX_BYTES = 16 << 20
 MAX_RECORDS = 1 << 18
 
 _DTYPES = ("bool", "float16", "bfloat16", "float32", "float64")
+_STORED_OPTIONS = ("unbiased", "skip_nonfinite")
 _MODES: tuple[Mode, ...] = ("given", "batch", "online")
 _OPS = (
     *("batch_norm", "activation", "add", "fill", "copy", "scaled_add"),
@@ -62,8 +63,17 @@ def _activation(a: Activation) -> bytes:
     return _text(a.function.name) + counts + b"".join(map(_node, graph))
 
 
+def _flags(c: Command) -> list[bool]:
+    """The options, of which `online` is stored as the mode."""
+    if c.options is None:
+        return [False] * len(_STORED_OPTIONS)
+    if unknown := c.options.changed().keys() - {"online", *_STORED_OPTIONS}:
+        raise ValueError(f"a tape's file cannot hold the option {min(unknown)}")
+    return [getattr(c.options, name) for name in _STORED_OPTIONS]
+
+
 def _command(c: Command, tensors: dict[str, int], activation: int) -> bytes:
-    options = _MODES.index(c.mode), c.unbiased, c.skip_nonfinite, sum(1 << a for a in c.axes)
+    options = _MODES.index(c.mode), *_flags(c), sum(1 << a for a in c.axes)
     head = struct.pack(
         "<5BIddB", _OPS.index(c.op), *options, activation, c.value, c.eps, len(c.operands)
     )
@@ -150,22 +160,24 @@ class _Reader:
         return Activation(function, constants)
 
     def command(self, tensors: list[Tensor], known: list[Activation | None]) -> Command:
-        op, mode, unbiased, skips, axes, activation, value, eps = self.take("5BIdd")
+        op, mode, *flags, axes, activation, value, eps = self.take("5BIdd")
         rows = [self.take("BBI") for _ in self.records("B")]
         roles = [_entry(_ROLES, row[0], "role") for row in rows]
         if len(set(roles)) < len(roles):
             raise ValueError("a command has two operands in one role")
         named = dict(zip(roles, rows, strict=True)).items()
+        op, mode = _entry(_OPS, op, "command"), _entry(_MODES, mode, "mode")
+        stored = {n: _entry(_FLAGS, f, "flag") for n, f in zip(_STORED_OPTIONS, flags, strict=True)}
+        has_options = op == "batch_norm" or any(flags)
         return Command(
-            _entry(_OPS, op, "command"),
+            op,
             {role: _entry(tensors, row[2], "tensor") for role, row in named},
             _entry(known, activation, "activation"),
             value,
-            _entry(_MODES, mode, "mode"),
+            mode,
             tuple(a for a in range(8) if axes >> a & 1),
             eps,
-            _entry(_FLAGS, unbiased, "flag"),
-            _entry(_FLAGS, skips, "flag"),
+            Options(online=mode == "online", **stored) if has_options else None,
             frozenset(role for role, row in named if _entry(_FLAGS, row[1], "flag")),
         )
 

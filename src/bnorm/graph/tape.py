@@ -5,9 +5,9 @@ from typing import Any
 
 from bnorm.activations import ActivationLike, resolve
 from bnorm.backends.cpu import sampling
-from bnorm.core import checks
+from bnorm.core import checks, options
 from bnorm.core.dtypes import FLOAT64, compute_dtype
-from bnorm.core.plan import PARAMETERS, Mode
+from bnorm.core.plan import PARAMETERS
 from bnorm.graph import commands, cost, gradients, listing, replay, storage
 from bnorm.graph.commands import GRAD, Command, Tensor
 from bnorm.graph.fusion import fuse
@@ -109,6 +109,7 @@ class Tape:
         self._record(None, [tensor])
         return tensor
 
+    @options.as_keywords
     def batch_norm(
         self,
         x: Tensor | str,
@@ -124,13 +125,11 @@ class Tape:
         axis: int | tuple[int, ...] = 1,
         momentum: float = 0.1,
         eps: float = 1e-5,
-        unbiased: bool = True,
         activation: ActivationLike = None,
         residual: Tensor | str | None = None,
         mask: Tensor | str | None = None,
-        online: bool = False,
         running_count: Parameter = None,
-        skip_nonfinite: bool = False,
+        **keywords: Any,
     ) -> Tensor:
         """`bnorm.forward`, with its options.
 
@@ -142,8 +141,8 @@ class Tape:
         """
         x = self._find("x", x)
         y, axes = x.like(self._name(name, "batch_norm")), checks.channel_axes(axis, x.shape)
-        mode: Mode = "online" if checks.flag("online", online) else "batch"
-        mode = mode if checks.flag("training", training) else "given"
+        chosen = options.checked(keywords, "batch_norm")
+        mode = chosen.mode(checks.flag("training", training))
         if running_count not in (None, True, False):
             self._find("running_count", running_count)
         shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
@@ -180,8 +179,7 @@ class Tape:
             mode,
             axes,
             checks.eps(eps),
-            checks.flag("unbiased", unbiased),
-            checks.flag("skip_nonfinite", skip_nonfinite),
+            chosen._replace(online=mode == "online"),
         )
         self._record(command, new)
         return y

@@ -1,17 +1,16 @@
 """bnorm for PyTorch: `convert(model)`, or the function and layers that it is made of."""
 
-from bnorm.torch.conversion import convert, revert
-from bnorm.torch.folding import fold
-from bnorm.torch.foreign import register
-from bnorm.torch.freezing import freeze, unfreeze
-from bnorm.torch.functional import batch_norm
-from bnorm.torch.fused import Fused
-from bnorm.torch.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from bnorm.torch.masking import mask
-from bnorm.torch.recalibration import recalibrate
-from bnorm.torch.recomputation import recompute
-from bnorm.torch.reporting import report
-from bnorm.torch.synchronized import SyncBatchNorm
+from bnorm.torch.dispatch.functional import batch_norm
+from bnorm.torch.dispatch.recomputation import recompute
+from bnorm.torch.nn.foreign import register
+from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from bnorm.torch.tools.conversion import convert, revert
+from bnorm.torch.tools.folding import fold
+from bnorm.torch.tools.freezing import freeze, unfreeze
+from bnorm.torch.tools.masking import mask
+from bnorm.torch.tools.recalibration import recalibrate
+from bnorm.torch.tools.reporting import report
 
 __all__ = [
     "BatchNorm1d",

@@ -1,4 +1,4 @@
-"""A call's options as plain values, which can key a cache and pass through `torch.compile`."""
+"""A call's settings as plain values, which can key a cache and pass through `torch.compile`."""
 
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from bnorm import activations, backends
 from bnorm.core.activation import CUSTOM, Activation, Function, record_callable
 from bnorm.core.graph import Graph, record
-from bnorm.core.plan import Mode
+from bnorm.core.options import DEFAULT, Mode, Options
 from bnorm.core.term import where
 
 # The positions of a call's tensors, which travel as a plain tuple for speed.
@@ -70,21 +70,21 @@ def as_act(activation: Any) -> Act | None:
     return None if resolved is None else Act.of(resolved)
 
 
-class Options(NamedTuple):
+class Settings(NamedTuple):
+    """All that a call depends on, but for its tensors, eps and momentum."""
+
     training: bool
-    online: bool = False
     axis: tuple[int, ...] = (1,)
     activation: Act | None = None
-    unbiased: bool = True
-    skip_nonfinite: bool = False
     backend: str = backends.AUTO
-    as_unfused: bool = False
+    saves_like_pytorch: bool = False
     """Keep for backward only what the separate operations would, so that whatever the code around
     them may change in place, it still may."""
     group: str = ""
     """The name of the process group whose batches are joined."""
     ranks: int = 1
+    options: Options = DEFAULT
 
     @property
     def mode(self) -> Mode:
-        return "given" if not self.training else "online" if self.online else "batch"
+        return self.options.mode(self.training)

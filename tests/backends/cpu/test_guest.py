@@ -176,7 +176,7 @@ def test_the_default_thread_count(requested, cpus, expected):
 
 def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):
     monkeypatch.setattr(kernels._compiled, "recent", Cache(2))
-    monkeypatch.setattr(forward._calls, "capacity", 50)
+    monkeypatch.setattr(forward._calls.known, "capacity", 50)
     engines.forget_plans()
     x = np.full((2, 1), 2.0)
     for _ in range(2):
@@ -187,11 +187,12 @@ def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):
     for rows in range(200):
         bnorm.normalize(np.ones((rows, 1)), [0], [1])
     assert len(kernels._compiled.recent) <= 2
-    assert len(forward._calls) <= 50
+    assert len(forward._calls.known) <= 50
 
 
 def test_a_kernel_is_compiled_once_while_it_is_in_use_and_freed_afterwards(monkeypatch):
     monkeypatch.setattr(kernels._compiled, "recent", Cache(2))
+    monkeypatch.setenv("BNORM_CACHE", "off")
     built, build = [], kernels.Kernel.build
     monkeypatch.setattr(kernels.Kernel, "build", lambda k, t: built.append(k) or build(k, t))
 

@@ -63,7 +63,7 @@ def test_kernels(target, dtype):
 @every_target
 def test_runtime(target):
     assert external_symbols(runtime.build(target)) == set()
-    assert external_symbols(pool.build(target, 4096)) == set()
+    assert external_symbols(pool.build(target)) == set()
 
 
 @every_target

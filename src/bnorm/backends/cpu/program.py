@@ -1,9 +1,8 @@
 """A plan made ready to run: its compiled kernels, and how threads share its tiles."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from bnorm.backends.cpu import runtime, settings, tiling
 from bnorm.backends.cpu.kernels import columns, geometry
@@ -11,9 +10,12 @@ from bnorm.backends.cpu.kernels.frame import RECORD_FIELDS
 from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.cpu.stages import Stages
 from bnorm.backends.cpu.vector import CACHE_LINE
-from bnorm.core.dtypes import FLOAT64, Array
+from bnorm.backends.cpu.vector.jit import Code
+from bnorm.core import sizes
+from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout
-from bnorm.core.plan import Plan
+from bnorm.core.plan import Host, Plan, Runner
+from bnorm.core.sizes import choose, maximum, minimum
 
 # Less than this takes a thread no longer than it takes to wake one.
 MIN_ELEMENTS_PER_THREAD = 32 << 10
@@ -23,15 +25,28 @@ CHANNEL_ELEMENTS = 32
 
 class Schedule(NamedTuple):
     header: job.Header
-    table: Array
+    table: bytes
     scratch_bytes: int
-    address: int
-    """Of the table."""
     tiles: tiling.Tiling
 
 
 def _whole_lines(size: int) -> int:
-    return size + -size % CACHE_LINE
+    return (size + (CACHE_LINE - 1)) & -CACHE_LINE
+
+
+def _runner(
+    launch: Runner,
+    executor: Callable[[int], int],
+    code: list[Code],
+    threads: int,
+    table: bytes,
+    scratch_bytes: int,
+) -> Runner:
+    runner = functools.partial(
+        launch, executor(threads) if threads > 1 else 0, table, scratch_bytes
+    )
+    runner.code = code  # type: ignore[attr-defined]  # The table points into it.
+    return runner
 
 
 class CpuProgram:
@@ -45,8 +60,6 @@ class CpuProgram:
             job.Stage(code.addresses["stage"], tiles.parts if k.signature.family else tiles.merges)
             for k, code in zip(self.stages.kernels, self._code, strict=True)
         ]
-        self._launch = runtime.launcher()
-        self._schedules: dict[int, Schedule] = {}
 
     def _columns(self, tiles: tiling.Tiling) -> int:
         layout = self.plan.layout
@@ -58,44 +71,36 @@ class CpuProgram:
 
     def table(
         self, header: job.Header, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
-    ) -> Array:
+    ) -> bytes:
         given = geometry.Settings(self._table_bytes(tiles), self.stages.samples, self.plan.records)
-        return np.array(job.table(header, stages, geometry.table(layout, tiles, given)), np.int64)
+        return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
     def schedule(self, allowed: int) -> Schedule:
-        return self._schedules.get(allowed) or self._schedule(allowed)
-
-    def _schedule(self, allowed: int) -> Schedule:
-        layout, stages = self.plan.layout, self.stages
+        layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
         work = layout.channels * (layout.row_count * layout.inner + CHANNEL_ELEMENTS)
-        wanted = max(1, min(allowed, work // MIN_ELEMENTS_PER_THREAD))
-        tiles = tiling.for_threads(stages.tiles, layout, self.plan.dtypes["x"], wanted)
-        threads = max(1, min(wanted, tiles.slabs * tiles.parts))
-        even = tiling.imbalance(tiles.slabs, threads) <= tiling.MAX_IMBALANCE
-        records = max(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
+        threads = maximum(minimum(allowed, work // MIN_ELEMENTS_PER_THREAD), 1)
+        tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
+        threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
+        records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
         header = job.Header(
             threads=threads,
-            by_slab=tiles.parts <= 1 or (even and stages.reduces),
+            by_slab=choose(
+                tiles.parts <= 1, 1, stages.reduces and tiling.is_even(tiles.slabs, threads)
+            ),
             slabs=tiles.slabs,
             stages=len(stages.kernels),
             shared_bytes=_whole_lines(records * layout.channels * FLOAT64.itemsize),
             local_bytes=columns.TABLES * self._table_bytes(tiles),
         )
         table = self.table(header, self.job_stages, layout, tiles)
-        schedule = self._schedules[allowed] = Schedule(
-            header, table, job.scratch_bytes(header), table.ctypes.data, tiles
-        )
-        return schedule
+        return Schedule(header, table, job.scratch_bytes(header), tiles)
 
-    def run(
-        self, operands: list[Any], threads: int = 0, executor: Callable[[int], int] = pool.executor
-    ) -> None:
-        """An array may be given by its address. `executor` gives one for a number of threads."""
-        allowed = threads or settings.threads
-        header, _, scratch_bytes, table, _ = self._schedules.get(allowed) or self._schedule(allowed)
-        self._launch(
-            executor(header.threads) if header.threads > 1 else 0, table, scratch_bytes, *operands
-        )
+    def bind(self, host: Host) -> Runner:
+        """An array may also be given by its address. After a fork, a program is bound again."""
+        header, table, scratch_bytes, _ = self.schedule(host.threads)
+        launch = runtime.builtins().launch
+        fixed = launch, host.executor or pool.executor, self._code
+        return sizes.later(_runner, *fixed, header.threads, table, scratch_bytes)
 
     def describe(self) -> dict[str, str]:
         layout = self.plan.layout

@@ -14,6 +14,8 @@ from bnorm.core.dtypes import Array
 
 def _word(operand: Any) -> int:
     """As `entry` makes it."""
+    if isinstance(operand, bytes):
+        operand = np.frombuffer(operand, np.uint8)
     if isinstance(operand, float):
         return int(struct.unpack("q", struct.pack("d", operand))[0])
     return int(operand.ctypes.data if isinstance(operand, np.ndarray) else operand or 0)
@@ -22,13 +24,13 @@ def _word(operand: Any) -> int:
 class Jobs:
     """Tables of `job` with their operands. Each run asks for the workers, which a fork loses."""
 
-    def __init__(self, jobs: list[tuple[Array, list[Any]]], scratch: Array, threads: int) -> None:
+    def __init__(self, jobs: list[tuple[bytes, list[Any]]], scratch: Array, threads: int) -> None:
         words = [len(jobs)]
         for table, operands in jobs:
             words += [2 + len(operands), _word(table), _word(scratch), *map(_word, operands)]
         self._alive = jobs, scratch, np.array(words, np.int64)
         self._address, self._threads = _word(self._alive[-1]), threads
-        self._replay = runtime.replayer()
+        self._replay = runtime.builtins().replay
 
     def run(self) -> None:
         self._replay(pool.executor(self._threads) if self._threads > 1 else 0, self._address)
@@ -38,8 +40,9 @@ class Sequence:
     def __init__(self, calls: list[tuple[CpuProgram, list[Any]]]) -> None:
         self._calls = calls
         self._link()
-        # The jobs share one scratch, whose counters a second caller would upset.
-        self._lock = threading.Lock()
+        # The jobs share one scratch, whose counters a second thread would upset. A signal handler
+        # runs only between two jobs, and so may enter.
+        self._lock = threading.RLock()
 
     def _link(self) -> None:
         allowed = settings.threads

@@ -36,14 +36,14 @@ class Stages:
         self._slab_bytes = (
             self.tiles.slab_channels * layout.row_count * layout.inner * dtype.itemsize
         )
-        self.streams = self.bytes >= (
-            STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES
+        self.streams = bool(
+            self.bytes >= (STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES)
         )
-        self._float32_runs = (
+        self._float32_runs = bool(
             plan.step == "forward"
             and compute_dtype(dtype) == FLOAT32
-            and layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES
-            and math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS
+            and (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
+            & (math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS)
         )
         self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
         # Without sums, planar tiles follow memory, and need no help while they come from a cache.
@@ -75,7 +75,7 @@ class Stages:
         share: tuple[int, int] = (0, 1),
     ) -> Kernel:
         layout = self._plan.layout
-        prefetched = self._present(prefetched) if self._prefetches else ()
+        prefetched = self._present(set(prefetched) - {"gate"}) if self._prefetches else ()
         signature = self._signature(["mask", *tensors, *prefetched])._replace(
             family=layout.family,
             mask_per_row="mask" in self._plan.dtypes and layout.mask_per_row,
@@ -97,7 +97,7 @@ class Stages:
             self._per_tile,
             forward.apply,
             plan.activation,
-            ["residual", "y", "z"],
+            ["residual", "y", "z", "gate"],
             streamed=["y", "z"],
             prefetched=read,
         )
@@ -113,7 +113,9 @@ class Stages:
         # if its slab can.
         cached = {*plan.accumulate}
         for job in jobs:
-            if job.source in job.written or self._slab_bytes <= MAX_CACHED_SLAB_BYTES:
+            if job.source in job.written or (
+                self.streams and self._slab_bytes <= MAX_CACHED_SLAB_BYTES
+            ):
                 cached.add(job.source)
         kernels = [
             self._per_tile(

@@ -4,6 +4,8 @@ A slab is a run of channels. A tile is one part of a slab: some of its rows, and
 rows only a piece. The parts fix the order of summation, so they depend on the layout and the dtype
 alone: never on threads, addresses or the machine. No channel's result depends on its slab, so slabs
 may be narrowed to suit the threads.
+
+The sizes may be those of `bnorm.core.sizes`, so this code branches on as few of them as it can.
 """
 
 import math
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 from bnorm.core.dtypes import DType
 from bnorm.core.layout import Layout, ceil_div
+from bnorm.core.sizes import choose, gcd, maximum, minimum
 from bnorm.core.system import CACHE_LINE
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
@@ -20,10 +23,10 @@ TILES = 4 * MANY_THREADS
 MIN_TILE_BYTES = 128 << 10
 MAX_TILE_BYTES = 512 << 10
 
-# The busiest thread should have at most this much more than its share.
-MAX_IMBALANCE = 1.1
-# A cut in rows of channels costs about as much as this imbalance.
-MAX_IMBALANCE_OF_WHOLE_ROWS = 1.25
+# The busiest thread should have at most this much of its share.
+MAX_LOAD_PERCENT = 110
+# A cut in rows of channels costs about as much as an uneven load of this size.
+MAX_LOAD_PERCENT_OF_WHOLE_ROWS = 125
 
 # The most channels in a slab. A cut in an interleaved row breaks memory's streams.
 MAX_COLUMNS = 2048
@@ -77,10 +80,15 @@ class Tiling(NamedTuple):
         return self._replace(slab_channels=channels, slabs_per_group=per_group, slabs=slabs)
 
 
+def _rounded_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
 def _even_size(total: int, most: int, multiple: int = 1) -> int:
     """The size of even shares of `total`, about `most` at most, and a multiple where they split."""
-    size = ceil_div(total, ceil_div(total, max(most, 1))) if total else 1
-    return min(ceil_div(size, multiple) * multiple, max(total, 1))
+    total = maximum(total, 1)
+    size = ceil_div(total, ceil_div(total, maximum(most, 1)))
+    return minimum(_rounded_up(size, multiple), total)
 
 
 def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
@@ -88,7 +96,7 @@ def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[
     piece = _even_size(inner, elements, vector)
     if reduces:
         part_rows = _even_size(rows, elements // piece)
-        channels = _even_size(span, min(elements // max(rows * inner, 1), MAX_COLUMNS))
+        channels = _even_size(span, minimum(elements // maximum(rows * inner, 1), MAX_COLUMNS))
         return channels, part_rows, piece, 1
     # Nothing is read twice, so the tiles follow memory.
     channels = _even_size(span, elements // inner)
@@ -96,71 +104,74 @@ def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[
 
 
 def _fold(rows: int, width: int, vector: int) -> int:
-    most = min(rows // MIN_JOINED_ROWS, MAX_COLUMNS // width)
+    most = minimum(rows // MIN_JOINED_ROWS, MAX_COLUMNS // width)
     wanted = ceil_div(MIN_COLUMNS, width)
-    whole_vectors = vector // math.gcd(width, vector)
-    if whole_vectors > most:
-        return max(min(wanted, most), 1)
-    return whole_vectors * min(ceil_div(wanted, whole_vectors), most // whole_vectors)
+    whole_vectors = vector // gcd(width, vector)
+    aligned = whole_vectors * minimum(ceil_div(wanted, whole_vectors), most // whole_vectors)
+    return choose(whole_vectors > most, maximum(minimum(wanted, most), 1), aligned)
 
 
 def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
     most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_VECTORS * vector // inner
-    whole_vectors = vector // math.gcd(inner, vector)
-    if most < whole_vectors:
-        whole_vectors = 1
+    whole_vectors = vector // gcd(inner, vector)
+    whole_vectors = choose(most < whole_vectors, 1, whole_vectors)
     channels = _even_size(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
-    joins = channels == span and layout.rows_adjoin and width <= MAX_JOINED_COLUMNS
-    fold = _fold(rows, width, vector) if joins else 1
+    joins = (channels == span) & layout.rows_adjoin & (width <= MAX_JOINED_COLUMNS)
+    fold = choose(joins, _fold(rows, width, vector), 1)
     fewest = ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
-    parts = min(ceil_div(rows * width, elements), rows // fewest)
-    if channels == span:
-        parts = max(parts, min(FEW_PARTS, rows * width // elements, rows * inner // MIN_SHORT_PART))
+    parts = minimum(ceil_div(rows * width, elements), rows // fewest)
+    few = minimum(FEW_PARTS, minimum(rows * width // elements, rows * inner // MIN_SHORT_PART))
+    parts = maximum(maximum(parts, choose(channels == span, few, 0)), 1)
     # The usual numbers of threads then need no cut in the rows.
-    parts = max(parts, 1)
-    parts -= parts % min(1 << parts.bit_length() - 1, MANY_THREADS)
+    parts -= parts % minimum(1 << parts.bit_length() - 1, MANY_THREADS)
     return channels, _even_size(rows, ceil_div(rows, parts), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     size = math.prod(layout.shape) * dtype.itemsize
-    elements = min(max(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
+    elements = minimum(maximum(size // TILES, MIN_TILE_BYTES), MAX_TILE_BYTES) // dtype.itemsize
     family = _planar if layout.family == "planar" else _interleaved
     vector = line_elements(dtype)
     channels, part_rows, piece, fold = family(layout, elements, vector, reduces)
     pieces = ceil_div(layout.inner, piece)
     parts = pieces * ceil_div(layout.row_count, part_rows)
-    merged = min(channels, ceil_div(MERGED_SUMS, max(parts, 1) * vector) * vector)
+    merged = minimum(channels, ceil_div(MERGED_SUMS, maximum(parts, 1) * vector) * vector)
     tiles = Tiling(0, part_rows, piece, fold, 0, 0, pieces, parts, merged)
     return tiles.with_slabs_of(channels, layout)
 
 
-def imbalance(tasks: int, threads: int) -> float:
-    """The busiest thread's work over its share, if the tasks are alike."""
-    return ceil_div(tasks, threads) * threads / max(tasks, 1)
+def is_even(tasks: int, threads: int) -> bool:
+    """Whether that many tasks of one size keep the threads evenly busy."""
+    return _rounded_up(tasks, threads) * 100 <= tasks * MAX_LOAD_PERCENT
 
 
 def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Tiling:
     """With the widest slabs that keep that many threads evenly busy, or come closest to it."""
-    span, least, multiple = layout.span.size, 1, 1
+    span, vector, least, multiple = maximum(layout.span.size, 1), line_elements(dtype), 1, 1
     if layout.family == "interleaved":
-        least = ceil_div(MIN_CUT_VECTORS * line_elements(dtype), layout.inner)
-        multiple = line_elements(dtype) // math.gcd(layout.inner, line_elements(dtype))
+        least = ceil_div(MIN_CUT_VECTORS * vector, layout.inner)
+        multiple = vector // gcd(layout.inner, vector)
+    tasks_per_slab = maximum(tiles.parts * math.prod(axis.size for axis in layout.groups), 1)
+    percent = MAX_LOAD_PERCENT if layout.inner > 1 else MAX_LOAD_PERCENT_OF_WHOLE_ROWS
+    enough = span * tasks_per_slab * percent // (100 * threads)
 
-    enough = MAX_IMBALANCE if layout.inner > 1 else MAX_IMBALANCE_OF_WHOLE_ROWS
-
-    def unevenness(t: Tiling) -> float:
-        short_last_slab = t.slab_channels * t.slabs_per_group / max(span, 1)
-        return max(imbalance(t.slabs * t.parts, threads) * short_last_slab, enough)
-
-    best, channels = tiles, tiles.slab_channels
-    while unevenness(best) > enough and tiles.fold == 1 and channels > least:
-        channels = _even_size(span, channels - 1)
-        aligned = ceil_div(channels, multiple) * multiple
-        options = (
-            tiles.with_slabs_of(c, layout) for c in (aligned, channels) if c <= tiles.slab_channels
+    def load(channels: int) -> int:
+        """How many parts of channels the busiest thread takes. All that is even enough is alike."""
+        return maximum(
+            ceil_div(ceil_div(span, channels) * tasks_per_slab, threads) * channels, enough
         )
-        best = min(best, *options, key=unevenness)
-    return best
+
+    # More slabs can fill up the last round of tasks, or one round more, or give every thread the
+    # same number of them.
+    tasks = _rounded_up(tiles.slabs_per_group * tasks_per_slab, threads)
+    period = threads // gcd(threads, tasks_per_slab)
+    counts = tasks // tasks_per_slab, (tasks + threads) // tasks_per_slab
+    widest = best = tiles.slab_channels
+    for count in (*counts, _rounded_up(tiles.slabs_per_group, period)):
+        channels = maximum(ceil_div(span, maximum(count, 1)), least)
+        for candidate in (_rounded_up(channels, multiple), channels):
+            candidate = minimum(candidate, widest)
+            best = choose(load(candidate) < load(best), candidate, best)
+    return tiles.with_slabs_of(choose(tiles.fold == 1, best, widest), layout)

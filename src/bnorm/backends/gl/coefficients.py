@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.core import formulas, passes
+from bnorm.core import formulas, options, passes
 from bnorm.core.dtypes import FLOAT32, FLOAT64, Array
 
 
@@ -32,7 +32,7 @@ def float32_parameters(operands: Mapping[str, Any], channels: int) -> tuple[Any,
     """The statistics, and the vectors with which float32 comes as near to them as it can."""
     vectors: Any = _Vectors(operands, channels)
     with np.errstate(all="ignore"):
-        used = passes.statistics(vectors, None, passes.Rule("given", False, False))
+        used = passes.statistics(vectors, None, passes.Rule("given", options.DEFAULT))
         affine: Any = formulas.affine(used, _narrow)
     vectors = _narrow(used.mean), affine.unit, affine.gain, affine.shift
     return used, dict(zip(("mean", "inv_std", "weight", "bias"), vectors, strict=True))

@@ -10,7 +10,7 @@ from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import FLOAT64, Array, Shape
 from bnorm.core.layout import memory_order, pieces
-from bnorm.core.plan import OPERANDS, Plan
+from bnorm.core.plan import OPERANDS, Host, Plan, Runner
 
 # A piece takes 64 MB in each texture at most.
 MAX_PIECE_SIDE = 2048
@@ -44,7 +44,10 @@ class GlProgram:
         self._renderer, limit = context.call(lambda renderer: (renderer.name, renderer.max_size))
         self._texels = min(MAX_PIECE_SIDE, limit) ** 2
 
-    def run(self, operands: list[Any]) -> None:
+    def bind(self, host: Host) -> Runner:
+        return self._run
+
+    def _run(self, *operands: Any) -> None:
         plan, layout = self._plan, self._plan.layout
         given = {n: o for n, o in zip(OPERANDS["forward"], operands, strict=False) if o is not None}
         used, vectors = float32_parameters(given, layout.channels)

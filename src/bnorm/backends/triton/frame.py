@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnorm.backends.triton.slabs import VECTOR_BYTES
-from bnorm.backends.triton.source import INT32, INT64, UINT32, Pointer, Source, Value
+from bnorm.backends.triton.source import BYTE, INT32, INT64, UINT32, Pointer, Source, Value
 from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS, RECORD_FIELDS, Form
 from bnorm.core import formulas
 from bnorm.core.activation import Function
@@ -23,7 +23,7 @@ class Signature(NamedTuple):
 
     def alignment(self, name: str) -> int:
         """What the kernel takes for granted of an operand's address, in bytes."""
-        if name not in TENSORS or name == "mask" or self.form.vector == 1:
+        if name not in TENSORS or name in ("mask", "gate") or self.form.vector == 1:
             return 0
         return min(self.form.vector * dict(self.dtypes)[name].itemsize, VECTOR_BYTES)
 
@@ -62,6 +62,7 @@ class Frame:
 
     def pointer(self, name: str) -> Pointer:
         dtype = self.dtypes.get(name, self.real if name == "scratch" else FLOAT64)
+        dtype = BYTE if name == "gate" else dtype
         return self.k.pointer(name, dtype, self._signature.alignment(name))
 
     def constants(self, activation: Function | None) -> list[Value]:

@@ -39,7 +39,7 @@ class Interleaved(Tile):
                 return start * form.vector + self._column
             return start.like(self._column) if form.mask_per_row else start + self._column
 
-        return Block(self.frame, offsets, inside & self._exists)
+        return Block(self.frame, offsets, inside & self._exists, form.vector)
 
     def _thread_sums(self, values: Value) -> Value:
         rows, width = self._thread_sums_shape

@@ -4,7 +4,7 @@ import hashlib
 import linecache
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from bnorm.core.cache import CodeCache
 from bnorm.core.layout import ceil_div
 
 # The interpreter keeps its state in globals.
-_interpreting = threading.Lock()
+_interpreting = threading.RLock()
 
 
 def is_interpreted() -> bool:
@@ -85,16 +85,17 @@ class Code:
         options["num_warps"] = ceil_div(self._form.warps * WARP, target.warp_size)
         return triton.compile(source, target, options)
 
-    def launcher(self, programs: int) -> Callable[..., None]:
-        """It takes the arguments, and launches on the current stream of the current device."""
+    def launcher(self, device: int) -> Callable[..., None]:
+        """It takes the number of programs and then the arguments, and launches on the current
+        stream of `device`, which has to be the current one."""
         if is_interpreted():
             self._compiled = self._compiled or self._function("interpreter")
-            return lambda *arguments: self._interpret(programs, arguments)
-        self._compiled = self._compiled or self.compile()
-        launch: Callable[..., None] = self._compiled[programs, 1, 1]
-        return launch
+            return self._interpret
+        compiled = self._compiled = self._compiled or self.compile()
+        compiled[1, 1, 1]  # This loads the code onto the device, which may fail.
+        return lambda programs, *arguments: compiled[programs, 1, 1](*arguments)
 
-    def _interpret(self, programs: int, arguments: Sequence[Any]) -> None:
+    def _interpret(self, programs: int, *arguments: Any) -> None:
         with _interpreting, np.errstate(all="ignore"):
             self._compiled[programs,](*arguments)
 

@@ -45,13 +45,13 @@ class Planar(Tile):
             last = self._offsets(name, row, position * vector + (vector - 1))
             return (last >> (vector.bit_length() - 1)) * vector + lanes
 
-        return Block(self.frame, offsets, inside.like(lanes))
+        return Block(self.frame, offsets, inside.like(lanes), vector)
 
     def _edges(self, steps: Value, inside: Value) -> Block:
         row, position = self.frame.divide(steps, "edge")
         in_vectors = self.frame.size("length") * self._vector
         column = where(position < self._head(row), position, position + in_vectors)
-        return Block(self.frame, lambda name: self._offsets(name, row, column), inside)
+        return Block(self.frame, lambda name: self._offsets(name, row, column), inside, 1)
 
     def _thread_sums(self, values: Value) -> Value:
         return values.sum(1).as_column()

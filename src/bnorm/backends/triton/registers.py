@@ -32,18 +32,21 @@ def _has_costly_activation(work: Work) -> bool:
     return _is_transcendental(work) or (work.backward and not is_trivial)
 
 
+def _sums_half_vectors(slabs: Slabs, work: Work) -> bool:
+    """Backward reads 16-bit columns that way, so its sums need twice the addresses."""
+    return work.reduces and 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
+
+
 def thread_values(slabs: Slabs, work: Work) -> int:
     """How many values of a block one thread takes. It takes half where it has more to hold."""
     values = THREAD_BYTES // work.dtype.itemsize
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
     is_interleaved = slabs.family == "interleaved"
-    in_half_vectors = 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
     is_crowded = (
         _has_costly_activation(work)
         or (work.has_extra_input and is_interleaved)
         or (work.backward and slabs.for_one_launch)
-        # Backward reads 16-bit columns in half vectors, so its sums would need twice the addresses.
-        or (work.reduces and in_half_vectors)
+        or _sums_half_vectors(slabs, work)
     )
     return values // 2 if is_crowded else values
 
@@ -63,6 +66,7 @@ def limit(slabs: Slabs, work: Work, *, masked: bool, wide: bool) -> int:
         is_float64
         or work.has_wider_operand
         or (_has_costly_activation(work) and work.has_extra_input)
+        or (_sums_half_vectors(slabs, work) and work.has_extra_input)
         or (_is_transcendental(work) and (work.backward or is_interleaved))
     )
     return MORE if has_harder_offsets or has_harder_arithmetic else USUAL

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import DType
 from bnorm.core.layout import Axis, Layout, ceil_div
+from bnorm.core.sizes import gcd, maximum
 
 # The widest access of a thread.
 VECTOR_BYTES = 16
@@ -27,7 +28,7 @@ MAX_VALUES_FOR_ONE_WARP = 64
 # The widths of interleaved blocks. From the second on a program has a thread for each column, so
 # that the compiler works out a column's coefficients once, and not in every thread that needs them.
 NARROW, MEDIUM, WIDE = 8, 32, 128
-MAX_IDLE_COLUMNS = 1 / 8
+MIN_COLUMNS_PER_IDLE_ONE = 8
 # In backward, a thread holds six coefficients for each of its columns, and has room for this many.
 BACKWARD_COLUMNS = 4
 # A single launch reads interleaved values one at a time, which pays only for a tensor up to this
@@ -87,9 +88,9 @@ def _planar(layout: Layout, work: Work) -> Slabs:
     groups, rows, inner = [*layout.groups, layout.span], list(layout.rows), layout.inner
     vector, strides = VECTOR_BYTES // work.dtype.itemsize, _strides(layout, groups + rows)
     agree = all((stride - first) % vector == 0 for first, *others in strides for stride in others)
-    longest_head = vector - math.gcd(vector, *(first for first, *_ in strides))
+    longest_head = vector - gcd(vector, *(first for first, *_ in strides))
     length = (inner - longest_head) // vector
-    if not agree or 2 * length * vector < max(inner, 1):
+    if not agree or 2 * length * vector < maximum(inner, 1):
         vector, length = 1, inner
     edge, steps = inner - length * vector, layout.row_count * length
     # A value of the edge takes a vector's place in a block.
@@ -140,7 +141,7 @@ def _in_one_launch(layout: Layout) -> Slabs | None:
 
 
 def _fills_wide_blocks(columns: int) -> bool:
-    return -columns % WIDE <= columns * MAX_IDLE_COLUMNS
+    return -columns % WIDE * MIN_COLUMNS_PER_IDLE_ONE <= columns
 
 
 def _interleaved(layout: Layout, work: Work) -> Slabs:
@@ -148,13 +149,13 @@ def _interleaved(layout: Layout, work: Work) -> Slabs:
     vector = VECTOR_BYTES // work.dtype.itemsize
     vector = min(vector, BACKWARD_COLUMNS) if work.backward else vector
     columns, joined = layout.span.size * layout.inner, 1
-    most = math.gcd(WIDE, layout.rows[-1].size) if layout.rows_adjoin else 1
+    most = gcd(WIDE, layout.rows[-1].size) if layout.rows_adjoin else 1
     while joined < most and (columns % vector or not _fills_wide_blocks(columns)):
         columns, joined = 2 * columns, 2 * joined
 
     *outer, innermost = _strides(layout, [*layout.groups, *layout.rows])
     strides = [*(s for axis in outer for s in axis), *(s * joined for s in innermost)]
-    if columns <= NARROW or math.gcd(columns, *strides) % vector:
+    if columns <= NARROW or gcd(columns, *strides) % vector:
         vector = 1
     width = NARROW if columns <= NARROW else WIDE if _fills_wide_blocks(columns) else MEDIUM
     return _columns(layout, joined, vector, width, ceil_div(width, WARP))

@@ -14,6 +14,7 @@ from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from bnorm.core.elementary import Elementary, extreme
 from bnorm.core.term import COMPARISONS, TRANSCENDENTALS, Term
 
+BYTE: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
@@ -21,6 +22,7 @@ INT64: DType = np.dtype(np.int64)
 # In `triton.language`, and in a kernel's signature.
 _TYPES = {
     BOOL: ("int1", "u1"),
+    BYTE: ("uint8", "u8"),
     INT32: ("int32", "i32"),
     UINT32: ("uint32", "u32"),
     INT64: ("int64", "i64"),
@@ -31,6 +33,7 @@ _TYPES = {
 }
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "shift": ">>"}
+_OPERATORS |= {"lshift": "<<"}
 _FORMS = {
     **{op: f"{{}} {symbol} {{}}" for op, symbol in _OPERATORS.items()},
     **{op: f"tl.{op}({{}})" for op in ("abs", "exp", "log", "erf", "sqrt")},
@@ -86,6 +89,9 @@ class Value(Term):
     def __rshift__(self, other: Self | int) -> Self:
         return self.primitive("shift", self, other)
 
+    def __lshift__(self, other: Self | int) -> Self:
+        return self.primitive("lshift", self, other)
+
     def __floordiv__(self, other: Self | int) -> Self:
         return self.primitive("floordiv", self, other)
 
@@ -97,6 +103,10 @@ class Value(Term):
 
     def as_column(self) -> Value:
         return self.k.emit(f"{self}[:, None]", self.dtype)
+
+    def with_last_axis(self) -> Value:
+        """Of a block."""
+        return self.k.emit(f"{self}[:, :, None]", self.dtype)
 
     def like(self, other: Value) -> Value:
         return self.k.emit(f"tl.broadcast({self}, {other})[0]", self.dtype)
@@ -257,3 +267,8 @@ class Pointer(NamedTuple):
         self.k.statement(
             f"tl.store({self.name} + {offsets}, {value.to(self.dtype)}, mask={inside})"
         )
+
+    def set_bits(self, words: Value, inside: Value, bits: Value) -> None:
+        """Atomically, in the 32-bit words at those offsets."""
+        places = f"{self.name}.to(tl.pointer_type(tl.int32)) + {words}"
+        self.k.statement(f"tl.atomic_or({places}, {bits}, mask={inside}, sem='relaxed')")

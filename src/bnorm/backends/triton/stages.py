@@ -15,7 +15,7 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Plan
 
 _VECTORS = (*PARAMETERS, "count")
-_OUTPUT = ("mask", "residual", "y", "z")
+_OUTPUT = ("mask", "residual", "y", "z", "gate")
 
 
 class Launch(NamedTuple):

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from bnorm.backends.triton.frame import Channels, Frame
-from bnorm.backends.triton.source import Value, Variable
+from bnorm.backends.triton.source import INT32, Value, Variable
+from bnorm.core.plan import GATE_BITS_IN_A_BYTE
 from bnorm.core.term import where
 
 # The mean of this many normal values is off by a standard deviation once in 16,000 times.
 SAMPLES = 16
 # 2**10 over the golden ratio: its multiples spread evenly, and follow no period of an image.
 _GOLDEN = 633
+_GATE_BITS = GATE_BITS_IN_A_BYTE["triton"]
 
 # Gives the offsets of a block in the tensor of that name.
 Offsets = Callable[[str], Value]
@@ -20,7 +22,9 @@ Offsets = Callable[[str], Value]
 class Block:
     """A block of every tensor, as `passes.Elements`. Each is loaded once."""
 
-    def __init__(self, frame: Frame, offsets: Offsets, inside: Value) -> None:
+    def __init__(self, frame: Frame, offsets: Offsets, inside: Value, vector: int) -> None:
+        """Each row of it is made of aligned runs of `vector` elements."""
+        self._has_whole_bytes = vector % _GATE_BITS == 0
         self._frame, self._offsets, self._inside = frame, offsets, inside
         self._loaded: dict[str, Value] = {}
         self.has = frame.has
@@ -41,6 +45,38 @@ class Block:
             value = self.counted(value)
         value = value + self[name] if add else value
         self._frame.pointer(name).store(self._offsets(name), self._inside, value)
+
+    def _by_byte(self, values: Value) -> Value:
+        """The block with an axis for the bits of one byte of the gate."""
+        height, width = self._frame.form.block
+        return values.like(self._offsets("gate")).reshaped(height, width // _GATE_BITS, _GATE_BITS)
+
+    def _bytes(self) -> tuple[Value, Value]:
+        """Their offsets in the gate, and which of them exist."""
+        is_first = self._frame.arange(_GATE_BITS) == 0
+        offsets = where(is_first, self._by_byte(self._offsets("gate")), 0).sum(2)
+        exist = where(is_first, self._by_byte(self._inside).to(INT32), 0).sum(2) != 0
+        return offsets >> (_GATE_BITS.bit_length() - 1), exist
+
+    def gate(self) -> Value:
+        frame, pointer = self._frame, self._frame.pointer("gate")
+        if not self._has_whole_bytes:
+            offsets = self._offsets("gate")
+            loaded = pointer.load(offsets // _GATE_BITS, self._inside).to(frame.index)
+            return (loaded >> (offsets % _GATE_BITS) & 1) != 0
+        loaded = pointer.load(*self._bytes()).to(frame.index).with_last_axis()
+        return (loaded >> frame.arange(_GATE_BITS) & 1).reshaped(*frame.form.block) != 0
+
+    def store_gate(self, is_open: Value) -> None:
+        frame, is_open = self._frame, is_open & self._counts
+        if self._has_whole_bytes:
+            bits = self._by_byte(is_open).to(frame.index) << frame.arange(_GATE_BITS)
+            frame.pointer("gate").store(*self._bytes(), bits.sum(2))
+            return
+        offsets = self._offsets("gate")
+        byte = offsets // _GATE_BITS
+        place = (byte % INT32.itemsize * 8 + offsets % _GATE_BITS).to(INT32)
+        frame.pointer("gate").set_bits(byte // INT32.itemsize, is_open, is_open.to(INT32) << place)
 
     def counted(self, value: Value | float) -> Value:
         """0 in the lanes that are masked or do not exist, whatever they hold."""

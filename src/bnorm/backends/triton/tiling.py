@@ -4,6 +4,7 @@ The cut fixes the order of summation, so it depends on the plan alone: never on 
 or a timing. A tile is one part of a slab.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from bnorm.backends.triton import registers, slabs
 from bnorm.backends.triton.slabs import SECTOR_BYTES, USUAL_WARPS, WARP, Family, Slabs, Work
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.layout import Axis, Layout, ceil_div
+from bnorm.core.sizes import maximum, minimum
 
 # Filling the chip several times over keeps a last, half-empty wave of programs short.
 WAVES = 3
@@ -74,7 +76,7 @@ def _suits_one_program(blocks: int, s: Slabs, work: Work, warps_to_fill: int) ->
         return s.for_one_launch
     is_short = blocks * registers.thread_values(s, work) <= slabs.MAX_VALUES_IN_ONE_LAUNCH
     fills_the_chip = s.number * s.warps >= warps_to_fill
-    return work.reduces and (is_short or (fills_the_chip and blocks <= MAX_RUN))
+    return work.reduces and bool(is_short or (fills_the_chip and blocks <= MAX_RUN))
 
 
 def _run(blocks: int, s: Slabs, work: Work, warps_to_fill: int) -> int:
@@ -82,17 +84,19 @@ def _run(blocks: int, s: Slabs, work: Work, warps_to_fill: int) -> int:
     even = blocks * s.number * s.warps // (warps_to_fill * WAVES)
     in_a_block = registers.thread_values(s, work)
     if work.reduces:
-        most = min(max(even, MIN_VALUES_WITH_SUMS // in_a_block), MAX_RUN)
+        most = minimum(maximum(even, MIN_VALUES_WITH_SUMS // in_a_block), MAX_RUN)
     else:
-        most = min(max(even, USUAL_WARPS // s.warps), MAX_VALUES_WITHOUT_SUMS // in_a_block)
+        most = minimum(maximum(even, USUAL_WARPS // s.warps), MAX_VALUES_WITHOUT_SUMS // in_a_block)
     return ceil_div(blocks, ceil_div(blocks, most))
 
 
 def _divisor(name: str, value: int) -> dict[str, int]:
     """`n // value` is `n * multiplier >> shift` for every n below 2**31."""
-    value = max(value, 1)
-    shift = 31 + (value - 1).bit_length()
-    return {name: value, f"{name}_multiplier": ceil_div(1 << shift, value), f"{name}_shift": shift}
+    # Only kernels with 32-bit offsets use the multiplier, and it has to fit 64 bits for all.
+    small = minimum(maximum(value, 1), 2**31 - 1)
+    shift = 31 + (small - 1).bit_length()
+    multiplier = ceil_div(1 << shift, small)
+    return {name: maximum(value, 1), f"{name}_multiplier": multiplier, f"{name}_shift": shift}
 
 
 def _axis_sizes(layout: Layout, kind: str, axes: list[Axis], unit: int) -> dict[str, int]:
@@ -114,16 +118,17 @@ def _needs_int64(layout: Layout) -> bool:
     # The scratch of a tensor with many rows is far smaller than the tensor. One with few has
     # one part, whose records are at most one for each value of a plane that is under a sector.
     scratch = (COEFFICIENT_RECORDS + SECTOR_BYTES) * RECORD_FIELDS * layout.channels
-    return max(*extents, math.prod(layout.shape), scratch) >= MAX_INT32_OFFSET
+    largest = functools.reduce(maximum, [*extents, math.prod(layout.shape), scratch])
+    return bool(largest >= MAX_INT32_OFFSET)
 
 
 def cut(layout: Layout, work: Work) -> Tiling:
     s, wide, masked = slabs.of(layout, work), _needs_int64(layout), "mask" in layout.operands
-    most_registers = registers.limit(s, work, masked=masked, wide=wide)
+    most_registers = registers.limit(s, work, masked=masked or "gate" in layout.operands, wide=wide)
     warps_to_fill = registers.ON_THE_CHIP // (most_registers * WARP)
     height = s.warps * WARP * registers.thread_values(s, work) // s.width
     edge_steps = layout.row_count * s.edge
-    all_steps = max(s.steps + edge_steps, 1)
+    all_steps = maximum(s.steps + edge_steps, 1)
     blocks = ceil_div(all_steps, height)
     whole = _suits_one_program(blocks, s, work, warps_to_fill)
     run = blocks if whole else _run(blocks, s, work, warps_to_fill)

@@ -12,10 +12,12 @@ from bnorm.torch.options import Act
 # For backward, PyTorch keeps the output of these.
 _OUTPUT = ("relu", "tanh", "sigmoid")
 _OUTPUT_IF_IN_PLACE = ("leaky_relu", "elu", "selu")
+_NUMBERS = (int, float)
+_RELU6 = Act("relu6")
 
 
 def _act(name: str, *constants: Any, inplace: Any = False) -> Act | None:
-    if not all(type(c) in (int, float) for c in constants):
+    if not all(type(c) in _NUMBERS for c in constants):
         return None
     # The output tells the side of the kink only if the constants are positive.
     overwrites = name in _OUTPUT_IF_IN_PLACE and bool(inplace) and all(c > 0 for c in constants)
@@ -23,10 +25,9 @@ def _act(name: str, *constants: Any, inplace: Any = False) -> Act | None:
 
 
 def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Act | None:
-    act = _act("hardtanh", min_val, max_val)
-    if act is None or min_val > max_val:
+    if type(min_val) not in _NUMBERS or type(max_val) not in _NUMBERS or min_val > max_val:
         return None
-    return Act("relu6") if (min_val, max_val) == (0, 6) else act
+    return _RELU6 if min_val == 0 and max_val == 6 else _act("hardtanh", min_val, max_val)
 
 
 def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Act | None:
@@ -48,11 +49,15 @@ def _gelu(*, approximate: Any = "none") -> Act | None:
 
 
 def _fixed(name: str) -> Callable[..., Act | None]:
-    return lambda inplace=False: _act(name, inplace=inplace)
+    usual, in_place = _act(name), _act(name, inplace=True)
+    return lambda inplace=False: in_place if inplace else usual
 
 
 def _fixed_module(name: str) -> Callable[[Any], Act | None]:
-    return lambda module: _act(name, inplace=getattr(module, "inplace", False))
+    usual, in_place = _act(name), _act(name, inplace=True)
+    return (
+        (lambda module: usual) if usual == in_place else lambda m: in_place if m.inplace else usual
+    )
 
 
 _FIXED = ("relu", "relu6", "selu", "silu", "mish", "hardswish", "tanh", "sigmoid")
@@ -76,21 +81,19 @@ _FUNCTIONS = list(_BY_FUNCTION.items())
 _KEYWORDS = ("inplace", "min_val", "max_val", "negative_slope", "alpha", "approximate")
 
 _FIXED_MODULES = (nn.ReLU, nn.SELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Tanh, nn.Sigmoid)
-_MODULES: list[tuple[Any, Callable[[Any], Act | None]]] = [
-    *[(cls.forward, _fixed_module(cls.__name__.lower())) for cls in _FIXED_MODULES],
-    (nn.Hardtanh.forward, lambda m: _hardtanh(m.min_val, m.max_val)),
-    (nn.LeakyReLU.forward, lambda m: _leaky_relu(m.negative_slope, m.inplace)),
-    (nn.ELU.forward, lambda m: _elu(m.alpha, m.inplace)),
-    (nn.GELU.forward, lambda m: _gelu(approximate=m.approximate)),
-]
+# From a module with that `forward`.
+BY_FORWARD: dict[Any, Callable[[Any], Act | None]] = {
+    **{cls.forward: _fixed_module(cls.__name__.lower()) for cls in _FIXED_MODULES},
+    nn.Hardtanh.forward: lambda m: _hardtanh(m.min_val, m.max_val),
+    nn.LeakyReLU.forward: lambda m: _leaky_relu(m.negative_slope, m.inplace),
+    nn.ELU.forward: lambda m: _elu(m.alpha, m.inplace),
+    nn.GELU.forward: lambda m: _gelu(approximate=m.approximate),
+}
 
 
 def of_module(module: nn.Module) -> Act | None:
-    forward = getattr(type(module), "forward", None)
-    for known, read in _MODULES:
-        if forward is known:
-            return read(module)
-    return None
+    read = BY_FORWARD.get(type(module).forward)
+    return None if read is None else read(module)
 
 
 def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Act | None:

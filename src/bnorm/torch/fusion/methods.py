@@ -3,32 +3,81 @@
 import ast
 import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any, NamedTuple
+from contextlib import suppress
+from types import CodeType, FunctionType
+from typing import Any
 
 from bnorm.torch import context
 from bnorm.torch.fusion import source
 from bnorm.torch.fusion.rewrite import rewrite
-from bnorm.torch.fusion.run import Run, flows_as
+from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
 
 
-class Rewritten(NamedTuple):
-    original: Any
-    tree: ast.FunctionDef
-    flow: Any
+class Replacement(Method):
+    """Stands for the function `original`, for as long as a module's class has that as `name`."""
+
+    def __init__(self, name: str, original: FunctionType) -> None:
+        self.name, self.original = name, original
+        self._code = original.__code__
+        self._defaults = original.__defaults__, original.__kwdefaults__
+        self.mark(source.stand_in(original, self))
+
+    def applies(self, module: Any) -> bool:
+        # Reloaders put new code and defaults into the function that is there.
+        original, (defaults, keyword_defaults) = self.original, self._defaults
+        return (
+            getattr(type(module), self.name, None) is original
+            and original.__code__ is self._code
+            and (original.__defaults__ is defaults or context.is_compiling())
+            and (original.__kwdefaults__ is keyword_defaults or context.is_compiling())
+        )
+
+    def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What `function` does."""
+        module = module_of(owner)
+        # A wrapper of another tool's may still hold the function after the module is reverted.
+        if HANDLE in module.__dict__ and self.applies(module):
+            return self.call_converted(module, args, kwargs)
+        return self.call_original(module, args, kwargs)
+
+    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if context.needs_standard_operators():
+            return self.call_original(module, args, kwargs)
+        run = Run()
+        try:
+            return run.done(self.flow(run, module, *args, **kwargs))
+        except Exception:
+            # A norm that was called before the error has to have made its update.
+            with suppress(Exception):
+                run.settle()
+            raise
+
+
+class Rewritten(Replacement):
+    def __init__(self, name: str, original: FunctionType, tree: ast.FunctionDef) -> None:
+        super().__init__(name, original)
+        self.tree, self.flow = tree, source.define(tree, original)
 
 
 @functools.lru_cache(4096)
-def rewritten(function: Any) -> Rewritten | str:
-    """Or the reason why it cannot be."""
+def _rewritten(name: str, function: FunctionType, *version: CodeType | int) -> Rewritten | str:
     try:
-        tree = rewrite(source.read(function))
-        return Rewritten(function, tree, source.define(tree, function))
+        return Rewritten(name, function, rewrite(source.read(function)))
     except source.UnreadableError as error:
         return str(error)
     except (SyntaxError, ValueError):  # As for a local variable in a `match` pattern.
         return "has syntax that cannot be rewritten"
+
+
+def rewritten(function: Any, name: str = "forward") -> Rewritten | str:
+    """The function as it is now, or the reason why it cannot be."""
+    if not isinstance(function, FunctionType):
+        return "is not written in Python"
+    defaults = id(function.__defaults__), id(function.__kwdefaults__)
+    return _rewritten(name, function, function.__code__, *defaults)
 
 
 def reachable(cls: type[Any]) -> dict[str, Rewritten]:
@@ -36,31 +85,16 @@ def reachable(cls: type[Any]) -> dict[str, Rewritten]:
     found: dict[str, Rewritten] = {}
     names, seen = ["forward"], set()
     while names:
-        name = names.pop()
-        function = inspect.getattr_static(cls, name, None)
-        if name in seen or not isinstance(function, FunctionType):
+        if (name := names.pop()) in seen:
             continue
         seen.add(name)
+        function = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+        if not isinstance(function, FunctionType):
+            continue
+        is_inherited = name != "forward" and str(function.__module__).startswith("torch.")
+        if is_inherited or name.startswith("__"):
+            continue
         names += getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
-        inherited = name != "forward" and str(function.__module__).startswith("torch.")
-        if not inherited and isinstance(result := rewritten(function), Rewritten):
+        if isinstance(result := rewritten(function, name), Rewritten):
             found[name] = result
     return found
-
-
-def _method(
-    cls: type[Any], name: str, original: FunctionType, flow: FunctionType
-) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(cls, name)
-        if current is not original or context.needs_standard_operators():
-            return current(self, *args, **kwargs)
-        run = Run()
-        return run.done(flow(run, self, *args, **kwargs))
-
-    return flows_as(flow, (cls, name, original))(method)
-
-
-def fused_methods(cls: type[Any]) -> dict[str, Callable[..., Any]]:
-    return {name: _method(cls, name, r.original, r.flow) for name, r in reachable(cls).items()}

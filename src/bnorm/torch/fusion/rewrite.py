@@ -23,12 +23,26 @@ _SCOPES = (
     *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
 )
+# The fields of each operator that hold values which it looks at.
+_OPERANDS: dict[type[Any], tuple[str, ...]] = {
+    ast.BinOp: ("left", "right"),
+    ast.UnaryOp: ("operand",),
+    ast.Compare: ("left", "comparators"),
+    ast.Subscript: ("value",),
+    ast.FormattedValue: ("value",),
+}
 
 
 def _run(method: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
     return ast.Call(
         ast.Attribute(ast.Name(RUN, ast.Load()), method, ast.Load()), [*args], [*keywords]
     )
+
+
+def _operand(node: ast.expr) -> ast.expr:
+    if isinstance(node, ast.Constant | ast.Compare):
+        return node
+    return ast.copy_location(_run("operand", node), node)
 
 
 def _is_quiet(*nodes: ast.AST) -> bool:
@@ -78,6 +92,8 @@ class _Rewriter(ast.NodeTransformer):
         }
         self.owner, self.input = (parameter.arg for parameter in parameters[:2])
         assigned = {liveness.assigned_name(n) for n in nodes if isinstance(n, ast.stmt)}
+        self._among_waiting = False
+        """Whether the code being visited may run while a norm waits."""
         self.boxed = {self.input, *assigned} - shared - {None}
 
     def visit(self, node: ast.AST) -> Any:
@@ -98,14 +114,32 @@ class _Rewriter(ast.NodeTransformer):
             and node.target.id in self.boxed
         ):
             return [self.opened(node.target.id, node), self.generic_visit(node)]
-        return self.generic_visit(node)
+        return self.with_operands(self.generic_visit(node))
+
+    def with_operands(self, node: Any) -> Any:
+        """An operator could read a view of a waiting norm's statistics, or run any code."""
+        ops = getattr(node, "ops", None)
+        if not self._among_waiting or (ops and all(type(op) in (ast.Is, ast.IsNot) for op in ops)):
+            return node
+        for field in _OPERANDS.get(type(node), ()):
+            part = getattr(node, field)
+            setattr(node, field, [*map(_operand, part)] if type(part) is list else _operand(part))
+        return node
 
     def opened(self, name: str, place: ast.AST) -> ast.stmt:
         value = _run("value", ast.Name(name, ast.Load()))
         return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), place)
 
+    def quietly(self, node: Any) -> Any:
+        """`visit`, for code that no `settle` precedes."""
+        self._among_waiting = True
+        visited = self.visit(node)
+        self._among_waiting = False
+        return visited
+
     def opaque(self, node: ast.expr, quiet: bool = True) -> ast.expr:
-        quiet, visited = quiet and _is_quiet(node), self.visit(node)
+        quiet = quiet and _is_quiet(node)
+        visited = self.quietly(node) if quiet else self.visit(node)
         return (
             visited
             if quiet
@@ -132,8 +166,12 @@ class _Rewriter(ast.NodeTransformer):
             result = _run("method", self.flow(node.func.value, last), ast.Constant(node.func.attr))
         else:
             first, *settings = node.args
-            arguments = [self.visit(node.func), self.flow(first, last), *map(self.visit, settings)]
-            result = _run("call", *arguments, keywords=map(self.visit, node.keywords))
+            arguments = [
+                self.quietly(node.func),
+                self.flow(first, last),
+                *map(self.quietly, settings),
+            ]
+            result = _run("call", *arguments, keywords=map(self.quietly, node.keywords))
         return ast.copy_location(result, node)
 
     def statement(self, node: ast.stmt, live: set[str]) -> list[ast.stmt]:
@@ -164,10 +202,12 @@ class _Rewriter(ast.NodeTransformer):
         return [node]
 
     def block(self, statements: list[ast.stmt], after: set[str]) -> list[ast.stmt]:
-        lives = [liveness.live_before(statements[i + 1 :], after) for i in range(len(statements))]
+        lives = [after]
+        for later in reversed(statements[1:]):
+            lives.append(liveness.live_before([later], lives[-1]))
         return [
             new
-            for old, live in zip(statements, lives, strict=True)
+            for old, live in zip(statements, reversed(lives), strict=False)
             for new in self.statement(old, live)
         ]
 

@@ -1,121 +1,180 @@
 """What rewritten code calls. It is plain Python, so `torch.compile` traces through it."""
 
+import copy
+import operator
 from collections.abc import Callable
-from types import MethodType
-from typing import Any, TypeVar
+from types import MethodType, NoneType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch.nn import Module
 
-from bnorm.torch import context
+from bnorm.core.layout import is_dense
+from bnorm.torch import compat, context, tensors
+from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.fusion import activations
 from bnorm.torch.options import Act
+from bnorm.torch.tensors import PLAIN_TYPES
 
-F = TypeVar("F", bound=Callable[..., Any])
-Flow = Callable[..., Any]
-
+# The attribute of a converted module that holds what its methods are bound to.
+HANDLE = "bnorm_handle"
 # What a norm changes when it runs.
-UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", "_buffers")
+UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *compat.TABLES)
+
+
+def _forwards(*names: str) -> dict[Any, None]:
+    """Of those classes of `torch.nn`, in every rank."""
+    found = (getattr(nn, name + rank, None) for name in names for rank in ("", "1d", "2d", "3d"))
+    return {cls.forward: None for cls in found if cls is not None}
+
+
 # These return a tensor that nothing else refers to.
-_FRESH = tuple(
-    cls.forward
-    for cls in (
-        nn.Conv2d,
-        nn.Conv1d,
-        nn.Conv3d,
-        nn.Linear,
-        nn.ConvTranspose1d,
-        nn.ConvTranspose2d,
-        nn.ConvTranspose3d,
-    )
-)
+LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
+# These only read their input, and so may run while a norm waits.
+_HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
+_DROPOUTS = _forwards("Dropout")
+_IDENTITY = nn.Identity.forward
+# Operators on these run no code that could see a tensor's values.
+_INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A block's input is among the inputs of this many latest convolutions.
 _KEPT = 8
-_IDENTITY = nn.Identity.forward
 
 
-def flows_as(flow: Flow, original: tuple[type[Any], str, Any] | None = None) -> Callable[[F], F]:
-    """Marks a method that a `Run` can enter as `flow(run, self, ...)`, passing boxes.
-
-    With `original`, that holds while the class still has that function under that name.
-    """
-
-    def mark(method: F) -> F:
-        method.bnorm_flow = method, flow, original  # type: ignore[attr-defined]
-        return method
-
-    return mark
+def is_inert(value: Any) -> bool:
+    """Whether it can be tested, compared, indexed and iterated without running the model's code."""
+    return type(value) in _INERT or isinstance(value, _CONTAINERS)
 
 
-def flow_of(method: Any) -> Flow | None:
-    marked, flow, original = getattr(method, "bnorm_flow", (None, None, None))
-    # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
-    current = marked is method and (
-        original is None or getattr(original[0], original[1]) is original[2]
-    )
-    return flow if current else None
+class Norm:
+    """How some kind of batch-norm module does its work together with an add and an activation."""
 
+    then: tuple[str, ...] = ()
+    """The children that its `forward` applies to the result."""
 
-class Norm(nn.Module):
-    """A batch norm that can do its work together with an add and an activation."""
-
-    def accepts(self, x: Any) -> bool:
-        """Whether `normalize` does for this input what the module's original would."""
+    def accepts(self, module: Any, x: Any) -> bool:
+        """Whether `normalize` does for this input what the module's own code would."""
         return True
 
-    def keeps_input(self) -> bool:
+    def keeps_input(self, module: Any) -> bool:
         """Whether backward is sure to need the input."""
         return False
 
     def normalize(
         self,
+        module: Any,
         x: Tensor,
         residual: Tensor | None = None,
         activation: Act | None = None,
         mask: Tensor | None = None,
-        as_unfused: bool = False,
+        saves_like_pytorch: bool = False,
     ) -> Tensor:
         raise NotImplementedError
 
+    def flow(self, run: "Run", module: Any, value: Any) -> Any:
+        value = run.defer(self, module, value)
+        for name in self.then:
+            value = run.call(getattr(module, name), value)
+        return value
 
-def is_bare_norm(module: nn.Module) -> bool:
-    """Whether its `forward` is `normalize` and nothing more."""
-    then = getattr(getattr(module, "bnorm_description", None), "then", ())
-    return isinstance(module, Norm) and flow_of(type(module).forward) is not None and not then
+
+class Method:
+    """A function of bnorm's in the place of a method. A `Run` can enter it, passing boxes."""
+
+    norm: Norm | None = None
+    """If it is the `forward` of a norm."""
+    flow: Callable[..., Any]
+    """Takes the run, the module and the method's arguments."""
+    function: Any
+
+    def applies(self, module: Any) -> bool:
+        """Whether nobody has patched what it stands for."""
+        return True
+
+    def mark(self, function: Any) -> None:
+        self.function, function.bnorm_method = function, self
+
+
+def method_of(function: Any) -> Method | None:
+    method: Method | None = getattr(function, "bnorm_method", None)
+    # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
+    return method if method is not None and method.function is function else None
+
+
+def module_of(owner: Any) -> Any:
+    """The module that a method of bnorm's is bound to, directly or through its handle."""
+    return owner if isinstance(owner, Module) else owner.bnorm_module()
 
 
 class Box:
-    """A tensor, or while `norm` is set, the input of a norm that has not run yet.
+    """The result of a norm that may not have run yet.
 
     Rewritten code passes a box on only where its variable is used for the last time. So whoever
-    gets a waiting one is the only reader of the norm's result.
+    gets a waiting one is the only reader of the result. Only a debugger or a traceback can show a
+    box to anyone else, and to them it behaves as its tensor.
     """
 
-    def __init__(self, tensor: Any, norm: Norm | None, private: bool) -> None:
-        self.tensor = tensor
-        self.norm = norm
-        self.residual: Any = None
-        self.private = private
-        """Whether the tensor is out of reach of all other code."""
+    result: Any = None
+
+    def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
+        self.norm, self.module, self.x, self.residual = norm, module, x, residual
+        self.waits = True
+
+    def as_tensor(self) -> Any:
+        """A copy of the norm computes it, so that looking changes nothing."""
+        if self.result is not None:
+            return self.result
+        with torch.no_grad():
+            return self.norm.normalize(copy.deepcopy(self.module), self.x, self.residual)
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_opened(args), **{name: _opened(v) for name, v in (kwargs or {}).items()})
+
+
+def _opened(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_opened, value))
+    return value.as_tensor() if isinstance(value, Box) else value
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda box, *others: getattr(box.as_tensor(), name)(*_opened(others))
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+for _name in (
+    *(side + name for name in _ARITHMETIC for side in ("", "r")),
+    *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "len", "iter", "float", "repr"),
+):
+    setattr(Box, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
 def _call_method(value: Any, name: str) -> Any:
     return getattr(value, name)()
 
 
-def is_linear(forward: Any) -> bool:
-    """Whether it is that of PyTorch's convolutions or linear layer."""
-    return any(forward is fresh for fresh in _FRESH)
-
-
-def _waits(value: Any) -> bool:
-    return isinstance(value, Box) and value.norm is not None
-
-
 def _keeps_input(layer: Any) -> bool:
     """Other kinds of padding keep a padded copy instead."""
     plain = getattr(layer, "padding_mode", None) == "zeros" and not isinstance(layer.padding, str)
-    return plain and torch.is_grad_enabled() and layer.weight.requires_grad
+    return plain and layer.weight.requires_grad and runs_only_forward(layer)
+
+
+def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
+    """As the norm's result will have."""
+    if x.is_contiguous() or residual.is_contiguous():
+        return x.is_contiguous() and residual.is_contiguous()
+    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    if x.is_contiguous(memory_format=last):
+        return residual.is_contiguous(memory_format=last)
+    order = tensors.output_order(tuple(x.shape), x.stride(), (1,))
+    return is_dense(tuple(x.shape), residual.stride(), order)
 
 
 class Run:
@@ -123,8 +182,8 @@ class Run:
 
     def __init__(self) -> None:
         self._waiting: list[Box] = []
-        self._kept: list[Any] = []
-        """Tensors that a convolution already keeps for backward."""
+        self._kept: list[tuple[Any, Any]] = []
+        """The latest convolutions and their inputs, which they may keep for backward."""
 
     def value(
         self, value: Any, why: Any = "its result is used in another way, or more than once"
@@ -132,155 +191,176 @@ class Run:
         """What a variable stands for."""
         if not isinstance(value, Box):
             return value
-        if value.norm is not None:
-            self._finish(value, None, why)
-        value.private = False
-        return value.tensor
+        return self._open(value, why) if value.waits else value.result
+
+    def operand(self, value: Any) -> Any:
+        """For a value that an operator or a test is about to look at."""
+        if self._waiting and not is_inert(value):
+            self.settle()
+        return value
 
     def settle(self, why: Any = "other code runs before its result is used") -> None:
         """Run every waiting norm, because code follows that could tell."""
-        for box in self._waiting:
-            if box.norm is not None:
-                self._finish(box, None, why)
-        self._waiting = []
+        while self._waiting:
+            self._open(self._waiting[0], why)
 
     def done(self, value: Any) -> Any:
         """For a value that leaves the rewritten code."""
-        result = self.value(value, "no add or activation follows it in code that can be fused")
-        self.settle()
-        return result
+        if isinstance(value, Box):
+            value = self.value(value, "no add or activation follows it in code that can be fused")
+        if self._waiting:
+            self.settle()
+        return value
 
-    def defer(self, norm: Norm, value: Any) -> Box:
-        private = isinstance(value, Box) and value.private and value.norm is None
-        box = self._box(self.value(value, norm), norm, private, value)
+    def defer(self, norm: Norm, module: Any, value: Any) -> Box:
+        x = self.value(value, module) if isinstance(value, Box) else value
+        if self._waiting:
+            self._settle_if_shared(module)
+        box = self._box(norm, module, x, None)
         self._waiting.append(box)
         return box
+
+    def _settle_if_shared(self, module: Any) -> None:
+        """Two norms with the same statistics have to update them in their order."""
+        mean = compat.buffer(module, "running_mean")
+        for box in self._waiting:
+            shares = mean is not None and compat.buffer(box.module, "running_mean") is mean
+            if shares or box.module is module:
+                return self.settle()
+        return None
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
         # `other += result` changes a tensor that others may hold, so that stays as it is.
         for box, other in ((left, right),) if in_place else ((left, right), (right, left)):
-            if _waits(box) and box.residual is None:
+            if isinstance(box, Box) and box.waits and box.residual is None:
                 residual = self.value(other, "it is added to another norm's result")
-                if self._alike(box.tensor, residual):
-                    box.residual, box.private = residual, False
-                    return box
+                if box.waits and self._alike(box.x, residual):
+                    self._stop_waiting(box)
+                    total = self._box(box.norm, box.module, box.x, residual, box)
+                    self._waiting.append(total)
+                    return total
         left, right = self.value(left), self.value(right)
-        self.settle()
+        self.operand(left), self.operand(right)
         return self._sum(left, right, in_place)
 
     def method(self, value: Any, name: str) -> Any:
         """`value.name()`, for one of `activations.METHODS`."""
-        if _waits(value):
+        if isinstance(value, Box) and value.waits:
             return self.call(getattr(Tensor, name), value)
         return self._invoke(_call_method, (self.done(value), name), {})
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_module = isinstance(callee, nn.Module)
-        direct = is_module and not args and not kwargs and context.runs_only_forward(callee)
-        forward = getattr(type(callee), "forward", None) if direct else None
-        if forward is _IDENTITY:
+        if not isinstance(callee, Module):
+            return self._call_function(callee, value, args, kwargs)
+        bound: Any = callee.forward
+        if args or kwargs or type(bound) is not MethodType:
+            return self._call_unknown(callee, value, args, kwargs)
+        function, owner = bound.__func__, bound.__self__
+        if function in _HARMLESS and (not self._waiting or runs_only_forward(callee)):
+            x = self.value(value, callee) if isinstance(value, Box) else value
+            return self._call_harmless(callee, function, x)
+        is_own = owner is callee or owner is callee.__dict__.get(HANDLE)
+        if not (is_own and runs_only_forward(callee)):
+            return self._call_unknown(callee, value, args, kwargs)
+        if function in activations.BY_FORWARD:
+            if isinstance(value, Box) and value.waits:
+                activation = activations.BY_FORWARD[function](callee)
+                if activation is not None:
+                    return self._finish(value, activation, None)
+        elif function is _IDENTITY or (
+            function in _DROPOUTS and (not callee.training or callee.p == 0)
+        ):
             return value
-        looks_up = (callee is getattr or callee is hasattr) and isinstance(value, nn.Module)
+        elif (method := self._method(callee, function, value)) is not None:
+            return self._enter(method, callee, value, args, kwargs)
+        return self._call_unknown(callee, value, args, kwargs)
+
+    def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(value, Box) and value.waits:
+            activation = activations.of_function(callee, args, kwargs)
+            if activation is not None:
+                return self._finish(value, activation, None)
+        if isinstance(callee, MethodType):
+            owner = callee.__self__
+            if isinstance(owner, Module) or method_of(callee.__func__) is not None:
+                method = self._method(module_of(owner), callee.__func__, value)
+                if method is not None and (method.norm is None or not (args or kwargs)):
+                    return self._enter(method, module_of(owner), value, args, kwargs)
+        looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
         if looks_up and args[0] not in UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
-        if _waits(value) and (direct or not is_module):
-            act = (
-                activations.of_module(callee)
-                if direct
-                else activations.of_function(callee, args, kwargs)
-            )
-            if act is not None:
-                self._finish(value, act, None)
-                return value
+        return self._call_unknown(callee, value, args, kwargs)
 
-        # Another module may run first, as a shortcut does, if it cannot touch the waiting norm.
-        aside, inside = [], []
-        for box in self._waiting:
-            if box is value:
-                inside.append(box)
-            elif (
-                box.norm is not None
-                and box.private
-                and is_module
-                and not self._could_see(callee, box.norm)
-            ):
-                aside.append(box)
-            elif box.norm is not None:
-                self._finish(box, None, "other code runs before its result is used")
-        self._waiting = inside
+    def _call_unknown(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        x = self.value(value, callee)
+        if self._waiting:
+            self.settle()
+        return self._invoke(callee, (x, *args), kwargs)
 
-        owner, method = (callee, forward)
-        if isinstance(callee, MethodType):
-            owner, method = callee.__self__, callee.__func__
-        flow = None if method is None else self._flow(owner, method)
-        if isinstance(owner, Norm) and (args or kwargs or not self._accepts(owner, value)):
-            flow = None
-        if flow is not None:
-            result = self._enter(flow, owner, value, args, kwargs)
+    def _stop_waiting(self, box: Box) -> None:
+        box.waits = False
+        if len(self._waiting) == 1:
+            self._waiting = []
         else:
-            x = self.value(value, callee)
-            result = self._invoke(callee, (x, *args), kwargs)
-            if is_linear(forward):
-                if _keeps_input(callee):
-                    self._kept = [*self._kept[-_KEPT:], x]
-                result = self._box(result, None, True, None)
-        self._waiting = aside + self._waiting
+            self._waiting = [other for other in self._waiting if other is not box]
+
+    def _open(self, box: Box, why: Any) -> Any:
+        result = box.result = self._finish(box, None, why)
+        box.x = box.residual = None
         return result
-
-    def _finish(self, box: Box, activation: Act | None, why: Any) -> None:
-        """`why` is a reason, or the callee that takes the result."""
-        box.tensor = self._normalize(box, activation, why)
-        box.norm, box.residual, box.private = None, None, False
-
-    @staticmethod
-    def _could_see(module: nn.Module, norm: Norm) -> bool:
-        """Whether calling the module could show that the norm has not run yet."""
-        mean = norm._buffers.get("running_mean")
-        return any(
-            part is norm
-            or not context.runs_only_forward(part)
-            or (mean is not None and part._buffers.get("running_mean") is mean)
-            for part in module.modules()
-        )
 
     # The survey replaces the methods below, which are all that touch tensors or run other code.
 
-    def _box(self, tensor: Any, norm: Norm | None, private: bool, source: Any) -> Box:
-        return Box(tensor, norm, private)
+    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+        return Box(norm, module, x, residual)
 
-    def _normalize(self, box: Box, activation: Act | None, why: Any) -> Any:
-        assert box.norm is not None
+    def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
+        """`why` is a reason, or the callee that takes the result."""
+        self._stop_waiting(box)
+        norm, module, residual = box.norm, box.module, box.residual
         # Keeping such a residual as well costs no memory, and it must stay unchanged anyway.
-        free = box.norm.keeps_input() and any(box.residual is kept for kept in self._kept)
-        return box.norm.normalize(box.tensor, box.residual, activation, None, not free)
+        is_kept = residual is not None and norm.keeps_input(module) and self._is_kept(residual)
+        return norm.normalize(module, box.x, residual, activation, None, not is_kept)
 
-    def _accepts(self, norm: Norm, value: Any) -> bool:
-        x = value.tensor if isinstance(value, Box) else value
-        return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and norm.accepts(x)
+    def _is_kept(self, t: Tensor) -> bool:
+        for layer, kept in self._kept:  # noqa: SIM110  (A generator would cost a frame for each.)
+            if kept is t and _keeps_input(layer):
+                return True
+        return False
+
+    def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
+        if is_grad_enabled():
+            self._kept = [*self._kept[-_KEPT:], (callee, x)]
+        return callee(x)
 
     def _alike(self, x: Any, residual: Any) -> bool:
         """Whether the sum has the shape, dtype and strides of the norm's own result."""
         return (
-            # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
-            not context.is_transforming()
-            and type(residual) in (Tensor, nn.Parameter)
+            (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
             and (residual.shape, residual.dtype, residual.device, residual.layout)
             == (x.shape, x.dtype, x.device, x.layout)
-            and context.output_format(residual) == context.output_format(x)
-            and residual.is_contiguous(memory_format=context.output_format(x))
+            # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
+            and not context.is_transforming()
+            and _has_the_same_layout(x, residual)
         )
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
-        if in_place:
-            left += right
-            return left
-        return left + right
+        return operator.iadd(left, right) if in_place else left + right
 
-    def _flow(self, owner: Any, method: Any) -> Any:
-        return flow_of(method)
+    def _method(self, module: Any, function: Any, value: Any) -> Method | None:
+        """If this call of it can be entered."""
+        method = method_of(function)
+        if method is None or not method.applies(module):
+            return None
+        if method.norm is None:
+            return method
+        x = value if not isinstance(value, Box) else value.x if value.waits else value.result
+        is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
+        is_usual = is_usual and x.layout == torch.strided and not x.is_nested
+        return method if is_usual and method.norm.accepts(module, x) else None
 
-    def _enter(self, flow: Any, owner: Any, value: Any, args: Any, kwargs: Any) -> Any:
-        return flow(self, owner, value, *args, **kwargs)
+    def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        return method.flow(self, module, value, *args, **kwargs)
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
         return callee(*args, **kwargs)

@@ -1,9 +1,13 @@
 """From a function to its syntax tree and back."""
 
 import ast
+import bisect
 import dis
+import functools
 import inspect
-from types import CodeType, FunctionType
+import linecache
+import tokenize
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
@@ -11,35 +15,46 @@ class UnreadableError(Exception):
     """Says why a function cannot be rewritten."""
 
 
-def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
-    """Inside a function that binds the free variables of `like`, so that they stay free."""
-    outer = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
-    scope: Any = outer.body[0]
-    scope.body = [tree] if tree.name in like.co_freevars else [ast.Global([tree.name]), tree]
-    code = compile(ast.fix_missing_locations(outer), like.co_filename, "exec", dont_inherit=True)
+def _inner(code: CodeType) -> CodeType:
+    """That of the function within the function of a module."""
     for _ in range(2):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code
 
 
+def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
+    """Inside a function that binds the free variables of `like`, so that they stay free."""
+    outer = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
+    scope: Any = outer.body[0]
+    scope.body = [tree] if tree.name in like.co_freevars else [ast.Global([tree.name]), tree]
+    tree_of_module = ast.fix_missing_locations(outer)
+    return _inner(compile(tree_of_module, like.co_filename, "exec", dont_inherit=True))
+
+
 def _steps(code: CodeType) -> list[Any]:
     """What the code does, without the details that depend on where it was compiled."""
-    steps: list[Any] = []
-    for step in dis.get_instructions(code):
-        name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-        if isinstance(step.argval, CodeType):
-            steps.append(_steps(step.argval))
-        elif name not in ("PUSH_NULL", "NOP", "EXTENDED_ARG"):
-            is_text = isinstance(step.argval, str) and name.endswith("CONST")
-            plain = step.argval if is_text else repr(step.argval)
-            steps.append((name, None if step.opcode in dis.hasjrel else plain))
-    return steps
+    listing: Any = dis.Bytecode(code)
+    kept = [step for step in listing if step.opname not in ("PUSH_NULL", "NOP", "EXTENDED_ARG")]
+    place = functools.partial(bisect.bisect_left, [step.offset for step in kept])
+
+    def operand(step: Any) -> Any:
+        if step.opcode in dis.hasjrel:
+            return place(step.argval)
+        value = code.co_consts[step.arg] if step.opcode in dis.hasconst else step.argval
+        if isinstance(value, CodeType):
+            return _steps(value)
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    arguments = inspect.getargs(code), code.co_posonlyargcount, code.co_kwonlyargcount
+    handlers = [(*map(place, entry[:3]),) for entry in listing.exception_entries]
+    steps = [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(step)) for step in kept]
+    return [arguments, handlers, steps]
 
 
-def read(function: Any) -> ast.FunctionDef:
+def read(function: FunctionType) -> ast.FunctionDef:
     """Without decorators, defaults and annotations, which have all had their effect."""
-    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
-        raise UnreadableError("is decorated, or not written in Python")
+    if hasattr(function, "__wrapped__"):
+        raise UnreadableError("is decorated")
     code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise UnreadableError("is a generator")
@@ -51,7 +66,7 @@ def read(function: Any) -> ast.FunctionDef:
         lines, first = inspect.getsourcelines(code)
         indented = lines[0][0].isspace()
         tree: Any = ast.parse("if 1:\n" * indented + "".join(lines)).body[0]
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, IndexError, tokenize.TokenError):
         raise UnreadableError("has no source to read") from None
     tree = ast.increment_lineno(tree.body[0] if indented else tree, first - 1 - indented)
     if not isinstance(tree, ast.FunctionDef):
@@ -75,3 +90,33 @@ def define(tree: ast.FunctionDef, like: FunctionType) -> FunctionType:
     function = FunctionType(code, like.__globals__, like.__name__, like.__defaults__, closure)
     function.__kwdefaults__ = like.__kwdefaults__
     return function
+
+
+def stand_in(original: FunctionType, method: Any) -> FunctionType:
+    """A function that calls `method.call(self, args, kwargs)`.
+
+    To `inspect` it is the original. It also has the original's globals and closure, in which
+    `torch.jit.script` looks up the names of the source that it reads.
+    """
+    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+    cells["bnorm_method"] = CellType(method)
+    code = _stand_in_code(tuple(cells)).replace(co_name=original.__code__.co_name)
+    closure = tuple(cells[name] for name in code.co_freevars)
+    function = FunctionType(code, original.__globals__, closure=closure)
+    functools.update_wrapper(function, original)
+    return function
+
+
+@functools.lru_cache
+def _stand_in_code(free: tuple[str, ...]) -> CodeType:
+    text = f"""
+def outer({", ".join(free)}):
+    def inner(bnorm_owner, /, *bnorm_args, **bnorm_kwargs):
+        if False:
+            {", ".join(free)}
+        return bnorm_method.call(bnorm_owner, bnorm_args, bnorm_kwargs)
+"""
+    # Tracebacks and debuggers then find its lines.
+    file = f"<bnorm {' '.join(free)}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    return _inner(compile(text, file, "exec"))

@@ -5,13 +5,26 @@
 """
 
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import Frame, Signature
-from bnorm.backends.cpu.vector import Module
+from bnorm.backends.cpu.vector import Module, load
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.target import Target
+from bnorm.core.activation import Function
 from bnorm.core.cache import CodeCache
+
+
+def _text(value: object) -> str:
+    """A part of a kernel, spelled the same way in every process."""
+    if isinstance(value, FunctionType):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, Function):
+        return repr(value.graph)
+    if isinstance(value, frozenset):
+        return repr(sorted(value))
+    return f"({', '.join(map(_text, value))})" if isinstance(value, tuple) else repr(value)
 
 
 class Kernel(NamedTuple):
@@ -28,7 +41,7 @@ class Kernel(NamedTuple):
         return module
 
     def compile(self, target: Target) -> Code:
-        return _compiled.get((self, target.name), lambda: self.build(target).compile())
+        return _compiled.get((self, target.name), lambda: load(_text(self), target, self.build))
 
 
 _compiled: CodeCache[tuple[Kernel, str], Code] = CodeCache()

@@ -78,6 +78,16 @@ class Cursor:
         else:
             pointer[at] = value
 
+    def _gate_bits(self) -> Lanes:
+        return self._at._replace(start=self._starts["gate"].address + self._at.start)
+
+    def gate(self) -> Value:
+        return self._frame.gate()[self._gate_bits()]
+
+    def store_gate(self, is_open: Value) -> None:
+        is_open = is_open if self.mask is None else is_open & self.mask
+        self._frame.gate().set(self._gate_bits(), is_open)
+
     def counted(self, value: Value) -> Value:
         """0 in the lanes that are masked or do not exist, whatever they hold."""
         for condition in (self.mask, self._at.valid):

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels.geometry import Geometry
-from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
+from bnorm.backends.cpu.vector import INT, Bits, Builder, Lanes, Pointer, Value
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import formulas
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
@@ -115,6 +115,9 @@ class Frame:
         values = Pointer.at(self._word("constants"), FLOAT64)
         return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
 
+    def gate(self) -> Bits:
+        return Bits(self._word("gate"))
+
     def vector(self, name: str) -> Pointer:
         return Pointer.at(self._word(name), self.dtypes[name]) + self._first_channel
 
@@ -174,7 +177,9 @@ class Tile:
             offset = group[name] + frame._first_in_span * g.stride("span", name)
             if name != "mask" or not frame.signature.mask_per_row:
                 offset += start
-            self._origins[name] = Pointer.at(frame._word(name), frame.dtypes[name]) + offset
+            # A gate's "address" counts its bits from the start.
+            first = frame.b.value(0) if name == "gate" else frame._word(name)
+            self._origins[name] = Pointer.at(first, frame.dtypes[name]) + offset
 
     def row_bytes(self, rows: Value | int) -> dict[str, Value]:
         """How far each tensor moves over that many evenly spaced rows."""

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from bnorm.backends.cpu.tiling import Tiling
 from bnorm.backends.cpu.vector import Pointer, Value
-from bnorm.core.checks import MAX_RANK
-from bnorm.core.layout import Axis, Layout
+from bnorm.core.layout import Layout
 from bnorm.core.plan import TENSORS
 
 
@@ -18,26 +17,25 @@ class Settings(NamedTuple):
     samples: int
     """How many values of a channel its pivot is averaged from."""
     records: int
-    """The plan's."""
+    """How many ranks' moments are merged."""
 
 
-_SCALARS = (*Settings._fields, *Tiling._fields, "channels", "inner", "row_count")
-# An axis is its size, then a stride for each of TENSORS. A list of axes is its length, then its
-# axes from the innermost on.
+_SCALARS = (
+    *(*Settings._fields, *Tiling._fields),
+    *("channels", "inner", "row_count", "outer_rows", "groups"),
+)
+# An axis is its size, then a stride for each of TENSORS. After the scalars come the span, the axes
+# of rows and those of groups, each from the innermost on. The last two scalars count those axes.
 _AXIS = 1 + len(TENSORS)
-_LISTS = ("span", "row", "outer_rows", "groups")
-_LIST = 1 + MAX_RANK * _AXIS
+_FIXED_AXES = ("span", "row")
 
 
 def table(layout: Layout, tiling: Tiling, settings: Settings) -> list[int]:
-    def axis_words(axis: Axis) -> list[int]:
-        strides = dict(zip(layout.operands, axis.strides, strict=True))
-        return [axis.size, *(strides.get(name, 0) for name in TENSORS)]
-
     words = [*settings, *tiling, layout.channels, layout.inner, layout.row_count]
-    for axes in ((layout.span,), layout.rows[-1:], layout.rows[:-1], layout.groups):
-        listed = [len(axes), *(word for axis in reversed(axes) for word in axis_words(axis))]
-        words += listed + [0] * (_LIST - len(listed))
+    words += len(layout.rows) - 1, len(layout.groups)
+    for axis in (layout.span, *reversed(layout.rows), *reversed(layout.groups)):
+        strides = dict(zip(layout.operands, axis.strides, strict=True))
+        words += axis.size, *(strides.get(name, 0) for name in TENSORS)
     return words
 
 
@@ -56,23 +54,25 @@ class Geometry:
         return self._word(_SCALARS.index(name))
 
     @staticmethod
-    def _start(axes: str) -> int:
-        return len(_SCALARS) + _LISTS.index(axes) * _LIST
+    def _start(axis: str) -> int:
+        return len(_SCALARS) + _FIXED_AXES.index(axis) * _AXIS
 
     def size(self, axis: str) -> Value:
         """Of the axis "span", or of "row", the innermost axis of rows."""
-        return self._word(self._start(axis) + 1)
+        return self._word(self._start(axis))
 
     def stride(self, axis: str, tensor: str) -> Value:
-        return self._word(self._start(axis) + 2 + TENSORS.index(tensor))
+        return self._word(self._start(axis) + 1 + TENSORS.index(tensor))
 
     def offsets(self, axes: str, index: Value, tensors: list[str]) -> dict[str, Value]:
         """Where the `index`-th position of "outer_rows" or "groups" lies in each tensor."""
-        b, start = index.b, self._start(axes)
+        b, first = index.b, self._words + (self._start("row") + _AXIS)
+        if axes == "groups":
+            first += self.outer_rows * _AXIS
         rest = b.variable(index)
         offsets = {name: b.variable(0) for name in tensors}
-        with b.loop(0, self._word(start)) as n:
-            axis = self._words + (n * _AXIS + (start + 1))
+        with b.loop(0, getattr(self, axes)) as n:
+            axis = first + n * _AXIS
             position = rest.value % axis[0]
             rest.value //= axis[0]
             for name, offset in offsets.items():

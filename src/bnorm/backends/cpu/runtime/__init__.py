@@ -2,31 +2,29 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-from bnorm.backends.cpu.runtime import entry, job
-from bnorm.backends.cpu.vector import Module
-from bnorm.backends.cpu.vector.jit import widest_target
+from bnorm.backends.cpu.runtime import entry, job, python, recipes
+from bnorm.backends.cpu.vector import Module, load_forever
 from bnorm.backends.cpu.vector.target import Target
+
+
+class Builtins(NamedTuple):
+    """See `entry.define` and `recipes.define`."""
+
+    launch: Callable[..., None]
+    replay: Callable[[int, int], None]
+    follow: Callable[[bytes, bytes], bytes | None]
 
 
 def build(target: Target) -> Module:
     module = Module(target)
-    job.define(module)
     entry.define(module)
+    recipes.define(module)
     return module
 
 
 @functools.cache
-def _builtins() -> dict[str, Callable[..., None]]:
-    addresses = build(widest_target()).compile_forever()
-    return {name: entry.as_builtin(addresses[name]) for name in ("launch", "replay")}
-
-
-def launcher() -> Callable[..., None]:
-    """`launch(executor, table, scratch_bytes, *operands)`; see `entry`."""
-    return _builtins()["launch"]
-
-
-def replayer() -> Callable[..., None]:
-    """`replay(executor, address)`; see `entry`."""
-    return _builtins()["replay"]
+def builtins() -> Builtins:
+    addresses = load_forever("runtime", build, job.SYMBOLS)
+    return Builtins(*(python.as_builtin(n, addresses[n], "data_ptr") for n in Builtins._fields))

@@ -19,6 +19,9 @@ MAX_STAGES = 3
 # are awake for the next one, and too short to matter once they are idle.
 SPINS = 3000
 
+# What `wait_while` needs from outside.
+SYMBOLS = {"offer_core": system.yield_function()}
+
 
 class Header(NamedTuple):
     """The start of a job's table. A `Stage` for each of `MAX_STAGES` follows, then the geometry."""
@@ -79,7 +82,7 @@ def wait_while(b: Builder, condition: Callable[[], Value]) -> None:
         b.pause()
         spins.value += 1
         with b.when(spins.value > SPINS):
-            b.call(system.yield_function())
+            b.call("offer_core")
 
 
 def _run_task(b: Builder, job: _Job, thread: Value, phase: Value, task: Value) -> None:
@@ -144,4 +147,4 @@ def define(module: Module) -> None:
     with module.function("work", 2) as b:
         _work(b)
     with module.function("run", 2) as b:
-        _run(b, module.address(b, "work"))
+        _run(b, b.symbol("work"))

@@ -15,10 +15,18 @@ import threading
 
 import numpy as np
 
-from bnorm.backends.cpu.runtime.job import SPINS, wait_while
+from bnorm.backends.cpu.runtime.job import SPINS, SYMBOLS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
-from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
-from bnorm.backends.cpu.vector.jit import widest_target
+from bnorm.backends.cpu.vector import (
+    CACHE_LINE,
+    INT,
+    WORD,
+    Builder,
+    Module,
+    Pointer,
+    Value,
+    load_forever,
+)
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.system import at_fork, python_api
 
@@ -44,7 +52,7 @@ def _serve(b: Builder) -> None:
         b.pause()
         spins.value += 1
         with b.when(spins.value > SPINS), b.when(state.replace(_IDLE, _ASLEEP)):
-            b.call(python_api("PyThread_acquire_lock"), mailbox[_LOCK], 1)
+            b.call("PyThread_acquire_lock", mailbox[_LOCK], 1)
             spins.value = b.value(0)
 
 
@@ -63,7 +71,7 @@ def _execute(b: Builder, pool: Pointer) -> None:
         mailbox(thread)[_WORK] = work
         mailbox(thread)[_CONTEXT] = context
         with b.when((mailbox(thread) + _STATE).exchange(_OFFERED) == _ASLEEP):
-            b.call(python_api("PyThread_release_lock"), mailbox(thread)[_LOCK])
+            b.call("PyThread_release_lock", mailbox(thread)[_LOCK])
     b.call(work, context, 0)
     with b.loop(1, stop) as thread:
         state = mailbox(thread) + _STATE
@@ -78,24 +86,24 @@ def _grow(b: Builder, pool: Pointer) -> None:
     with b.loop((pool + _WORKERS).atomic_load() + 1, threads) as thread:
         mailbox = pool + thread * _LINE
         mailbox[_STATE], mailbox[_THREAD] = _IDLE, thread
-        mailbox[_LOCK] = lock = b.call(python_api("PyThread_allocate_lock"))
+        mailbox[_LOCK] = lock = b.call("PyThread_allocate_lock")
         with b.when(lock == 0):
             b.leave()
-        b.call(python_api("PyThread_acquire_lock"), lock, 1)
-        start = python_api("PyThread_start_new_thread")
+        b.call("PyThread_acquire_lock", lock, 1)
+        start = "PyThread_start_new_thread"
         with b.when(b.call(start, serve, mailbox.address, returns=_C_LONG) == -1):
             b.leave()
         (pool + _WORKERS).exchange(thread)
 
 
-def build(target: Target, memory: int) -> Module:
+def build(target: Target) -> Module:
     module = Module(target)
     with module.function("serve", 1) as b:
         _serve(b)
     with module.function("execute", 3) as b:
-        _execute(b, Pointer.at(b.value(memory), INT))
+        _execute(b, Pointer.at(b.symbol("pool"), INT))
     with module.function("grow", 2) as b:
-        _grow(b, Pointer.at(b.value(memory), INT))
+        _grow(b, Pointer.at(b.symbol("pool"), INT))
     return module
 
 
@@ -114,7 +122,7 @@ class _Pool:
             raise MemoryError("no memory for bnorm's worker pool")
         memory += -memory % CACHE_LINE
         self.lines = (ctypes.c_int64 * _LINE * MAX_THREADS).from_address(memory)
-        addresses = build(widest_target(), memory).compile_forever()
+        addresses = load_forever("pool", build, {"pool": memory, **SYMBOLS})
         self._serve, self._grow, self.execute = map(
             addresses.__getitem__, ("serve", "grow", "execute")
         )

@@ -1,8 +1,8 @@
 """A thin typed layer over LLVM: vectors with operators, loops as `with` blocks, masked tails."""
 
 from bnorm.backends.cpu.vector.builder import Builder, Variable
-from bnorm.backends.cpu.vector.memory import Lanes, Pointer
-from bnorm.backends.cpu.vector.module import Module
+from bnorm.backends.cpu.vector.memory import Bits, Lanes, Pointer
+from bnorm.backends.cpu.vector.module import Module, load, load_forever
 from bnorm.backends.cpu.vector.types import INT, INT32, WORD
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.system import CACHE_LINE
@@ -12,10 +12,13 @@ __all__ = [
     "INT",
     "INT32",
     "WORD",
+    "Bits",
     "Builder",
     "Lanes",
     "Module",
     "Pointer",
     "Value",
     "Variable",
+    "load",
+    "load_forever",
 ]

@@ -42,8 +42,10 @@ class Variable:
 
 
 class Builder:
-    def __init__(self, function: Any, target: Target) -> None:
-        self.target = target
+    def __init__(
+        self, function: Any, target: Target, find: Callable[["Builder", str], Value]
+    ) -> None:
+        self.target, self._find = target, find
         self._entry = function.append_basic_block()
         self.ir = ir.IRBuilder(self._entry)
         body = function.append_basic_block()
@@ -66,6 +68,13 @@ class Builder:
         with self.at_entry():
             slot = self.ir.alloca(llvm_type(INT), words)
             return Pointer.at(Value(self, self.ir.ptrtoint(slot, llvm_type(INT)), INT), INT)
+
+    def static(self, words: int) -> Pointer:
+        """Memory that starts as zeros, and that every call of the function shares."""
+        module, kind = self.ir.module, ir.ArrayType(llvm_type(INT), words)
+        memory = ir.GlobalVariable(module, kind, module.get_unique_name("static"))
+        memory.initializer, memory.linkage = ir.Constant(kind, None), "internal"
+        return Pointer.at(Value(self, self.ir.ptrtoint(memory, llvm_type(INT)), INT), INT)
 
     def at_entry(self) -> AbstractContextManager[None]:
         """Code in this block runs once, before everything else."""
@@ -126,11 +135,16 @@ class Builder:
         with self.loop(0, count, lanes) as start:
             yield self.partial(start, count, lanes)
 
-    def call(self, address: Value | int, *arguments: Value | int, returns: DType = INT) -> Value:
-        """Call the C function at `address`. Pointers are passed as integers."""
+    def symbol(self, name: str) -> Value:
+        """The address of an earlier function of the module, or of something outside it."""
+        return self._find(self, name)
+
+    def call(self, callee: Value | str, *arguments: Value | int, returns: DType = INT) -> Value:
+        """Call a C function, by its address or its symbol. Pointers are passed as integers."""
+        address = self.symbol(callee) if isinstance(callee, str) else callee
         values = [(a if isinstance(a, Value) else self.value(a)).ir for a in arguments]
         signature = ir.FunctionType(llvm_type(returns), [value.type for value in values])
-        function = self.ir.inttoptr(self.value(address).ir, signature.as_pointer())
+        function = self.ir.inttoptr(address.ir, signature.as_pointer())
         return Value(self, self.ir.call(function, values), returns)
 
     def intrinsic(self, name: str, returns: Any, *arguments: Any) -> Any:

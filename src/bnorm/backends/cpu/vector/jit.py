@@ -1,16 +1,23 @@
 """From LLVM IR to machine code. This is the only file that uses `llvmlite.binding`."""
 
+import ctypes
 import functools
 import itertools
 import threading
 import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from bnorm.backends.cpu.vector.target import TARGETS, Target
 from bnorm.core import system
+
+T = TypeVar("T")
+
+SYMBOL_TABLE = "symbols"
 
 # Every call into LLVM holds this lock, and so does `fork`: a child never inherits one half done.
 _lock = threading.RLock()
@@ -19,6 +26,46 @@ system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_chi
 # Code can lose its last reference in any thread at any time, so it is freed by the next compile.
 _unreferenced: list[Any] = []
 _libraries = itertools.count()
+
+
+def _uninterrupted(work: Callable[[], T]) -> T:
+    """Calls into LLVM on a thread of their own, where no signal handler runs.
+
+    An exception such as Ctrl-C's between two of llvmlite's calls leaves its objects to be freed in
+    the wrong order, or twice. This way the caller is interrupted, and the work ends in peace.
+    """
+    results: list[T] = []
+    errors: list[BaseException] = []
+    finished = threading.Lock()
+
+    def run() -> None:
+        try:
+            with _lock:
+                results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            finished.release()
+
+    finished.acquire()
+    thread = threading.Thread(target=run, name="bnorm compiler", daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is shutting down, or the system has no thread left.
+        run()
+    else:
+        finished.acquire()
+        thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+class Binary(NamedTuple):
+    functions: list[str]
+    symbols: list[str]
+    """What the entries of its `SYMBOL_TABLE` stand for."""
+    object_file: bytes
 
 
 class Code:
@@ -37,10 +84,10 @@ class Code:
 @functools.cache
 def host_targets() -> dict[str, Target]:
     """The targets that this machine can run, widest first."""
-    with _lock:
-        triple = llvm.get_process_triple()
-        is_x86 = triple.startswith("x86_64")
-        features = {f for f, has in llvm.get_host_cpu_features().items() if has} if is_x86 else ()
+    triple = _uninterrupted(llvm.get_process_triple)
+    is_x86 = triple.startswith("x86_64")
+    listed = _uninterrupted(llvm.get_host_cpu_features) if is_x86 else {}
+    features = {feature for feature, has in listed.items() if has}
     if not is_x86 and not triple.startswith(("aarch64", "arm64")):
         raise RuntimeError(f"bnorm has no kernels for {triple}; backend='reference' runs anywhere")
     return {
@@ -52,6 +99,12 @@ def host_targets() -> dict[str, Target]:
 
 def widest_target() -> Target:
     return next(iter(host_targets().values()))
+
+
+def describe(target: Target) -> str:
+    """All that decides what machine code is made of some IR."""
+    compiler = llvmlite.__version__, llvm.llvm_version_info, system.HAS_JIT_LINK
+    return repr((target.triple, target.cpu, *compiler))
 
 
 @functools.cache
@@ -68,6 +121,8 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     linker = llvm.create_lljit_compiler(use_jit_link=system.HAS_JIT_LINK)
     # Freeing it at exit would unmap code that workers are still in.
     linker.close = lambda: None
@@ -98,16 +153,28 @@ def _optimized(ir: str, target: Target, context: Any) -> Any:
 
 def translate(ir: str, target: Target, form: Literal["assembly", "object"]) -> Any:
     """For any target, whether or not this machine can run it."""
-    with _lock, llvm.create_context() as context, _optimized(ir, target, context) as module:
-        return getattr(_machine(target), f"emit_{form}")(module)
+
+    def work() -> Any:
+        with llvm.create_context() as context, _optimized(ir, target, context) as module:
+            return getattr(_machine(target), f"emit_{form}")(module)
+
+    return _uninterrupted(work)
 
 
-def load(object_file: bytes, functions: list[str]) -> Code:
+def load(binary: Binary, symbols: Mapping[str, int]) -> Code:
     """Nothing else is linked in, so code that calls a library function fails here."""
-    with _lock:
+
+    def work() -> Code:
         while _unreferenced:
             _unreferenced.pop().close()
-        builder = llvm.JITLibraryBuilder().add_object_img(object_file)
-        for name in functions:
+        builder = llvm.JITLibraryBuilder().add_object_img(binary.object_file)
+        exported = binary.functions + [SYMBOL_TABLE] * bool(binary.symbols)
+        for name in exported:
             builder.export_symbol(name)
-        return Code(builder.link(_linker(), f"bnorm{next(_libraries)}"), functions)
+        return Code(builder.link(_linker(), f"bnorm{next(_libraries)}"), exported)
+
+    code = _uninterrupted(work)
+    if binary.symbols:
+        table = (ctypes.c_uint64 * len(binary.symbols)).from_address(code.addresses[SYMBOL_TABLE])
+        table[:] = [symbols.get(name) or system.python_api(name) for name in binary.symbols]
+    return code

@@ -156,3 +156,34 @@ class Pointer:
         """Store `new` if the value is `old`, and return whether it was."""
         pair = self.b.ir.cmpxchg(self.ir, llvm_type(INT)(old), llvm_type(INT)(new), "seq_cst")
         return Value(self.b, self.b.ir.extract_value(pair, 1), BOOL)
+
+
+class Bits:
+    """Booleans in a bit each, up to 32 at a time. A word of memory follows the last one."""
+
+    def __init__(self, address: Value) -> None:
+        self._bytes = Pointer.at(address, BYTE)
+
+    def __getitem__(self, at: Lanes) -> Value:
+        b = self._bytes.b
+        start = b.value(at.start)
+        word = (self._bytes + (start >> 3)).view(INT)[0] >> (start & 7)
+        bits = b.ir.trunc(word.ir, ir.IntType(at.width))
+        return Value(b, b.ir.bitcast(bits, llvm_type(BOOL, at.width)), BOOL, at.width)
+
+    def set(self, at: Lanes, values: Value) -> None:
+        """The bits must be 0 so far. Other threads may be setting their neighbours."""
+        b = self._bytes.b
+        start = b.value(at.start)
+        values = values if at.valid is None else values & at.valid
+        bits = b.ir.bitcast(values.ir, ir.IntType(at.width))
+        can_be_whole = at.valid is None and at.width % 8 == 0
+        for fills_bytes in b.either(start & 7 == 0) if can_be_whole else [False]:
+            if fills_bytes:
+                b.ir.store(bits, (self._bytes + (start >> 3)).ir, align=1)
+                continue
+            shifted = Value(b, b.ir.zext(bits, llvm_type(INT)), INT) << (start & 31)
+            for i, part in enumerate((shifted.to(INT32), (shifted >> 32).to(INT32))):
+                with b.when(part != 0):
+                    word = self._bytes.view(INT32) + ((start >> 5) + i)
+                    b.ir.atomic_rmw("or", word.ir, part.ir, "monotonic")

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {
-    **{op: op for op in ("add", "sub", "mul", "neg", "udiv", "urem", "shl", "lshr")},
+    **{
+        op: op for op in ("add", "sub", "mul", "neg", "udiv", "urem", "sdiv", "srem", "shl", "lshr")
+    },
     "and": "and_",
     "or": "or_",
     "not": "not_",

@@ -1,0 +1,140 @@
+"""Prints the page of results, or some of its parts."""
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import nn
+
+from benchmarks.real_work import layers, models, whole_models
+from bnorm.backends.cpu import settings
+from bnorm.core import system
+
+Row = Iterable[object]
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}"
+
+
+def _us(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f}"
+
+
+def _models(cases: list[models.Case], trains: bool, rounds: int) -> Iterator[Row]:
+    yield (
+        "Model",
+        "PyTorch (ms)",
+        "Converted (ms)",
+        "Speed-up (x)",
+        "Its quartiles",
+        "Page faults of each",
+    )
+    ratios = []
+    for case in cases:
+        seconds, (low, middle, high), faults = whole_models.compare(case, trains, rounds)
+        ratios.append(middle)
+        spread = f"{low:.2f} to {high:.2f}"
+        yield case, *map(_ms, seconds), f"{middle:.2f}", spread, "{:.0f}, {:.0f}".format(*faults)
+    yield "Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", ""
+
+
+def training(rounds: int) -> Iterator[Row]:
+    """Training steps at small sizes"""
+    return _models(models.TRAINING, True, rounds)
+
+
+def inference(rounds: int) -> Iterator[Row]:
+    """Inference on one sample, without folding"""
+    return _models(models.INFERENCE, False, rounds)
+
+
+def first_step(rounds: int) -> Iterator[Row]:
+    """The pause at a model's first step"""
+    yield "Model", "With an empty cache (s)", "In a later process (s)"
+    for case in models.FIRST_STEP:
+        yield case, *(f"{seconds:.2f}" for seconds in whole_models.pauses(case))
+
+
+def new_shapes(rounds: int) -> Iterator[Row]:
+    """Norm and ReLU on a shape never seen before"""
+    yield "Shapes", "Use", "PyTorch (us)", "bnorm (us)", "Speed-up (x)", "Over a known shape (us)"
+    for name, shape in layers.CHANGING_SHAPES.items():
+        for use in ("step", "eval"):
+            theirs, ours, extra = layers.new_shapes(shape, use == "step", 8 * rounds)
+            yield name, use, _us(theirs), _us(ours), f"{theirs / ours:.2f}", _us(extra)
+
+
+def outside_kernels(rounds: int) -> Iterator[Row]:
+    """What a norm and its activation add to a model's forward and backward pass"""
+    yield "Model", "PyTorch (us)", "bnorm's kernels (us)", "bnorm outside its kernels (us)"
+    case = models.Case("torchvision:mnasnet0_5", (4, 3, 96, 96))
+    yield case, *map(_us, layers.time_outside_kernels(case, 4 * rounds))
+
+
+def special_steps(rounds: int) -> Iterator[Row]:
+    """Steps of norm and ReLU on few rows, and with a frozen norm"""
+    yield "Case", "PyTorch (ms)", "bnorm (ms)", "Speed-up (x)"
+    cases = [(shape, False, False) for shape in layers.FEW_ROWS]
+    for shape, last, frozen in cases + [(*case, True) for case in layers.FROZEN]:
+        *seconds, ratio = layers.one_step(shape, last, frozen, rounds)
+        name = f"{shape}{', channels last' * last}{', frozen' * frozen}"
+        yield name, *map(_ms, seconds), f"{ratio:.2f}"
+
+
+def gradient_penalty(rounds: int) -> Iterator[Row]:
+    """A critic's step with a gradient penalty"""
+    yield (
+        "Case",
+        "PyTorch (ms)",
+        "bnorm (ms)",
+        "Speed-up (x)",
+        "PyTorch keeps (MB)",
+        "bnorm keeps (MB)",
+    )
+    for activation in (nn.LeakyReLU, nn.SiLU):
+        for shape in ((8, 3, 32, 32), (32, 3, 128, 128)):
+            theirs, ours, ratio, *kept = layers.gradient_penalty(activation, shape, rounds)
+            sizes = (f"{size / 1e6:.3g}" for size in kept)
+            yield f"{activation.__name__}, {shape}", _ms(theirs), _ms(ours), f"{ratio:.2f}", *sizes
+
+
+def converting(rounds: int) -> Iterator[Row]:
+    """`convert` on one long `forward`"""
+    yield "Norms", "Time (s)"
+    for norms in (50, 200, 800):
+        yield norms, f"{layers.converting(norms):.2f}"
+
+
+PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
+    part.__name__: part
+    for part in (
+        *(training, inference, new_shapes, first_step),
+        *(outside_kernels, special_steps, gradient_penalty, converting),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.real_work", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
+    parser.add_argument("--rounds", type=int, default=25)
+    given = parser.parse_args()
+    print(
+        "# Results in real work\n\nWritten by `make bench-real-work`; see the [method](benchmarks.md#real-work)."
+    )
+    machine = f"{system.processor()}, {settings.target().name}, {torch.get_num_threads()} threads"
+    print(f"{machine}, torch {torch.__version__}, float32.")
+    for part in map(PARTS.__getitem__, given.only):
+        print(f"\n## {part.__doc__}\n")
+        for number, row in enumerate(part(given.rounds)):
+            cells = [*map(str, row)]
+            print(
+                f"| {' | '.join(cells)} |" + ("\n|" + " --- |" * len(cells)) * (number == 0),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

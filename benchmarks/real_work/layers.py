@@ -1,0 +1,192 @@
+"""Single layers, in the uses where the road to the kernel counts as much as the kernel."""
+
+import copy
+import functools
+import itertools
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import bnorm.torch as bt
+from benchmarks.real_work import models
+from bnorm import backends
+from bnorm.bench import timing
+from bnorm.bench.models import kept_bytes
+from bnorm.core import sizes
+from bnorm.torch.dispatch import engine
+
+Shape = tuple[int, ...]
+
+# Each gives the i-th of many different shapes, from 100 KB on.
+CHANGING_SHAPES: dict[str, Callable[[int], Shape]] = {
+    "graph nodes, (400+, 64)": lambda i: (400 + i, 64),
+    "graph nodes, (3000+, 128)": lambda i: (3000 + i, 128),
+    "speech, (4, 64, 100+)": lambda i: (4, 64, 100 + i),
+    "speech, (8, 256, 300+)": lambda i: (8, 256, 300 + i),
+    "detection, (2, 32, 20+, 20+)": lambda i: (
+        2,
+        32,
+        20 + i // 20,
+        20 + i % 20 + 20 * (i // 20 % 2),
+    ),
+}
+FEW_ROWS = [(4, 200_000), (2, 50_000), (16, 100_000)]
+FROZEN = [
+    ((8, 64, 56, 56), False),
+    ((8, 64, 56, 56), True),
+    ((2, 256, 35, 35), False),
+    ((8, 512, 7, 7), False),
+]
+
+
+def _block(shape: Shape) -> nn.Module:
+    norm = nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d
+    return nn.Sequential(norm(shape[1]), nn.ReLU())
+
+
+def _step(block: nn.Module, x: Tensor, dy: Tensor) -> None:
+    leaves = [t for t in (x, *block.parameters()) if t.requires_grad]
+    torch.autograd.grad(block(x), leaves, dy)
+
+
+def _timed(function: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def new_shapes(shape: Callable[[int], Shape], training: bool, count: int) -> list[float]:
+    """The median seconds of PyTorch, of a new shape, and of the difference from a known one."""
+    original = _block(shape(0)).train(training)
+    converted = bt.convert(copy.deepcopy(original))
+
+    def use(block: nn.Module, x: Tensor, dy: Tensor) -> object:
+        return _step(block, x, dy) if training else block(x)
+
+    times = []
+    with torch.set_grad_enabled(training):
+        for i in range(count):
+            x, dy = torch.randn(shape(i), requires_grad=training), torch.randn(shape(i))
+            # Each of ours follows one of PyTorch's, which leaves the caches and the heap alike.
+            blocks = original, converted, original, converted
+            _, new, theirs, known = (_timed(use, block, x, dy) for block in blocks)
+            times.append((theirs, new, new - known))
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def _speed_up(original: nn.Module, converted: nn.Module, step: Any, rounds: int) -> list[float]:
+    steps = {
+        "torch": functools.partial(step, original),
+        "bnorm": functools.partial(step, converted),
+    }
+    times = timing.in_turns(steps, rounds)
+    ratio = statistics.median(a / b for a, b in zip(times["torch"], times["bnorm"], strict=True))
+    return [*map(statistics.median, times.values()), ratio]
+
+
+def one_step(shape: Shape, last: bool, frozen: bool, rounds: int) -> list[float]:
+    """The seconds of PyTorch's and of ours, and the speed-up."""
+    original = _block(shape).train(not frozen).requires_grad_(not frozen)
+    memory = torch.channels_last if last else torch.contiguous_format
+    x, dy = (torch.randn(shape).contiguous(memory_format=memory) for _ in range(2))
+    step = functools.partial(_step, x=x.requires_grad_(), dy=dy)
+    return _speed_up(original, bt.convert(copy.deepcopy(original)), step, rounds)
+
+
+def gradient_penalty(activation: type[nn.Module], shape: Shape, rounds: int) -> list[float]:
+    """As `one_step` for a small critic, and then the bytes that each keeps after both passes."""
+    widths = shape[1], 32, 64, 64
+    blocks = (
+        (nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), activation())
+        for a, b in itertools.pairwise(widths)
+    )
+    original = nn.Sequential(*itertools.chain(*blocks), nn.Conv2d(widths[-1], 1, 1))
+    converted, x = bt.convert(copy.deepcopy(original)), torch.randn(shape, requires_grad=True)
+
+    def penalty(model: nn.Module) -> Tensor:
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return (slope.flatten(1).norm(dim=1) - 1).square().mean()
+
+    kept = [kept_bytes(m, functools.partial(penalty, m)) for m in (original, converted)]
+    return [*_speed_up(original, converted, lambda m: penalty(m).backward(), rounds), *kept]
+
+
+def _without_norms(model: nn.Module) -> nn.Module:
+    """It also loses the activations that follow them in a sequence."""
+    for module in [*model.modules()]:
+        children = [*module.named_children()]
+        for (name, child), (_, before) in zip(children, [("", None), *children], strict=False):
+            if isinstance(child, nn.BatchNorm2d) or (
+                isinstance(child, nn.ReLU | nn.ReLU6) and isinstance(before, nn.BatchNorm2d)
+            ):
+                delattr(module, name)
+    return model
+
+
+def _timing_kernels(spent: list[float]) -> Any:
+    def timed(runner: Callable[..., None], *operands: Any) -> None:
+        spent[0] += _timed(runner, *operands)
+
+    bind = backends.bind
+    return mock.patch.object(
+        backends, "bind", lambda *given: sizes.later(functools.partial, timed, bind(*given))
+    )
+
+
+def time_outside_kernels(case: models.Case, rounds: int) -> list[float]:
+    """The seconds that a norm and its activation add to a forward and backward pass.
+
+    They are PyTorch's in all, ours in kernels, and ours outside them. The last has our Python, but
+    also autograd's own work for a node and its two parameters, and the allocation of results.
+    """
+    original, x = models.build(case)
+    norms = sum(isinstance(module, nn.BatchNorm2d) for module in original.modules())
+    bare, converted = _without_norms(copy.deepcopy(original)), bt.convert(copy.deepcopy(original))
+    with torch.no_grad():
+        # Without norms, the usual weights would let the values fade until they are subnormal.
+        for layer in (m for m in bare.modules() if isinstance(m, nn.Conv2d)):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    spent, rows = [0.0], []
+
+    def step(model: nn.Module) -> float:
+        model.zero_grad()
+        return _timed(lambda: model(x).square().mean().backward())
+
+    engine.forget()
+    with _timing_kernels(spent):
+        for _ in range(rounds):
+            spent[0] = 0.0
+            theirs, floor, ours = map(step, (original, bare, converted))
+            rows.append((theirs - floor, spent[0], ours - floor - spent[0]))
+    engine.forget()
+    return [statistics.median(column) / norms for column in zip(*rows, strict=True)]
+
+
+def _long_forward(norms: int) -> Iterator[str]:
+    yield "import torch\nclass Net(torch.nn.Module):\n    def __init__(self):"
+    yield "        super().__init__()"
+    yield from (f"        self.norm{i} = torch.nn.BatchNorm1d(4)" for i in range(norms))
+    yield "    def forward(self, x):"
+    for i in range(norms):
+        yield f"        y = self.norm{i}(x)\n        y += x\n        x = torch.relu(y)"
+    yield "        return x"
+
+
+def converting(norms: int) -> float:
+    """The seconds that `convert` takes for one `forward` that calls so many."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "net.py")
+        path.write_text("\n".join(_long_forward(norms)))
+        model = runpy.run_path(str(path))["Net"]()
+        seconds = _timed(bt.convert, model)
+        if bt.report(model).counts != {"fused": norms}:
+            raise RuntimeError("the norms were not all fused")
+    return seconds

@@ -1,0 +1,102 @@
+"""Follows the recipes of `bnorm.core.sizes` in generated code, at a few nanoseconds a step."""
+
+import struct
+
+from bnorm.backends.cpu.runtime import python
+from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Value
+from bnorm.core.sizes import FIELD_BITS, OPERATIONS, Header
+from bnorm.core.term import where
+
+# Room for a recipe's values. It is only used while the GIL is held. A forward pass takes about 400.
+MAX_VALUES = 4096
+_FIELD = (1 << FIELD_BITS) - 1
+
+
+def can_follow(words: bytes) -> bool:
+    header = Header(*struct.unpack_from(f"{len(Header._fields)}q", words))
+    return header.inputs + header.constants + header.steps <= MAX_VALUES
+
+
+def _magnitude(value: Value) -> Value:
+    return value.max(-value)
+
+
+def _floor_quotient(a: Value, b: Value) -> Value:
+    """A recipe's conditions keep zero away, but the processor would end the process for one."""
+    b = where(b == 0, 1, b)
+    quotient, remainder = a.primitive("sdiv", a, b), a.primitive("srem", a, b)
+    return quotient - ((remainder != 0) & ((remainder < 0) != (b < 0))).to(INT)
+
+
+def _gcd(first: Value, second: Value) -> Value:
+    b = first.b
+    larger, smaller = b.variable(_magnitude(first)), b.variable(_magnitude(second))
+    with b.loop_while(lambda: smaller.value != 0):
+        larger.value, smaller.value = smaller.value, larger.value % smaller.value
+    return larger.value
+
+
+def _bit_length(value: Value) -> Value:
+    b = value.b
+    rest, length = b.variable(_magnitude(value)), b.variable(0)
+    with b.loop_while(lambda: rest.value != 0):
+        rest.value, length.value = rest.value >> 1, length.value + 1
+    return length.value
+
+
+def _follow(b: Builder) -> None:
+    _, arguments, _ = python.arguments(b)
+    recipe, numbers = python.words_of(arguments[0]), python.words_of(arguments[1])
+    inputs, constants, steps, outputs = (recipe[i] for i in range(len(Header._fields)))
+    values = b.static(MAX_VALUES)
+    first_constant = recipe + len(Header._fields)
+    with b.loop(0, inputs) as i:
+        values[i] = numbers[i]
+    with b.loop(0, constants) as i:
+        values[inputs + i] = first_constant[i]
+
+    with b.loop(0, steps) as i:
+        step = first_constant[constants + i]
+        code, *places = (step >> FIELD_BITS * field & _FIELD for field in range(4))
+        x, y, z = (values[place] for place in places)
+        with b.when((code == 0) & ((x != 0) != (y != 0))):
+            python.return_none(b)
+        # Working out all the quick ones and picking one is faster than a mispredicted branch.
+        quick = {
+            "add": x + y,
+            "sub": x - y,
+            "mul": x * y,
+            "and": x & y,
+            "less": (x < y).to(INT),
+            "equal": (x == y).to(INT),
+            "minimum": x.min(y),
+            "maximum": x.max(y),
+            "choose": where(x != 0, y, z),
+            "lshift": x << (y & 63),
+        }
+        slow = {
+            "floordiv": lambda: _floor_quotient(x, y),
+            "gcd": lambda: _gcd(x, y),
+            "bit_length": lambda: _bit_length(x),
+        }
+        assert [*OPERATIONS] == ["require", *quick, *slow]
+        results = b.stack(len(OPERATIONS))
+        for position, value in enumerate([x, *quick.values()]):
+            results[position] = value
+        for position, work in enumerate(slow.values(), 1 + len(quick)):
+            with b.when(code == position):
+                results[position] = work()
+        values[inputs + constants + i] = results[code]
+
+    result = b.call("PyBytes_FromStringAndSize", 0, outputs * WORD)
+    with b.when(result != 0):
+        written = python.words_of(result)
+        with b.loop(0, outputs) as i:
+            written[i] = values[first_constant[constants + steps + i]]
+    b.leave(result)
+
+
+def define(module: Module) -> None:
+    """Defines `follow(recipe, numbers)`: the outputs, or None if a condition is not met."""
+    with module.function("follow", 3) as b:
+        _follow(b)

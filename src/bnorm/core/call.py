@@ -1,0 +1,181 @@
+"""From what is known of a call's operands to its plan, its results and the copies that it needs.
+
+Every front end describes its arrays as `Spec`s, and comes here. Nothing else decides these things.
+The sizes may be those of `bnorm.core.sizes`, so that one decision serves a whole kind of call.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from bnorm.core import checks, options
+from bnorm.core.activation import Function
+from bnorm.core.channels import Channels
+from bnorm.core.dtypes import FLOAT64, DType, Shape, in_plan
+from bnorm.core.formulas import Moments, Statistics
+from bnorm.core.layout import classify, dense_strides, follows, is_dense
+from bnorm.core.options import Mode, Options
+from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Plan, Step
+
+# The operands that hold several float64 values for each channel, and how many.
+RECORDS = {"statistics": len(Statistics._fields), "moments": len(Moments._fields)}
+
+# Gives the name by which the caller knows an operand.
+Label = Callable[[str], str]
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: DType
+    unreadable: str | None = None
+    """Why its memory does not hold values of that dtype at those strides, if it does not."""
+
+    @staticmethod
+    def dense(shape: Shape, dtype: DType, order: tuple[int, ...] | None = None) -> "Spec":
+        return Spec(shape, dense_strides(shape, order or tuple(range(len(shape)))), dtype)
+
+
+class Arrangement(NamedTuple):
+    """How the parameters line up with x. A backward pass has the same one as its forward pass."""
+
+    mode: Mode
+    shape: Shape
+    axes: tuple[int, ...]
+    """Those that the caller has named as the channels."""
+    channels: Channels
+    given: dict[str, Shape]
+    """The shape of each parameter."""
+    lined_up: dict[str, Shape]
+    """The same in x's rank."""
+
+
+def arrange(
+    mode: Mode,
+    shape: Shape,
+    axis: object,
+    order: tuple[int, ...],
+    parameters: Mapping[str, Shape],
+    label: Label = str,
+) -> Arrangement:
+    """`order` is that of the results' axes in memory, outermost first."""
+    axes = checks.channel_axes(axis, shape)
+    lined_up = {
+        name: checks.parameter_shape(label(name), given, shape, axes, broadcast=mode == "given")
+        for name, given in parameters.items()
+    }
+    # Given statistics that are the same along an axis need no channel for each place on it.
+    along = () if mode == "given" and "mean" in parameters else axes
+    channels = Channels.of(shape, along, order, lined_up)
+    return Arrangement(mode, shape, axes, channels, dict(parameters), lined_up)
+
+
+class Copy(NamedTuple):
+    """A stand-in for an operand that a back end cannot take as it is."""
+
+    reason: str
+    spec: Spec
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    results: dict[str, Spec]
+    """What the front end has to allocate."""
+    copies: dict[str, Copy]
+
+
+def _result(name: str, dtype: DType, arranged: Arrangement) -> Spec:
+    channels = arranged.channels
+    if name in TENSORS:
+        return Spec.dense(arranged.shape, dtype, channels.order)
+    if name in RECORDS:
+        return Spec.dense((RECORDS[name], channels.number), dtype)
+    return Spec.dense(arranged.given[name.removeprefix("d")], dtype)
+
+
+def _check_shapes(
+    operands: Mapping[str, Spec], results: Mapping[str, DType], arranged: Arrangement, label: Label
+) -> None:
+    for name, spec in operands.items():
+        if name in TENSORS and name != "mask":
+            checks.same_shape(label(name), spec.shape, "x", arranged.shape)
+        elif name == "statistics" and spec.shape != _result(name, FLOAT64, arranged).shape:
+            checks.same_shape(label(name), spec.shape[:-1], "its first axis", (RECORDS[name],))
+            raise ValueError(
+                f"{label(name)} holds {spec.shape[-1]} channels, "
+                f"but this call has {arranged.channels.number}"
+            )
+        elif name in results:
+            expected = _result(name, results[name], arranged).shape
+            checks.same_shape(label(name), spec.shape, "the result", expected)
+        # A parameter's gradient is computed in float64, so any buffer can take it.
+        if name in TENSORS and results.get(name, spec.dtype) != spec.dtype:
+            raise TypeError(
+                f"{label(name)} has dtype {spec.dtype}, but the result is {results[name]}"
+            )
+
+
+def _tensor(spec: Spec, shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Copy | None]:
+    """The strides that the back end will see. `shape` is the tensor's own, in x's rank."""
+    strides, reason = (0,) * (len(shape) - len(spec.shape)) + spec.strides, spec.unreadable
+    if not reason and not follows(shape, strides, order):
+        reason = "its strides do not form contiguous rows in x's order"
+    copy = Copy(reason, Spec.dense(shape, spec.dtype, order)) if reason else None
+    strides = copy.spec.strides if copy else strides
+    return tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True)), copy
+
+
+def _vector(name: str, spec: Spec, arranged: Arrangement) -> Copy | None:
+    is_gradient, channels = name in PARAMETER_GRADIENTS, arranged.channels
+    lined_up, reason = arranged.lined_up[name.removeprefix("d")], spec.unreadable
+    if lined_up != channels.kept:
+        reason = "it is broadcast over the channels"
+    elif not channels.is_vector(lined_up) or not is_dense(spec.shape, spec.strides):
+        reason = "it is not contiguous in x's order"
+    # A gradient's stand-in is summed over the axes that were broadcast, and so must not be rounded.
+    dtype = FLOAT64 if is_gradient else spec.dtype
+    return Copy(reason, Spec.dense((channels.number,), dtype)) if reason else None
+
+
+def decide(
+    step: Step,
+    operands: Mapping[str, Spec],
+    results: Mapping[str, DType],
+    arranged: Arrangement,
+    *,
+    activation: Function | None = None,
+    chosen: Options = options.DEFAULT,
+    accumulate: frozenset[str] = frozenset(),
+    label: Label = str,
+    is_whole_batch: bool = True,
+) -> Decision:
+    """Checks all that kernels take for granted of the shapes.
+
+    `results` has the dtype of each result. Those that are among the `operands` are the caller's
+    own buffers. Without `is_whole_batch`, the statistics also come from other tensors than x.
+    """
+    mode, shape, axes, channels, *_ = arranged
+    _check_shapes(operands, results, arranged, label)
+    shapes = {}
+    if "mask" in operands:
+        shapes["mask"] = checks.mask_shape(operands["mask"].shape, shape, axes)
+    elif (step, mode) == ("forward", "batch") and is_whole_batch:
+        checks.enough_to_train(shape, axes)
+
+    fresh = {n: _result(n, dtype, arranged) for n, dtype in results.items() if n not in operands}
+    dtypes, strides, copies = {}, {}, {}
+    for name in OPERANDS[step]:
+        spec = operands.get(name) or fresh.get(name)
+        if spec is None or name in RECORDS:
+            continue
+        if name in TENSORS:
+            strides[name], copy = _tensor(spec, shapes.get(name, shape), channels.order)
+        else:
+            copy = _vector(name, spec, arranged)
+        dtypes[name] = in_plan((copy.spec if copy else spec).dtype)
+        if copy:
+            copies[name] = copy
+    layout = classify(shape, channels.axes, channels.order, strides)
+    in_effect = chosen.in_effect(mode, step == "forward" and "mean" in operands)
+    plan = Plan(step, mode, layout, dtypes, activation, in_effect, accumulate)
+    return Decision(plan, fresh, copies)

@@ -1,0 +1,189 @@
+"""Walks a rewritten method with a real module but no tensors, making the calls on its run."""
+
+import ast
+import builtins
+import inspect
+from collections import ChainMap
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from bnorm.torch.fusion.methods import Rewritten
+from bnorm.torch.fusion.rewrite import RUN
+from bnorm.torch.fusion.run import is_inert
+
+_SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
+_LOOKUPS = (ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
+_LONGEST_LOOP = 10_000
+
+
+class Unknown:
+    """A value that only a real call would give, such as any tensor."""
+
+
+UNKNOWN = Unknown()
+
+
+def attribute(owner: Any, name: Any, *default: Any) -> Any:
+    """`getattr`, unless that would run a property or give a tensor."""
+    found = inspect.getattr_static(type(owner), name, None)
+    if owner is UNKNOWN or (hasattr(found, "__get__") and not callable(found)):
+        return UNKNOWN
+    value = getattr(owner, name, *default or [UNKNOWN])
+    return UNKNOWN if isinstance(value, Tensor) else value
+
+
+def _truth(value: Any) -> Any:
+    return bool(value) if is_inert(value) or isinstance(value, nn.Module) else UNKNOWN
+
+
+class _LeftError(Exception):
+    """The function has returned or raised."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Interpreter:
+    def __init__(
+        self, run: Any, method: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._run = run
+        self._body = method.tree.body
+        function = method.original
+        local: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames, UNKNOWN)
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+        if run.trusts_defaults:
+            defaults = reversed(function.__defaults__ or ())
+            local |= dict(zip(reversed(positional), defaults, strict=False))
+            local |= function.__kwdefaults__ or {}
+        local |= dict(zip(positional, args, strict=False))
+        outer = inspect.getclosurevars(function).nonlocals
+        self._names = ChainMap(local | kwargs, dict(outer), function.__globals__, vars(builtins))
+
+    def result(self) -> Any:
+        try:
+            self._block(self._body)
+        except _LeftError as left:
+            return left.value
+        return UNKNOWN
+
+    def _block(self, statements: list[Any]) -> None:
+        for statement in statements:
+            self._statement(statement)
+
+    def _statement(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Return | ast.Raise):
+            raise _LeftError(
+                self._value(node.value) if isinstance(node, ast.Return) and node.value else UNKNOWN
+            )
+        if isinstance(node, ast.Assign):
+            value = self._value(node.value)
+            for target in node.targets:
+                self._assign(target, value)
+        elif isinstance(node, ast.If):
+            test = _truth(self._value(node.test))
+            if test is UNKNOWN:
+                self._perhaps(node.body)
+                self._perhaps(node.orelse)
+            else:
+                self._block(node.body if test else node.orelse)
+        elif isinstance(node, ast.For):
+            items = self._value(node.iter)
+            for item in (
+                items if isinstance(items, _SEQUENCES) and len(items) < _LONGEST_LOOP else [UNKNOWN]
+            ):
+                self._assign(node.target, item)
+                self._block(node.body)
+        else:
+            self._value(node)
+
+    def _perhaps(self, statements: list[Any]) -> None:
+        """Code that may or may not run. What it assigns is not known afterwards."""
+        if not statements:
+            return
+        self._run.branch()
+        before = dict(self._names.maps[0])
+        with suppress(_LeftError):
+            self._block(statements)
+        self._run.branch()
+        for name, value in self._names.maps[0].items():
+            if value is not before.get(name):
+                self._names[name] = UNKNOWN
+
+    def _assign(self, target: ast.AST, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self._names[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            known = isinstance(value, _SEQUENCES) and len(value) == len(target.elts)
+            for i, element in enumerate(target.elts):
+                self._assign(element, value[i] if known else UNKNOWN)
+
+    def _value(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=name, ctx=ast.Load()):
+                return self._names.get(name, UNKNOWN)
+            case ast.Name():
+                self._assign(node, UNKNOWN)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=method)) if (
+                owner == RUN
+            ):
+                args = [self._value(arg) for arg in node.args]
+                kwargs = {k.arg: self._value(k.value) for k in node.keywords if k.arg}
+                return getattr(self._run, method)(*args, **kwargs)
+            case ast.Attribute(value=owner, attr=name):
+                return attribute(self._value(owner), name)
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                if (condition := _truth(self._value(test))) is not UNKNOWN:
+                    return self._value(body if condition else orelse)
+                self._perhaps([body])
+                self._perhaps([orelse])
+            case ast.BoolOp(op=op, values=operands):
+                for operand in operands[:-1]:
+                    if (truth := _truth(value := self._value(operand))) is UNKNOWN:
+                        return UNKNOWN
+                    if truth == isinstance(op, ast.Or):
+                        return value
+                return self._value(operands[-1])
+            case _ if isinstance(node, _LOOKUPS):
+                return self._look_up(node)
+            case ast.Lambda() | ast.FunctionDef() | ast.ClassDef():
+                pass
+            case _:
+                for child in ast.iter_child_nodes(node):
+                    if isinstance(child, ast.stmt):
+                        self._perhaps([child])
+                    else:
+                        self._value(child)
+        return UNKNOWN
+
+    def _look_up(self, node: Any) -> Any:
+        """Evaluates a node without effects of its own, on the values of its operands."""
+        operands: dict[str, Any] = {}
+
+        def named(part: Any) -> Any:
+            if isinstance(part, list):
+                return [named(item) for item in part]
+            if not isinstance(part, ast.expr):
+                return part
+            operands[name := f"operand{len(operands)}"] = self._value(part)
+            return ast.Name(name, ast.Load())
+
+        shallow = type(node)(**{field: named(part) for field, part in ast.iter_fields(node)})
+        ops = getattr(node, "ops", None)
+        moves = isinstance(node, ast.Tuple) or (
+            ops and all(isinstance(o, ast.Is | ast.IsNot) for o in ops)
+        )
+        if not all(
+            value is not UNKNOWN and (moves or is_inert(value)) for value in operands.values()
+        ):
+            return UNKNOWN
+        try:
+            expression = ast.fix_missing_locations(ast.Expression(ast.Tuple([shallow], ast.Load())))
+            (value,) = eval(compile(expression, "<survey>", "eval"), operands)
+        except Exception:  # The model's own call would fail here too, or never come here.
+            return UNKNOWN
+        return UNKNOWN if isinstance(value, Tensor) else value

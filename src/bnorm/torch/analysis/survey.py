@@ -1,0 +1,181 @@
+"""What would be fused in a model, found by running its rewritten code without tensors."""
+
+import functools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bnorm.torch import compat
+from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
+from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.run import Box, Method, Norm, Run, is_inert, method_of
+from bnorm.torch.nn.norms import norm_of
+from bnorm.torch.options import Act
+
+# Loops over a model's layers are written with these.
+_EVALUATED = (enumerate, zip, range, reversed, len, list)
+_MISSING = object()
+# A walk gives up after entering each module this many times on average, as recursion can make it.
+_ENTRIES_PER_MODULE = 100
+_DEEPEST_CALL = 40
+
+
+class Site(NamedTuple):
+    """One call of a norm."""
+
+    fused: bool
+    detail: str
+    """What it is fused with, or why it is not."""
+
+
+class Traced(Box):
+    """A box without tensors."""
+
+    def __init__(self, norm: Any, module: Any, residual: Any, route: list[Any]) -> None:
+        super().__init__(norm, module, UNKNOWN, residual)
+        self.route = route
+        """The blocks whose code has run while it waited."""
+
+    def as_tensor(self) -> Any:
+        return UNKNOWN
+
+
+def _name(callee: Any) -> str:
+    return repr(str(getattr(callee, "__name__", type(callee).__name__)))[1:-1]
+
+
+class Survey(Run):
+    trusts_defaults = True
+    """Whether the arguments that a method is not given are taken to have their default values."""
+
+    def __init__(self, assume_converted: bool) -> None:
+        super().__init__()
+        self._assume_converted = assume_converted
+        self._methods_of = functools.cache(methods.reachable)
+        self._budget = 0
+        self._stack: list[Any] = []
+        self._blocks: dict[int, nn.Module] = {}
+        self._entered: set[tuple[int, int]] = set()
+        self.sites: dict[int, list[Site]] = {}
+        """By the id of the norm."""
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The modules whose code has to be rewritten for the fused sites."""
+        return [
+            block
+            for block in self._blocks.values()
+            if unconvertible(block) is None and norm_of(block) is None
+        ]
+
+    def branch(self) -> None:
+        self.settle("a branch that depends on the data comes before its result is used")
+
+    def is_too_deep(self) -> bool:
+        return len(self._stack) > _DEEPEST_CALL
+
+    def start(self, module: nn.Module, more: Iterable[str] = ()) -> None:
+        """As if it were called by code that has not been rewritten."""
+        # Its other methods may be called from code that cannot be followed.
+        names = ["forward"] if norm_of(module) else self._methods_of(type(module))
+        for name in dict.fromkeys([*names, *more]):
+            is_property = isinstance(getattr(type(module), name, None), property)
+            bound = None if is_property else getattr(module, name, None)
+            method = self._method(module, getattr(bound, "__func__", None), UNKNOWN)
+            if method is not None and (id(module), id(method)) not in self._entered:
+                self._budget = _ENTRIES_PER_MODULE * len(list(module.modules()))
+                self._stack, self._waiting = [], []
+                # Any values can meet here, even ones that no real call would bring together. What
+                # cannot be followed stays unfused.
+                with suppress(Exception):
+                    self.done(self._enter(method, module, UNKNOWN, (), {}))
+
+    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+        return Traced(norm, module, residual, self._stack[-1:] if source is None else source.route)
+
+    def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:
+        self._stop_waiting(box)
+        parts = ["add"] * (box.residual is not None)
+        parts += [repr(activation.resolved())] if activation else []
+        if parts:
+            self._blocks |= {id(block): block for block in box.route}
+        elif isinstance(why, nn.Module) and not compat.runs_only_forward(why):
+            why = f"the {_name(why)} that follows it has hooks"
+        elif not isinstance(why, str):
+            why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
+        site = Site(bool(parts), " + ".join(parts) or why)
+        self.sites.setdefault(id(box.module), []).append(site)
+        return UNKNOWN
+
+    def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
+        return UNKNOWN
+
+    def _alike(self, x: Any, residual: Any) -> bool:
+        return residual is UNKNOWN
+
+    def _method(self, module: Any, function: Any, value: Any) -> Method | None:
+        if self.is_too_deep():
+            return None
+        if (method := method_of(function)) is not None:
+            return method if method.applies(module) else None
+        if not self._assume_converted or norm_of(module) or unconvertible(module):
+            return None
+        own = self._methods_of(type(module)).values()
+        return next((method for method in own if method.original is function), None)
+
+    def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        self._budget -= 1
+        if self._budget < 0:
+            raise RecursionError
+        self._entered.add((id(module), id(method)))
+        self._note_route(module)
+        self._stack.append(module)
+        if isinstance(method, methods.Rewritten):
+            result = Interpreter(self, method, (module, value, *args), kwargs).result()
+        else:
+            result = method.flow(self, module, value)
+        self._stack.pop()
+        self._note_route(*self._stack[-1:])
+        return result
+
+    def _note_route(self, *modules: Any) -> None:
+        for box in self._waiting:
+            box.route += modules
+
+    def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
+        return left + right if type(left) is type(right) is int else UNKNOWN
+
+    def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        if callee is getattr and isinstance(args[1], str):
+            return attribute(*args)
+        if callee is hasattr and isinstance(args[1], str):
+            found = attribute(*args, _MISSING)
+            return UNKNOWN if found is UNKNOWN else found is not _MISSING
+        if any(callee is f for f in _EVALUATED) and all(map(is_inert, (*args, *kwargs.values()))):
+            with suppress(TypeError, ValueError):
+                result = callee(*args, **kwargs)
+                return list(result) if callee in (enumerate, zip, reversed) else result
+        return UNKNOWN
+
+
+def unconvertible(module: nn.Module) -> str | None:
+    """Why a block cannot be converted, or has no use for it."""
+    cls = type(module)
+    if cls.__module__.startswith("torch.") and cls is not nn.Sequential:
+        return "is PyTorch's own"
+    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
+        return "has its own way of being pickled"
+    if hasattr(module, "parametrizations") or hasattr(module, "running_mean"):
+        return "is parametrized, or is a norm itself"
+    return None
+
+
+def survey(model: nn.Module, *, assume_converted: bool = False) -> Survey:
+    """Of the model as it is, or as it would be with every block converted."""
+    result = Survey(assume_converted)
+    for module in model.modules():
+        if any(norm_of(part) for part in module.modules()):
+            result.start(module)
+    return result

@@ -1,0 +1,321 @@
+"""Every private name of PyTorch's that bnorm uses, each with a fallback on the public API.
+
+A name that a new PyTorch lacks is replaced by its fallback, which is slower or saves less.
+`BNORM_TORCH_API=public` takes all the fallbacks at once.
+"""
+
+import os
+import pkgutil
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PUBLIC_ONLY = os.environ.get("BNORM_TORCH_API") == "public"
+missing: list[str] = []
+"""The private names whose fallbacks are in use."""
+
+
+def _private(path: str, fallback: Any = None) -> Any:
+    """`path` is a module and an attribute within it, joined by a colon."""
+    try:
+        if not PUBLIC_ONLY:
+            return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        pass
+    missing.append(path)
+    return fallback
+
+
+def _has(owner: object, *names: str) -> bool:
+    absent = [name for name in names if PUBLIC_ONLY or not hasattr(owner, name)]
+    missing.extend(f"{type(owner).__name__}.{name}" for name in absent)
+    return not absent
+
+
+def _raises(function: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        function(*arguments)
+    except RuntimeError:
+        return True
+    return False
+
+
+with torch.inference_mode(False):
+    _SAMPLE = torch.zeros((), device="cpu")
+
+# What is going on around a call.
+
+
+class _WithoutTransforms(torch.autograd.Function):
+    """`torch.func` refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+is_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", torch.jit.is_tracing)
+has_transforms: Callable[[], bool] = _private(
+    "torch._C:_are_functorch_transforms_active",
+    lambda: not torch.compiler.is_compiling() and _raises(_WithoutTransforms.apply),
+)
+# If there is no telling, every call goes through the dispatcher, where a mode would see it.
+has_dispatch_modes: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+has_function_modes: Callable[[], int] = _private(
+    "torch._C:_len_torch_function_stack", lambda: torch.overrides.has_torch_function((_SAMPLE,))
+)
+_function_modes = _private("torch.overrides:_get_current_function_mode_stack")
+_DeviceMode = _private("torch.utils._device:DeviceContext")
+_tracker = ModuleTracker()
+graph_task: Callable[[], int] = _private(
+    "torch._C:_current_graph_task_id", lambda: 0 if _tracker.is_bw else -1
+)
+"""The number of the backward pass that this thread is running, or -1."""
+MODULE_CALL = nn.Module.__call__
+is_fx_tracing: Callable[[], bool] = _private(
+    "torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: nn.Module.__call__ is not MODULE_CALL
+)
+_HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad:_current_level") is not None
+_HAS_EXPORT_FLAG = _private("torch.compiler:_is_exporting_flag") is not None
+_HAS_PROFILER_FLAG = _private("torch.autograd.profiler:_is_profiler_enabled") is not None
+_profiler: Any = torch.autograd.profiler
+
+
+def has_only_device_modes() -> bool:
+    """Whether the only function mode is the one that sets a default device."""
+    if _function_modes is None or _DeviceMode is None:
+        return False
+    return all(isinstance(mode, _DeviceMode) for mode in _function_modes())
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode differentiation is at work."""
+    if _HAS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return not (torch.compiler.is_compiling() or _raises(forward_ad.make_dual, _SAMPLE, _SAMPLE))
+
+
+def is_exporting() -> bool:
+    # In 2.11 the compiler takes `is_exporting()` for true, whatever this flag of its says.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def may_be_profiling() -> bool:
+    return not _HAS_PROFILER_FLAG or _profiler._is_profiler_enabled
+
+
+def constant_under_compile(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    if PUBLIC_ONLY:
+        return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return, no-untyped-call]
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Autograd.
+
+_next_node_number = _private("torch._C:_autograd._get_sequence_nr")
+_current_node = _private("torch._C:_current_autograd_node")
+_backward_of_function = _private("torch.autograd.function:BackwardCFunction")
+NUMBERS_NODES = None not in (_next_node_number, _current_node, _backward_of_function)
+_top_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")
+COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
+
+
+def next_node_number() -> int:
+    """Autograd counts the nodes that each thread makes."""
+    return int(_next_node_number()) if NUMBERS_NODES else 0
+
+
+def recomputed_node_number() -> int | None:
+    """Of the node whose backward pass has started this forward pass, directly or through others."""
+    if not NUMBERS_NODES:
+        return None
+    node = _current_node()
+    # Nested reentrant checkpoints make new nodes, but the first one's frame is still on the stack.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is _backward_of_function.apply.__code__:
+            node = frame.f_locals["self"]
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def saved_tensors_hooks() -> Any:
+    """The pair that is in force, or None. `NotImplemented` if there is one that cannot be had."""
+    if _top_hooks is not None:
+        return _top_hooks(True)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in force"):
+            return None
+    except RuntimeError:
+        return NotImplemented
+
+
+def version(t: Tensor) -> int:
+    """How often it has been changed in place. Only if `COUNTS_VERSIONS`, as is `base`."""
+    return t._version
+
+
+def base(t: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return t if t._base is None else t._base
+
+
+def constant_padding(t: Tensor) -> tuple[Any, list[int]]:
+    """If `F.pad` is known to have made `t` from a node's first output, that node and the widths."""
+    node: Any = t.grad_fn
+    if type(node).__name__ != "ConstantPadNdBackward0" or node.next_functions[0][1]:
+        return None, []
+    if (widths := getattr(node, "_saved_pad", None)) is None:
+        return None, []
+    # Negative widths come back as unsigned.
+    return node.next_functions[0][0], [w - (w >= 2**63) * 2**64 for w in widths]
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python that PyTorch puts before its forward and backward."""
+    apply: Callable[..., Any] = function.apply
+    if _has(function, "_backward_cls"):
+        function._backward_cls.apply = function.backward
+        apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+find_process_group = _private("torch._C:_distributed_c10d._resolve_process_group")
+"""By its name. None if PyTorch has no way to."""
+
+# Tensors.
+
+empty_on_cpu: Callable[..., Tensor] = _private(
+    "torch._C:_dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+"""Takes the shape, the strides and the dtype. The compiler's own spares the dispatcher."""
+_dispatch_keys = _private("torch._C:_dispatch_keys")
+without_dispatch_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
+SHOWS_TENSORS = _has(_SAMPLE, "_cdata") and None not in (_dispatch_keys, without_dispatch_modes)
+"""Whether the two functions below work, so that generated code can be shown how to read one."""
+LIBRARY: str | None = _private("torch._C:__file__")
+"""A shared library that links to all of PyTorch's, and to its OpenMP runtime."""
+
+
+def dispatch_keys(t: Tensor) -> int:
+    return int(_dispatch_keys(t).raw_repr())
+
+
+def implementation_address(t: Tensor) -> int:
+    return t._cdata
+
+
+def assert_in_graphs(condition: Any, message: str) -> None:
+    """An assertion that `torch.fx` can trace."""
+    _assert(condition, message)
+
+
+def _plain_assert(condition: Any, message: str) -> None:
+    if not isinstance(condition, torch.fx.Proxy) and not condition:
+        raise AssertionError(message)
+
+
+_assert = _private("torch:_assert", _plain_assert)
+
+# Modules.
+
+BatchNormBase: Any = nn.BatchNorm2d.__base__
+"""What the batch norms of all ranks derive from, and most other libraries' too."""
+CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
+"""The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [_private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
+_SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, "_compiled_call_impl") and None not in _GLOBAL_HOOKS
+_HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
+_CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
+_modules: Any = torch.nn.modules.module
+TABLES = ("_buffers",)
+"""The attributes through which code can reach a module's buffers without naming them."""
+
+
+def runs_only_forward(module: Any) -> bool:
+    """Whether calling the module is known to be just calling its `forward`."""
+    return _SHOWS_HOOKS and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or type(module).__call__ is not MODULE_CALL
+    )
+
+
+def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
+    """Its running mean and variance, weight, bias, running count and batch counter."""
+    # `Module.__getattr__` takes a microsecond each. Pruning and sharding make them attributes.
+    if _HAS_TABLES and "weight" not in norm.__dict__:
+        buffers, parameters = norm._buffers, norm._parameters
+        try:
+            return (
+                buffers["running_mean"],
+                buffers["running_var"],
+                parameters["weight"],
+                parameters["bias"],
+                buffers.get("running_count"),
+                buffers["num_batches_tracked"],
+            )
+        except KeyError:
+            pass
+    count = buffer(norm, "running_count")
+    return (
+        norm.running_mean,
+        norm.running_var,
+        norm.weight,
+        norm.bias,
+        count,
+        norm.num_batches_tracked,
+    )
+
+
+def buffer(module: Any, name: str) -> Any:
+    """Or None."""
+    return module._buffers.get(name) if _HAS_TABLES else getattr(module, name, None)
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """With their names. One that is there twice is listed twice."""
+    if _HAS_TABLES:
+        return [(name, child) for name, child in module._modules.items() if child is not None]
+    named = module.named_modules(remove_duplicate=False)
+    return [(name, child) for name, child in named if name and "." not in name]
+
+
+def check_rank(norm: Any, x: Tensor) -> None:
+    """As the norm's own class does."""
+    if _CHECKS_RANK:
+        norm._check_input_dim(x)
+        return
+    for cls, ranks in ((nn.BatchNorm1d, (2, 3)), (nn.BatchNorm2d, (4,)), (nn.BatchNorm3d, (5,))):
+        if isinstance(norm, cls) and x.dim() not in ranks:
+            expected = " or ".join(f"{rank}D" for rank in ranks)
+            raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
+
+
+def convolves_as_usual(layer: Any) -> bool:
+    """A subclass can keep `forward`, and still change its weight on the way."""
+    method = None if PUBLIC_ONLY else getattr(layer, "_conv_forward", None)
+    return bool((method or type(layer)).__module__ == nn.Conv2d.__module__)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else this one."""
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return next(module.children()) if is_wrapper else module

@@ -1,0 +1,56 @@
+"""The backward pass of a fused norm, for the eager function and the custom operator alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from bnorm.torch import context
+from bnorm.torch.dispatch import engine, second_order
+from bnorm.torch.dispatch.keeping import Keeping
+
+# Takes what `engine.backward` does. It gives None if it cannot serve those tensors.
+Kernel = Callable[[tuple[Any, ...], engine.Request], list[Any] | None]
+
+
+def _request(keeping: Keeping, needed: tuple[bool, ...]) -> tuple[engine.Request, bool]:
+    """What a kernel has to compute, and whether dy is passed on as the residual's gradient."""
+    dtypes = [dtype if need else None for dtype, need in zip(keeping.dtypes, needed, strict=False)]
+    passes_dy = keeping.is_linear and dtypes[1] is not None
+    dtypes[1] = None if passes_dy else dtypes[1]
+    request = engine.request(tuple(dtypes), keeping.order, keeping.settings)
+    keeping.requests[needed] = request, passes_dy
+    return request, passes_dy
+
+
+def backward(
+    ctx: Any, dy: Tensor | None, dz: Tensor | None, needed: tuple[bool, ...], kernel: Kernel
+) -> list[Any]:
+    """The gradients by x, residual, weight and bias. Only higher derivatives have a `dz`."""
+    keeping, statistics, eps = ctx.kept
+    if dy is None:
+        if dz is None:
+            return [None] * 4
+        dy = torch.zeros_like(dz)
+    saved = x, mask, residual, z, gate, _, _ = ctx.saved_tensors
+    request, passes_dy = keeping.requests.get(needed) or _request(keeping, needed)
+    results = None
+    if not context.is_transforming():
+        if is_grad_enabled() or dz is not None:
+            if kernel is engine.backward:
+                results = second_order.gradients(dy, dz, saved, statistics, eps, request)
+        else:
+            # Where x was not kept, no gradient that is asked for depends on it.
+            inputs = dy if x is None else x, mask, residual, z, gate, dy, statistics
+            results = kernel(inputs, request)
+    if results is None:
+        results = second_order.on_standard_operators(dy, dz, saved, statistics, eps, request)
+    if passes_dy:
+        results[1] = dy
+    if keeping.has_odd_shapes:
+        pairs = zip(results[2:], ctx.shapes, strict=True)
+        results[2:] = [
+            None if gradient is None else gradient.view(shape) for gradient, shape in pairs
+        ]
+    return results

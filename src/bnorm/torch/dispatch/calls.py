@@ -1,0 +1,234 @@
+"""From core's decision to a call on tensors, and how calls are remembered."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from types import NoneType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnorm import backends
+from bnorm.backends.kinds import Kinds
+from bnorm.core import cache, dtypes, sizes, system
+from bnorm.core.call import Decision, Spec
+from bnorm.core.formulas import Moments, Sums
+from bnorm.core.plan import OPERANDS, SCALARS, Host, Part, Plan, Runner
+from bnorm.torch import compat
+from bnorm.torch.dispatch import collectives, facts, gates, threads
+from bnorm.torch.options import Settings
+
+T = TypeVar("T")
+
+# From two huge pages on, at least one lies whole within the tensor.
+HUGE_PAGES_FROM_BYTES = 4 << 20
+
+DTYPES = {
+    torch.bool: dtypes.BOOL,
+    torch.float16: dtypes.FLOAT16,
+    torch.bfloat16: dtypes.BFLOAT16,
+    torch.float32: dtypes.FLOAT32,
+    torch.float64: dtypes.FLOAT64,
+}
+_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+
+def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    tensor = compat.empty_on_cpu(shape, strides, dtype)
+    system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+    shape, strides, dtype = spec.shape, spec.strides, _TORCH_DTYPES[spec.dtype]
+    if device.type != "cpu":
+        empty = torch.empty(0, dtype=dtype, device=device).new_empty_strided
+        return sizes.later(functools.partial, empty, shape, strides)
+    size = functools.reduce(operator.mul, shape, dtype.itemsize)
+    on_cpu = _with_huge_pages if size >= HUGE_PAGES_FROM_BYTES else compat.empty_on_cpu
+    return sizes.later(functools.partial, on_cpu, shape, strides, dtype)
+
+
+def _as_array(operand: Any) -> Any:
+    if not isinstance(operand, Tensor):
+        return operand
+    if operand.dtype == torch.bfloat16:
+        return operand.detach().view(torch.int16).numpy().view(dtypes.array_bfloat16())
+    return operand.detach().numpy()
+
+
+def _on_arrays(runner: Runner, *operands: Any) -> None:
+    runner(*map(_as_array, operands))
+
+
+def _with_copies(
+    runner: Runner, copies: list[tuple[int, Callable[[], Tensor], bool]], *operands: Any
+) -> None:
+    staged = [*operands]
+    for slot, allocate, _ in copies:
+        staged[slot] = stand_in = allocate()
+        stand_in.copy_(operands[slot].detach().reshape(stand_in.shape))
+    runner(*staged)
+    for slot, _, is_written in copies:
+        if is_written:
+            operands[slot].detach().copy_(staged[slot].view(operands[slot].shape))
+
+
+def _across_ranks(
+    reduce: Runner,
+    finish: Runner,
+    allocate: Callable[[], Tensor],
+    join: Callable[[Tensor], Tensor],
+    *operands: Any,
+) -> None:
+    """Running statistics are written only once the collective has succeeded."""
+    own = allocate()
+    reduce(*operands[:-1], own)
+    finish(*operands[:-1], join(own))
+
+
+class Call(NamedTuple):
+    """A step on tensors of certain shapes, strides and dtypes."""
+
+    runner: Runner
+    allocators: tuple[Callable[[], Any], ...]
+    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    """From the inputs, results, `fixed` and scalars, the operands in the plan's order."""
+    fixed: tuple[Any, ...]
+    name: str
+
+    def run(self, inputs: tuple[Any, ...], *scalars: Any) -> list[Any]:
+        runner, allocators, pick, fixed, name = self
+        results = [*map(operator.call, allocators)]
+        operands = pick((*inputs, *results, *fixed, *scalars))
+        if compat.may_be_profiling():
+            with torch.profiler.record_function(name):
+                runner(*operands)
+        else:
+            runner(*operands)
+        return results
+
+
+class Place(NamedTuple):
+    """Where a call runs."""
+
+    device: torch.device
+    backend: str
+    threads: int
+
+    def _runner(self, plan: Plan, settings: Settings, part: Part) -> Runner:
+        index = -1 if self.device.index is None else self.device.index
+        host = Host(self.threads, threads.executor, index)
+
+        def bound(part: Part) -> Runner:
+            records = collectives.records(settings.ranks)
+            return backends.bind(replace(plan, part=part, records=records), self.backend, host)
+
+        is_forward = plan.step == "forward"
+        needs_ranks = is_forward or (plan.mode == "batch" and "dx" in plan.dtypes)
+        if settings.ranks == 1 or part != "whole" or not needs_ranks:
+            return bound(part)
+        fields = len((Moments if is_forward else Sums)._fields)
+        allocate = _allocator(
+            Spec.dense((fields, plan.layout.channels), dtypes.FLOAT64), self.device
+        )
+        join = functools.partial(collectives.add_up, group=settings.group)
+        if is_forward:
+            join = functools.partial(
+                collectives.exchange, group=settings.group, ranks=settings.ranks
+            )
+        halves = bound("reduce"), bound("finish")
+        return sizes.later(functools.partial, _across_ranks, *halves, allocate, join)
+
+    def _result_allocator(self, name: str, spec: Spec | None) -> Callable[[], Any]:
+        if spec is None:
+            return NoneType
+        if name == "gate":
+            return gates.allocator(spec.shape, self.device, self.backend)
+        if name == "statistics" and self.backend != "triton":
+            # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
+            return sizes.later(functools.partial, np.empty, spec.shape)
+        return _allocator(spec, self.device)
+
+    def call(
+        self,
+        decision: Decision,
+        inputs: Sequence[str],
+        results: Sequence[str],
+        settings: Settings,
+        part: Part = "whole",
+    ) -> Call:
+        """`inputs` and `results` name what `run` takes and gives, present or not."""
+        plan, names = decision.plan, OPERANDS[decision.plan.step]
+        runner = self._runner(plan, settings, part)
+        if self.backend not in ("cpu", "triton"):
+            runner = sizes.later(functools.partial, _on_arrays, runner)
+        if decision.copies:
+            written = ("mean", "var", "count") if plan.mode != "given" else ()
+            copies = [
+                (names.index(name), _allocator(copy.spec, self.device), name in written)
+                for name, copy in decision.copies.items()
+            ]
+            runner = sizes.later(functools.partial, _with_copies, runner, copies)
+        allocators = tuple(self._result_allocator(n, decision.results.get(n)) for n in results)
+        lined_up = [*inputs, *results, "absent", "constants", *SCALARS[plan.step]]
+        pick = operator.itemgetter(
+            *(lined_up.index(n if n in lined_up else "absent") for n in names)
+        )
+        constants = settings.activation and settings.activation.resolved().constants
+        return Call(runner, allocators, pick, (None, constants), f"bnorm::{plan.step}")
+
+
+def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, Spec]:
+    return {n: Spec(t.shape, t.strides, DTYPES[t.dtype]) for n, t in named.items() if t is not None}
+
+
+def statistics_spec(rows: int, channels: int) -> Spec:
+    return Spec.dense((rows, channels), dtypes.FLOAT64)
+
+
+class Calls(Generic[T]):
+    """What has been decided for one use of the kernels: for each set of shapes, and for each kind.
+
+    A `key` has all that a decision depends on, beyond the facts of a fixed number of arguments.
+    """
+
+    def __init__(self, arguments: int) -> None:
+        self.known: cache.Cache[tuple[Hashable, bytes | None], T] = cache.of_runners()
+        self._kinds: Kinds[T] = Kinds()
+        self._kind_bytes = arguments * sizes.WORD
+
+    def fill(self, key: Hashable, found: bytes | None) -> T | None:
+        """For shapes that are not `known`. None unless a call of their kind is."""
+        if found is None:
+            return None
+        result = self._kinds.fill((key, found[: self._kind_bytes]), found)
+        return result and self.known.keep((key, found), result)
+
+    def recall(self, key: Hashable, *arguments: Any) -> T | None:
+        found = facts.read(*arguments)
+        return self.known.get((key, found)) or self.fill(key, found)
+
+    def decide(
+        self, key: Hashable, arguments: Sequence[Any], backend: str, decide: Callable[..., T]
+    ) -> T | None:
+        """`decide` takes the arguments with specs for tensors. None unless those are plain."""
+        facts.renew(backend)
+        if (found := facts.read(*arguments)) is None:
+            return None
+        if result := self.known.get((key, found)) or self.fill(key, found):
+            return result
+        result = self._kinds.decide(
+            (key, found[: self._kind_bytes]),
+            found,
+            lambda numbers: decide(*facts.with_numbers(arguments, numbers)),
+            backend,
+        )
+        return self.known.keep((key, found), result)
+
+    def clear(self) -> None:
+        self.known.clear()
+        self._kinds.clear()

@@ -1,0 +1,106 @@
+"""Which back end serves a device."""
+
+import importlib.util
+import warnings
+from typing import Any
+
+import torch
+
+from bnorm import backends
+from bnorm.torch import compat
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in place of its compiler"
+
+# Why Triton cannot serve each GPU that has been tried, or None where it can.
+_triton_obstacles: dict[torch.device, str | None] = {}
+# Why a kernel then failed to build all the same.
+_later_failures: dict[torch.device, str] = {}
+_warned_of: set[str] = set()
+
+
+def is_default(backend: str) -> bool:
+    """Programs and pickles that say "cpu" mean the default, which takes GPU tensors too."""
+    return backend in (backends.AUTO, "cpu")
+
+
+def check_backend(backend: Any) -> str:
+    name = backends.check(backend, backends.FOR_TENSORS)
+    if name == "triton" and not _HAS_TRITON:
+        raise ValueError("backend is 'triton', but Triton is not installed; the `gpu` extra has it")
+    return backends.AUTO if is_default(name) else name
+
+
+def _is_gpu(device: torch.device) -> bool:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return device.type == "cuda"
+
+
+def _interprets() -> bool:
+    from bnorm.backends.triton.kernel import is_interpreted
+
+    return is_interpreted()
+
+
+def _try_triton(device: torch.device) -> str | None:
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    try:
+        from bnorm.backends.triton import availability, kernel
+    except Exception as error:  # An installation that is broken can raise anything.
+        return f"importing Triton failed with {type(error).__name__}: {error}"
+    if kernel.is_interpreted():
+        return _ONLY_THE_INTERPRETER
+    try:
+        availability.check(-1 if device.index is None else device.index)
+    except backends.Unavailable as error:
+        return str(error)
+    return None
+
+
+def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
+    """Why no kernel runs on a device."""
+    if not _is_gpu(device):
+        return (
+            None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
+        )
+    if not is_default(backend) and backend != "triton":
+        return f"backend={backend!r} takes only CPU tensors"
+    if device not in _triton_obstacles:
+        _triton_obstacles[device] = _try_triton(device)
+    # A rank that left the kernels on its own would join other collectives than the rest.
+    may_leave = ranks == 1 and backend != "triton"
+    why = _triton_obstacles[device] or (_later_failures.get(device) if may_leave else None)
+    return None if (backend, why) == ("triton", _ONLY_THE_INTERPRETER) else why
+
+
+def serving(device: torch.device, backend: str) -> str:
+    """The back end whose kernels are meant."""
+    return "triton" if _is_gpu(device) else "cpu" if is_default(backend) else backend
+
+
+@compat.constant_under_compile
+def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
+    """None if standard operators have to serve. Where that was not asked for, it warns once."""
+    why = obstacle(device, backend, ranks)
+    on_cpu = device.type == "cpu" and not _is_gpu(device)
+    if backend == "triton" and on_cpu and not (_HAS_TRITON and _interprets()):
+        why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
+    if why and backend == "triton" and device.type != "meta":
+        raise ValueError(f"backend is 'triton', but {why}")
+    if why and is_default(backend) and _is_gpu(device) and why not in _warned_of:
+        _warned_of.add(why)
+        warnings.warn(f"bnorm runs PyTorch's own operators on the GPU: {why}", stacklevel=2)
+    if why or (ranks > 1 and backend in backends.WHOLE_PASSES_ONLY):
+        return None
+    return serving(device, backend)
+
+
+def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unavailable) -> None:
+    """After one kernel has failed to build, new kinds of call go to standard operators."""
+    if backend == "triton":
+        raise ValueError(f"backend is 'triton', but {error}") from error
+    if ranks > 1:
+        raise error
+    _later_failures[device] = f"{error} (kinds of call that have run before keep their kernels)"
+    backend_for(device, backend)

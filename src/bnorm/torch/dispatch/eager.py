@@ -1,0 +1,66 @@
+"""Ordinary calls, with as little Python as can be between the caller and the kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads, is_grad_enabled
+
+from bnorm.torch import compat
+from bnorm.torch.dispatch import autograd, engine, facts, keeping, recomputation
+from bnorm.torch.dispatch.engine import Forward, forwards
+from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
+
+
+def recall(tensors: tuple[Any, ...], counter: Any, settings: Any) -> Forward | None:
+    """If a call of this kind has been prepared. `settings` may be a plain tuple of their fields."""
+    key, found = (settings, is_grad_enabled()), facts.read(get_num_threads(), *tensors, counter)
+    return forwards.known.get((key, found)) or forwards.fill(key, found)
+
+
+def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forward | None:
+    """For plain tensors, whose statistics need no gradient. None if no kernel suits them."""
+
+    def keep(order: tuple[int, ...], backend: str) -> keeping.Keeping | None:
+        if not keeping.differentiates(tensors):
+            return None
+        return keeping.Keeping(tensors, order, settings, keeping.extras(tensors, settings, backend))
+
+    return engine.forward((settings, is_grad_enabled()), tensors, counter, settings, keep)
+
+
+class FusedBatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, rest: Any) -> Any:
+        call, kept, tensors, eps, momentum = rest
+        results = y, z, _, _ = call.run(tensors, eps, momentum)
+        kept.keep(ctx, tensors, results, eps)
+        return y if z is None else (y, z)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
+        return *autograd.backward(ctx, dy, dz, ctx.needs_input_grad, engine.backward), None
+
+
+_apply = compat.direct_apply(FusedBatchNorm)
+
+
+def run(
+    prepared: Forward, tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float
+) -> Tensor:
+    call, kept, count, _ = prepared
+    if type(momentum) is not float:
+        momentum = prepared.momentum(momentum, tensors[X])
+    result: Any
+    if kept is None:
+        result = call.run(tensors, float(eps), momentum)
+    else:
+        rest = call, kept, tensors, float(eps), momentum
+        arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
+        if (hooks := recomputation.state.hooks) is None:
+            result = _apply(*arguments)
+        else:
+            result = hooks.follow(_apply, arguments, tensors)
+    if counter is not None:
+        count(counter)
+    y: Tensor = result if type(result) is Tensor else result[0]
+    return y

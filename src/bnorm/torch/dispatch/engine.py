@@ -1,0 +1,271 @@
+"""Each use of the kernels, checked and remembered. Nothing here knows of autograd's graph."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, get_num_threads
+
+from bnorm import backends
+from bnorm.core import call, checks, dtypes
+from bnorm.core.cache import REMEMBERED
+from bnorm.core.call import Spec
+from bnorm.core.layout import is_dense, memory_order
+from bnorm.torch import tensors as torch_tensors
+from bnorm.torch.dispatch import calls, devices, facts, gates, operands
+from bnorm.torch.dispatch.calls import DTYPES, Call, Calls, Place
+from bnorm.torch.dispatch.facts import TensorSpec
+from bnorm.torch.dispatch.keeping import Keeping
+from bnorm.torch.options import RESIDUAL, Settings, X
+
+T = TypeVar("T")
+
+_VECTORS = ("mean", "var", "weight", "bias", "count")
+_FORWARD_INPUTS = ("x", "mask", "residual", *_VECTORS)
+_FORWARD_RESULTS = ("y", "z", "gate", "statistics")
+_BACKWARD_INPUTS = ("x", "mask", "residual", "z", "gate", "dy", "statistics")
+_GRADIENTS = ("dx", "dresidual", "dweight", "dbias")
+_OUTPUT_INPUTS = ("x", "mask", "residual", "statistics")
+_LABELS = {"x": "input", **{name: f"running_{name}" for name in ("mean", "var", "count")}}
+
+
+def _decided(
+    table: Calls[T],
+    key: Hashable,
+    named: dict[str, Any],
+    settings: Settings,
+    decide: Callable[..., T],
+    *numbers: int,
+) -> T | None:
+    """`decide(place, specs, *numbers)`. None if standard operators have to serve instead."""
+    device = named["x"].device
+    if (backend := devices.backend_for(device, settings.backend, settings.ranks)) is None:
+        return None
+    facts.check_storage({_LABELS.get(name, name): t for name, t in named.items()})
+
+    def with_specs(threads: int, *rest: Any) -> T:
+        specs = dict(zip(named, rest[len(numbers) :], strict=True))
+        return decide(Place(device, backend, threads), specs, *rest[: len(numbers)])
+
+    try:
+        return table.decide(
+            key, (get_num_threads(), *numbers, *named.values()), backend, with_specs
+        )
+    except backends.Unavailable as error:
+        devices.give_up(device, settings.backend, settings.ranks, error)
+        return None
+
+
+def _function(settings: Settings) -> Any:
+    return settings.activation and settings.activation.resolved().function
+
+
+def _as_vector(name: str, spec: Spec, shape: tuple[int, ...]) -> Spec:
+    """PyTorch takes a parameter of any shape that has one value for each channel."""
+    if len(shape) > 1 or len(spec.shape) == 1:
+        return spec
+    checks.same_shape(name, (math.prod(spec.shape),), "the channel axis", shape)
+    is_vector = is_dense(spec.shape, spec.strides)
+    return Spec(shape, (1,), spec.dtype, None if is_vector else "it is not contiguous")
+
+
+def _add_one_in_place(counter: Tensor) -> None:
+    """After a convolution has emptied the caches, `add_` takes as long as a small norm."""
+    ctypes.c_int64.from_address(counter.data_ptr()).value += 1
+
+
+def _add_one(counter: Tensor) -> None:
+    counter.add_(1)
+
+
+class Forward(NamedTuple):
+    call: Call
+    """Its `run(tensors, eps, momentum)` gives y, z, the gate and the statistics."""
+    keeping: Keeping | None
+    """If there will be a backward pass."""
+    count: Callable[[Tensor], None]
+    """Adds 1 to the layer's counter."""
+    on_gpu: bool
+
+    def momentum(self, given: Any, x: Tensor) -> Any:
+        """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
+        if self.on_gpu and isinstance(given, Tensor) and given.device == x.device:
+            return given.detach().double() if given.numel() == 1 else float(given)
+        return float(given)
+
+
+forwards: Calls[Forward] = Calls(2 + len(_FORWARD_INPUTS))
+
+
+def forward(
+    key: Hashable,
+    tensors: tuple[Any, ...],
+    counter: Any,
+    settings: Settings,
+    keep: Callable[[tuple[int, ...], str], Keeping | None],
+    extras: tuple[bool, bool] | None = None,
+) -> Forward | None:
+    """None if no kernel suits. `keep(order, backend)` says what a backward pass will need.
+
+    `extras` say whether z and the gate are stored, where that is not left to the `Keeping`.
+    """
+    if found := forwards.recall(key, get_num_threads(), *tensors, counter):
+        return found
+    operands.check(tensors, settings)
+    if not operands.suit_kernels(tensors, settings):
+        return None
+    y_dtype = DTYPES[operands.output_dtype(tensors[X], tensors[RESIDUAL])]
+    in_place = (
+        type(counter) is Tensor
+        and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
+        and not counter.is_inference()
+    )
+
+    def decide(place: Place, named: dict[str, TensorSpec | None]) -> Forward:
+        specs = calls.specs({name: named[name] for name in _FORWARD_INPUTS})
+        shape, strides, *_ = specs["x"]
+        if 0 in shape and settings.ranks == 1:
+            raise ValueError("an empty input takes standard operators")
+        channels = tuple(shape[a] for a in checks.channel_axes(settings.axis, shape))
+        vectors = {n: _as_vector(n, specs[n], channels) for n in _VECTORS if n in specs}
+        for name, vector in vectors.items():
+            checks.same_shape(name, vector.shape, "the channel axis", channels)
+        order = torch_tensors.output_order(shape, strides, settings.axis)
+        shapes = dict.fromkeys(vectors, channels)
+        keeping = keep(order, place.backend)
+        has_z, has_gate = extras or (
+            (keeping.has_z, keeping.has_gate) if keeping else (False, False)
+        )
+        results = {"y": y_dtype, "statistics": dtypes.FLOAT64}
+        results |= {"z": y_dtype} if has_z else {"gate": dtypes.BOOL} if has_gate else {}
+        decision = call.decide(
+            "forward",
+            specs | vectors,
+            results,
+            call.arrange(settings.mode, shape, settings.axis, order, shapes),
+            activation=_function(settings),
+            chosen=settings.options,
+            is_whole_batch=settings.ranks == 1,
+        )
+        prepared = place.call(decision, _FORWARD_INPUTS, _FORWARD_RESULTS, settings)
+        count = _add_one_in_place if in_place else _add_one
+        return Forward(prepared, keeping, count, place.backend == "triton")
+
+    named = dict(zip(_FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
+    return _decided(forwards, key, named, settings, decide)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Equal requests are one object, which is quick to look up."""
+
+    dtypes: tuple[torch.dtype | None, ...]
+    """Of the gradients by x, residual, weight and bias, or None for those that are not wanted."""
+    order: tuple[int, ...]
+    settings: Settings
+
+
+request = functools.lru_cache(REMEMBERED)(Request)
+_backwards: Calls[Call] = Calls(2 + len(_BACKWARD_INPUTS))
+_outputs: Calls[Call] = Calls(2 + len(_OUTPUT_INPUTS))
+_moments: Calls[Call] = Calls(3)
+
+
+def _with_statistics(
+    table: Calls[Call], names: tuple[str, ...], inputs: tuple[Any, ...], asked: Request, decide: Any
+) -> Call | None:
+    """For `inputs` that end with the statistics, of which only the shape matters.
+
+    Hooks on saved tensors, and callers of the operators, can hand back anything.
+    """
+    named = dict(zip(names[:-1], inputs, strict=False))
+    present = {name: t for name, t in named.items() if t is not None}
+    if not all(map(torch_tensors.is_plain, present.values())):
+        return None
+    device = named["x"].device
+    if any(str(t.device) != str(device) for t in (*present.values(), inputs[-1])):
+        raise RuntimeError(f"expected all tensors to be on the same device as x, {device}")
+    for name, t in present.items():
+        if t.dtype not in {"mask": (torch.bool,), "gate": (torch.uint8,)}.get(
+            name, operands.FLOATS
+        ):
+            raise TypeError(f"{name} has dtype {t.dtype}, which the forward pass did not leave")
+    return _decided(table, asked, named, asked.settings, decide, *inputs[-1].shape)
+
+
+def backward(inputs: tuple[Any, ...], asked: Request) -> list[Any] | None:
+    """The gradients, from x, mask, residual, z, the gate, dy and the statistics."""
+    x, mask, residual, z, gate, dy, statistics = inputs
+    found = facts.read(get_num_threads(), *statistics.shape, x, mask, residual, z, gate, dy)
+    prepared = _backwards.known.get((asked, found)) or _backwards.fill(asked, found)
+    prepared = prepared or _with_statistics(
+        _backwards, _BACKWARD_INPUTS, inputs, asked, functools.partial(_decide_backward, asked)
+    )
+    return prepared and prepared.run(inputs, 1.0)
+
+
+def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows: int) -> Call:
+    settings, gate = asked.settings, named.pop("gate")
+    specs = calls.specs(named) | {"statistics": Spec.dense(rows, dtypes.FLOAT64)}
+    shape = specs["x"].shape
+    if gate is not None:
+        specs["gate"] = gates.spec(gate, shape, asked.order, place.backend)
+    channels = tuple(shape[a] for a in checks.channel_axes(settings.axis, shape))
+    shapes = {"weight": channels, "bias": channels}
+    results = {n: DTYPES[d] for n, d in zip(_GRADIENTS, asked.dtypes, strict=True) if d is not None}
+    arranged = call.arrange(settings.mode, shape, settings.axis, asked.order, shapes)
+    decision = call.decide("backward", specs, results, arranged, activation=_function(settings))
+    return place.call(decision, _BACKWARD_INPUTS, _GRADIENTS, settings)
+
+
+def output(inputs: tuple[Any, ...], asked: Request) -> Tensor:
+    """The output of the first of the request's dtypes, from x, mask, residual and statistics."""
+    settings, (dtype,) = asked.settings, asked.dtypes
+    assert dtype is not None
+
+    def decide(place: Place, named: dict[str, Any], *rows: int) -> Call:
+        specs = calls.specs(named) | {"statistics": Spec.dense(rows, dtypes.FLOAT64)}
+        decision = call.decide(
+            "forward",
+            specs,
+            {"y": DTYPES[dtype]},
+            call.arrange(settings.mode, specs["x"].shape, settings.axis, asked.order, {}),
+            activation=_function(settings),
+            is_whole_batch=False,
+        )
+        return place.call(decision, _OUTPUT_INPUTS, ["y"], settings, "output")
+
+    prepared = _outputs.recall(asked, get_num_threads(), *inputs[-1].shape, *inputs[:-1])
+    prepared = prepared or _with_statistics(_outputs, _OUTPUT_INPUTS, inputs, asked, decide)
+    if prepared is None:
+        raise RuntimeError("a hook on saved tensors has returned something else than it was given")
+    y: Tensor = prepared.run(inputs, 0.0, 0.0)[0]
+    return y
+
+
+def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
+    """The fields of `formulas.Moments`. None if no kernel suits."""
+    settings = Settings(training=True, axis=(axis,))
+
+    def decide(place: Place, named: dict[str, Any]) -> Call:
+        specs = calls.specs(named)
+        shape, strides, *_ = specs["x"]
+        arranged = call.arrange("batch", shape, axis, memory_order(shape, strides), {})
+        decision = call.decide("moments", specs, {"moments": dtypes.FLOAT64}, arranged)
+        return place.call(decision, ["x", "mask"], ["moments"], settings)
+
+    if not torch_tensors.is_plain(x) or x.dtype not in operands.FLOATS:
+        return None
+    if mask is not None and mask.device != x.device:
+        raise RuntimeError(f"expected all tensors to be on the same device as x, {x.device}")
+    prepared = _decided(_moments, axis, {"x": x, "mask": mask}, settings, decide)
+    return None if prepared is None else prepared.run((x, mask))[0]
+
+
+def forget() -> None:
+    for table in (forwards, _backwards, _outputs, _moments):
+        table.clear()

@@ -1,0 +1,161 @@
+"""`batch_norm`, and the choice of what runs it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnorm.activations import ActivationLike
+from bnorm.core import checks, options
+from bnorm.torch import compat, context
+from bnorm.torch.dispatch import devices, eager, library, operands, standard
+from bnorm.torch.options import COUNT, MEAN, WEIGHT, Settings, as_act
+from bnorm.torch.tensors import is_plain, only_carries_metadata
+
+_NUMBERS = (float, int, Tensor, np.floating)
+
+
+def as_mask(mask: Any) -> Any:
+    if not isinstance(mask, Tensor):
+        if isinstance(mask, torch.fx.Proxy):
+            raise TypeError("torch.fx cannot trace a mask; torch.export can")
+        raise TypeError(f"mask is a {type(mask).__name__}, but must be a tensor")
+    if mask.dtype is torch.bool:
+        return mask
+    # Looking at the values would break a graph, and make the host wait for a device.
+    hidden = (
+        context.is_compiling() or context.needs_standard_operators() or context.is_transforming()
+    )
+    if not hidden and is_plain(mask) and mask.is_cpu and (wrong := (mask != 0) & (mask != 1)).any():
+        raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
+    return mask != 0
+
+
+def _counted(y: Tensor, counter: Any) -> Tensor:
+    if counter is not None:
+        counter.add_(1)
+    return y
+
+
+def _unfused(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    operands.check(tensors, settings)
+    x, mask, residual, *vectors = tensors
+    alone = settings._replace(activation=None)
+    z = normalize((x, mask, None, *vectors), counter, momentum, eps, alone)
+    return standard.finish(z, residual, settings.activation, mask)
+
+
+def _through_subclass(tensors: tuple[Any, ...], *rest: Any) -> Tensor:
+    """The subclass sees one function, and gives its result the class and metadata that it likes."""
+
+    def batch_norm(*given: Any) -> Tensor:
+        plain = (t.as_subclass(Tensor) if only_carries_metadata(t) else t for t in given)
+        return normalize(tuple(plain), *rest)
+
+    x, _, residual, *vectors = tensors
+    # PyTorch's batch norm does not see the mask, and so that has no say in the result.
+    asked = [t for t in (x, *vectors, residual) if torch.overrides.has_torch_function((t,))]
+    if not asked:
+        return batch_norm(*tensors)
+    y: Tensor = torch.overrides.handle_torch_function(batch_norm, asked, *tensors)
+    return y
+
+
+def _on_kernels(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor | None:
+    x, _, residual, mean, var, *_ = tensors
+    rest = counter, momentum, eps, settings
+    if context.needs_standard_operators() or context.is_transforming():
+        return None
+    if any(only_carries_metadata(t) for t in tensors):
+        unknown = (
+            isinstance(t, Tensor) and not is_plain(t)
+            for t in tensors
+            if not only_carries_metadata(t)
+        )
+        return None if any(unknown) else _through_subclass(tensors, *rest)
+    if not is_plain(x) or devices.backend_for(x.device, settings.backend, settings.ranks) is None:
+        return None
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (mean, var)):
+        return None
+    if residual is not None and not operands.can_fuse(x, residual):
+        return _unfused(tensors, *rest)
+    if not all(t is None or is_plain(t) for t in (*tensors, counter)):
+        return None
+    compiling = context.is_compiling()
+    if not compiling and not compat.has_dispatch_modes():
+        prepared = eager.prepare(tensors, counter, settings)
+        return None if prepared is None else eager.run(prepared, tensors, counter, momentum, eps)
+    # With given statistics the norm is pointwise, and the compiler can fuse it further than that.
+    if compiling and not settings.training:
+        return None
+    if settings.activation is not None and settings.activation.graph is not None:
+        return _unfused(tensors, *rest)
+    operands.check(tensors, settings)
+    if not operands.suit_kernels(tensors, settings):
+        return None
+    return _counted(library.forward(tensors, momentum, eps, settings), counter)
+
+
+def normalize(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    """`tensors` are in the order of `bnorm.torch.options`. Any `counter` grows by 1 afterwards."""
+    if settings.training and context.is_recomputing():
+        # The first run has made the update. Copies keep the two runs alike in what they save.
+        running = (t if t is None else t.clone() for t in tensors[MEAN:WEIGHT])
+        tensors = (*tensors[:MEAN], *running, *tensors[WEIGHT:COUNT], None)
+        counter, momentum = None, 0.0
+    # PyTorch refuses other scalars.
+    if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
+        if context.is_eager() and (prepared := eager.recall(tensors, counter, settings)):
+            return eager.run(prepared, tensors, counter, momentum, eps)
+        if (y := _on_kernels(tensors, counter, momentum, eps, settings)) is not None:
+            return y
+    elif not standard.f_batch_norm_supports(tensors, settings):
+        checks.number("momentum", momentum)
+        raise ValueError(f"eps is {eps}, but must be positive")
+    operands.check(tensors, settings)
+    return _counted(standard.forward(tensors, momentum, eps, settings), counter)
+
+
+@options.as_keywords
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    axis: int | tuple[int, ...] = 1,
+    running_count: Tensor | None = None,
+    backend: str | None = None,
+    **keywords: Any,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, then `+ residual`, then `activation`, as one kernel.
+
+    The keyword-only arguments are those of `bnorm.forward`.
+    """
+    if running_count is not None and running_count.dtype != torch.float64:
+        raise TypeError(f"running_count has dtype {running_count.dtype}, but must be float64")
+    settings = Settings(
+        checks.flag("training", training),
+        checks.integers("axis", axis),
+        as_act(activation),
+        devices.check_backend(backend),
+        options=options.checked(keywords, "batch_norm"),
+    )
+    mask = None if mask is None else as_mask(mask)
+    count = running_count if training else None
+    tensors = input, mask, residual, running_mean, running_var, weight, bias, count
+    return normalize(tensors, None, momentum, eps, settings)

@@ -1,0 +1,95 @@
+"""What a fused norm keeps for its backward pass. It depends on the kind of call, and on no size."""
+
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from bnorm.torch.options import BIAS, COUNT, MASK, RESIDUAL, WEIGHT, Settings, X
+
+# The positions of what follows a call's tensors.
+_Y, _Z, _GATE, _NOTHING = range(COUNT + 1, COUNT + 5)
+
+
+def differentiates(tensors: tuple[Any, ...]) -> bool:
+    inputs = (tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS))
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+
+
+def _needs_x(tensors: tuple[Any, ...], settings: Settings) -> bool:
+    """Whether the norm's own gradients do."""
+    weight = tensors[WEIGHT]
+    return settings.mode == "batch" or (weight is not None and weight.requires_grad)
+
+
+def _reads_z(tensors: tuple[Any, ...], settings: Settings) -> bool:
+    """Whether backward reads z rather than forming it again from x and the residual."""
+    if not settings.saves_like_pytorch or settings.activation is None:
+        return False
+    return tensors[RESIDUAL] is not None or not _needs_x(tensors, settings)
+
+
+def extras(tensors: tuple[Any, ...], settings: Settings, backend: str) -> tuple[bool, bool]:
+    """Whether the forward pass stores z, and whether it stores a gate.
+
+    With nothing to sum, all that backward needs of a ReLU is where it was open. Where PyTorch
+    would keep the output instead of z, so does this.
+    """
+    if settings.activation is None or not differentiates(tensors):
+        return False, False
+    is_frozen = settings.mode == "given" and not _needs_x(tensors, settings)
+    if is_frozen and settings.activation.name == "relu" and backend in ("cpu", "triton"):
+        return False, True
+    return _reads_z(tensors, settings) and not settings.activation.keeps_output, False
+
+
+class Keeping:
+    """Running statistics are not kept, and so may change before the backward pass."""
+
+    def __init__(
+        self,
+        tensors: tuple[Any, ...],
+        order: tuple[int, ...],
+        settings: Settings,
+        stored: tuple[bool, bool],
+    ) -> None:
+        """`stored` is what `extras` has said."""
+        self.has_z, self.has_gate = stored
+        self.order, self.forward_settings = order, settings
+        inputs = [tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS)]
+        self.dtypes = [None if t is None else t.dtype for t in inputs]
+        self.has_odd_shapes = any(
+            t is not None and t.dim() != len(settings.axis) for t in inputs[2:]
+        )
+        self.is_linear = settings.activation is None and tensors[MASK] is None
+        """Whether the gradient by the residual is dy itself."""
+        self.requests: dict[tuple[bool, ...], Any] = {}
+        """For the backward pass to remember what it asks of the kernels."""
+
+        activation = None if self.has_gate else settings.activation
+        reads_z = activation is not None and _reads_z(tensors, settings)
+        forms_z = activation is not None and not reads_z
+        if activation is not None and reads_z and not self.has_z:
+            activation = activation.of_output()
+        self.settings = settings._replace(activation=activation)
+        """Those of the backward pass."""
+        weight, bias = (t is not None and t.requires_grad for t in inputs[2:])
+        self.pick = itemgetter(
+            X if forms_z or _needs_x(tensors, settings) else _NOTHING,
+            _NOTHING if self.has_gate else MASK,
+            RESIDUAL if forms_z else _NOTHING,
+            _Z if self.has_z else _Y if reads_z else _NOTHING,
+            _GATE if self.has_gate else _NOTHING,
+            # The statistics hold copies of these two, which serve only higher derivatives.
+            WEIGHT if weight else _NOTHING,
+            BIAS if bias and forms_z else _NOTHING,
+        )
+
+    def keep(self, ctx: Any, tensors: tuple[Any, ...], results: list[Any], eps: float) -> None:
+        y, z, gate, statistics = results
+        ctx.kept = self, statistics, eps
+        ctx.save_for_backward(*self.pick((*tensors, y, z, gate, None)))
+        if self.has_z:
+            ctx.set_materialize_grads(False)
+        if self.has_odd_shapes:
+            ctx.shapes = [None if t is None else t.shape for t in (tensors[WEIGHT], tensors[BIAS])]

@@ -1,0 +1,174 @@
+"""`recompute`: hooks on saved tensors that keep a recipe in place of a norm's output."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnorm.core import checks
+from bnorm.torch import compat
+from bnorm.torch.dispatch import engine
+from bnorm.torch.options import MASK, RESIDUAL, X
+
+# Returns the tensor that was saved.
+Packed = Callable[[], Tensor]
+
+
+def _as_it_is(t: Tensor) -> Packed:
+    """Autograd does not check what passes through hooks."""
+    kept, version = t.detach(), compat.version(t)
+
+    def unpack() -> Tensor:
+        if compat.version(kept) != version:
+            raise RuntimeError(
+                "a tensor that is needed for gradient computation has been modified by an inplace "
+                f"operation: it is at version {compat.version(kept)}, and was saved at {version}"
+            )
+        return kept
+
+    return unpack
+
+
+class _Recipe(NamedTuple):
+    """On a norm's node, which outlives backward. So it holds on to no tensor."""
+
+    inputs: list["weakref.ref[Packed] | None"]
+    statistics: Any
+    request: engine.Request
+    shape: torch.Size
+    counter: Tensor
+    """An empty tensor that shares the output's version."""
+    version: int
+
+    def packed(self) -> Packed | None:
+        inputs = [reference and reference() for reference in self.inputs]
+        lost = any(r is not None and i is None for r, i in zip(self.inputs, inputs, strict=True))
+        if lost or compat.version(self.counter) != self.version:
+            return None
+
+        def rebuild() -> Tensor:
+            with torch.no_grad():
+                tensors = (*(unpack and unpack() for unpack in inputs), self.statistics)
+                checks.same_shape(
+                    "the saved input", tuple(tensors[X].shape), "the output", self.shape
+                )
+                return engine.output(tensors, self.request)
+
+        return rebuild
+
+
+def _padded(inner: Packed, t: Tensor, widths: list[int]) -> Packed:
+    """`widths` are as `F.pad` takes them."""
+    pairs = [(0, 0)] * (t.dim() - len(widths) // 2) + [
+        *zip(widths[::2], widths[1::2], strict=True)
+    ][::-1]
+    inside = tuple(slice(a, size - b) for (a, b), size in zip(pairs, t.shape, strict=True))
+    # Autograd has not kept the value that was filled in, but a corner of the result holds it.
+    value = t.detach()[tuple(0 if before else -1 for before, _ in pairs)].clone()
+    shape, strides = t.shape, t.stride()
+
+    def pad() -> Tensor:
+        y = inner()
+        if y.stride() == strides and y.shape == shape:
+            return y
+        result = y.new_empty_strided(shape, strides)
+        result[inside] = y
+        for axis, part in enumerate(inside):
+            for border in (slice(part.start), slice(part.stop, None)):
+                result[(slice(None),) * axis + (border,)].fill_(value)
+        return result
+
+    return pad
+
+
+def _rebuilt(t: Tensor) -> Packed | None:
+    if (recipe := getattr(t.grad_fn, "recipe", None)) is not None:
+        return None if t.output_nr else recipe.packed()
+    source, widths = compat.constant_padding(t)
+    if not hasattr(source, "recipe") or compat.version(t) or min(widths, default=0) < 0:
+        return None
+    inner = source.recipe.packed()
+    return inner and _padded(inner, t, widths)
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._outer = compat.saved_tensors_hooks()
+        self.recent: dict[int, Packed] | None = None
+        """While a norm is being applied, what it has saved, by the tensors' ids."""
+
+    def pack(self, t: Tensor) -> Packed:
+        packed = self._as_recipe(t) or self._as_usual(t)
+        if self.recent is not None:
+            self.recent[id(t)] = packed
+        return packed
+
+    def _as_usual(self, t: Tensor) -> Packed:
+        if self._outer is None:
+            return _as_it_is(t)
+        pack, unpack = self._outer
+        held = pack(t)
+        return lambda: unpack(held)
+
+    @staticmethod
+    def _as_recipe(t: Tensor) -> Packed | None:
+        base = compat.base(t)
+        if base.dtype != t.dtype or not t.requires_grad:
+            return None
+        if (whole := _rebuilt(base)) is None:
+            return None
+        geometry = t.shape, t.stride(), t.storage_offset()
+        return lambda: whole().as_strided(*geometry)
+
+    def follow(self, apply: Callable[..., Any], arguments: Any, tensors: tuple[Any, ...]) -> Any:
+        """Apply a norm's function, and leave a recipe on its node if it has kept all the inputs."""
+        recent: dict[int, Packed] = {}
+        self.recent = recent
+        try:
+            result = apply(*arguments)
+        finally:
+            self.recent = None
+        y: Any = result if type(result) is Tensor else result[0]
+        inputs = [tensors[i] for i in (X, MASK, RESIDUAL)]
+        if all(t is None or id(t) in recent for t in inputs):
+            counter = y.detach()
+            counter.data = y.new_empty(0)
+            kept, statistics, _ = y.grad_fn.kept
+            references = [None if t is None else weakref.ref(recent[id(t)]) for t in inputs]
+            request = engine.request((y.dtype,), kept.order, kept.forward_settings)
+            y.grad_fn.recipe = _Recipe(
+                references, statistics, request, y.shape, counter, compat.version(y)
+            )
+        return result
+
+
+class _State(threading.local):
+    hooks: _Hooks | None = None
+
+
+state = _State()
+
+
+@contextmanager
+def recompute() -> Iterator[None]:
+    """Run forward passes inside it to keep less for backward, which may come after the block.
+
+    Where a later operation would keep a norm's output, a view of it or a copy with constant
+    padding, backward rebuilds that from the norm's input instead, with the same bits.
+    """
+    outer = compat.saved_tensors_hooks()
+    is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented
+    # Under checkpointing nothing is kept anyway.
+    if not is_known or (outer and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"):
+        yield
+        return
+    before, state.hooks = state.hooks, _Hooks()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(state.hooks.pack, lambda unpack: unpack()):
+            yield
+    finally:
+        state.hooks = before

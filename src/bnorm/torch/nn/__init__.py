@@ -1,0 +1,1 @@
+"""The layers, other libraries' norms, and how one module is converted and reverted."""

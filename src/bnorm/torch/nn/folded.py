@@ -1,0 +1,52 @@
+"""What stands in a model where `fold` has removed a norm."""
+
+import torch
+from torch import Tensor, nn
+
+from bnorm.torch import compat
+
+
+class Folded(nn.Identity):
+    """Stands where a norm was, whose work the layer named `into` now does."""
+
+    def __init__(self, into: str) -> None:
+        super().__init__()
+        self.into = into
+
+    def extra_repr(self) -> str:
+        return f"into={self.into!r}"
+
+
+class FoldedRank(Folded):
+    """After a layer whose output can have another rank, where the norm acted on another axis."""
+
+    def __init__(self, into: str, rank: int) -> None:
+        super().__init__(into)
+        self.rank = rank
+
+    def forward(self, input: Tensor) -> Tensor:
+        message = f"a norm was folded into {self.into} for input of {self.rank} axes"
+        compat.assert_in_graphs(input.dim() == self.rank, message)
+        return input
+
+
+class FoldedFeatures(FoldedRank):
+    """After a linear layer. On more axes it takes the fold back, and applies the norm as it was."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, into: str, scale: Tensor, shift: Tensor) -> None:
+        super().__init__(into, 2)
+        self.register_buffer("scale", scale)
+        self.register_buffer("shift", shift)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy) or input.dim() <= self.rank:
+            return super().forward(input)
+        before = ((input - self.shift) / self.scale).movedim(1, -1)
+        return (before * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
+
+
+# Pickles name them by this module.
+Folded.__module__ = FoldedRank.__module__ = FoldedFeatures.__module__ = "bnorm.torch.folding"

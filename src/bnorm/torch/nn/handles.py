@@ -1,0 +1,125 @@
+"""Giving a module other methods while it keeps its exact class.
+
+The methods are attributes of the instance. They are bound to a `Handle`, which refers to the module
+weakly, so that a model is freed as soon as its last reference goes. Each way to copy a module gives
+the copy a handle of its own.
+"""
+
+import copyreg
+import weakref
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bnorm.torch import compat
+from bnorm.torch.fusion.run import HANDLE, module_of
+
+
+class Conversion(NamedTuple):
+    """What is done to the modules of one class."""
+
+    functions: Mapping[str, Callable[..., Any]]
+    """By the names of the methods that they replace. Each takes a handle or the module first."""
+    attributes: Mapping[str, Any]
+    """Those that are added, with their first values."""
+    restore: Callable[..., nn.Module]
+    """Makes an empty module that is converted in this way, from its class and `recipe`."""
+    recipe: tuple[Any, ...]
+
+
+class Handle:
+    """To any code that looks at the `__self__` of a method, it passes for the module."""
+
+    def __init__(self, module: nn.Module, conversion: Conversion) -> None:
+        self.bnorm_conversion = conversion
+        self._reference: Callable[[], Any] = weakref.ref(module, self._outlive)
+        self._class, self._state = type(module), vars(module)
+
+    def bnorm_module(self) -> Any:
+        module = self._reference()
+        if module is None:
+            module = self._class.__new__(self._class)
+            module.__dict__ = self._state
+        return module
+
+    def _outlive(self, _: object) -> None:
+        """Someone may hold a method after the module has gone, as in `convert(Net()).forward(x)`.
+
+        The handle then has the module's attributes, which must no longer refer to the handle.
+        """
+        self.remove_from(self._state)
+
+    def remove_from(self, state: dict[str, Any]) -> None:
+        for name, value in [*state.items()]:
+            if value is self or (type(value) is MethodType and value.__self__ is self):
+                del state[name]
+
+    def release(self, module: nn.Module) -> None:
+        """A method that another tool has kept goes on to the class's own from now on."""
+        self.remove_from(vars(module))
+        self._reference, self._state = weakref.ref(module), {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_reference" not in vars(self):
+            raise AttributeError(name)
+        if function := self.bnorm_conversion.functions.get(name):
+            return MethodType(function, self)
+        return getattr(self.bnorm_module(), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a module that copies its attributes in a way of its own."""
+        conversion = self.bnorm_conversion
+        return handle_for, (self.bnorm_module(), conversion.restore, conversion.recipe)
+
+
+def handle_of(module: nn.Module) -> Handle | None:
+    return vars(module).get(HANDLE)
+
+
+def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any) -> Handle:
+    """Pickles name this function."""
+    if HANDLE not in vars(module):
+        attach(module, vars(restore(type(module), *recipe))[HANDLE].bnorm_conversion)
+    handle: Handle = vars(module)[HANDLE]
+    return handle
+
+
+def _reduce(owner: Any, protocol: int) -> Any:
+    """What pickling, `copy.copy` and `copy.deepcopy` call."""
+    module = module_of(owner)
+    reduced, handle = type(module).__reduce_ex__(module, max(protocol, 2)), handle_of(module)
+    is_usual = reduced[0] is copyreg.__newobj__ and len(reduced[1]) == 1  # type: ignore[attr-defined]
+    if handle is None or not is_usual or not isinstance(reduced[2], dict):
+        return reduced
+    conversion, state = handle.bnorm_conversion, dict(reduced[2])
+    handle.remove_from(state)
+    # A copy is in no `mask` block.
+    state.pop("bnorm_padding", None)
+    return conversion.restore, (type(module), *conversion.recipe), state, *reduced[3:]
+
+
+def _replicate(owner: Any) -> Any:
+    module = module_of(owner)
+    replica = getattr(type(module), compat.REPLICATE)(module)
+    if (handle := handle_of(replica)) is not None:
+        handle.remove_from(vars(replica))
+        attach(replica, handle.bnorm_conversion)
+    return replica
+
+
+def attach(module: nn.Module, conversion: Conversion) -> None:
+    """Whatever the module already has under one of the names stays."""
+    handle, state = Handle(module, conversion), vars(module)
+    functions = {"__reduce_ex__": _reduce, compat.REPLICATE: _replicate, **conversion.functions}
+    methods = {name: MethodType(function, handle) for name, function in functions.items()}
+    for name, value in {HANDLE: handle, **conversion.attributes, **methods}.items():
+        state.setdefault(name, value)
+
+
+def detach(module: nn.Module) -> None:
+    if (handle := handle_of(module)) is not None:
+        handle.release(module)
+        for name in handle.bnorm_conversion.attributes:
+            vars(module).pop(name, None)

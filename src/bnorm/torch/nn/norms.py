@@ -1,0 +1,169 @@
+"""What a batch-norm module does when it is called, be it of bnorm's class or converted."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnorm import backends
+from bnorm.core import options
+from bnorm.core.options import Options
+from bnorm.torch import compat, context
+from bnorm.torch.dispatch import collectives, devices, eager, functional, masks, standard
+from bnorm.torch.fusion.run import Norm, method_of
+from bnorm.torch.nn.handles import handle_of
+from bnorm.torch.options import Act, Settings
+
+STATISTICS = ("running_mean", "running_var", "running_count")
+# What a layer has beyond PyTorch's attributes.
+CHOICES = {"axis": 1, **options.DEFAULTS, "backend": backends.AUTO}
+ATTRIBUTES = {
+    **CHOICES,
+    # If it is frozen, the names of the parameters that were made to stop training.
+    "bnorm_frozen": None,
+    # The padding of a `mask` block, and whether the block was entered in a backward pass.
+    "bnorm_padding": (None, False),
+    "bnorm_is_synchronized": False,
+}
+_ALONE = "", 1
+_options_of = attrgetter(*options.NAMES)
+
+
+class Trainable(Norm):
+    """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
+
+    def __init__(self, then: tuple[str, ...] = ()) -> None:
+        self.then = then
+
+    def keeps_input(self, module: Any) -> bool:
+        return bool(module.training and not module.online)
+
+    def normalize(
+        self,
+        module: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: Act | None = None,
+        mask: Tensor | None = None,
+        saves_like_pytorch: bool = False,
+    ) -> Tensor:
+        is_first_eager_run = context.is_eager() and compat.graph_task() == -1
+        compat.check_rank(module, x)
+        padding = module.bnorm_padding[0] if is_first_eager_run else masks.current(module)
+        if mask is not None:
+            mask = functional.as_mask(mask)
+        elif padding is not None:
+            mask = padding.lined_up(x, module.axis)
+            # This mask is for the norm alone, where a fused one would zero what follows too.
+            if residual is not None or (activation is not None and not activation.keeps_zero):
+                z = self.normalize(module, x, mask=mask)
+                return standard.finish(z, residual, activation, None)
+
+        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        training, ranks = module.training, _ALONE
+        if not training:
+            count = counter = None
+        elif not module.track_running_stats:
+            mean = var = count = counter = None
+        if training and module.bnorm_is_synchronized:
+            ranks = collectives.describe(module.process_group)
+        momentum, eps = module.momentum, module.eps
+        if momentum is None:
+            momentum = 1 / (counter + 1).double() if counter is not None and count is None else 0.0
+        tensors = x, mask, residual, mean, var, weight, bias, count
+        uses_batch = training or (mean is None and var is None)
+        fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
+
+        if is_first_eager_run and type(momentum) is float and eps > 0:
+            # A plain tuple finds the same call as `Settings`, which take twice as long to build.
+            prepared = eager.recall(tensors, counter, (*fields, _options_of(module)))
+            if prepared is not None:
+                return eager.run(prepared, tensors, counter, momentum, eps)
+        settings = Settings(*fields, Options(**options.of_layer(module)))
+        return functional.normalize(tensors, counter, momentum, eps, settings)
+
+
+class Frozen(Norm):
+    """Another library's norm with fixed statistics.
+
+    Its own code runs wherever that would promote the input or differentiate the statistics.
+    """
+
+    def __init__(self, then: tuple[str, ...], eps: float | None) -> None:
+        self.then, self._eps = then, eps
+
+    def accepts(self, module: Any, x: Any) -> bool:
+        mean, var = module.running_mean, module.running_var
+        return (
+            isinstance(x, Tensor)
+            and x.dim() == 4
+            and all(
+                t is None or t.dtype == x.dtype for t in (mean, var, module.weight, module.bias)
+            )
+            and not (torch.is_grad_enabled() and (mean.requires_grad or var.requires_grad))
+        )
+
+    def normalize(
+        self,
+        module: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: Act | None = None,
+        mask: Tensor | None = None,
+        saves_like_pytorch: bool = False,
+    ) -> Tensor:
+        eps = module.eps if self._eps is None else self._eps
+        mask = None if mask is None else functional.as_mask(mask)
+        vectors = module.running_mean, module.running_var, module.weight, module.bias
+        settings = Settings(False, activation=activation, saves_like_pytorch=saves_like_pytorch)
+        return functional.normalize((x, mask, residual, *vectors, None), None, 0.0, eps, settings)
+
+
+def norm_of(module: nn.Module) -> Norm | None:
+    """How it normalizes, if it is one of bnorm's layers or has been converted."""
+    if (handle := handle_of(module)) is None:
+        return getattr(type(module), "bnorm_norm", None)
+    method = method_of(handle.bnorm_conversion.functions.get("forward"))
+    return None if method is None else method.norm
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it runs on bnorm, and can train."""
+    return isinstance(norm_of(module), Trainable)
+
+
+def choices(layer: nn.Module) -> dict[str, Any]:
+    """Those in use that PyTorch's layer does not have."""
+    found = {name: getattr(layer, name) for name in CHOICES}
+    if devices.is_default(found["backend"]):
+        del found["backend"]
+    return {name: value for name, value in found.items() if value != CHOICES[name]}
+
+
+def statistics_of(layer: nn.Module) -> dict[str, Any]:
+    return {name: compat.buffer(layer, name) for name in STATISTICS}
+
+
+def widen_statistics(layer: Any, before: dict[str, Any] | None = None) -> None:
+    """Where a running statistic has become too narrow, take it from `before` instead."""
+    for name, now in statistics_of(layer).items():
+        exact = layer.online or name == "running_count"
+        wide = torch.float64 if exact else torch.float32
+        if now is not None and (now.dtype in standard.NARROW or (exact and now.dtype != wide)):
+            source = now if before is None or before[name].is_meta else before[name]
+            setattr(layer, name, source.to(now.device, wide))
+
+
+def narrow_statistics(layer: Any) -> None:
+    """PyTorch's own layers want them in the dtype of their weight."""
+    # Under `torch.fx` the attribute is a proxy.
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    if weight is not None and weight.dtype in standard.NARROW:
+        layer.to(weight.dtype)
+
+
+def keep_frozen(layer: Any) -> None:
+    """After `train`."""
+    if layer.bnorm_frozen is not None:
+        layer.training = False

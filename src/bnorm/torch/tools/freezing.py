@@ -1,0 +1,49 @@
+"""Holding a model's norms to their running statistics, and releasing them."""
+
+from typing import Any
+
+from bnorm.core import checks
+from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.nn.norms import is_layer
+from bnorm.torch.tools.conversion import M, check_model, layers_of
+
+
+def _affine(layer: Any) -> dict[str, Any]:
+    return {n: p for n, p in layer.named_parameters(recurse=False) if n in ("weight", "bias")}
+
+
+def freeze(model: M, *, affine: bool = True) -> M:
+    """Hold a model's norms to their running statistics, through any later `train()`.
+
+    It works in place and returns the model. Norms that have not been converted are.
+
+    Args:
+        affine: Whether weight and bias stop training too.
+    """
+    check_model(model)
+    affine = checks.flag("affine", affine)
+    for name, module in model.named_modules():
+        if is_norm(module) and getattr(module, "running_mean", None) is None:
+            raise ValueError(f"{name or 'the model'} tracks no statistics, so it cannot be frozen")
+    for layer in layers_of(model, "be frozen").values():
+        _release(layer)
+        held = [name for name, p in _affine(layer).items() if affine and p.requires_grad]
+        for name in held:
+            getattr(layer, name).requires_grad_(False).grad = None
+        layer.bnorm_frozen, layer.training = tuple(held), False
+    return model
+
+
+def _release(layer: Any) -> None:
+    for name in layer.bnorm_frozen or ():
+        getattr(layer, name).requires_grad_()
+    layer.bnorm_frozen = None
+
+
+def unfreeze(model: M) -> M:
+    """Undo `freeze`, in place. The norms stay in eval mode until the next `train()`."""
+    check_model(model)
+    for module in model.modules():
+        if is_layer(module):
+            _release(module)
+    return model

@@ -1,0 +1,132 @@
+"""Saying what runs for each norm of a model, and why."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from bnorm import backends
+from bnorm.torch import compat
+from bnorm.torch.analysis import survey as fusion
+from bnorm.torch.dispatch import devices, threads
+from bnorm.torch.fusion import methods
+from bnorm.torch.nn.converting import is_norm, obstacle
+from bnorm.torch.nn.folded import Folded
+from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.layers import SyncBatchNorm
+from bnorm.torch.nn.norms import norm_of
+from bnorm.torch.tools.conversion import check_model, why_not_as_converted
+
+
+class Entry(NamedTuple):
+    name: str
+    status: str
+    """"fused", "plain" (on bnorm's kernels, alone), "skipped" (still the original) or "folded"."""
+    detail: str
+    """What it is fused with, or why it is not. It also names any back end but the CPU's."""
+
+
+class Report(tuple[Entry, ...]):
+    """One entry for each norm. It prints as a table."""
+
+    @property
+    def counts(self) -> Counter[str]:
+        """By status."""
+        return Counter(entry.status for entry in self)
+
+    def __str__(self) -> str:
+        # Names are the user's text, and must not reach a terminal as control codes.
+        names = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
+        width = max(map(len, names), default=0)
+        lines = [f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(names, self, strict=True)]
+        statuses = ("fused", "plain", "skipped", *["folded"] * ("folded" in self.counts))
+        counts = ", ".join(f"{self.counts[s]} {s}" for s in statuses)
+        pool = "PyTorch's threads" if threads.uses_openmp() else "bnorm's own threads"
+        if compat.missing:
+            pool += (
+                f"; {len(compat.missing)} of PyTorch's private names are replaced by slower code"
+            )
+        return "\n".join(
+            [*lines, f"{len(self)} norms: {counts}; up to {torch.get_num_threads()} of {pool}"]
+        )
+
+    __repr__ = __str__
+
+
+def _unreadable(block: nn.Module) -> str | None:
+    cls = type(block)
+    rewritten = methods.rewritten(getattr(cls, "forward", None))
+    if why := fusion.unconvertible(block):
+        return f"{cls.__name__} {why}"
+    return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
+
+
+def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[fusion.Site]) -> str:
+    if any(site.fused for site in possible):
+        return "the code around it has not been converted"
+    if not compat.runs_only_forward(norm):
+        return "it has hooks"
+    is_container = parent is None or isinstance(parent, nn.ModuleList | nn.ModuleDict)
+    unreadable = None if parent is None or is_container else _unreadable(parent)
+    return unreadable or (possible[0].detail if possible else "it has a forward of its own")
+
+
+def _devices(norm: nn.Module) -> set[torch.device]:
+    return {t.device for t in (*norm.parameters(False), *norm.buffers(False))}
+
+
+def _outcome(
+    norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+) -> tuple[str, str]:
+    if why := why_not_as_converted(norm):
+        return "skipped", why
+    if norm_of(norm) is None:
+        return "skipped", obstacle(norm) or "it has not been converted"
+    for device in _devices(norm):
+        if why := devices.obstacle(device, getattr(norm, "backend", backends.AUTO)):
+            return "skipped", f"{why}, so PyTorch's operator runs"
+    status, detail = _fusion(norm, parent, sites, possible)
+    asked = getattr(norm, "backend", backends.AUTO)
+    used = {devices.backend_for(device, asked) for device in _devices(norm)} or {
+        devices.serving(torch.device("cpu"), asked)
+    }
+    return status, detail + "".join(f"; on {name}" for name in used - {"cpu"})
+
+
+def _fusion(
+    norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+) -> tuple[str, str]:
+    if isinstance(parent, Fused) and parent.fusing_norm() is not None:
+        return "fused", f"{parent.activation or 'no activation'}, and any residual"
+    if not (fused := [site for site in sites if site.fused]):
+        return "plain", _why_plain(norm, parent, possible)
+    share = f" in {len(fused)} of its {len(sites)} calls" if len(fused) < len(sites) else ""
+    return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
+
+
+def _remarks(norm: nn.Module) -> str:
+    remarks = ["synchronized"] * isinstance(norm, SyncBatchNorm)
+    remarks += ["frozen"] * (getattr(norm, "bnorm_frozen", None) is not None)
+    remarks += [f"not folded: {why}" for why in [getattr(norm, "bnorm_unfolded", None)] if why]
+    return "".join(f"; {remark}" for remark in remarks)
+
+
+def report(model: nn.Module) -> Report:
+    """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
+
+    It reads the model's code and does not run it. An add that is listed as fused still runs apart
+    if its operands turn out to differ in shape, layout or dtype.
+    """
+    check_model(model)
+    surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
+    parents = {id(child): module for module in model.modules() for child in module.children()}
+
+    def entry(name: str, m: nn.Module) -> Entry:
+        if isinstance(m, Folded):
+            return Entry(name, "folded", f"into {repr(m.into)[1:-1]}")
+        status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
+        return Entry(name, status, detail + _remarks(m))
+
+    modules = model.named_modules()
+    return Report(entry(name, m) for name, m in modules if is_norm(m) or isinstance(m, Folded))
