@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,14 @@ _TRITON = [pytest.param(engine, marks=pytest.mark.triton) for engine in engines.
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="see support/turns.py")
+
+
+def pytest_configure(config):
+    """A run and all its child processes share one kernel cache, which starts empty."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="bnorm-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["BNORM_CACHE"] = folder.name
 
 
 def pytest_collection_modifyitems(config, items):

@@ -224,7 +224,8 @@ def test_import_loads_no_framework():
 
 def test_a_signal_handler_calls_bnorm_while_the_pool_starts():
     code = """
-import signal
+import os, signal
+os.environ['BNORM_CACHE'] = 'off'
 from bnorm.backends.cpu.runtime import pool
 bnorm.set_num_threads(1)
 expected, before, results = step(), os_threads(), []
