@@ -44,9 +44,9 @@ def plan(
 ) -> Plan:
     """`last` says that the channels, on axis 1, lie last in memory.
 
-    With `z`, forward stores the activation's input and backward reads that, as after `convert`. With
-    `gate` they store and read a ReLU's bits. A `cropped` x is a view that leaves out the end of the last axis. `others` is the dtype of all
-    tensors but x and dx, where it differs.
+    With `z`, forward stores the activation's input and backward reads that, as after `convert`.
+    With `gate` they store and read a ReLU's bits. A `cropped` x is a view that leaves out the end
+    of the last axis. `others` is the dtype of all tensors but x and dx, where it differs.
     """
     if step == "forward":
         tensors, vectors = ["x", "y", *["residual"] * residual], ["mean", "var", "weight", "bias"]

@@ -121,9 +121,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--rounds", type=int, default=25)
     given = parser.parse_args()
-    print(
-        "# Results in real work\n\nWritten by `make bench-real-work`; see the [method](benchmarks.md#real-work)."
-    )
+    print("# Results in real work\n")
+    print("Written by `make bench-real-work`; see the [method](benchmarks.md#real-work).")
     machine = f"{system.processor()}, {settings.target().name}, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, float32.")
     for part in map(PARTS.__getitem__, given.only):

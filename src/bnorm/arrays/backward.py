@@ -8,7 +8,7 @@ from bnorm.arrays.call import Call, Calls, Request, Roles
 from bnorm.arrays.saved import Kind, Saved, check_saved
 from bnorm.core import call, checks
 from bnorm.core.activation import Function
-from bnorm.core.dtypes import Array
+from bnorm.core.dtypes import Array, DType
 from bnorm.core.plan import OPERANDS, PARAMETERS
 
 # In the order of their operands.
@@ -48,7 +48,7 @@ def _new_call(
     if "dy" not in arrays:
         raise TypeError("dy is None, but must be an array")
     checks.same_shape("x", arrays["x"].shape, "the x of the forward pass", shape)
-    available = {name: arrays[name].dtype for name in ("x", "residual") if name in arrays}
+    available: dict[str, DType] = {n: arrays[n].dtype for n in ("x", "residual") if n in arrays}
     available |= {n: dtype for n, dtype in parameters if n in _BY_DEFAULT or mode == "given"}
     wanted = [name for name in _BY_DEFAULT if name in available] if wrt is None else wrt
     for name in wanted:

@@ -61,7 +61,7 @@ def explain(x: Any, **options: Any) -> str:
     setup, (plan, _, stand_ins) = forward.decide(
         Request(roles, arrays, [], backend, 1),
         o["axis"],
-        activation and activation.function,
+        activation.function if activation else None,
         [(name, o[name]) for name in NAMES],
     )
     layout = plan.layout

@@ -234,7 +234,7 @@ def gcd(first: int, *others: int) -> int:
     return first
 
 
-def choose(condition: int, if_true: int, if_false: int) -> int:
+def choose(condition: Any, if_true: int, if_false: int) -> int:
     if type(condition) is not Size:
         return if_true if condition else if_false
     result: int = _apply("choose", condition, if_true, if_false)

@@ -72,7 +72,7 @@ def _program(
         specs,
         {},
         arranged,
-        activation=command.activation and command.activation.function,
+        activation=command.activation.function if command.activation else None,
         chosen=command.options or options.DEFAULT,
         accumulate=command.accumulate,
     )

@@ -61,7 +61,7 @@ class _WithoutTransforms(torch.autograd.Function):
         pass
 
 
-is_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", torch.jit.is_tracing)
+is_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", vars(torch.jit)["is_tracing"])
 has_transforms: Callable[[], bool] = _private(
     "torch._C:_are_functorch_transforms_active",
     lambda: not torch.compiler.is_compiling() and _raises(_WithoutTransforms.apply),
@@ -183,7 +183,7 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     apply: Callable[..., Any] = function.apply
     if _has(function, "_backward_cls"):
         function._backward_cls.apply = function.backward
-        apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        apply = super(torch.autograd.Function, function).apply
     return apply
 
 

@@ -20,7 +20,7 @@ DEVICES = ("cpu", "cuda")
 # What a fused norm does in place of PyTorch, and so what a subclass must leave to PyTorch.
 _ACTIVATIONS = [getattr(o, name) for o in (F, torch, Tensor) for name in NAMES if hasattr(o, name)]
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
-_only_carries_metadata: Cache[type[Any], bool] = Cache(REMEMBERED)
+_only_carries_metadata: Cache[type, bool] = Cache(REMEMBERED)
 
 
 def is_plain(t: Any) -> bool:

@@ -67,7 +67,7 @@ class _Launches:
             with torch.cuda.device(device):
                 return self.run(scratch, numbers, *operands)
 
-        values = [*operands, *self._absent[len(operands) :], *numbers]
+        values: list[Any] = [*operands, *self._absent[len(operands) :], *numbers]
         if scratch:
             values[slots["scratch"]] = operands[0].new_empty(scratch, dtype=self._real)
         if self._constants:

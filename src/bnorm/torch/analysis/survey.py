@@ -1,7 +1,7 @@
 """What would be fused in a model, found by running its rewritten code without tensors."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Survey(Run):
     def __init__(self, assume_converted: bool) -> None:
         super().__init__()
         self._assume_converted = assume_converted
-        self._methods_of = functools.cache(methods.reachable)
+        self._methods_of: Callable[[type], Mapping[str, Any]] = functools.cache(methods.reachable)
         self._budget = 0
         self._stack: list[Any] = []
         self._blocks: dict[int, nn.Module] = {}
@@ -142,6 +142,7 @@ class Survey(Run):
 
     def _note_route(self, *modules: Any) -> None:
         for box in self._waiting:
+            assert isinstance(box, Traced)
             box.route += modules
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:

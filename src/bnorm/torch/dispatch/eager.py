@@ -47,7 +47,7 @@ _apply = compat.direct_apply(FusedBatchNorm)
 def run(
     prepared: Forward, tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float
 ) -> Tensor:
-    call, kept, count, _ = prepared
+    call, kept, add_one, _ = prepared
     if type(momentum) is not float:
         momentum = prepared.momentum(momentum, tensors[X])
     result: Any
@@ -61,6 +61,6 @@ def run(
         else:
             result = hooks.follow(_apply, arguments, tensors)
     if counter is not None:
-        count(counter)
+        add_one(counter)
     y: Tensor = result if type(result) is Tensor else result[0]
     return y

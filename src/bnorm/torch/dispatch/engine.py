@@ -87,7 +87,7 @@ class Forward(NamedTuple):
     """Its `run(tensors, eps, momentum)` gives y, z, the gate and the statistics."""
     keeping: Keeping | None
     """If there will be a backward pass."""
-    count: Callable[[Tensor], None]
+    add_one: Callable[[Tensor], None]
     """Adds 1 to the layer's counter."""
     on_gpu: bool
 
@@ -152,8 +152,8 @@ def forward(
             is_whole_batch=settings.ranks == 1,
         )
         prepared = place.call(decision, _FORWARD_INPUTS, _FORWARD_RESULTS, settings)
-        count = _add_one_in_place if in_place else _add_one
-        return Forward(prepared, keeping, count, place.backend == "triton")
+        add_one = _add_one_in_place if in_place else _add_one
+        return Forward(prepared, keeping, add_one, place.backend == "triton")
 
     named = dict(zip(_FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _decided(forwards, key, named, settings, decide)

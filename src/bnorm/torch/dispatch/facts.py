@@ -43,6 +43,7 @@ _FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in _GETTERS), "aoti_torch_dtyp
 # The dispatch keys lie within this many words of the start of a tensor's implementation.
 _KEYS_WITHIN = 24
 _REQUIRES_GRAD = "requires_grad"
+_gpu_is_in_use: Callable[[], bool] = torch.cuda.is_initialized
 _DTYPE_CODES = {d: i for i, d in enumerate(vars(torch).values()) if isinstance(d, torch.dtype)}
 
 
@@ -76,7 +77,7 @@ def _storage(t: Tensor) -> tuple[int, int] | None:
     except RuntimeError:
         return None
     elements = extent(t.shape, t.stride())
-    return elements and (t.storage_offset() + elements) * t.element_size(), storage.nbytes()
+    return elements and int(t.storage_offset() + elements) * t.element_size(), storage.nbytes()
 
 
 def check_storage(named: dict[str, Any]) -> None:
@@ -91,7 +92,7 @@ def _read_in_python(*arguments: Any) -> bytes | None:
     for t in arguments:
         if t is None or type(t) is int:
             kinds.append(_NONE if t is None else _INTEGER)
-            numbers += [t] * (t is not None)
+            numbers += [] if t is None else [t]
             continue
         if (found := _storage(t)) is None or found[0] > found[1] or t.dim() > checks.MAX_RANK:
             return None
@@ -173,7 +174,7 @@ def _symbols() -> dict[str, int]:
         unusual = torch.empty(1, device="meta"), ordinary.to(torch.complex64).conj().imag
         with torch.inference_mode():
             for_inference = torch.empty(1, device="cpu")
-        on_gpu = [torch.empty(0, device="cuda")] if torch.cuda.is_initialized() else []
+        on_gpu = [torch.empty(0, device="cuda")] if _gpu_is_in_use() else []
     samples = ordinary, nn.Parameter(ordinary), for_inference, *unusual
     implementations = [*map(compat.implementation_address, samples)]
     keys = [*map(compat.dispatch_keys, samples)]
@@ -201,7 +202,7 @@ def renew(backend: str) -> None:
     """Before deciding a call. A GPU's tensors can only be looked at once it is in use."""
     global read
     if backend in ("cpu", "triton"):
-        read = _reader(torch.cuda.is_initialized())
+        read = _reader(_gpu_is_in_use())
 
 
 read: Callable[..., bytes | None] = _read_in_python

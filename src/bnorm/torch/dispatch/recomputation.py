@@ -45,7 +45,7 @@ class _Recipe(NamedTuple):
     version: int
 
     def packed(self) -> Packed | None:
-        inputs = [reference and reference() for reference in self.inputs]
+        inputs: list[Any] = [reference and reference() for reference in self.inputs]
         lost = any(r is not None and i is None for r, i in zip(self.inputs, inputs, strict=True))
         if lost or compat.version(self.counter) != self.version:
             return None

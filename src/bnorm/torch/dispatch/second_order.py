@@ -154,6 +154,7 @@ def _second(
         del g
 
     if activation is not None and activation.name not in _PIECEWISE_LINEAR:
+        wanted: tuple[torch.dtype | None, ...]
         if z is not None:
             wanted = None, z.dtype if needs_z else None, None, None
         else:

@@ -1,7 +1,6 @@
 """What rewritten code calls. It is plain Python, so `torch.compile` traces through it."""
 
 import copy
-import operator
 from collections.abc import Callable
 from types import MethodType, NoneType
 from typing import Any
@@ -345,7 +344,10 @@ class Run:
         )
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
-        return operator.iadd(left, right) if in_place else left + right
+        if in_place:
+            left += right
+            return left
+        return left + right
 
     def _method(self, module: Any, function: Any, value: Any) -> Method | None:
         """If this call of it can be entered."""

@@ -233,8 +233,9 @@ def synchronize(module: Any, process_group: Any) -> None:
             kind, description = handle.bnorm_conversion.recipe
             handle.release(module)
             del module.bnorm_is_synchronized
+        original: Any = DROP_INS.get(cls, cls)
         module.__class__ = _synchronized_class(
-            DROP_INS.get(cls, cls), f"synchronized {kind}", Description(*description)
+            original, f"synchronized {kind}", Description(*description)
         )
     if isinstance(module, SyncBatchNorm) and process_group is not True:
         module.process_group = process_group

@@ -89,7 +89,7 @@ def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any
 def _reduce(owner: Any, protocol: int) -> Any:
     """What pickling, `copy.copy` and `copy.deepcopy` call."""
     module = module_of(owner)
-    reduced, handle = type(module).__reduce_ex__(module, max(protocol, 2)), handle_of(module)
+    reduced, handle = module.__class__.__reduce_ex__(module, max(protocol, 2)), handle_of(module)
     is_usual = reduced[0] is copyreg.__newobj__ and len(reduced[1]) == 1  # type: ignore[attr-defined]
     if handle is None or not is_usual or not isinstance(reduced[2], dict):
         return reduced
@@ -112,7 +112,11 @@ def _replicate(owner: Any) -> Any:
 def attach(module: nn.Module, conversion: Conversion) -> None:
     """Whatever the module already has under one of the names stays."""
     handle, state = Handle(module, conversion), vars(module)
-    functions = {"__reduce_ex__": _reduce, compat.REPLICATE: _replicate, **conversion.functions}
+    copying: dict[str, Callable[..., Any]] = {
+        "__reduce_ex__": _reduce,
+        compat.REPLICATE: _replicate,
+    }
+    functions = {**copying, **conversion.functions}
     methods = {name: MethodType(function, handle) for name, function in functions.items()}
     for name, value in {HANDLE: handle, **conversion.attributes, **methods}.items():
         state.setdefault(name, value)

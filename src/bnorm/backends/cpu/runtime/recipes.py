@@ -1,6 +1,7 @@
 """Follows the recipes of `bnorm.core.sizes` in generated code, at a few nanoseconds a step."""
 
 import struct
+from collections.abc import Callable
 
 from bnorm.backends.cpu.runtime import python
 from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Value
@@ -74,7 +75,7 @@ def _follow(b: Builder) -> None:
             "choose": where(x != 0, y, z),
             "lshift": x << (y & 63),
         }
-        slow = {
+        slow: dict[str, Callable[[], Value]] = {
             "floordiv": lambda: _floor_quotient(x, y),
             "gcd": lambda: _gcd(x, y),
             "bit_length": lambda: _bit_length(x),
