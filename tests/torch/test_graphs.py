@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm import activations, ops
+from bnorm.torch import compat
 from support.blocks import assert_same, images, outcome, pair, small_resnet
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -130,7 +131,7 @@ def test_exported_graphs_hold_standard_operators(exporter, training):
     x = images()
     assert_close(exported(x), original(x))
     assert not [part for part in parts if "bnorm" in part or "PythonOp" in part]
-    assert bt.report(converted).counts["fused"] == 7
+    assert bt.report(converted).counts["fused"] == (0 if compat.PUBLIC_ONLY else 7)
 
 
 def test_an_fx_graph_holds_pytorchs_layers():

@@ -5,6 +5,8 @@ import torch
 
 import bnorm
 import bnorm.torch as bt
+from bnorm.graph import Tape
+from bnorm.torch.dispatch import facts
 
 NAMES = ["input", "running_mean", "running_var", "weight", "bias", "residual", "mask"]
 
@@ -46,11 +48,70 @@ def test_an_input_that_is_freed_before_backward():
         y.sum().backward()
 
 
+def freed(t):
+    t.untyped_storage().resize_(0)
+
+
+def moved(t):
+    t.untyped_storage().resize_(2 * t.nbytes)
+
+
+@pytest.mark.parametrize("change", [freed, moved])
+@pytest.mark.parametrize("name", ["x", "residual", "mask"])
+def test_a_tensor_that_the_numpy_api_has_borrowed(name, change):
+    given = {"x": torch.randn(4, 3), "residual": torch.randn(4, 3), "mask": torch.ones(4, 1) > 0}
+    y, saved = bnorm.forward(**given, training=True, activation="relu")
+    change(given[name])
+    with pytest.raises(ValueError, match=f"^{name} (needs|has moved)"):
+        bnorm.backward(y, saved)
+
+
+@pytest.mark.parametrize("change", [freed, moved])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_tensor_that_is_bound_to_a_workspace(device, change, tmp_path):
+    tape, x = Tape(), torch.randn(4, 3)
+    tape.batch_norm(tape.input("x", (4, 3)), name="norm", training=True)
+    ws = tape.workspace(device=device)
+    ws["x"] = x
+    tape.run(ws)
+    change(x)
+    for use in (tape.run, tape.estimate, lambda ws: ws.save(tmp_path / "ws.safetensors")):
+        with pytest.raises(ValueError, match=r"^x (needs|has moved)"):
+            use(ws)
+    freed(x)
+    with pytest.raises(ValueError, match=r"^x needs"):
+        ws["x"] = x
+    ws["x"] = torch.randn(4, 3)
+    tape.run(ws)
+
+
+def test_generated_code_reads_the_same_facts_as_python():
+    facts.renew("cpu")
+    assert facts.read is not facts._read_in_python
+    x, empty = torch.randn(4, 3, 5), torch.randn(5)
+    freed(empty)
+    with torch.inference_mode():
+        for_inference = x.clone()
+    plain = [None, 7, x, x[1:, :, ::2], x.mT, x[:0], x[0, 0, 0], x[:1].expand(4, 3, 5), x > 0]
+    plain += [x.half(), x.bfloat16(), x.clone().requires_grad_(), for_inference]
+    numbers = [(facts.read(t)[8:], facts._read_in_python(t)[8:]) for t in plain]
+    assert all(generated == python for generated, python in numbers)
+    # The words for the kinds differ between the two, but have to tell the same arguments apart.
+    for a in plain:
+        for b in plain:
+            readers = facts.read, facts._read_in_python
+            assert len({read(a)[:8] == read(b)[:8] for read in readers}) == 1
+    unusual = [empty, x._neg_view(), x.to_sparse(), x.to("meta"), x.to_mkldnn(), 1.0, x.numpy()]
+    unusual += [torch._efficientzerotensor(3), x.as_subclass(type("Own", (torch.Tensor,), {}))]
+    for t in unusual:
+        assert facts.read(x, t) is facts._read_in_python(x, t) is None
+
+
 def test_the_numpy_api_refuses_freed_and_lazy_tensors():
-    freed = torch.randn(4, 3)
-    freed.untyped_storage().resize_(0)
+    gone = torch.randn(4, 3)
+    freed(gone)
     negated = torch.randn(4, 3, dtype=torch.complex64).conj().imag
-    for x in (freed, negated, torch._efficientzerotensor(4, 3)):
+    for x in (gone, negated, torch._efficientzerotensor(4, 3)):
         with pytest.raises((TypeError, ValueError), match=r"^x "):
             bnorm.forward(x, training=True)
 

@@ -115,6 +115,8 @@ def backward(
         param_grad_scale: Multiplies the gradients of weight and bias.
     """
     check_saved(saved)
+    for loan in saved._loans:
+        loan.check()
     buffers = [None] * len(_NAMES) if out is None else _buffers(out)
     operands = [*saved._borrowed, dy, *buffers, saved._statistics]
     activation = saved._activation

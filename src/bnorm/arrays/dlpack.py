@@ -1,7 +1,8 @@
 """CPU arrays of other libraries, bfloat16 included, which NumPy's own import refuses."""
 
 import ctypes
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,10 @@ class _Relabelled:
         return capsule
 
 
+def _is_pytorch_tensor(source: Any) -> bool:
+    return hasattr(source, "untyped_storage")
+
+
 def _check_pytorch_tensor(name: str, t: Any) -> None:
     """PyTorch exports memory as it lies, and says nothing of what it has yet to do with it."""
     if t.is_neg():
@@ -56,6 +61,28 @@ def _check_pytorch_tensor(name: str, t: Any) -> None:
         needed = (t.storage_offset() + extent(t.shape, t.stride())) * t.element_size()
         # A tensor that is known to be all zeros claims its bytes, but has no address.
         checks.storage(name, needed, t.untyped_storage().nbytes() if t.data_ptr() else 0)
+
+
+class Loan(NamedTuple):
+    """A PyTorch tensor whose memory is used after the call that took it. Its owner may free it."""
+
+    name: str
+    tensor: Any
+    address: int
+
+    def check(self) -> None:
+        _check_pytorch_tensor(self.name, self.tensor)
+        if self.tensor.data_ptr() != self.address:
+            raise ValueError(f"{self.name} has moved to other memory since it was passed")
+
+
+def loans(named: Mapping[str, Any]) -> dict[str, Loan]:
+    """For those that are PyTorch's tensors. Other arrays keep their memory while they are held."""
+    return {
+        name: Loan(name, source.detach(), source.data_ptr())
+        for name, source in named.items()
+        if _is_pytorch_tensor(source)
+    }
 
 
 def view(name: str, source: Any, written: bool) -> Array:
@@ -68,6 +95,6 @@ def view(name: str, source: Any, written: bool) -> Array:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = type(source).__name__
         raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None
-    if hasattr(source, "untyped_storage"):
+    if _is_pytorch_tensor(source):
         _check_pytorch_tensor(name, source)
     return array.view(array_bfloat16()) if exporter.was_bfloat16 else array

@@ -3,6 +3,7 @@
 from typing import Any
 
 from bnorm.activations import ActivationLike, resolve
+from bnorm.arrays import dlpack
 from bnorm.arrays.call import Call, Calls, Request, Roles
 from bnorm.arrays.convert import as_mask
 from bnorm.arrays.saved import Saved, Setup, check_saved
@@ -20,7 +21,9 @@ NORMALIZE = Roles("forward", frozenset({"y"}), _LABELS, frozenset({("y", "x"), (
 EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | _RUNNING)
 TRAIN = Roles("forward", frozenset(_LABELS | _RUNNING), _LABELS | _RUNNING)
 
-_MASK, _Y, _STATISTICS = map(OPERANDS["forward"].index, ("mask", "y", "statistics"))
+_X, _MASK, _RESIDUAL, _Y, _STATISTICS = map(
+    OPERANDS["forward"].index, ("x", "mask", "residual", "y", "statistics")
+)
 
 
 def decide(
@@ -182,4 +185,7 @@ def forward(
     saved = saved or Saved()
     saved._setup, saved._activation = setup, fused
     saved._borrowed, saved._statistics = operands[:_Y], operands[_STATISTICS]
+    saved._loans = ()
+    if operands[_X] is not x or operands[_MASK] is not mask or operands[_RESIDUAL] is not residual:
+        saved._loans = [*dlpack.loans({"x": x, "mask": mask, "residual": residual}).values()]
     return operands[_Y] if out is None else out, saved

@@ -1,7 +1,9 @@
 """What a forward pass leaves for backward."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
+from bnorm.arrays.dlpack import Loan
 from bnorm.core.activation import Activation
 from bnorm.core.call import Arrangement
 from bnorm.core.dtypes import Array, DType, Shape
@@ -30,9 +32,10 @@ class Saved:
     which must stay unchanged until `backward`.
     """
 
-    __slots__ = ("_activation", "_borrowed", "_setup", "_statistics")
+    __slots__ = ("_activation", "_borrowed", "_loans", "_setup", "_statistics")
     _activation: Activation | None
     _borrowed: list[Array | None]
+    _loans: Iterable[Loan]
     _setup: Setup
     _statistics: Array
 

@@ -297,6 +297,8 @@ class Tape:
             fused = self._fused_for(ws)
             run = replay.prepare(fused, ws, replay.backend_for(ws, backend))
             ws._replays.keep((self._key, backend), run)
+        elif ws._loans:
+            ws._check_loans()
         run()
 
     def estimate(self, ws: Workspace, sample: float = 0.05) -> float:
@@ -311,6 +313,7 @@ class Tape:
         if calls is None:
             fused = self._fused_for(ws)
             calls = ws._replays.keep(key, replay.lowered(fused, ws, replay.backend_for(ws, "cpu")))
+        ws._check_loans()
         return sum((sampling.seconds(c.program, c.operands, c.written, sample) for c in calls), 0.0)
 
     @property

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from bnorm.arrays import dlpack
 from bnorm.arrays.overlap import repeats
 from bnorm.core import checks
 from bnorm.core.cache import Cache
@@ -53,6 +54,7 @@ class Workspace(Mapping[str, Any]):
         self._tensors: dict[str, Tensor] = {}
         self._strides: dict[str, Shape] = {}
         self._bound: set[str] = set()
+        self._loans: dict[str, dlpack.Loan] = {}
         self._vectors: set[str] = set()
         self._written: set[str] = set()
         self._fused_away: set[str] = set()
@@ -103,7 +105,9 @@ class Workspace(Mapping[str, Any]):
         name = tensor.name
         if value is self._arrays.get(name, self):  # As after `ws[name] += 1`.
             return
-        array = self._memory.adopt(name, value)
+        array, loans = self._memory.adopt(name, value), dlpack.loans({name: value})
+        for loan in loans.values():
+            loan.check()
         dtype, byte_strides, _ = self._memory.layout(array)
         checks.same_shape(name, tuple(array.shape), "the tape's", tensor.shape)
         if dtype != tensor.dtype:
@@ -120,6 +124,8 @@ class Workspace(Mapping[str, Any]):
                 raise ValueError(f"{name} shares memory with {other}, but must be apart from it")
         self._hold(tensor, array)
         self._bound.add(name)
+        self._loans.pop(name, None)
+        self._loans |= loans
         self._stale.discard(name)
         self._replays.clear()
 
@@ -132,6 +138,7 @@ class Workspace(Mapping[str, Any]):
     def save(self, path: str | os.PathLike[str], names: Any = None) -> None:
         """Write the arrays, or those named, to a safetensors file: whole or not at all."""
         chosen = list(self) if names is None else names_of("names", names)
+        self._check_loans()
         files.save(path, {name: self._memory.to_host(self[name]) for name in chosen})
 
     def load(self, path: str | os.PathLike[str], names: Any = None) -> None:
@@ -147,10 +154,15 @@ class Workspace(Mapping[str, Any]):
             return tensor
 
         chosen = None if names is None else names_of("names", names)
+        self._check_loans()
         for name, values in files.load(path, chosen, declared).items():
             if name not in self._arrays:
                 self._allocate(self._declared(name))
             self._memory.assign(self._arrays[name], values)
+
+    def _check_loans(self) -> None:
+        for loan in self._loans.values():
+            loan.check()
 
     def _declared(self, name: str | Tensor) -> Tensor:
         (name,) = names_of("name", [name])
@@ -189,6 +201,7 @@ class Workspace(Mapping[str, Any]):
 
     def _admit(self, tape: Recording, keep: Sequence[str], *, needs_inputs: bool) -> list[Command]:
         """Check a tape against the arrays, add those it lacks, and return its fused commands."""
+        self._check_loans()
         for name in keep:
             if name not in tape._tensors:
                 raise ValueError(f"keep names {name!r}, but the tape has no such tensor")

@@ -41,7 +41,9 @@ class _Watch(TorchFunctionMode):
         self._function, self._given, self._answer = function, given, answer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is self._function and args[0].data_ptr() == self._given.data_ptr():
+        # `F.tanh` and `+` arrive as the methods that they call.
+        is_same = func.__name__.strip("_") == self._function.__name__.strip("_")
+        if is_same and args[0].data_ptr() == self._given.data_ptr():
             return self._answer
         return func(*args, **(kwargs or {}))
 

@@ -126,7 +126,8 @@ class _Server:
 
 
 _server: _Server | None = None
-_starting = threading.Lock()
+# A signal handler may call while its own thread holds this. At worst a spare thread starts.
+_starting = threading.RLock()
 
 
 def call(work: Callable[[Renderer], Result]) -> Result:

@@ -25,12 +25,19 @@ from bnorm.torch.options import RESIDUAL, Settings, X
 T = TypeVar("T")
 
 _VECTORS = ("mean", "var", "weight", "bias", "count")
-_FORWARD_INPUTS = ("x", "mask", "residual", *_VECTORS)
+FORWARD_INPUTS = ("x", "mask", "residual", *_VECTORS)
 _FORWARD_RESULTS = ("y", "z", "gate", "statistics")
 _BACKWARD_INPUTS = ("x", "mask", "residual", "z", "gate", "dy", "statistics")
 _GRADIENTS = ("dx", "dresidual", "dweight", "dbias")
 _OUTPUT_INPUTS = ("x", "mask", "residual", "statistics")
 _LABELS = {"x": "input", **{name: f"running_{name}" for name in ("mean", "var", "count")}}
+
+
+def check_storage(named: dict[str, Any]) -> None:
+    """Raises for the first that does not hold what its shape claims."""
+    for name, t in named.items():
+        if found := facts.storage(t):
+            checks.storage(_LABELS.get(name, name), *found)
 
 
 def _decided(
@@ -45,7 +52,7 @@ def _decided(
     device = named["x"].device
     if (backend := devices.backend_for(device, settings.backend, settings.ranks)) is None:
         return None
-    facts.check_storage({_LABELS.get(name, name): t for name, t in named.items()})
+    check_storage(named)
 
     def with_specs(threads: int, *rest: Any) -> T:
         specs = dict(zip(named, rest[len(numbers) :], strict=True))
@@ -98,7 +105,7 @@ class Forward(NamedTuple):
         return float(given)
 
 
-forwards: Calls[Forward] = Calls(2 + len(_FORWARD_INPUTS))
+forwards: Calls[Forward] = Calls(2 + len(FORWARD_INPUTS))
 
 
 def forward(
@@ -126,7 +133,7 @@ def forward(
     )
 
     def decide(place: Place, named: dict[str, TensorSpec | None]) -> Forward:
-        specs = calls.specs({name: named[name] for name in _FORWARD_INPUTS})
+        specs = calls.specs({name: named[name] for name in FORWARD_INPUTS})
         shape, strides, *_ = specs["x"]
         if 0 in shape and settings.ranks == 1:
             raise ValueError("an empty input takes standard operators")
@@ -151,11 +158,11 @@ def forward(
             chosen=settings.options,
             is_whole_batch=settings.ranks == 1,
         )
-        prepared = place.call(decision, _FORWARD_INPUTS, _FORWARD_RESULTS, settings)
+        prepared = place.call(decision, FORWARD_INPUTS, _FORWARD_RESULTS, settings)
         add_one = _add_one_in_place if in_place else _add_one
         return Forward(prepared, keeping, add_one, place.backend == "triton")
 
-    named = dict(zip(_FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
+    named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _decided(forwards, key, named, settings, decide)
 
 

@@ -66,25 +66,18 @@ def with_numbers(arguments: Sequence[Any], numbers: list[int]) -> list[Any]:
     return [*map(described, arguments)]
 
 
-def _storage(t: Tensor) -> tuple[int, int] | None:
+def storage(t: Tensor) -> tuple[int, int] | None:
     """The bytes that it needs and those that it has. None if it has no memory of its own."""
     if not tensors.is_plain(t) or t.is_neg() or t.is_conj():
         return None
     try:
-        storage = t.untyped_storage()
-        if storage.nbytes() and not storage.data_ptr():
+        held = t.untyped_storage()
+        if held.nbytes() and not held.data_ptr():
             return None
     except RuntimeError:
         return None
     elements = extent(t.shape, t.stride())
-    return elements and int(t.storage_offset() + elements) * t.element_size(), storage.nbytes()
-
-
-def check_storage(named: dict[str, Any]) -> None:
-    """Raises for the first that does not hold what its shape claims."""
-    for name, t in named.items():
-        if found := _storage(t):
-            checks.storage(name, *found)
+    return elements and int(t.storage_offset() + elements) * t.element_size(), held.nbytes()
 
 
 def _read_in_python(*arguments: Any) -> bytes | None:
@@ -94,7 +87,7 @@ def _read_in_python(*arguments: Any) -> bytes | None:
             kinds.append(_NONE if t is None else _INTEGER)
             numbers += [] if t is None else [t]
             continue
-        if (found := _storage(t)) is None or found[0] > found[1] or t.dim() > checks.MAX_RANK:
+        if (found := storage(t)) is None or found[0] > found[1] or t.dim() > checks.MAX_RANK:
             return None
         flags = _TENSOR | t.requires_grad << 2 | t.is_inference() << 3
         kinds.append(flags | t.dim() << 4 | (t.get_device() + 1) << 8 | _DTYPE_CODES[t.dtype] << 32)

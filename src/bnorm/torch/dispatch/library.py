@@ -94,6 +94,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         _settings(*arguments[_FORWARD_SETTINGS:]),
         arguments[_STORES_Z:_FORWARD_SETTINGS],
     )
+    engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
     tensors = _with_own_running(arguments, settings)
     if tensors[MASK] is None:
         masks.check_unmasked(arguments[MEAN:COUNT])

@@ -1,0 +1,98 @@
+"""Converted modules keep their classes, and every way to copy one gives a converted copy."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import bnorm.torch as bt
+from support import blocks
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def replica(module):
+    """As `nn.DataParallel` makes one, but with parameters of its own."""
+    twin = module._replicate_for_data_parallel()
+    twin._modules = {name: child and replica(child) for name, child in module._modules.items()}
+    del twin._is_replica
+    twin._parameters, twin._buffers = copy.deepcopy((module._parameters, module._buffers))
+    return twin
+
+
+COPIES = [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded, replica]
+
+
+@pytest.mark.parametrize("copied", COPIES)
+def test_a_copy_runs_fused_on_its_own_tensors(copied):
+    original, converted = blocks.pair(blocks.small_resnet())
+    twin = copied(converted)
+    for tensor in converted.state_dict().values():
+        tensor.zero_()
+    assert [*map(type, twin.modules())] == [*map(type, original.modules())]
+    blocks.assert_same(original, twin, blocks.images())
+    assert not blocks.operators(lambda: twin(blocks.images()))
+
+
+def test_a_shallow_copy_has_its_own_attributes():
+    norm, x = bt.convert(nn.BatchNorm1d(3)).eval(), torch.ones(2, 3)
+    twin = copy.copy(norm)
+    twin.eps = 3.0
+    assert_close((norm(x), twin(x)), (x, x / 2))
+    assert not blocks.operators(lambda: twin(x))
+
+
+def test_a_model_is_freed_without_the_collector():
+    model = bt.convert(blocks.small_resnet().double())
+    model(blocks.images()).sum().backward()
+    gc.collect()
+    alive = weakref.WeakSet([*model.modules()])
+    gc.disable()
+    try:
+        del model
+        assert not alive
+    finally:
+        gc.enable()
+
+
+def test_a_method_outlives_its_module():
+    original, converted = blocks.pair(blocks.small_resnet())
+    forward, x = converted.layers[0].forward, blocks.images(channels=2)
+    del converted
+    assert_close(forward(x), original.layers[0](x))
+
+
+def test_isinstance_with_the_public_classes():
+    norm = nn.BatchNorm2d(3)
+    assert not isinstance(norm, bt.BatchNorm2d)
+    assert isinstance(bt.convert(norm), bt.BatchNorm2d)
+    assert not isinstance(norm, bt.BatchNorm1d | bt.SyncBatchNorm)
+    assert type(norm) is nn.BatchNorm2d
+    assert not isinstance(bt.revert(norm), bt.BatchNorm2d)
+
+
+@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+def test_tools_that_read_the_class(tool):
+    original, converted = (m.eval() for m in blocks.pair(blocks.small_resnet()))
+    x = blocks.images()
+    assert_close(tool(converted)(x), original(x))
+    assert not blocks.operators(lambda: converted(x))
+
+
+def test_pickles_of_modules_that_keep_their_classes_still_open():
+    path = Path(__file__).parents[1] / "fixtures" / "pickles-3.pt"
+    model, x, y = torch.load(path, weights_only=False)
+    assert_close(model(x), y)
+    assert type(model[0]) is nn.BatchNorm1d
+    assert bt.report(model).counts == {"fused": 3}
+    assert [model[0].unbiased, model.train()[2].training] == [False, False]
