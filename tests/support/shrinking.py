@@ -5,8 +5,10 @@ from unittest import mock
 
 from bnorm.arrays import backward, forward, moments
 from bnorm.backends.cpu import program, stages, tiling
+from bnorm.core import layout
 
 CPU = [
+    (layout, "SHORT_PLANE_PER_ROW", 64),
     (program, "MIN_ELEMENTS_PER_THREAD", 1),
     (tiling, "MIN_TILE_BYTES", 2048),
     (tiling, "MIN_SUMMED_BYTES", 128),

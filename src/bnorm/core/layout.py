@@ -18,14 +18,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bnorm.core.dtypes import Shape
-from bnorm.core.sizes import choose
+from bnorm.core.sizes import maximum, minimum
 
 # A plane shorter than this spends too much of its time in its first and last vector. Such planes
 # are taken many at a time, as one row whose parameters repeat.
 SHORT_PLANE = 256
-# The repeated parameters cost about as much to lay out as one row costs to normalize. With fewer
-# rows than this, that pays only for planes of a vector or two.
-FEW_ROWS = 4
+# Laying out the repeated parameters costs about as much as normalizing a few rows. So with few rows
+# a plane is short only up to this many elements for each row, or if it is a vector or two.
+SHORT_PLANE_PER_ROW = 8
 TINY_PLANE = 32
 # A mask may repeat with them, if one plane of it holds the widest vector.
 REPEATED_MASK_FROM = 16
@@ -175,7 +175,8 @@ def classify(
     channels = [axis for is_channel, axis in merged if is_channel] or [single]
     rows = [axis for is_channel, axis in merged[:-1] if not is_channel] or [single]
     inner = 1 if last_is_channel else last.size
-    short = choose(math.prod(axis.size for axis in rows) >= FEW_ROWS, SHORT_PLANE, TINY_PLANE)
+    short = math.prod(axis.size for axis in rows) * SHORT_PLANE_PER_ROW
+    short = minimum(maximum(short, TINY_PLANE), SHORT_PLANE)
     span = channels[-1]
     if mask_step and inner >= REPEATED_MASK_FROM:
         steps = dict(zip(operands, span.strides, strict=True))

@@ -4,6 +4,7 @@ A name that a new PyTorch lacks is replaced by its fallback, which is slower or 
 `BNORM_TORCH_API=public` takes all the fallbacks at once.
 """
 
+import operator
 import os
 import pkgutil
 import traceback
@@ -213,6 +214,16 @@ def implementation_address(t: Tensor) -> int:
     return t._cdata
 
 
+_storage_address = _private("torch._C:_storage_address")
+_storage_users = _private("torch._C:_storage_Use_Count")
+_COUNTS_USERS = _has(_SAMPLE, "_use_count") and None not in (_storage_address, _storage_users)
+
+
+def has_memory_to_itself(t: Tensor) -> bool:
+    """Whether it is known to be on the CPU, with no view of it and no holder outside Python."""
+    return _COUNTS_USERS and t.is_cpu and t._use_count() == 1 == _storage_users(_storage_address(t))
+
+
 def assert_in_graphs(condition: Any, message: str) -> None:
     """An assertion that `torch.fx` can trace."""
     _assert(condition, message)
@@ -234,12 +245,28 @@ CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [_private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
-_SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, "_compiled_call_impl") and None not in _GLOBAL_HOOKS
+COMPILED_CALL = "_compiled_call_impl"
+_SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL) and None not in _GLOBAL_HOOKS
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
 TABLES = ("_buffers",)
 """The attributes through which code can reach a module's buffers without naming them."""
+
+
+hooks_in: Callable[[dict[str, Any]], Any] = operator.itemgetter(*_HOOKS)
+"""From a module's `__dict__`, its tables of hooks. Only unless `are_modules_watched`."""
+_global_hooks_in = operator.itemgetter(*(f"_global{name}" for name in _HOOKS))
+
+
+def are_modules_watched() -> bool:
+    """Whether a global hook, a profiler or `torch.fx` may see every call of a module."""
+    return (
+        not _SHOWS_HOOKS
+        or any(_global_hooks_in(_modules.__dict__))
+        or nn.Module.__call__ is not MODULE_CALL
+        or may_be_profiling()
+    )
 
 
 def runs_only_forward(module: Any) -> bool:
@@ -288,6 +315,13 @@ def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
 def buffer(module: Any, name: str) -> Any:
     """Or None."""
     return module._buffers.get(name) if _HAS_TABLES else getattr(module, name, None)
+
+
+def child(module: Any, name: str) -> Any:
+    """`getattr`, which takes five times as long to find a submodule."""
+    if _HAS_TABLES and name in module._modules and name not in module.__dict__:
+        return module._modules[name]
+    return getattr(module, name)
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -1,5 +1,7 @@
 """What PyTorch is doing around a call, and so which road the call can take."""
 
+import operator
+
 import torch
 
 from bnorm.torch import compat
@@ -12,6 +14,8 @@ from bnorm.torch.compat import (
 )
 
 is_compiling = torch.compiler.is_compiling
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_INTERCEPTIONS = is_tracing, has_transforms, has_dispatch_modes, has_function_modes
 
 
 def needs_standard_operators() -> bool:
@@ -38,6 +42,17 @@ def is_eager() -> bool:
         or has_dual_level()
         or has_dispatch_modes()
         or has_function_modes()
+    )
+
+
+def is_undisturbed() -> bool:
+    """Whether this is an eager forward pass outside any backward pass, and nothing watches it."""
+    return not (
+        is_dynamo_compiling()
+        or any(map(operator.call, _INTERCEPTIONS))
+        or has_dual_level()
+        or compat.graph_task() != -1
+        or compat.are_modules_watched()
     )
 
 

@@ -19,6 +19,8 @@ from bnorm.core.sizes import choose, maximum, minimum
 
 # Less than this takes a thread no longer than it takes to wake one.
 MIN_ELEMENTS_PER_THREAD = 32 << 10
+# A framework's threads are still spinning after its last operation, and hold its result in cache.
+MIN_ELEMENTS_PER_LENT_THREAD = 4 << 10
 # What is done once for each channel takes about as long as this many elements.
 CHANNEL_ELEMENTS = 32
 
@@ -75,10 +77,12 @@ class CpuProgram:
         given = geometry.Settings(self._table_bytes(tiles), self.stages.samples, self.plan.records)
         return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
-    def schedule(self, allowed: int) -> Schedule:
+    def schedule(self, allowed: int, are_lent: bool = False) -> Schedule:
         layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
         work = layout.channels * (layout.row_count * layout.inner + CHANNEL_ELEMENTS)
-        threads = maximum(minimum(allowed, work // MIN_ELEMENTS_PER_THREAD), 1)
+        least = MIN_ELEMENTS_PER_THREAD
+        least = min(least, MIN_ELEMENTS_PER_LENT_THREAD) if are_lent else least
+        threads = maximum(minimum(allowed, work // least), 1)
         tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
         threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
         records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
@@ -97,7 +101,7 @@ class CpuProgram:
 
     def bind(self, host: Host) -> Runner:
         """An array may also be given by its address. After a fork, a program is bound again."""
-        header, table, scratch_bytes, _ = self.schedule(host.threads)
+        header, table, scratch_bytes, _ = self.schedule(host.threads, host.executor is not None)
         launch = runtime.builtins().launch
         fixed = launch, host.executor or pool.executor, self._code
         return sizes.later(_runner, *fixed, header.threads, table, scratch_bytes)

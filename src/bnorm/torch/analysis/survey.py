@@ -63,7 +63,7 @@ class Survey(Run):
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """The modules whose code has to be rewritten for the fused sites."""
+        """The modules whose code calls a norm, or has to be rewritten for a fused site."""
         return [
             block
             for block in self._blocks.values()
@@ -130,6 +130,9 @@ class Survey(Run):
         if self._budget < 0:
             raise RecursionError
         self._entered.add((id(module), id(method)))
+        if method.norm is not None:
+            # Even a norm that stays plain is reached sooner from a converted block.
+            self._blocks |= {id(block): block for block in self._stack[-1:]}
         self._note_route(module)
         self._stack.append(module)
         if isinstance(method, methods.Rewritten):

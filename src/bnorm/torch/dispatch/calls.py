@@ -1,6 +1,7 @@
 """From core's decision to a call on tensors, and how calls are remembered."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from bnorm.backends.kinds import Kinds
 from bnorm.core import cache, dtypes, sizes, system
 from bnorm.core.call import Decision, Spec
 from bnorm.core.formulas import Moments, Sums
-from bnorm.core.plan import OPERANDS, SCALARS, Host, Part, Plan, Runner
+from bnorm.core.plan import OPERANDS, SCALARS, Host, Part, Plan, Runner, Step
 from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives, facts, gates, threads
 from bnorm.torch.options import Settings
@@ -90,6 +91,11 @@ def _across_ranks(
     finish(*operands[:-1], join(own))
 
 
+def _picker(step: Step, given: list[str], wanted: Sequence[str]) -> Callable[[Any], Any]:
+    lined_up = [*given, "absent", "constants", *SCALARS[step]]
+    return operator.itemgetter(*(lined_up.index(n if n in lined_up else "absent") for n in wanted))
+
+
 class Call(NamedTuple):
     """A step on tensors of certain shapes, strides and dtypes."""
 
@@ -110,6 +116,15 @@ class Call(NamedTuple):
         else:
             runner(*operands)
         return results
+
+    def in_place(self, inputs: Sequence[str], statistics: Spec) -> "Call":
+        """Of a forward call on the CPU. It writes y over x, and keeps no statistics."""
+        wanted = ["x" if name == "y" else name for name in OPERANDS["forward"]]
+        size = math.prod(statistics.shape) * statistics.dtype.itemsize
+        return self._replace(
+            allocators=(sizes.later(functools.partial, bytearray, size),),
+            pick=_picker("forward", [*inputs, "statistics"], wanted),
+        )
 
 
 class Place(NamedTuple):
@@ -174,10 +189,7 @@ class Place(NamedTuple):
             ]
             runner = sizes.later(functools.partial, _with_copies, runner, copies)
         allocators = tuple(self._result_allocator(n, decision.results.get(n)) for n in results)
-        lined_up = [*inputs, *results, "absent", "constants", *SCALARS[plan.step]]
-        pick = operator.itemgetter(
-            *(lined_up.index(n if n in lined_up else "absent") for n in names)
-        )
+        pick = _picker(plan.step, [*inputs, *results], names)
         constants = settings.activation and settings.activation.resolved().constants
         return Call(runner, allocators, pick, (None, constants), f"bnorm::{plan.step}")
 

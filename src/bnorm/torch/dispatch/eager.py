@@ -11,12 +11,6 @@ from bnorm.torch.dispatch.engine import Forward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
 
 
-def recall(tensors: tuple[Any, ...], counter: Any, settings: Any) -> Forward | None:
-    """If a call of this kind has been prepared. `settings` may be a plain tuple of their fields."""
-    key, found = (settings, is_grad_enabled()), facts.read(get_num_threads(), *tensors, counter)
-    return forwards.known.get((key, found)) or forwards.fill(key, found)
-
-
 def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forward | None:
     """For plain tensors, whose statistics need no gradient. None if no kernel suits them."""
 
@@ -44,23 +38,38 @@ class FusedBatchNorm(torch.autograd.Function):
 _apply = compat.direct_apply(FusedBatchNorm)
 
 
-def run(
-    prepared: Forward, tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float
-) -> Tensor:
-    call, kept, add_one, _ = prepared
+def repeat(
+    tensors: tuple[Any, ...],
+    counter: Any,
+    momentum: Any,
+    eps: float,
+    settings: Any,
+    may_overwrite: bool = False,
+    prepared: Forward | None = None,
+) -> Tensor | None:
+    """None unless a call of this kind has been prepared. `settings` may be a plain tuple."""
+    if prepared is None:
+        key, found = (settings, is_grad_enabled()), facts.read(get_num_threads(), *tensors, counter)
+        prepared = forwards.known.get((key, found)) or forwards.fill(key, found)
+        if prepared is None or not eps > 0:
+            return None
+    call, in_place, kept, add_one, _ = prepared
     if type(momentum) is not float:
         momentum = prepared.momentum(momentum, tensors[X])
-    result: Any
-    if kept is None:
-        result = call.run(tensors, float(eps), momentum)
-    else:
+    y: Tensor
+    if kept is not None:
         rest = call, kept, tensors, float(eps), momentum
         arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
         if (hooks := recomputation.state.hooks) is None:
             result = _apply(*arguments)
         else:
             result = hooks.follow(_apply, arguments, tensors)
+        y = result[0] if kept.has_z else result
+    elif may_overwrite and in_place is not None:
+        in_place.run(tensors, float(eps), momentum)
+        y = tensors[X]
+    else:
+        y = call.run(tensors, float(eps), momentum)[0]
     if counter is not None:
         add_one(counter)
-    y: Tensor = result if type(result) is Tensor else result[0]
     return y

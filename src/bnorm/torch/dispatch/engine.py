@@ -92,6 +92,8 @@ def _add_one(counter: Tensor) -> None:
 class Forward(NamedTuple):
     call: Call
     """Its `run(tensors, eps, momentum)` gives y, z, the gate and the statistics."""
+    in_place: Call | None
+    """The same with y written over x, if they are laid out alike and nothing will read x again."""
     keeping: Keeping | None
     """If there will be a backward pass."""
     add_one: Callable[[Tensor], None]
@@ -126,7 +128,7 @@ def forward(
     if not operands.suit_kernels(tensors, settings):
         return None
     y_dtype = DTYPES[operands.output_dtype(tensors[X], tensors[RESIDUAL])]
-    in_place = (
+    is_plain_counter = (
         type(counter) is Tensor
         and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
         and not counter.is_inference()
@@ -159,8 +161,13 @@ def forward(
             is_whole_batch=settings.ranks == 1,
         )
         prepared = place.call(decision, FORWARD_INPUTS, _FORWARD_RESULTS, settings)
-        add_one = _add_one_in_place if in_place else _add_one
-        return Forward(prepared, keeping, add_one, place.backend == "triton")
+        in_place = None
+        if keeping is None and place.backend == "cpu" and not decision.copies:
+            y = decision.results["y"]
+            if y.dtype == specs["x"].dtype and y.strides == strides:
+                in_place = prepared.in_place(FORWARD_INPUTS, decision.results["statistics"])
+        add_one = _add_one_in_place if is_plain_counter else _add_one
+        return Forward(prepared, in_place, keeping, add_one, place.backend == "triton")
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _decided(forwards, key, named, settings, decide)

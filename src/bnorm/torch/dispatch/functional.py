@@ -89,7 +89,7 @@ def _on_kernels(
     compiling = context.is_compiling()
     if not compiling and not compat.has_dispatch_modes():
         prepared = eager.prepare(tensors, counter, settings)
-        return None if prepared is None else eager.run(prepared, tensors, counter, momentum, eps)
+        return prepared and eager.repeat(tensors, *rest, prepared=prepared)
     # With given statistics the norm is pointwise, and the compiler can fuse it further than that.
     if compiling and not settings.training:
         return None
@@ -112,9 +112,9 @@ def normalize(
         counter, momentum = None, 0.0
     # PyTorch refuses other scalars.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
-        if context.is_eager() and (prepared := eager.recall(tensors, counter, settings)):
-            return eager.run(prepared, tensors, counter, momentum, eps)
-        if (y := _on_kernels(tensors, counter, momentum, eps, settings)) is not None:
+        given = tensors, counter, momentum, eps, settings
+        y = eager.repeat(*given) if context.is_eager() else None
+        if y is not None or (y := _on_kernels(*given)) is not None:
             return y
     elif not standard.f_batch_norm_supports(tensors, settings):
         checks.number("momentum", momentum)

@@ -11,6 +11,7 @@ from bnorm.torch import context
 from bnorm.torch.fusion import source
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
+from bnorm.torch.fusion.shortcuts import EagerRun
 
 
 class Replacement(Method):
@@ -44,9 +45,12 @@ class Replacement(Method):
         return getattr(type(module), self.name)(module, *args, **kwargs)
 
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if context.needs_standard_operators():
+        if context.is_undisturbed():
+            run: Run = EagerRun()
+        elif context.needs_standard_operators():
             return self.call_original(module, args, kwargs)
-        run = Run()
+        else:
+            run = Run()
         try:
             return run.done(self.flow(run, module, *args, **kwargs))
         except Exception:

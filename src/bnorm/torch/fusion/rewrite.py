@@ -94,6 +94,9 @@ class _Rewriter(ast.NodeTransformer):
         assigned = {liveness.assigned_name(n) for n in nodes if isinstance(n, ast.stmt)}
         self._among_waiting = False
         """Whether the code being visited may run while a norm waits."""
+        self._assigned = assigned
+        self._vanishing: ast.expr | None = None
+        """The argument of the statement's outermost call, if its variable does not outlast that."""
         self.boxed = {self.input, *assigned} - shared - {None}
 
     def visit(self, node: ast.AST) -> Any:
@@ -163,22 +166,41 @@ class _Rewriter(ast.NodeTransformer):
                 node, quiet=isinstance(node, ast.Name) or self.owner not in liveness.reads(node)
             )
         elif not node.args and isinstance(node.func, ast.Attribute):
-            result = _run("method", self.flow(node.func.value, last), ast.Constant(node.func.attr))
+            result = _run(
+                "method", self.argument(node.func.value, last), ast.Constant(node.func.attr)
+            )
         else:
             first, *settings = node.args
             arguments = [
                 self.quietly(node.func),
-                self.flow(first, last),
+                self.argument(first, last),
                 *map(self.quietly, settings),
             ]
             result = _run("call", *arguments, keywords=map(self.quietly, node.keywords))
         return ast.copy_location(result, node)
+
+    def argument(self, node: ast.expr, last: set[str]) -> ast.expr:
+        """`flow`, for what a step may consume."""
+        flowing = self.flow(node, last)
+        may_show_a_box = liveness.reads(node).keys() & self._assigned
+        if (
+            may_show_a_box
+            and node is not self._vanishing
+            and isinstance(node, ast.Name | ast.IfExp)
+        ):
+            return ast.copy_location(_run("shown", flowing), node)
+        return flowing
 
     def statement(self, node: ast.stmt, live: set[str]) -> list[ast.stmt]:
         """`live` holds the variables that are read after it."""
         target = liveness.assigned_name(node)
         once = {name for name, count in liveness.reads(node).items() if count == 1}
         last = once - (live - {target})
+        match node:
+            case ast.Return(ast.Call(args=[ast.Name() as first, *_])):
+                self._vanishing = first
+            case ast.Assign(value=ast.Call(args=[ast.Name() as first, *_])) if first.id == target:
+                self._vanishing = first
         if isinstance(node, ast.Return) and node.value is not None:
             node.value = self.flow(node.value, once)
         elif isinstance(node, ast.Assign) and target in self.boxed:

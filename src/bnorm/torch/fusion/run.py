@@ -31,14 +31,19 @@ def _forwards(*names: str) -> dict[Any, None]:
 # These return a tensor that nothing else refers to.
 LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
 # These only read their input, and so may run while a norm waits.
-_HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
+HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
 _DROPOUTS = _forwards("Dropout")
-_IDENTITY = nn.Identity.forward
+IDENTITY = nn.Identity.forward
 # Operators on these run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A block's input is among the inputs of this many latest convolutions.
 _KEPT = 8
+
+
+def does_nothing(forward: Any, module: Any) -> bool:
+    """Whether the module, which has that function as its `forward`, returns its input."""
+    return forward is IDENTITY or (forward in _DROPOUTS and (not module.training or module.p == 0))
 
 
 def is_inert(value: Any) -> bool:
@@ -51,6 +56,8 @@ class Norm:
 
     then: tuple[str, ...] = ()
     """The children that its `forward` applies to the result."""
+    takes_shortcuts = False
+    """Whether it has a `shortcut`, and accepts every tensor."""
 
     def accepts(self, module: Any, x: Any) -> bool:
         """Whether `normalize` does for this input what the module's own code would."""
@@ -71,10 +78,28 @@ class Norm:
     ) -> Tensor:
         raise NotImplementedError
 
+    def shortcut(
+        self,
+        module: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        residual: Tensor | None,
+        activation: Act | None,
+        saves_like_pytorch: bool,
+        may_overwrite: bool,
+    ) -> Tensor | None:
+        """`normalize` where `context.is_undisturbed()`. None unless such a call has been made.
+
+        With `may_overwrite`, nobody else can reach x, and so it may become the result.
+        """
+        return None
+
     def flow(self, run: "Run", module: Any, value: Any) -> Any:
-        value = run.defer(self, module, value)
+        return self.follow(run, module, run.defer(self, module, value))
+
+    def follow(self, run: "Run", module: Any, value: Any) -> Any:
         for name in self.then:
-            value = run.call(getattr(module, name), value)
+            value = run.call(compat.child(module, name), value)
         return value
 
 
@@ -114,23 +139,19 @@ class Box:
     box to anyone else, and to them it behaves as its tensor.
     """
 
-    result: Any = None
-
     def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
-        self.norm, self.module, self.x, self.residual = norm, module, x, residual
+        self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
         self.waits = True
+        self.result: Any = None
+        self.may_overwrite = False
+        """Whether x is new memory, and no variable will show the box after it has been used."""
 
     def as_tensor(self) -> Any:
         """A copy of the norm computes it, so that looking changes nothing."""
         if self.result is not None:
             return self.result
         with torch.no_grad():
-            return self.norm.normalize(copy.deepcopy(self.module), self.x, self.residual)
-
-    def __getattr__(self, name: str) -> Any:
-        if not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.as_tensor(), name)
+            return self.normalizer.normalize(copy.deepcopy(self.module), self.x, self.residual)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,6 +174,10 @@ for _name in (
     *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "len", "iter", "float", "repr"),
 ):
     setattr(Box, f"__{_name}__", _forwarded(f"__{_name}__"))
+# With `__getattr__` instead, the interpreter would be slow to find a box's own attributes.
+for _name in dir(Tensor):
+    if not _name.startswith("_"):
+        setattr(Box, _name, property(lambda box, name=_name: getattr(box.as_tensor(), name)))  # type: ignore[misc]
 
 
 def _call_method(value: Any, name: str) -> Any:
@@ -192,6 +217,12 @@ class Run:
             return value
         return self._open(value, why) if value.waits else value.result
 
+    def shown(self, value: Any) -> Any:
+        """For the last use of a variable that a debugger can go on showing."""
+        if isinstance(value, Box):
+            value.may_overwrite = False
+        return value
+
     def operand(self, value: Any) -> Any:
         """For a value that an operator or a test is about to look at."""
         if self._waiting and not is_inert(value):
@@ -229,13 +260,15 @@ class Run:
         return None
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
-        # `other += result` changes a tensor that others may hold, so that stays as it is.
-        for box, other in ((left, right),) if in_place else ((left, right), (right, left)):
+        # `left += right` changes a tensor that others may hold, unless it has yet to be computed.
+        commutes = not in_place or (isinstance(left, Box) and left.waits)
+        for box, other in ((left, right), (right, left)) if commutes else ((left, right),):
             if isinstance(box, Box) and box.waits and box.residual is None:
                 residual = self.value(other, "it is added to another norm's result")
                 if box.waits and self._alike(box.x, residual):
                     self._stop_waiting(box)
-                    total = self._box(box.norm, box.module, box.x, residual, box)
+                    total = self._box(box.normalizer, box.module, box.x, residual, box)
+                    total.may_overwrite = box.may_overwrite
                     self._waiting.append(total)
                     return total
         left, right = self.value(left), self.value(right)
@@ -255,7 +288,7 @@ class Run:
         if args or kwargs or type(bound) is not MethodType:
             return self._call_unknown(callee, value, args, kwargs)
         function, owner = bound.__func__, bound.__self__
-        if function in _HARMLESS and (not self._waiting or runs_only_forward(callee)):
+        if function in HARMLESS and (not self._waiting or runs_only_forward(callee)):
             x = self.value(value, callee) if isinstance(value, Box) else value
             return self._call_harmless(callee, function, x)
         is_own = owner is callee or owner is callee.__dict__.get(HANDLE)
@@ -266,9 +299,7 @@ class Run:
                 activation = activations.BY_FORWARD[function](callee)
                 if activation is not None:
                     return self._finish(value, activation, None)
-        elif function is _IDENTITY or (
-            function in _DROPOUTS and (not callee.training or callee.p == 0)
-        ):
+        elif does_nothing(function, callee):
             return value
         elif (method := self._method(callee, function, value)) is not None:
             return self._enter(method, callee, value, args, kwargs)
@@ -316,20 +347,24 @@ class Run:
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
         """`why` is a reason, or the callee that takes the result."""
         self._stop_waiting(box)
-        norm, module, residual = box.norm, box.module, box.residual
-        # Keeping such a residual as well costs no memory, and it must stay unchanged anyway.
-        is_kept = residual is not None and norm.keeps_input(module) and self._is_kept(residual)
-        return norm.normalize(module, box.x, residual, activation, None, not is_kept)
+        is_kept = box.residual is not None and self._keeps_anyway(box)
+        return box.normalizer.normalize(
+            box.module, box.x, box.residual, activation, None, not is_kept
+        )
 
-    def _is_kept(self, t: Tensor) -> bool:
-        for layer, kept in self._kept:  # noqa: SIM110  (A generator would cost a frame for each.)
-            if kept is t and _keeps_input(layer):
-                return True
+    def _keeps_anyway(self, box: Box) -> bool:
+        """Whether keeping its residual too costs no memory, and that must stay unchanged anyway."""
+        for layer, kept in self._kept:
+            if kept is box.residual and _keeps_input(layer):
+                return bool(box.normalizer.keeps_input(box.module))
         return False
+
+    def _note_kept(self, layer: Any, x: Any) -> None:
+        self._kept = [*self._kept[-_KEPT:], (layer, x)]
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         if is_grad_enabled():
-            self._kept = [*self._kept[-_KEPT:], (callee, x)]
+            self._note_kept(callee, x)
         return callee(x)
 
     def _alike(self, x: Any, residual: Any) -> bool:

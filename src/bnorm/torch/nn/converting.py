@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.run import Norm, Run, module_of
+from bnorm.torch.fusion.shortcuts import EagerRun
 from bnorm.torch.nn import foreign, handles, norms, reverting
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.handles import Conversion
@@ -60,7 +61,7 @@ class _Forward(methods.Replacement):
             return self.call_original(module, args, kwargs)
         if not self.norm.then:
             return self.norm.normalize(module, x, None, None, mask)
-        run = Run()
+        run = EagerRun() if context.is_undisturbed() else Run()
         return run.done(self.norm.flow(run, module, x))
 
 

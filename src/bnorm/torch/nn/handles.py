@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from bnorm.torch import compat
-from bnorm.torch.fusion.run import HANDLE, module_of
+from bnorm.torch.fusion.run import HANDLE, method_of, module_of
 
 
 class Conversion(NamedTuple):
@@ -34,6 +34,7 @@ class Handle:
 
     def __init__(self, module: nn.Module, conversion: Conversion) -> None:
         self.bnorm_conversion = conversion
+        self.bnorm_forward = method_of(conversion.functions.get("forward"))
         self._reference: Callable[[], Any] = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
 

@@ -11,7 +11,7 @@ from bnorm.core import options
 from bnorm.core.options import Options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import collectives, devices, eager, functional, masks, standard
-from bnorm.torch.fusion.run import Norm, method_of
+from bnorm.torch.fusion.run import Norm
 from bnorm.torch.nn.handles import handle_of
 from bnorm.torch.options import Act, Settings
 
@@ -27,17 +27,54 @@ ATTRIBUTES = {
     "bnorm_is_synchronized": False,
 }
 _ALONE = "", 1
+_attributes_of = attrgetter(
+    *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
+    *("bnorm_padding", "bnorm_is_synchronized"),
+)
 _options_of = attrgetter(*options.NAMES)
 
 
 class Trainable(Norm):
     """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
+    takes_shortcuts = True
+
     def __init__(self, then: tuple[str, ...] = ()) -> None:
         self.then = then
 
     def keeps_input(self, module: Any) -> bool:
         return bool(module.training and not module.online)
+
+    def shortcut(
+        self,
+        module: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        residual: Tensor | None,
+        activation: Act | None,
+        saves_like_pytorch: bool,
+        may_overwrite: bool,
+    ) -> Tensor | None:
+        training, tracks, momentum, eps, axis, backend, padding, is_joined = _attributes_of(module)
+        if padding[0] or not tracks or (training and (is_joined or type(momentum) is not float)):
+            return None
+        compat.check_rank(module, x)
+        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        if not training:
+            count, counter, momentum = None, None, 0.0
+        # A plain tuple finds the same call as `Settings`, which take twice as long to build.
+        fields = (
+            training,
+            (axis,),
+            activation,
+            backend,
+            saves_like_pytorch,
+            "",
+            1,
+            _options_of(module),
+        )
+        tensors = x, mask, residual, mean, var, weight, bias, count
+        return eager.repeat(tensors, counter, momentum, eps, fields, may_overwrite)
 
     def normalize(
         self,
@@ -48,12 +85,14 @@ class Trainable(Norm):
         mask: Tensor | None = None,
         saves_like_pytorch: bool = False,
     ) -> Tensor:
-        is_first_eager_run = context.is_eager() and compat.graph_task() == -1
-        compat.check_rank(module, x)
-        padding = module.bnorm_padding[0] if is_first_eager_run else masks.current(module)
         if mask is not None:
             mask = functional.as_mask(mask)
-        elif padding is not None:
+        if context.is_undisturbed():
+            y = self.shortcut(module, x, mask, residual, activation, saves_like_pytorch, False)
+            if y is not None:
+                return y
+        compat.check_rank(module, x)
+        if mask is None and (padding := masks.current(module)) is not None:
             mask = padding.lined_up(x, module.axis)
             # This mask is for the norm alone, where a fused one would zero what follows too.
             if residual is not None or (activation is not None and not activation.keeps_zero):
@@ -74,12 +113,6 @@ class Trainable(Norm):
         tensors = x, mask, residual, mean, var, weight, bias, count
         uses_batch = training or (mean is None and var is None)
         fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-
-        if is_first_eager_run and type(momentum) is float and eps > 0:
-            # A plain tuple finds the same call as `Settings`, which take twice as long to build.
-            prepared = eager.recall(tensors, counter, (*fields, _options_of(module)))
-            if prepared is not None:
-                return eager.run(prepared, tensors, counter, momentum, eps)
         settings = Settings(*fields, Options(**options.of_layer(module)))
         return functional.normalize(tensors, counter, momentum, eps, settings)
 
@@ -124,8 +157,7 @@ def norm_of(module: nn.Module) -> Norm | None:
     """How it normalizes, if it is one of bnorm's layers or has been converted."""
     if (handle := handle_of(module)) is None:
         return getattr(type(module), "bnorm_norm", None)
-    method = method_of(handle.bnorm_conversion.functions.get("forward"))
-    return None if method is None else method.norm
+    return handle.bnorm_forward and handle.bnorm_forward.norm
 
 
 def is_layer(module: nn.Module) -> bool:
