@@ -219,7 +219,7 @@ _storage_users = _private("torch._C:_storage_Use_Count")
 _COUNTS_USERS = _has(_SAMPLE, "_use_count") and None not in (_storage_address, _storage_users)
 
 
-def has_memory_to_itself(t: Tensor) -> bool:
+def has_memory_to_itself(t: Any) -> bool:
     """Whether it is known to be on the CPU, with no view of it and no holder outside Python."""
     return _COUNTS_USERS and t.is_cpu and t._use_count() == 1 == _storage_users(_storage_address(t))
 

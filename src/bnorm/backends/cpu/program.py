@@ -74,7 +74,8 @@ class CpuProgram:
     def table(
         self, header: job.Header, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
     ) -> bytes:
-        given = geometry.Settings(self._table_bytes(tiles), self.stages.samples, self.plan.records)
+        chosen = self.stages.samples, self.stages.float32_runs, self.stages.fetches_slabs
+        given = geometry.Settings(self._table_bytes(tiles), *chosen, self.plan.records)
         return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
     def schedule(self, allowed: int, are_lent: bool = False) -> Schedule:

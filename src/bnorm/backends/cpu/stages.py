@@ -10,6 +10,7 @@ from bnorm.backends.cpu.kernels.frame import Signature
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
+from bnorm.core.sizes import choose
 
 # Float32 runs need a pivot from a sample, which pays from about this many values per channel and
 # in all. Below that, and for `moments`, sums are float64 from the start.
@@ -39,19 +40,20 @@ class Stages:
         self.streams = bool(
             self.bytes >= (STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES)
         )
-        self._float32_runs = bool(
-            plan.step == "forward"
-            and compute_dtype(dtype) == FLOAT32
-            and (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
+        # A choice that a model makes both ways is left to run time, and causes no second kernel.
+        self._has_float32_runs = plan.step == "forward" and compute_dtype(dtype) == FLOAT32
+        self.float32_runs = (
+            (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
             & (math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS)
+            & self._has_float32_runs
         )
-        self.samples = PIVOT_SAMPLES if self._float32_runs or dtype == FLOAT64 else 1
+        self.samples = choose(self.float32_runs + (dtype == FLOAT64), PIVOT_SAMPLES, 1)
         # Without sums, planar tiles follow memory, and need no help while they come from a cache.
         self._prefetches = self.reduces or self.streams or layout.family == "interleaved"
         # A slab of planes is scattered over memory, in stretches too short for the hardware to
         # prefetch. So the sweeps over one slab share the fetching of the next, if it can stay.
-        scattered = layout.inner > 1 and (self.reduces or layout.family == "interleaved")
-        self._fetches_slabs = scattered and self._slab_bytes <= MAX_CACHED_SLAB_BYTES
+        scattered = (layout.inner > 1) & (self.reduces or layout.family == "interleaved")
+        self.fetches_slabs = scattered & (self._slab_bytes <= MAX_CACHED_SLAB_BYTES)
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
 
@@ -82,13 +84,13 @@ class Stages:
             mask_repeats=layout.mask_repeats,
             streamed=self._present(streamed) if self.streams else (),
             prefetched=prefetched,
-            share=share if prefetched and self._fetches_slabs else None,
+            share=share if prefetched else (0, 1),
         )
         return Kernel(stage, signature, (option,))
 
     def _forward(self) -> list[Kernel]:
         plan, read = self._plan, ["x", "residual"]
-        reduce = partial(self._per_tile, moments.reduce, self._float32_runs, [])
+        reduce = partial(self._per_tile, moments.reduce, self._has_float32_runs, [])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
         options = (passes.Rule.of(plan), plan.part == "finish")

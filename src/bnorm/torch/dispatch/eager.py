@@ -56,7 +56,6 @@ def repeat(
     call, in_place, kept, add_one, _ = prepared
     if type(momentum) is not float:
         momentum = prepared.momentum(momentum, tensors[X])
-    y: Tensor
     if kept is not None:
         rest = call, kept, tensors, float(eps), momentum
         arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
@@ -64,7 +63,7 @@ def repeat(
             result = _apply(*arguments)
         else:
             result = hooks.follow(_apply, arguments, tensors)
-        y = result[0] if kept.has_z else result
+        y: Tensor = result[0] if kept.has_z else result
     elif may_overwrite and in_place is not None:
         in_place.run(tensors, float(eps), momentum)
         y = tensors[X]

@@ -157,7 +157,7 @@ def norm_of(module: nn.Module) -> Norm | None:
     """How it normalizes, if it is one of bnorm's layers or has been converted."""
     if (handle := handle_of(module)) is None:
         return getattr(type(module), "bnorm_norm", None)
-    return handle.bnorm_forward and handle.bnorm_forward.norm
+    return None if handle.bnorm_forward is None else handle.bnorm_forward.norm
 
 
 def is_layer(module: nn.Module) -> bool:

@@ -1,8 +1,11 @@
-"""Tables with an entry for each column of an interleaved row, in the thread's own scratch."""
+"""Tables with an entry for each channel or interleaved column, in the thread's own scratch."""
+
+from collections.abc import Callable, Sequence
 
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64, DType
+from bnorm.core.term import where
 
 # The most that any stage needs: six coefficients, before and after they are spread. Each sum takes
 # two tables, but comes with fewer coefficients.
@@ -24,6 +27,18 @@ class Columns:
         """Those that a sweep of either family, with one coefficient and `count` sums, leaves."""
         assert 1 + 3 * count <= TABLES
         return [self.table(i, dtype) for i in range(TABLES - count, TABLES)]
+
+    def of_channels(
+        self, compute: Callable[[Lanes], Sequence[Value]], dtype: DType, aside: Value | None = None
+    ) -> list[Pointer]:
+        """The first tables, with an entry for each channel. Where `aside`, as many later ones."""
+        b = self._frame.b
+        with b.masked_vectors(self._frame.channels, CHANNEL_LANES) as at:
+            values = compute(at)
+            first = 0 if aside is None else where(aside, b.value(len(values)), 0)
+            for index, value in enumerate(values):
+                self.table(first + index, dtype)[at.whole] = value.to(dtype)
+        return [self.table(index, dtype) for index in range(len(values))]
 
     def spread(self, sources: list[Pointer], tables: list[Pointer]) -> None:
         """From tables of channels. What a vector writes too far, the next channel's overwrites."""

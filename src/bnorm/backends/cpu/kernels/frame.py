@@ -38,9 +38,8 @@ class Signature(NamedTuple):
     """The outputs that are stored past the caches, where they are aligned."""
     prefetched: tuple[str, ...] = ()
     """The tensors that are fetched ahead of their use."""
-    share: tuple[int, int] | None = None
-    """Which of how many sweeps this is, if each fetches its share of the next slab's rows.
-    Otherwise a sweep fetches what it will itself need soon."""
+    share: tuple[int, int] = (0, 1)
+    """Which of one or two sweeps this is, in case they share the fetching of the next slab."""
 
     def lanes(self, target: Target) -> int:
         """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
@@ -94,13 +93,13 @@ class Frame:
     def _prefetch_distance(self, name: str) -> Value:
         g, signature = self.geometry, self.signature
         row = g.piece if signature.family == "planar" else g.slab_channels * g.inner
-        if signature.share is not None:
-            sweep, sweeps = signature.share
-            return g.slab_channels * g.stride("span", name) + row * sweep // sweeps
+        sweep, sweeps = signature.share
+        next_slab = g.slab_channels * g.stride("span", name) + row * sweep // sweeps
         row *= g.fold
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
         later_row = g.stride("row", name) * g.fold * (elements // row + 1)
-        return where(row > LONG_ROW * elements, elements, later_row)
+        soon = where(row > LONG_ROW * elements, elements, later_row)
+        return where(g.fetches_slabs != 0, next_slab, soon)
 
     def has(self, name: str) -> bool:
         return name in self.dtypes

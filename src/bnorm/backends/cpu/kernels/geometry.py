@@ -16,6 +16,10 @@ class Settings(NamedTuple):
     """The distance between the per-column tables in a thread's scratch."""
     samples: int
     """How many values of a channel its pivot is averaged from."""
+    float32_runs: int
+    """Whether the moments are first tried in float32."""
+    fetches_slabs: int
+    """Whether a sweep fetches its share of the next slab, rather than what it will soon need."""
     records: int
     """How many ranks' moments are merged."""
 

@@ -20,7 +20,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     rows,
     stretches,
 )
-from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Tile
+from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import where
@@ -39,15 +39,11 @@ class _Tables(NamedTuple):
 
 def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     b, sums, spreads = frame.b, len(work.sums), frame.geometry.inner > 1
-    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        values = work.coefficients(at)
-        used = len(values)
-        first = where(spreads, b.value(used), 0)
-        for index, value in enumerate(values):
-            columns.table(first + index, work.dtype)[at.whole] = value.to(work.dtype)
+    coefficients = columns.of_channels(work.coefficients, work.dtype, aside=spreads)
+    used = len(coefficients)
     assert used + max(used, 2 * sums) <= TABLES
     tables = _Tables(
-        [columns.table(i, work.dtype) for i in range(used)],
+        coefficients,
         [columns.table(used + i, work.dtype) for i in range(sums)],
         [columns.table(used + sums + i, FLOAT64) for i in range(sums)],
     )

@@ -98,12 +98,15 @@ def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType, last: Value
     return failed.value.any()
 
 
-def reduce(frame: Frame, try_float32: bool) -> None:
+def reduce(frame: Frame, has_float32_runs: bool) -> None:
     b, tile = frame.b, Tile(frame)
     record = frame.scratch(frame.part, FIELDS)
     _sample_pivots(frame, tile, record)
-    if try_float32:
-        with b.when(~_attempt(frame, tile, record, FLOAT32, b.value(False, BOOL))):
+    if has_float32_runs:
+        with (
+            b.when(frame.geometry.float32_runs != 0),
+            b.when(~_attempt(frame, tile, record, FLOAT32, b.value(False, BOOL))),
+        ):
             b.leave()
     with (
         b.loop(0, ATTEMPTS) as n,

@@ -1,5 +1,6 @@
 """Tiles whose rows hold one channel each. Coefficients and sums stay in registers."""
 
+from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import (
     RUN,
     Cursor,
@@ -11,24 +12,32 @@ from bnorm.backends.cpu.kernels.cursor import (
     stretches,
 )
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
-from bnorm.backends.cpu.vector import Lanes, Value, Variable
+from bnorm.backends.cpu.vector import Pointer, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 
 
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
+    # A small plane takes less time than one channel's coefficients, or the divisions of `locate`.
+    tables = Columns(frame).of_channels(work.coefficients, work.dtype)
+    origins, evenly_spaced = tile.locate(b.value(0))
     with b.loop(0, frame.channels) as channel:
-        coefficients = [
-            c.to(work.dtype).repeated(frame.lanes) for c in work.coefficients(Lanes(channel))
-        ]
+        coefficients = [table[channel].repeated(frame.lanes) for table in tables]
         totals = [Variable(b.value(0, FLOAT64, frame.lanes)) for _ in work.sums]
-        done = b.variable(0)
+        slab = {name: Variable(origin.address) for name, origin in origins.items()}
+        done, count = b.variable(0), Variable(evenly_spaced)
         with b.loop_while(lambda: done.value < tile.rows):
-            slab, count = tile.locate(done.value)
-            first = {name: p + channel * g.stride("span", name) for name, p in slab.items()}
-            with rows(first, tile.row_bytes(1), count) as starts:
+            first = {
+                name: Pointer.at(slab[name].value, p.dtype) + channel * g.stride("span", name)
+                for name, p in origins.items()
+            }
+            with rows(first, tile.row_bytes(1), count.value) as starts:
                 _row(frame, work, starts, tile.length, coefficients, totals)
-            done.value += count
+            done.value += count.value
+            with b.when(done.value < tile.rows):
+                later, count.value = tile.locate(done.value)
+                for name, pointer in later.items():
+                    slab[name].value = pointer.address
         for destination, total in zip(work.sums, totals, strict=True):
             destination[channel] = total.value.sum()
 

@@ -114,8 +114,9 @@ def _machine(target: Target) -> Any:
     # The older linker may put code and its constants any distance apart. For "jitdefault",
     # llvmlite also gives it ELF on Windows, whose own format has only short relocations.
     reloc, model = ("pic", "small") if system.HAS_JIT_LINK else ("default", "jitdefault")
+    # Level 2 takes a third longer to compile, and its code is no faster.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, opt=2, reloc=reloc, codemodel=model
+        cpu=target.cpu, opt=1, reloc=reloc, codemodel=model
     )
 
 

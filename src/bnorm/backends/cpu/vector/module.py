@@ -1,5 +1,6 @@
 """Functions that are compiled together, and how their code is found again on disk."""
 
+import gc
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -64,6 +65,19 @@ class Module:
         return jit.load(self.binary(), {})
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The IR is many short-lived objects. They would set off full collections, each of which takes
+    longer than a compile in a process that has imported a framework."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def load(
     description: str,
     target: Target,
@@ -77,7 +91,8 @@ def load(
     """
     key = f"{description}\n{jit.describe(target)}"
     if (stored := disk_cache.read(key)) is None:
-        binary = build(target).binary()
+        with _without_collections():
+            binary = build(target).binary()
         header = json.dumps([binary.functions, binary.symbols]).encode()
         disk_cache.write(key, header + b"\n" + binary.object_file)
     else:
