@@ -68,7 +68,8 @@ def new_shapes(rounds: int) -> Iterator[Row]:
 
 def outside_kernels(rounds: int) -> Iterator[Row]:
     """What a norm and its activation add to a model's forward and backward pass"""
-    yield "Model", "PyTorch (us)", "bnorm's kernels (us)", "bnorm outside its kernels (us)"
+    ours = "bnorm's kernels (us)", "bnorm outside its kernels (us)"
+    yield "Model", "PyTorch (us)", *ours, "An empty autograd function (us)"
     case = models.Case("torchvision:mnasnet0_5", (4, 3, 96, 96))
     yield case, *map(_us, layers.time_outside_kernels(case, 4 * rounds))
 

@@ -21,6 +21,7 @@ from bnorm import backends
 from bnorm.bench import timing
 from bnorm.bench.models import kept_bytes
 from bnorm.core import sizes
+from bnorm.torch import compat
 from bnorm.torch.dispatch import engine
 
 Shape = tuple[int, ...]
@@ -40,6 +41,7 @@ CHANGING_SHAPES: dict[str, Callable[[int], Shape]] = {
 }
 FEW_ROWS = [(4, 200_000), (2, 50_000), (16, 100_000)]
 FROZEN = [
+    ((32, 64, 56, 56), False),
     ((8, 64, 56, 56), False),
     ((8, 64, 56, 56), True),
     ((2, 256, 35, 35), False),
@@ -75,7 +77,8 @@ def new_shapes(shape: Callable[[int], Shape], training: bool, count: int) -> lis
     with torch.set_grad_enabled(training):
         for i in range(count):
             x, dy = torch.randn(shape(i), requires_grad=training), torch.randn(shape(i))
-            # Each of ours follows one of PyTorch's, which leaves the caches and the heap alike.
+            # The heap grows for whoever first meets a size, so both do, and then bnorm forgets it.
+            use(original, x, dy), use(converted, x, dy), engine.forget(kinds=False)
             blocks = original, converted, original, converted
             _, new, theirs, known = (_timed(use, block, x, dy) for block in blocks)
             times.append((theirs, new, new - known))
@@ -119,15 +122,42 @@ def gradient_penalty(activation: type[nn.Module], shape: Shape, rounds: int) -> 
     return [*_speed_up(original, converted, lambda m: penalty(m).backward(), rounds), *kept]
 
 
-def _without_norms(model: nn.Module) -> nn.Module:
-    """It also loses the activations that follow them in a sequence."""
+class _Nothing(torch.autograd.Function):
+    """The least that any norm written in Python costs: a node, and two vectors of gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        _, weight = ctx.saved_tensors
+        shape = (len(weight),), (1,), weight.dtype
+        return dy, compat.empty_on_cpu(*shape), compat.empty_on_cpu(*shape)
+
+
+_apply = compat.direct_apply(_Nothing)
+
+
+def _apply_nothing(norm: Any, x: Tensor) -> Any:
+    return _apply(x, *norm._parameters.values())
+
+
+def _without_norms(model: nn.Module, forward: Any = None) -> nn.Module:
+    """And without the activations that follow them. With `forward`, the norms run that instead."""
     for module in [*model.modules()]:
         children = [*module.named_children()]
         for (name, child), (_, before) in zip(children, [("", None), *children], strict=False):
-            if isinstance(child, nn.BatchNorm2d) or (
+            if isinstance(child, nn.BatchNorm2d) and forward is not None:
+                child.forward = functools.partial(forward, child)
+            elif isinstance(child, nn.BatchNorm2d) or (
                 isinstance(child, nn.ReLU | nn.ReLU6) and isinstance(before, nn.BatchNorm2d)
             ):
                 delattr(module, name)
+        if isinstance(module, nn.Conv2d):
+            # Without norms, the usual weights would let the values fade until they are subnormal.
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
     return model
 
 
@@ -144,16 +174,13 @@ def _timing_kernels(spent: list[float]) -> Any:
 def time_outside_kernels(case: models.Case, rounds: int) -> list[float]:
     """The seconds that a norm and its activation add to a forward and backward pass.
 
-    They are PyTorch's in all, ours in kernels, and ours outside them. The last has our Python, but
-    also autograd's own work for a node and its two parameters, and the allocation of results.
+    They are PyTorch's in all, ours in kernels, ours outside them, and those of an empty function.
+    The last two both have autograd's own work for a node and its two parameters.
     """
     original, x = models.build(case)
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in original.modules())
-    bare, converted = _without_norms(copy.deepcopy(original)), bt.convert(copy.deepcopy(original))
-    with torch.no_grad():
-        # Without norms, the usual weights would let the values fade until they are subnormal.
-        for layer in (m for m in bare.modules() if isinstance(m, nn.Conv2d)):
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    bare, empty = (_without_norms(copy.deepcopy(original), f) for f in (None, _apply_nothing))
+    converted = bt.convert(copy.deepcopy(original))
     spent, rows = [0.0], []
 
     def step(model: nn.Module) -> float:
@@ -164,8 +191,8 @@ def time_outside_kernels(case: models.Case, rounds: int) -> list[float]:
     with _timing_kernels(spent):
         for _ in range(rounds):
             spent[0] = 0.0
-            theirs, floor, ours = map(step, (original, bare, converted))
-            rows.append((theirs - floor, spent[0], ours - floor - spent[0]))
+            theirs, rest, ours, floor = map(step, (original, bare, converted, empty))
+            rows.append((theirs - rest, spent[0], ours - rest - spent[0], floor - rest))
     engine.forget()
     return [statistics.median(column) / norms for column in zip(*rows, strict=True)]
 

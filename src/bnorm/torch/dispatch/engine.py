@@ -280,6 +280,7 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     return None if prepared is None else prepared.run((x, mask))[0]
 
 
-def forget() -> None:
+def forget(*, kinds: bool = True) -> None:
+    """What was filled in for each shape, and with `kinds` what was decided too."""
     for table in (forwards, _backwards, _outputs, _moments):
-        table.clear()
+        (table if kinds else table.known).clear()

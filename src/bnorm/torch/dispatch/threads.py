@@ -18,6 +18,7 @@ _forked = False
 def _after_fork() -> None:
     global _forked
     _forked = True
+    executor.cache_clear()
 
 
 system.at_fork(after_in_child=_after_fork)
@@ -34,5 +35,6 @@ def uses_openmp() -> bool:
     return not _forked and _openmp() is not None
 
 
+@functools.cache
 def executor(threads: int) -> int:
     return (uses_openmp() and _openmp()) or pool.executor(threads)

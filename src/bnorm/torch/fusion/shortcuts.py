@@ -48,7 +48,8 @@ class EagerRun(Run):
         return value
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
-        self._is_undisturbed, self._latest = False, None
+        if callee is not getattr:
+            self._is_undisturbed, self._latest = False, None
         return callee(*args, **kwargs)
 
     def _ask_again(self) -> bool:

@@ -6,6 +6,7 @@ the copy a handle of its own.
 """
 
 import copyreg
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -29,21 +30,20 @@ class Conversion(NamedTuple):
     recipe: tuple[Any, ...]
 
 
+def _revived(cls: type[nn.Module], state: dict[str, Any]) -> nn.Module:
+    module = cls.__new__(cls)
+    module.__dict__ = state
+    return module
+
+
 class Handle:
     """To any code that looks at the `__self__` of a method, it passes for the module."""
 
     def __init__(self, module: nn.Module, conversion: Conversion) -> None:
         self.bnorm_conversion = conversion
         self.bnorm_forward = method_of(conversion.functions.get("forward"))
-        self._reference: Callable[[], Any] = weakref.ref(module, self._outlive)
+        self.bnorm_module: Callable[[], Any] = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
-
-    def bnorm_module(self) -> Any:
-        module = self._reference()
-        if module is None:
-            module = self._class.__new__(self._class)
-            module.__dict__ = self._state
-        return module
 
     def _outlive(self, _: object) -> None:
         """Someone may hold a method after the module has gone, as in `convert(Net()).forward(x)`.
@@ -51,6 +51,7 @@ class Handle:
         The handle then has the module's attributes, which must no longer refer to the handle.
         """
         self.remove_from(self._state)
+        self.bnorm_module = functools.partial(_revived, self._class, self._state)
 
     def remove_from(self, state: dict[str, Any]) -> None:
         for name, value in [*state.items()]:
@@ -60,10 +61,10 @@ class Handle:
     def release(self, module: nn.Module) -> None:
         """A method that another tool has kept goes on to the class's own from now on."""
         self.remove_from(vars(module))
-        self._reference, self._state = weakref.ref(module), {}
+        self.bnorm_module, self._state = weakref.ref(module, self._outlive), {}
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_reference" not in vars(self):
+        if name.startswith("__") or "bnorm_module" not in vars(self):
             raise AttributeError(name)
         if function := self.bnorm_conversion.functions.get(name):
             return MethodType(function, self)

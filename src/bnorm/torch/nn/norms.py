@@ -56,12 +56,15 @@ class Trainable(Norm):
         may_overwrite: bool,
     ) -> Tensor | None:
         training, tracks, momentum, eps, axis, backend, padding, is_joined = _attributes_of(module)
-        if padding[0] or not tracks or (training and (is_joined or type(momentum) is not float)):
+        if padding[0] or (training and (is_joined or type(momentum) is not float)):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         if not training:
             count, counter, momentum = None, None, 0.0
+            training = mean is None and var is None
+        elif not tracks:
+            mean = var = count = counter = None
         # A plain tuple finds the same call as `Settings`, which take twice as long to build.
         fields = (
             training,
@@ -92,6 +95,7 @@ class Trainable(Norm):
             if y is not None:
                 return y
         compat.check_rank(module, x)
+        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         if mask is None and (padding := masks.current(module)) is not None:
             mask = padding.lined_up(x, module.axis)
             # This mask is for the norm alone, where a fused one would zero what follows too.
@@ -99,7 +103,6 @@ class Trainable(Norm):
                 z = self.normalize(module, x, mask=mask)
                 return standard.finish(z, residual, activation, None)
 
-        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         training, ranks = module.training, _ALONE
         if not training:
             count = counter = None
