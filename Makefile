@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint pytest test-huge test-every-case test-gpu-code bench bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint pytest test-huge test-every-case test-gpu-code bench bench-real-work bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -45,6 +45,9 @@ build/triton-%: | .venv-test/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)
 
+bench-real-work: .venv-models/ready
+	@.venv-models/bin/python -m benchmarks.real_work $(ARGS)
+
 bench-webgl: .venv-run/ready
 	npm install --silent --prefix build/tfjs @tensorflow/tfjs-core@4 @tensorflow/tfjs-backend-webgl@4
 	.venv-run/bin/bnorm bench --webgl --tfjs build/tfjs/node_modules $(ARGS)
@@ -57,6 +60,8 @@ gpu-check gpu-rehearsal:
 
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"
+# torchvision has no build for the other PyTorch.
+PACKAGES_models := torch==2.14.1 torchvision==0.29.1 timm ultralytics -e ".[gpu]"
 PACKAGES_bench := $(TORCH) -e ".[bench]"
 
 .venv-%/ready: pyproject.toml

@@ -1,13 +1,14 @@
 """Prints the page of results, or some of its parts."""
 
 import argparse
+import multiprocessing
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
-from benchmarks.real_work import layers, models, whole_models
+from benchmarks.real_work import gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
 from bnorm.core import system
 
@@ -101,6 +102,15 @@ def gradient_penalty(rounds: int) -> Iterator[Row]:
             yield f"{activation.__name__}, {shape}", _ms(theirs), _ms(ours), f"{ratio:.2f}", *sizes
 
 
+def issuing(rounds: int) -> Iterator[Row]:
+    """The host's time to issue one step to a GPU"""
+    yield "Shape", "Driver", "Time (us)"
+    driver = "real" if torch.cuda.is_available() else "a stand-in that runs nothing"
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        for shape in gpu_host.SHAPES:
+            yield shape, driver, _us(process.apply(gpu_host.seconds, [shape]))
+
+
 def converting(rounds: int) -> Iterator[Row]:
     """`convert` on one long `forward`"""
     yield "Norms", "Time (s)"
@@ -112,7 +122,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     part.__name__: part
     for part in (
         *(training, inference, new_shapes, first_step),
-        *(outside_kernels, special_steps, gradient_penalty, converting),
+        *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
     )
 }
 

@@ -1,5 +1,6 @@
 """Real models at small sizes, with random weights."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ def _model(library: str, name: str) -> Any:
         import timm
 
         return timm.create_model(name, num_classes=10)
+    os.environ["YOLO_VERBOSE"] = "false"  # It would print into the page of results.
     from ultralytics.nn.tasks import DetectionModel
 
     return DetectionModel(f"{name}.yaml", verbose=False)

@@ -106,6 +106,11 @@ class Device(CudaDriver):
         self.kernels = []
         triton.knobs.runtime.kernel_load_start_hook.add(self._load)
 
+    def run_nothing(self):
+        """From now on a launch only goes as far as the driver."""
+        self._library.executor_run_nothing()
+        self.launcher_cls = CudaLauncher
+
     def _load(self, module, function, name, files, key):
         self.kernels.append(_assemble(Path(files[f"{name}.ptx"]).read_text()))
         self._library.executor_will_load(ctypes.byref(self.kernels[-1]))

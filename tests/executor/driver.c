@@ -30,7 +30,7 @@ enum { FINISHED = -1, SHARED_BYTES = 48 << 10, MOST_THREADS = 1024, POISON = 0xf
 static __thread struct {
     const Kernel *next_kernel;
     const Extent *extents;
-    int extent_count, backwards;
+    int extent_count, backwards, is_idle;
     u32 shared_bytes;
     const Instruction *instruction;
     char fault[400];
@@ -39,6 +39,9 @@ static __thread struct {
 
 // Says what the next cuModuleLoadData loads, since that is given only ptxas's binary.
 void executor_will_load(const Kernel *kernel) { state.next_kernel = kernel; }
+
+// For timing the host alone.
+void executor_run_nothing(void) { state.is_idle = 1; }
 
 // Says which memory the next launch may touch, and in which order its programs and warps start.
 void executor_will_launch(const Extent *extents, int count, int backwards) {
@@ -159,6 +162,7 @@ static RunningWarp start_warp(const Kernel *kernel, int number, void **parameter
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **parameters, void **extra) {
+    if (state.is_idle) return CUDA_SUCCESS;
     const Kernel *kernel = (const Kernel *)f;
     RunningWarp warps[MOST_THREADS / LANES];
     *state.fault = 0;

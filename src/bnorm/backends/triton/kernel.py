@@ -18,6 +18,8 @@ from bnorm.backends.triton.source import Argument
 from bnorm.core.cache import CodeCache
 from bnorm.core.layout import ceil_div
 
+# The versions with which the tests call a compiled kernel's launcher directly.
+_KNOWS_THE_LAUNCHER = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 # The interpreter keeps its state in globals.
 _interpreting = threading.RLock()
 
@@ -25,6 +27,12 @@ _interpreting = threading.RLock()
 def is_interpreted() -> bool:
     """Whether `TRITON_INTERPRET=1` was set when Triton was imported."""
     return not isinstance(triton.language.sum, triton.JITFunction)
+
+
+def _has_hooks(knobs: Any) -> bool:
+    """Each is a chain of functions, unless someone has put a function or None in its place."""
+    before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 class Kernel(NamedTuple):
@@ -93,7 +101,17 @@ class Code:
             return self._interpret
         compiled = self._compiled = self._compiled or self.compile()
         compiled[1, 1, 1]  # This loads the code onto the device, which may fail.
-        return lambda programs, *arguments: compiled[programs, 1, 1](*arguments)
+        run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+        stream_of, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
+
+        def launch(programs: int, *arguments: Any) -> None:
+            # The usual way takes twice as long, on what only a profiler's hooks need.
+            if _KNOWS_THE_LAUNCHER and not _has_hooks(knobs):
+                run(programs, 1, 1, stream_of(device), *fixed, *arguments)
+            else:
+                compiled[programs, 1, 1](*arguments)
+
+        return launch
 
     def _interpret(self, programs: int, *arguments: Any) -> None:
         with _interpreting, np.errstate(all="ignore"):
