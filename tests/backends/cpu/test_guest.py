@@ -2,10 +2,12 @@
 
 import gc
 import os
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,3 +242,9 @@ results.append(step())
 print([np.array_equal(y, expected) for y in results], os_threads() - before)
 """
     assert run_python(PRELUDE + code) == "[True, True] 2"
+
+
+def test_ctrl_c_during_a_compile():
+    command = [sys.executable, "-m", "support.interrupts", "25"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=200)
+    assert int(printed.split()[0]) > 0

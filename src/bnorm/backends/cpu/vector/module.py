@@ -70,8 +70,8 @@ def _without_collections() -> Iterator[None]:
     """The IR is many short-lived objects. They would set off full collections, each of which takes
     longer than a compile in a process that has imported a framework."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
