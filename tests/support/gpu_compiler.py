@@ -29,6 +29,13 @@ TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 MOST_FLOAT64_IN_A_FORWARD_KERNEL = 100
 
 
+def _atomics(kernel, instructions):
+    """Setting the gate's bits is the one use whose result does not depend on the order."""
+    sets_bits = kernel.name.startswith("forward") and gpu_variants.choices(kernel)["gate"]
+    if any(not (sets_bits and "or" in re.split(r"[._]", name)) for name in instructions):
+        yield "uses atomics"
+
+
 def _nvidia(kernel, asm):
     def widest(kind):
         accesses = re.findall(rf"\b{kind}\.global(?:\.v(\d))?\.b(\d+)", asm["ptx"])
@@ -40,8 +47,7 @@ def _nvidia(kernel, asm):
     # The derivative of a function with every primitive in it outgrows any register file.
     if stack and gpu_variants.choices(kernel)["activation"] != "custom":
         yield f"spills {stack} bytes"
-    if re.search(r"\b(atom|red)\.", asm["ptx"]):
-        yield "uses atomics"
+    yield from _atomics(kernel, re.findall(r"\b(?:atom|red)\.\S+", asm["ptx"]))
     yield from _narrow_accesses(kernel, widest("ld"), widest("st"), 32)
     # Ranks exchange their moments in float64, so merging those counts as float64 work too.
     from_ranks = kernel.name == "forward_finish" and kernel.options[-1]
@@ -59,8 +65,7 @@ def _amd(kernel, asm):
 
     if spilled := int(re.search(r"\.vgpr_spill_count:\s*(\d+)", asm["amdgcn"])[1]):
         yield f"spills {spilled} registers"
-    if "_atomic_" in asm["amdgcn"]:
-        yield "uses atomics"
+    yield from _atomics(kernel, re.findall(r"\w+_atomic_\w+", asm["amdgcn"]))
     yield from _narrow_accesses(kernel, widest("load"), widest("store"), 64)
 
 

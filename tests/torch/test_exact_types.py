@@ -96,3 +96,20 @@ def test_pickles_of_modules_that_keep_their_classes_still_open():
     assert type(model[0]) is nn.BatchNorm1d
     assert bt.report(model).counts == {"fused": 3}
     assert [model[0].unbiased, model.train()[2].training] == [False, False]
+
+
+class CopiesItself(blocks.Bottleneck):
+    def __deepcopy__(self, memo):
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def test_modules_with_their_own_deepcopy():
+    original, converted = blocks.pair(CopiesItself(4, 1))
+    for model in (original, converted):
+        nn.utils.parametrize.register_parametrization(model.bn1, "weight", nn.Softplus())
+    twin = copy.deepcopy(converted)
+    for tensor in converted.state_dict().values():
+        tensor.zero_()
+    blocks.assert_same(original, twin, blocks.images())

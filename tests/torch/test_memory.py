@@ -40,12 +40,13 @@ def test_a_view_beyond_what_is_left():
         bnorm.forward(x, training=True)
 
 
-def test_an_input_that_is_freed_before_backward():
-    x = torch.randn(4, 3, requires_grad=True)
-    y = bt.batch_norm(x, None, None, training=True)
-    x.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"^input needs"):
-        y.sum().backward()
+@pytest.mark.parametrize(("name", "again"), [("input", False), ("input", True), ("weight", True)])
+def test_a_tensor_that_is_freed_before_backward(name, again):
+    given = operands()
+    y = bt.batch_norm(**given | {name: given[name].requires_grad_()}, training=True)
+    freed(given[name])
+    with pytest.raises(ValueError, match=f"^{name} needs"):
+        torch.autograd.grad(y.sum(), given[name], create_graph=again)
 
 
 def freed(t):

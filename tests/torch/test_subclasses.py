@@ -83,3 +83,18 @@ def test_one_that_computes_in_its_own_way(functions):
     models = blocks.pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
     (_, expected), (_, actual) = (results(model, x, cls) for model in models)
     assert_close(actual, expected)
+
+
+class AddsTo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x, other):
+        return (other + self.norm(x)).relu(), (self.norm(x) + other).relu()
+
+
+def test_a_sum_takes_the_metadata_of_its_left_side():
+    x, other = (t.as_subclass(Tagged) for t in torch.randn(2, 4, 3))
+    x.tag, other.tag = "x", "other"
+    assert [y.tag for y in bt.convert(AddsTo())(x, other)] == ["other", "x"]

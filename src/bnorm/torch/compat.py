@@ -220,8 +220,11 @@ _COUNTS_USERS = _has(_SAMPLE, "_use_count") and None not in (_storage_address, _
 
 
 def has_memory_to_itself(t: Any) -> bool:
-    """Whether it is known to be on the CPU, with no view of it and no holder outside Python."""
-    return _COUNTS_USERS and t.is_cpu and t._use_count() == 1 == _storage_users(_storage_address(t))
+    """Whether its memory is known to be PyTorch's own, on the CPU, and held by no other tensor."""
+    if not (_COUNTS_USERS and t.is_cpu and t._use_count() == 1):
+        return False
+    # Memory that belongs to NumPy or to a file cannot be resized.
+    return bool(_storage_users(_storage_address(t)) == 1 and t.untyped_storage().resizable())
 
 
 def assert_in_graphs(condition: Any, message: str) -> None:
@@ -246,7 +249,7 @@ CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [_private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
 COMPILED_CALL = "_compiled_call_impl"
-_SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL) and None not in _GLOBAL_HOOKS
+SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, "_call_impl") and None not in _GLOBAL_HOOKS
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
@@ -256,13 +259,16 @@ TABLES = ("_buffers",)
 
 hooks_in: Callable[[dict[str, Any]], Any] = operator.itemgetter(*_HOOKS)
 """From a module's `__dict__`, its tables of hooks. Only unless `are_modules_watched`."""
+calls_of = operator.attrgetter("__call__", "_call_impl")
+"""From a module's class, the methods that lead to `forward`."""
+USUAL_CALLS: Any = SHOWS_HOOKS and calls_of(nn.Module)
 _global_hooks_in = operator.itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
 def are_modules_watched() -> bool:
     """Whether a global hook, a profiler or `torch.fx` may see every call of a module."""
     return (
-        not _SHOWS_HOOKS
+        not SHOWS_HOOKS
         or any(_global_hooks_in(_modules.__dict__))
         or nn.Module.__call__ is not MODULE_CALL
         or may_be_profiling()
@@ -271,7 +277,7 @@ def are_modules_watched() -> bool:
 
 def runs_only_forward(module: Any) -> bool:
     """Whether calling the module is known to be just calling its `forward`."""
-    return _SHOWS_HOOKS and not (
+    return SHOWS_HOOKS and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -282,6 +288,7 @@ def runs_only_forward(module: Any) -> bool:
         or _modules._global_backward_pre_hooks
         or module._compiled_call_impl is not None
         or type(module).__call__ is not MODULE_CALL
+        or type(module)._call_impl is not USUAL_CALLS[1]
     )
 
 
@@ -308,7 +315,7 @@ def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
         norm.weight,
         norm.bias,
         count,
-        norm.num_batches_tracked,
+        getattr(norm, "num_batches_tracked", None),
     )
 
 

@@ -14,7 +14,8 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN
 from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.run import LINEAR, Box, Method, method_of
+from bnorm.torch.fusion.box import Box
+from bnorm.torch.fusion.run import LINEAR, Method, method_of
 from bnorm.torch.nn.converting import original_of
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

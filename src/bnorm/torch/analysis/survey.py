@@ -10,7 +10,8 @@ from torch import nn
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.run import Box, Method, Norm, Run, is_inert, method_of
+from bnorm.torch.fusion.box import Box
+from bnorm.torch.fusion.run import Method, Norm, Run, is_inert, method_of
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 

@@ -198,10 +198,6 @@ def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, Spec]:
     return {n: Spec(t.shape, t.strides, DTYPES[t.dtype]) for n, t in named.items() if t is not None}
 
 
-def statistics_spec(rows: int, channels: int) -> Spec:
-    return Spec.dense((rows, channels), dtypes.FLOAT64)
-
-
 class Calls(Generic[T]):
     """What has been decided for one use of the kernels: for each set of shapes, and for each kind.
 

@@ -6,11 +6,23 @@ a few more runs of the same kernels. With `g` the gradient by z, `n` values in a
     P(t) = t - mean(t) - xhat * mean(t * xhat)
 
 the first gradients are `dx = weight * inv_std * P(g)`, `dweight = sum(g * xhat)`, `dbias = sum(g)`
-and `dresidual = g`. With given statistics P changes nothing. `_second` differentiates these.
+and `dresidual = g`. With given statistics P changes nothing.
+
+`_second` differentiates these. It is given `v`, `vw` and `vb`, the gradients by dx, dweight and
+dbias. Its other names are means over a channel: `v1` of v, `vx` of v * xhat, `vg` of v * g, and
+`g1` and `gx` alike. With `c = vg - v1 * g1 - vx * gx`, the gradients are
+
+    by g:       weight * inv_std * P(v) + vw * xhat + vb, plus the one by dresidual
+    by weight:  inv_std * n * c
+    by x:       vw * inv_std * P(g) - weight * inv_std**2 * (c * xhat + gx * P(v) + vx * P(g))
+
+The last is computed as a sum of multiples of xhat, 1, g and v. A curved activation adds a backward
+pass with its slope in its place.
 """
 
 import functools
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,7 +38,12 @@ from bnorm.torch.dispatch import engine, facts, gates, standard
 from bnorm.torch.dispatch.engine import Request
 from bnorm.torch.options import Act
 
+_INPUTS = ("dy", "dz", "x", "mask", "residual", "z", "gate", "weight", "bias")
 _PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu", "hardtanh")
+
+
+class _NoKernelError(Exception):
+    """Standard operators have to serve after all."""
 
 
 def on_standard_operators(
@@ -34,6 +51,8 @@ def on_standard_operators(
 ) -> list[Any]:
     """Slow, but right for any tensors and for derivatives of any order."""
     x, mask, residual, z, gate, weight, bias = saved
+    if not context.is_compiling():
+        engine.check_storage(dict(zip(_INPUTS, (dy, dz, *saved), strict=True)))
     settings, used = request.settings, torch.as_tensor(statistics, device=dy.device)
     if gate is not None:
         mask = gates.unpack(gate, tuple(dy.shape), request.order, settings.backend)
@@ -72,7 +91,7 @@ class _Norm:
     def _backward(self, inputs: tuple[Any, ...], dtypes: tuple[Any, ...], **changes: Any) -> Any:
         request = engine.request(dtypes, self._order, self._settings._replace(**changes))
         if (results := engine.backward(inputs, request)) is None:
-            raise NotImplementedError
+            raise _NoKernelError
         return results
 
     def through(self, t: Tensor, activation: Act | None, dtypes: tuple[Any, ...]) -> Any:
@@ -215,9 +234,10 @@ class _Gradients(torch.autograd.Function):
         (dy, dz, *saved), (statistics, _, request) = inputs, ctx.rest
         if all(v is None for v in given):
             return None, *[None] * len(inputs)
-        if torch.is_grad_enabled() or not context.is_eager() or facts.read(*given) is None:
-            return None, *_by_autograd(inputs, ctx.rest, given, needed)
-        return None, *_second(dy, dz, saved, statistics, request, given, needed)
+        if not torch.is_grad_enabled() and context.is_eager() and facts.read(*given) is not None:
+            with suppress(_NoKernelError):
+                return None, *_second(dy, dz, saved, statistics, request, given, needed)
+        return None, *_by_autograd(inputs, ctx.rest, given, needed)
 
 
 def _first(dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: Request) -> Any:
@@ -236,5 +256,5 @@ def gradients(
         return None
     try:
         return [*_Gradients.apply((statistics, eps, request), dy, dz, *saved)]  # type: ignore[no-untyped-call]
-    except NotImplementedError:
+    except _NoKernelError:
         return None

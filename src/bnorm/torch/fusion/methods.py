@@ -9,9 +9,9 @@ from typing import Any
 
 from bnorm.torch import context
 from bnorm.torch.fusion import source
+from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
-from bnorm.torch.fusion.shortcuts import EagerRun
 
 
 class Replacement(Method):

@@ -1,6 +1,5 @@
 """What rewritten code calls. It is plain Python, so `torch.compile` traces through it."""
 
-import copy
 from collections.abc import Callable
 from types import MethodType, NoneType
 from typing import Any
@@ -13,6 +12,7 @@ from bnorm.core.layout import is_dense
 from bnorm.torch import compat, context, tensors
 from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.fusion import activations
+from bnorm.torch.fusion.box import Box
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
@@ -56,8 +56,8 @@ class Norm:
 
     then: tuple[str, ...] = ()
     """The children that its `forward` applies to the result."""
-    takes_shortcuts = False
-    """Whether it has a `shortcut`, and accepts every tensor."""
+    remembers_calls = False
+    """Whether it has `normalize_again`, and accepts every tensor."""
 
     def accepts(self, module: Any, x: Any) -> bool:
         """Whether `normalize` does for this input what the module's own code would."""
@@ -78,7 +78,7 @@ class Norm:
     ) -> Tensor:
         raise NotImplementedError
 
-    def shortcut(
+    def normalize_again(
         self,
         module: Any,
         x: Tensor,
@@ -131,53 +131,8 @@ def module_of(owner: Any) -> Any:
     return owner if isinstance(owner, Module) else owner.bnorm_module()
 
 
-class Box:
-    """The result of a norm that may not have run yet.
-
-    Rewritten code passes a box on only where its variable is used for the last time. So whoever
-    gets a waiting one is the only reader of the result. Only a debugger or a traceback can show a
-    box to anyone else, and to them it behaves as its tensor.
-    """
-
-    def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
-        self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
-        self.waits = True
-        self.result: Any = None
-        self.may_overwrite = False
-        """Whether x is new memory, and no variable will show the box after it has been used."""
-
-    def as_tensor(self) -> Any:
-        """A copy of the norm computes it, so that looking changes nothing."""
-        if self.result is not None:
-            return self.result
-        with torch.no_grad():
-            return self.normalizer.normalize(copy.deepcopy(self.module), self.x, self.residual)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_opened(args), **{name: _opened(v) for name, v in (kwargs or {}).items()})
-
-
-def _opened(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_opened, value))
-    return value.as_tensor() if isinstance(value, Box) else value
-
-
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda box, *others: getattr(box.as_tensor(), name)(*_opened(others))
-
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-for _name in (
-    *(side + name for name in _ARITHMETIC for side in ("", "r")),
-    *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "len", "iter", "float", "repr"),
-):
-    setattr(Box, f"__{_name}__", _forwarded(f"__{_name}__"))
-# With `__getattr__` instead, the interpreter would be slow to find a box's own attributes.
-for _name in dir(Tensor):
-    if not _name.startswith("_"):
-        setattr(Box, _name, property(lambda box, name=_name: getattr(box.as_tensor(), name)))  # type: ignore[misc]
+def _is_subclass(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(value) not in PLAIN_TYPES
 
 
 def _call_method(value: Any, name: str) -> Any:
@@ -265,7 +220,9 @@ class Run:
         for box, other in ((left, right), (right, left)) if commutes else ((left, right),):
             if isinstance(box, Box) and box.waits and box.residual is None:
                 residual = self.value(other, "it is added to another norm's result")
-                if box.waits and self._alike(box.x, residual):
+                # Of two subclasses, the sum takes its metadata from the first.
+                keeps_order = box is left or not (_is_subclass(box.x) and _is_subclass(residual))
+                if box.waits and keeps_order and self._alike(box.x, residual):
                     self._stop_waiting(box)
                     total = self._box(box.normalizer, box.module, box.x, residual, box)
                     total.may_overwrite = box.may_overwrite

@@ -11,8 +11,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.run import Norm, Run, module_of
-from bnorm.torch.fusion.shortcuts import EagerRun
 from bnorm.torch.nn import foreign, handles, norms, reverting
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.handles import Conversion

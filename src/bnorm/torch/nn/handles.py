@@ -1,8 +1,8 @@
 """Giving a module other methods while it keeps its exact class.
 
 The methods are attributes of the instance. They are bound to a `Handle`, which refers to the module
-weakly, so that a model is freed as soon as its last reference goes. Each way to copy a module gives
-the copy a handle of its own.
+weakly, so that a model is freed as soon as its last reference goes. Pickling, `copy` and
+`nn.DataParallel` give a copy a handle of its own. A copy of the `__dict__` alone cannot be noticed.
 """
 
 import copyreg
@@ -83,7 +83,9 @@ def handle_of(module: nn.Module) -> Handle | None:
 def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any) -> Handle:
     """Pickles name this function."""
     if HANDLE not in vars(module):
-        attach(module, vars(restore(type(module), *recipe))[HANDLE].bnorm_conversion)
+        # The sample loses its handle when it is freed.
+        sample = restore(type(module), *recipe)
+        attach(module, vars(sample)[HANDLE].bnorm_conversion)
     handle: Handle = vars(module)[HANDLE]
     return handle
 

@@ -37,7 +37,7 @@ _options_of = attrgetter(*options.NAMES)
 class Trainable(Norm):
     """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
-    takes_shortcuts = True
+    remembers_calls = True
 
     def __init__(self, then: tuple[str, ...] = ()) -> None:
         self.then = then
@@ -45,7 +45,7 @@ class Trainable(Norm):
     def keeps_input(self, module: Any) -> bool:
         return bool(module.training and not module.online)
 
-    def shortcut(
+    def normalize_again(
         self,
         module: Any,
         x: Tensor,
@@ -72,8 +72,7 @@ class Trainable(Norm):
             activation,
             backend,
             saves_like_pytorch,
-            "",
-            1,
+            *_ALONE,
             _options_of(module),
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
@@ -91,7 +90,9 @@ class Trainable(Norm):
         if mask is not None:
             mask = functional.as_mask(mask)
         if context.is_undisturbed():
-            y = self.shortcut(module, x, mask, residual, activation, saves_like_pytorch, False)
+            y = self.normalize_again(
+                module, x, mask, residual, activation, saves_like_pytorch, False
+            )
             if y is not None:
                 return y
         compat.check_rank(module, x)

@@ -65,6 +65,8 @@ def _unreadable(block: nn.Module) -> str | None:
 def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[fusion.Site]) -> str:
     if any(site.fused for site in possible):
         return "the code around it has not been converted"
+    if not compat.SHOWS_HOOKS:
+        return "PyTorch's public API cannot tell whether it has hooks"
     if not compat.runs_only_forward(norm):
         return "it has hooks"
     is_container = parent is None or isinstance(parent, nn.ModuleList | nn.ModuleDict)

@@ -1,8 +1,15 @@
 """The `Run` of an ordinary eager call, which takes its commonest steps in one function.
 
 Between two convolutions the interpreter's caches are cold, and each instruction costs some ten
-times what it does in a hot loop. `Run` says what every step means. The shortcuts here give the same
-results in half of the instructions, and leave whatever is unusual to it.
+times what it does in a hot loop. `Run` says what every step means. This class gives the same
+results in half of the instructions, and leaves whatever is unusual to it.
+
+Without gradients, a norm writes its result over its input if all of these hold:
+
+- The input is the result of the harmless module that has just run, and so was not lent by anyone.
+- Only the norm's box refers to it, and no other tensor shares its memory, which is PyTorch's own.
+- No variable will go on showing the box to a debugger, which would need the input to compute it.
+  Code that leaves such a variable behind passes the box through `Run.shown`.
 """
 
 from sys import getrefcount
@@ -13,9 +20,10 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
 from bnorm.torch import compat, context
-from bnorm.torch.compat import COMPILED_CALL, MODULE_CALL, hooks_in
+from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
 from bnorm.torch.fusion.activations import BY_FORWARD
-from bnorm.torch.fusion.run import HANDLE, HARMLESS, Box, Run, does_nothing
+from bnorm.torch.fusion.box import Box
+from bnorm.torch.fusion.run import HANDLE, HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
 
@@ -27,14 +35,11 @@ _ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
 
 
 class EagerRun(Run):
-    """It starts where `context.is_undisturbed()` holds, and asks again after other code has run.
-
-    Without gradients, a norm may write its result over a convolution's that nobody else can reach.
-    """
+    """It starts where `context.is_undisturbed()` holds, and asks again after other code has run."""
 
     _is_undisturbed = True
     _latest: Any = None
-    """The result of the latest harmless module, for which PyTorch has allocated the memory."""
+    """The result of the latest harmless module."""
 
     def settle(self, *why: Any) -> None:
         if self._waiting:
@@ -59,24 +64,25 @@ class EagerRun(Run):
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or not isinstance(callee, Module):
             return Run.call(self, callee, value, *args, **kwargs)
-        state, cls = callee.__dict__, type(callee)
+        state = callee.__dict__
         if (
             not (self._is_undisturbed or self._ask_again())
             or any(hooks_in(state))
             or COMPILED_CALL in state
-            or cls.__call__ is not MODULE_CALL
+            or calls_of(type(callee)) != USUAL_CALLS
+            or type(bound := callee.forward) is not MethodType
         ):
             return Run.call(self, callee, value)
 
-        if "forward" not in state:
-            function = cls.forward
+        function: Any = bound.__func__
+        if bound.__self__ is callee:
             if function in HARMLESS:
                 if type(value) is Box:
                     value = self.value(value, callee)
                 if is_grad_enabled():
                     self._note_kept(callee, value)
-                    return function(callee, value)
-                self._latest = value = function(callee, value)
+                    return bound(value)
+                self._latest = value = bound(value)
                 return value
             if function in BY_FORWARD:
                 is_waiting = type(value) is Box and value.waits
@@ -84,13 +90,13 @@ class EagerRun(Run):
                     return self._finish(value, activation, None)
             elif does_nothing(function, callee):
                 return value
-        elif type(bound := state["forward"]) is MethodType and HANDLE in state:
+        elif bound.__self__ is state.get(HANDLE):
             method = state[HANDLE].bnorm_forward
-            is_ours = bound.__self__ is state[HANDLE] and method is not None
-            if is_ours and bound.__func__ is method.function and method.applies(callee):
+            if method is not None and function is method.function and method.applies(callee):
                 if (norm := method.norm) is None:
+                    # The caller's variable outlasts the steps inside the block.
                     return method.flow(self, callee, self.shown(value) if self._waiting else value)
-                if type(value) is Tensor and norm.takes_shortcuts:
+                if type(value) is Tensor and norm.remembers_calls:
                     if self._waiting:
                         self._settle_if_shared(callee)
                     box = Box(norm, callee, value)
@@ -111,9 +117,12 @@ class EagerRun(Run):
         )
         self._stop_waiting(box)
         x = box.x
-        y = norm.shortcut(module, x, None, residual, activation, saves_like_pytorch, overwrites)
+        y = norm.normalize_again(
+            module, x, None, residual, activation, saves_like_pytorch, overwrites
+        )
         if y is None:
             return norm.normalize(module, x, residual, activation, None, saves_like_pytorch)
         if y is x:
+            # The box can no longer compute its own value, and so shows what has become of it.
             box.result = y
         return y

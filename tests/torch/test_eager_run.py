@@ -1,4 +1,4 @@
-"""The shortcuts of an eager call: writing over a convolution's result, and noticing changes."""
+"""An ordinary eager call: writing over a convolution's result, and noticing changes."""
 
 import sys
 
@@ -188,3 +188,38 @@ def test_a_hook_that_comes_after_the_first_calls_runs(name):
     assert calls == (
         [getattr(model, name)] if name else [model.conv, model.norm, model.relu, model]
     )
+
+
+class OwnCall(nn.Conv2d):
+    def _call_impl(self, x):
+        return super()._call_impl(x) * 2
+
+
+class Borrowing(nn.Conv2d):
+    def _conv_forward(self, *arguments):
+        self.last = super()._conv_forward(*arguments).numpy().copy()
+        return torch.from_numpy(self.last)
+
+
+def with_forward(module, forward):
+    module.forward = forward
+    return module
+
+
+UNUSUAL = {
+    "traced": lambda: torch.jit.trace(nn.Conv2d(4, 4, 1).double(), blocks.images()),
+    "scripted": lambda: torch.jit.script(nn.ReLU()),
+    "own call": lambda: OwnCall(4, 4, 1),
+    "a function for forward": lambda: with_forward(nn.ReLU(), torch.neg),
+    "another's forward": lambda: with_forward(nn.ReLU(), nn.Softplus().forward),
+    "borrowed memory": lambda: Borrowing(4, 4, 1),
+}
+
+
+@pytest.mark.parametrize("make", UNUSUAL.values(), ids=UNUSUAL)
+def test_unusual_children(make):
+    model = nn.Sequential(make(), nn.BatchNorm2d(4), make(), nn.BatchNorm2d(4), nn.ReLU())
+    (original, converted), x = (m.eval() for m in blocks.pair(model)), blocks.images()
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(*((m(x), getattr(m[2], "last", 0)) for m in (converted, original)))

@@ -1,0 +1,57 @@
+"""What a variable of rewritten code holds in the place of a norm's result."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Box:
+    """The result of a norm that may not have run yet.
+
+    Rewritten code passes a box on only where its variable is used for the last time. So whoever
+    gets a waiting one is the only reader of the result. Only a debugger or a traceback can show a
+    box to anyone else, and to them it behaves as its tensor.
+    """
+
+    def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
+        self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
+        self.waits = True
+        self.result: Any = None
+        self.may_overwrite = False
+        """Whether the result may take the place of x, as far as is known; see `eager_run`."""
+
+    def as_tensor(self) -> Any:
+        """A copy of the norm computes it, so that looking changes nothing."""
+        if self.result is not None:
+            return self.result
+        with torch.no_grad():
+            return self.normalizer.normalize(copy.deepcopy(self.module), self.x, self.residual)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_opened(args), **{name: _opened(v) for name, v in (kwargs or {}).items()})
+
+
+def _opened(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_opened, value))
+    return value.as_tensor() if isinstance(value, Box) else value
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda box, *others: getattr(box.as_tensor(), name)(*_opened(others))
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+for _name in (
+    *(side + name for name in _ARITHMETIC for side in ("", "r")),
+    *("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "len", "iter", "float", "repr"),
+):
+    setattr(Box, f"__{_name}__", _forwarded(f"__{_name}__"))
+# With `__getattr__` instead, the interpreter would be slow to find a box's own attributes.
+for _name in dir(Tensor):
+    if not _name.startswith("_"):
+        setattr(Box, _name, property(lambda box, name=_name: getattr(box.as_tensor(), name)))  # type: ignore[misc]
