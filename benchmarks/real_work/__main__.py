@@ -104,11 +104,11 @@ def gradient_penalty(rounds: int) -> Iterator[Row]:
 
 def issuing(rounds: int) -> Iterator[Row]:
     """The host's time to issue one step to a GPU"""
-    yield "Shape", "Driver", "Time (us)"
+    yield "Shape", "Driver", "bnorm (us)", "An empty autograd function (us)"
     driver = "real" if torch.cuda.is_available() else "a stand-in that runs nothing"
     with multiprocessing.get_context("spawn").Pool(1) as process:
         for shape in gpu_host.SHAPES:
-            yield shape, driver, _us(process.apply(gpu_host.seconds, [shape]))
+            yield shape, driver, *map(_us, process.apply(gpu_host.seconds, [shape]))
 
 
 def converting(rounds: int) -> Iterator[Row]:

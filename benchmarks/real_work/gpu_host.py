@@ -4,19 +4,23 @@ Without a GPU, Triton's real compiler and launcher talk to the tests' stand-in f
 here runs nothing. That leaves out the driver's own time, and CUDA's allocator.
 """
 
+import functools
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import bnorm.torch as bt
+from benchmarks.real_work.layers import apply_nothing
 
 # A pass over the first is one launch, and over the second three.
 SHAPES = [(16, 256, 14, 14), (16, 16, 56, 56)]
-_STEPS = 300
+_STEPS = 2000
 
 
 def _device() -> str:
@@ -30,16 +34,20 @@ def _device() -> str:
     return "cpu"
 
 
-def seconds(shape: tuple[int, ...]) -> float:
-    """Of the forward call and of `autograd.grad`, with no wait for the device."""
+def seconds(shape: tuple[int, ...]) -> list[float]:
+    """Of the forward call and `autograd.grad` with no wait: ours, and an empty function's."""
     device = _device()
     block = bt.Fused(bt.BatchNorm2d(shape[1], backend="triton", device=device), "relu")
     x = torch.randn(shape, device=device, requires_grad=True)
-    leaves, dy, times = [x, *block.parameters()], torch.randn_like(x), []
-    for _ in range(_STEPS):
-        start = time.perf_counter()
-        torch.autograd.grad(block(x), leaves, dy)
-        times.append(time.perf_counter() - start)
+    leaves, dy = [x, *block.parameters()], torch.randn_like(x)
+
+    def timed(forward: Callable[[Tensor], Tensor]) -> float:
         if device == "cuda":
             torch.cuda.synchronize()
-    return statistics.median(times)
+        start = time.perf_counter()
+        torch.autograd.grad(forward(x), leaves, dy)
+        return time.perf_counter() - start
+
+    empty = functools.partial(apply_nothing, block.norm)
+    times = [(timed(block), timed(empty)) for _ in range(_STEPS)]
+    return [*map(statistics.median, zip(*times, strict=True))]

@@ -133,14 +133,13 @@ class _Nothing(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, weight = ctx.saved_tensors
-        shape = (len(weight),), (1,), weight.dtype
-        return dy, compat.empty_on_cpu(*shape), compat.empty_on_cpu(*shape)
+        return dy, torch.empty_like(weight), torch.empty_like(weight)
 
 
 _apply = compat.direct_apply(_Nothing)
 
 
-def _apply_nothing(norm: Any, x: Tensor) -> Any:
+def apply_nothing(norm: Any, x: Tensor) -> Any:
     return _apply(x, *norm._parameters.values())
 
 
@@ -179,7 +178,7 @@ def time_outside_kernels(case: models.Case, rounds: int) -> list[float]:
     """
     original, x = models.build(case)
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in original.modules())
-    bare, empty = (_without_norms(copy.deepcopy(original), f) for f in (None, _apply_nothing))
+    bare, empty = (_without_norms(copy.deepcopy(original), f) for f in (None, apply_nothing))
     converted = bt.convert(copy.deepcopy(original))
     spent, rows = [0.0], []
 
