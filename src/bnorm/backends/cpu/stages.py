@@ -89,7 +89,7 @@ class Stages:
         return Kernel(stage, signature, (option,))
 
     def _forward(self) -> list[Kernel]:
-        plan, read = self._plan, ["x", "residual"]
+        plan = self._plan
         reduce = partial(self._per_tile, moments.reduce, self._has_float32_runs, [])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
@@ -101,13 +101,13 @@ class Stages:
             plan.activation,
             ["residual", "y", "z", "gate"],
             streamed=["y", "z"],
-            prefetched=read,
+            prefetched=["x", "residual"],
         )
         if plan.part == "output":
             return [apply()]
         if plan.part == "finish" or plan.mode == "given":
             return [finish, apply()]
-        return [reduce(prefetched=read, share=(0, 2)), finish, apply(share=(1, 2))]
+        return [reduce(prefetched=["x"], share=(0, 2)), finish, apply(share=(1, 2))]
 
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)

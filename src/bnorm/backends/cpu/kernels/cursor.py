@@ -49,12 +49,12 @@ class Cursor:
             )
         elif frame.has("mask"):
             self.mask = starts["mask"][0 if frame.signature.mask_per_row else at].repeated(at.width)
-        fetched = frame.b.value(at.start)
-        if frame.signature.share[1] == 2:
-            fetched >>= g.fetches_slabs
         # Planes are mostly fetched a slab ahead, which is too much for the first level of cache.
         level = 2 if frame.signature.family == "planar" else 1
         for name in frame.signature.prefetched:
+            fetched = frame.b.value(at.start)
+            if frame.signature.share_of(name)[1] == 2:
+                fetched >>= g.fetches_slabs
             (starts[name] + frame.ahead[name] + fetched).prefetch(level)
 
     def has(self, name: str) -> bool:

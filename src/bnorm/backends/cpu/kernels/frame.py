@@ -41,6 +41,10 @@ class Signature(NamedTuple):
     share: tuple[int, int] = (0, 1)
     """Which of one or two sweeps this is, in case they share the fetching of the next slab."""
 
+    def share_of(self, name: str) -> tuple[int, int]:
+        """The first sweep of a forward pass knows nothing of the residual."""
+        return (0, 1) if (self.step, name) == ("forward", "residual") else self.share
+
     def lanes(self, target: Target) -> int:
         """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
         x = dict(self.dtypes)["x"]
@@ -93,7 +97,7 @@ class Frame:
     def _prefetch_distance(self, name: str) -> Value:
         g, signature = self.geometry, self.signature
         row = g.piece if signature.family == "planar" else g.slab_channels * g.inner
-        sweep, sweeps = signature.share
+        sweep, sweeps = signature.share_of(name)
         next_slab = g.slab_channels * g.stride("span", name) + row * sweep // sweeps
         row *= g.fold
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
