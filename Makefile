@@ -28,7 +28,7 @@ test-every-case: .venv-test/ready
 # The environment has the newest Triton, and these lie beside it.
 OLDER_TRITONS := build/triton-3.6 build/triton-3.8
 IN_THE_EXECUTOR := .venv-test/bin/pytest -q -n auto --dist worksteal -m triton
-FEWER := tests/backends/triton tests/torch/test_gpu.py tests/torch/test_gpu_fallback.py
+FEWER := tests/backends/triton $(addprefix tests/torch/test_,gpu.py gpu_fallback.py gates.py)
 
 test-gpu-code: .venv-test/ready $(OLDER_TRITONS)
 	BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) --every-case

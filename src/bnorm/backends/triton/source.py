@@ -114,6 +114,9 @@ class Value(Term):
     def reshaped(self, *shape: int) -> Value:
         return self.k.emit(f"tl.reshape({self}, {list(shape)})", self.dtype)
 
+    def flattened(self) -> Value:
+        return self.k.emit(f"tl.reshape({self}, [{self}.numel])", self.dtype)
+
     def sum(self, axis: int) -> Value:
         return self.k.emit(f"total({self}, {axis})", self.dtype)
 

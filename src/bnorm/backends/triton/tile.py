@@ -1,6 +1,5 @@
 """What a kernel and a family of layouts know of each other."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -79,9 +78,8 @@ class Block:
         place = (byte % INT32.itemsize * 8 + offsets % _GATE_BITS).to(INT32)
         # Given two axes, Triton may lay an atomic's threads along the rows, and then repeat the
         # float64 work of every column in each thread.
-        size = math.prod(frame.form.block)
         operands = byte // INT32.itemsize, is_open, is_open.to(INT32) << place
-        frame.pointer("gate").set_bits(*(each.like(offsets).reshaped(size) for each in operands))
+        frame.pointer("gate").set_bits(*(each.like(offsets).flattened() for each in operands))
 
     def counted(self, value: Value | float) -> Value:
         """0 in the lanes that are masked or do not exist, whatever they hold."""
