@@ -271,7 +271,8 @@ def test_it_uses_pytorchs_threads_but_not_after_a_fork():
     import os, torch, bnorm.torch as bt
     torch.set_num_threads(3)
     x = torch.randn(64, 16, 1000).relu()
-    threads = lambda: len(os.listdir("/proc/self/task"))
+    import time  # The system lists the thread of a compile for a moment after it is joined.
+    threads = lambda: time.sleep(0.5) or len(os.listdir("/proc/self/task"))
     before = threads()
     y = bt.batch_norm(x, None, None, training=True).numpy()
     print(threads() - before, flush=True)

@@ -27,6 +27,7 @@ x = np.random.default_rng(0).standard_normal((64, 16, 1000), np.float32)
 def step(activation=None):
     return bnorm.forward(x, training=True, activation=activation)[0]
 def os_threads():
+    time.sleep(0.5)  # The system lists the thread of a compile for a moment after it is joined.
     return len(os.listdir("/proc/self/task"))
 """
 
