@@ -325,7 +325,7 @@ def buffer(module: Any, name: str) -> Any:
 
 
 def child(module: Any, name: str) -> Any:
-    """`getattr`, which takes five times as long to find a submodule."""
+    """`getattr`, which finds a submodule only after an ordinary lookup has failed."""
     if _HAS_TABLES and name in module._modules and name not in module.__dict__:
         return module._modules[name]
     return getattr(module, name)

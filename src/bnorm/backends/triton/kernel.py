@@ -105,7 +105,7 @@ class Code:
         stream_of, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
 
         def launch(programs: int, *arguments: Any) -> None:
-            # The usual way takes twice as long, on what only a profiler's hooks need.
+            # The usual way also prepares what only a profiler's hooks need.
             if _KNOWS_THE_LAUNCHER and not _has_hooks(knobs):
                 run(programs, 1, 1, stream_of(device), *fixed, *arguments)
             else:

@@ -1,8 +1,8 @@
 """The `Run` of an ordinary eager call, which takes its commonest steps in one function.
 
-Between two convolutions the interpreter's caches are cold, and each instruction costs some ten
-times what it does in a hot loop. `Run` says what every step means. This class gives the same
-results in half of the instructions, and leaves whatever is unusual to it.
+Between two convolutions the interpreter's caches are cold, and each instruction costs far
+more than it does in a hot loop. `Run` says what every step means. This class gives the same
+results in fewer instructions, and leaves whatever is unusual to it.
 
 Without gradients, a norm writes its result over its input if all of these hold:
 
