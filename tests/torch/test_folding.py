@@ -1,6 +1,7 @@
 """`fold`."""
 
 import copy
+import functools
 import pickle
 from pathlib import Path
 
@@ -15,10 +16,11 @@ import bnorm.torch as bt
 from support import blocks
 
 
-def folded(model, *shapes, calls=(lambda m, x: m(x),), prepare=lambda m: m):
+def folded(model, *shapes, calls=(lambda m, x: m(x),), prepare=lambda m: m, watch=False):
     """The report, once the outputs have proved unchanged."""
     original = blocks.randomized(model).eval()
-    result = pickle.loads(pickle.dumps(bt.fold(prepare(copy.deepcopy(original)))))
+    example = torch.randn(shapes[0], dtype=torch.float64) if watch else None
+    result = pickle.loads(pickle.dumps(bt.fold(prepare(copy.deepcopy(original)), example)))
     for shape in shapes:
         x = torch.randn(shape, dtype=torch.float64)
         for call in calls:
@@ -42,8 +44,9 @@ def folded(model, *shapes, calls=(lambda m, x: m(x),), prepare=lambda m: m):
         (nn.Linear(4, 6), bt.BatchNorm1d(6, axis=-1), [(2, 4), (2, 5, 4)]),
     ],
 )
-def test_each_kind_of_layer(layer, norm, shapes):
-    (entry,) = folded(nn.Sequential(layer, norm), *shapes)
+@pytest.mark.parametrize("watch", [False, True])
+def test_each_kind_of_layer(layer, norm, shapes, watch):
+    (entry,) = folded(nn.Sequential(layer, norm), *shapes, watch=watch)
     assert entry[1:] == ("folded", "into 0")
 
 
@@ -142,6 +145,78 @@ class TapsChildren(Taps):
         return [x := layer(x) for layer in self.layers.children()]
 
 
+def skip(module, x):
+    return module.conv(x)
+
+
+def first_child(module, x):
+    return next(module.children())(x)
+
+
+class ThroughAHelper(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + skip(self, x)
+
+
+class ThroughAHelperThatNamesNothing(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + sum(first_child(self, t) for t in (x,))
+
+
+class ThroughAHelperFromAbove(ReachesIn):
+    def forward(self, x):
+        return self.block(x) + first_child(x=x, module=self.block)
+
+
+class ThroughAList(Pair):
+    def __init__(self):
+        super().__init__()
+        self.plain = {"layers": [self.conv]}
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) + sum(layer(x) for layer in self.plain["layers"])
+
+
+class ThroughAPartial(Pair):
+    def __init__(self):
+        super().__init__()
+        self.skip = functools.partial(skip, self)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) + self.skip(x)
+
+
+class ThroughItsChildren(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + next(self.children())(x)
+
+
+class ThroughAComputedName(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + getattr(self, "CONV".lower())(x)
+
+
+class ThroughItsParameters(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) * self.penalty()
+
+    def penalty(self):
+        return sum(p.square().sum() for p in self.parameters())
+
+
+class Stores(Pair):
+    def forward(self, x):
+        self.seen = self.conv(x)
+        return self.norm(self.seen), self.seen
+
+
+class OnOtherData(Pair):
+    def forward(self, x):
+        if x.sum() > 1e9:
+            return self.conv(x)
+        return self.norm(self.conv(x))
+
+
 class Standardized(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return super()._conv_forward(x, weight / weight.std(), bias)
@@ -168,17 +243,97 @@ class Tied(Safe):
         Optional,
         UsesTheWeight,
         InAComprehension,
-        OtherMethod,
         ReachesIn,
         Taps,
         Tied,
         TapsChildren,
         OwnConvolution,
+        ThroughAHelper,
+        ThroughAHelperThatNamesNothing,
+        ThroughAHelperFromAbove,
+        ThroughAList,
+        ThroughAPartial,
+        ThroughItsChildren,
+        ThroughAComputedName,
+        ThroughItsParameters,
+        Stores,
+        OnOtherData,
     ],
 )
-def test_what_is_unsafe_is_left(cls):
-    (entry,) = folded(cls(), (2, 4, 3, 3))
+@pytest.mark.parametrize("watch", [False, True])
+def test_what_is_unsafe_is_left(cls, watch):
+    (entry,) = folded(cls(), (2, 4, 3, 3), watch=watch)
     assert "; not folded: " in entry.detail
+
+
+class Pads(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias)
+
+
+class DropsItsBias(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight)
+
+
+class InAHelper(Pair):
+    def forward(self, x):
+        return self.norm(F.dropout(skip(self, x), training=self.training).contiguous())
+
+
+class Twice(Safe):
+    def __init__(self):
+        super().__init__()
+        self.again = self.norm
+
+    def forward(self, x):
+        return self.again(self.conv(self.norm(self.conv(x))))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [OtherMethod, InAHelper, Twice, lambda: nn.Sequential(Pads(4, 4, 2), nn.BatchNorm2d(4))],
+)
+@pytest.mark.parametrize("prepare", [lambda m: m, bt.convert])
+def test_an_example_shows_what_the_code_does_not(make, prepare):
+    assert "folded" not in folded(make(), (2, 4, 3, 3), prepare=prepare).counts
+    assert folded(make(), (2, 4, 3, 3), prepare=prepare, watch=True).counts == {"folded": 1}
+
+
+def test_a_layer_that_would_not_use_its_new_bias_is_left():
+    model = nn.Sequential(DropsItsBias(4, 4, 1, bias=False), nn.BatchNorm2d(4))
+    assert "folded" not in folded(model, (2, 4, 3, 3), watch=True).counts
+
+
+class AsksForItsNorm(Safe):
+    def forward(self, x):
+        return self.norm(self.conv(x)) * getattr(self.norm, "num_features", 1)
+
+
+class NeedsItsNorm(Safe):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + self.norm.eps
+
+
+@pytest.mark.parametrize(("cls", "message"), [(AsksForItsNorm, "changes"), (NeedsItsNorm, "fails")])
+def test_a_difference_restores_the_model(cls, message):
+    model = cls().eval()
+    before = [*model.modules(), *model.parameters(), *model.buffers()]
+    with pytest.raises(ValueError, match=f"{message}.*has been restored"):
+        bt.fold(model, example={"x": torch.randn(2, 4, 3, 3)})
+    assert [*map(id, before)] == [
+        *map(id, (*model.modules(), *model.parameters(), *model.buffers()))
+    ]
+
+
+def test_watching_changes_nothing_else():
+    model = nn.Sequential(nn.ReLU(inplace=True), Safe().eval(), nn.BatchNorm2d(4), nn.Dropout())
+    x = torch.randn(2, 4, 3, 3)
+    before = copy.deepcopy([x, model[2].state_dict(), torch.get_rng_state()])
+    assert bt.report(bt.fold(model, (x,))).counts == {"folded": 1, "skipped": 1}
+    assert_close([x, model[2].state_dict(), torch.get_rng_state()], before, rtol=0, atol=0)
+    with pytest.raises(TypeError, match="example is a list"):
+        bt.fold(model, [x])
 
 
 @pytest.mark.parametrize(

@@ -251,6 +251,35 @@ def it_is_stored_and_inspected(self, x):
     return self.relu(out)
 
 
+@site("relu")
+def a_dropout_that_does_nothing(self, x):
+    return F.relu(F.dropout(self.bn(x), 0.0, training=self.training))
+
+
+@site("add + relu")
+def a_sum_from_zero(self, x):
+    out = 0
+    out += self.bn(x)
+    out += self.other(x)
+    return F.relu(out)
+
+
+@site("add + relu")
+def a_sum_into_a_result_that_nobody_has_seen(self, x):
+    out = self.bn(x)
+    x = torch.sin(x)
+    out += self.other(x)
+    return F.relu(out)
+
+
+@site(unfused=["add"])
+def a_sum_into_a_result_that_another_variable_holds(self, x):
+    out = self.bn(x)
+    alias = out
+    out += self.other(x)
+    return out * alias.detach()
+
+
 @pytest.mark.parametrize("name", SITES)
 def test_sites(name):
     forward, fused, unfused = SITES[name]
@@ -384,6 +413,21 @@ def test_a_residual_of_another_shape_layout_or_dtype():
     for skip in (x[:1], x.float(), x.to(memory_format=torch.channels_last), 2):
         expected, actual = (model(x, skip) for model in models)
         torch.testing.assert_close(actual, expected, check_stride=True)
+    assert "have differed in shape" in bt.report(models[1])[0].detail
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_slice_of_the_channels_is_added_in_the_kernel(memory_format):
+    class Adding(Parts):
+        def forward(self, x):
+            x = x[:, 2:6]
+            return x + self.bn(x.sin())
+
+    original, converted = pair(Adding())
+    x = images(channels=8).to(memory_format=memory_format)
+    assert_same(original, converted, x)
+    assert converted(x).stride() == original(x).stride()
+    assert not operators(lambda: converted(x))
 
 
 def replace_relu(block):

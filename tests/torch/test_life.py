@@ -94,7 +94,8 @@ def test_recalibration_takes_any_signature(form, options):
     model = bt.convert(TwoInputs().double())
     bt.freeze(model.frozen)
     inputs = [1e9 + torch.randn(2, n, 3, 4, dtype=torch.float64) for n in (2, 9, 5)]
-    bt.recalibrate(model, [form(*t) for t in inputs], **options)
+    with pytest.warns(UserWarning, match="^unused cannot be recalibrated"):
+        bt.recalibrate(model, [form(*t) for t in inputs], **options)
     seen = torch.cat(
         [F.batch_norm(a - 1e9, None, None, training=True).relu() + b for a, b in inputs]
     )
@@ -242,3 +243,39 @@ def test_mobilenet_keeps_less_than_half():
         models.kept_bytes(model, recomputed)
         < models.kept_bytes(original, lambda: original(x).logits) / 2
     )
+
+
+class Changes(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.norm, self.last, self.change = nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), change
+
+    def forward(self, x):
+        y = F.hardtanh(self.norm(x))
+        y = self.change(y)
+        return self.last(y)
+
+
+def swap(y):
+    y.data = y.data.sign()
+    return y
+
+
+def write_one(y):
+    y.data[1, 2, 3, 4] = 7
+    return y
+
+
+def pad_and_write(y):
+    y = F.pad(y, (0, 1))
+    y.detach().numpy()[0, 0, 0, 0] = 7
+    return y
+
+
+@pytest.mark.parametrize("change", [swap, write_one, pad_and_write])
+@pytest.mark.parametrize("as_hook", [False, True])
+def test_an_output_that_was_changed_behind_autograd_is_kept(change, as_hook):
+    original, model = blocks.pair(Changes(nn.Identity() if as_hook else change))
+    for each in (original, model) * as_hook:
+        each.last.register_forward_pre_hook(lambda _, arguments: change(*arguments))
+    blocks.assert_same(original, model, blocks.images(), bt.recompute()(model))

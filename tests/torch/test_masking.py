@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import bnorm.torch as bt
 from bnorm.torch.dispatch import masks
@@ -146,3 +149,47 @@ def test_padding_no_longer_enters_a_conformers_statistics():
 
     assert_close(statistics(1, True), statistics(50, True))
     assert not torch.allclose(statistics(1, False), statistics(50, False))
+
+
+def no_wrapper(model, x):
+    return model(x)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [no_wrapper, *(functools.partial(checkpoint, use_reentrant=kind) for kind in (False, True))],
+)
+def test_a_mask_is_held_only_while_a_backward_pass_can_ask_for_it(run):
+    model, _, x = pair()
+    with bt.mask(model, MASK):
+        held = weakref.ref(model.norm.bnorm_padding[0])
+        loss = run(model, x.requires_grad_()).sum()
+    assert (held() is None) == (run is no_wrapper)
+    loss.backward()
+    del loss
+    gc.collect()
+    assert held() is None
+
+
+def test_a_checkpoint_keeps_its_mask_under_other_hooks_and_many_evaluations():
+    model, twin, x = pair()
+
+    def offloaded(x):
+        x = x.sin()
+        with torch.autograd.graph.save_on_cpu():
+            return model(x)
+
+    with bt.mask(model, MASK):
+        y = checkpoint(offloaded, x.requires_grad_(), use_reentrant=False)
+    for _ in range(masks.REMEMBERED_BLOCKS + 1):
+        with bt.mask(model, ~MASK):
+            pass
+    assert_close(*(torch.autograd.grad(t.sum(), x) for t in (y, twin.by_hand(x.sin(), MASK))))
+
+
+def test_frozen_norms_zero_the_padding_or_warn():
+    model, x = nn.ModuleDict({"stem": DetrFrozenBatchNorm2d(2)}), torch.ones(3, 2, 1, 7)
+    with bt.mask(model, LENGTHS):
+        assert torch.equal(model.stem(x)[:, 0, 0] != 0, MASK)
+        with pytest.warns(UserWarning, match="'stem' leaves its padding as it is"):
+            assert model.stem(x[:2]).all()

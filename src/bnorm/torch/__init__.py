@@ -5,6 +5,8 @@ from bnorm.torch.dispatch.recomputation import recompute
 from bnorm.torch.nn.foreign import register
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from bnorm.torch.switch import disabled
+from bnorm.torch.tools.comparison import compare
 from bnorm.torch.tools.conversion import convert, revert
 from bnorm.torch.tools.folding import fold
 from bnorm.torch.tools.freezing import freeze, unfreeze
@@ -19,7 +21,9 @@ __all__ = [
     "Fused",
     "SyncBatchNorm",
     "batch_norm",
+    "compare",
     "convert",
+    "disabled",
     "fold",
     "freeze",
     "mask",

@@ -7,8 +7,10 @@ A name that a new PyTorch lacks is replaced by its fallback, which is slower or 
 import operator
 import os
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -112,12 +114,24 @@ def may_be_profiling() -> bool:
     return not _HAS_PROFILER_FLAG or _profiler._is_profiler_enabled
 
 
+def allocations(recorded: Any) -> list[int]:
+    """The bytes that were taken, or with a minus given back, in their order, from a profile."""
+    events = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def constant_under_compile(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     if PUBLIC_ONLY:
         return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return, no-untyped-call]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def without_compiled_code() -> AbstractContextManager[Any]:
+    """A compiled graph would pass over new hooks. Dynamo takes seconds to import."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
 
 # Autograd.
@@ -156,6 +170,30 @@ def saved_tensors_hooks() -> Any:
             return None
     except RuntimeError:
         return NotImplemented
+
+
+def all_saved_tensors_hooks() -> list[Any]:
+    """Every pair that is in force and can be had, also those that an inner one hides."""
+    with ExitStack() as put_back:
+        found = []
+        while (pair := saved_tensors_hooks()) not in (None, NotImplemented):
+            found.append(pair)
+            hooks = torch.autograd.graph.saved_tensors_hooks(*pair)
+            hooks.__exit__()
+            put_back.callback(hooks.__enter__)
+    return found
+
+
+def running_functions() -> list[Any]:
+    """The contexts of the `autograd.Function`s whose forward passes have led to this call."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "forward")
+    # Reading a frame's locals keeps them alive as long as it runs, so modules' are left alone.
+    firsts = (
+        frame.f_locals.get(frame.f_code.co_varnames[0])
+        for frame in frames
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] != "self"
+    )
+    return [first for first in firsts if isinstance(first, torch.autograd.function.FunctionCtx)]
 
 
 def version(t: Tensor) -> int:
@@ -243,6 +281,8 @@ _assert = _private("torch:_assert", _plain_assert)
 
 BatchNormBase: Any = nn.BatchNorm2d.__base__
 """What the batch norms of all ranks derive from, and most other libraries' too."""
+InstanceNormBase: Any = nn.InstanceNorm2d.__base__
+ConvolutionBase: Any = nn.Conv2d.__base__
 CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 """The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""
 
@@ -253,6 +293,8 @@ SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, "_call_impl") and None n
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
+CHILDREN = "_modules"
+"""The attribute in which a module has its children. Were it another, `fold` would prove less."""
 TABLES = ("_buffers",)
 """The attributes through which code can reach a module's buffers without naming them."""
 
@@ -322,6 +364,14 @@ def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
 def buffer(module: Any, name: str) -> Any:
     """Or None."""
     return module._buffers.get(name) if _HAS_TABLES else getattr(module, name, None)
+
+
+def put_buffer(module: Any, name: str, tensor: Tensor) -> None:
+    """In the place of one that it has, past whatever the module does to new ones."""
+    if _HAS_TABLES:
+        module._buffers[name] = tensor
+    else:
+        setattr(module, name, tensor)
 
 
 def child(module: Any, name: str) -> Any:

@@ -1,10 +1,12 @@
 """What PyTorch is doing around a call, and so which road the call can take."""
 
 import operator
+import threading
+from typing import Any
 
 import torch
 
-from bnorm.torch import compat
+from bnorm.torch import compat, switch
 from bnorm.torch.compat import (
     has_dispatch_modes,
     has_dual_level,
@@ -18,8 +20,22 @@ is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _INTERCEPTIONS = is_tracing, has_transforms, has_dispatch_modes, has_function_modes
 
 
+class _Saving(threading.local):
+    untouched: set[Any] | None = None
+    """Inside `recompute`, the nodes of norms whose results are known to be as they were made."""
+
+
+saving = _Saving()
+
+
+def is_disabled() -> bool:
+    return switch.was_off_in_first_run() if is_recomputing() else bool(switch.reasons)
+
+
 def needs_standard_operators() -> bool:
-    """Whether a graph is being recorded for export, or a function mode is watching."""
+    """Whether bnorm is off, a graph is being recorded for export, or a function mode watches."""
+    if is_disabled():
+        return True
     if is_compiling():
         return compat.is_exporting()
     # A default device is a mode too, but changes nothing here.
@@ -33,6 +49,11 @@ def is_transforming() -> bool:
     return has_transforms() or has_dual_level()
 
 
+def is_recording() -> bool:
+    """Whether tensors may be stand-ins, because a graph is being made or transformed."""
+    return is_compiling() or is_tracing() or compat.is_fx_tracing() or is_transforming()
+
+
 def is_eager() -> bool:
     """Whether operations simply run: nothing traces, transforms or intercepts them."""
     return not (
@@ -42,6 +63,7 @@ def is_eager() -> bool:
         or has_dual_level()
         or has_dispatch_modes()
         or has_function_modes()
+        or is_disabled()
     )
 
 
@@ -49,6 +71,7 @@ def is_undisturbed() -> bool:
     """Whether this is an eager forward pass outside any backward pass, and nothing watches it."""
     return not (
         is_dynamo_compiling()
+        or switch.reasons
         or any(map(operator.call, _INTERCEPTIONS))
         or has_dual_level()
         or compat.graph_task() != -1

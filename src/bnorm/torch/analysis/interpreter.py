@@ -9,12 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bnorm.torch.analysis import names
 from bnorm.torch.fusion.methods import Rewritten
 from bnorm.torch.fusion.rewrite import RUN
 from bnorm.torch.fusion.run import is_inert
 
 _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
 _LOOKUPS = (ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
+_LISTINGS = [
+    nn.Module.children,
+    nn.Module.named_children,
+    nn.ModuleDict.items,
+    nn.ModuleDict.values,
+]
 _LONGEST_LOOP = 10_000
 
 
@@ -103,11 +110,11 @@ class Interpreter:
         """Code that may or may not run. What it assigns is not known afterwards."""
         if not statements:
             return
-        self._run.branch()
+        self._run.branch(enters=True)
         before = dict(self._names.maps[0])
         with suppress(_LeftError):
             self._block(statements)
-        self._run.branch()
+        self._run.branch(enters=False)
         for name, value in self._names.maps[0].items():
             if value is not before.get(name):
                 self._names[name] = UNKNOWN
@@ -119,6 +126,8 @@ class Interpreter:
             known = isinstance(value, _SEQUENCES) and len(value) == len(target.elts)
             for i, element in enumerate(target.elts):
                 self._assign(element, value[i] if known else UNKNOWN)
+        else:
+            self._run.hand_over(UNKNOWN, [value])
 
     def _value(self, node: ast.AST) -> Any:
         match node:
@@ -134,6 +143,14 @@ class Interpreter:
                 args = [self._value(arg) for arg in node.args]
                 kwargs = {k.arg: self._value(k.value) for k in node.keywords if k.arg}
                 return getattr(self._run, method)(*args, **kwargs)
+            case ast.Call(func=callee, args=positional, keywords=keywords):
+                function = self._value(callee)
+                given = [*positional, *(keyword.value for keyword in keywords)]
+                self._run.hand_over(function, [*map(self._value, given)])
+                if not given and getattr(function, "__func__", None) in _LISTINGS:
+                    return [*function()]
+            case ast.List(elts=parts) | ast.Set(elts=parts) | ast.Dict(values=parts):
+                self._run.hand_over(UNKNOWN, [*map(self._value, parts)])
             case ast.Attribute(value=owner, attr=name):
                 return attribute(self._value(owner), name)
             case ast.IfExp(test=test, body=body, orelse=orelse):
@@ -151,7 +168,7 @@ class Interpreter:
             case _ if isinstance(node, _LOOKUPS):
                 return self._look_up(node)
             case ast.Lambda() | ast.FunctionDef() | ast.ClassDef():
-                pass
+                self._run.hand_over(UNKNOWN, [self._names.get(n) for n in names.passed_on(node)])
             case _:
                 for child in ast.iter_child_nodes(node):
                     if isinstance(child, ast.stmt):

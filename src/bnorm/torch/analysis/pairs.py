@@ -1,83 +1,176 @@
 """Which norms only ever take the output of one convolution or linear layer, and alone."""
 
 import ast
-import inspect
-import textwrap
+import builtins
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from types import FunctionType
+from collections.abc import Iterable, Iterator
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
 
 from bnorm.torch import compat
+from bnorm.torch.analysis import names
 from bnorm.torch.analysis.interpreter import UNKNOWN
+from bnorm.torch.analysis.references import References
 from bnorm.torch.analysis.survey import Survey
-from bnorm.torch.fusion import methods
+from bnorm.torch.fusion import methods, source
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.run import LINEAR, Method, method_of
-from bnorm.torch.nn.converting import original_of
+from bnorm.torch.fusion.run import CONTAINERS, LINEAR, Method, method_of
+from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.nn.fused import Fused
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_FRAMEWORKS = (
-    "torch.",
-    "builtins",
-    *(f"transformers.{m}" for m in ("modeling_utils", "utils", "integrations", "generation")),
-)
-# Words in the names of methods that set a model up, or save it.
-_SETTING_UP = {"init", "initialize", "reset", "state"}
-# What may be read of a layer without its values.
-_SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "groups"}
-_SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
+# Loops over a model's layers are written with these, and then followed.
+_HARMLESS = [vars(builtins)[name] for name in names.HARMLESS_BUILTINS]
+_HARMLESS += [enumerate, zip, reversed, list, checkpoint]
+# Methods that give a module's children, and those that give all that is below it.
+_CHILDREN = ("children", "named_children", "items", "values", "get")
+_DESCENDANTS = ("modules", "named_modules", "get_submodule", "get_parameter", "state_dict")
+_PARAMETERS = ("parameters", "named_parameters", "buffers", "named_buffers")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return is_norm(module) or isinstance(module, Fused)
+
+
+def _gives_descendants(name: Any, caller: Any) -> bool:
+    """`next(self.parameters())` is only the usual way to find a model's device and dtype."""
+    return name in _DESCENDANTS or (name in _PARAMETERS and "next" not in caller.__code__.co_names)
+
+
+def _modules_in(value: Any) -> Iterator[nn.Module]:
+    if isinstance(value, nn.Module):
+        yield value
+    elif type(value) in (tuple, list) or isinstance(value, dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _modules_in(part)
+
+
+def _with_items(module: nn.Module) -> Iterator[nn.Module]:
+    """What code can get at through a module without naming an attribute."""
+    yield module
+    for child in module.children() if isinstance(module, CONTAINERS) else ():
+        yield from _with_items(child)
 
 
 class _Output(Box):
-    """That of a convolution or linear `layer`, which becomes None once other code has read it."""
+    """That of a convolution or linear layer."""
 
-    def __init__(self, layer: nn.Module, branches: int) -> None:
+    def __init__(self, layer: nn.Module, branches: int, inside: list[int]) -> None:
         super().__init__(None, None, UNKNOWN)
         self.waits, self.result = False, UNKNOWN
-        self.layer: nn.Module | None = layer
-        self.branches = branches
+        self.layer, self.branches, self.inside = layer, branches, inside
+        self.is_read = False
 
 
 class Pairs(Survey):
-    """Follows every method of a model's modules, whatever their arguments."""
+    """Follows every method of a model's modules, or `only_forward`, whatever their arguments."""
 
     trusts_defaults = False
 
-    def __init__(self, model: nn.Module, is_norm: Callable[[nn.Module], bool]) -> None:
+    def __init__(self, model: nn.Module, held: References, *, only_forward: bool) -> None:
         super().__init__(assume_converted=True)
-        self._is_norm = is_norm
         self._branches = 0
+        self._inside: list[int] = []
+        """The numbers of the branches that the walk is in."""
+        self._outputs: list[_Output] = []
+        self._functions: list[Any] = []
+        self._followed: set[Any] = set()
+        self._across_branches: set[nn.Module] = set()
+        self.held = held
         self.calls: Counter[nn.Module] = Counter()
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
         """For each call of a norm, the layer whose output it alone reads."""
         self.ran_alone: set[nn.Module] = set()
         """The sequences that no followed code calls or loops over."""
+        self.escaped = {part for module in held.modules for part in _with_items(module)}
+        """The modules that code which was not followed can reach without naming them."""
         for module in model.modules():
-            if not is_norm(module) and any(map(is_norm, module.modules())):
+            if not _is_norm(module) and any(map(_is_norm, module.modules())):
                 is_sequence = isinstance(module, nn.Sequential)
                 if is_sequence and module not in self.calls:
                     if all(child in self.calls for child in module.children()):
                         continue  # Its owner loops over it.
                     self.ran_alone.add(module)
-                self.start(module, [name for name, _ in _methods(module)])
+                more = () if only_forward else names.computing_methods(module)
+                self.start(module, [name for name, _ in more])
+                if any(self._passes_itself_on(f) for f in names.reached_methods(module)):
+                    self.escaped.update(module.modules())
 
-    def branch(self) -> None:
-        super().branch()
+    def _passes_itself_on(self, method: Any) -> bool:
+        """Whether a method that was not followed may give its module to other code."""
+        code = method.__code__
+        if method in self._followed or not code.co_argcount:
+            return False
+        try:
+            tree = source.parse(code)
+        except source.UnreadableError:
+            return True
+        own = code.co_varnames[0]
+        return own in names.passed_on(tree) or any(
+            isinstance(node, ast.Attribute)
+            and getattr(node.value, "id", None) == own
+            and (node.attr in _CHILDREN or _gives_descendants(node.attr, method))
+            for node in ast.walk(tree)
+        )
+
+    def may_part(self, layer: nn.Module, norm: nn.Module) -> bool:
+        """Whether the code shows a way for one of them to run without the other."""
+        sources = set(self.before.get(norm, ()))
+        return (
+            layer in self._across_branches
+            or 0 < self.calls[norm] < self.calls[layer]
+            or (layer in sources and len(sources) > 1)
+        )
+
+    def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
+        # Other methods pass modules around to set them up, or to save them.
+        if not self._is_in_forward():
+            return
+        values = [*values]
+        if callee is getattr:
+            if values[1:2] == [UNKNOWN] and isinstance(values[0], nn.Module):
+                self._escape_children(values[0].children())
+        elif not any(callee is harmless for harmless in _HARMLESS):
+            self.escaped.update(part for m in _modules_in(values) for part in m.modules())
+        if type(callee) in (MethodType, BuiltinMethodType):
+            owner, name = callee.__self__, getattr(callee, "__name__", None)
+            if isinstance(owner, nn.Module) and _gives_descendants(name, self._functions[-1]):
+                self.escaped.update(owner.modules())
+            elif name in _CHILDREN:
+                is_module = isinstance(owner, nn.Module)
+                self._escape_children(owner.children() if is_module else _modules_in(owner))
+
+    def _escape_children(self, children: Iterable[nn.Module]) -> None:
+        self.escaped.update(part for child in children for part in _with_items(child))
+
+    def _is_in_forward(self) -> bool:
+        return self._functions[-1] in names.reached_from_forward(self._stack[-1])
+
+    def branch(self, *, enters: bool) -> None:
+        super().branch(enters=enters)
         self._branches += 1
+        if enters:
+            self._inside = [*self._inside, self._branches]
+            return
+        for output in self._outputs:
+            if output.inside == self._inside and not output.is_read:
+                self._across_branches.add(output.layer)
+        self._inside = self._inside[:-1]
 
     def value(self, value: Any, why: Any = "") -> Any:
         if isinstance(value, _Output):
-            value.layer = None
+            value.is_read = True
+            if value.inside != self._inside:
+                self._across_branches.add(value.layer)
         return super().value(value, why)
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_module = isinstance(callee, nn.Module)
-        if is_module and self._is_norm(callee):
+        if is_module and _is_norm(callee):
             is_output = isinstance(value, _Output) and value.branches == self._branches
-            self.before[callee].append(value.layer if is_output else None)
+            self.before[callee].append(value.layer if is_output and not value.is_read else None)
             self.calls[callee] += 1
             self.value(value)
             return UNKNOWN
@@ -86,59 +179,33 @@ class Pairs(Survey):
             self.calls[callee] += 1
         return result
 
+    def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        self._functions.append(getattr(getattr(method, "inner", method), "original", None))
+        self._followed.add(self._functions[-1])
+        try:
+            return super()._enter(method, module, value, args, kwargs)
+        finally:
+            self._functions.pop()
+
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         is_plain = function in LINEAR and callee.forward.__self__ is callee
-        return (
-            _Output(callee, self._branches)
-            if is_plain and compat.runs_only_forward(callee)
-            else UNKNOWN
-        )
+        if not (is_plain and compat.runs_only_forward(callee)):
+            return UNKNOWN
+        self._outputs.append(_Output(callee, self._branches, self._inside))
+        return self._outputs[-1]
 
     def _method(self, module: Any, function: Any, value: Any) -> Method | None:
         if self.is_too_deep() or not isinstance(function, FunctionType):
             return None
         if isinstance(method := method_of(function), methods.Replacement):
             function = getattr(type(module), method.name, None)
-        is_torchs = str(function.__module__).startswith("torch.")
+        is_torchs = str(function.__module__).startswith("torch.") and not isinstance(
+            module, fx.GraphModule
+        )
         if is_torchs and not isinstance(module, nn.Sequential):
             return None
         result = methods.rewritten(function, function.__name__)
         return None if isinstance(result, str) else result
-
-
-def _methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that could compute: not the framework's, nor one that sets up."""
-    cls = original_of(module)
-    bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
-    for name, member in (item for base in bases for item in vars(base).items()):
-        function = member.fget if isinstance(member, property) else member
-        if isinstance(function, FunctionType) and _SETTING_UP.isdisjoint(name.split("_")):
-            yield name, function
-
-
-def _uses(function: Any, name: str) -> Iterator[str]:
-    """Each use of an attribute of that name: a "call" or "other" on self, or a "foreign" one."""
-    code = inspect.unwrap(function).__code__
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):
-        yield from ["other"] * (name in code.co_names)
-        return
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    for node, parent in parents.items():
-        if isinstance(node, ast.Attribute) and node.attr == name:
-            owner = node.value.id if isinstance(node.value, ast.Name) else None
-            if inspect.ismodule(function.__globals__.get(owner)):
-                continue
-            is_test = (
-                isinstance(parent, ast.Compare | ast.If | ast.IfExp)
-                and node is not getattr(parent, "body", None)
-                and node is not getattr(parent, "orelse", None)
-            )
-            is_call = isinstance(parent, ast.Call) and parent.func is node
-            if not is_test and getattr(parent, "attr", None) not in _SETTINGS:
-                own = code.co_argcount > 0 and owner == code.co_varnames[0]
-                yield ("call" if is_call else "other") if own else "foreign"
 
 
 def has_other_uses(path: list[tuple[nn.Module, str]], pairs: Pairs, together: bool) -> bool:
@@ -147,12 +214,21 @@ def has_other_uses(path: list[tuple[nn.Module, str]], pairs: Pairs, together: bo
     `path` has each ancestor from the model down, with the name of its child. The layer and its norm
     are `together` if they are in the same container, so that any call of that runs both.
     """
-    owners = [i for i, (module, _) in enumerate(path) if not isinstance(module, _CONTAINERS)]
+    owners = [i for i, (module, _) in enumerate(path) if not isinstance(module, CONTAINERS)]
+    if getattr(*path[-1]) in pairs.escaped:
+        return True
     if not owners:
         return False
     (owner, name), holders = path[owners[-1]], [module for module, _ in path[owners[-1] + 1 :]]
-    own = Counter(use for _, function in _methods(owner) for use in _uses(function, name))
-    above = (use for m, _ in path[: owners[-1]] for _, f in _methods(m) for use in _uses(f, name))
+    own = Counter(
+        use for _, function in names.computing_methods(owner) for use in names.uses(function, name)
+    )
+    above = (
+        use
+        for m, _ in path[: owners[-1]]
+        for _, f in names.computing_methods(m)
+        for use in names.uses(f, name)
+    )
     calls = pairs.calls[getattr(*path[-1])]
     # A list may be indexed or looped over, if that was followed. A layer is only ever called.
     is_followed = bool(holders) and not pairs.ran_alone.intersection(holders)
@@ -160,4 +236,6 @@ def has_other_uses(path: list[tuple[nn.Module, str]], pairs: Pairs, together: bo
         own["other"] + (0 if together and not own["other"] else own["call"]) > calls
         or (own["other"] > 0 and not is_followed)
         or "foreign" in above
+        or name in pairs.held.names
+        or any(names.uses(f, name) for m, _ in path for f in names.reached_helpers(m))
     )

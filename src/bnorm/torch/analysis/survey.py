@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.run import Method, Norm, Run, is_inert, method_of
+from bnorm.torch.fusion.run import ADDED_APART, Method, Norm, Run, is_inert, method_of, module_of
+from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 
@@ -71,7 +73,10 @@ class Survey(Run):
             if unconvertible(block) is None and norm_of(block) is None
         ]
 
-    def branch(self) -> None:
+    def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
+        """Code that is not followed gets these values."""
+
+    def branch(self, *, enters: bool) -> None:
         self.settle("a branch that depends on the data comes before its result is used")
 
     def is_too_deep(self) -> bool:
@@ -93,6 +98,14 @@ class Survey(Run):
                 with suppress(Exception):
                     self.done(self._enter(method, module, UNKNOWN, (), {}))
 
+    def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owner = getattr(callee, "__self__", None) if isinstance(callee, MethodType) else callee
+        if isinstance(owner, nn.Module | Handle) and norm_of(module_of(owner)):
+            # Even a norm that stays plain is reached sooner from a converted block. And one that
+            # has hooks now, as a lazy one does, may have none later.
+            self._blocks |= {id(block): block for block in self._stack[-1:]}
+        return super().call(callee, value, *args, **kwargs)
+
     def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
         return Traced(norm, module, residual, self._stack[-1:] if source is None else source.route)
 
@@ -113,14 +126,19 @@ class Survey(Run):
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         return UNKNOWN
 
-    def _alike(self, x: Any, residual: Any) -> bool:
-        return residual is UNKNOWN
+    def _note_apart(self, box: Box) -> None:
+        if box.waits and box.module in ADDED_APART:
+            self.value(box, "the two sides of its add have differed in shape, dtype or layout")
+
+    def _alike(self, box: Box, residual: Any) -> bool:
+        return residual is UNKNOWN and box.module not in ADDED_APART
 
     def _method(self, module: Any, function: Any, value: Any) -> Method | None:
         if self.is_too_deep():
             return None
         if (method := method_of(function)) is not None:
-            return method if method.applies(module) else None
+            fuses = method.norm is None or method.norm.fuses
+            return method if fuses and method.applies(module) else None
         if not self._assume_converted or norm_of(module) or unconvertible(module):
             return None
         own = self._methods_of(type(module)).values()
@@ -131,12 +149,12 @@ class Survey(Run):
         if self._budget < 0:
             raise RecursionError
         self._entered.add((id(module), id(method)))
-        if method.norm is not None:
-            # Even a norm that stays plain is reached sooner from a converted block.
-            self._blocks |= {id(block): block for block in self._stack[-1:]}
         self._note_route(module)
         self._stack.append(module)
-        if isinstance(method, methods.Rewritten):
+        if isinstance(method, methods.Decorated):
+            x = self.call_unknown(method.original, value, (), {})
+            result = self.done(Interpreter(self, method.inner, (module, x, *args), kwargs).result())
+        elif isinstance(method, methods.Rewritten):
             result = Interpreter(self, method, (module, value, *args), kwargs).result()
         else:
             result = method.flow(self, module, value)
@@ -153,6 +171,7 @@ class Survey(Run):
         return left + right if type(left) is type(right) is int else UNKNOWN
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        self.hand_over(callee, [*args, *kwargs.values()])
         if callee is getattr and isinstance(args[1], str):
             return attribute(*args)
         if callee is hasattr and isinstance(args[1], str):
@@ -168,6 +187,8 @@ class Survey(Run):
 def unconvertible(module: nn.Module) -> str | None:
     """Why a block cannot be converted, or has no use for it."""
     cls = type(module)
+    if isinstance(module, fx.GraphModule):
+        return None
     if cls.__module__.startswith("torch.") and cls is not nn.Sequential:
         return "is PyTorch's own"
     if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from bnorm.torch import context
+from bnorm.torch import context, switch
 from bnorm.torch.dispatch import engine, second_order
 from bnorm.torch.dispatch.keeping import Keeping
 
@@ -36,7 +36,7 @@ def backward(
     saved = x, mask, residual, z, gate, _, _ = ctx.saved_tensors
     request, passes_dy = keeping.requests.get(needed) or _request(keeping, needed)
     results = None
-    if not context.is_transforming():
+    if not (switch.reasons or context.is_transforming()):
         if is_grad_enabled() or dz is not None:
             if kernel is engine.backward:
                 results = second_order.gradients(dy, dz, saved, statistics, eps, request)

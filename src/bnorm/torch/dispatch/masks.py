@@ -3,9 +3,10 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,16 @@ from bnorm.torch import compat, context
 REMEMBERED_BLOCKS = 256
 
 
-class Padding(NamedTuple):
+@dataclass(eq=False)
+class Padding:
     """A boolean mask, or lengths."""
 
     values: Tensor
     longest: int | None
     """Of lengths."""
     dim: int
+    names: Mapping[int, str] = field(default_factory=dict)
+    """Of the norms that it is for, by their ids."""
 
     def lined_up(self, x: Tensor, axis: int) -> Tensor:
         values, others = (
@@ -51,29 +55,64 @@ class Padding(NamedTuple):
         return values.reshape([x.shape[a] if a in axes else 1 for a in range(x.dim())])
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     """Autograd's nodes with the numbers from `start` to `stop` were made inside it."""
 
-    padding: Padding
+    padding: "weakref.ref[Padding]"
     start: int
     stop: float = math.inf
 
 
 _blocks: weakref.WeakKeyDictionary[nn.Module, deque[Block]] = weakref.WeakKeyDictionary()
+_open: list[Padding] = []
+# By what autograd keeps for as long as it can run a checkpointed function again.
+_held: weakref.WeakKeyDictionary[Any, list[Padding]] = weakref.WeakKeyDictionary()
 
 
-def remember(layer: nn.Module, block: Block) -> None:
-    _blocks.setdefault(layer, deque(maxlen=REMEMBERED_BLOCKS)).append(block)
+@contextmanager
+def remembered(layers: Sequence[nn.Module], padding: Padding) -> Iterator[None]:
+    """Around a `mask` block. Its padding outlives it only where a layer was checkpointed."""
+    block = Block(weakref.ref(padding), compat.next_node_number())
+    histories = [_blocks.setdefault(layer, deque(maxlen=REMEMBERED_BLOCKS)) for layer in layers]
+    for history in histories:
+        history.append(block)
+    _open.append(padding)
+    try:
+        yield
+    finally:
+        _open.remove(padding)
+        block.stop = compat.next_node_number()
+        if compat.NUMBERS_NODES and block.stop == block.start:
+            for history in histories:
+                with suppress(ValueError):
+                    history.remove(block)
+
+
+def _hold_for_checkpoints() -> None:
+    """One kind of checkpoint sets hooks on saved tensors, and the other is a `Function`."""
+    owners = [unpack for _, unpack in compat.all_saved_tensors_hooks()]
+    for owner in (*owners, *compat.running_functions()):
+        with suppress(TypeError):  # A hook that has no weak references is no checkpoint's.
+            _held[owner] = [*_open]
 
 
 def current(layer: Any) -> Padding | None:
     """Checkpointing runs a layer again when its block has long ended, or inside a later one."""
     padding: Padding | None = layer.bnorm_padding[0]
     from_backward = layer.bnorm_padding[1]
-    if not context.is_recomputing() or from_backward or layer not in _blocks:
+    if not context.is_recomputing():
+        if padding is not None and not context.is_compiling():
+            _hold_for_checkpoints()
         return padding
-    return _of_first_run(layer)
+    if from_backward or layer not in _blocks:
+        return padding
+    if (block := _of_first_run(layer)) is not None and block.padding() is None:
+        raise RuntimeError(
+            "a norm that is run again during backward has lost its mask; "
+            "enter the mask block inside the function that is checkpointed"
+        )
+    return None if block is None else block.padding()
 
 
 def check_unmasked(vectors: Iterable[Tensor | None]) -> None:
@@ -89,7 +128,7 @@ def check_unmasked(vectors: Iterable[Tensor | None]) -> None:
                 )
 
 
-def _of_first_run(layer: nn.Module) -> Padding | None:
+def _of_first_run(layer: nn.Module) -> Block | None:
     blocks, node = _blocks[layer], compat.recomputed_node_number()
     if node is None:
         raise RuntimeError(
@@ -101,4 +140,4 @@ def _of_first_run(layer: nn.Module) -> Padding | None:
             f"a checkpointed norm has lost its mask: {REMEMBERED_BLOCKS} later mask blocks came "
             "before this backward pass"
         )
-    return next((b.padding for b in reversed(blocks) if b.start <= node < b.stop), None)
+    return next((b for b in reversed(blocks) if b.start <= node < b.stop), None)

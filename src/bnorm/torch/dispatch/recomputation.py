@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bnorm.core import checks
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch import engine
 from bnorm.torch.options import MASK, RESIDUAL, X
 
@@ -85,14 +85,26 @@ def _padded(inner: Packed, t: Tensor, widths: list[int]) -> Packed:
     return pad
 
 
+def _has_the_same_bits(t: Tensor, rebuilt: Tensor) -> bool:
+    if (t.shape, t.stride(), t.storage_offset()) != (rebuilt.shape, rebuilt.stride(), 0):
+        return False
+    words = torch.int64 if t.nbytes % torch.int64.itemsize == 0 else torch.int16
+    return torch.equal(*(u.detach().as_strided([u.numel()], [1]).view(words) for u in (t, rebuilt)))
+
+
 def _rebuilt(t: Tensor) -> Packed | None:
+    """A write through `.data` or NumPy leaves no trace, so an output in doubt is compared."""
     if (recipe := getattr(t.grad_fn, "recipe", None)) is not None:
-        return None if t.output_nr else recipe.packed()
-    source, widths = compat.constant_padding(t)
-    if not hasattr(source, "recipe") or compat.version(t) or min(widths, default=0) < 0:
-        return None
-    inner = source.recipe.packed()
-    return inner and _padded(inner, t, widths)
+        packed: Packed | None = None if t.output_nr else recipe.packed()
+        if t.grad_fn in (context.saving.untouched or ()):
+            return packed
+    else:
+        source, widths = compat.constant_padding(t)
+        if not hasattr(source, "recipe") or compat.version(t) or min(widths, default=0) < 0:
+            return None
+        inner = source.recipe.packed()
+        packed = inner and _padded(inner, t, widths)
+    return packed if packed and _has_the_same_bits(t, packed()) else None
 
 
 class _Hooks:
@@ -161,14 +173,15 @@ def recompute() -> Iterator[None]:
     padding, backward rebuilds that from the norm's input instead, with the same bits.
     """
     outer = compat.saved_tensors_hooks()
-    is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented
+    is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented and not context.is_disabled()
     # Under checkpointing nothing is kept anyway.
     if not is_known or (outer and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"):
         yield
         return
-    before, state.hooks = state.hooks, _Hooks()
+    before = state.hooks, context.saving.untouched
+    state.hooks, context.saving.untouched = _Hooks(), set()
     try:
         with torch.autograd.graph.saved_tensors_hooks(state.hooks.pack, lambda unpack: unpack()):
             yield
     finally:
-        state.hooks = before
+        state.hooks, context.saving.untouched = before

@@ -18,7 +18,7 @@ class Box:
 
     def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
         self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
-        self.waits = True
+        self.waits, self.was_given = True, False
         self.result: Any = None
         self.may_overwrite = False
         """Whether the result may take the place of x, as far as is known; see `eager_run`."""

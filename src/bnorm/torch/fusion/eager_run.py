@@ -126,3 +126,33 @@ class EagerRun(Run):
             # The box can no longer compute its own value, and so shows what has become of it.
             box.result = y
         return y
+
+
+class VouchingRun(EagerRun):
+    """Inside `recompute`. It tells which norms' results no other code can have written to yet."""
+
+    def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
+        y = super()._finish(box, activation, why)
+        if (untouched := context.saving.untouched) is not None:
+            untouched.add(y.grad_fn)
+        return y
+
+    def _let_go(self, result: Any = None) -> Any:
+        if (untouched := context.saving.untouched) is not None:
+            untouched.clear()
+        return result
+
+    def settle(self, *why: Any) -> None:
+        self._let_go(super().settle(*why))
+
+    def done(self, value: Any) -> Any:
+        return self._let_go(super().done(value))
+
+    def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        self._let_go()
+        return super()._invoke(callee, args, kwargs)
+
+    def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
+        """It has hooks, or is watched."""
+        self._let_go()
+        return super()._call_harmless(callee, function, x)

@@ -3,13 +3,14 @@
 import ast
 import functools
 import inspect
+import operator
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from bnorm.torch import context
-from bnorm.torch.fusion import source
-from bnorm.torch.fusion.eager_run import EagerRun
+from bnorm.torch.fusion import decorators, source
+from bnorm.torch.fusion.eager_run import EagerRun, VouchingRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
 
@@ -46,7 +47,7 @@ class Replacement(Method):
 
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if context.is_undisturbed():
-            run: Run = EagerRun()
+            run: Run = EagerRun() if context.saving.untouched is None else VouchingRun()
         elif context.needs_standard_operators():
             return self.call_original(module, args, kwargs)
         else:
@@ -66,27 +67,75 @@ class Rewritten(Replacement):
         self.tree, self.flow = tree, source.define(tree, original)
 
 
+class _UnderDecorators(Rewritten):
+    """It runs wherever its decorators call it, whichever module they pass."""
+
+    def is_unchanged(self) -> bool:
+        original = self.original
+        defaults = original.__defaults__, original.__kwdefaults__
+        return original.__code__ is self._code and (
+            context.is_compiling() or all(map(operator.is_, defaults, self._defaults))
+        )
+
+    def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.call_converted(owner, args, kwargs)
+
+    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.original(module, *args, **kwargs)
+
+
+class Decorated(Replacement):
+    """The decorators run as they are, around the rewritten method. No box passes through them."""
+
+    def __init__(
+        self, name: str, wrappers: list[decorators.Wrapper], inner: _UnderDecorators
+    ) -> None:
+        super().__init__(name, wrappers[0].function)
+        self._wrappers, self.inner, self._decorated = wrappers, inner, inner.function
+        for wrapper in reversed(wrappers):
+            self._decorated = wrapper.around(self._decorated)
+
+    def applies(self, module: Any) -> bool:
+        return (
+            super().applies(module)
+            and self.inner.is_unchanged()
+            and all(wrapper.is_unchanged() for wrapper in self._wrappers)
+        )
+
+    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._decorated(module, *args, **kwargs)
+
+    def flow(self, run: Run, module: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run.call_unknown(MethodType(self._decorated, module), value, args, kwargs)
+
+
 @functools.lru_cache(4096)
-def _rewritten(name: str, function: FunctionType, *version: CodeType | int) -> Rewritten | str:
+def _rewritten(name: str, function: FunctionType, *version: Any) -> Rewritten | Decorated | str:
     try:
-        return Rewritten(name, function, rewrite(source.read(function)))
+        wrappers = decorators.wrappers(function, name)
+        inner = wrappers[-1].inner if wrappers else function
+        tree = rewrite(source.read(inner), inner)
+        if wrappers:
+            return Decorated(name, wrappers, _UnderDecorators(name, inner, tree))
+        return Rewritten(name, function, tree)
     except source.UnreadableError as error:
         return str(error)
     except (SyntaxError, ValueError):  # As for a local variable in a `match` pattern.
         return "has syntax that cannot be rewritten"
 
 
-def rewritten(function: Any, name: str = "forward") -> Rewritten | str:
+def rewritten(function: Any, name: str = "forward") -> Rewritten | Decorated | str:
     """The function as it is now, or the reason why it cannot be."""
     if not isinstance(function, FunctionType):
         return "is not written in Python"
+    innermost = getattr(inspect.unwrap(function), "__code__", None)
     defaults = id(function.__defaults__), id(function.__kwdefaults__)
-    return _rewritten(name, function, function.__code__, *defaults)
+    return _rewritten(name, function, function.__code__, innermost, *defaults)
 
 
-def reachable(cls: type[Any]) -> dict[str, Rewritten]:
+def reachable(cls: type[Any]) -> dict[str, Rewritten | Decorated]:
     """`forward`, and the methods of the class that it names, directly or through each other."""
-    found: dict[str, Rewritten] = {}
+    found: dict[str, Rewritten | Decorated] = {}
     names, seen = ["forward"], set()
     while names:
         if (name := names.pop()) in seen:
@@ -99,6 +148,7 @@ def reachable(cls: type[Any]) -> dict[str, Rewritten]:
         if is_inherited or name.startswith("__"):
             continue
         names += getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
-        if isinstance(result := rewritten(function, name), Rewritten):
+        if not isinstance(result := rewritten(function, name), str):
+            names += getattr(result, "inner", result).original.__code__.co_names
             found[name] = result
     return found

@@ -10,6 +10,7 @@ assigned to a plain local variable, or returned to the run.
 """
 
 import ast
+from types import FunctionType
 from typing import Any
 
 from bnorm.torch.fusion import liveness
@@ -68,11 +69,32 @@ def _is_step(node: ast.AST) -> bool:
     )
 
 
-class _Unannotated(ast.NodeTransformer):
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+class _Simplified(ast.NodeTransformer):
+    """Turns annotated and chained assignments, and `getattr` of a fixed name, into plain ones."""
+
+    def __init__(self, function: FunctionType) -> None:
+        code = function.__code__
+        own = (*function.__globals__, *code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        self._getattr_is_builtin = "getattr" not in own
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        match self.generic_visit(node):
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))], []) if (
+                self._getattr_is_builtin and not isinstance(owner, ast.Starred)
+            ):
+                return ast.copy_location(ast.Attribute(owner, name, ast.Load()), node)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.value, ast.Constant):
+            return node
+        return [ast.copy_location(ast.Assign([t], node.value), node) for t in node.targets]
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is None:
             return node
-        return ast.copy_location(ast.Assign([node.target], node.value), node)
+        return self.visit_Assign(ast.copy_location(ast.Assign([node.target], node.value), node))
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
         return node
@@ -234,9 +256,9 @@ class _Rewriter(ast.NodeTransformer):
         ]
 
 
-def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
+def rewrite(function: ast.FunctionDef, original: FunctionType) -> ast.FunctionDef:
     """In place. The result takes the run as its first argument, and may get a box as its input."""
-    rewriter = _Rewriter(_Unannotated().visit(function))
+    rewriter = _Rewriter(_Simplified(original).visit(function))
     function.body = rewriter.block(function.body, set())
     if rewriter.input not in rewriter.boxed:
         function.body.insert(0, rewriter.opened(rewriter.input, function.body[0]))

@@ -1,5 +1,7 @@
 """What rewritten code calls. It is plain Python, so `torch.compile` traces through it."""
 
+import itertools
+import weakref
 from collections.abc import Callable
 from types import MethodType, NoneType
 from typing import Any
@@ -8,7 +10,6 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
-from bnorm.core.layout import is_dense
 from bnorm.torch import compat, context, tensors
 from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.fusion import activations
@@ -20,6 +21,8 @@ from bnorm.torch.tensors import PLAIN_TYPES
 HANDLE = "bnorm_handle"
 # What a norm changes when it runs.
 UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *compat.TABLES)
+# For `report`, the norms that have met an add whose other operand did not suit them.
+ADDED_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def _forwards(*names: str) -> dict[Any, None]:
@@ -32,11 +35,12 @@ def _forwards(*names: str) -> dict[Any, None]:
 LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
 # These only read their input, and so may run while a norm waits.
 HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
-_DROPOUTS = _forwards("Dropout")
+_DROPOUTS = _forwards("Dropout", "AlphaDropout", "FeatureAlphaDropout")
+_DROPOUT = nn.functional.dropout
 IDENTITY = nn.Identity.forward
 # Operators on these run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A block's input is among the inputs of this many latest convolutions.
 _KEPT = 8
 
@@ -46,9 +50,14 @@ def does_nothing(forward: Any, module: Any) -> bool:
     return forward is IDENTITY or (forward in _DROPOUTS and (not module.training or module.p == 0))
 
 
+def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
+    """From the arguments of `F.dropout` after the first."""
+    return type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
+
+
 def is_inert(value: Any) -> bool:
     """Whether it can be tested, compared, indexed and iterated without running the model's code."""
-    return type(value) in _INERT or isinstance(value, _CONTAINERS)
+    return type(value) in _INERT or isinstance(value, CONTAINERS)
 
 
 class Norm:
@@ -56,6 +65,8 @@ class Norm:
 
     then: tuple[str, ...] = ()
     """The children that its `forward` applies to the result."""
+    fuses = True
+    """Whether its `forward` is no more than `flow`, so that a run may take that over."""
     remembers_calls = False
     """Whether it has `normalize_again`, and accepts every tensor."""
 
@@ -146,14 +157,18 @@ def _keeps_input(layer: Any) -> bool:
 
 
 def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
-    """As the norm's result will have."""
-    if x.is_contiguous() or residual.is_contiguous():
-        return x.is_contiguous() and residual.is_contiguous()
-    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    if x.is_contiguous(memory_format=last):
-        return residual.is_contiguous(memory_format=last)
-    order = tensors.output_order(tuple(x.shape), x.stride(), (1,))
-    return is_dense(tuple(x.shape), residual.stride(), order)
+    """As the norm's result will have. Gaps, as in a slice of the channels, do not reach the sum."""
+    if x.is_contiguous():
+        if residual.is_contiguous():
+            return True
+        order = tuple(range(x.dim()))
+    else:
+        last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        if x.is_contiguous(memory_format=last) and residual.is_contiguous(memory_format=last):
+            return True
+        order = tensors.output_order(tuple(x.shape), x.stride(), (1,))
+    strides = [residual.stride(axis) for axis in order if x.shape[axis] > 1]
+    return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
 class Run:
@@ -170,6 +185,7 @@ class Run:
         """What a variable stands for."""
         if not isinstance(value, Box):
             return value
+        value.was_given = True
         return self._open(value, why) if value.waits else value.result
 
     def shown(self, value: Any) -> Any:
@@ -215,19 +231,22 @@ class Run:
         return None
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
-        # `left += right` changes a tensor that others may hold, unless it has yet to be computed.
-        commutes = not in_place or (isinstance(left, Box) and left.waits)
+        if type(left) is int and left == 0 and isinstance(right, Box) and right.waits:
+            return right  # A sum that starts from 0 would only copy it.
+        # `left += right` changes a tensor that others may hold, unless nobody has been given it.
+        commutes = not in_place or (isinstance(left, Box) and not left.was_given)
         for box, other in ((left, right), (right, left)) if commutes else ((left, right),):
             if isinstance(box, Box) and box.waits and box.residual is None:
                 residual = self.value(other, "it is added to another norm's result")
                 # Of two subclasses, the sum takes its metadata from the first.
                 keeps_order = box is left or not (_is_subclass(box.x) and _is_subclass(residual))
-                if box.waits and keeps_order and self._alike(box.x, residual):
+                if box.waits and keeps_order and self._alike(box, residual):
                     self._stop_waiting(box)
                     total = self._box(box.normalizer, box.module, box.x, residual, box)
                     total.may_overwrite = box.may_overwrite
                     self._waiting.append(total)
                     return total
+                self._note_apart(box)
         left, right = self.value(left), self.value(right)
         self.operand(left), self.operand(right)
         return self._sum(left, right, in_place)
@@ -243,14 +262,14 @@ class Run:
             return self._call_function(callee, value, args, kwargs)
         bound: Any = callee.forward
         if args or kwargs or type(bound) is not MethodType:
-            return self._call_unknown(callee, value, args, kwargs)
+            return self.call_unknown(callee, value, args, kwargs)
         function, owner = bound.__func__, bound.__self__
         if function in HARMLESS and (not self._waiting or runs_only_forward(callee)):
             x = self.value(value, callee) if isinstance(value, Box) else value
             return self._call_harmless(callee, function, x)
         is_own = owner is callee or owner is callee.__dict__.get(HANDLE)
         if not (is_own and runs_only_forward(callee)):
-            return self._call_unknown(callee, value, args, kwargs)
+            return self.call_unknown(callee, value, args, kwargs)
         if function in activations.BY_FORWARD:
             if isinstance(value, Box) and value.waits:
                 activation = activations.BY_FORWARD[function](callee)
@@ -260,13 +279,15 @@ class Run:
             return value
         elif (method := self._method(callee, function, value)) is not None:
             return self._enter(method, callee, value, args, kwargs)
-        return self._call_unknown(callee, value, args, kwargs)
+        return self.call_unknown(callee, value, args, kwargs)
 
     def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Box) and value.waits:
             activation = activations.of_function(callee, args, kwargs)
             if activation is not None:
                 return self._finish(value, activation, None)
+            if callee is _DROPOUT and _drops_nothing(*args, **kwargs):
+                return value
         if isinstance(callee, MethodType):
             owner = callee.__self__
             if isinstance(owner, Module) or method_of(callee.__func__) is not None:
@@ -276,9 +297,10 @@ class Run:
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
         if looks_up and args[0] not in UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
-        return self._call_unknown(callee, value, args, kwargs)
+        return self.call_unknown(callee, value, args, kwargs)
 
-    def _call_unknown(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
+    def call_unknown(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
+        """For code that could do anything."""
         x = self.value(value, callee)
         if self._waiting:
             self.settle()
@@ -324,8 +346,13 @@ class Run:
             self._note_kept(callee, x)
         return callee(x)
 
-    def _alike(self, x: Any, residual: Any) -> bool:
+    def _note_apart(self, box: Box) -> None:
+        if not context.is_recording():
+            ADDED_APART.add(box.module)
+
+    def _alike(self, box: Box, residual: Any) -> bool:
         """Whether the sum has the shape, dtype and strides of the norm's own result."""
+        x = box.x
         return (
             (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
             and (residual.shape, residual.dtype, residual.device, residual.layout)
@@ -351,7 +378,7 @@ class Run:
         x = value if not isinstance(value, Box) else value.x if value.waits else value.result
         is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
         is_usual = is_usual and x.layout == torch.strided and not x.is_nested
-        return method if is_usual and method.norm.accepts(module, x) else None
+        return method if is_usual and method.norm.fuses and method.norm.accepts(module, x) else None
 
     def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
         return method.flow(self, module, value, *args, **kwargs)

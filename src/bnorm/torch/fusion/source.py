@@ -51,17 +51,11 @@ def _steps(code: CodeType) -> list[Any]:
     return [arguments, handlers, steps]
 
 
-def read(function: FunctionType) -> ast.FunctionDef:
-    """Without decorators, defaults and annotations, which have all had their effect."""
-    if hasattr(function, "__wrapped__"):
-        raise UnreadableError("is decorated")
-    code = function.__code__
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        raise UnreadableError("is a generator")
-    if {"locals", "vars", "eval", "exec"} & {
-        step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"
-    }:
-        raise UnreadableError("inspects its own variables")
+def parse(code: CodeType) -> ast.FunctionDef:
+    """Its source, proved to be what it was compiled from.
+
+    The tree has no decorators, defaults and annotations, which have all had their effect.
+    """
     try:
         lines, first = inspect.getsourcelines(code)
         indented = lines[0][0].isspace()
@@ -80,6 +74,18 @@ def read(function: FunctionType) -> ast.FunctionDef:
     if _steps(_compile(tree, code)) != _steps(code):
         raise UnreadableError("differs from the source in its file, or uses private names")
     return tree
+
+
+def read(function: FunctionType) -> ast.FunctionDef:
+    """`parse`, for a function that is to be rewritten."""
+    code = function.__code__
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise UnreadableError("is a generator")
+    if {"locals", "vars", "eval", "exec"} & {
+        step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"
+    }:
+        raise UnreadableError("inspects its own variables")
+    return parse(code)
 
 
 def define(tree: ast.FunctionDef, like: FunctionType) -> FunctionType:

@@ -1,86 +1,32 @@
 """How one module is converted. It keeps its class, unless it is to be synchronized."""
 
 import functools
-import sys
 import types
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from bnorm.torch import compat, context
+from bnorm.torch import compat
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.eager_run import EagerRun
-from bnorm.torch.fusion.run import Norm, Run, module_of
-from bnorm.torch.nn import foreign, handles, norms, reverting
+from bnorm.torch.fusion.run import module_of
+from bnorm.torch.nn import (
+    delegation,
+    foreign,
+    forwards,
+    graph_modules,
+    handles,
+    norms,
+    reverting,
+    statistics,
+)
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.handles import Conversion
 from bnorm.torch.nn.layers import DROP_INS, SyncBatchNorm
 
+OWN_FORWARD = "it has a forward of its own; see register"
 # What no module uses any more is small, and is made anew if it is needed again.
 _REMEMBERED = 1024
-
-
-def _is_pytorchs_own(function: Any, module: str) -> bool:
-    code = getattr(function, "__code__", None)
-    return (
-        code is not None
-        and code.co_filename.endswith(module.rpartition(".")[2] + ".py")
-        and (function.__globals__ is vars(sys.modules[module]))
-    )
-
-
-# None if it had been patched before this import.
-_BATCH_NORM = F.batch_norm if _is_pytorchs_own(F.batch_norm, F.__name__) else None
-
-
-class _Forward(methods.Replacement):
-    """A converted norm's. It gives way to whoever patches the class's, or `F.batch_norm`."""
-
-    norm: Norm
-
-    def __init__(self, original: Any, norm: Norm, takes_mask: bool) -> None:
-        super().__init__("forward", original)
-        self.norm, self.flow, self._takes_mask = norm, norm.flow, takes_mask
-
-    def applies(self, module: Any) -> bool:
-        return (
-            type(module).forward is self.original
-            and self.original.__code__ is self._code
-            and F.batch_norm is _BATCH_NORM
-        )
-
-    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x, mask = (
-            (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
-        )
-        if (mask is not None and not self._takes_mask) or not isinstance(x, Tensor):
-            return self.call_original(module, args, kwargs)
-        if not self.norm.accepts(module, x):
-            return self.call_original(module, args, kwargs)
-        if not self.norm.then:
-            return self.norm.normalize(module, x, None, None, mask)
-        run = EagerRun() if context.is_undisturbed() else Run()
-        return run.done(self.norm.flow(run, module, x))
-
-
-def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tuple[Any, Any]:
-    """PyTorch calls the first argument `input`, and other libraries `x`."""
-    return x if input is None else input, mask
-
-
-class _SynchronizedForward(_Forward):
-    """That of a synchronized class whose original has a `forward` of its own."""
-
-    def applies(self, module: Any) -> bool:
-        return True
-
-    def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call_converted(owner, args, kwargs)
-
-    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.original(module, *args, **kwargs)
 
 
 def _train(owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,10 +38,23 @@ def _train(owner: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _cast(owner: Any, *args: Any, **kwargs: Any) -> Any:
     layer = module_of(owner)
-    before = norms.statistics_of(layer)
+    before = statistics.of(layer)
     result = getattr(type(layer), compat.CAST)(layer, *args, **kwargs)
-    norms.widen_statistics(layer, before)
+    statistics.widen(layer, before)
     return result
+
+
+def _register_buffer(owner: Any, name: str, tensor: Any, persistent: bool = True) -> None:
+    """Assigning to a buffer comes here too."""
+    layer = module_of(owner)
+    if norms.is_layer(layer):
+        tensor = statistics.admitted(layer, name, tensor)
+    type(layer).register_buffer(layer, name, tensor, persistent)
+
+
+def _reset(owner: Any) -> None:
+    layer = module_of(owner)
+    statistics.reset(layer, functools.partial(type(layer).reset_running_stats, layer))
 
 
 def _scriptable(owner: Any) -> Any:
@@ -110,11 +69,15 @@ def _scriptable(owner: Any) -> Any:
 @functools.lru_cache(_REMEMBERED)
 def _for_norms(forward: Any, kind: str, description: Description) -> Conversion:
     recipe = kind, tuple(description)
+    if kind == "layer":
+        method = forwards.Forward(forward, norms.Trainable(), takes_mask=True)
+    else:
+        method = forwards.described(forward, description)
     if kind == "frozen":
-        method = _Forward(forward, norms.Frozen(description.then, description.eps), False)
-        return Conversion({"forward": method.function}, {}, restore, recipe)
-    method = _Forward(forward, norms.Trainable(description.then), kind == "layer")
+        attributes = {"bnorm_padding": norms.NO_PADDING}
+        return Conversion({"forward": method.function}, attributes, restore, recipe)
     functions = {"forward": method.function, "train": _train, compat.CAST: _cast}
+    functions |= {"register_buffer": _register_buffer, "reset_running_stats": _reset}
     functions["__prepare_scriptable__"] = _scriptable
     return Conversion(functions, norms.ATTRIBUTES, restore, recipe)
 
@@ -142,10 +105,19 @@ def _synchronized_class(original: Any, kind: str, description: Description) -> t
         "bnorm_recipe": (original, kind, tuple(description)),
     }
     if kind == "synchronized trainable":
-        norm = namespace["bnorm_norm"] = norms.Trainable(description.then)
-        namespace["forward"] = _SynchronizedForward(original.forward, norm, False).function
-    bases = SyncBatchNorm, original
+        method = forwards.described(original.forward, description, on_class=True)
+        namespace |= {"bnorm_norm": method.norm, "forward": method.function}
+    if issubclass(original, LazyModuleMixin) and original.cls_to_become is not None:
+        later: Any = DROP_INS.get(original.cls_to_become, original.cls_to_become)
+        namespace["cls_to_become"] = _synchronized_class(later, kind, description)
+    bases = (SyncBatchNorm, original) if _needs_base(original, description) else (SyncBatchNorm,)
     return types.new_class(original.__name__, bases, exec_body=lambda body: body.update(namespace))
+
+
+def _needs_base(original: Any, description: Description) -> bool:
+    """DistributedDataParallel refuses anything derived from `nn.SyncBatchNorm` on the CPU."""
+    own = [name for name in vars(original) if name != "forward" and not name.startswith("__")]
+    return original.__bases__ != (nn.SyncBatchNorm,) or description.calls_super or bool(own)
 
 
 def restore(original: Any, kind: str, description: tuple[Any, ...]) -> nn.Module:
@@ -162,74 +134,98 @@ def restore(original: Any, kind: str, description: tuple[Any, ...]) -> nn.Module
 
 
 restore.__module__ = "bnorm.torch.classes"
-# That of PyTorch's batch norms, whatever is put in its place later.
-_FORWARD = compat.BatchNormBase.forward
 
 
 def _own_forward(cls: Any, kind: str) -> Any:
-    return _FORWARD if kind == "layer" else cls.forward
-
-
-def original_of(module: nn.Module) -> type[nn.Module]:
-    """Its class, or the one that a synchronized class was made from."""
-    cls = type(module)
-    original: type[nn.Module] = vars(cls).get("bnorm_recipe", [cls])[0]
-    return original
+    """The one that the conversion stands for. If the class has another by now, that one runs."""
+    return forwards.PYTORCHS if kind == "layer" or foreign.is_patched(cls) else cls.forward
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Whether it is a batch norm of any kind, or at least named like one."""
-    named = "batchnorm" in type(module).__name__.lower() and hasattr(module, "running_mean")
-    return (
-        named
-        or isinstance(module, compat.BatchNormBase)
-        or foreign.describe(type(module)) is not None
-    )
+    """Whether it is a batch norm of any kind, or at least looks like one."""
+    if isinstance(module, compat.BatchNormBase):
+        return True
+    if type(module).__module__.startswith("torch.nn.") or isinstance(
+        module, compat.InstanceNormBase
+    ):
+        return False
+    if "batchnorm" in type(module).__name__.lower() and hasattr(module, "running_mean"):
+        return True
+    buffers = {name for name, _ in module.named_buffers(recurse=False)}
+    return {"running_mean", "running_var"} <= buffers or foreign.describe(module) is not None
 
 
-def obstacle(module: nn.Module) -> str | None:
+def _why_not_delegating(cls: Any) -> str | None:
+    _, inherited, *_ = (vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+    if inherited not in (forwards.PYTORCHS, nn.SyncBatchNorm.forward):
+        return "its base class has a forward of its own too"
+    return why if isinstance(why := delegation.redirected(cls.forward), str) else None
+
+
+def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
     """Why a norm cannot be converted."""
-    cls, described = type(module), foreign.describe(type(module))
-    if isinstance(module, LazyModuleMixin):
-        return "it is lazy; convert the model after its first call"
+    cls, described = type(module), foreign.describe(module)
+    if not isinstance(foreign.forward_of(cls), types.FunctionType):
+        return "its forward is not written in Python; use the model that was not scripted"
     if "forward" in vars(module) or hasattr(module, "parametrizations"):
-        return "it is parametrized, or its forward has been replaced"
-    if isinstance(module, nn.SyncBatchNorm):
-        return "it is PyTorch's synchronized norm, which only sync=True replaces"
+        return "it is parametrized, or its forward has been replaced; convert it before that"
     if taken := [name for name in norms.ATTRIBUTES if hasattr(module, name)]:
-        return f"it has an attribute {taken[0]!r}, which a converted norm needs for itself"
-    if not isinstance(cls.forward, types.FunctionType):
-        return "its forward is not written in Python"
+        return f"it has an attribute {taken[0]!r}, which a converted norm needs; rename that"
     if described is None:
-        is_own = cls.forward is _FORWARD and _is_pytorchs_own(_FORWARD, nn.BatchNorm2d.__module__)
-        return None if is_own else "it has a forward of its own; see register"
-    needed = ["running_mean", "running_var", "weight", "bias", *described.then]
-    missing = [
-        name for name in [*needed, *["eps"] * (described.eps is None)] if not hasattr(module, name)
-    ]
-    return f"it is registered, but has no {missing[0]}" if missing else None
+        base = nn.SyncBatchNorm if isinstance(module, nn.SyncBatchNorm) else compat.BatchNormBase
+        if cls.forward is not base.forward:
+            return OWN_FORWARD
+        if not forwards.is_pytorchs_own(cls.forward, base.__module__):
+            return "its class has been patched; undo that"
+    elif described.calls_super and (why := _why_not_delegating(cls)):
+        return why
+    else:
+        needed = ["running_mean", "running_var", "weight", "bias", *described.then]
+        needed += ["eps"] * (described.eps is None)
+        if missing := [name for name in needed if not hasattr(module, name)]:
+            return f"it is registered, but has no {missing[0]}"
+    if isinstance(module, nn.SyncBatchNorm) and not sync:
+        return "it is PyTorch's synchronized norm, which only sync=True replaces"
+    return None
+
+
+def way_to_register(module: nn.Module) -> str:
+    """For a norm whose obstacle is `OWN_FORWARD`."""
+    name = type(module).__name__
+    call = f"call register({name}, calls_super=True) first"
+    if not isinstance(module, compat.BatchNormBase):
+        return (
+            f"derive {name} from one of torch.nn's batch norms, or if its statistics never change, "
+            f"call register({name}, frozen=True) first"
+        )
+    if _why_not_delegating(type(module)) is None:
+        return call
+    return f"have it normalize with super().forward of torch.nn's class, and {call}"
+
+
+def _kind(described: Description | None) -> str:
+    return "layer" if described is None else "frozen" if described.frozen else "trainable"
 
 
 def convert_norm(module: nn.Module) -> None:
     """Any other module is left alone."""
     if not is_norm(module) or norms.norm_of(module) is not None or obstacle(module) is not None:
         return
-    described = foreign.describe(type(module))
-    kind = "layer" if described is None else "frozen" if described.frozen else "trainable"
+    kind = _kind(described := foreign.describe(module))
     forward = _own_forward(type(module), kind)
     handles.attach(module, _for_norms(forward, kind, described or Description()))
-    if kind != "frozen":
-        norms.widen_statistics(module)
 
 
 def synchronize(module: Any, process_group: Any) -> None:
     """For one that `convert_norm` has seen. True leaves the group that it has."""
     cls = type(module)
-    if cls is nn.SyncBatchNorm and "forward" not in vars(module):
+    is_pytorchs = isinstance(module, nn.SyncBatchNorm) and obstacle(module, sync=True) is None
+    if is_pytorchs and cls is nn.SyncBatchNorm:
         module.__class__ = SyncBatchNorm
-        norms.widen_statistics(module)
-    elif norms.is_layer(module) and not isinstance(module, SyncBatchNorm):
-        kind, description = "layer", ()
+    elif is_pytorchs or (norms.is_layer(module) and not isinstance(module, SyncBatchNorm)):
+        described = foreign.describe(module) if is_pytorchs else None
+        kind = _kind(described)
+        description: Any = described or ()
         if (handle := handles.handle_of(module)) is not None:
             kind, description = handle.bnorm_conversion.recipe
             handle.release(module)
@@ -243,9 +239,12 @@ def synchronize(module: Any, process_group: Any) -> None:
 
 
 def convert_blocks(blocks: list[nn.Module]) -> None:
-    conversions = {cls: _for_blocks(cls) for cls in {type(block) for block in blocks}}
+    conversion_for: Any = functools.cache(_for_blocks)
     for block in blocks:
-        handles.attach(block, conversions[type(block)])
+        if isinstance(block, fx.GraphModule):
+            graph_modules.convert(block)
+        else:
+            handles.attach(block, conversion_for(type(block)))
 
 
 def is_converted_block(module: nn.Module) -> bool:

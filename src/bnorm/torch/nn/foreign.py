@@ -7,32 +7,26 @@ from torch import nn
 
 from bnorm.core import checks
 from bnorm.torch import compat
+from bnorm.torch.nn import arithmetic
 
 
 class Description(NamedTuple):
     frozen: bool = False
     eps: float | None = None
     then: tuple[str, ...] = ()
+    calls_super: bool = False
 
 
-# By top-level package and class name, so that nothing has to be imported.
+# By top-level package and class name, so that nothing has to be imported. These apply the children
+# that they have. A frozen norm that is only a formula needs no entry.
 _KNOWN = {
     ("timm", "BatchNormAct2d"): Description(then=("drop", "act")),
+    ("timm", "SyncBatchNormAct"): Description(then=("drop", "act")),
+    ("timm", "SplitBatchNorm2d"): Description(calls_super=True),
     ("timm", "FrozenBatchNormAct2d"): Description(frozen=True, then=("drop", "act")),
-    ("torchvision", "FrozenBatchNorm2d"): Description(frozen=True),
-    **{
-        ("transformers", f"{model}FrozenBatchNorm2d"): Description(frozen=True, eps=1e-5)
-        for model in (
-            "Detr",
-            "ConditionalDetr",
-            "DeformableDetr",
-            "DabDetr",
-            "RTDetr",
-            "TableTransformer",
-        )
-    },
 }
-_registered: dict[type[Any], Description] = {}
+# With the `forward` that was described.
+_registered: dict[type[Any], tuple[Description, Any]] = {}
 
 
 def register(
@@ -41,6 +35,7 @@ def register(
     frozen: bool = False,
     eps: float | None = None,
     then: Sequence[str] = (),
+    calls_super: bool = False,
 ) -> None:
     """Let `convert` treat a class with a `forward` of its own as a batch norm.
 
@@ -51,6 +46,8 @@ def register(
             starts by doing what that does.
         eps: For a frozen norm that has no attribute `eps`.
         then: The names of the child modules that it applies to the result, in order.
+        calls_super: Its `forward` may do anything else, but normalizes only by calling
+            `super().forward`. That call runs on bnorm, and nothing is fused with it.
     """
     if not isinstance(cls, type) or not issubclass(
         cls, nn.Module if frozen else compat.BatchNormBase
@@ -58,15 +55,53 @@ def register(
         expected = "torch.nn.Module" if frozen else "a torch.nn batch norm, unless frozen=True"
         raise TypeError(f"cls is {cls!r}, but must be a subclass of {expected}")
     eps = None if eps is None else checks.eps(eps)
-    _registered[cls] = Description(checks.flag("frozen", frozen), eps, checks.names("then", then))
+    frozen, then = checks.flag("frozen", frozen), checks.names("then", then)
+    if checks.flag("calls_super", calls_super) and (frozen or then):
+        raise ValueError(
+            "calls_super=True runs the class's own code, so frozen and then do not apply"
+        )
+    _registered[cls] = Description(frozen, eps, then, calls_super), cls.forward
 
 
-def describe(cls: type[Any]) -> Description | None:
-    """A subclass is known as long as it has the `forward` of a known class."""
+def original_of(module: nn.Module) -> type[nn.Module]:
+    """Its class, or the one that a synchronized class was made from."""
+    cls = type(module)
+    original: type[nn.Module] = vars(cls).get("bnorm_recipe", [cls])[0]
+    return original
+
+
+def forward_of(cls: type[Any]) -> Any:
+    """As it stands in the class. That of a scripted module cannot be looked up without one."""
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+
+
+def _entry(cls: type[Any]) -> tuple[Description | None, bool]:
+    """What is said of the class's `forward`, and whether another has been put in its place."""
+    base: Any
     for base in cls.__mro__:
-        name = base.__module__.partition(".")[0], base.__name__
-        if (known := _registered.get(base) or _KNOWN.get(name)) is not None:
-            return known
+        if base in _registered:
+            description, forward = _registered[base]
+            return description, base.forward is not forward
+        if known := _KNOWN.get((base.__module__.partition(".")[0], base.__name__)):
+            code = getattr(base.forward, "__code__", None)
+            return known, code is None or code.co_qualname != f"{base.__qualname__}.forward"
         if "forward" in vars(base):
-            return None
-    return None
+            break
+    return None, False
+
+
+def is_patched(cls: type[Any]) -> bool:
+    return _entry(cls)[1]
+
+
+def describe(module: nn.Module) -> Description | None:
+    """A subclass is known as long as it has the `forward` of a known class."""
+    cls = original_of(module)
+    description, patched = _entry(cls)
+    if description is None:
+        is_frozen, eps = arithmetic.frozen_norm(forward_of(cls))
+        return Description(frozen=True, eps=eps) if is_frozen else None
+    if any(description is known for known in _KNOWN.values()):
+        present = tuple(name for name in description.then if hasattr(module, name))
+        description = description._replace(then=present)
+    return None if patched else description

@@ -10,7 +10,7 @@ from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.run import Norm, method_of
-from bnorm.torch.nn import converting, norms
+from bnorm.torch.nn import converting, norms, statistics
 from bnorm.torch.options import as_act
 
 
@@ -38,6 +38,8 @@ class Fused(nn.Module):
         self._act = act
         for module in norm.modules():
             converting.convert_norm(module)
+            if norms.is_layer(module):
+                statistics.widen(module)
         self.norm = norm
 
     @property
@@ -47,7 +49,7 @@ class Fused(nn.Module):
     def fusing_norm(self) -> Norm | None:
         """How the norm runs, if calling it would be normalizing and nothing more."""
         method = method_of(getattr(self.norm.forward, "__func__", None))
-        if method is None or method.norm is None or method.norm.then:
+        if method is None or method.norm is None or method.norm.then or not method.norm.fuses:
             return None
         is_plain_call = method.applies(self.norm) and compat.runs_only_forward(self.norm)
         return method.norm if is_plain_call else None

@@ -12,7 +12,7 @@ from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion.run import HANDLE, Method
-from bnorm.torch.nn import norms, reverting
+from bnorm.torch.nn import norms, reverting, statistics
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
@@ -55,10 +55,7 @@ class Layer(BatchNormBase):
         self.axis = checks.integer("axis", axis)
         self.backend = devices.check_backend(backend)
         vars(self).update(chosen._asdict())
-        if chosen.keeps_count(track_running_stats, momentum):
-            assert self.running_mean is not None
-            self.register_buffer("running_count", torch.zeros_like(self.running_mean))
-        norms.widen_statistics(self)
+        statistics.fit_to_options(self)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the true positions of `mask` enter the statistics; the others come out as 0."""
@@ -72,9 +69,9 @@ class Layer(BatchNormBase):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        before = norms.statistics_of(self)
+        before = statistics.of(self)
         getattr(super(), compat.CAST)(*args, **kwargs)
-        norms.widen_statistics(self, before)
+        statistics.widen(self, before)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,10 +83,11 @@ class Layer(BatchNormBase):
     def __prepare_scriptable__(self) -> Any:
         return reverting.twin(self)
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, statistics.admitted(self, name, tensor), persistent)
+
     def reset_running_stats(self) -> None:
-        super().reset_running_stats()
-        if (count := compat.buffer(self, "running_count")) is not None:
-            count.zero_()
+        statistics.reset(self, super().reset_running_stats)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()

@@ -1,5 +1,6 @@
 """What a batch-norm module does when it is called, be it of bnorm's class or converted."""
 
+import warnings
 from operator import attrgetter
 from typing import Any
 
@@ -11,11 +12,13 @@ from bnorm.core import options
 from bnorm.core.options import Options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import collectives, devices, eager, functional, masks, standard
+from bnorm.torch.dispatch.standard import NARROW
 from bnorm.torch.fusion.run import Norm
+from bnorm.torch.nn import statistics
 from bnorm.torch.nn.handles import handle_of
 from bnorm.torch.options import Act, Settings
 
-STATISTICS = ("running_mean", "running_var", "running_count")
+NO_PADDING = None, False
 # What a layer has beyond PyTorch's attributes.
 CHOICES = {"axis": 1, **options.DEFAULTS, "backend": backends.AUTO}
 ATTRIBUTES = {
@@ -23,13 +26,16 @@ ATTRIBUTES = {
     # If it is frozen, the names of the parameters that were made to stop training.
     "bnorm_frozen": None,
     # The padding of a `mask` block, and whether the block was entered in a backward pass.
-    "bnorm_padding": (None, False),
+    "bnorm_padding": NO_PADDING,
+    # Its momentum and its buffers, if they have been reset while it was frozen.
+    "bnorm_before_reset": None,
+    "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,
 }
 _ALONE = "", 1
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
-    *("bnorm_padding", "bnorm_is_synchronized"),
+    *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset"),
 )
 _options_of = attrgetter(*options.NAMES)
 
@@ -55,8 +61,10 @@ class Trainable(Norm):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, padding, is_joined = _attributes_of(module)
-        if padding[0] or (training and (is_joined or type(momentum) is not float)):
+        training, tracks, momentum, eps, axis, backend, padding, is_joined, was_reset = (
+            _attributes_of(module)
+        )
+        if padding[0] or was_reset or (training and (is_joined or type(momentum) is not float)):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
@@ -65,6 +73,8 @@ class Trainable(Norm):
             training = mean is None and var is None
         elif not tracks:
             mean = var = count = counter = None
+        elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
+            return None
         # A plain tuple finds the same call as `Settings`, which take twice as long to build.
         fields = (
             training,
@@ -96,6 +106,10 @@ class Trainable(Norm):
             if y is not None:
                 return y
         compat.check_rank(module, x)
+        if module.bnorm_before_reset is not None:
+            statistics.undo_reset(module)
+        if module.training and not context.is_recording():
+            statistics.widen_in_place(module)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         if mask is None and (padding := masks.current(module)) is not None:
             mask = padding.lined_up(x, module.axis)
@@ -121,10 +135,17 @@ class Trainable(Norm):
         return functional.normalize(tensors, counter, momentum, eps, settings)
 
 
+class Delegating(Trainable):
+    """One whose class's own code runs around `normalize`."""
+
+    remembers_calls = fuses = False
+
+
 class Frozen(Norm):
     """Another library's norm with fixed statistics.
 
-    Its own code runs wherever that would promote the input or differentiate the statistics.
+    Its own code runs wherever that would promote or broadcast the input or differentiate the
+    statistics, and inside a `mask` block.
     """
 
     def __init__(self, then: tuple[str, ...], eps: float | None) -> None:
@@ -135,6 +156,8 @@ class Frozen(Norm):
         return (
             isinstance(x, Tensor)
             and x.dim() == 4
+            and x.shape[1:2] == mean.shape
+            and masks.current(module) is None
             and all(
                 t is None or t.dtype == x.dtype for t in (mean, var, module.weight, module.bias)
             )
@@ -157,6 +180,21 @@ class Frozen(Norm):
         return functional.normalize((x, mask, residual, *vectors, None), None, 0.0, eps, settings)
 
 
+def without_padding(frozen: Any, y: Any) -> Any:
+    """The result of a `Frozen` norm's own code, with 0 where a `mask` block has padding."""
+    if (padding := masks.current(frozen)) is None or not isinstance(y, Tensor):
+        return y
+    try:
+        return torch.where(padding.lined_up(y, 1), y, 0)
+    except ValueError as error:
+        warnings.warn(
+            f"the frozen norm {padding.names[id(frozen)]!r} leaves its padding as it is: {error}. "
+            "Give each part of the model a mask block of its own.",
+            stacklevel=2,
+        )
+        return y
+
+
 def norm_of(module: nn.Module) -> Norm | None:
     """How it normalizes, if it is one of bnorm's layers or has been converted."""
     if (handle := handle_of(module)) is None:
@@ -177,29 +215,9 @@ def choices(layer: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value != CHOICES[name]}
 
 
-def statistics_of(layer: nn.Module) -> dict[str, Any]:
-    return {name: compat.buffer(layer, name) for name in STATISTICS}
-
-
-def widen_statistics(layer: Any, before: dict[str, Any] | None = None) -> None:
-    """Where a running statistic has become too narrow, take it from `before` instead."""
-    for name, now in statistics_of(layer).items():
-        exact = layer.online or name == "running_count"
-        wide = torch.float64 if exact else torch.float32
-        if now is not None and (now.dtype in standard.NARROW or (exact and now.dtype != wide)):
-            source = now if before is None or before[name].is_meta else before[name]
-            setattr(layer, name, source.to(now.device, wide))
-
-
-def narrow_statistics(layer: Any) -> None:
-    """PyTorch's own layers want them in the dtype of their weight."""
-    # Under `torch.fx` the attribute is a proxy.
-    weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    if weight is not None and weight.dtype in standard.NARROW:
-        layer.to(weight.dtype)
-
-
 def keep_frozen(layer: Any) -> None:
     """After `train`."""
     if layer.bnorm_frozen is not None:
         layer.training = False
+    if layer.bnorm_before_reset is not None and layer.momentum is None:
+        statistics.undo_reset(layer)

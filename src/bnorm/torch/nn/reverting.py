@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import compat
-from bnorm.torch.nn import handles, norms
+from bnorm.torch.nn import handles, norms, statistics
 
 
 def revert_module(module: Any) -> None:
@@ -24,7 +24,7 @@ def revert_module(module: Any) -> None:
     if is_layer and not norms.is_layer(module):
         for name in norms.ATTRIBUTES:
             vars(module).pop(name, None)
-        norms.narrow_statistics(module)
+        statistics.narrow(module)
 
 
 def twin(module: Any) -> Any:

@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from bnorm.core import checks
+from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.analysis.survey import survey
-from bnorm.torch.fusion.run import method_of
 from bnorm.torch.nn import converting, handles, norms, reverting
+from bnorm.torch.nn import statistics as kept
 from bnorm.torch.nn.layers import SyncBatchNorm
+from bnorm.torch.tools import coverage
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,37 +21,48 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def why_not_as_converted(norm: nn.Module) -> str | None:
-    """Why a converted norm no longer runs on bnorm, or may not."""
-    if handles.handle_of(norm) is None:
-        return None
-    if (method := method_of(getattr(norm.forward, "__func__", None))) is None:
-        return "its forward has been replaced"
-    return None if method.applies(norm) else "its class or F.batch_norm has been patched"
+def converted_norms(
+    model: nn.Module, purpose: str, *, follows_mode: bool = False, stacklevel: int = 3
+) -> dict[str, Any]:
+    """Every norm that runs on bnorm, once the model has been converted if some did not.
+
+    The others get an error or a warning. `follows_mode` is as for `coverage.gaps`.
+    """
+    coverage.check_known(model, purpose)
+    if unconverted := [m for m in model.modules() if _is_convertible(m)]:
+        layers = filter(norms.is_layer, model.modules())
+        wanted: Any = next((layer.bnorm_statistics for layer in layers), kept.FLOAT32)
+        for module in unconverted:
+            _convert_norm(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
+        fuse_blocks(model)
+    coverage.warn(coverage.gaps(model, follows_mode=follows_mode), purpose, stacklevel)
+    return {name: m for name, m in model.named_modules() if norms.norm_of(m) is not None}
 
 
-def _is_unconverted(module: nn.Module) -> bool:
-    return isinstance(module, compat.BatchNormBase) and norms.norm_of(module) is None
+def _is_convertible(module: nn.Module) -> bool:
+    is_unconverted = norms.norm_of(module) is None and converting.is_norm(module)
+    return is_unconverted and converting.obstacle(module, sync=True) is None
 
 
-def check_known(model: nn.Module, purpose: str) -> None:
-    """That every norm which can train does what is expected of it."""
-    check_model(model)
+def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
+    converting.convert_norm(module)
+    if sync is not False:
+        converting.synchronize(module, sync)
+    if norms.is_layer(module):
+        vars(module).update(chosen)
+        kept.choose(module, statistics)
+
+
+def _check_options(model: nn.Module, statistics: str | None, chosen: dict[str, Any]) -> None:
+    """That every norm can take them, before any has been changed."""
     for name, module in model.named_modules():
-        is_unknown = _is_unconverted(module) and type(module) is not nn.SyncBatchNorm
-        if is_unknown and (why := converting.obstacle(module)):
-            raise ValueError(f"{name or 'the model'} cannot {purpose}: {why}")
-
-
-def layers_of(model: nn.Module, purpose: str) -> dict[str, Any]:
-    """Every norm that can train. If some have not been converted, the model is."""
-    check_known(model, purpose)
-    if any(map(_is_unconverted, model.modules())):
-        for module in model.modules():
-            if type(module) is nn.SyncBatchNorm:
-                converting.synchronize(module, True)
-        convert(model)
-    return {name: module for name, module in model.named_modules() if norms.is_layer(module)}
+        if not isinstance(module, compat.BatchNormBase):
+            continue
+        own = options.of_layer(module) if norms.is_layer(module) else {}
+        try:
+            kept.check_options(module, options.Options(**own | chosen), statistics)
+        except ValueError as error:
+            raise ValueError(f"{coverage.label(name)} cannot take these options: {error}") from None
 
 
 def _revert_blocks(model: nn.Module) -> None:
@@ -63,27 +75,51 @@ def fuse_blocks(model: nn.Module) -> None:
     converting.convert_blocks(survey(model, assume_converted=True).blocks)
 
 
-def convert(model: M, *, fuse: bool = True, sync: Any = False) -> M:
+def _convert(
+    model: nn.Module, fuse: bool, sync: Any, statistics: str | None, chosen: dict[str, Any]
+) -> None:
+    """With `statistics` None, norms that are already converted keep their choice."""
+    check_model(model)
+    if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
+        sync = checks.flag("sync", sync)
+    _check_options(model, statistics, chosen)
+    for module in model.modules():
+        _convert_norm(module, sync, statistics, chosen)
+    (fuse_blocks if fuse else _revert_blocks)(model)
+    purposes = ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]
+    if purposes:
+        coverage.warn(coverage.gaps(model), " or ".join(purposes), stacklevel=3)
+
+
+@options.as_keywords
+def convert(
+    model: M, *, fuse: bool = True, sync: Any = False, statistics: str = "float32", **keywords: Any
+) -> M:
     """Put a model's batch norms on bnorm's kernels, in place, and return it.
 
     Classes, names, parameters, hooks and `state_dict` keys stay as they are. `report` shows what
-    was done.
+    was done. Any option that is given goes to every norm, and one that cannot take it, or `sync`,
+    gets a warning.
 
     Args:
         fuse: Whether a norm and the add and activation that follow it become one kernel, wherever
             the model's code shows that to be safe.
         sync: True or a process group, to make each norm a `SyncBatchNorm`. PyTorch's own are
             replaced too.
+        statistics: "float32" keeps running statistics from becoming narrower than that. With
+            "model" they follow the model's dtype, as PyTorch's do.
     """
-    check_model(model)
-    fuse = checks.flag("fuse", fuse)
-    if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
-        sync = checks.flag("sync", sync)
-    for module in model.modules():
-        converting.convert_norm(module)
-        if sync is not False:
-            converting.synchronize(module, sync)
-    (fuse_blocks if fuse else _revert_blocks)(model)
+    if not isinstance(statistics, str) or statistics not in (kept.FLOAT32, kept.MODEL):
+        raise ValueError(f"statistics is {statistics!r}, but must be 'float32' or 'model'")
+    checked = options.checked(keywords, "convert")
+    chosen = {name: getattr(checked, name) for name in keywords}
+    _convert(model, checks.flag("fuse", fuse), sync, statistics, chosen)
+    return model
+
+
+def convert_again(model: M) -> M:
+    """`convert`, but norms that have been converted keep their choice of `statistics`."""
+    _convert(model, True, False, None, {})
     return model
 
 
@@ -101,7 +137,8 @@ def revert(model: M) -> M:
 
 def _convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.Module:
     """`convert(module, sync=...)`, under the name that PyTorch has for it."""
-    return convert(module, sync=True if process_group is None else process_group)
+    _convert(module, True, True if process_group is None else process_group, None, {})
+    return module
 
 
 SyncBatchNorm.convert_sync_batchnorm = staticmethod(_convert_sync_batchnorm)

@@ -1,25 +1,37 @@
-"""Moving norms into the layers before them. `analysis.pairs` finds where that is safe."""
+"""Moving norms into the layers before them.
 
-from collections import Counter, OrderedDict
+`analysis.pairs` proves from the code where that is safe, and `watching` sees it in a real run.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bnorm.core import formulas
 from bnorm.torch import compat
+from bnorm.torch.analysis import references
 from bnorm.torch.analysis.pairs import Pairs, has_other_uses
-from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.nn import foreign, norms
-from bnorm.torch.nn.converting import is_converted_block, is_norm, obstacle, original_of
-from bnorm.torch.nn.folded import Folded, FoldedFeatures, FoldedRank
+from bnorm.torch.nn.converting import is_converted_block, is_norm, obstacle
 from bnorm.torch.nn.fused import Fused
-from bnorm.torch.tools.conversion import M, check_model, fuse_blocks, why_not_as_converted
+from bnorm.torch.tools import examples
+from bnorm.torch.tools.absorbing import absorbed
+from bnorm.torch.tools.conversion import M, check_model, fuse_blocks
+from bnorm.torch.tools.coverage import why_not_as_converted
+from bnorm.torch.tools.watching import READ_ELSEWHERE, USED_ALONE, Watch, channels_of
 
-# Of the rounding error, where `FoldedFeatures` takes a fold back.
-MAX_ERROR_GROWTH = 100
+# An output may move by this many times the square root of its dtype's eps, relative to its largest
+# value. Rounding in deep networks stays well below that, and a norm that is missed does not.
+TOLERANCE = 3
+_OTHER_AXIS = "it normalizes another axis than the outputs of the layer before it"
 
 Path = list[tuple[nn.Module, str]]
+# Gives the layer that a norm alone reads, or the reason why there is none.
+Finder = Callable[[Any], nn.Module | str]
 
 
 def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
@@ -32,151 +44,179 @@ def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
     return found
 
 
-def _affine(norm: Any, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """In float64: the norm's scale and shift, and the layer's new bias."""
-
-    def wide(t: Tensor | None, absent: float) -> Tensor:
-        full = torch.full(norm.running_mean.shape, absent, dtype=torch.float64, device="cpu")
-        return full if t is None else t.detach().cpu().double()
-
-    described = foreign.describe(original_of(norm))
-    eps = norm.eps if described is None or described.eps is None else described.eps
-    var, mean, bias = (
-        TensorTerm(wide(norm.running_var, 1)),
-        wide(norm.running_mean, 0),
-        wide(norm.bias, 0),
-    )
-    scale = formulas.inverse_std(var, eps, training=False).tensor * wide(norm.weight, 1)
-    return scale, bias - mean * scale, (wide(layer.bias, 0) - mean) * scale + bias
+def _as_called(norm: nn.Module, path: Path) -> tuple[nn.Module, Path]:
+    return (path[-1][0], path[:-1]) if path and isinstance(path[-1][0], Fused) else (norm, path)
 
 
-def _scaled_weight(layer: Any, scale: Tensor) -> Tensor:
-    weight = layer.weight.detach().cpu().double()
-    if not getattr(layer, "transposed", False):
-        return weight * scale.view(-1, *[1] * (weight.dim() - 1))  # type: ignore[no-any-return]
-    by_group = weight.unflatten(0, (layer.groups, -1))
-    return (by_group * scale.view(layer.groups, 1, -1, *[1] * (weight.dim() - 2))).flatten(0, 1)  # type: ignore[no-any-return]
+def _axis(norm: Any) -> int:
+    return norm.axis if norms.is_layer(norm) else 1
 
 
 def _why_not_alone(norm: Any) -> str | None:
-    if norms.norm_of(norm) is not None:
-        if why := why_not_as_converted(norm):
-            return why
-    elif not isinstance(norm, nn.SyncBatchNorm) and (why := obstacle(norm)):
+    described = foreign.describe(norm) or foreign.Description()
+    is_converted = norms.norm_of(norm) is not None
+    if why := why_not_as_converted(norm) if is_converted else obstacle(norm, sync=True):
         return why
-    if (
-        norm.training
-        and not isinstance(norms.norm_of(norm), norms.Frozen)
-        and not getattr(foreign.describe(type(norm)), "frozen", False)
-    ):
+    if described.calls_super:
+        return "its class's own forward runs around it"
+    if norm.training and not (described.frozen or isinstance(norms.norm_of(norm), norms.Frozen)):
         return "it is in training mode"
     if norm.running_mean is None:
         return "it tracks no statistics"
     return None if compat.runs_only_forward(norm) else "it has hooks"
 
 
-def _why_not_into(norm: Any, layer: Any, owners: Counter[Any]) -> str | None:
-    is_dense = isinstance(layer, nn.Linear)
-    rank, channels = (
-        (2, layer.out_features) if is_dense else (layer.weight.dim(), layer.out_channels)
-    )
-    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
-    takes = next((r for cls, r in ranks.items() if isinstance(norm, cls)), None)
-    axis = norm.axis if norms.is_layer(norm) else 1
-    on_features = is_dense and axis == -1
-    if len(norm.running_mean) != channels or not (
-        on_features or (axis in (1, 1 - rank) and rank in (takes or [rank]))
-    ):
-        return "it normalizes another axis than the outputs of the layer before it"
-    if not is_dense and not compat.convolves_as_usual(layer):
-        return "the layer before it has its own way of convolving"
+def _address(parameter: Tensor) -> int:
+    return int(parameter.untyped_storage().data_ptr() + parameter.storage_offset())
+
+
+def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
     own = [t for t in (layer.weight, layer.bias) if t is not None]
     if (
         any(type(t) is not nn.Parameter or t.is_meta for t in own)
         or not layer.weight.is_floating_point()
     ):
         return "the layer before it is parametrized, lazy, quantized or sharded"
-    if any(owners[t.untyped_storage().data_ptr() + t.storage_offset()] > 1 for t in own):
+    rank, axis = layer.weight.dim(), _axis(norm)
+    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
+    takes = next((r for cls, r in ranks.items() if isinstance(norm, cls)), [rank])
+    is_on_outputs = (rank, axis) == (2, -1) or (axis in (1, 1 - rank) and rank in takes)
+    if len(norm.running_mean) != channels_of(layer) or not is_on_outputs:
+        return _OTHER_AXIS
+    if not compat.runs_only_forward(layer):
+        return "the layer before it has hooks"
+    if any(owners[_address(t)] > 1 for t in own):
         return "the layer before it shares its parameters"
     return None
 
 
-def _fold(norm: Any, layer: Any, into: str) -> nn.Module | str:
-    """What takes the norm's place, or why nothing was changed."""
-    scale, shift, bias = _affine(norm, layer)
-    weight = _scaled_weight(layer, scale).to(layer.weight.dtype)
-    bias = bias.to(layer.weight.dtype)
-    if not (weight.isfinite().all() and bias.isfinite().all()):
-        return f"the folded parameters would not be finite in {layer.weight.dtype}"
-    stand_in: nn.Module = Folded(into)
-    rank = layer.weight.dim()
-    if rank == 3:
-        stand_in = FoldedRank(into, rank) if getattr(norm, "axis", 1) == 1 else stand_in
-    elif rank == 2 and getattr(norm, "axis", 1) == 1:
-        growth = (shift / scale).abs().max() * scale.abs().max() / (1 + shift.abs().max())
-        if not growth <= MAX_ERROR_GROWTH:
-            return "its axis depends on the rank of its input, and a weight is too small to undo"
-        wide = torch.promote_types(layer.weight.dtype, torch.float32)
-        stand_in = FoldedFeatures(into, *(t.to(layer.weight.device, wide) for t in (scale, shift)))
-    old = layer.weight
-    layer.weight = nn.Parameter(torch.empty_like(old).copy_(weight), old.requires_grad)
-    layer.bias = nn.Parameter(bias.to(old.device), old.requires_grad)
-    described = foreign.describe(original_of(norm))
-    if described is not None and described.then:
-        following = [(name, getattr(norm, name)) for name in described.then]
-        stand_in = nn.Sequential(OrderedDict([("folded", stand_in), *following]))
-    stand_in.training = False
-    return stand_in
+def _proved(paths: dict[nn.Module, list[Path]], pairs: Pairs, norm: nn.Module) -> nn.Module | str:
+    called, called_path = _as_called(norm, paths[norm][0])
+    if not (sources := set(pairs.before.get(called, ()))):
+        return "no code that can be read calls it"
+    if len(sources) > 1 or (layer := sources.pop()) not in paths:
+        return READ_ELSEWHERE
+    assert layer is not None
+    if len(paths[norm]) > 1 or len(paths[layer]) > 1:
+        return "it or the layer before it is in the model twice"
+    layer_path = paths[layer][0]
+    holder = layer_path[-1][0]
+    together = isinstance(holder, nn.Sequential) and holder is called_path[-1][0]
+    if pairs.calls[layer] != pairs.calls[called]:
+        return USED_ALONE
+    if any(has_other_uses(each, pairs, together) for each in (layer_path, called_path)):
+        return "it or the layer before it is also within reach of code that was not followed"
+    if not isinstance(layer, nn.Linear) and not compat.convolves_as_usual(layer):
+        return "the layer before it has its own way of convolving"
+    return layer
 
 
-def fold(model: M) -> M:
+def _observed(
+    paths: dict[nn.Module, list[Path]], pairs: Pairs, watch: Watch, norm: nn.Module
+) -> nn.Module | str:
+    if isinstance(found := watch.layer_before(norm), str):
+        return found
+    layer, ranks = found
+    if _axis(norm) != -1 and ranks != {layer.get_parameter("weight").dim()}:
+        return _OTHER_AXIS
+    called, _ = _as_called(norm, paths[norm][0])
+    if norm in pairs.held.modules:
+        return "a plain container or a function holds it too"
+    if pairs.may_part(layer, called):
+        return "a branch that the example did not take may use it or the layer before it alone"
+    return layer
+
+
+def _replace(undo: ExitStack, module: nn.Module, name: str, value: Any) -> None:
+    if hasattr(module, name):
+        undo.callback(setattr, module, name, getattr(module, name))
+    else:
+        undo.callback(delattr, module, name)
+    setattr(module, name, value)
+
+
+def _fold_each(paths: dict[nn.Module, list[Path]], find: Finder, undo: ExitStack) -> None:
+    tables = (m.named_parameters(recurse=False, remove_duplicate=False) for m in paths)
+    owners = Counter(_address(p) for table in tables for _, p in table if type(p) is nn.Parameter)
+    places = defaultdict(list)
+    for module in paths:
+        for name, child in compat.children(module):
+            places[child].append((module, name))
+    for norm in filter(is_norm, paths):
+        outcome: Any = _why_not_alone(norm) or find(norm)
+        if isinstance(layer := outcome, nn.Module):
+            into = ".".join(name for _, name in paths[layer][0])
+            outcome = _why_not_into(norm, layer, owners) or absorbed(norm, layer, into)
+        if isinstance(outcome, str):
+            _replace(undo, norm, "bnorm_unfolded", outcome)
+            continue
+        _replace(undo, layer, "weight", outcome.weight)
+        _replace(undo, layer, "bias", outcome.bias)
+        for holder, name in places[norm]:
+            _replace(undo, holder, name, outcome.stand_in)
+
+
+def _output(model: nn.Module, example: Any, watch: Watch | None = None) -> list[Tensor]:
+    given = examples.copied(example)
+    with ExitStack() as stack:
+        stack.enter_context(examples.kept_random_state(model))
+        stack.enter_context(examples.kept_buffers(model))
+        stack.enter_context(compat.without_compiled_code())
+        if watch is not None:
+            stack.enter_context(watch.watching())
+        output = examples.call(model, given)
+    return [*examples.tensors_in(output)]
+
+
+def _check_output(model: nn.Module, example: Any, expected: list[Tensor]) -> None:
+    restored = "so the model has been restored"
+    try:
+        actual = _output(model, example)
+    except Exception as error:
+        raise ValueError(f"the folded model fails on the example, {restored}: {error!r}") from error
+    if len(actual) != len(expected):
+        raise ValueError(f"folding changes the number of outputs, {restored}")
+    # An output in a wide dtype may have been computed in a narrow one.
+    own = {p.dtype for p in model.parameters()}
+    for i, (old, new) in enumerate(zip(expected, actual, strict=True)):
+        dtypes = [d for d in (old.dtype, *own) if d.is_floating_point and old.is_floating_point()]
+        eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+        allowed = TOLERANCE * eps**0.5 * examples.magnitude(old)
+        if (apart := examples.difference(old, new)) > allowed:
+            raise ValueError(
+                f"folding changes output {i} by {apart:.3g}, where rounding explains "
+                f"{allowed:.3g}, {restored}"
+            )
+
+
+def fold(model: M, example: Any = None) -> M:
     """Move each eval-mode norm into the convolution or linear layer before it, in place.
 
-    It reads the model's code and does not run it. What cannot be shown to be safe is left, and
-    `report` says why. This cannot be undone, and changes the keys of `state_dict`.
+    What cannot be shown to be safe is left, and `report` says why. This cannot be undone, and
+    changes the keys of `state_dict`.
+
+    Args:
+        example: A tensor, a tuple of arguments or a mapping of keywords. With one, `fold` watches
+            the model run, which shows more than its code does. It then checks the output, and on a
+            difference restores the model and raises `ValueError`.
     """
     check_model(model)
-    paths = _paths(model)
-    pairs = Pairs(model, lambda m: is_norm(m) or isinstance(m, Fused))
-    parameters = (
-        p for _, p in model.named_parameters(remove_duplicate=False) if type(p) is nn.Parameter
-    )
-    owners = Counter(p.untyped_storage().data_ptr() + p.storage_offset() for p in parameters)
-
-    def attempt(norm: nn.Module, path: Path) -> nn.Module | str:
-        called, called_path = norm, path
-        if path and isinstance(path[-1][0], Fused):
-            called, called_path = path[-1][0], path[:-1]
-        sources = set(pairs.before.get(called, ()))
-        if why := _why_not_alone(norm):
-            return why
-        if not sources:
-            return "no code that can be read calls it"
-        if len(sources) > 1 or (layer := sources.pop()) not in paths:
-            return (
-                "its input is not always, and only for it, that of one convolution or linear layer"
-            )
-        assert layer is not None
-        if len(paths[norm]) > 1 or len(paths[layer]) > 1:
-            return "it or the layer before it is in the model twice"
-        layer_path = paths[layer][0]
-        holder = layer_path[-1][0]
-        together = isinstance(holder, nn.Sequential) and holder is called_path[-1][0]
-        if pairs.calls[layer] != pairs.calls[called]:
-            return "the layer before it is also used without it"
-        if any(has_other_uses(each, pairs, together) for each in (layer_path, called_path)):
-            return "it or the layer before it is also named in code that was not followed"
-        into = ".".join(name for _, name in paths[layer][0])
-        return _why_not_into(norm, layer, owners) or _fold(norm, layer, into)
-
-    with torch.no_grad():
-        for norm, (path, *_) in paths.items():
-            if is_norm(norm):
-                outcome = attempt(norm, path)
-                if isinstance(outcome, str):
-                    norm.bnorm_unfolded = outcome  # type: ignore[assignment]
-                else:
-                    setattr(*path[-1], outcome)
+    expected = None
+    with torch.no_grad(), ExitStack() as undo:
+        if example is not None:
+            examples.check(example)
+            if not (expected := _output(model, example)):
+                raise ValueError("the model returns no tensor, so a fold cannot be checked")
+        paths = _paths(model)
+        pairs = Pairs(model, references.of(model), only_forward=expected is not None)
+        find: Finder = functools.partial(_proved, paths, pairs)
+        if expected is not None:
+            _output(model, example, watch := Watch(model))
+            find = functools.partial(_observed, paths, pairs, watch)
+        _fold_each(paths, find, undo)
+        if expected is not None:
+            _check_output(model, example, expected)
+        undo.pop_all()
     if any(map(is_converted_block, model.modules())):
         fuse_blocks(model)
     return model

@@ -5,7 +5,7 @@ from typing import Any
 from bnorm.core import checks
 from bnorm.torch.nn.converting import is_norm
 from bnorm.torch.nn.norms import is_layer
-from bnorm.torch.tools.conversion import M, check_model, layers_of
+from bnorm.torch.tools.conversion import M, check_model, converted_norms
 
 
 def _affine(layer: Any) -> dict[str, Any]:
@@ -25,19 +25,21 @@ def freeze(model: M, *, affine: bool = True) -> M:
     for name, module in model.named_modules():
         if is_norm(module) and getattr(module, "running_mean", None) is None:
             raise ValueError(f"{name or 'the model'} tracks no statistics, so it cannot be frozen")
-    for layer in layers_of(model, "be frozen").values():
+    for layer in filter(is_layer, converted_norms(model, "be frozen", follows_mode=True).values()):
         _release(layer)
         held = [name for name, p in _affine(layer).items() if affine and p.requires_grad]
         for name in held:
-            getattr(layer, name).requires_grad_(False).grad = None
+            parameter = getattr(layer, name)
+            parameter.requires_grad, parameter.grad = False, None
         layer.bnorm_frozen, layer.training = tuple(held), False
     return model
 
 
 def _release(layer: Any) -> None:
     for name in layer.bnorm_frozen or ():
-        getattr(layer, name).requires_grad_()
-    layer.bnorm_frozen = None
+        if (parameter := _affine(layer).get(name)) is not None:
+            parameter.requires_grad = True
+    layer.bnorm_frozen = layer.bnorm_before_reset = None
 
 
 def unfreeze(model: M) -> M:

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from bnorm.core import checks
-from bnorm.torch import compat, context
+from bnorm.torch import context
 from bnorm.torch.dispatch import functional, masks
 from bnorm.torch.nn.folded import Folded
-from bnorm.torch.nn.norms import is_layer
-from bnorm.torch.tools.conversion import check_model, layers_of
+from bnorm.torch.nn.norms import norm_of
+from bnorm.torch.tools.conversion import check_model, converted_norms
 
 
 def _padding(given: Any, dim: int) -> masks.Padding:
@@ -48,21 +48,20 @@ def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[N
             `(N,)` must be boolean.
         dim: Which of the input's axes, not counting the channels, is `T`.
     """
-    block = masks.Block(_padding(mask_or_lengths, dim), compat.next_node_number())
+    padding = _padding(mask_or_lengths, dim)
     check_model(model)
     if any(isinstance(module, Folded) for module in model.modules()):
         raise ValueError("the model has folded norms, which can no longer zero the padding")
-    layers = list(layers_of(model, "take a mask").values())
-    before = [layer.bnorm_padding for layer in layers]
+    named = converted_norms(model, "take a mask", stacklevel=4)
+    padding.names = {id(norm): name for name, norm in named.items()}
+    before = {norm: norm.bnorm_padding for norm in named.values()}
     from_backward = context.is_recomputing()
     try:
-        for layer in layers:
-            layer.bnorm_padding = block.padding, from_backward
-            if not from_backward:
-                masks.remember(layer, block)
-        yield
+        for norm in before:
+            norm.bnorm_padding = padding, from_backward
+        with masks.remembered([] if from_backward else [*before], padding):
+            yield
     finally:
-        block.stop = compat.next_node_number()
-        for layer, outer in zip(layers, before, strict=True):
-            if is_layer(layer):  # It may have been reverted inside the block.
-                layer.bnorm_padding = outer
+        for norm, outer in before.items():
+            if norm_of(norm) is not None:  # It may have been reverted inside the block.
+                norm.bnorm_padding = outer

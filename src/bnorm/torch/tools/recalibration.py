@@ -1,9 +1,8 @@
 """Estimating a model's running statistics anew, from the exact moments of many batches."""
 
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,86 +10,16 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from bnorm.core import formulas
+from bnorm.core import checks
 from bnorm.torch import compat
-from bnorm.torch.dispatch import collectives, engine, functional, masks, standard
-from bnorm.torch.dispatch.terms import TensorTerm
-from bnorm.torch.nn.norms import is_layer
-from bnorm.torch.tools.conversion import M, check_known
+from bnorm.torch.dispatch import collectives
+from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.tools import coverage
+from bnorm.torch.tools.conversion import M, check_model
+from bnorm.torch.tools.observers import Observer, merged
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
-
-def _merged(records: Iterable[Tensor]) -> Tensor:
-    total, *others = (formulas.Moments(*map(TensorTerm, record)) for record in records)
-    for other in others:
-        total = formulas.merge(total, other)
-    return torch.stack([field.tensor for field in total])
-
-
-class _Observer:
-    """The moments of all that one norm has been given."""
-
-    def __init__(self, norm: Any) -> None:
-        self.norm, self.batches = norm, 0
-        self._running = norm.running_mean, norm.running_var
-        self.moments = norm.running_mean.new_zeros(
-            (len(formulas.Moments._fields), norm.num_features),
-            dtype=standard.widest(norm.running_mean.device),
-        )
-
-    def _see(self, norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        x, mask, *_ = (*arguments, *(t for name, t in keywords.items() if name != "mask"), None)
-        mask = keywords.get("mask", mask)
-        axis = norm.axis if is_layer(norm) else 1
-        compat.check_rank(norm, x)
-        if x.shape[axis] != norm.num_features:
-            raise ValueError(f"a norm of {norm.num_features} channels is given {tuple(x.shape)}")
-        if not is_layer(norm) or mask is None:
-            padding = masks.current(norm) if is_layer(norm) else None
-            mask = padding and padding.lined_up(x, axis)
-        mask = None if mask is None else functional.as_mask(mask)
-        found = engine.moments(x, mask, axis)
-        found = standard.moments(x, mask, axis) if found is None else found
-        if is_layer(norm) and norm.skip_nonfinite:
-            found = torch.where(found.isfinite().all(0), found, 0)
-        self.moments, self.batches = _merged([self.moments, found]), self.batches + 1
-        # In eval mode a norm without statistics takes the batch's, and neither updates nor syncs.
-        if x.numel() > norm.num_features and not getattr(norm, "online", False):
-            self._set((None, None))
-        else:
-            # The old statistics are the ones in doubt, and would mislead every later norm.
-            _, mean, _, var = self.moments.to(self._running[0].dtype)
-            self._set((mean, var))
-
-    def _set(self, running: tuple[Any, Any]) -> None:
-        self.norm.running_mean, self.norm.running_var = running
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
-            with self.norm.register_forward_pre_hook(self._see, with_kwargs=True):
-                yield
-        finally:
-            self._set(self._running)
-
-    def results(self) -> Iterator[tuple[Tensor, Any]]:
-        """Each buffer, and its new value."""
-        norm, (size, mean, _, var) = self.norm, self.moments
-        if not size.any():
-            return
-        online = is_layer(norm) and norm.online
-        lost = int(not is_layer(norm) or (norm.unbiased and not online))
-        yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
-        yield (
-            norm.running_var,
-            torch.where(size > lost, var * size / (size - lost), norm.running_var),
-        )
-        if norm.num_batches_tracked is not None:
-            yield norm.num_batches_tracked, self.batches
-        if getattr(norm, "running_count", None) is not None:
-            yield norm.running_count, size if online else self.batches
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -109,8 +38,8 @@ def _call(model: nn.Module, batch: Any) -> Any:
     return model(*batch[: max(needed, 1)])
 
 
-def _join_ranks(observers: list[_Observer], process_group: Any) -> None:
-    groups: dict[tuple[str, int], list[_Observer]] = {}
+def _join_ranks(observers: list[Observer], process_group: Any) -> None:
+    groups: dict[tuple[str, int], list[Observer]] = {}
     for observer in observers:
         own = getattr(observer.norm, "process_group", None)
         groups.setdefault(collectives.describe(process_group or own), []).append(observer)
@@ -118,14 +47,33 @@ def _join_ranks(observers: list[_Observer], process_group: Any) -> None:
         if ranks > 1:
             device = members[0].moments.device
             joined = torch.cat([member.moments.to(device) for member in members], 1)
-            parts = _merged(collectives.exchange(joined, group, ranks))
+            parts = merged(collectives.exchange(joined, group, ranks))
             counts = torch.tensor([member.batches for member in members], device=device)
-            sizes = [member.norm.num_features for member in members]
+            sizes = [member.moments.shape[1] for member in members]
             totals = collectives.add_up(counts, group).tolist()
             for member, part, total in zip(
                 members, torch.split(parts, sizes, 1), totals, strict=True
             ):
                 member.moments, member.batches = part, total
+
+
+def _holds_norms(module: nn.Module) -> bool:
+    is_frozen = getattr(module, "bnorm_frozen", None) is not None
+    return not is_frozen and any(is_norm(part) for part in module.modules() if part is not module)
+
+
+def _unreached(model: nn.Module, observers: list[Observer], training: bool) -> dict[str, str]:
+    way_out = "use batches, or a forward=, that reach it"
+    why = f"it was not called; {way_out}"
+    if not training:
+        why = f"it was not called in eval mode; pass training=True, or {way_out}"
+    idle = {observer.norm for observer in observers if not observer.batches}
+    unknown = coverage.gaps(model, follows_mode=True)
+    return {
+        name: why if module in idle else unknown[name]
+        for name, module in model.named_modules()
+        if module in idle or (name in unknown and not isinstance(module, compat.BatchNormBase))
+    }
 
 
 def _store(results: list[tuple[Tensor, Any]]) -> None:
@@ -146,11 +94,13 @@ def recalibrate(
     forward: Callable[[Any, Any], Any] | None = None,
     process_group: Any = None,
     progress: bool | None = None,
+    training: bool = False,
 ) -> M:
     """Set the running statistics to those of all that each norm is given, and return the model.
 
     Norms normalize with the statistics of this process's batch, and all else runs in eval mode.
-    Frozen norms are left alone. After an error or an interrupt the model is as it was.
+    Frozen norms are left alone, and any other that is not reached gets a warning. After an error
+    or an interrupt the model is as it was.
 
     Args:
         batches: A mapping is passed as keywords. Of a tuple or list, such as `(images, labels)`,
@@ -159,14 +109,18 @@ def recalibrate(
         process_group: Whose batches are joined at the end; all of its ranks must call this. By
             default it is each norm's own group, or else the default one. False joins none.
         progress: Whether to show a bar. By default it is shown on a terminal.
+        training: Run the modules that hold norms in training mode, to reach norms that only
+            training calls. Layers without norms, such as dropout, still run in eval mode.
     """
-    check_known(model, "be recalibrated")
+    check_model(model)
+    training = checks.flag("training", training)
+    coverage.check_known(model, "be recalibrated")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"batches is a {kind}, but must yield batches; one batch is [batch]")
     modules: list[Any] = [*model.modules()]
     observers = [
-        _Observer(m)
+        Observer(m)
         for m in modules
         if isinstance(m, compat.BatchNormBase)
         and m.running_mean is not None
@@ -178,12 +132,10 @@ def recalibrate(
     inner, seen = _unwrapped(model), 0
     with ExitStack() as undo, torch.no_grad():
         undo.callback(bar.close)  # type: ignore[attr-defined]
-        if "torch._dynamo" in sys.modules:
-            # A graph that is already compiled would pass over the hooks.
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(compat.without_compiled_code())
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-            module.training = False
+            module.training = training and _holds_norms(module)
         for observer in observers:
             undo.enter_context(observer.watching())
         for batch in bar:
@@ -195,6 +147,7 @@ def recalibrate(
         if not seen:
             raise ValueError("batches is empty, or an iterator that has been used up")
         raise ValueError("the model called no norm that tracks statistics and is not frozen")
+    coverage.warn(_unreached(model, observers, training), "be recalibrated", stacklevel=2)
     with torch.no_grad():
         _store([result for observer in observers for result in observer.results()])
     return model

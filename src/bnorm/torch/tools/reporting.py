@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
-from bnorm.torch import compat
+from bnorm.torch import compat, switch
+from bnorm.torch.analysis import names
 from bnorm.torch.analysis import survey as fusion
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
@@ -15,8 +17,9 @@ from bnorm.torch.nn.converting import is_norm, obstacle
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
-from bnorm.torch.nn.norms import norm_of
-from bnorm.torch.tools.conversion import check_model, why_not_as_converted
+from bnorm.torch.nn.norms import Delegating, norm_of
+from bnorm.torch.tools.conversion import check_model
+from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
 
 
 class Entry(NamedTuple):
@@ -37,9 +40,11 @@ class Report(tuple[Entry, ...]):
 
     def __str__(self) -> str:
         # Names are the user's text, and must not reach a terminal as control codes.
-        names = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
-        width = max(map(len, names), default=0)
-        lines = [f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(names, self, strict=True)]
+        labels = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
+        width = max(map(len, labels), default=0)
+        lines = [
+            f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(labels, self, strict=True)
+        ]
         statuses = ("fused", "plain", "skipped", *["folded"] * ("folded" in self.counts))
         counts = ", ".join(f"{self.counts[s]} {s}" for s in statuses)
         pool = "PyTorch's threads" if threads.uses_openmp() else "bnorm's own threads"
@@ -64,12 +69,17 @@ def _unreadable(block: nn.Module) -> str | None:
 
 def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[fusion.Site]) -> str:
     if any(site.fused for site in possible):
-        return "the code around it has not been converted"
+        return "the code around it has not been converted, or has changed since"
+    if isinstance(norm, LazyModuleMixin):
+        return "it is lazy, and is fused with nothing in its first call"
+    if isinstance(norm_of(norm), Delegating):
+        return "its class's own forward runs around it"
     if not compat.SHOWS_HOOKS:
         return "PyTorch's public API cannot tell whether it has hooks"
     if not compat.runs_only_forward(norm):
         return "it has hooks"
-    is_container = parent is None or isinstance(parent, nn.ModuleList | nn.ModuleDict)
+    # Graph modules hold their layers in bare modules.
+    is_container = type(parent) is nn.Module or isinstance(parent, nn.ModuleList | nn.ModuleDict)
     unreadable = None if parent is None or is_container else _unreadable(parent)
     return unreadable or (possible[0].detail if possible else "it has a forward of its own")
 
@@ -81,6 +91,8 @@ def _devices(norm: nn.Module) -> set[torch.device]:
 def _outcome(
     norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
 ) -> tuple[str, str]:
+    if switch.reasons:
+        return "skipped", f"bnorm is off, since {switch.reasons[0]}"
     if why := why_not_as_converted(norm):
         return "skipped", why
     if norm_of(norm) is None:
@@ -117,17 +129,20 @@ def _remarks(norm: nn.Module) -> str:
 def report(model: nn.Module) -> Report:
     """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
 
-    It reads the model's code and does not run it. An add that is listed as fused still runs apart
-    if its operands turn out to differ in shape, layout or dtype.
+    It reads the model's code and does not run it. Only a run can show that the operands of an add
+    differ in shape, layout or dtype; from then on that add is no longer listed as fused.
     """
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
     parents = {id(child): module for module in model.modules() for child in module.children()}
+    bypassed = names.norms_used_by_their_tensors(model)
 
     def entry(name: str, m: nn.Module) -> Entry:
         if isinstance(m, Folded):
             return Entry(name, "folded", f"into {repr(m.into)[1:-1]}")
         status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
+        if m in bypassed and status != "skipped":
+            status, detail = "skipped", BY_ITS_TENSORS
         return Entry(name, status, detail + _remarks(m))
 
     modules = model.named_modules()

@@ -1,0 +1,169 @@
+"""Where a model's code names its layers, also in code that cannot be followed step by step."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from bnorm.torch.fusion import source
+from bnorm.torch.fusion.run import CONTAINERS
+from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.nn.foreign import forward_of, original_of
+
+# These make no use of a module that they are given.
+HARMLESS_BUILTINS = (
+    "super",
+    "isinstance",
+    "type",
+    "id",
+    "callable",
+    "len",
+    "hasattr",
+    "setattr",
+    "print",
+)
+_CALLABLES: Any = (FunctionType, staticmethod, classmethod)
+_FRAMEWORKS = (
+    "torch.",
+    "builtins",
+    *(f"transformers.{m}" for m in ("modeling_utils", "utils", "integrations", "generation")),
+)
+# Words in the names of methods that set a model up, or save it.
+_SETTING_UP = {"init", "initialize", "reset", "state"}
+# What may be read of a layer without its values.
+_SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "groups"}
+_SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
+
+
+def computing_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that could compute: not the framework's, nor one that sets up."""
+    cls = original_of(module)
+    bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
+    for name, member in (item for base in bases for item in vars(base).items()):
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, FunctionType) and _SETTING_UP.isdisjoint(name.split("_")):
+            yield name, function
+
+
+def uses(function: Any, name: str) -> tuple[str, ...]:
+    """Each use of an attribute of that name: a "call" or "other" on self, or a "foreign" one."""
+    function = inspect.unwrap(function)
+    return _remembered_uses(function, function.__code__, name)
+
+
+@functools.lru_cache(4096)
+def _remembered_uses(function: FunctionType, code: CodeType, name: str) -> tuple[str, ...]:
+    return tuple(_uses(function, code, name)) if name in names_in(code) else ()
+
+
+def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[str]:
+    try:
+        tree = source.parse(code)
+    except source.UnreadableError:
+        yield "other"
+        return
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    for node, parent in parents.items():
+        if isinstance(node, ast.Attribute) and node.attr == name:
+            owner = node.value.id if isinstance(node.value, ast.Name) else None
+            if inspect.ismodule(function.__globals__.get(owner or "")):
+                continue
+            is_test = (
+                isinstance(parent, ast.Compare | ast.If | ast.IfExp)
+                and node is not getattr(parent, "body", None)
+                and node is not getattr(parent, "orelse", None)
+            )
+            is_call = isinstance(parent, ast.Call) and parent.func is node
+            if not is_test and getattr(parent, "attr", None) not in _SETTINGS:
+                own = code.co_argcount > 0 and owner == code.co_varnames[0]
+                yield ("call" if is_call else "other") if own else "foreign"
+
+
+def passed_on(tree: ast.AST) -> set[str]:
+    """The variables whose values it does more with than to call them or take an attribute."""
+    return {
+        node.id
+        for parent in ast.walk(tree)
+        for node in ast.iter_child_nodes(parent)
+        if isinstance(node, ast.Name) and not isinstance(parent, ast.Attribute)
+        if not isinstance(parent, ast.Call)
+        or not (parent.func is node or getattr(parent.func, "id", None) in HARMLESS_BUILTINS)
+    }
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Of globals and attributes, also in the functions and comprehensions within it."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@functools.lru_cache(4096)
+def _reached(cls: type[Any], *starts: Any) -> tuple[FunctionType, ...]:
+    found: dict[FunctionType, None] = {}
+    pending = [*starts]
+    for member in pending:
+        function = getattr(member, "fget", member)
+        function = inspect.unwrap(function) if isinstance(function, _CALLABLES) else None
+        if not isinstance(function, FunctionType) or function in found:
+            continue
+        if str(function.__module__).startswith((*_FRAMEWORKS, "bnorm.")):
+            continue
+        found[function] = None
+        for name in names_in(function.__code__):
+            pending += [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+            pending += [
+                value for value in [function.__globals__.get(name)] if type(value) is FunctionType
+            ]
+    return tuple(found)
+
+
+def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
+    """`forward`, and the methods and global functions that it names, directly or not."""
+    cls: Any = original_of(module)
+    return _reached(cls, forward_of(cls))
+
+
+def _is_method(function: FunctionType, module: nn.Module) -> bool:
+    owner = function.__code__.co_qualname.rpartition(".")[0]
+    return any(base.__qualname__ == owner for base in type(module).__mro__)
+
+
+def reached_methods(module: nn.Module) -> list[FunctionType]:
+    return [f for f in reached_from_forward(module) if _is_method(f, module)]
+
+
+def reached_helpers(module: nn.Module) -> list[FunctionType]:
+    """The global functions that its computing methods name, directly or not."""
+    cls: Any = original_of(module)
+    reached = _reached(cls, *(method for _, method in computing_methods(module)))
+    return [f for f in reached if f.__code__.co_qualname == f.__name__ != "forward"]
+
+
+@functools.lru_cache(4096)
+def _normalizes_by_hand(functions: tuple[FunctionType, ...]) -> bool:
+    named = set[str]().union(*(names_in(function.__code__) for function in functions))
+    return {"running_mean", "batch_norm"} <= named
+
+
+def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Each with the last attribute on the way to it, since a container's items have none."""
+    for own_name, child in module.named_children():
+        last = name if isinstance(module, CONTAINERS) and name else own_name
+        if is_norm(child):
+            yield child, last
+        yield from _norms_below(child, last)
+
+
+def norms_used_by_their_tensors(model: nn.Module) -> set[nn.Module]:
+    """Those whose tensors, or slices of them, other code may hand to `F.batch_norm` itself."""
+    return {
+        norm
+        for owner in model.modules()
+        if not is_norm(owner) and _normalizes_by_hand(functions := reached_from_forward(owner))
+        for norm, name in _norms_below(owner)
+        if any(use != "call" for function in functions for use in uses(function, name))
+    }

@@ -1,0 +1,45 @@
+"""What a model's modules hold beside their children, such as a list of layers or a closure."""
+
+import gc
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from bnorm.torch import compat
+from bnorm.torch.analysis.names import names_in
+from bnorm.torch.nn.handles import Handle
+
+# A list of partial functions of bound methods is four references away from its modules.
+_DEEPEST = 6
+_ENDS = (type, ModuleType, Tensor, Handle, str, int, float)
+
+
+class References(NamedTuple):
+    modules: set[nn.Module]
+    names: set[str]
+    """Those that the functions which are held use, of attributes among others."""
+
+
+def _held_by(module: nn.Module) -> Iterator[Any]:
+    return (value for name, value in vars(module).items() if name != compat.CHILDREN)
+
+
+def of(model: nn.Module) -> References:
+    found, seen = References(set(), set()), set()
+    level = [value for module in model.modules() for value in _held_by(module)]
+    for _ in range(_DEEPEST):
+        level, values = [], level
+        for value in values:
+            if id(value) in seen or issubclass(type(value), _ENDS):
+                continue
+            seen.add(id(value))
+            if issubclass(type(value), nn.Module):
+                found.modules.add(value)
+            elif type(value) is not FunctionType:
+                level += gc.get_referents(value)
+            elif not (hasattr(value, "bnorm_method") or str(value.__module__).startswith("bnorm.")):
+                found.names.update(names_in(value.__code__))
+                level += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    return found

@@ -1,0 +1,46 @@
+"""Subclasses whose own `forward` leaves the norm itself to `super().forward`."""
+
+import ast
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from bnorm.torch.fusion import source
+
+BASE = "bnorm_base"
+"""The keyword through which the redirected method is given what to call instead."""
+
+
+class _Redirected(ast.NodeTransformer):
+    calls = 0
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        match node:
+            case ast.Attribute(ast.Call(ast.Name("super"), [] | [_, _]), "forward"):
+                self.calls += 1
+                return ast.copy_location(ast.Name(BASE, ast.Load()), node)
+        return self.generic_visit(node)
+
+
+@functools.lru_cache(1024)
+def _redirected(forward: FunctionType, version: Any) -> Callable[..., Any] | str:
+    if hasattr(forward, "__wrapped__"):
+        return "its forward is decorated"
+    try:
+        tree = source.read(forward)
+    except source.UnreadableError as error:
+        return f"its forward {error}"
+    (visitor := _Redirected()).visit(tree)
+    if not visitor.calls or "batch_norm" in forward.__code__.co_names:
+        return "its forward does not leave the norm to super().forward"
+    tree.args.kwonlyargs.append(ast.arg(BASE))
+    tree.args.kw_defaults.append(None)
+    return source.define(tree, forward)
+
+
+def redirected(forward: Any) -> Callable[..., Any] | str:
+    """The method with `BASE` in the place of `super().forward`, or the reason why there is none."""
+    if not isinstance(forward, FunctionType):
+        return "its forward is not written in Python"
+    return _redirected(forward, forward.__code__)

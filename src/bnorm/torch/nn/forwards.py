@@ -1,0 +1,127 @@
+"""What a converted norm has in the place of its `forward`."""
+
+import functools
+import sys
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from bnorm.torch import compat, context
+from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.eager_run import EagerRun
+from bnorm.torch.fusion.run import Norm, Run
+from bnorm.torch.nn import delegation, norms
+from bnorm.torch.nn.foreign import Description
+
+
+def is_pytorchs_own(function: Any, module: str) -> bool:
+    code = getattr(function, "__code__", None)
+    return (
+        code is not None
+        and code.co_filename.endswith(module.rpartition(".")[2] + ".py")
+        and (function.__globals__ is vars(sys.modules[module]))
+    )
+
+
+# None if it had been patched before this import.
+_BATCH_NORM = F.batch_norm if is_pytorchs_own(F.batch_norm, F.__name__) else None
+# That of PyTorch's batch norms, whatever is put in its place later.
+PYTORCHS = compat.BatchNormBase.forward
+
+
+def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tuple[Any, Any]:
+    """PyTorch calls the first argument `input`, and other libraries `x`."""
+    return x if input is None else input, mask
+
+
+class Forward(methods.Replacement):
+    """It gives way to whoever patches the class's, or `F.batch_norm`."""
+
+    norm: Norm
+
+    def __init__(self, original: Any, norm: Norm, takes_mask: bool = False) -> None:
+        super().__init__("forward", original)
+        self.norm, self.flow, self._takes_mask = norm, norm.flow, takes_mask
+
+    def applies(self, module: Any) -> bool:
+        return (
+            type(module).forward is self.original
+            and self.original.__code__ is self._code
+            and F.batch_norm is _BATCH_NORM
+        )
+
+    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x, mask = (
+            (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
+        )
+        if (mask is not None and not self._takes_mask) or not isinstance(x, Tensor):
+            return self.call_original(module, args, kwargs)
+        if self.norm.then and context.is_undisturbed():
+            run: Run = EagerRun()
+        elif self.norm.then and not context.needs_standard_operators():
+            run = Run()
+        else:
+            y = self.norm.normalize(module, x, None, None, mask)
+            for name in self.norm.then:
+                y = compat.child(module, name)(y)
+            return y
+        return run.done(self.norm.flow(run, module, x))
+
+
+class _FrozenForward(Forward):
+    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else kwargs.get("x")
+        if self.norm.accepts(module, x) and not context.needs_standard_operators():
+            return super().call_converted(module, args, kwargs)
+        return norms.without_padding(module, self.call_original(module, args, kwargs))
+
+
+class _DelegatingForward(Forward):
+    """The subclass's own code, which reaches bnorm where it would have reached PyTorch."""
+
+    def __init__(self, original: Any, norm: Norm) -> None:
+        super().__init__(original, norm)
+        self._redirected = delegation.redirected(original)
+
+    def applies(self, module: Any) -> bool:
+        is_patched = compat.BatchNormBase.forward is not PYTORCHS
+        return not (is_patched or isinstance(self._redirected, str)) and super().applies(module)
+
+    def _base(self, module: Any, input: Any) -> Any:
+        if not isinstance(input, Tensor):
+            return PYTORCHS(module, input)
+        return self.norm.normalize(module, input)
+
+    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(self._redirected, str):
+            raise RuntimeError(f"{type(module).__name__} has changed since: {self._redirected}")
+        base = {delegation.BASE: functools.partial(self._base, module)}
+        return self._redirected(module, *args, **kwargs, **base)
+
+
+class _OfTheClass(Forward):
+    """That of a synchronized class, which is no patch on an instance and so gives way to none."""
+
+    def applies(self, module: Any) -> bool:
+        return True
+
+    def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.call_converted(owner, args, kwargs)
+
+    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.original(module, *args, **kwargs)
+
+
+class _DelegatingOfTheClass(_OfTheClass, _DelegatingForward):
+    pass
+
+
+def described(original: Any, description: Description, *, on_class: bool = False) -> Forward:
+    """For a class with a `forward` of its own."""
+    if description.frozen:
+        return _FrozenForward(original, norms.Frozen(description.then, description.eps))
+    if description.calls_super:
+        delegating = _DelegatingOfTheClass if on_class else _DelegatingForward
+        return delegating(original, norms.Delegating())
+    return (_OfTheClass if on_class else Forward)(original, norms.Trainable(description.then))

@@ -1,0 +1,44 @@
+"""Turning bnorm's kernels and rewrites off, for a block of code or a whole process."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bnorm.torch import compat
+
+VARIABLE = "BNORM_DISABLE"
+# A checkpointed backward pass can come this many blocks after its forward pass.
+_REMEMBERED_BLOCKS = 256
+
+reasons: list[str] = []
+"""Why bnorm is off, once for each block that is open in any thread. It is empty while it is on."""
+if os.environ.get(VARIABLE, "").lower() not in ("", "0", "false", "no", "off"):
+    reasons.append(f"{VARIABLE} is set")
+_IS_OFF_FOR_GOOD = bool(reasons)
+# The numbers of autograd's nodes at the start and the end of each block.
+_spans: deque[list[float]] = deque(maxlen=_REMEMBERED_BLOCKS)
+
+
+def was_off_in_first_run() -> bool:
+    """Checkpointing has to run code again as it ran the first time, wherever backward is called."""
+    if _IS_OFF_FOR_GOOD or not _spans or (node := compat.recomputed_node_number()) is None:
+        return bool(reasons)
+    return any(start <= node < stop for start, stop in [*_spans])
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Inside the block, in every thread, none of bnorm's kernels or rewritten methods runs.
+
+    Options, masks, synchronization and float32 statistics keep their meaning, on PyTorch's own
+    operators. `BNORM_DISABLE=1` does the same for a whole process.
+    """
+    _spans.append(span := [compat.next_node_number(), math.inf])
+    reasons.append("this is inside disabled()")
+    try:
+        yield
+    finally:
+        reasons.pop()
+        span[1] = compat.next_node_number()

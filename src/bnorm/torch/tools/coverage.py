@@ -1,0 +1,83 @@
+"""Telling users of each norm that a tool was asked to cover and cannot."""
+
+import inspect
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import nn
+
+from bnorm.torch import compat
+from bnorm.torch.analysis import names
+from bnorm.torch.fusion.run import method_of
+from bnorm.torch.nn import converting, foreign, handles, norms
+
+BY_ITS_TENSORS = "the code around it passes its tensors to F.batch_norm"
+
+
+def label(name: str) -> str:
+    """Names are the user's text, and must not reach a terminal as control codes."""
+    return repr(name)[1:-1] or "the model"
+
+
+def why_not_as_converted(norm: nn.Module) -> str | None:
+    """Why a converted norm no longer runs on bnorm, or may not."""
+    if handles.handle_of(norm) is None:
+        return None
+    if (method := method_of(getattr(norm.forward, "__func__", None))) is None:
+        return "its forward has been replaced"
+    return None if method.applies(norm) else "its class or F.batch_norm has been patched"
+
+
+def _is_only_wrapped(norm: nn.Module) -> bool:
+    """As tools do that move tensors or cast them on the way to the `forward` that they found."""
+    if "forward" not in vars(norm) or method_of(getattr(norm.forward, "__func__", None)):
+        return False
+    inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
+    method = method_of(getattr(inner, "__func__", None))
+    return method is not None and method.applies(norm)
+
+
+def _why_unconverted(norm: nn.Module) -> str | None:
+    """With the way out. None if nothing stands in the way."""
+    why = converting.obstacle(norm, sync=True)
+    if why == converting.OWN_FORWARD:
+        return f"it has a forward of its own; {converting.way_to_register(norm)}"
+    return why
+
+
+def check_known(model: nn.Module, purpose: str) -> None:
+    """That every norm which derives from PyTorch's does what is expected of it."""
+    for name, module in model.named_modules():
+        is_unconverted = isinstance(module, compat.BatchNormBase) and norms.norm_of(module) is None
+        is_unknown = is_unconverted and type(module) is not nn.SyncBatchNorm
+        if is_unknown and (why := _why_unconverted(module)):
+            raise ValueError(f"{label(name)} cannot {purpose}: {why}")
+
+
+def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
+    """By name, the norms that can train but whose work bnorm does not do, and the way out.
+
+    With `follows_mode` it is enough that a norm's attribute `training` is in bnorm's hands.
+    """
+    bypassed = set() if follows_mode else names.norms_used_by_their_tensors(model)
+    found = {}
+    for name, module in model.named_modules():
+        if not converting.is_norm(module) or getattr(foreign.describe(module), "frozen", False):
+            continue
+        if module in bypassed:
+            found[name] = f"{BY_ITS_TENSORS}; call a norm instead, such as one for each width"
+        elif norms.norm_of(module) is None:
+            found[name] = _why_unconverted(module) or "it is PyTorch's own; pass sync=True"
+        elif not follows_mode and (why := why_not_as_converted(module)):
+            found |= {} if _is_only_wrapped(module) else {name: f"{why}; undo that"}
+    return found
+
+
+def warn(reasons: Mapping[str, str], purpose: str, stacklevel: int) -> None:
+    """Once for each reason, with the names of all the norms that it holds for."""
+    by_reason = defaultdict(list)
+    for name, why in reasons.items():
+        by_reason[why].append(label(name))
+    for why, labels in by_reason.items():
+        warnings.warn(f"{', '.join(labels)} cannot {purpose}: {why}", stacklevel=stacklevel + 1)

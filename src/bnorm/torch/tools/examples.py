@@ -1,0 +1,87 @@
+"""Running a model on a user's example, without changing either."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from bnorm.torch import compat
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """In order, through sequences, mappings and data classes."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def check(example: Any) -> None:
+    if not isinstance(example, Tensor | tuple | Mapping):
+        raise TypeError(
+            f"example is a {type(example).__name__}, but must be a tensor, a tuple of arguments or "
+            "a mapping of keywords; one argument of another kind is (argument,)"
+        )
+
+
+def copied(example: Any) -> Any:
+    """A model may change its input in place."""
+    return copy.deepcopy(example, {id(t): t.detach().clone() for t in tensors_in(example)})
+
+
+def call(model: nn.Module, example: Any) -> Any:
+    if isinstance(example, Mapping):
+        return model(**example)
+    return model(*example) if isinstance(example, tuple) else model(example)
+
+
+def kept_random_state(model: nn.Module) -> AbstractContextManager[None]:
+    gpus = {t.get_device() for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
+    return torch.random.fork_rng(sorted(gpus))
+
+
+@contextmanager
+def kept_buffers(model: nn.Module) -> Iterator[None]:
+    """The model works on copies of them meanwhile."""
+    own = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if not is_lazy(buffer)
+    ]
+    copies = {id(buffer): buffer.clone() for *_, buffer in own}
+    try:
+        for module, name, buffer in own:
+            compat.put_buffer(module, name, copies[id(buffer)])
+        yield
+    finally:
+        for module, name, buffer in own:
+            compat.put_buffer(module, name, buffer)
+
+
+def difference(expected: Tensor, actual: Tensor) -> float:
+    """The largest, where equal infinities and NaNs count as none."""
+    if expected.shape != actual.shape:
+        return math.inf
+    a, b = (t.detach().to_dense().cpu().to(_wide(t)) for t in (expected, actual))
+    apart = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs())
+    return float(apart.nan_to_num(math.inf, math.inf).max()) if apart.numel() else 0.0
+
+
+def magnitude(t: Tensor) -> float:
+    """Of its largest finite value."""
+    sizes = t.detach().to_dense().cpu().to(_wide(t)).abs().nan_to_num(0, 0)
+    return float(sizes.max()) if sizes.numel() else 0.0
+
+
+def _wide(t: Tensor) -> torch.dtype:
+    return torch.complex128 if t.is_complex() else torch.float64

@@ -1,0 +1,174 @@
+"""Gathering the exact moments of all that a norm is given, for `recalibrate`."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from bnorm.core import formulas
+from bnorm.torch import compat, context
+from bnorm.torch.dispatch import engine, functional, masks, standard
+from bnorm.torch.dispatch.terms import TensorTerm
+from bnorm.torch.nn import delegation, foreign, forwards
+from bnorm.torch.nn.norms import is_layer, norm_of
+
+
+def merged(records: Iterable[Tensor]) -> Tensor:
+    total, *others = (formulas.Moments(*map(TensorTerm, record)) for record in records)
+    for other in others:
+        total = formulas.merge(total, other)
+    return torch.stack([field.tensor for field in total])
+
+
+class _Watched(Tensor):
+    """A norm's running mean, or a view of it, which notices being given to `F.batch_norm`."""
+
+    observer: "Observer"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            x, mean, _ = args
+            mean, var = mean.observer.see_slice(x, mean)
+            return func(x, mean, var, **{**kwargs, "training": mean is None, "momentum": 0.0})
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        source = args[0] if args and isinstance(args[0], cls) else None
+        return cls._handed_on(result, source)
+
+    @classmethod
+    def _handed_on(cls, result: Any, source: Any) -> Any:
+        """Only views stay watched."""
+        if type(result) in (tuple, list):
+            return type(result)(cls._handed_on(part, source) for part in result)
+        if isinstance(result, cls) and not hasattr(result, "observer"):
+            if source is None or result.untyped_storage() is not source.untyped_storage():
+                return result.as_subclass(Tensor)
+            result.observer = source.observer
+        return result
+
+
+class Observer:
+    """The moments of all that one norm has been given."""
+
+    def __init__(self, norm: Any) -> None:
+        self.norm, self.batches = norm, 0
+        self._running = norm.running_mean, norm.running_var
+        self._moments: Tensor | None = None
+
+    @property
+    def moments(self) -> Tensor:
+        """A lazy norm has no channels before its first call."""
+        mean = self._running[0]
+        if self._moments is not None:
+            return self._moments
+        shape = len(formulas.Moments._fields), 0 if is_lazy(mean) else len(mean)
+        return torch.zeros(shape, dtype=standard.widest(mean.device), device=mean.device)
+
+    @moments.setter
+    def moments(self, moments: Tensor) -> None:
+        self._moments = moments
+
+    def _see(self, x: Tensor, mask: Any, axis: int, channels: Tensor) -> tuple[Any, Any]:
+        """The statistics to normalize x with, which are None if they are to be its own."""
+        norm = self.norm
+        if x.shape[axis] != len(channels):
+            raise ValueError(f"a norm of {len(channels)} channels is given {tuple(x.shape)}")
+        found = None if context.is_disabled() else engine.moments(x, mask, axis)
+        found = standard.moments(x, mask, axis) if found is None else found
+        if is_layer(norm) and norm.skip_nonfinite:
+            found = torch.where(found.isfinite().all(0), found, 0)
+        self.moments = moments = self.moments
+        moments[:, channels] = merged([moments[:, channels], found])
+        self.batches += 1
+        if x.numel() > len(channels) and not getattr(norm, "online", False):
+            return None, None
+        # The old statistics are the ones in doubt, and would mislead every later norm.
+        _, mean, _, var = moments[:, channels].to(self._running[0].dtype)
+        return mean, var
+
+    def _channels(self) -> Tensor:
+        return torch.arange(len(self._running[0]), device=self._running[0].device)
+
+    def see_slice(self, x: Tensor, mean: Tensor) -> tuple[Any, Any]:
+        return self._see(
+            x,
+            None,
+            1,
+            self._channels().as_strided(mean.shape, mean.stride(), mean.storage_offset()),
+        )
+
+    def _before_call(self, norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        x, mask, *_ = (*arguments, *(t for name, t in keywords.items() if name != "mask"), None)
+        mask = keywords.get("mask", mask)
+        axis = norm.axis if is_layer(norm) else 1
+        compat.check_rank(norm, x)
+        if not is_layer(norm) or mask is None:
+            padding = masks.current(norm) if is_layer(norm) else None
+            mask = padding and padding.lined_up(x, axis)
+        mask = None if mask is None else functional.as_mask(mask)
+        # In eval mode a norm without statistics takes the batch's, and neither updates nor syncs.
+        self._set(self._see(x, mask, axis, self._channels()))
+
+    def _set(self, running: tuple[Any, Any]) -> None:
+        self.norm.running_mean, self.norm.running_var = running
+
+    def _watch_tensors(self, *_: Any) -> None:
+        """Copies stand in for the buffers, so that no code around the norm can change those."""
+        if not is_lazy(self._running[0]):
+            mean, var = (t.clone(memory_format=torch.contiguous_format) for t in self._running)
+            watched = mean.as_subclass(_Watched)
+            watched.observer = self
+            self._set((watched, var))
+
+    def _normalize(self, input: Tensor) -> Any:
+        """In the place of `super().forward`, for a subclass whose own code runs around that."""
+        norm, training = self.norm, self.norm.training
+        self._before_call(norm, (input,), {})
+        norm.training = False
+        converted = norm_of(norm)
+        y = converted.normalize(norm, input) if converted else forwards.PYTORCHS(norm, input)
+        norm.training = training
+        self._watch_tensors()
+        return y
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        norm = self.norm
+        with ExitStack() as undo:
+            undo.callback(self._set, self._running)
+            self._watch_tensors()
+            if getattr(foreign.describe(norm), "calls_super", False):
+                own: Any = delegation.redirected(foreign.original_of(norm).forward)
+                base = {delegation.BASE: self._normalize}
+                if "forward" in vars(norm):
+                    undo.callback(setattr, norm, "forward", norm.forward)
+                else:
+                    undo.callback(delattr, norm, "forward")
+                norm.forward = functools.partial(own, norm, **base)
+            else:
+                before = norm.register_forward_pre_hook(self._before_call, with_kwargs=True)
+                undo.enter_context(before)
+                undo.enter_context(norm.register_forward_hook(self._watch_tensors))
+            yield
+
+    def results(self) -> Iterator[tuple[Tensor, Any]]:
+        """Each buffer, and its new value."""
+        norm, (size, mean, _, var) = self.norm, self.moments
+        if not size.any():
+            return
+        online = is_layer(norm) and norm.online
+        lost = int(not is_layer(norm) or (norm.unbiased and not online))
+        yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
+        yield (
+            norm.running_var,
+            torch.where(size > lost, var * size / (size - lost), norm.running_var),
+        )
+        if norm.num_batches_tracked is not None:
+            yield norm.num_batches_tracked, self.batches
+        if getattr(norm, "running_count", None) is not None:
+            yield norm.running_count, size if online else self.batches

@@ -1,0 +1,79 @@
+"""What PyTorch's profiler shows of one step: its memory, its operators and their times."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch.autograd import profiler
+
+from bnorm.torch import compat
+
+_KERNEL, _PYTORCHS_NORM = "bnorm::forward", "aten::batch_norm"
+_LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
+_BACKWARD_NODE = "autograd::engine::evaluate_function: "
+
+
+class Profile(NamedTuple):
+    kernel_calls: int
+    """How many forward calls of a norm ran on bnorm's kernels."""
+    pytorch_calls: int
+    """And how many on PyTorch's batch norm."""
+    calls: Counter[str]
+    """Of each outermost operator, by its name and its first operand's shape."""
+    microseconds: Counter[str]
+
+
+@contextmanager
+def _recording(**settings: Any) -> Iterator[Any]:
+    """Unless it is told otherwise at its first use, the profiler logs each start and stop."""
+    with ExitStack() as stack:
+        if _LOG_LEVEL not in os.environ:
+            os.environ[_LOG_LEVEL] = _SILENT
+            stack.callback(os.environ.pop, _LOG_LEVEL)
+        yield stack.enter_context(profiler.profile(**settings))
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    """The most that tensors which the step makes hold at one time."""
+    with _recording(profile_memory=True) as recorded:
+        step()
+    return max(itertools.accumulate(compat.allocations(recorded), initial=0))
+
+
+def _outermost(events: list[Any]) -> list[Any]:
+    """Operators, and the nodes of the backward pass. A user's own ranges are looked into."""
+    found = []
+    for event in events:
+        if event.name.startswith(_BACKWARD_NODE):
+            found += event.cpu_children
+        else:
+            found += _outermost(event.cpu_children) if event.is_user_annotation else [event]
+    return found
+
+
+def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
+    device = "cuda" if on_gpu else None
+    with _recording(record_shapes=True, use_device=device) as recorded:
+        step()
+    events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
+    names = Counter(event.name for event in events)
+    found = Profile(names[_KERNEL], names[_PYTORCHS_NORM], Counter(), Counter())
+    for event in _outermost([event for event in events if event.cpu_parent is None]):
+        key = f"{event.name} {event.input_shapes[:1]}"
+        found.calls[key] += 1
+        found.microseconds[key] += event.device_time_total if on_gpu else event.cpu_time_total
+    return found
+
+
+def share_of_norms(before: Profile, after: Profile) -> float:
+    """Of the time in operators: the norms', and that of the adds and activations fused away."""
+
+    def part(key: str) -> float:
+        is_norm = "batchnorm" in key.lower().replace("_", "")
+        return 1 if is_norm else max(0, 1 - after.calls[key] / before.calls[key])
+
+    total = before.microseconds.total()
+    return sum(part(key) * time for key, time in before.microseconds.items()) / (total or 1)

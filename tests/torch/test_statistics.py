@@ -1,0 +1,103 @@
+"""The dtype of running statistics, `convert`'s options, and resets of frozen norms."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import update_bn
+from torch.testing import assert_close
+
+import bnorm.torch as bt
+
+NAMES = ("running_mean", "running_var")
+NORMS = [lambda: bt.convert(nn.BatchNorm1d(1)), lambda: bt.BatchNorm1d(1)]
+BATCH = torch.tensor([[9.0], [11.0]])
+
+
+def load(norm):
+    norm.load_state_dict(nn.BatchNorm1d(1).bfloat16().state_dict(), assign=True)
+
+
+def assign(norm):
+    for name in NAMES:
+        setattr(norm, name, getattr(norm, name).bfloat16())
+
+
+def through_data(norm):
+    for name in NAMES:
+        getattr(norm, name).data = getattr(norm, name).bfloat16()
+
+
+def through_the_table(norm):
+    norm._buffers.update({name: getattr(norm, name).bfloat16() for name in NAMES})
+
+
+@pytest.mark.parametrize("route", [load, assign, through_data, through_the_table])
+@pytest.mark.parametrize("make", NORMS)
+def test_no_route_narrows_them(make, route):
+    # This leaves a known call on narrow statistics, which the other norm must not take.
+    bt.convert(nn.BatchNorm1d(1), statistics="model").bfloat16()(BATCH.bfloat16())
+    route(norm := make().bfloat16())
+    assert route not in (load, assign) or norm.running_var.dtype == torch.float32
+    for _ in range(150):
+        norm(BATCH.bfloat16())
+    assert_close((norm.running_mean, norm.running_var), (torch.tensor([10.0]), torch.tensor([2.0])))
+
+
+@pytest.mark.parametrize("make", [*NORMS, lambda: nn.BatchNorm1d(1)])
+def test_they_can_follow_the_model(make):
+    model = nn.Sequential(bt.convert(make().bfloat16(), statistics="model"), nn.BatchNorm1d(1))
+    model = copy.deepcopy(bt.unfreeze(bt.freeze(model))).train()
+    model[0](BATCH.bfloat16())
+    assert model[0].running_mean.dtype == torch.bfloat16
+    assert {m.running_var.dtype for m in model.half()} == {torch.float16}
+    assert bt.convert(model)[0].running_mean.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "options", [{"unbiased": False}, {"online": True}, {"skip_nonfinite": True}]
+)
+def test_options_go_to_every_norm(options):
+    converted = bt.convert(bt.convert(nn.BatchNorm1d(1, momentum=None), **options))
+    built = bt.BatchNorm1d(1, momentum=None, **options)
+    for x in (BATCH, BATCH * torch.inf, BATCH * 2):
+        assert_close(converted(x), built(x), equal_nan=True)
+    assert_close(converted.state_dict(), built.state_dict(), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"statistics": "half"}, ValueError, "statistics is 'half'"),
+        ({"ghosts": 2}, TypeError, "unexpected keyword argument 'ghosts'"),
+        ({"online": True}, ValueError, "^1 cannot take these options: track_running_stats"),
+        ({"online": True, "statistics": "model"}, ValueError, "needs float64"),
+    ],
+)
+def test_a_refusal_changes_nothing(options, kind, message):
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1, track_running_stats=False))
+    with pytest.raises(kind, match=message):
+        bt.convert(model, **options)
+    assert bt.report(model).counts == {"skipped": 2}
+
+
+def average_by_assignment(batches, norm):
+    norm.running_var, norm.running_mean = torch.ones(1), torch.zeros(1)
+    norm.momentum = 1.0
+    norm(batches[0])
+
+
+@pytest.mark.parametrize("average", [update_bn, average_by_assignment])
+@pytest.mark.parametrize("make", NORMS)
+def test_weight_averaging_leaves_a_frozen_norm_its_statistics(make, average):
+    trained = nn.BatchNorm1d(1)
+    trained(BATCH)
+    norm = bt.freeze(make())
+    norm(BATCH)
+    norm.load_state_dict(copy.deepcopy(trained.state_dict()), assign=True)
+    average([BATCH], norm)
+    assert_close(norm.state_dict(), trained.state_dict())
+    norm.reset_running_stats()
+    norm.train()(BATCH)
+    assert norm.running_mean == 0
