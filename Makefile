@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint pytest test-huge test-every-case test-gpu-code bench bench-real-work bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -24,6 +24,9 @@ test-huge: .venv-test/ready
 
 test-every-case: .venv-test/ready
 	.venv-test/bin/pytest -q -n auto --every-case
+
+test-ecosystem: .venv-ecosystem/ready
+	.venv-ecosystem/bin/pytest -q tests/ecosystem --table docs/results-ecosystem.md
 
 # The environment has the newest Triton, and these lie beside it.
 OLDER_TRITONS := build/triton-3.6 build/triton-3.8
@@ -61,7 +64,10 @@ gpu-check gpu-rehearsal:
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"
 # torchvision has no build for the other PyTorch.
-PACKAGES_models := torch==2.14.1 torchvision==0.29.1 timm ultralytics -e ".[gpu]"
+VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics
+PACKAGES_models := $(VISION) -e ".[gpu]"
+PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers monai accelerate lightning \
+	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao
 PACKAGES_bench := $(TORCH) -e ".[bench]"
 
 .venv-%/ready: pyproject.toml

@@ -35,8 +35,8 @@ running statistics taken from a batch. The figures come from real runs, not from
 
 - Norms and bytes are those of one training step. Hooks on the original count the bytes that enter
   each norm. They are fused if the converted copy's kernel also does an add or an activation. A norm
-  that only a convolution follows has nothing to fuse with, and still counts. The total is over
-  bytes, so larger models weigh more.
+  that only a convolution follows has nothing to fuse with, and still counts, as does one of two
+  norms that meet in an add. The total is over bytes, so larger models weigh more.
 - A norm is foldable if, in eval mode, it takes the result of one convolution or `Linear` directly,
   and nothing else uses that result. One behind a reshape or a transpose is not counted.
 - The difference is the largest in any output, gradient or buffer after `convert` (in training, in

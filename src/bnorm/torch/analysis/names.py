@@ -128,8 +128,10 @@ def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
 
 
 def _is_method(function: FunctionType, module: nn.Module) -> bool:
-    owner = function.__code__.co_qualname.rpartition(".")[0]
-    return any(base.__qualname__ == owner for base in type(module).__mro__)
+    """Whether it takes the module as its first argument."""
+    owner, _, name = function.__code__.co_qualname.rpartition(".")
+    members = (vars(base).get(name) for base in type(module).__mro__ if base.__qualname__ == owner)
+    return any(not isinstance(member, staticmethod | classmethod) for member in members)
 
 
 def reached_methods(module: nn.Module) -> list[FunctionType]:
