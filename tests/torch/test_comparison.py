@@ -58,6 +58,9 @@ def test_refusals():
         bt.compare(nn.Linear(1, 1), torch.ones(1))
     with pytest.raises(TypeError, match="example is a NoneType"):
         bt.compare(model := network(), None)
+    model.peek = lambda: model[2]
+    with pytest.raises(TypeError, match="would still reach the original"):
+        bt.compare(model, torch.ones(2, 4, 3, 3))
     model.lock = threading.Lock()
     with pytest.raises(TypeError, match="deepcopy fails"):
         bt.compare(model, torch.ones(2, 4, 3, 3))

@@ -1,6 +1,7 @@
 """A norm that a tool is asked to cover is covered, or named with advice that works."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -144,7 +145,7 @@ class Slimmable(nn.Module):
 
 @pytest.mark.parametrize("tool", ["sync", "options", "mask"])
 def test_a_norm_that_is_used_through_slices_is_named(tool):
-    with pytest.warns(UserWarning, match="^widest cannot .* passes its tensors"):
+    with pytest.warns(UserWarning, match="^widest cannot .* may pass its tensors"):
         TOOLS[tool](model := Slimmable())
     assert [entry.status for entry in bt.report(model)] == ["skipped", "plain"]
 
@@ -161,6 +162,13 @@ def test_a_patch_that_takes_the_norm_over_is_named(monkeypatch):
     monkeypatch.setattr(nn.BatchNorm1d, "forward", lambda self, x: x)
     with pytest.warns(UserWarning, match="^0 cannot take a mask: its class"):
         masked(model)
+
+
+def test_a_forward_that_was_replaced_is_named():
+    norm = bt.convert(nn.BatchNorm1d(4))
+    norm.forward = functools.wraps(norm.forward)(lambda x: x)
+    with pytest.warns(UserWarning, match="cannot be synchronized: its forward has been replaced"):
+        bt.convert(norm, sync=True)
 
 
 class Formula(nn.Module):

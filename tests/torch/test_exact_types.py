@@ -113,3 +113,59 @@ def test_modules_with_their_own_deepcopy():
     for tensor in converted.state_dict().values():
         tensor.zero_()
     blocks.assert_same(original, twin, blocks.images())
+
+
+@pytest.mark.parametrize("copied", [*COPIES[:3], lambda m: copy.deepcopy(bt.revert(m))])
+def test_a_method_that_a_tool_keeps_is_copied_too(copied):
+    original, converted = blocks.pair(blocks.small_resnet())
+    converted.predict = converted.forward
+    twin = copied(converted)
+    for tensor in converted.state_dict().values():
+        tensor.zero_()
+    blocks.assert_same(original, twin, blocks.images(), twin.predict)
+
+
+class Doubles(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("cls", [nn.BatchNorm2d, Doubles])
+@pytest.mark.parametrize("keeps_the_old", [False, True])
+def test_a_norm_that_is_swapped_through_its_dict(cls, keeps_the_old):
+    models, old = blocks.pair(blocks.small_resnet()), []
+    for model in models:
+        old += [model.bn1] * keeps_the_old
+        vars(new := cls(2)).update(vars(model.bn1))
+        model.bn1, new.eps = new, 0.5
+    blocks.assert_same(*models, blocks.images())
+
+
+def test_a_patch_gets_the_dtypes_that_it_expects(monkeypatch):
+    original = nn.BatchNorm1d(2).bfloat16()
+    converted, x = bt.convert(copy.deepcopy(original), unbiased=False), torch.randn(5, 2).bfloat16()
+    batch_norm = nn.functional.batch_norm
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda *given: 2 * batch_norm(*given))
+    with pytest.warns(UserWarning, match="without its option unbiased"):
+        assert_close(converted(x), original(x))
+    assert_close(converted.running_var, original.running_var.float())
+
+
+class ReadsAProperty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    @property
+    def batches(self):
+        return int(self.norm.num_batches_tracked)
+
+    def forward(self, x):
+        y = self.norm(x)
+        if self.batches == 1:
+            return nn.functional.leaky_relu(self.norm(y), self.batches)
+        return y
+
+
+def test_a_property_sees_the_update():
+    blocks.assert_same(*blocks.pair(ReadsAProperty()), blocks.images())

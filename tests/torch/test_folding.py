@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import pickle
 from pathlib import Path
 
@@ -217,6 +218,19 @@ class OnOtherData(Pair):
         return self.norm(self.conv(x))
 
 
+class UsesItsFirstParameter(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + F.conv2d(x, next(self.parameters()))
+
+
+class HasAMethodThatSeemsToSetUp(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x)) + self.initial_state([x])
+
+    def initial_state(self, *inputs):
+        return self.conv(inputs[0][0])
+
+
 class Standardized(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return super()._conv_forward(x, weight / weight.std(), bias)
@@ -258,6 +272,8 @@ class Tied(Safe):
         ThroughItsParameters,
         Stores,
         OnOtherData,
+        UsesItsFirstParameter,
+        HasAMethodThatSeemsToSetUp,
     ],
 )
 @pytest.mark.parametrize("watch", [False, True])
@@ -300,6 +316,50 @@ def test_an_example_shows_what_the_code_does_not(make, prepare):
     assert folded(make(), (2, 4, 3, 3), prepare=prepare, watch=True).counts == {"folded": 1}
 
 
+class PerDomain(Pair):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList([self._modules.pop("norm"), nn.BatchNorm2d(4)])
+
+    def forward(self, x, other=False):
+        return self.norms[other](self.conv(x))
+
+
+class InABlock(Pair):
+    def forward(self, x, other=False):
+        with torch.no_grad():
+            x = self.conv(x)
+            return x if other else self.norm(x)
+
+
+class ReturnsBoth(Pair):
+    def forward(self, x, other=False):
+        y = self.conv(x)
+        z = self.norm(y)
+        return y if other else z
+
+
+class StopsEarly(Taps):
+    def forward(self, x, other=False):
+        return self.layers[: 2 - other](x)
+
+
+class ReadsTheWeightSometimes(Pair):
+    def forward(self, x, other=False):
+        return F.conv2d(x, self.conv.weight) if other else self.norm(self.conv(x))
+
+
+@pytest.mark.parametrize(
+    "cls", [PerDomain, InABlock, ReturnsBoth, StopsEarly, ReadsTheWeightSometimes]
+)
+def test_an_example_does_not_vouch_for_other_arguments(cls):
+    folded(cls(), (2, 4, 3, 3), calls=[lambda m, x: m(x, other=True)], watch=True)
+
+
+def test_a_graph_that_reads_a_weight():
+    assert "folded" not in folded(torch.fx.symbolic_trace(UsesTheWeight()), (2, 4, 3, 3)).counts
+
+
 def test_a_layer_that_would_not_use_its_new_bias_is_left():
     model = nn.Sequential(DropsItsBias(4, 4, 1, bias=False), nn.BatchNorm2d(4))
     assert "folded" not in folded(model, (2, 4, 3, 3), watch=True).counts
@@ -312,7 +372,7 @@ class AsksForItsNorm(Safe):
 
 class NeedsItsNorm(Safe):
     def forward(self, x):
-        return self.norm(self.conv(x)) + self.norm.eps
+        return self.norm(self.conv(x)) + operator.attrgetter("eps")(self.norm)
 
 
 @pytest.mark.parametrize(("cls", "message"), [(AsksForItsNorm, "changes"), (NeedsItsNorm, "fails")])

@@ -101,3 +101,8 @@ def test_weight_averaging_leaves_a_frozen_norm_its_statistics(make, average):
     norm.reset_running_stats()
     norm.train()(BATCH)
     assert norm.running_mean == 0
+
+
+def test_an_option_can_be_taken_back():
+    norm = bt.revert(bt.convert(bt.convert(nn.BatchNorm1d(1), online=True), online=False))
+    assert_close(norm.state_dict(), nn.BatchNorm1d(1).state_dict())

@@ -4,6 +4,7 @@ A name that a new PyTorch lacks is replaced by its fallback, which is slower or 
 `BNORM_TORCH_API=public` takes all the fallbacks at once.
 """
 
+import itertools
 import operator
 import os
 import pkgutil
@@ -282,7 +283,8 @@ _assert = _private("torch:_assert", _plain_assert)
 BatchNormBase: Any = nn.BatchNorm2d.__base__
 """What the batch norms of all ranks derive from, and most other libraries' too."""
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
-ConvolutionBase: Any = nn.Conv2d.__base__
+LAYERS: Any = nn.Conv2d.__base__, nn.Linear
+"""What the layers derive from that a norm can be folded into."""
 CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 """The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""
 
@@ -293,6 +295,8 @@ SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, "_call_impl") and None n
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
+# From a call of a method down to where bnorm looks for its module.
+_NEAREST_FRAMES = 6
 CHILDREN = "_modules"
 """The attribute in which a module has its children. Were it another, `fold` would prove less."""
 TABLES = ("_buffers",)
@@ -315,6 +319,15 @@ def are_modules_watched() -> bool:
         or nn.Module.__call__ is not MODULE_CALL
         or may_be_profiling()
     )
+
+
+def calling_modules() -> list[nn.Module]:
+    """Those whose methods PyTorch's own code may be calling just now, the likeliest first."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _NEAREST_FRAMES):
+        if frame.f_globals is vars(_modules):
+            found = (frame.f_locals.get(name) for name in ("module", "self"))
+            return [module for module in found if isinstance(module, nn.Module)]
+    return []
 
 
 def runs_only_forward(module: Any) -> bool:

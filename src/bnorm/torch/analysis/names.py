@@ -1,6 +1,7 @@
 """Where a model's code names its layers, also in code that cannot be followed step by step."""
 
 import ast
+import enum
 import functools
 import inspect
 from collections.abc import Iterator
@@ -10,8 +11,6 @@ from typing import Any
 from torch import nn
 
 from bnorm.torch.fusion import source
-from bnorm.torch.fusion.run import CONTAINERS
-from bnorm.torch.nn.converting import is_norm
 from bnorm.torch.nn.foreign import forward_of, original_of
 
 # These make no use of a module that they are given.
@@ -39,8 +38,19 @@ _SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "grou
 _SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
 
 
-def computing_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that could compute: not the framework's, nor one that sets up."""
+class Use(enum.Enum):
+    """What code does with an attribute."""
+
+    CALL = enum.auto()
+    ATTRIBUTE = enum.auto()
+    """It reads an attribute of that in turn, such as its weight."""
+    OTHER = enum.auto()
+    FOREIGN = enum.auto()
+    """Any of those, on something else than the function's first argument."""
+
+
+def other_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that users could compute with: not the framework's, nor one that sets up."""
     cls = original_of(module)
     bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
     for name, member in (item for base in bases for item in vars(base).items()):
@@ -49,22 +59,27 @@ def computing_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, function
 
 
-def uses(function: Any, name: str) -> tuple[str, ...]:
-    """Each use of an attribute of that name: a "call" or "other" on self, or a "foreign" one."""
+def computing_methods(module: nn.Module) -> set[FunctionType]:
+    """`other_methods`, and whatever `forward` reaches, however it is called."""
+    return {*reached_methods(module), *(inspect.unwrap(f) for _, f in other_methods(module))}
+
+
+def uses(function: Any, name: str) -> tuple[Use, ...]:
+    """Each use of an attribute of that name, but for tests and reads of a layer's settings."""
     function = inspect.unwrap(function)
     return _remembered_uses(function, function.__code__, name)
 
 
 @functools.lru_cache(4096)
-def _remembered_uses(function: FunctionType, code: CodeType, name: str) -> tuple[str, ...]:
+def _remembered_uses(function: FunctionType, code: CodeType, name: str) -> tuple[Use, ...]:
     return tuple(_uses(function, code, name)) if name in names_in(code) else ()
 
 
-def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[str]:
+def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[Use]:
     try:
         tree = source.parse(code)
     except source.UnreadableError:
-        yield "other"
+        yield Use.OTHER
         return
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     for node, parent in parents.items():
@@ -80,7 +95,8 @@ def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[str]:
             is_call = isinstance(parent, ast.Call) and parent.func is node
             if not is_test and getattr(parent, "attr", None) not in _SETTINGS:
                 own = code.co_argcount > 0 and owner == code.co_varnames[0]
-                yield ("call" if is_call else "other") if own else "foreign"
+                other = Use.ATTRIBUTE if isinstance(parent, ast.Attribute) else Use.OTHER
+                yield (Use.CALL if is_call else other) if own else Use.FOREIGN
 
 
 def passed_on(tree: ast.AST) -> set[str]:
@@ -141,31 +157,5 @@ def reached_methods(module: nn.Module) -> list[FunctionType]:
 def reached_helpers(module: nn.Module) -> list[FunctionType]:
     """The global functions that its computing methods name, directly or not."""
     cls: Any = original_of(module)
-    reached = _reached(cls, *(method for _, method in computing_methods(module)))
+    reached = _reached(cls, *computing_methods(module))
     return [f for f in reached if f.__code__.co_qualname == f.__name__ != "forward"]
-
-
-@functools.lru_cache(4096)
-def _normalizes_by_hand(functions: tuple[FunctionType, ...]) -> bool:
-    named = set[str]().union(*(names_in(function.__code__) for function in functions))
-    return {"running_mean", "batch_norm"} <= named
-
-
-def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:
-    """Each with the last attribute on the way to it, since a container's items have none."""
-    for own_name, child in module.named_children():
-        last = name if isinstance(module, CONTAINERS) and name else own_name
-        if is_norm(child):
-            yield child, last
-        yield from _norms_below(child, last)
-
-
-def norms_used_by_their_tensors(model: nn.Module) -> set[nn.Module]:
-    """Those whose tensors, or slices of them, other code may hand to `F.batch_norm` itself."""
-    return {
-        norm
-        for owner in model.modules()
-        if not is_norm(owner) and _normalizes_by_hand(functions := reached_from_forward(owner))
-        for norm, name in _norms_below(owner)
-        if any(use != "call" for function in functions for use in uses(function, name))
-    }

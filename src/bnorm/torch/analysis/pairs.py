@@ -18,8 +18,8 @@ from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import methods, source
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.run import CONTAINERS, LINEAR, Method, method_of
-from bnorm.torch.nn.converting import is_norm
 from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.recognition import is_norm
 
 # Loops over a model's layers are written with these, and then followed.
 _HARMLESS = [vars(builtins)[name] for name in names.HARMLESS_BUILTINS]
@@ -36,7 +36,9 @@ def _is_norm(module: nn.Module) -> bool:
 
 def _gives_descendants(name: Any, caller: Any) -> bool:
     """`next(self.parameters())` is only the usual way to find a model's device and dtype."""
-    return name in _DESCENDANTS or (name in _PARAMETERS and "next" not in caller.__code__.co_names)
+    named = set(caller.__code__.co_names)
+    only_looks = "next" in named and not named.isdisjoint(("device", "dtype"))
+    return name in _DESCENDANTS or (name in _PARAMETERS and not only_looks)
 
 
 def _modules_in(value: Any) -> Iterator[nn.Module]:
@@ -71,13 +73,15 @@ class Pairs(Survey):
 
     def __init__(self, model: nn.Module, held: References, *, only_forward: bool) -> None:
         super().__init__(assume_converted=True)
-        self._branches = 0
+        self._branches, self._takes_subclasses = 0, only_forward
         self._inside: list[int] = []
         """The numbers of the branches that the walk is in."""
         self._outputs: list[_Output] = []
         self._functions: list[Any] = []
         self._followed: set[Any] = set()
-        self._across_branches: set[nn.Module] = set()
+        self.across_branches: set[nn.Module] = set()
+        """The layers whose output enters or leaves a branch that the input decides."""
+        self.escaped_in_branches: set[nn.Module] = set()
         self.held = held
         self.calls: Counter[nn.Module] = Counter()
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
@@ -87,13 +91,16 @@ class Pairs(Survey):
         self.escaped = {part for module in held.modules for part in _with_items(module)}
         """The modules that code which was not followed can reach without naming them."""
         for module in model.modules():
+            if isinstance(module, fx.GraphModule):
+                read = (node.target for node in module.graph.find_nodes(op="get_attr"))
+                self.escaped.update(module.get_submodule(t.rpartition(".")[0]) for t in read)
             if not _is_norm(module) and any(map(_is_norm, module.modules())):
                 is_sequence = isinstance(module, nn.Sequential)
                 if is_sequence and module not in self.calls:
                     if all(child in self.calls for child in module.children()):
                         continue  # Its owner loops over it.
                     self.ran_alone.add(module)
-                more = () if only_forward else names.computing_methods(module)
+                more = () if only_forward else names.other_methods(module)
                 self.start(module, [name for name, _ in more])
                 if any(self._passes_itself_on(f) for f in names.reached_methods(module)):
                     self.escaped.update(module.modules())
@@ -115,15 +122,6 @@ class Pairs(Survey):
             for node in ast.walk(tree)
         )
 
-    def may_part(self, layer: nn.Module, norm: nn.Module) -> bool:
-        """Whether the code shows a way for one of them to run without the other."""
-        sources = set(self.before.get(norm, ()))
-        return (
-            layer in self._across_branches
-            or 0 < self.calls[norm] < self.calls[layer]
-            or (layer in sources and len(sources) > 1)
-        )
-
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
         # Other methods pass modules around to set them up, or to save them.
         if not self._is_in_forward():
@@ -133,7 +131,9 @@ class Pairs(Survey):
             if values[1:2] == [UNKNOWN] and isinstance(values[0], nn.Module):
                 self._escape_children(values[0].children())
         elif not any(callee is harmless for harmless in _HARMLESS):
-            self.escaped.update(part for m in _modules_in(values) for part in m.modules())
+            reached = [part for module in _modules_in(values) for part in module.modules()]
+            self.escaped.update(reached)
+            self.escaped_in_branches.update(reached if self._inside else ())
         if type(callee) in (MethodType, BuiltinMethodType):
             owner, name = callee.__self__, getattr(callee, "__name__", None)
             if isinstance(owner, nn.Module) and _gives_descendants(name, self._functions[-1]):
@@ -156,14 +156,14 @@ class Pairs(Survey):
             return
         for output in self._outputs:
             if output.inside == self._inside and not output.is_read:
-                self._across_branches.add(output.layer)
+                self.across_branches.add(output.layer)
         self._inside = self._inside[:-1]
 
     def value(self, value: Any, why: Any = "") -> Any:
         if isinstance(value, _Output):
             value.is_read = True
             if value.inside != self._inside:
-                self._across_branches.add(value.layer)
+                self.across_branches.add(value.layer)
         return super().value(value, why)
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,12 @@ class Pairs(Survey):
             self.calls[callee] += 1
             self.value(value)
             return UNKNOWN
-        result = super().call(callee, value, *args, **kwargs)
+        if self._takes_subclasses and isinstance(callee, compat.LAYERS):
+            # What a subclass does with its weight is left to the run that is watched.
+            self.value(value)
+            result = self._output_of(callee)
+        else:
+            result = super().call(callee, value, *args, **kwargs)
         if is_module:
             self.calls[callee] += 1
         return result
@@ -189,9 +194,10 @@ class Pairs(Survey):
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         is_plain = function in LINEAR and callee.forward.__self__ is callee
-        if not (is_plain and compat.runs_only_forward(callee)):
-            return UNKNOWN
-        self._outputs.append(_Output(callee, self._branches, self._inside))
+        return self._output_of(callee) if is_plain and compat.runs_only_forward(callee) else UNKNOWN
+
+    def _output_of(self, layer: nn.Module) -> _Output:
+        self._outputs.append(_Output(layer, self._branches, self._inside))
         return self._outputs[-1]
 
     def _method(self, module: Any, function: Any, value: Any) -> Method | None:
@@ -206,36 +212,3 @@ class Pairs(Survey):
             return None
         result = methods.rewritten(function, function.__name__)
         return None if isinstance(result, str) else result
-
-
-def has_other_uses(path: list[tuple[nn.Module, str]], pairs: Pairs, together: bool) -> bool:
-    """Whether the source of its ancestors names a layer in more places than were followed.
-
-    `path` has each ancestor from the model down, with the name of its child. The layer and its norm
-    are `together` if they are in the same container, so that any call of that runs both.
-    """
-    owners = [i for i, (module, _) in enumerate(path) if not isinstance(module, CONTAINERS)]
-    if getattr(*path[-1]) in pairs.escaped:
-        return True
-    if not owners:
-        return False
-    (owner, name), holders = path[owners[-1]], [module for module, _ in path[owners[-1] + 1 :]]
-    own = Counter(
-        use for _, function in names.computing_methods(owner) for use in names.uses(function, name)
-    )
-    above = (
-        use
-        for m, _ in path[: owners[-1]]
-        for _, f in names.computing_methods(m)
-        for use in names.uses(f, name)
-    )
-    calls = pairs.calls[getattr(*path[-1])]
-    # A list may be indexed or looped over, if that was followed. A layer is only ever called.
-    is_followed = bool(holders) and not pairs.ran_alone.intersection(holders)
-    return (
-        own["other"] + (0 if together and not own["other"] else own["call"]) > calls
-        or (own["other"] > 0 and not is_followed)
-        or "foreign" in above
-        or name in pairs.held.names
-        or any(names.uses(f, name) for m, _ in path for f in names.reached_helpers(m))
-    )

@@ -44,7 +44,7 @@ def _only_calls(wrapper: FunctionType, name: str) -> bool:
     """Whether it could not tell the function of that name from a stand-in."""
     tree = source.parse(wrapper.__code__)
     return all(
-        (isinstance(parent, ast.Call) and parent.func is node)
+        (isinstance(parent, ast.Call) and parent.func is node and bool(parent.args))
         or (isinstance(parent, ast.Attribute) and parent.attr in _SHARED_ATTRIBUTES)
         for parent in ast.walk(tree)
         for node in ast.iter_child_nodes(parent)

@@ -128,7 +128,7 @@ class EagerRun(Run):
         return y
 
 
-class VouchingRun(EagerRun):
+class RecomputingRun(EagerRun):
     """Inside `recompute`. It tells which norms' results no other code can have written to yet."""
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from bnorm.torch import context
 from bnorm.torch.fusion import decorators, source
-from bnorm.torch.fusion.eager_run import EagerRun, VouchingRun
+from bnorm.torch.fusion.eager_run import EagerRun, RecomputingRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
 
@@ -47,7 +47,7 @@ class Replacement(Method):
 
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if context.is_undisturbed():
-            run: Run = EagerRun() if context.saving.untouched is None else VouchingRun()
+            run: Run = EagerRun() if context.saving.untouched is None else RecomputingRun()
         elif context.needs_standard_operators():
             return self.call_original(module, args, kwargs)
         else:

@@ -117,6 +117,9 @@ class _Rewriter(ast.NodeTransformer):
         self._among_waiting = False
         """Whether the code being visited may run while a norm waits."""
         self._assigned = assigned
+        calls = (node.func for node in nodes if isinstance(node, ast.Call))
+        self._callees = {part for callee in calls for part in ast.walk(callee)}
+        """These name a layer or a function, and are not worth asking about properties."""
         self._vanishing: ast.expr | None = None
         """The argument of the statement's outermost call, if its variable does not outlast that."""
         self.boxed = {self.input, *assigned} - shared - {None}
@@ -139,7 +142,10 @@ class _Rewriter(ast.NodeTransformer):
             and node.target.id in self.boxed
         ):
             return [self.opened(node.target.id, node), self.generic_visit(node)]
-        return self.with_operands(self.generic_visit(node))
+        visited = self.with_operands(self.generic_visit(node))
+        if self._among_waiting and isinstance(node, ast.Attribute) and node not in self._callees:
+            node.value = ast.copy_location(_run("owner", node.value, ast.Constant(node.attr)), node)
+        return visited
 
     def with_operands(self, node: Any) -> Any:
         """An operator could read a view of a waiting norm's statistics, or run any code."""

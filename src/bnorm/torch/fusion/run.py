@@ -3,6 +3,8 @@
 import itertools
 import weakref
 from collections.abc import Callable
+from functools import cached_property
+from sys import getrefcount
 from types import MethodType, NoneType
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.nn import Module
 
 from bnorm.torch import compat, context, tensors
 from bnorm.torch.compat import runs_only_forward
+from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.options import Act
@@ -139,7 +142,11 @@ def method_of(function: Any) -> Method | None:
 
 def module_of(owner: Any) -> Any:
     """The module that a method of bnorm's is bound to, directly or through its handle."""
-    return owner if isinstance(owner, Module) else owner.bnorm_module()
+    if isinstance(owner, Module):
+        return owner
+    if not is_dynamo_compiling() and getrefcount(owner.bnorm_token) > owner.bnorm_token_references:
+        return owner.bnorm_caller()
+    return owner.bnorm_module()
 
 
 def _is_subclass(value: Any) -> bool:
@@ -198,6 +205,14 @@ class Run:
         """For a value that an operator or a test is about to look at."""
         if self._waiting and not is_inert(value):
             self.settle()
+        return value
+
+    def owner(self, value: Any, name: str) -> Any:
+        """For a value whose attribute is about to be read. A property can read anything."""
+        if self._waiting and isinstance(value, Module):
+            found = getattr(type(value), name, None)
+            if found is not None and isinstance(found, property | cached_property):
+                self.settle("a property is read before its result is used")
         return value
 
     def settle(self, why: Any = "other code runs before its result is used") -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from bnorm.torch import compat, context
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.run import Norm, Run
-from bnorm.torch.nn import delegation, norms
+from bnorm.torch.nn import delegation, handles, norms, statistics
 from bnorm.torch.nn.foreign import Description
 
 
@@ -27,7 +28,7 @@ def is_pytorchs_own(function: Any, module: str) -> bool:
 # None if it had been patched before this import.
 _BATCH_NORM = F.batch_norm if is_pytorchs_own(F.batch_norm, F.__name__) else None
 # That of PyTorch's batch norms, whatever is put in its place later.
-PYTORCHS = compat.BatchNormBase.forward
+PYTORCHS_FORWARD = compat.BatchNormBase.forward
 
 
 def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tuple[Any, Any]:
@@ -50,6 +51,15 @@ class Forward(methods.Replacement):
             and self.original.__code__ is self._code
             and F.batch_norm is _BATCH_NORM
         )
+
+    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if handles.handle_of(module) is None or not norms.is_layer(module) or self.applies(module):
+            return super().call_original(module, args, kwargs)
+        if used := norms.choices(module):
+            why = "its class or F.batch_norm has been patched"
+            warnings.warn(f"a norm runs without its option {min(used)}: {why}", stacklevel=2)
+        with statistics.narrow_meanwhile(module):
+            return super().call_original(module, args, kwargs)
 
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, mask = (
@@ -85,12 +95,12 @@ class _DelegatingForward(Forward):
         self._redirected = delegation.redirected(original)
 
     def applies(self, module: Any) -> bool:
-        is_patched = compat.BatchNormBase.forward is not PYTORCHS
+        is_patched = compat.BatchNormBase.forward is not PYTORCHS_FORWARD
         return not (is_patched or isinstance(self._redirected, str)) and super().applies(module)
 
     def _base(self, module: Any, input: Any) -> Any:
         if not isinstance(input, Tensor):
-            return PYTORCHS(module, input)
+            return PYTORCHS_FORWARD(module, input)
         return self.norm.normalize(module, input)
 
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,7 +110,7 @@ class _DelegatingForward(Forward):
         return self._redirected(module, *args, **kwargs, **base)
 
 
-class _OfTheClass(Forward):
+class _SynchronizedForward(Forward):
     """That of a synchronized class, which is no patch on an instance and so gives way to none."""
 
     def applies(self, module: Any) -> bool:
@@ -113,15 +123,17 @@ class _OfTheClass(Forward):
         return self.original(module, *args, **kwargs)
 
 
-class _DelegatingOfTheClass(_OfTheClass, _DelegatingForward):
+class _SynchronizedDelegatingForward(_SynchronizedForward, _DelegatingForward):
     pass
 
 
-def described(original: Any, description: Description, *, on_class: bool = False) -> Forward:
+def described(original: Any, description: Description, *, synchronized: bool = False) -> Forward:
     """For a class with a `forward` of its own."""
     if description.frozen:
         return _FrozenForward(original, norms.Frozen(description.then, description.eps))
     if description.calls_super:
-        delegating = _DelegatingOfTheClass if on_class else _DelegatingForward
+        delegating = _SynchronizedDelegatingForward if synchronized else _DelegatingForward
         return delegating(original, norms.Delegating())
-    return (_OfTheClass if on_class else Forward)(original, norms.Trainable(description.then))
+    return (_SynchronizedForward if synchronized else Forward)(
+        original, norms.Trainable(description.then)
+    )

@@ -2,11 +2,13 @@
 
 The methods are attributes of the instance. They are bound to a `Handle`, which refers to the module
 weakly, so that a model is freed as soon as its last reference goes. Pickling, `copy` and
-`nn.DataParallel` give a copy a handle of its own. A copy of the `__dict__` alone cannot be noticed.
+`nn.DataParallel` give a copy a handle of its own.
+A module that was given a copy of the `__dict__` gets one when PyTorch first calls it.
 """
 
 import copyreg
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -16,6 +18,8 @@ from torch import nn
 
 from bnorm.torch import compat
 from bnorm.torch.fusion.run import HANDLE, method_of, module_of
+
+_TOKEN = "bnorm_token"
 
 
 class Conversion(NamedTuple):
@@ -44,19 +48,44 @@ class Handle:
         self.bnorm_forward = method_of(conversion.functions.get("forward"))
         self.bnorm_module: Callable[[], Any] = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
+        self.bnorm_token = vars(module)[_TOKEN] = []
+        """More references to it than at first show that the `__dict__` has been copied."""
+        self.bnorm_token_references = sys.getrefcount(self.bnorm_token)
 
     def _outlive(self, _: object) -> None:
         """Someone may hold a method after the module has gone, as in `convert(Net()).forward(x)`.
 
         The handle then has the module's attributes, which must no longer refer to the handle.
         """
+        for name, value in [*self._state.items()]:
+            if self.is_bound(value):
+                del self._state[name]
         self.remove_from(self._state)
+        self.bnorm_token_references -= 1
         self.bnorm_module = functools.partial(_revived, self._class, self._state)
 
+    def bnorm_caller(self) -> Any:
+        """The module that PyTorch is calling, when more than one `__dict__` holds this handle."""
+        own = self.bnorm_module()
+        for module in compat.calling_modules():
+            if vars(module).get(HANDLE) is self:
+                if module is not own:
+                    self.remove_from(vars(module))
+                    attach(module, self.bnorm_conversion)
+                return module
+        return own
+
     def remove_from(self, state: dict[str, Any]) -> None:
-        for name, value in [*state.items()]:
-            if value is self or (type(value) is MethodType and value.__self__ is self):
+        """What `attach` has put there. A method that a tool keeps under another name stays."""
+        for name in (*_COPYING, *self.bnorm_conversion.functions):
+            if self.is_bound(state.get(name)):
                 del state[name]
+        if state.get(HANDLE) is self:
+            del state[HANDLE]
+            state.pop(_TOKEN, None)
+
+    def is_bound(self, value: Any) -> bool:
+        return type(value) is MethodType and value.__self__ is self
 
     def release(self, module: nn.Module) -> None:
         """A method that another tool has kept goes on to the class's own from now on."""
@@ -66,8 +95,10 @@ class Handle:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "bnorm_module" not in vars(self):
             raise AttributeError(name)
-        if function := self.bnorm_conversion.functions.get(name):
-            return MethodType(function, self)
+        # A pickle of a method asks for it by its function's name.
+        for own_name, function in self.bnorm_conversion.functions.items():
+            if name in (own_name, function.__name__):
+                return MethodType(function, self)
         return getattr(self.bnorm_module(), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,14 +144,13 @@ def _replicate(owner: Any) -> Any:
     return replica
 
 
+_COPYING: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, compat.REPLICATE: _replicate}
+
+
 def attach(module: nn.Module, conversion: Conversion) -> None:
     """Whatever the module already has under one of the names stays."""
     handle, state = Handle(module, conversion), vars(module)
-    copying: dict[str, Callable[..., Any]] = {
-        "__reduce_ex__": _reduce,
-        compat.REPLICATE: _replicate,
-    }
-    functions = {**copying, **conversion.functions}
+    functions = {**_COPYING, **conversion.functions}
     methods = {name: MethodType(function, handle) for name, function in functions.items()}
     for name, value in {HANDLE: handle, **conversion.attributes, **methods}.items():
         state.setdefault(name, value)
@@ -129,5 +159,11 @@ def attach(module: nn.Module, conversion: Conversion) -> None:
 def detach(module: nn.Module) -> None:
     if (handle := handle_of(module)) is not None:
         handle.release(module)
+        own_names = {f: name for name, f in handle.bnorm_conversion.functions.items()}
+        for name, value in [*vars(module).items()]:
+            if handle.is_bound(value) and hasattr(module, own_names.get(value.__func__, "")):
+                vars(module)[name] = getattr(type(module), own_names[value.__func__]).__get__(
+                    module
+                )
         for name in handle.bnorm_conversion.attributes:
             vars(module).pop(name, None)

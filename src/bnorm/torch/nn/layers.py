@@ -12,7 +12,7 @@ from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion.run import HANDLE, Method
-from bnorm.torch.nn import norms, reverting, statistics
+from bnorm.torch.nn import norms, resets, reverting, statistics
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
@@ -87,7 +87,7 @@ class Layer(BatchNormBase):
         super().register_buffer(name, statistics.admitted(self, name, tensor), persistent)
 
     def reset_running_stats(self) -> None:
-        statistics.reset(self, super().reset_running_stats)
+        resets.reset(self, super().reset_running_stats)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()

@@ -14,7 +14,7 @@ from bnorm.torch import compat, context
 from bnorm.torch.dispatch import collectives, devices, eager, functional, masks, standard
 from bnorm.torch.dispatch.standard import NARROW
 from bnorm.torch.fusion.run import Norm
-from bnorm.torch.nn import statistics
+from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
 from bnorm.torch.options import Act, Settings
 
@@ -107,7 +107,7 @@ class Trainable(Norm):
                 return y
         compat.check_rank(module, x)
         if module.bnorm_before_reset is not None:
-            statistics.undo_reset(module)
+            resets.undo_if_mistaken(module)
         if module.training and not context.is_recording():
             statistics.widen_in_place(module)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
@@ -156,10 +156,11 @@ class Frozen(Norm):
         return (
             isinstance(x, Tensor)
             and x.dim() == 4
-            and x.shape[1:2] == mean.shape
+            and (self._eps is not None or isinstance(module.eps, int | float))
             and masks.current(module) is None
             and all(
-                t is None or t.dtype == x.dtype for t in (mean, var, module.weight, module.bias)
+                t is None or (t.dtype, t.shape) == (x.dtype, x.shape[1:2])
+                for t in (mean, var, module.weight, module.bias)
             )
             and not (torch.is_grad_enabled() and (mean.requires_grad or var.requires_grad))
         )
@@ -220,4 +221,4 @@ def keep_frozen(layer: Any) -> None:
     if layer.bnorm_frozen is not None:
         layer.training = False
     if layer.bnorm_before_reset is not None and layer.momentum is None:
-        statistics.undo_reset(layer)
+        resets.undo_if_mistaken(layer)

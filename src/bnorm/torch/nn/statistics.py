@@ -1,9 +1,10 @@
-"""Keeping a layer's running statistics wide, and a frozen layer's from being lost.
+"""Keeping a layer's running statistics wide enough.
 
 `layer` is any module with the attributes of `norms.ATTRIBUTES`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from torch.nn.parameter import is_lazy
 from bnorm.core import options
 from bnorm.torch import compat
 from bnorm.torch.dispatch.standard import NARROW
+from bnorm.torch.nn import resets
 
 NAMES = ("running_mean", "running_var", "running_count")
 # The values of `convert`'s argument `statistics`.
 FLOAT32, MODEL = "float32", "model"
-_INITIAL = {"running_mean": 0, "running_var": 1}
 
 
 def of(layer: Any) -> dict[str, Any]:
@@ -54,9 +55,7 @@ def widen_in_place(layer: Any) -> None:
 
 def fit_to_options(layer: Any) -> None:
     """After they have been set. Some need a count for each channel, or wider statistics."""
-    chosen = options.Options(**options.of_layer(layer))
-    keeps_count = chosen.keeps_count(layer.track_running_stats, layer.momentum)
-    if keeps_count and compat.buffer(layer, "running_count") is None:
+    if _needs_count(layer) and compat.buffer(layer, "running_count") is None:
         # An online layer counts values, and with none it starts from the first that it sees.
         seen = 0 if layer.online else layer.num_batches_tracked
         layer.register_buffer("running_count", torch.zeros_like(layer.running_mean).double() + seen)
@@ -72,13 +71,47 @@ def check_options(norm: Any, chosen: options.Options, statistics: str | None) ->
         raise ValueError("it is lazy and needs a count for each channel; call the model once first")
 
 
-def choose(layer: Any, statistics: str | None) -> None:
-    """Apply `convert`'s argument, where None leaves the layer's own choice, and its options."""
+def choose(layer: Any, statistics: str | None, chosen: dict[str, Any]) -> None:
+    """Apply `convert`'s options and its `statistics`, where None leaves the layer's own choice."""
     was_widened = layer.bnorm_statistics == FLOAT32 and statistics == MODEL
+    was_online, needed_count = layer.online, _needs_count(layer)
     layer.bnorm_statistics = statistics or layer.bnorm_statistics
+    vars(layer).update(chosen)
+    if needed_count and not _needs_count(layer):
+        layer.register_buffer("running_count", None)
+    if was_online and not layer.online:
+        _cast(layer, torch.get_default_dtype() if layer.weight is None else layer.weight.dtype)
     if was_widened:
         narrow(layer)
     fit_to_options(layer)
+
+
+def _needs_count(layer: Any) -> bool:
+    chosen = options.Options(**options.of_layer(layer))
+    return chosen.keeps_count(layer.track_running_stats, layer.momentum)
+
+
+def _cast(layer: Any, dtype: torch.dtype) -> None:
+    for name in resets.INITIAL:
+        if (buffer := compat.buffer(layer, name)) is not None and not is_lazy(buffer):
+            setattr(layer, name, buffer.to(dtype))
+
+
+@contextmanager
+def narrow_meanwhile(layer: Any) -> Iterator[None]:
+    """For code that expects PyTorch's dtypes. What it changes in the statistics is taken over."""
+    dtype = getattr(layer.weight, "dtype", None)
+    wide = {name: compat.buffer(layer, name) for name in resets.INITIAL if dtype in NARROW}
+    copies = {name: t.to(dtype) for name, t in wide.items() if t is not None and t.dtype != dtype}
+    try:
+        for name, copy in copies.items():
+            compat.put_buffer(layer, name, copy)
+        yield
+    finally:
+        for name, copy in copies.items():
+            if compat.buffer(layer, name) is copy:
+                wide[name].copy_(torch.where(copy == wide[name].to(dtype), wide[name], copy))
+                compat.put_buffer(layer, name, wide[name])
 
 
 def narrow(layer: Any) -> None:
@@ -86,52 +119,12 @@ def narrow(layer: Any) -> None:
     # Under `torch.fx` the attribute is a proxy.
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dtype in NARROW:
-        for name in _INITIAL:
-            if (buffer := compat.buffer(layer, name)) is not None and not is_lazy(buffer):
-                setattr(layer, name, buffer.to(weight.dtype))
+        _cast(layer, weight.dtype)
 
 
 def admitted(layer: Any, name: str, buffer: Any) -> Any:
     """What is stored when that buffer is registered or assigned."""
-    if name in _INITIAL:
-        _note_before_reset(layer, name)
+    if name in resets.INITIAL:
+        resets.note_before(layer, name)
     wide = _wider_dtype(layer, name, buffer)
     return buffer if wide is None else buffer.to(wide)
-
-
-def _are_initial(layer: Any) -> bool:
-    buffers = {compat.buffer(layer, name): value for name, value in _INITIAL.items()}
-    return all(
-        buffer is not None and not buffer.is_meta and bool((buffer == value).all())
-        for buffer, value in buffers.items()
-    )
-
-
-def _note_before_reset(layer: Any, *names: str) -> None:
-    """Before a frozen layer's statistics are changed, in case that proves to be a mistake."""
-    if layer.bnorm_frozen is not None:
-        _, noted = layer.bnorm_before_reset or (None, {})
-        buffers = layer.named_buffers(recurse=False)
-        new = {n: t.clone() for n, t in buffers if n in names and not (is_lazy(t) or t.is_meta)}
-        layer.bnorm_before_reset = layer.momentum, noted | new
-
-
-def reset(layer: Any, reset_as_pytorch: Callable[[], None]) -> None:
-    _note_before_reset(layer, *NAMES, "num_batches_tracked")
-    reset_as_pytorch()
-    if (count := compat.buffer(layer, "running_count")) is not None:
-        count.zero_()
-
-
-def undo_reset(layer: Any) -> None:
-    """Weight averaging resets every norm and sets its momentum, to estimate the statistics anew.
-
-    A frozen norm would estimate nothing, and so gets its statistics back. A reset after which the
-    momentum is the same number as before is meant to last.
-    """
-    momentum, buffers = layer.bnorm_before_reset
-    layer.bnorm_before_reset = None
-    if (layer.momentum is None or layer.momentum != momentum) and _are_initial(layer):
-        for name, old in buffers.items():
-            if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
-                now.data.copy_(old)

@@ -22,6 +22,12 @@ class Absorbed(NamedTuple):
     """What takes the norm's place."""
 
 
+def channels_of(layer: Any) -> int:
+    """Of its output. Pruning may have changed the weight, and left the attributes."""
+    is_transposed = getattr(layer, "transposed", False)
+    return int(layer.weight.shape[1] * layer.groups if is_transposed else len(layer.weight))
+
+
 def _affine(norm: Any, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     """In float64: the norm's scale and shift, and the layer's new bias."""
 

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from bnorm.core import checks
-from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.analysis import references
+from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
-from bnorm.torch.tools.conversion import check_model, convert_again, revert
+from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert
+from bnorm.torch.tools.progress import progress_bar
 from bnorm.torch.tools.reporting import Report, report
 
 # Quartiles need this many turns, however slow the model is.
@@ -173,6 +174,10 @@ class _Contender:
         """Its time, outputs and gradients. Both copies draw the same random numbers."""
         with examples.kept_random_state(self.model):
             seconds, outputs = self.timed()
+        if not outputs:
+            raise ValueError(
+                "the model returns no tensor; wrap it in a module that returns its loss"
+            )
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         return seconds, [t.detach() for t in outputs], gradients
 
@@ -184,13 +189,21 @@ class _Contender:
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    # Pruning and weight norm leave tensors with a history on a module, which cannot be copied.
-    held = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers; call it once first")
+    # Pruning and caches leave tensors with a history on a module, which cannot be copied.
+    held = examples.tensors_in([vars(module) for module in model.modules()])
     try:
-        return copy.deepcopy(model, memo)
+        copied = copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
     except Exception as error:
         raise TypeError(f"compare works on copies, but copy.deepcopy fails: {error!r}") from error
+    if shared := references.of(copied).modules.intersection(model.modules()):
+        name = min(type(module).__name__ for module in shared)
+        raise TypeError(
+            f"compare works on copies, but a function in the model would still reach the original "
+            f"{name}, as a lambda over self does; use a method instead"
+        )
+    return copied
 
 
 def _relative_difference(expected: list[Tensor], actual: list[Tensor]) -> float:
@@ -230,16 +243,14 @@ def compare(
     seconds = checks.finite("seconds", seconds, 0)
     if not any(map(is_norm, model.modules())):
         raise ValueError("the model has no batch norm, so convert would change nothing")
-    console = Console(stderr=True)
-    is_shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
     with ExitStack() as stack:
         stack.enter_context(examples.kept_random_state(model))
         stack.enter_context(torch.inference_mode(False))
         # It is drawn between steps, since a thread that drew it would disturb them.
-        bar = Progress(console=console, transient=True, disable=not is_shown, auto_refresh=False)
+        bar = progress_bar(progress, auto_refresh=False)
         task = stack.enter_context(bar).add_task("Running the first steps", total=1)
         bar.refresh()
-        copies = revert(_copy(model)), convert_again(_copy(model))
+        copies = revert(_copy(model)), convert_keeping_choices(_copy(model))
         contenders = [_Contender(each, example) for each in copies]
         first, outputs, gradients = zip(*(each.first_step() for each in contenders), strict=True)
         apart = _relative_difference(*gradients) if any(gradients) else None

@@ -8,8 +8,8 @@ from torch import nn
 from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.analysis.survey import survey
-from bnorm.torch.nn import converting, handles, norms, reverting
-from bnorm.torch.nn import statistics as kept
+from bnorm.torch.nn import converting, handles, norms, recognition, reverting
+from bnorm.torch.nn import statistics as running_statistics
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.tools import coverage
 
@@ -31,7 +31,7 @@ def converted_norms(
     coverage.check_known(model, purpose)
     if unconverted := [m for m in model.modules() if _is_convertible(m)]:
         layers = filter(norms.is_layer, model.modules())
-        wanted: Any = next((layer.bnorm_statistics for layer in layers), kept.FLOAT32)
+        wanted: Any = next((layer.bnorm_statistics for layer in layers), running_statistics.FLOAT32)
         for module in unconverted:
             _convert_norm(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
         fuse_blocks(model)
@@ -40,8 +40,8 @@ def converted_norms(
 
 
 def _is_convertible(module: nn.Module) -> bool:
-    is_unconverted = norms.norm_of(module) is None and converting.is_norm(module)
-    return is_unconverted and converting.obstacle(module, sync=True) is None
+    is_unconverted = norms.norm_of(module) is None and recognition.is_norm(module)
+    return is_unconverted and recognition.obstacle(module, sync=True) is None
 
 
 def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
@@ -49,8 +49,7 @@ def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: 
     if sync is not False:
         converting.synchronize(module, sync)
     if norms.is_layer(module):
-        vars(module).update(chosen)
-        kept.choose(module, statistics)
+        running_statistics.choose(module, statistics, chosen)
 
 
 def _check_options(model: nn.Module, statistics: str | None, chosen: dict[str, Any]) -> None:
@@ -60,7 +59,7 @@ def _check_options(model: nn.Module, statistics: str | None, chosen: dict[str, A
             continue
         own = options.of_layer(module) if norms.is_layer(module) else {}
         try:
-            kept.check_options(module, options.Options(**own | chosen), statistics)
+            running_statistics.check_options(module, options.Options(**own | chosen), statistics)
         except ValueError as error:
             raise ValueError(f"{coverage.label(name)} cannot take these options: {error}") from None
 
@@ -109,7 +108,10 @@ def convert(
         statistics: "float32" keeps running statistics from becoming narrower than that. With
             "model" they follow the model's dtype, as PyTorch's do.
     """
-    if not isinstance(statistics, str) or statistics not in (kept.FLOAT32, kept.MODEL):
+    if not isinstance(statistics, str) or statistics not in (
+        running_statistics.FLOAT32,
+        running_statistics.MODEL,
+    ):
         raise ValueError(f"statistics is {statistics!r}, but must be 'float32' or 'model'")
     checked = options.checked(keywords, "convert")
     chosen = {name: getattr(checked, name) for name in keywords}
@@ -117,7 +119,7 @@ def convert(
     return model
 
 
-def convert_again(model: M) -> M:
+def convert_keeping_choices(model: M) -> M:
     """`convert`, but norms that have been converted keep their choice of `statistics`."""
     _convert(model, True, False, None, {})
     return model

@@ -1,5 +1,6 @@
 """Telling users of each norm that a tool was asked to cover and cannot."""
 
+import gc
 import inspect
 import warnings
 from collections import defaultdict
@@ -8,11 +9,11 @@ from collections.abc import Mapping
 from torch import nn
 
 from bnorm.torch import compat
-from bnorm.torch.analysis import names
+from bnorm.torch.analysis import bypasses
 from bnorm.torch.fusion.run import method_of
-from bnorm.torch.nn import converting, foreign, handles, norms
+from bnorm.torch.nn import foreign, handles, norms, recognition
 
-BY_ITS_TENSORS = "the code around it passes its tensors to F.batch_norm"
+BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 
 
 def label(name: str) -> str:
@@ -22,7 +23,7 @@ def label(name: str) -> str:
 
 def why_not_as_converted(norm: nn.Module) -> str | None:
     """Why a converted norm no longer runs on bnorm, or may not."""
-    if handles.handle_of(norm) is None:
+    if "forward" not in vars(norm) or norms.norm_of(norm) is None:
         return None
     if (method := method_of(getattr(norm.forward, "__func__", None))) is None:
         return "its forward has been replaced"
@@ -35,14 +36,19 @@ def _is_only_wrapped(norm: nn.Module) -> bool:
         return False
     inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
     method = method_of(getattr(inner, "__func__", None))
-    return method is not None and method.applies(norm)
+    cells = getattr(norm.forward, "__closure__", None) or ()
+    is_kept = any(inner is held for held in gc.get_referents(*cells)) or any(
+        value is inner for value in vars(norm).values()
+    )
+    is_synchronized = handles.handle_of(norm) is None
+    return is_kept and method is not None and (is_synchronized or method.applies(norm))
 
 
 def _why_unconverted(norm: nn.Module) -> str | None:
     """With the way out. None if nothing stands in the way."""
-    why = converting.obstacle(norm, sync=True)
-    if why == converting.OWN_FORWARD:
-        return f"it has a forward of its own; {converting.way_to_register(norm)}"
+    why = recognition.obstacle(norm, sync=True)
+    if why == recognition.OWN_FORWARD:
+        return f"it has a forward of its own; {recognition.way_to_register(norm)}"
     return why
 
 
@@ -60,10 +66,10 @@ def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
 
     With `follows_mode` it is enough that a norm's attribute `training` is in bnorm's hands.
     """
-    bypassed = set() if follows_mode else names.norms_used_by_their_tensors(model)
+    bypassed = {} if follows_mode else bypasses.of(model)
     found = {}
     for name, module in model.named_modules():
-        if not converting.is_norm(module) or getattr(foreign.describe(module), "frozen", False):
+        if not recognition.is_norm(module) or getattr(foreign.describe(module), "frozen", False):
             continue
         if module in bypassed:
             found[name] = f"{BY_ITS_TENSORS}; call a norm instead, such as one for each width"

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import math
+import random
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -44,9 +46,14 @@ def call(model: nn.Module, example: Any) -> Any:
     return model(*example) if isinstance(example, tuple) else model(example)
 
 
-def kept_random_state(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def kept_random_state(model: nn.Module) -> Iterator[None]:
+    """PyTorch's, NumPy's and Python's."""
     gpus = {t.get_device() for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    return torch.random.fork_rng(sorted(gpus))
+    with torch.random.fork_rng(sorted(gpus)), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        yield
 
 
 @contextmanager

@@ -14,22 +14,23 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis import references
-from bnorm.torch.analysis.pairs import Pairs, has_other_uses
+from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
+from bnorm.torch.analysis.pairs import Pairs
 from bnorm.torch.nn import foreign, norms
-from bnorm.torch.nn.converting import is_converted_block, is_norm, obstacle
+from bnorm.torch.nn.converting import is_converted_block
 from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples
-from bnorm.torch.tools.absorbing import absorbed
+from bnorm.torch.tools.absorbing import absorbed, channels_of
 from bnorm.torch.tools.conversion import M, check_model, fuse_blocks
 from bnorm.torch.tools.coverage import why_not_as_converted
-from bnorm.torch.tools.watching import READ_ELSEWHERE, USED_ALONE, Watch, channels_of
+from bnorm.torch.tools.watching import READ_ELSEWHERE, USED_ALONE, Watch
 
 # An output may move by this many times the square root of its dtype's eps, relative to its largest
 # value. Rounding in deep networks stays well below that, and a norm that is missed does not.
 TOLERANCE = 3
 _OTHER_AXIS = "it normalizes another axis than the outputs of the layer before it"
 
-Path = list[tuple[nn.Module, str]]
 # Gives the layer that a norm alone reads, or the reason why there is none.
 Finder = Callable[[Any], nn.Module | str]
 
@@ -119,11 +120,10 @@ def _observed(
     layer, ranks = found
     if _axis(norm) != -1 and ranks != {layer.get_parameter("weight").dim()}:
         return _OTHER_AXIS
-    called, _ = _as_called(norm, paths[norm][0])
     if norm in pairs.held.modules:
         return "a plain container or a function holds it too"
-    if pairs.may_part(layer, called):
-        return "a branch that the example did not take may use it or the layer before it alone"
+    if may_part(paths[layer][0], _as_called(norm, paths[norm][0])[1], pairs):
+        return "other code, or another input, may use it or the layer before it alone"
     return layer
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from bnorm.core import checks
-from bnorm.torch.nn.converting import is_norm
 from bnorm.torch.nn.norms import is_layer
+from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools.conversion import M, check_model, converted_norms
 
 

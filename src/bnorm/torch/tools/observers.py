@@ -131,7 +131,11 @@ class Observer:
         self._before_call(norm, (input,), {})
         norm.training = False
         converted = norm_of(norm)
-        y = converted.normalize(norm, input) if converted else forwards.PYTORCHS(norm, input)
+        y = (
+            converted.normalize(norm, input)
+            if converted
+            else forwards.PYTORCHS_FORWARD(norm, input)
+        )
         norm.training = training
         self._watch_tensors()
         return y

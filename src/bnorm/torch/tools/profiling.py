@@ -11,7 +11,7 @@ from torch.autograd import profiler
 
 from bnorm.torch import compat
 
-_KERNEL, _PYTORCHS_NORM = "bnorm::forward", "aten::batch_norm"
+_KERNEL, _PYTORCHS_FORWARD_NORM = "bnorm::forward", "aten::batch_norm"
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
@@ -60,7 +60,7 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
         step()
     events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
     names = Counter(event.name for event in events)
-    found = Profile(names[_KERNEL], names[_PYTORCHS_NORM], Counter(), Counter())
+    found = Profile(names[_KERNEL], names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
     for event in _outermost([event for event in events if event.cpu_parent is None]):
         key = f"{event.name} {event.input_shapes[:1]}"
         found.calls[key] += 1

@@ -2,21 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor, nn
 
 from bnorm.core import checks
 from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives
-from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import M, check_model
 from bnorm.torch.tools.observers import Observer, merged
+from bnorm.torch.tools.progress import progress_bar
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -108,7 +107,7 @@ def recalibrate(
         forward: `forward(model, batch)`, for any other way to call it.
         process_group: Whose batches are joined at the end; all of its ranks must call this. By
             default it is each norm's own group, or else the default one. False joins none.
-        progress: Whether to show a bar. By default it is shown on a terminal.
+        progress: Whether to show a bar. By default it is shown on a terminal and in a notebook.
         training: Run the modules that hold norms in training mode, to reach norms that only
             training calls. Layers without norms, such as dropout, still run in eval mode.
     """
@@ -126,19 +125,17 @@ def recalibrate(
         and m.running_mean is not None
         and getattr(m, "bnorm_frozen", None) is None
     ]
-    console = Console(stderr=True)
-    hidden = not (console.is_terminal if progress is None else progress)
-    bar = track(batches, "Recalibrating", console=console, transient=True, disable=hidden)
     inner, seen = _unwrapped(model), 0
     with ExitStack() as undo, torch.no_grad():
-        undo.callback(bar.close)  # type: ignore[attr-defined]
+        bar = undo.enter_context(progress_bar(progress))
         undo.enter_context(compat.without_compiled_code())
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = training and _holds_norms(module)
         for observer in observers:
             undo.enter_context(observer.watching())
-        for batch in bar:
+        tracked: Any = bar.track(batches, description="Recalibrating")
+        for batch in undo.enter_context(closing(tracked)):
             (forward or _call)(inner, batch)
             seen += 1
     if process_group is not False:

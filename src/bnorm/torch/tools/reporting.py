@@ -9,15 +9,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
 from bnorm.torch import compat, switch
-from bnorm.torch.analysis import names
+from bnorm.torch.analysis import bypasses
 from bnorm.torch.analysis import survey as fusion
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
-from bnorm.torch.nn.converting import is_norm, obstacle
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, norm_of
+from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools.conversion import check_model
 from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
 
@@ -135,14 +135,15 @@ def report(model: nn.Module) -> Report:
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
     parents = {id(child): module for module in model.modules() for child in module.children()}
-    bypassed = names.norms_used_by_their_tensors(model)
+    bypassed = bypasses.of(model)
 
     def entry(name: str, m: nn.Module) -> Entry:
         if isinstance(m, Folded):
             return Entry(name, "folded", f"into {repr(m.into)[1:-1]}")
         status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
         if m in bypassed and status != "skipped":
-            status, detail = "skipped", BY_ITS_TENSORS
+            status = status if bypassed[m] else "skipped"
+            detail = f"{detail}; {BY_ITS_TENSORS} too" if bypassed[m] else BY_ITS_TENSORS
         return Entry(name, status, detail + _remarks(m))
 
     modules = model.named_modules()

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnorm.torch import compat
-from bnorm.torch.nn.converting import is_norm
+from bnorm.torch.nn.recognition import is_norm
+from bnorm.torch.tools.absorbing import channels_of
 from bnorm.torch.tools.examples import tensors_in
 
-_LAYERS = (compat.ConvolutionBase, nn.Linear)
 _PRODUCTS = [getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"]
 _PRODUCTS.append(F.linear)
 # These tell nothing of a tensor's values. The last stands for attributes such as `shape`.
@@ -64,7 +64,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         modules: list[Any] = [*model.modules()]
-        self._layers = [m for m in modules if isinstance(m, _LAYERS) and _is_plain(m)]
+        self._layers = [m for m in modules if isinstance(m, compat.LAYERS) and _is_plain(m)]
         self._norms = [*filter(is_norm, modules)]
         self._owners: dict[int, nn.Module] = {}
         self._running: list[nn.Module] = []
@@ -86,7 +86,7 @@ class Watch(TorchFunctionMode):
         weight, bias = (*args, None, None, None)[1:3]
         is_product = (
             func in _PRODUCTS
-            and isinstance(module, _LAYERS)
+            and isinstance(module, compat.LAYERS)
             and kwargs.get("weight", weight) is module.weight
             and kwargs.get("bias", bias) is module.bias
         )
@@ -95,7 +95,7 @@ class Watch(TorchFunctionMode):
             is_passed = name in _PASSING and result is t
             if product and not is_passed and (module is None or product.reader is not module):
                 self._spoiled[product.layer] = READ_ELSEWHERE
-            is_own_use = owner is module and (is_product or not isinstance(module, _LAYERS))
+            is_own_use = owner is module and (is_product or not isinstance(module, compat.LAYERS))
             if owner is not None and not (is_own_use or is_passed):
                 self._spoiled[owner] = _TENSORS_USED
         if is_product:
@@ -105,7 +105,7 @@ class Watch(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running.append(module)
-        if not isinstance(module, _LAYERS):
+        if not isinstance(module, compat.LAYERS):
             given = [*tensors_in((args, kwargs))]
             product = self._product_in(given[0]) if len(given) == 1 else None
             self._inputs[module].append(product)
@@ -157,9 +157,3 @@ class Watch(TorchFunctionMode):
 def _is_plain(layer: Any) -> bool:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     return type(weight) is nn.Parameter and weight.is_floating_point()
-
-
-def channels_of(layer: Any) -> int:
-    """Of its output. Pruning may have changed the weight, and left the attributes."""
-    is_transposed = getattr(layer, "transposed", False)
-    return int(layer.weight.shape[1] * layer.groups if is_transposed else len(layer.weight))

@@ -1,0 +1,38 @@
+"""Finding norms whose tensors other code hands to `F.batch_norm`, where bnorm does not run."""
+
+import functools
+from collections.abc import Iterator
+from types import FunctionType
+
+from torch import nn
+
+from bnorm.torch.analysis import names
+from bnorm.torch.fusion.run import CONTAINERS
+from bnorm.torch.nn.recognition import is_norm
+
+
+@functools.lru_cache(4096)
+def _normalizes_by_hand(functions: tuple[FunctionType, ...]) -> bool:
+    named = set[str]().union(*(names.names_in(function.__code__) for function in functions))
+    return {"running_mean", "batch_norm"} <= named
+
+
+def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Each with the last attribute on the way to it, since a container's items have none."""
+    for own_name, child in module.named_children():
+        last = name if isinstance(module, CONTAINERS) and name else own_name
+        if is_norm(child):
+            yield child, last
+        yield from _norms_below(child, last)
+
+
+def of(model: nn.Module) -> dict[nn.Module, bool]:
+    """Each such norm, and whether that code also calls it."""
+    found = {}
+    for owner in model.modules():
+        if not is_norm(owner) and _normalizes_by_hand(code := names.reached_from_forward(owner)):
+            for norm, name in _norms_below(owner):
+                uses = {use for function in code for use in names.uses(function, name)}
+                if uses - {names.Use.CALL}:
+                    found[norm] = names.Use.CALL in uses
+    return found

@@ -1,0 +1,100 @@
+"""Whether code that `Pairs` has not followed could use a layer, or part it from its norm.
+
+A path has each ancestor of a module from the model down, with the name of its child.
+"""
+
+import dis
+from collections.abc import Iterable
+from types import CodeType, FunctionType
+
+from torch import nn
+
+from bnorm.torch.analysis import names
+from bnorm.torch.analysis.names import Use
+from bnorm.torch.analysis.pairs import Pairs
+from bnorm.torch.fusion.run import CONTAINERS
+
+Path = list[tuple[nn.Module, str]]
+
+
+def _split_at_owner(path: Path) -> tuple[Path, list[nn.Module]]:
+    """Up to the last ancestor that is no container, and the containers below that one."""
+    owners = (i + 1 for i, (module, _) in enumerate(path) if not isinstance(module, CONTAINERS))
+    stop = max(owners, default=0)
+    return path[:stop], [module for module, _ in path[stop:]]
+
+
+def _uses(functions: Iterable[FunctionType], name: str) -> list[Use]:
+    return [use for function in functions for use in names.uses(function, name)]
+
+
+def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
+    """Whether the source of its ancestors names a module in more places than were followed.
+
+    A layer and its norm are `together` if they are in one sequence, so that a call runs both.
+    """
+    module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
+    if module in pairs.escaped or not owners:
+        return module in pairs.escaped
+    *above, (owner, name) = owners
+    own = _uses(names.computing_methods(owner), name)
+    called = own.count(Use.CALL)
+    passed = own.count(Use.OTHER) + own.count(Use.ATTRIBUTE)
+    # A list may be indexed or looped over, if that was followed. A layer is only ever called.
+    is_followed = bool(holders) and not pairs.ran_alone.intersection(holders)
+    return (
+        passed + (0 if together and not passed else called) > pairs.calls[module]
+        or (passed > 0 and not is_followed)
+        or any(Use.FOREIGN in _uses(names.computing_methods(m), name) for m, _ in above)
+        or any(_uses(names.reached_helpers(m), name) for m, _ in path)
+        or name in pairs.held.names
+    )
+
+
+def _has_choices(code: CodeType) -> bool:
+    steps = dis.get_instructions(code)
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (
+        any(step.opcode in dis.hasjrel or step.opname.endswith("SUBSCR") for step in steps)
+        or "getattr" in code.co_names
+        or any(map(_has_choices, inner))
+    )
+
+
+def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
+    """Whether any code from their last common owner down has a branch, a loop or an index."""
+    common = [
+        step for step, other in zip(layer_path, norm_path, strict=False) if step[0] is other[0]
+    ]
+    start = max(len(_split_at_owner(common)[0]) - 1, 0)
+    modules = {module for module, _ in (*layer_path[start:], *norm_path[start:])}
+    return any(_has_choices(f.__code__) for m in modules for f in names.reached_from_forward(m))
+
+
+def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
+    module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
+    if not owners:
+        return False
+    owner, name = owners[-1]
+    own = _uses(names.reached_from_forward(owner), name)
+    if holders:
+        # The sequence that holds it is indexed or looped over, and not simply called.
+        is_opened = any(use is not Use.CALL for use in own)
+        return is_opened and len(holders) == 1 and holders[0] in pairs.ran_alone
+    return (
+        Use.ATTRIBUTE in own
+        or 0 < pairs.calls[module] < own.count(Use.CALL)
+        or module in pairs.escaped_in_branches
+    )
+
+
+def may_part(layer_path: Path, norm_path: Path, pairs: Pairs) -> bool:
+    """For a pair that one run has shown to go together, whether another input could part them."""
+    layer, norm = getattr(*layer_path[-1]), getattr(*norm_path[-1])
+    calls = pairs.calls
+    if 0 < calls[norm] < calls[layer] or layer in pairs.across_branches:
+        return True
+    if _may_be_used_apart(layer_path, pairs) or _may_be_used_apart(norm_path, pairs):
+        return True
+    is_followed = set(pairs.before.get(norm, ())) == {layer}
+    return not is_followed and _may_choose_between(layer_path, norm_path)

@@ -1,0 +1,48 @@
+"""Giving a frozen layer its statistics back, when weight averaging has reset them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from bnorm.torch import compat
+
+INITIAL = {"running_mean": 0, "running_var": 1}
+
+
+def _are_initial(layer: Any) -> bool:
+    buffers = {compat.buffer(layer, name): value for name, value in INITIAL.items()}
+    return all(
+        buffer is not None and not buffer.is_meta and bool((buffer == value).all())
+        for buffer, value in buffers.items()
+    )
+
+
+def note_before(layer: Any, *names: str) -> None:
+    """Before a frozen layer's statistics are changed, in case that proves to be a mistake."""
+    if layer.bnorm_frozen is not None:
+        _, noted = layer.bnorm_before_reset or (None, {})
+        buffers = layer.named_buffers(recurse=False)
+        new = {n: t.clone() for n, t in buffers if n in names and not (is_lazy(t) or t.is_meta)}
+        layer.bnorm_before_reset = layer.momentum, noted | new
+
+
+def reset(layer: Any, reset_as_pytorch: Callable[[], None]) -> None:
+    note_before(layer, *INITIAL, "running_count", "num_batches_tracked")
+    reset_as_pytorch()
+    if (count := compat.buffer(layer, "running_count")) is not None:
+        count.zero_()
+
+
+def undo_if_mistaken(layer: Any) -> None:
+    """Weight averaging resets every norm and sets its momentum, to estimate the statistics anew.
+
+    A frozen norm would estimate nothing, and so gets its statistics back. A reset after which the
+    momentum is the same number as before is meant to last.
+    """
+    momentum, buffers = layer.bnorm_before_reset
+    layer.bnorm_before_reset = None
+    if (layer.momentum is None or layer.momentum != momentum) and _are_initial(layer):
+        for name, old in buffers.items():
+            if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
+                now.data.copy_(old)
