@@ -325,6 +325,17 @@ class PerDomain(Pair):
         return self.norms[other](self.conv(x))
 
 
+class PerDomainByAttribute(PerDomain):
+    domain = 0
+
+    def forward(self, x):
+        return self.norms[self.domain](self.conv(x))
+
+
+def test_a_list_of_norms_of_which_one_is_in_use():
+    assert "folded" not in folded(PerDomainByAttribute(), (2, 4, 3, 3), watch=True).counts
+
+
 class InABlock(Pair):
     def forward(self, x, other=False):
         with torch.no_grad():

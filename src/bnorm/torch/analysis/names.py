@@ -49,14 +49,24 @@ class Use(enum.Enum):
     """Any of those, on something else than the function's first argument."""
 
 
-def other_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that users could compute with: not the framework's, nor one that sets up."""
+def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
+    """All but the framework's and the constructor."""
     cls = original_of(module)
     bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
     for name, member in (item for base in bases for item in vars(base).items()):
         function = member.fget if isinstance(member, property) else member
-        if isinstance(function, FunctionType) and _SETTING_UP.isdisjoint(name.split("_")):
+        if isinstance(function, FunctionType) and name != "__init__":
             yield name, function
+
+
+def other_methods(module: nn.Module) -> list[tuple[str, FunctionType]]:
+    """Those that users could compute with."""
+    return [(name, f) for name, f in _methods(module) if _SETTING_UP.isdisjoint(name.split("_"))]
+
+
+def setting_up_methods(module: nn.Module) -> list[FunctionType]:
+    """By their names. They may read and write a layer's tensors, but have no reason to call it."""
+    return [f for name, f in _methods(module) if not _SETTING_UP.isdisjoint(name.split("_"))]
 
 
 def computing_methods(module: nn.Module) -> set[FunctionType]:

@@ -47,6 +47,7 @@ def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
         or (passed > 0 and not is_followed)
         or any(Use.FOREIGN in _uses(names.computing_methods(m), name) for m, _ in above)
         or any(_uses(names.reached_helpers(m), name) for m, _ in path)
+        or Use.CALL in _uses(names.setting_up_methods(owner), name)
         or name in pairs.held.names
     )
 
@@ -78,9 +79,15 @@ def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
     owner, name = owners[-1]
     own = _uses(names.reached_from_forward(owner), name)
     if holders:
-        # The sequence that holds it is indexed or looped over, and not simply called.
+        # The container that holds it is indexed or looped over, and not simply called.
         is_opened = any(use is not Use.CALL for use in own)
-        return is_opened and len(holders) == 1 and holders[0] in pairs.ran_alone
+        has_idle_twins = any(
+            type(twin) is type(module) and not pairs.calls[twin] for twin in holders[-1].children()
+        )
+        is_followed = holders[0] not in pairs.ran_alone and not (
+            pairs.calls[module] and has_idle_twins
+        )
+        return is_opened and len(holders) == 1 and not is_followed
     return (
         Use.ATTRIBUTE in own
         or 0 < pairs.calls[module] < own.count(Use.CALL)

@@ -82,6 +82,7 @@ class Pairs(Survey):
         self.across_branches: set[nn.Module] = set()
         """The layers whose output enters or leaves a branch that the input decides."""
         self.escaped_in_branches: set[nn.Module] = set()
+        """Those that such a branch hands to other code, themselves or through their owner."""
         self.held = held
         self.calls: Counter[nn.Module] = Counter()
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
@@ -131,9 +132,11 @@ class Pairs(Survey):
             if values[1:2] == [UNKNOWN] and isinstance(values[0], nn.Module):
                 self._escape_children(values[0].children())
         elif not any(callee is harmless for harmless in _HARMLESS):
-            reached = [part for module in _modules_in(values) for part in module.modules()]
-            self.escaped.update(reached)
-            self.escaped_in_branches.update(reached if self._inside else ())
+            for module in _modules_in(values):
+                self.escaped.update(module.modules())
+                self.escaped_in_branches.update(
+                    [module, *module.children()] if self._inside else ()
+                )
         if type(callee) in (MethodType, BuiltinMethodType):
             owner, name = callee.__self__, getattr(callee, "__name__", None)
             if isinstance(owner, nn.Module) and _gives_descendants(name, self._functions[-1]):
