@@ -5,6 +5,12 @@ from types import ModuleType
 
 from bnorm import activations, ops
 from bnorm.arrays.backward import Gradients, backward
+from bnorm.arrays.convolution import (
+    DepthwiseGradients,
+    DepthwiseSaved,
+    depthwise,
+    depthwise_backward,
+)
 from bnorm.arrays.explain import explain
 from bnorm.arrays.forward import forward, normalize
 from bnorm.arrays.layer import BatchNorm
@@ -14,11 +20,15 @@ from bnorm.backends.cpu import get_num_threads, set_num_threads
 
 __all__ = [
     "BatchNorm",
+    "DepthwiseGradients",
+    "DepthwiseSaved",
     "Gradients",
     "Moments",
     "Saved",
     "activations",
     "backward",
+    "depthwise",
+    "depthwise_backward",
     "explain",
     "forward",
     "get_num_threads",

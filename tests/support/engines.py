@@ -14,6 +14,7 @@ from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.core import sizes
 from bnorm.core.plan import Host
 from bnorm.graph import steps
+from bnorm.torch.dispatch import depthwise as torch_depthwise
 from bnorm.torch.dispatch import engine as torch_engine
 from support import gl, gpu, promise, shrinking
 
@@ -54,6 +55,7 @@ _SHRUNK = [
 def forget_plans():
     shrinking.forget_plans()
     torch_engine.forget()
+    torch_depthwise.forget()
     steps._programs.clear()
 
 

@@ -3,8 +3,9 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from bnorm.arrays import backward, forward, moments
+from bnorm.arrays import backward, convolution, forward, moments
 from bnorm.backends.cpu import program, stages, tiling
+from bnorm.backends.cpu.stencil import tiling as bands
 from bnorm.core import layout
 
 CPU = [
@@ -22,12 +23,17 @@ CPU = [
     (stages, "MAX_CACHED_SLAB_BYTES", 8192),
     (stages, "FLOAT32_RUNS_FROM_VALUES", 0),
     (stages, "FLOAT32_RUNS_FROM_ELEMENTS", 0),
+    (bands, "BAND_SLOTS", 24),
+    (bands, "MIN_ROWS_PER_SHARED_ROW", 0),
+    (bands, "MIN_PART_POSITIONS", 1),
+    (bands, "TASKS", 12),
 ]
 
 
 def forget_plans():
     for module in (forward, backward, moments):
         module._calls.clear()
+    convolution.forget()
 
 
 @contextmanager

@@ -12,10 +12,13 @@ from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
 from bnorm.core import checks, options
-from bnorm.core.dtypes import FLOAT64, Array, compute_dtype, named, native_float
+from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, named, native_float
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
 _COUNTER = "num_batches_tracked"
+# The attributes by the names of their operands.
+_READ = {"weight": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 
 
 class BatchNorm:
@@ -117,9 +120,6 @@ class BatchNorm:
     ) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
         tracks = self.running_mean is not None
-        momentum = self.momentum
-        if momentum is None:
-            momentum = 0.0 if self.running_count is not None else 1 / (self.num_batches_tracked + 1)
         y, saved = forward(
             self._checked(x),
             self.running_mean,
@@ -128,7 +128,7 @@ class BatchNorm:
             self.bias,
             training=self.training or not tracks,
             axis=self.axis,
-            momentum=momentum,
+            momentum=self._next_momentum(),
             eps=self.eps,
             activation=self.activation,
             residual=residual,
@@ -151,6 +151,11 @@ class BatchNorm:
     def backward(self, dy: Any, saved: Saved, **keywords: Any) -> Gradients:
         """As `bnorm.backward`."""
         return backward(dy, saved, **keywords)
+
+    def _next_momentum(self) -> float:
+        if self.momentum is not None:
+            return self.momentum
+        return 0.0 if self.running_count is not None else 1 / (self.num_batches_tracked + 1)
 
     def _checked(self, x: Any) -> Array:
         array = as_array("x", x)
@@ -190,3 +195,44 @@ class BatchNorm:
         shown += f", activation={self.activation!r}" if self.activation else ""
         changed = options.Options(**options.of_layer(self)).changed()
         return f"BatchNorm({shown}{''.join(f', {n}={v!r}' for n, v in changed.items())})"
+
+
+class Link:
+    """A layer's checked part in a larger call, which works on copies until `commit`."""
+
+    def __init__(self, layer: BatchNorm, shape: Shape, name: str) -> None:
+        """`shape` is that of its input."""
+        self._layer, tracks = layer, layer.running_mean is not None
+        chosen = options.checked(options.of_layer(layer), "BatchNorm")
+        self.mode = chosen.mode(layer.training or not tracks)
+        self.options = chosen.in_effect(self.mode, tracks)
+        self._updated = _RUNNING if self.mode != "given" else {}
+        axes = checks.channel_axes(layer.axis, shape)
+        if self.mode == "batch":
+            checks.enough_to_train(shape, axes)
+        self.operands: dict[str, Any] = {}
+        for operand, attribute in {**_READ, **self._updated}.items():
+            if (value := getattr(layer, attribute)) is None:
+                continue
+            label, is_written = f"{name}.{attribute}", operand in self._updated
+            array = as_array(label, value, written=is_written)
+            checks.parameter_shape(label, array.shape, shape, axes, broadcast=False)
+            if is_written and not (array.flags.writeable and is_float(array.dtype)):
+                raise ValueError(f"{label} is updated, and so must be a writable array of floats")
+            self.operands[operand] = np.array(array, native_float(label, array.dtype), order="C")
+        checks.statistics({n: array.dtype for n, array in self.operands.items()}, self.mode)
+        activation = resolve(layer.activation)
+        self.function = None if activation is None else activation.function
+        self.operands |= {
+            "constants": activation and activation.constants,
+            "eps": checks.eps(layer.eps),
+            "momentum": checks.momentum(layer._next_momentum()),
+        }
+
+    def commit(self) -> None:
+        for operand in self._updated.keys() & self.operands.keys():
+            attribute = self._updated[operand]
+            as_array(attribute, getattr(self._layer, attribute), written=True)[...] = self.operands[
+                operand
+            ]
+        self._layer.num_batches_tracked += "mean" in self._updated and "mean" in self.operands

@@ -54,7 +54,7 @@ def kept_bytes(model: Any, forward: Callable[[], Any]) -> int:
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
-            statistics += node.kept[1].nbytes if hasattr(node, "kept") else 0
+            statistics += getattr(node.kept[1], "nbytes", 0) if hasattr(node, "kept") else 0
             nodes += [following for following, _ in node.next_functions]
     return sum(kept.values()) + statistics
 

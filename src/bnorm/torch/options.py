@@ -88,3 +88,14 @@ class Settings(NamedTuple):
     @property
     def mode(self) -> Mode:
         return self.options.mode(self.training)
+
+
+class NormCall(NamedTuple):
+    """All that a layer brings to a call."""
+
+    vectors: tuple[Any, ...]
+    """The call's tensors from `MEAN` on."""
+    counter: Any
+    momentum: Any
+    eps: float
+    settings: Settings

@@ -95,6 +95,13 @@ def _is_nearly_in_order(shape: Shape, strides: Shape, order: tuple[int, ...]) ->
     return True
 
 
+def suggested_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
+    """Channels first or last, by the strides of every axis, as a convolution of PyTorch's asks."""
+    plain = tuple(range(len(shape)))
+    last = (0, *plain[2:], 1)
+    return last if _is_nearly_in_order(shape, strides, last) else plain
+
+
 def output_order(shape: Shape, strides: Shape, axis: tuple[int, ...]) -> tuple[int, ...]:
     """The axes of the results, outermost first: PyTorch's choice if it has one, else x's own."""
     plain = tuple(range(len(shape)))
@@ -103,5 +110,4 @@ def output_order(shape: Shape, strides: Shape, axis: tuple[int, ...]) -> tuple[i
     if len(shape) not in (4, 5) or is_dense(shape, strides):
         return plain
     last = (0, *plain[2:], 1)
-    is_last = is_dense(shape, strides, last) or _is_nearly_in_order(shape, strides, last)
-    return last if is_last else plain
+    return last if is_dense(shape, strides, last) else suggested_order(shape, strides)

@@ -32,11 +32,17 @@ class Schedule(NamedTuple):
     tiles: tiling.Tiling
 
 
-def _whole_lines(size: int) -> int:
+def whole_lines(size: int) -> int:
     return (size + (CACHE_LINE - 1)) & -CACHE_LINE
 
 
-def _runner(
+def thread_count(elements: int, allowed: int, are_lent: bool) -> int:
+    least = MIN_ELEMENTS_PER_THREAD
+    least = min(least, MIN_ELEMENTS_PER_LENT_THREAD) if are_lent else least
+    return maximum(minimum(allowed, elements // least), 1)
+
+
+def runner(
     launch: Runner,
     executor: Callable[[int], int],
     code: list[Code],
@@ -44,11 +50,9 @@ def _runner(
     table: bytes,
     scratch_bytes: int,
 ) -> Runner:
-    runner = functools.partial(
-        launch, executor(threads) if threads > 1 else 0, table, scratch_bytes
-    )
-    runner.code = code  # type: ignore[attr-defined]  # The table points into it.
-    return runner
+    bound = functools.partial(launch, executor(threads) if threads > 1 else 0, table, scratch_bytes)
+    bound.code = code  # type: ignore[attr-defined]  # The table points into it.
+    return bound
 
 
 class CpuProgram:
@@ -69,7 +73,7 @@ class CpuProgram:
 
     def _table_bytes(self, tiles: tiling.Tiling) -> int:
         spare = tiling.line_elements(self.plan.dtypes["x"])
-        return _whole_lines((self._columns(tiles) + spare) * FLOAT64.itemsize)
+        return whole_lines((self._columns(tiles) + spare) * FLOAT64.itemsize)
 
     def table(
         self, header: job.Header, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
@@ -81,9 +85,7 @@ class CpuProgram:
     def schedule(self, allowed: int, are_lent: bool = False) -> Schedule:
         layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
         work = layout.channels * (layout.row_count * layout.inner + CHANNEL_ELEMENTS)
-        least = MIN_ELEMENTS_PER_THREAD
-        least = min(least, MIN_ELEMENTS_PER_LENT_THREAD) if are_lent else least
-        threads = maximum(minimum(allowed, work // least), 1)
+        threads = thread_count(work, allowed, are_lent)
         tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
         threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
         records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
@@ -94,7 +96,7 @@ class CpuProgram:
             ),
             slabs=tiles.slabs,
             stages=len(stages.kernels),
-            shared_bytes=_whole_lines(records * layout.channels * FLOAT64.itemsize),
+            shared_bytes=whole_lines(records * layout.channels * FLOAT64.itemsize),
             local_bytes=columns.TABLES * self._table_bytes(tiles),
         )
         table = self.table(header, self.job_stages, layout, tiles)
@@ -105,7 +107,7 @@ class CpuProgram:
         header, table, scratch_bytes, _ = self.schedule(host.threads, host.executor is not None)
         launch = runtime.builtins().launch
         fixed = launch, host.executor or pool.executor, self._code
-        return sizes.later(_runner, *fixed, header.threads, table, scratch_bytes)
+        return sizes.later(runner, *fixed, header.threads, table, scratch_bytes)
 
     def describe(self) -> dict[str, str]:
         layout = self.plan.layout

@@ -43,7 +43,7 @@ def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+def allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     shape, strides, dtype = spec.shape, spec.strides, _TORCH_DTYPES[spec.dtype]
     if device.type != "cpu":
         empty = torch.empty(0, dtype=dtype, device=device).new_empty_strided
@@ -147,7 +147,7 @@ class Place(NamedTuple):
         if settings.ranks == 1 or part != "whole" or not needs_ranks:
             return bound(part)
         fields = len((Moments if is_forward else Sums)._fields)
-        allocate = _allocator(
+        allocate = allocator(
             Spec.dense((fields, plan.layout.channels), dtypes.FLOAT64), self.device
         )
         join = functools.partial(collectives.add_up, group=settings.group)
@@ -166,7 +166,7 @@ class Place(NamedTuple):
         if name == "statistics" and self.backend != "triton":
             # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
             return sizes.later(functools.partial, np.empty, spec.shape)
-        return _allocator(spec, self.device)
+        return allocator(spec, self.device)
 
     def call(
         self,
@@ -184,7 +184,7 @@ class Place(NamedTuple):
         if decision.copies:
             written = ("mean", "var", "count") if plan.mode != "given" else ()
             copies = [
-                (names.index(name), _allocator(copy.spec, self.device), name in written)
+                (names.index(name), allocator(copy.spec, self.device), name in written)
                 for name, copy in decision.copies.items()
             ]
             runner = sizes.later(functools.partial, _with_copies, runner, copies)

@@ -89,6 +89,16 @@ def _add_one(counter: Tensor) -> None:
     counter.add_(1)
 
 
+def counting(counter: Any) -> Callable[[Tensor], None]:
+    """What adds 1 to a layer's counter of this kind."""
+    is_plain = (
+        type(counter) is Tensor
+        and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
+        and not counter.is_inference()
+    )
+    return _add_one_in_place if is_plain else _add_one
+
+
 class Forward(NamedTuple):
     call: Call
     """Its `run(tensors, eps, momentum)` gives y, z, the gate and the statistics."""
@@ -128,11 +138,6 @@ def forward(
     if not operands.suit_kernels(tensors, settings):
         return None
     y_dtype = DTYPES[operands.output_dtype(tensors[X], tensors[RESIDUAL])]
-    is_plain_counter = (
-        type(counter) is Tensor
-        and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
-        and not counter.is_inference()
-    )
 
     def decide(place: Place, named: dict[str, TensorSpec | None]) -> Forward:
         specs = calls.specs({name: named[name] for name in FORWARD_INPUTS})
@@ -166,8 +171,7 @@ def forward(
             y = decision.results["y"]
             if y.dtype == specs["x"].dtype and y.strides == strides:
                 in_place = prepared.in_place(FORWARD_INPUTS, decision.results["statistics"])
-        add_one = _add_one_in_place if is_plain_counter else _add_one
-        return Forward(prepared, in_place, keeping, add_one, place.backend == "triton")
+        return Forward(prepared, in_place, keeping, counting(counter), place.backend == "triton")
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _decided(forwards, key, named, settings, decide)

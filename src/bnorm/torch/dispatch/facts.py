@@ -35,7 +35,7 @@ from bnorm.core.dtypes import Shape
 from bnorm.core.layout import extent
 from bnorm.torch import compat, tensors
 
-_MAX_ARGUMENTS = 12
+_MAX_ARGUMENTS = 16
 _NONE, _INTEGER, _TENSOR = range(3)
 # Each takes a tensor's handle and a place for its result, and returns 0 unless it fails.
 _GETTERS = ("dim", "sizes", "strides", "storage_offset", "storage_size", "dtype", "device_index")

@@ -10,7 +10,7 @@ from bnorm.activations import ActivationLike
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import devices, eager, library, operands, standard
-from bnorm.torch.options import COUNT, MEAN, WEIGHT, Settings, as_act
+from bnorm.torch.options import MEAN, Settings, as_act
 from bnorm.torch.tensors import is_plain, only_carries_metadata
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -101,14 +101,18 @@ def _on_kernels(
     return _counted(library.forward(tensors, momentum, eps, settings), counter)
 
 
+def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a checkpoint's second run. Copies keep the two runs alike in what they save."""
+    mean, var, weight, bias, _ = vectors
+    return *(t if t is None else t.clone() for t in (mean, var)), weight, bias, None
+
+
 def normalize(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
     """`tensors` are in the order of `bnorm.torch.options`. Any `counter` grows by 1 afterwards."""
     if settings.training and context.is_recomputing():
-        # The first run has made the update. Copies keep the two runs alike in what they save.
-        running = (t if t is None else t.clone() for t in tensors[MEAN:WEIGHT])
-        tensors = (*tensors[:MEAN], *running, *tensors[WEIGHT:COUNT], None)
+        tensors = *tensors[:MEAN], *without_update(tensors[MEAN:])
         counter, momentum = None, 0.0
     # PyTorch refuses other scalars.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):

@@ -28,7 +28,8 @@ class Box:
         if self.result is not None:
             return self.result
         with torch.no_grad():
-            return self.normalizer.normalize(copy.deepcopy(self.module), self.x, self.residual)
+            normalizer, module = copy.deepcopy((self.normalizer, self.module))
+            return normalizer.normalize(module, self.x, self.residual)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,29 +12,23 @@ Without gradients, a norm writes its result over its input if all of these hold:
   Code that leaves such a variable behind passes the box through `Run.shown`.
 """
 
-from sys import getrefcount
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
-from bnorm.torch import compat, context
+from bnorm.torch import context
 from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
 from bnorm.torch.fusion.activations import BY_FORWARD
 from bnorm.torch.fusion.box import Box
+from bnorm.torch.fusion.chaining import MARK, ChainingRun, owns_input
+from bnorm.torch.fusion.padding import PADDING_FORWARDS
 from bnorm.torch.fusion.run import HANDLE, HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
 
-def _references_to_input(box: Box) -> int:
-    return getrefcount(box.x)
-
-
-_ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
-
-
-class EagerRun(Run):
+class EagerRun(ChainingRun):
     """It starts where `context.is_undisturbed()` holds, and asks again after other code has run."""
 
     _is_undisturbed = True
@@ -63,7 +57,7 @@ class EagerRun(Run):
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or not isinstance(callee, Module):
-            return Run.call(self, callee, value, *args, **kwargs)
+            return ChainingRun.call(self, callee, value, *args, **kwargs)
         state = callee.__dict__
         if (
             not (self._is_undisturbed or self._ask_again())
@@ -72,12 +66,14 @@ class EagerRun(Run):
             or calls_of(type(callee)) != USUAL_CALLS
             or type(bound := callee.forward) is not MethodType
         ):
-            return Run.call(self, callee, value)
+            return ChainingRun.call(self, callee, value)
 
         function: Any = bound.__func__
-        if bound.__self__ is callee:
+        if bound.__self__ is callee and MARK not in state:
             if function in HARMLESS:
                 if type(value) is Box:
+                    if function in PADDING_FORWARDS:
+                        return ChainingRun.call(self, callee, value)
                     value = self.value(value, callee)
                 if is_grad_enabled():
                     self._note_kept(callee, value)
@@ -87,6 +83,8 @@ class EagerRun(Run):
             if function in BY_FORWARD:
                 is_waiting = type(value) is Box and value.waits
                 if is_waiting and (activation := BY_FORWARD[function](callee)):
+                    if value.module is None or MARK in value.module.__dict__:
+                        return self._activate(value, activation)
                     return self._finish(value, activation, None)
             elif does_nothing(function, callee):
                 return value
@@ -103,18 +101,14 @@ class EagerRun(Run):
                     box.may_overwrite, self._latest = value is self._latest, None
                     self._waiting.append(box)
                     return norm.follow(self, callee, box) if norm.then else box
-        return Run.call(self, callee, value)
+        return ChainingRun.call(self, callee, value)
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
         if not (self._is_undisturbed or self._ask_again()):
             return Run._finish(self, box, activation, why)
         norm, module, residual = box.normalizer, box.module, box.residual
         saves_like_pytorch = residual is None or not self._keeps_anyway(box)
-        overwrites = (
-            box.may_overwrite
-            and _references_to_input(box) == _ONLY_THE_BOX
-            and compat.has_memory_to_itself(box.x)
-        )
+        overwrites = box.may_overwrite and owns_input(box)
         self._stop_waiting(box)
         x = box.x
         y = norm.normalize_again(

@@ -10,6 +10,7 @@ from typing import Any
 
 from bnorm.torch import context
 from bnorm.torch.fusion import decorators, source
+from bnorm.torch.fusion.chaining import ChainingRun
 from bnorm.torch.fusion.eager_run import EagerRun, RecomputingRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
@@ -51,7 +52,7 @@ class Replacement(Method):
         elif context.needs_standard_operators():
             return self.call_original(module, args, kwargs)
         else:
-            run = Run()
+            run = Run() if context.is_compiling() else ChainingRun()
         try:
             return run.done(self.flow(run, module, *args, **kwargs))
         except Exception:

@@ -17,7 +17,7 @@ from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.options import Act
+from bnorm.torch.options import Act, NormCall
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # The attribute of a converted module that holds what its methods are bound to.
@@ -72,6 +72,8 @@ class Norm:
     """Whether its `forward` is no more than `flow`, so that a run may take that over."""
     remembers_calls = False
     """Whether it has `normalize_again`, and accepts every tensor."""
+    is_pytorchs_operator = False
+    """Whether its own code calls PyTorch's batch norm, which keeps its input for backward."""
 
     def accepts(self, module: Any, x: Any) -> bool:
         """Whether `normalize` does for this input what the module's own code would."""
@@ -106,6 +108,10 @@ class Norm:
 
         With `may_overwrite`, nobody else can reach x, and so it may become the result.
         """
+        return None
+
+    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
+        """Its part in a chain whose tensors have x's rank and channels, if it can have one now."""
         return None
 
     def flow(self, run: "Run", module: Any, value: Any) -> Any:
@@ -289,7 +295,7 @@ class Run:
             if isinstance(value, Box) and value.waits:
                 activation = activations.BY_FORWARD[function](callee)
                 if activation is not None:
-                    return self._finish(value, activation, None)
+                    return self._activate(value, activation)
         elif does_nothing(function, callee):
             return value
         elif (method := self._method(callee, function, value)) is not None:
@@ -300,7 +306,7 @@ class Run:
         if isinstance(value, Box) and value.waits:
             activation = activations.of_function(callee, args, kwargs)
             if activation is not None:
-                return self._finish(value, activation, None)
+                return self._activate(value, activation)
             if callee is _DROPOUT and _drops_nothing(*args, **kwargs):
                 return value
         if isinstance(callee, MethodType):
@@ -320,6 +326,9 @@ class Run:
         if self._waiting:
             self.settle()
         return self._invoke(callee, (x, *args), kwargs)
+
+    def _activate(self, box: Box, activation: Act) -> Any:
+        return self._finish(box, activation, None)
 
     def _stop_waiting(self, box: Box) -> None:
         box.waits = False

@@ -16,7 +16,7 @@ from bnorm.torch.dispatch.standard import NARROW
 from bnorm.torch.fusion.run import Norm
 from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
-from bnorm.torch.options import Act, Settings
+from bnorm.torch.options import Act, NormCall, Settings
 
 NO_PADDING = None, False
 # What a layer has beyond PyTorch's attributes.
@@ -43,7 +43,7 @@ _options_of = attrgetter(*options.NAMES)
 class Trainable(Norm):
     """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
-    remembers_calls = True
+    remembers_calls = is_pytorchs_operator = True
 
     def __init__(self, then: tuple[str, ...] = ()) -> None:
         self.then = then
@@ -105,34 +105,57 @@ class Trainable(Norm):
             )
             if y is not None:
                 return y
-        compat.check_rank(module, x)
-        if module.bnorm_before_reset is not None:
-            resets.undo_if_mistaken(module)
-        if module.training and not context.is_recording():
-            statistics.widen_in_place(module)
-        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        _prepare(module, x)
         if mask is None and (padding := masks.current(module)) is not None:
             mask = padding.lined_up(x, module.axis)
             # This mask is for the norm alone, where a fused one would zero what follows too.
             if residual is not None or (activation is not None and not activation.keeps_zero):
                 z = self.normalize(module, x, mask=mask)
                 return standard.finish(z, residual, activation, None)
+        call = _call_of(module, activation, saves_like_pytorch)
+        return functional.normalize((x, mask, residual, *call.vectors), *call[1:])
 
-        training, ranks = module.training, _ALONE
-        if not training:
-            count = counter = None
-        elif not module.track_running_stats:
-            mean = var = count = counter = None
-        if training and module.bnorm_is_synchronized:
-            ranks = collectives.describe(module.process_group)
-        momentum, eps = module.momentum, module.eps
-        if momentum is None:
-            momentum = 1 / (counter + 1).double() if counter is not None and count is None else 0.0
-        tensors = x, mask, residual, mean, var, weight, bias, count
-        uses_batch = training or (mean is None and var is None)
-        fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-        settings = Settings(*fields, Options(**options.of_layer(module)))
-        return functional.normalize(tensors, counter, momentum, eps, settings)
+    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
+        _prepare(module, x)
+        call = _call_of(module, None, False)
+        settings = call.settings
+        if (
+            settings.ranks > 1
+            or settings.axis not in ((1,), (1 - x.dim(),))
+            or not devices.is_default(settings.backend)
+            or not (isinstance(call.momentum, float | int | Tensor) and call.eps > 0)
+            or masks.current(module) is not None
+        ):
+            return None
+        if settings.training and context.is_recomputing():
+            return NormCall(functional.without_update(call.vectors), None, 0.0, call.eps, settings)
+        return call
+
+
+def _prepare(module: Any, x: Tensor) -> None:
+    compat.check_rank(module, x)
+    if module.bnorm_before_reset is not None:
+        resets.undo_if_mistaken(module)
+    if module.training and not context.is_recording():
+        statistics.widen_in_place(module)
+
+
+def _call_of(module: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
+    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+    training, ranks = module.training, _ALONE
+    if not training:
+        count = counter = None
+    elif not module.track_running_stats:
+        mean = var = count = counter = None
+    if training and module.bnorm_is_synchronized:
+        ranks = collectives.describe(module.process_group)
+    momentum = module.momentum
+    if momentum is None:
+        momentum = 1 / (counter + 1).double() if counter is not None and count is None else 0.0
+    uses_batch = training or (mean is None and var is None)
+    fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
+    settings = Settings(*fields, Options(**options.of_layer(module)))
+    return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)
 
 
 class Delegating(Trainable):
@@ -174,11 +197,19 @@ class Frozen(Norm):
         mask: Tensor | None = None,
         saves_like_pytorch: bool = False,
     ) -> Tensor:
-        eps = module.eps if self._eps is None else self._eps
         mask = None if mask is None else functional.as_mask(mask)
-        vectors = module.running_mean, module.running_var, module.weight, module.bias
+        vectors, _, _, eps, _ = self._call_of(module)
         settings = Settings(False, activation=activation, saves_like_pytorch=saves_like_pytorch)
-        return functional.normalize((x, mask, residual, *vectors, None), None, 0.0, eps, settings)
+        return functional.normalize((x, mask, residual, *vectors), None, 0.0, eps, settings)
+
+    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
+        call = self._call_of(module)
+        return call if call.eps >= 0 else None
+
+    def _call_of(self, module: Any) -> NormCall:
+        eps = module.eps if self._eps is None else self._eps
+        vectors = module.running_mean, module.running_var, module.weight, module.bias, None
+        return NormCall(vectors, None, 0.0, eps, Settings(False))
 
 
 def without_padding(frozen: Any, y: Any) -> Any:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import compat
+from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.nn import handles, norms, statistics
 
 
 def revert_module(module: Any) -> None:
     """A layer that uses an option which PyTorch's do not have stays as it is."""
     is_layer = norms.is_layer(module)
+    vars(module).pop(MARK, None)
     # A synchronized class names what it was made from, and that may be one of bnorm's again.
     while (original := vars(type(module)).get("bnorm_original")) is not None:
         if "bnorm_recipe" not in vars(type(module)) and norms.choices(module):

@@ -7,9 +7,12 @@ from torch import nn
 
 from bnorm.core import checks, options
 from bnorm.torch import compat
+from bnorm.torch.analysis.chains import Chains
 from bnorm.torch.analysis.survey import survey
+from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.nn import converting, handles, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
+from bnorm.torch.nn.chains import EMPTY
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.tools import coverage
 
@@ -65,13 +68,19 @@ def _check_options(model: nn.Module, statistics: str | None, chosen: dict[str, A
 
 
 def _revert_blocks(model: nn.Module) -> None:
-    for module in filter(converting.is_converted_block, model.modules()):
-        handles.detach(module)
+    for module in model.modules():
+        vars(module).pop(MARK, None)
+        if converting.is_converted_block(module):
+            handles.detach(module)
 
 
 def fuse_blocks(model: nn.Module) -> None:
     _revert_blocks(model)
-    converting.convert_blocks(survey(model, assume_converted=True).blocks)
+    chains = Chains(model, assume_converted=True)
+    blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
+    converting.convert_blocks([*{id(block): block for block in blocks}.values()])
+    for module in chains.members:
+        vars(module)[MARK] = EMPTY
 
 
 def _convert(

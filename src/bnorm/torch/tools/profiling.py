@@ -11,7 +11,14 @@ from torch.autograd import profiler
 
 from bnorm.torch import compat
 
-_KERNEL, _PYTORCHS_FORWARD_NORM = "bnorm::forward", "aten::batch_norm"
+_PYTORCHS_FORWARD_NORM = "aten::batch_norm"
+# How many norms each of bnorm's forward calls stands for.
+_KERNELS = {
+    "bnorm::forward": 1,
+    "bnorm::norm_depthwise_forward": 1,
+    "bnorm::depthwise_norm_forward": 1,
+    "bnorm::norm_depthwise_norm_forward": 2,
+}
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
@@ -60,7 +67,8 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
         step()
     events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
     names = Counter(event.name for event in events)
-    found = Profile(names[_KERNEL], names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
+    on_kernels = sum(names[name] * norms for name, norms in _KERNELS.items())
+    found = Profile(on_kernels, names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
     for event in _outermost([event for event in events if event.cpu_parent is None]):
         key = f"{event.name} {event.input_shapes[:1]}"
         found.calls[key] += 1
@@ -69,7 +77,7 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
 
 
 def share_of_norms(before: Profile, after: Profile) -> float:
-    """Of the time in operators: the norms', and that of the adds and activations fused away."""
+    """Of the time in operators: the norms', and that of all that is fused with them."""
 
     def part(key: str) -> float:
         is_norm = "batchnorm" in key.lower().replace("_", "")

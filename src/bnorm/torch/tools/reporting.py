@@ -1,6 +1,6 @@
 """Saying what runs for each norm of a model, and why."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from bnorm import backends
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.analysis import survey as fusion
+from bnorm.torch.analysis.chains import Chains, Found
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
 from bnorm.torch.nn.folded import Folded
@@ -18,6 +19,7 @@ from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
+from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model
 from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
 
@@ -119,6 +121,32 @@ def _fusion(
     return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
 
 
+def _activation(act: Act | None) -> list[str]:
+    return [repr(act.resolved())] if act else []
+
+
+def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]:
+    """For each norm, the convolutions that it runs as one with, and those that it follows."""
+    names = {module: repr(name)[1:-1] for name, module in model.named_modules()}
+    found: dict[nn.Module, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for chain in filter(_runs_as_one, Chains(model, assume_converted=False).found):
+        layer = f"depthwise convolution {names.get(chain.layer, '')}"
+        if chain.before is not None and _can_be_a_link(chain.before):
+            found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
+        if chain.after is not None:
+            found[chain.after][1].append(layer)
+    return found
+
+
+def _runs_as_one(chain: Found) -> bool:
+    return not switch.reasons and all(device.type == "cpu" for device in _devices(chain.layer))
+
+
+def _can_be_a_link(norm: nn.Module) -> bool:
+    is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
+    return is_default and not (isinstance(norm, SyncBatchNorm) and norm.training)
+
+
 def _remarks(norm: nn.Module) -> str:
     remarks = ["synchronized"] * isinstance(norm, SyncBatchNorm)
     remarks += ["frozen"] * (getattr(norm, "bnorm_frozen", None) is not None)
@@ -135,12 +163,17 @@ def report(model: nn.Module) -> Report:
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
     parents = {id(child): module for module in model.modules() for child in module.children()}
-    bypassed = bypasses.of(model)
+    bypassed, chains = bypasses.of(model), _in_chains(model)
 
     def entry(name: str, m: nn.Module) -> Entry:
+        into, after = (", ".join(dict.fromkeys(part)) for part in chains[m])
+        follows = f"; in a chain after {after}" if after else ""
         if isinstance(m, Folded):
-            return Entry(name, "folded", f"into {repr(m.into)[1:-1]}")
+            leads = f"; in a chain with {into}" if into else ""
+            return Entry(name, "folded", f"into {repr(m.into)[1:-1]}{leads}{follows}")
         status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
+        if status != "skipped":
+            status, detail = ("fused", into + follows) if into else (status, detail + follows)
         if m in bypassed and status != "skipped":
             status = status if bypassed[m] else "skipped"
             detail = f"{detail}; {BY_ITS_TENSORS} too" if bypassed[m] else BY_ITS_TENSORS

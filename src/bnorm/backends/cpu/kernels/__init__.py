@@ -6,10 +6,10 @@
 
 from collections.abc import Callable, Hashable
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bnorm.backends.cpu.kernels.frame import Frame, Signature
-from bnorm.backends.cpu.vector import Module, load
+from bnorm.backends.cpu.kernels.frame import Frame
+from bnorm.backends.cpu.vector import Builder, Module, load
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.activation import Function
@@ -31,13 +31,15 @@ class Kernel(NamedTuple):
     """All that enters a stage's code. Sizes, strides and constants do not."""
 
     stage: Callable[..., None]
-    signature: Signature
+    signature: Any
     options: tuple[Hashable, ...] = ()
+    frame: Callable[[Builder, Any], Any] = Frame
+    """Makes what the stage sees, from the signature."""
 
     def build(self, target: Target) -> Module:
         module = Module(target)
         with module.function("stage", 6) as b:
-            self.stage(Frame(b, self.signature), *self.options)
+            self.stage(self.frame(b, self.signature), *self.options)
         return module
 
     def compile(self, target: Target) -> Code:

@@ -52,6 +52,12 @@ class Signature(NamedTuple):
         return tiling.line_elements(x if roomy else compute_dtype(x))
 
 
+def narrowed(value: Value, real: DType) -> Value:
+    """See `formulas.Narrow`."""
+    largest = float(np.finfo(real).max)
+    return clip(value, -largest, largest).to(real).to(FLOAT64)
+
+
 class Record:
     """Several float64 vectors over the channels, one after another."""
 
@@ -138,8 +144,7 @@ class Frame:
         return Record(first, channels, fields)
 
     def narrow(self, value: Value) -> Value:
-        largest = float(np.finfo(self.real).max)
-        return clip(value, -largest, largest).to(self.real).to(FLOAT64)
+        return narrowed(value, self.real)
 
 
 class Channels:

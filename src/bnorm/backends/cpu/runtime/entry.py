@@ -3,10 +3,10 @@
 from bnorm.backends.cpu.runtime import job, python
 from bnorm.backends.cpu.vector import INT, INT32, Builder, Module, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.plan import OPERANDS
 
 _EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)
-_MAX_ARGUMENTS = _OPERANDS + max(map(len, OPERANDS.values()))
+# More than any step has operands.
+_MAX_ARGUMENTS = _OPERANDS + 32
 
 # From CPython's stable ABI.
 _PYBUF_STRIDES = 0x18

@@ -16,6 +16,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def register_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 

@@ -124,28 +124,29 @@ class Value(Term):
         assert self.lanes == 1, "vectors of different lengths do not combine"
         empty = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
         first = self.b.ir.insert_element(empty, self.ir, llvm_type(INT32)(0))
-        return Value(self.b, first, self.dtype, lanes)._pick([0] * lanes)
+        return Value(self.b, first, self.dtype, lanes).pick([0] * lanes)
 
-    def _pick(self, indices: list[int]) -> Value:
+    def pick(self, indices: list[int], other: Value | None = None) -> Value:
+        """Those lanes, where the lanes of `other` are counted after its own."""
         if len(indices) == 1:
             picked = self.b.ir.extract_element(self.ir, llvm_type(INT32)(indices[0]))
         else:
             order = ir.Constant(llvm_type(INT32, len(indices)), indices)
-            picked = self.b.ir.shuffle_vector(self.ir, self.ir, order)
+            picked = self.b.ir.shuffle_vector(self.ir, (self if other is None else other).ir, order)
         return Value(self.b, picked, self.dtype, len(indices))
 
     def halves(self) -> tuple[Value, Value]:
         """The low and the high 16 bits of 32-bit lanes, on a little-endian machine."""
         lanes = 2 * self.lanes
         both = Value(self.b, self.b.ir.bitcast(self.ir, llvm_type(INT16, lanes)), INT16, lanes)
-        return both._pick([*range(0, lanes, 2)]), both._pick([*range(1, lanes, 2)])
+        return both.pick([*range(0, lanes, 2)]), both.pick([*range(1, lanes, 2)])
 
     def sum(self) -> Value:
         """Of the lanes, halving them in a fixed order."""
         if self.lanes == 1:
             return self
         half = self.lanes // 2
-        return (self._pick(list(range(half))) + self._pick(list(range(half, self.lanes)))).sum()
+        return (self.pick(list(range(half))) + self.pick(list(range(half, self.lanes)))).sum()
 
     def any(self) -> Value:
         name = f"llvm.vector.reduce.or.{suffix(BOOL, self.lanes)}"

@@ -1,0 +1,149 @@
+"""The backward pass over one part of a slab, and the gradients from the sums of all parts.
+
+A band owns rows of x. It reads every row of dy that those have entered, and so shares some with
+the band before. If the norm used the batch's statistics, dx is left as the gradient by z.
+"""
+
+from bnorm.backends.cpu.stencil import correlation, transfer
+from bnorm.backends.cpu.stencil import frame as places
+from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, Block, Frame, channels
+from bnorm.backends.cpu.stencil.transfer import Stretch
+from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
+from bnorm.core import formulas, passes
+from bnorm.core.activation import Function
+from bnorm.core.derivative import chain
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Statistics, Sums
+from bnorm.core.graph import replay
+from bnorm.core.term import TRANSCENDENTALS, where
+
+BUFFERS = 5
+
+
+class _Pass:
+    def __init__(self, frame: Frame, activation: Function | None, is_given: bool) -> None:
+        self._frame, self._activation, self._is_given = frame, activation, is_given
+        self._constants = frame.constants(activation.constants) if activation else []
+        self.inputs, self.dy, self.by_inputs, self._us, self._slopes = map(
+            frame.buffer, range(BUFFERS)
+        )
+        # A costly activation shares most of its work with its slope.
+        nodes = activation.graph if activation else ()
+        self._keeps_slopes = any(node.op in TRANSCENDENTALS for node in nodes)
+
+    def _zero(self) -> Variable:
+        return Variable(self._frame.b.value(0, self._frame.real, self._frame.lanes))
+
+    def read_dy(self, dy: Stretch, shared: Value, sums: Pointer) -> None:
+        """The first `shared` positions are the band's before."""
+        frame = self._frame
+        with transfer.chunks(frame, dy, inward=True) as chunk:
+            total = self._zero()
+            with chunk.positions() as (i, at):
+                self.dy[Lanes(dy.slots[i], frame.lanes)] = value = chunk.values[at]
+                if frame.has("dkernel_bias"):
+                    total.value += where(i >= shared, value, 0.0)
+            if frame.has("dkernel_bias"):
+                sums[frame.slot(places.SUM_DY)] += total.value.to(FLOAT64)
+
+    def read_x(self, x: Stretch, block: Block) -> None:
+        frame, activation = self._frame, self._activation
+        affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
+        with transfer.chunks(frame, x, inward=True) as chunk, chunk.positions() as (i, at):
+            z = chunk.values[at]
+            if affine is not None:
+                self._us[frame.slot(i)] = u = formulas.scaled_deviation(z, affine)
+                z = formulas.preactivation(u, affine, None)
+            value = replay(activation.graph, [z, *self._constants]) if activation else z
+            if activation and self._keeps_slopes:
+                one = frame.b.value(1, frame.real, frame.lanes)
+                self._slopes[frame.slot(i)] = chain(activation.graph, [z, *self._constants], one)
+            self.inputs[Lanes(x.slots[i], frame.lanes)] = value
+
+    def write_dx(self, dx: Stretch, block: Block, sums: Pointer) -> None:
+        frame, activation = self._frame, self._activation
+        affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
+        with transfer.chunks(frame, dx, inward=False) as chunk:
+            of_g, of_gu = self._zero(), self._zero()
+            with chunk.positions() as (i, at):
+                g = self.by_inputs[Lanes(dx.slots[i], frame.lanes)]
+                if affine is not None:
+                    u = self._us[frame.slot(i)]
+                    if self._keeps_slopes:
+                        g *= self._slopes[frame.slot(i)]
+                    elif activation:
+                        z = formulas.preactivation(u, affine, None)
+                        g = chain(activation.graph, [z, *self._constants], g)
+                    of_g.value += g
+                    of_gu.value += g * u
+                    g = formulas.input_gradient(g, u, affine, None) if self._is_given else g
+                chunk.values[at] = g
+            if affine is not None:
+                sums[frame.slot(places.SUM_G)] += of_g.value.to(FLOAT64)
+                sums[frame.slot(places.SUM_GU)] += of_gu.value.to(FLOAT64)
+
+
+def differentiate(frame: Frame, activation: Function | None, is_given: bool) -> None:
+    b, t, lanes = frame.b, frame.tiles, frame.lanes
+    work = _Pass(frame, activation, is_given)
+    with frame.blocks() as block:
+        frame.clear_sums(block)
+    with frame.pieces() as (sample, row, is_stale):
+        with b.when(is_stale):
+            frame.clear(work.inputs, t.planes)
+            frame.clear(work.dy, 1)
+        owned = row * t.stride - t.top, (row + t.band_rows) * t.stride - t.top
+        entered = row - t.shared_rows, row + t.band_rows
+        # The rows of dy that the band shares come before its own first row in the buffer.
+        own_dy = work.dy + t.shared_rows * t.pitch * lanes
+        with frame.blocks() as block:
+            sums = frame.sums(block, frame.part)
+            dy = transfer.stretch(frame, "dy", block, sample, entered)
+            work.read_dy(dy, row.min(t.shared_rows) * t.output_columns, sums)
+            x = transfer.stretch(frame, "x", block, sample, owned)
+            work.read_x(x, block)
+
+            if frame.has("dkernel"):
+                last = entered[1].min(t.output_rows) - row - 1
+                slots = -row.min(t.shared_rows) * t.pitch, last * t.pitch + t.output_columns
+                totals = sums + places.TAP_SUMS * lanes
+                correlation.add_tap_gradients(frame, work.inputs, own_dy, slots, totals)
+
+            with b.when(x.length > 0):
+                slots = x.slots[0] // lanes % t.plane, x.slots[x.length - 1] // lanes % t.plane + 1
+                weights = block.coefficients + WEIGHTS * lanes
+                offsets, first_taps = frame.table("reversed_offsets"), frame.table("first_taps")
+                with b.loop(0, t.planes) as plane:
+                    target = work.by_inputs + plane * t.plane * lanes
+                    taps = first_taps[plane], first_taps[plane + 1]
+                    correlation.correlate(frame, own_dy, target, slots, weights, offsets, taps)
+            work.write_dx(transfer.stretch(frame, "dx", block, sample, owned), block, sums)
+
+
+def finish(frame: Frame, is_given: bool) -> None:
+    b, t = frame.b, frame.tiles
+    with frame.blocks() as block:
+
+        def total(index: Value | int) -> Value:
+            result = Variable(b.value(0, FLOAT64, frame.lanes))
+            with b.loop(0, t.parts) as part:
+                result.value += frame.sums(block, part)[frame.slot(index)]
+            return result.value
+
+        at = Lanes(block.channel, frame.lanes)
+        if frame.has("dkernel_bias"):
+            frame.vector("dkernel_bias")[at] = total(places.SUM_DY)
+        if frame.has("dkernel"):
+            kernel, lane_by_lane = frame.vector("dkernel"), frame.chunk().view(FLOAT64)
+            with b.loop(0, t.taps) as tap:
+                lane_by_lane[frame.slot(0)] = total(tap + places.TAP_SUMS)
+                target = kernel + (block.channel * t.taps + frame.table("places")[tap])
+                for lane in range(frame.lanes):
+                    target[t.taps * lane] = lane_by_lane[lane]
+        if frame.signature.has_norm:
+            size = (t.pieces // t.bands * t.rows * t.columns).to(FLOAT64).repeated(frame.lanes)
+            sums = Sums(size, total(places.SUM_G), total(places.SUM_GU))
+            used = Statistics(*frame.statistics()[at])
+            passes.write_parameter_gradients(channels(frame, at), used, sums, frozenset())
+            if not is_given:
+                frame.record("records", len(Sums._fields))[at] = sums

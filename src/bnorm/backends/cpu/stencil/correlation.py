@@ -1,0 +1,50 @@
+"""The multiply-adds of a convolution and of its gradients, over the slots of buffers."""
+
+from bnorm.backends.cpu.stencil.frame import Frame
+from bnorm.backends.cpu.stencil.tiling import OUTPUTS_AT_ONCE, TAPS_AT_ONCE
+from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.term import fma
+
+# A tap's gradient moves to float64 after this many additions, which lose 8e-6 at the very worst.
+RUN = 128
+
+
+def correlate(
+    frame: Frame,
+    source: Pointer,
+    target: Pointer,
+    slots: tuple[Value | int, Value],
+    weights: Pointer,
+    offsets: Pointer,
+    taps: tuple[Value | int, Value],
+) -> None:
+    """Each of the `slots` of the target gets the sum over those `taps`. A few more get written."""
+    b, lanes = frame.b, frame.lanes
+    with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
+        sums = [Variable(b.value(0, frame.real, lanes)) for _ in range(OUTPUTS_AT_ONCE)]
+        start = source + first * lanes
+        with b.loop(*taps) as tap:
+            weight, read = weights[frame.slot(tap)], start + offsets[tap]
+            for i, total in enumerate(sums):
+                total.value = fma(read[frame.slot(i)], weight, total.value)
+        written = target + first * lanes
+        for i, total in enumerate(sums):
+            written[frame.slot(i)] = total.value
+
+
+def add_tap_gradients(
+    frame: Frame, inputs: Pointer, dy: Pointer, slots: tuple[Value, Value], totals: Pointer
+) -> None:
+    """To each tap's total, dy at those `slots` times the inputs that the tap has read for them."""
+    b, lanes, offsets = frame.b, frame.lanes, frame.table("offsets")
+    with b.loop(*slots, RUN) as start, b.loop(0, frame.tiles.taps, TAPS_AT_ONCE) as first_tap:
+        reads = [inputs + offsets[first_tap + i] for i in range(TAPS_AT_ONCE)]
+        sums = [Variable(b.value(0, frame.real, lanes)) for _ in reads]
+        with b.loop(start * lanes, slots[1].min(start + RUN) * lanes, lanes) as element:
+            at = Lanes(element, lanes)
+            gradient = dy[at]
+            for total, read in zip(sums, reads, strict=True):
+                total.value = fma(read[at], gradient, total.value)
+        for i, total in enumerate(sums):
+            totals[frame.slot(first_tap + i)] += total.value.to(FLOAT64)

@@ -1,0 +1,180 @@
+"""What a stage of the convolution sees: its operands, its slab and part, and its scratch."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from bnorm.backends.cpu.kernels.frame import Channels, Record, narrowed
+from bnorm.backends.cpu.stencil.tiling import TAPS_AT_ONCE, Tables, Tiling
+from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
+from bnorm.core import depthwise
+from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
+from bnorm.core.formulas import Affine, Statistics
+from bnorm.core.term import where
+
+# What the first launch of a forward pass leaves for the second, and the reverse for backward.
+OPERANDS = {step: (*names, "records") for step, names in depthwise.OPERANDS.items()}
+
+# A vector of channels has these coefficients, and after them one weight for each tap.
+BEFORE, AFTER, KERNEL_BIAS, WEIGHTS = 0, len(Affine._fields), 2 * len(Affine._fields), 9
+# And in each part it has these sums, and after them one for each tap.
+SUM_G, SUM_GU, SUM_DY, TAP_SUMS = range(4)
+# Positions are brought in and out this many at a time, and so no sum over them is longer.
+CHUNK = 64
+
+
+class Signature(NamedTuple):
+    step: str
+    dtypes: tuple[tuple[str, DType], ...]
+    is_channels_last: bool
+    lanes: int
+    has_norm: bool
+
+
+class Scratch(NamedTuple):
+    """Sizes in vectors. A kernel computes them from the tiling as its program does."""
+
+    coefficients: Any
+    """For each vector of channels."""
+    sums: Any
+    """For each vector of channels and each part."""
+    buffer: Any
+    """For each of a thread's buffers."""
+
+    @staticmethod
+    def of(tiles: Any) -> "Scratch":
+        buffer = tiles.lead + tiles.planes * tiles.plane + tiles.lead
+        return Scratch(WEIGHTS + tiles.taps, TAP_SUMS + tiles.taps + TAPS_AT_ONCE, buffer)
+
+
+class _Words:
+    """The tiling as generated code sees it. Each word is loaded once, on entry."""
+
+    def __init__(self, words: Pointer) -> None:
+        self._words = words
+        self.word = functools.cache(self._load)
+
+    def _load(self, index: int) -> Value:
+        with self._words.b.at_entry():
+            return self._words[index]
+
+    def __getattr__(self, name: str) -> Value:
+        return self.word(Tiling._fields.index(name))
+
+
+class Block(NamedTuple):
+    """One vector of channels."""
+
+    channel: Value
+    coefficients: Pointer
+    number: Value
+
+
+class Frame:
+    """Vectors start at the first channel of all. With a `prefix` they are the second norm's."""
+
+    def __init__(self, b: Builder, signature: Signature, prefix: str = "") -> None:
+        self.b, self.signature, self._prefix = b, signature, prefix
+        self.dtypes, self.lanes = dict(signature.dtypes), signature.lanes
+        self.real = compute_dtype(self.dtypes["x"])
+        geometry, operands, self._shared, self._local, slab, self.part = b.arguments
+        with b.at_entry():
+            self._geometry = Pointer.at(geometry, INT)
+        self.tiles = t = _Words(self._geometry)
+        self._operands, self._sizes = Pointer.at(operands, INT), Scratch.of(t)
+        self.first_channel = slab * t.slab_channels
+        is_last = slab == t.slabs - 1
+        self.stop_channel = where(is_last, t.channels, self.first_channel + t.slab_channels)
+        self._blocks = (t.channels + (self.lanes - 1)) // self.lanes
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self.dtypes
+
+    def _word(self, name: str) -> Value:
+        return self._operands[OPERANDS[self.signature.step].index(self._prefix + name)]
+
+    def scalar(self, name: str) -> Value:
+        return self.b.value(1, FLOAT64) if name == "scale" else self._word(name).view(FLOAT64)
+
+    def constants(self, count: int) -> list[Value]:
+        values = Pointer.at(self._word("constants"), FLOAT64)
+        return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
+
+    def vector(self, name: str) -> Pointer:
+        return Pointer.at(self._word(name), self.dtypes[self._prefix + name])
+
+    def record(self, name: str, fields: int) -> Record:
+        return Record(Pointer.at(self._word(name), FLOAT64), self.tiles.channels, fields)
+
+    def statistics(self) -> Record:
+        return self.record("statistics", len(Statistics._fields))
+
+    def narrow(self, value: Value) -> Value:
+        return narrowed(value, self.real)
+
+    def table(self, name: str) -> Pointer:
+        """One of `Tables`. Those of slots count elements."""
+        return self._geometry + self.tiles.word(len(Tiling._fields) + Tables._fields.index(name))
+
+    def slot(self, index: Value | int) -> Lanes:
+        return Lanes(index * self.lanes, self.lanes)
+
+    @contextmanager
+    def blocks(self) -> Iterator[Block]:
+        """Loops over the slab. Its last vector overlaps the one before, so none is masked."""
+        with self.b.loop(self.first_channel, self.stop_channel, self.lanes) as start:
+            number = start // self.lanes
+            own = (
+                Pointer.at(self._shared, self.real) + number * self._sizes.coefficients * self.lanes
+            )
+            yield Block(start.min(self.stop_channel - self.lanes), own, number)
+
+    def affine(self, block: Block, first: int) -> Affine[Value]:
+        return Affine(
+            *(block.coefficients[self.slot(first + i)] for i in range(len(Affine._fields)))
+        )
+
+    def sums(self, block: Block, part: Value) -> Pointer:
+        first = (
+            Pointer.at(self._shared, FLOAT64) + self._blocks * self._sizes.coefficients * self.lanes
+        )
+        offset: Value = (part * self._blocks + block.number) * self._sizes.sums
+        sums: Pointer = first + offset * self.lanes
+        return sums
+
+    def clear_sums(self, block: Block) -> None:
+        sums = self.sums(block, self.part)
+        with self.b.loop(0, self._sizes.sums) as i:
+            sums[self.slot(i)] = 0
+
+    def chunk(self) -> Pointer:
+        return Pointer.at(self._local, self.real)
+
+    def buffer(self, number: int) -> Pointer:
+        """Its first plane, which `lead` slots precede."""
+        offset: Value = self._sizes.buffer * number + self.tiles.lead + CHUNK
+        return self.chunk() + offset * self.lanes
+
+    def clear(self, buffer: Pointer, planes: Value | int) -> None:
+        t = self.tiles
+        with self.b.loop(-t.lead, t.plane * planes + t.lead) as i:
+            buffer[self.slot(i)] = 0
+
+    @contextmanager
+    def pieces(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over the part. Gives the sample, the band's first row of a plane, and whether the
+        buffers may hold something where this band has padding."""
+        t = self.tiles
+        first = self.part * t.part_pieces
+        with self.b.loop(first, t.pieces.min(first + t.part_pieces)) as piece:
+            row = piece % t.bands * t.band_rows
+            stop = row + t.band_rows + t.shared_rows
+            is_inside = (row * t.stride >= t.top) & (row >= t.shared_rows) & (stop <= t.output_rows)
+            is_inside &= stop * t.stride <= t.top + t.rows
+            yield piece // t.bands, row, (piece == first) | ((t.bands > 1) & ~is_inside)
+
+
+def channels(frame: Any, at: Lanes) -> Channels:
+    """This frame has all that a plain norm's `Channels` ask of theirs."""
+    return Channels(frame, at)

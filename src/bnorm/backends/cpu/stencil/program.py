@@ -1,0 +1,128 @@
+"""A convolution's plan made ready to run, with the plain norm's passes that it needs."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bnorm.backends.cpu import runtime, settings
+from bnorm.backends.cpu.kernels import Kernel
+from bnorm.backends.cpu.program import CpuProgram, runner, thread_count, whole_lines
+from bnorm.backends.cpu.runtime import job, pool
+from bnorm.backends.cpu.stencil import backward, coefficients, forward, tiling
+from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
+from bnorm.backends.cpu.vector.target import Target
+from bnorm.core import depthwise, passes, sizes
+from bnorm.core.depthwise import Plan, Window
+from bnorm.core.dtypes import FLOAT64, compute_dtype
+from bnorm.core.formulas import Moments, Sums
+from bnorm.core.layout import ceil_div
+from bnorm.core.plan import OPERANDS, Host, Runner
+
+_NARROWEST_VECTOR_BYTES = 16
+# A convolution does about this many times a norm's work on an element.
+_WORK_PER_ELEMENT = 2
+
+
+def _lanes(plan: Plan, target: Target) -> int:
+    """One register's worth, or fewer if there are not that many channels."""
+    itemsize = compute_dtype(plan.dtypes["x"]).itemsize
+    lanes = target.register_bytes // itemsize
+    while lanes > plan.shape[1]:
+        lanes //= 2
+    return lanes if lanes * itemsize >= _NARROWEST_VECTOR_BYTES else 1
+
+
+def _kernels(plan: Plan, lanes: int) -> list[Kernel]:
+    def kernel(stage: Callable[..., None], names: tuple[str, ...], *options: Hashable) -> Kernel:
+        dtypes = tuple((n, plan.dtypes[n]) for n in ("x", *names) if n in plan.dtypes)
+        is_last = plan.is_channels_last and stage in (forward.convolve, backward.differentiate)
+        signature = Signature(plan.step, dtypes, is_last, lanes, plan.mode is not None)
+        return Kernel(stage, signature, options, Frame)
+
+    if plan.step == "forward":
+        rule = plan.mode and passes.Rule(plan.mode, plan.options)
+        swept = "y", "kernel_bias", "after_mean"
+        return [
+            kernel(coefficients.prepare, depthwise.OPERANDS["forward"][2:], rule),
+            kernel(forward.convolve, swept, plan.activation, plan.after_activation),
+        ]
+    is_given, sums = plan.mode != "batch", ("dkernel", "dkernel_bias")
+    return [
+        kernel(coefficients.prepare, ("kernel",), None),
+        kernel(backward.differentiate, ("dy", "dx", *sums), plan.activation, is_given),
+        kernel(backward.finish, (*sums, "dweight", "dbias"), is_given),
+    ]
+
+
+def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, lanes: int) -> bytes:
+    """After the job's own words come the tiling, where each list starts, and the lists."""
+    tables = tiling.tables(windows, tiles)
+    scaled = [*(slots * lanes for slots in tables[:4]), *tables[4:]]
+    starts = itertools.accumulate(map(len, tables[:-1]), initial=len(tiles) + len(tables))
+    return start + sizes.pack(*tiles, *starts) + np.concatenate(scaled, dtype=np.int64).tobytes()
+
+
+def _stencil(plan: Plan, host: Host) -> Runner:
+    target, tiles = settings.target(), tiling.cut(plan)
+    lanes, scratch = _lanes(plan, target), Scratch.of(tiles)
+    code = [kernel.compile(target) for kernel in _kernels(plan, lanes)]
+    stages = [
+        job.Stage(c.addresses["stage"], tiles.parts if i == 1 else 1) for i, c in enumerate(code)
+    ]
+    is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
+    shared = scratch.coefficients + (0 if is_forward else tiles.parts * scratch.sums)
+    local = CHUNK + scratch.buffer * (forward if is_forward else backward).BUFFERS
+    threads = thread_count(work, host.threads, host.executor is not None)
+    header = job.Header(
+        threads=sizes.minimum(threads, tiles.slabs * tiles.parts),
+        by_slab=sizes.choose(tiles.parts == 1, 1, 0),
+        slabs=tiles.slabs,
+        stages=len(stages),
+        shared_bytes=whole_lines(
+            shared * ceil_div(tiles.channels, lanes) * lanes * FLOAT64.itemsize
+        ),
+        local_bytes=whole_lines(local * lanes * compute_dtype(plan.dtypes["x"]).itemsize),
+    )
+    start = sizes.packed(job.table(header, stages, []))
+    table = sizes.later(_table, start, plan.windows, tiles, lanes)
+    fixed = runtime.builtins().launch, host.executor or pool.executor, code
+    return sizes.later(runner, *fixed, header.threads, table, job.scratch_bytes(header))
+
+
+def _picker(step: Any, **sources: str) -> Callable[[tuple[Any, ...]], Any]:
+    """From the convolution's operands, with its records and None after them, the plain norm's."""
+    own = (*depthwise.OPERANDS[step], "records", None)
+    return operator.itemgetter(*(own.index(sources.get(name)) for name in OPERANDS[step]))
+
+
+_FOR_MOMENTS = _picker("forward", x="x", eps="eps", moments="records")
+_FOR_DX = _picker("backward", x="x", dy="dx", dx="dx", statistics="statistics", sums="records")
+
+
+def _forward(norm: Runner, stencil: Runner, size: int, *operands: Any) -> None:
+    operands += (bytearray(size),)
+    norm(*_FOR_MOMENTS((*operands, None)))
+    stencil(*operands)
+
+
+def _backward(norm: Runner, stencil: Runner, size: int, *operands: Any) -> None:
+    operands += (bytearray(size),)
+    stencil(*operands)
+    norm(*_FOR_DX((*operands, None)))
+
+
+def bind(plan: Plan, host: Host) -> Runner:
+    """The result takes all the operands of the plan's step. All code is compiled by now."""
+    stencil, is_forward = _stencil(plan, host), plan.step == "forward"
+    if plan.mode not in (("batch", "online") if is_forward else ("batch",)):
+        return stencil
+    size = len((Moments if is_forward else Sums)._fields) * plan.shape[1] * FLOAT64.itemsize
+    both = _forward if is_forward else _backward
+    norm = replace(plan.of_the_norm(), part="reduce" if is_forward else "finish")
+    return sizes.later(functools.partial, both, CpuProgram(norm).bind(host), stencil, size)

@@ -1,0 +1,145 @@
+"""How a convolution is cut into tasks, and where its values lie in a thread's buffers.
+
+A piece is one band of rows of one sample. A task takes some consecutive pieces, which make a part,
+for one slab of channels. Parts fix the order of summation, so they depend on shapes alone.
+
+A buffer is a run of slots of one vector each. With a stride, the input is dealt out to one plane
+for each remainder of row and column, so that every tap of the kernel moves one slot for each
+output. All planes have one `pitch`, and the zeros at the end of a row also start the next.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bnorm.core.depthwise import Plan, Window
+from bnorm.core.dtypes import Array
+from bnorm.core.layout import ceil_div
+from bnorm.core.sizes import maximum
+
+# Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
+OUTPUTS_AT_ONCE = 8
+# The same for the taps whose gradients are summed, so that a 3x3 kernel takes one sweep.
+TAPS_AT_ONCE = 9
+# A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
+BAND_SLOTS = 1024
+MIN_ROWS_PER_SHARED_ROW = 4
+# The widest vector of any target. Narrower ones give the same bits.
+SLAB_MULTIPLE = 16
+# With channels last, a slab's share of a position should be several cache lines in a row.
+CHANNELS_LAST_SLAB = 64
+TASKS = 128
+# A part leaves float64 sums for every tap, which should be small beside its values.
+MIN_PART_POSITIONS = 512
+
+
+class Tiling(NamedTuple):
+    """The numbers that kernels read at run time. Those of buffers count slots."""
+
+    channels: int
+    rows: int
+    columns: int
+    output_rows: int
+    output_columns: int
+    stride: int
+    """Between rows."""
+    top: int
+    """The rows of padding."""
+    shared_rows: int
+    """How many more rows of a plane than of outputs a band has."""
+    band_rows: int
+    bands: int
+    pieces: int
+    part_pieces: int
+    parts: int
+    slab_channels: int
+    slabs: int
+    pitch: int
+    lead: int
+    """The zeros before a plane, as far as any tap reaches."""
+    plane: int
+    """From the start of one plane to that of the next."""
+    planes: int
+    taps: int
+
+    @property
+    def padded_taps(self) -> int:
+        return ceil_div(self.taps, TAPS_AT_ONCE) * TAPS_AT_ONCE
+
+
+class Tables(NamedTuple):
+    """The lists that kernels read at run time. Taps are sorted by the plane that they read."""
+
+    inputs: Array
+    """The slot of each position of a band of x, counted from its first row, be that padding."""
+    outputs: Array
+    """The same for a band of y."""
+    offsets: Array
+    """How far after an output's slot each tap reads."""
+    reversed_offsets: Array
+    """How far before an input's slot in its plane the output lies that the tap takes it to."""
+    places: Array
+    """Where each tap lies in a channel's kernel."""
+    first_taps: Array
+    """Of each plane, and after the last."""
+
+
+def _even(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, maximum(most, 1)))
+
+
+def cut(plan: Plan) -> Tiling:
+    samples, channels, rows, columns = plan.shape
+    (vertical, across), (*_, output_rows, output_columns) = plan.windows, plan.output_shape
+    shared_rows, shared_columns = (w.reach // w.stride for w in plan.windows)
+    pitch = maximum(
+        ceil_div(columns + across.before, across.stride),
+        output_columns + max(shared_columns - across.before // across.stride, 0),
+    )
+    planes, covered = vertical.stride * across.stride, output_rows
+    if plan.step == "backward":
+        covered = maximum(covered, ceil_div(rows + vertical.before, vertical.stride))
+    tall = maximum(BAND_SLOTS // (pitch * planes), MIN_ROWS_PER_SHARED_ROW * shared_rows)
+    band_rows = _even(covered, tall)
+    bands = ceil_div(covered, band_rows)
+
+    slab_channels = CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
+    # The last slab takes the rest, so that its last vector can overlap the one before.
+    slabs = maximum((channels - SLAB_MULTIPLE) // slab_channels + 1, 1)
+    pieces = samples * bands
+    least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
+    part_pieces = _even(pieces, maximum(ceil_div(pieces * slabs, TASKS), least))
+    lead = shared_rows * pitch + shared_columns
+    return Tiling(
+        *(channels, rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
+        *(shared_rows, band_rows, bands, pieces, part_pieces, ceil_div(pieces, part_pieces)),
+        *(slab_channels, slabs, pitch, lead),
+        plane=(band_rows + 1) * pitch + lead + OUTPUTS_AT_ONCE,
+        planes=planes,
+        taps=plan.taps,
+    )
+
+
+def tables(windows: tuple[Window, Window], tiles: Tiling) -> Tables:
+    vertical, across = windows
+
+    def slots(rows: Array, columns: Array) -> tuple[Array, Array]:
+        """The plane of each position, and its slot there."""
+        planes = np.add.outer(rows % vertical.stride * across.stride, columns % across.stride)
+        within = np.add.outer(rows // vertical.stride * tiles.pitch, columns // across.stride)
+        return planes.ravel(), within.ravel()
+
+    band = np.arange(tiles.band_rows + tiles.shared_rows)
+    plane, within = slots(
+        np.arange(len(band) * vertical.stride), np.arange(tiles.columns) + across.before
+    )
+    tap_plane, tap_within = slots(*(np.arange(w.size) * w.dilation for w in windows))
+    places = np.argsort(tap_plane, kind="stable")
+    return Tables(
+        plane * tiles.plane + within,
+        np.add.outer(band * tiles.pitch, np.arange(tiles.output_columns)).ravel(),
+        np.resize((tap_plane * tiles.plane + tap_within)[places], tiles.padded_taps),
+        -tap_within[places],
+        places,
+        np.searchsorted(tap_plane[places], np.arange(tiles.planes + 1)),
+    )

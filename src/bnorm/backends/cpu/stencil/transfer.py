@@ -1,0 +1,103 @@
+"""Moving positions between a tensor, in either layout, and vectors of channels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from bnorm.backends.cpu.stencil.frame import CHUNK, Block, Frame
+from bnorm.backends.cpu.stencil.tiling import SLAB_MULTIPLE
+from bnorm.backends.cpu.vector import Lanes, Pointer, Value
+from bnorm.backends.cpu.vector.transposing import transposed
+from bnorm.core.term import where
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of one sample, for one vector of channels."""
+
+    first: Pointer
+    length: Value
+    """In positions."""
+    slots: Pointer
+    """Where each lies in a buffer."""
+    plane: Value
+    """The positions of a whole sample."""
+
+
+def stretch(
+    frame: Frame, name: str, block: Block, sample: Value, rows: tuple[Value, Value]
+) -> Stretch:
+    """`rows` are the start and the stop, and may reach into the padding."""
+    t, is_input = frame.tiles, name in ("x", "dx")
+    height, width = (t.rows, t.columns) if is_input else (t.output_rows, t.output_columns)
+    start = rows[0].max(0)
+    count, plane = (rows[1].min(height) - start).max(0) * width, height * width
+    if frame.signature.is_channels_last:
+        offset = (sample * plane + start * width) * t.channels + block.channel
+    else:
+        offset = (sample * t.channels + block.channel) * plane + start * width
+    slots = frame.table("inputs" if is_input else "outputs") + (start - rows[0]) * width
+    return Stretch(frame.vector(name) + offset, count, slots, plane)
+
+
+class Chunk(NamedTuple):
+    """Up to `CHUNK` positions of a stretch."""
+
+    frame: Frame
+    start: Value
+    stop: Value
+    values: Pointer
+    step: Value | int
+
+    @contextmanager
+    def positions(self) -> Iterator[tuple[Value, Lanes]]:
+        """Loops over them. Gives each one's number in the stretch, and its place in `values`."""
+        with self.frame.b.loop(self.start, self.stop) as position:
+            yield position, Lanes((position - self.start) * self.step, self.frame.lanes)
+
+
+def _transpose(frame: Frame, stretch: Stretch, start: Value, stop: Value, inward: bool) -> None:
+    b, lanes, chunk, planes = frame.b, frame.lanes, frame.chunk(), stretch.first + start
+    count = stop - start
+    for fills_vectors in b.either(count >= lanes):
+        if not fills_vectors:
+            with b.loop(0, lanes) as channel, b.loop(0, count) as position:
+                there, here = channel * stretch.plane + position, position * lanes + channel
+                if inward:
+                    chunk[here] = planes[there]
+                else:
+                    planes[there] = chunk[here]
+            continue
+        with b.loop(0, count, lanes) as first:
+            # The last square overlaps the one before.
+            first = first.min(count - lanes)
+            rows, slots = [planes + first], chunk + first * lanes
+            while len(rows) < lanes:
+                rows.append(rows[-1] + stretch.plane)
+            if inward:
+                for i, value in enumerate(transposed([row[Lanes(0, lanes)] for row in rows])):
+                    slots[frame.slot(i)] = value
+            else:
+                values = transposed([slots[frame.slot(i)] for i in range(lanes)])
+                for row, value in zip(rows, values, strict=True):
+                    row[Lanes(0, lanes)] = value
+
+
+@contextmanager
+def chunks(frame: Frame, stretch: Stretch, *, inward: bool) -> Iterator[Chunk]:
+    """Loops over a stretch, whose values the body reads if `inward`, and otherwise writes."""
+    b, start = frame.b, frame.b.variable(0)
+    with b.loop_while(lambda: start.value < stretch.length):
+        first = start.value
+        # A last chunk that would not fill a square takes one from the chunk before.
+        left = stretch.length - first
+        stop = first + where(left > CHUNK, (left - SLAB_MULTIPLE & -SLAB_MULTIPLE).min(CHUNK), left)
+        if frame.signature.is_channels_last:
+            step = frame.tiles.channels
+            yield Chunk(frame, first, stop, stretch.first + first * step, step)
+        else:
+            if inward:
+                _transpose(frame, stretch, first, stop, inward)
+            yield Chunk(frame, first, stop, frame.chunk(), frame.lanes)
+            if not inward:
+                _transpose(frame, stretch, first, stop, inward)
+        start.value = stop

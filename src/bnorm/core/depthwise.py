@@ -1,0 +1,120 @@
+"""The contract between front ends and the kernels of a depthwise convolution with its neighbours.
+
+One step covers `[norm, activation] -> convolution`. Without a backward pass it may go on through a
+second norm with given statistics and its activation; otherwise that one is an ordinary norm.
+
+Tensors are dense, channels first or last. Vectors are as in `bnorm.core.plan`, and `kernel` is
+dense with the shape (channels, rows, columns). Operands that are absent are None. The sizes in
+`Plan.shape` may be those of `bnorm.core.sizes`.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from bnorm.core import call, plan
+from bnorm.core.activation import Function
+from bnorm.core.call import Spec
+from bnorm.core.dtypes import FLOAT64, DType, Shape
+from bnorm.core.options import DEFAULT, Mode, Options
+
+VECTORS = ("mean", "var", "weight", "bias")
+OPERANDS = {
+    "forward": (
+        *("x", "y", "kernel", "kernel_bias", *VECTORS, "count"),
+        *("statistics", "constants", "eps", "momentum"),
+        *(f"after_{name}" for name in (*VECTORS, "constants", "eps")),
+    ),
+    "backward": (
+        *("x", "dy", "dx", "kernel", "dkernel", "dkernel_bias", "dweight", "dbias"),
+        *("statistics", "constants"),
+    ),
+}
+
+
+# With fewer, most of a vector's lanes would be idle.
+MIN_CHANNELS = 8
+
+
+def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:
+    """The zeros before and after with which there is an output for every `stride` inputs."""
+    total = max((size - 1) * dilation - (inputs - 1) % stride, 0)
+    return total // 2, total - total // 2
+
+
+class Window(NamedTuple):
+    """How the kernel moves along one axis."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    """How many zeros are put before the input."""
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        """From its first tap to its last."""
+        return (self.size - 1) * self.dilation
+
+    def outputs(self, inputs: int) -> int:
+        return (self.before + inputs + self.after - self.reach - 1) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: Literal["forward", "backward"]
+    shape: Shape
+    """Of x: samples, channels, rows and columns. A sequence has one column."""
+    windows: tuple[Window, Window]
+    is_channels_last: bool
+    dtypes: Mapping[str, DType]
+    """Of the tensors and vectors that are present. All tensors have x's."""
+    mode: Mode | None = None
+    """Of the norm before the convolution, if there is one."""
+    activation: Function | None = None
+    options: Options = DEFAULT
+    after_activation: Function | None = None
+
+    @property
+    def output_shape(self) -> Shape:
+        sizes = (w.outputs(n) for w, n in zip(self.windows, self.shape[2:], strict=True))
+        return *self.shape[:2], *sizes
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Of the tensors' axes in memory, outermost first."""
+        return (0, 2, 3, 1) if self.is_channels_last else (0, 1, 2, 3)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return call.RECORDS["statistics"], self.shape[1]
+
+    def fits(self) -> bool:
+        """Whether the padded input has room for the kernel, and for a norm's statistics."""
+        samples, _, *lengths = self.shape
+        if self.mode == "batch" and samples * math.prod(lengths) == 1:
+            return False
+        return all(
+            w.before + n + w.after > w.reach for w, n in zip(self.windows, lengths, strict=True)
+        )
+
+    def is_worthwhile(self) -> bool:
+        """Whether one call is faster than a framework's convolution between separate norms."""
+        return self.shape[1] >= MIN_CHANNELS
+
+    def of_the_norm(self) -> plan.Plan:
+        """The same step of the norm before the convolution alone, without vectors or activation."""
+        assert self.mode is not None
+        arranged = call.arrange(self.mode, self.shape, 1, self.order, {})
+        x = Spec.dense(self.shape, self.dtypes["x"], self.order)
+        if self.step == "forward":
+            results = {"y": x.dtype, "statistics": FLOAT64}
+            return call.decide("forward", {"x": x}, results, arranged, is_whole_batch=False).plan
+        given = {"x": x, "dy": x, "statistics": Spec.dense(self.statistics_shape, FLOAT64)}
+        return call.decide("backward", given, {"dx": x.dtype}, arranged).plan

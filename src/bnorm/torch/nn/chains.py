@@ -1,0 +1,145 @@
+"""Running a chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled, nn
+
+from bnorm.core.depthwise import same_padding
+from bnorm.torch import compat
+from bnorm.torch.dispatch import depthwise
+from bnorm.torch.dispatch.depthwise import Convolution, Geometry
+from bnorm.torch.dispatch.terms import activate
+from bnorm.torch.fusion import chaining, padding
+from bnorm.torch.fusion.chaining import Steps
+from bnorm.torch.nn.folded import Folded, FoldedRank
+from bnorm.torch.options import Act
+from bnorm.torch.tensors import PLAIN_TYPES
+
+_FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
+
+
+def is_depthwise(module: Any) -> bool:
+    """Whether it has one filter for each channel, in one or two dimensions."""
+    return (
+        isinstance(module, nn.Conv1d | nn.Conv2d)
+        and not hasattr(module, "parametrizations")
+        and type(module.weight) in PLAIN_TYPES
+        and tuple(module.weight.shape[:2]) == (module.groups, 1)
+    )
+
+
+def _for_each_axis(value: Any, axes: int) -> tuple[int, ...]:
+    """Empty if it is not a setting that PyTorch takes."""
+    values = tuple(value) if type(value) in (tuple, list) else (value,)
+    values *= axes if len(values) == 1 else 1
+    return values if len(values) == axes and all(type(v) is int for v in values) else ()
+
+
+def _geometry(
+    weight: Tensor, stride: Any, zeros: Any, dilation: Any, widths: Any
+) -> Geometry | None:
+    """From the arguments of `F.conv2d`, and those of an `F.pad` before it."""
+    axes = weight.dim() - 2
+    stride, dilation = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
+    if min(stride, default=0) < 1 or min(dilation, default=0) < 1:
+        return None
+    if zeros == "same" and max(stride) == 1:
+        pairs = [same_padding(k, 1, d, 1) for k, d in zip(weight.shape[2:], dilation, strict=True)]
+    else:
+        pairs = [(n, n) for n in _for_each_axis(0 if zeros == "valid" else zeros, axes)]
+    if not pairs or min(pairs)[0] < 0:
+        return None
+    if widths:
+        total = padding.added(tuple(side for pair in reversed(pairs) for side in pair), widths)
+        pairs = [*zip(total[::2], total[1::2], strict=True)][::-1]
+    return Geometry(stride, dilation, tuple(pairs))
+
+
+class Chain(chaining.Chain):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return "EMPTY" if self is EMPTY else super().__reduce_ex__(protocol)
+
+    def is_passed_over(self, module: Any, x: Any) -> bool:
+        forward = getattr(module.forward, "__func__", None)
+        if forward is FoldedRank.forward and isinstance(x, Tensor):
+            return bool(x.dim() == module.rank)
+        return forward in _FOLDED_FORWARDS
+
+    def convolution(self, layer: Any, shape: tuple[int, ...], widths: padding.Widths) -> Any:
+        weight, bias = compat.tensors_of_layer(layer)
+        if type(weight) not in PLAIN_TYPES or weight.dim() != len(shape):
+            return None
+        bound = layer.forward
+        if getattr(bound, "__func__", None) in padding.CONVOLUTION_FORWARDS:
+            is_usual = bound.__self__ is layer and compat.convolves_as_usual(layer)
+            is_patched = F.conv2d is not torch.conv2d or F.conv1d is not torch.conv1d
+            if not is_usual or is_patched or layer.padding_mode != "zeros":
+                return None
+            given: Any = weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups
+        else:
+            widths, given = padding.note(layer, shape, widths, (), {}) or ((), None)
+            if given is None or given[0] is not weight:
+                return None
+        _, bias, stride, zeros, dilation, groups = given
+        if (groups, 1) != weight.shape[:2] or groups != shape[1]:
+            return None
+        if (geometry := _geometry(weight, stride, zeros, dilation, widths)) is None:
+            return None
+        is_uneven = zeros == "same" and any(before != after for before, after in geometry.padding)
+        return Convolution(weight, bias, geometry, bool(widths) or is_uneven)
+
+    def normalize(
+        self,
+        module: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: Act | None = None,
+        mask: Tensor | None = None,
+        saves_like_pytorch: bool = False,
+    ) -> Tensor:
+        return _run(self.steps, x, activation)
+
+
+def _at_once(steps: Steps, x: Tensor, last: Act | None) -> Tensor | None:
+    before = after = None
+    if steps.before and (before := steps.before.norm.as_link(steps.before.module, x)) is None:
+        return None
+    if steps.after:
+        after = steps.after.norm.as_link(steps.after.module, x)
+        if after is None or after.settings.training:
+            return None
+    convolution = steps.convolution
+    if convolution.pads_a_copy and before is None and is_grad_enabled():
+        # Code may go on to change x in place.
+        zeros = convolution.geometry.padding
+        x = F.pad(x, [side for pair in reversed(zeros) for side in pair])
+        unpadded = convolution.geometry._replace(padding=((0, 0),) * len(zeros))
+        convolution = convolution._replace(geometry=unpadded)
+    return depthwise.forward(x, before, steps.activation, convolution, after, last)
+
+
+def _run(steps: Steps, x: Tensor, last: Act | None) -> Tensor:
+    """As much of it at once as the kernels take, and the rest step by step."""
+    if steps.layer is not None and (y := _at_once(steps, x, last)) is not None:
+        return y
+    if steps.after is not None:
+        norm, module = steps.after
+        y = _run(steps._replace(after=None), x, None)
+        return norm.normalize(module, y, None, last, None, True)
+    if steps.before is not None:
+        norm, module = steps.before
+        x = norm.normalize(module, x, None, steps.activation, None, True)
+    else:
+        x = activate(x, steps.activation)
+    if steps.layer is None:
+        return activate(F.pad(x, steps.widths) if steps.widths else x, last)
+    if steps.before is not None or steps.activation is not None:
+        return _run(steps._replace(before=None, activation=None), x, last)
+    return activate(depthwise.convolve(x, steps.convolution), last)
+
+
+# What a marked module holds. Pickles name it.
+EMPTY = Chain(Steps())
+Chain.__module__ = "bnorm.torch.classes"
