@@ -1,6 +1,7 @@
 """Prints the page of results, or some of its parts."""
 
 import argparse
+import itertools
 import multiprocessing
 import statistics
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from benchmarks.real_work import gpu_host, layers, models, whole_models
+from benchmarks.real_work import chains, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
 from bnorm.core import system
 
@@ -23,6 +24,15 @@ def _us(seconds: float) -> str:
     return f"{seconds * 1e6:.0f}"
 
 
+def _ratios(ratios: Iterable[float]) -> list[str]:
+    return [f"{ratio:.2f}" for ratio in ratios]
+
+
+def _means(rows: Iterable[Iterable[float]]) -> list[str]:
+    """The geometric mean of each column."""
+    return _ratios(map(statistics.geometric_mean, zip(*rows, strict=True)))
+
+
 def _models(cases: list[models.Case], trains: bool, rounds: int) -> Iterator[Row]:
     yield (
         "Model",
@@ -34,10 +44,11 @@ def _models(cases: list[models.Case], trains: bool, rounds: int) -> Iterator[Row
     )
     ratios = []
     for case in cases:
-        seconds, (low, middle, high), faults = whole_models.compare(case, trains, rounds)
+        theirs, ours = whole_models.compare(case, trains, rounds)
+        low, middle, high = ours.ratios
         ratios.append(middle)
-        spread = f"{low:.2f} to {high:.2f}"
-        yield case, *map(_ms, seconds), f"{middle:.2f}", spread, "{:.0f}, {:.0f}".format(*faults)
+        spread, faults = f"{low:.2f} to {high:.2f}", f"{theirs.faults:.0f}, {ours.faults:.0f}"
+        yield case, _ms(theirs.seconds), _ms(ours.seconds), f"{middle:.2f}", spread, faults
     yield "Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", ""
 
 
@@ -49,6 +60,58 @@ def training(rounds: int) -> Iterator[Row]:
 def inference(rounds: int) -> Iterator[Row]:
     """Inference on one sample, without folding"""
     return _models(models.INFERENCE, False, rounds)
+
+
+def _beside_deleted_norms(cases: list[models.Case], rounds: int) -> Iterator[Row]:
+    yield "Model", "PyTorch (ms)", "Converted (x)", "Norms deleted (x)", "Page faults of each"
+    ratios = []
+    for case in cases:
+        timings = whole_models.compare(case, True, rounds, ("original", "converted", "deleted"))
+        ratios.append([timing.ratios[1] for timing in timings[1:]])
+        faults = ", ".join(f"{timing.faults:.0f}" for timing in timings)
+        yield case, _ms(timings[0].seconds), *_ratios(ratios[-1]), faults
+    yield "Geometric mean", "", *_means(ratios), ""
+
+
+def depthwise_training(rounds: int) -> Iterator[Row]:
+    """Training steps of depthwise networks: speed-ups over PyTorch"""
+    return _beside_deleted_norms(models.DEPTHWISE, max(rounds // 3, 2))
+
+
+def dense_training(rounds: int) -> Iterator[Row]:
+    """Training steps of dense networks: speed-ups over PyTorch"""
+    return _beside_deleted_norms(models.DENSE, max(rounds // 2, 2))
+
+
+def depthwise_inference(rounds: int) -> Iterator[Row]:
+    """Inference of depthwise networks: speed-ups over PyTorch with its norms folded"""
+    yield "Model", "PyTorch, folded (ms)", "Converted (x)", "Converted and folded (x)"
+    ratios = []
+    for model, batch in itertools.product(models.DEPTHWISE[::2], (1, 16)):
+        case = model._replace(shape=(batch, *model.shape[1:]), channels_last=False)
+        for layout in (case, case._replace(channels_last=True)):
+            variants = "folded", "converted", "converted, folded"
+            timings = whole_models.compare(layout, False, max(rounds // 3, 2), variants)
+            ratios.append([timing.ratios[1] for timing in timings[1:]])
+            yield layout, _ms(timings[0].seconds), *_ratios(ratios[-1])
+    yield "Geometric mean", "", *_means(ratios)
+
+
+def depthwise_layers(rounds: int) -> Iterator[Row]:
+    """A chain's training step on real layers at batch 16: speed-ups over PyTorch"""
+    yield "Layers", "Norms fused alone (x)", "As a chain (x)", "Least gain of the chain (x)"
+    for layout in ("first", "last"):
+        everything = []
+        for network in chains.NETWORKS:
+            found = chains.layers_of(network)
+            ratios = [
+                chains.speed_ups(layer, layout == "last", max(rounds // 5, 1)) for layer in found
+            ]
+            everything += ratios
+            least = min(as_chain / alone for alone, as_chain in ratios)
+            name = f"{len(found)} of {network.partition(':')[2]}, channels {layout}"
+            yield name, *_means(ratios), f"{least:.2f}"
+        yield f"Geometric mean, channels {layout}", *_means(everything), ""
 
 
 def first_step(rounds: int) -> Iterator[Row]:
@@ -121,6 +184,7 @@ def converting(rounds: int) -> Iterator[Row]:
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     part.__name__: part
     for part in (
+        *(depthwise_training, depthwise_inference, depthwise_layers, dense_training),
         *(training, inference, new_shapes, first_step),
         *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
     )

@@ -54,7 +54,7 @@ def _block(shape: Shape) -> nn.Module:
     return nn.Sequential(norm(shape[1]), nn.ReLU())
 
 
-def _step(block: nn.Module, x: Tensor, dy: Tensor) -> None:
+def both_passes(block: nn.Module, x: Tensor, dy: Tensor) -> None:
     leaves = [t for t in (x, *block.parameters()) if t.requires_grad]
     torch.autograd.grad(block(x), leaves, dy)
 
@@ -71,7 +71,7 @@ def new_shapes(shape: Callable[[int], Shape], training: bool, count: int) -> lis
     converted = bt.convert(copy.deepcopy(original))
 
     def use(block: nn.Module, x: Tensor, dy: Tensor) -> object:
-        return _step(block, x, dy) if training else block(x)
+        return both_passes(block, x, dy) if training else block(x)
 
     times = []
     with torch.set_grad_enabled(training):
@@ -100,7 +100,7 @@ def one_step(shape: Shape, last: bool, frozen: bool, rounds: int) -> list[float]
     original = _block(shape).train(not frozen).requires_grad_(not frozen)
     memory = torch.channels_last if last else torch.contiguous_format
     x, dy = (torch.randn(shape).contiguous(memory_format=memory) for _ in range(2))
-    step = functools.partial(_step, x=x.requires_grad_(), dy=dy)
+    step = functools.partial(both_passes, x=x.requires_grad_(), dy=dy)
     return _speed_up(original, bt.convert(copy.deepcopy(original)), step, rounds)
 
 

@@ -43,8 +43,28 @@ INFERENCE = [
     Case("timm:efficientnet_b0", (1, 3, 128, 128)),
     Case("ultralytics:yolo11n", (1, 3, 256, 256)),
 ]
+DEPTHWISE = [
+    Case("torchvision:mobilenet_v2", (16, 3, 224, 224)),
+    Case("torchvision:mobilenet_v2", (16, 3, 224, 224), True),
+    Case("torchvision:mobilenet_v3_large", (16, 3, 224, 224)),
+    Case("torchvision:mnasnet1_0", (32, 3, 128, 128), True),
+    Case("torchvision:efficientnet_b0", (8, 3, 224, 224)),
+    Case("torchvision:shufflenet_v2_x1_0", (32, 3, 160, 160)),
+    Case("timm:tf_efficientnet_lite0", (16, 3, 160, 160), True),
+    Case("timm:mobilenetv1_100", (16, 3, 160, 160)),
+    Case("timm:fbnetc_100", (16, 3, 160, 160)),
+    Case("timm:repvit_m0_9", (8, 3, 224, 224), True),
+]
+DENSE = [
+    Case("torchvision:resnet18", (16, 3, 160, 160)),
+    Case("torchvision:resnet50", (8, 3, 160, 160), True),
+    Case("torchvision:regnet_y_400mf", (16, 3, 160, 160)),
+    Case("timm:regnetx_008", (16, 3, 160, 160), True),
+    Case("timm:densenet121", (8, 3, 128, 128)),
+]
 FIRST_STEP = [TRAINING[0], TRAINING[2], TRAINING[5], TRAINING[6]]
 _MLP_LAYERS = 6
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU)
 
 
 def _model(library: str, name: str) -> Any:
@@ -76,15 +96,40 @@ def build(case: Case) -> tuple[nn.Module, Tensor]:
     return model, x
 
 
+def without_norms(model: nn.Module) -> nn.Module:
+    """In place, with its norms and their activations deleted: the most that a norm could gain."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, (nn.BatchNorm1d, nn.BatchNorm2d, *_ACTIVATIONS)):
+                setattr(module, name, nn.Identity())
+    return model
+
+
+def keep_values_normal(model: nn.Module, x: Tensor) -> None:
+    """Scales each convolution to outputs of about 1. Without norms they would become subnormal."""
+
+    def rescale(conv: Any, _: Any, y: Tensor) -> Tensor:
+        spread = y.std()
+        for parameter in conv.parameters():
+            parameter /= spread
+        return y / spread
+
+    hooks = [m.register_forward_hook(rescale) for m in model.modules() if isinstance(m, nn.Conv2d)]
+    with torch.no_grad():
+        model(x)
+    for hook in hooks:
+        hook.remove()
+
+
 def _loss(output: Any) -> Any:
     if isinstance(output, Tensor):
         return output.square().mean()
     return sum(map(_loss, output.values() if isinstance(output, dict) else output))
 
 
-def trainer(model: nn.Module, x: Tensor) -> Callable[[], object]:
+def trainer(model: nn.Module, x: Tensor, rate: float = 1e-5) -> Callable[[], object]:
     """A whole step, with the optimizer's."""
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-5, momentum=0.9)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=rate, momentum=0.9)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -10,8 +10,8 @@ import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,21 +23,33 @@ TURN_SECONDS = 0.15
 REST_SECONDS = 0.02
 
 
-class Comparison(NamedTuple):
-    seconds: tuple[float, float]
-    """A step's, as it is and converted."""
+class Timing(NamedTuple):
+    seconds: float
+    """Of a step."""
     ratios: list[float]
-    """The quartiles of the speed-up over the turns."""
-    faults: tuple[float, float]
+    """The quartiles of its speed-up over the first variant, in the same turns."""
+    faults: float
 
 
-def _serve(pipe: Connection, case: models.Case, trains: bool, converts: bool) -> None:
+def _step(case: models.Case, trains: bool, variant: str) -> Callable[[], object]:
+    """A variant is "original" or "deleted", or has "converted", "folded" or both."""
     model, x = models.build(case)
+    if variant == "deleted":
+        models.keep_values_normal(models.without_norms(model), x)
+        return models.trainer(model, x, rate=0)
     step = (models.trainer if trains else models.predictor)(model, x)
-    if converts:
+    if variant != "original":
         import bnorm.torch as bt
 
-        bt.convert(model)
+        if "converted" in variant:
+            bt.convert(model)
+        if "folded" in variant:
+            bt.fold(model, x)
+    return step
+
+
+def _serve(pipe: Connection, *arguments: Any) -> None:
+    step = _step(*arguments)
     while duration := pipe.recv():
         times: list[float] = []
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -69,22 +81,30 @@ def _process(*arguments: Any) -> Iterator[Any]:
         process.join()
 
 
-def compare(case: models.Case, trains: bool, rounds: int) -> Comparison:
-    with _process(case, trains, False) as original, _process(case, trains, True) as converted:
-        for turn in (original, converted) * 2:
+def compare(
+    case: models.Case,
+    trains: bool,
+    rounds: int,
+    variants: Sequence[str] = ("original", "converted"),
+) -> list[Timing]:
+    with ExitStack() as stack:
+        sides = [stack.enter_context(_process(case, trains, variant)) for variant in variants]
+        for turn in sides * 2:
             turn(TURN_SECONDS)
-        turns = [(original(TURN_SECONDS), converted(TURN_SECONDS)) for _ in range(rounds)]
-    seconds, faults = (
-        [statistics.median(turn[side][field] for turn in turns) for side in (0, 1)]
-        for field in (0, 1)
-    )
-    ratios = statistics.quantiles([theirs[0] / ours[0] for theirs, ours in turns])
-    return Comparison((seconds[0], seconds[1]), ratios, (faults[0], faults[1]))
+        turns = [[turn(TURN_SECONDS) for turn in sides] for _ in range(rounds)]
+    return [
+        Timing(
+            statistics.median(turn[side][0] for turn in turns),
+            statistics.quantiles([turn[0][0] / turn[side][0] for turn in turns]),
+            statistics.median(turn[side][1] for turn in turns),
+        )
+        for side in range(len(variants))
+    ]
 
 
-def _first_step(case: models.Case, converts: bool) -> float:
+def _first_step(case: models.Case, variant: str) -> float:
     """How much longer it takes than a later one."""
-    with _process(case, True, converts) as turn:
+    with _process(case, True, variant) as turn:
         first, _ = turn(1e-9)
         return float(first - turn(TURN_SECONDS)[0])
 
@@ -92,5 +112,5 @@ def _first_step(case: models.Case, converts: bool) -> float:
 def pauses(case: models.Case) -> tuple[float, float]:
     """What converting adds to the first step: with an empty cache, and in a later process."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, BNORM_CACHE=folder):
-        usual = _first_step(case, False)
-        return _first_step(case, True) - usual, _first_step(case, True) - usual
+        usual = _first_step(case, "original")
+        return _first_step(case, "converted") - usual, _first_step(case, "converted") - usual
