@@ -27,6 +27,7 @@ CPU = [
     (bands, "MIN_ROWS_PER_SHARED_ROW", 0),
     (bands, "MIN_PART_POSITIONS", 1),
     (bands, "TASKS", 12),
+    (bands, "MIN_CHANNELS_LAST_SLAB", 16),
 ]
 
 

@@ -6,8 +6,8 @@ the band before. If the norm used the batch's statistics, dx is left as the grad
 
 from bnorm.backends.cpu.stencil import correlation, transfer
 from bnorm.backends.cpu.stencil import frame as places
-from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, Block, Frame, channels
-from bnorm.backends.cpu.stencil.transfer import Stretch
+from bnorm.backends.cpu.stencil.fetching import Fetcher
+from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, Block, Frame, Stretch, channels
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
@@ -18,6 +18,7 @@ from bnorm.core.graph import replay
 from bnorm.core.term import TRANSCENDENTALS, where
 
 BUFFERS = 5
+_TENSORS = ("x", "dy", "dx")
 
 
 class _Pass:
@@ -46,10 +47,10 @@ class _Pass:
             if frame.has("dkernel_bias"):
                 sums[frame.slot(places.SUM_DY)] += total.value.to(FLOAT64)
 
-    def read_x(self, x: Stretch, block: Block) -> None:
+    def read_x(self, x: Stretch, block: Block, fetcher: Fetcher) -> None:
         frame, activation = self._frame, self._activation
         affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
-        with transfer.chunks(frame, x, inward=True) as chunk, chunk.positions() as (i, at):
+        with transfer.chunks(frame, x, inward=True) as chunk, chunk.positions(fetcher) as (i, at):
             z = chunk.values[at]
             if affine is not None:
                 self._us[frame.slot(i)] = u = formulas.scaled_deviation(z, affine)
@@ -60,12 +61,12 @@ class _Pass:
                 self._slopes[frame.slot(i)] = chain(activation.graph, [z, *self._constants], one)
             self.inputs[Lanes(x.slots[i], frame.lanes)] = value
 
-    def write_dx(self, dx: Stretch, block: Block, sums: Pointer) -> None:
+    def write_dx(self, dx: Stretch, block: Block, sums: Pointer, fetcher: Fetcher) -> None:
         frame, activation = self._frame, self._activation
         affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
         with transfer.chunks(frame, dx, inward=False) as chunk:
             of_g, of_gu = self._zero(), self._zero()
-            with chunk.positions() as (i, at):
+            with chunk.positions(fetcher) as (i, at):
                 g = self.by_inputs[Lanes(dx.slots[i], frame.lanes)]
                 if affine is not None:
                     u = self._us[frame.slot(i)]
@@ -88,23 +89,22 @@ def differentiate(frame: Frame, activation: Function | None, is_given: bool) -> 
     work = _Pass(frame, activation, is_given)
     with frame.blocks() as block:
         frame.clear_sums(block)
-    with frame.pieces() as (sample, row, is_stale):
+    with frame.pieces() as (band, is_stale):
         with b.when(is_stale):
             frame.clear(work.inputs, t.planes)
             frame.clear(work.dy, 1)
-        owned = row * t.stride - t.top, (row + t.band_rows) * t.stride - t.top
-        entered = row - t.shared_rows, row + t.band_rows
+        row = band.row
         # The rows of dy that the band shares come before its own first row in the buffer.
         own_dy = work.dy + t.shared_rows * t.pitch * lanes
         with frame.blocks() as block:
             sums = frame.sums(block, frame.part)
-            dy = transfer.stretch(frame, "dy", block, sample, entered)
+            x, dy, dx = (frame.stretch(name, block.channel, band) for name in _TENSORS)
+            next_x, next_dy, next_dx = (Fetcher(frame, name, block, band) for name in _TENSORS)
             work.read_dy(dy, row.min(t.shared_rows) * t.output_columns, sums)
-            x = transfer.stretch(frame, "x", block, sample, owned)
-            work.read_x(x, block)
+            work.read_x(x, block, next_x)
 
             if frame.has("dkernel"):
-                last = entered[1].min(t.output_rows) - row - 1
+                last = t.band_rows.min(t.output_rows - row) - 1
                 slots = -row.min(t.shared_rows) * t.pitch, last * t.pitch + t.output_columns
                 totals = sums + places.TAP_SUMS * lanes
                 correlation.add_tap_gradients(frame, work.inputs, own_dy, slots, totals)
@@ -116,8 +116,10 @@ def differentiate(frame: Frame, activation: Function | None, is_given: bool) -> 
                 with b.loop(0, t.planes) as plane:
                     target = work.by_inputs + plane * t.plane * lanes
                     taps = first_taps[plane], first_taps[plane + 1]
-                    correlation.correlate(frame, own_dy, target, slots, weights, offsets, taps)
-            work.write_dx(transfer.stretch(frame, "dx", block, sample, owned), block, sums)
+                    correlation.correlate(
+                        frame, own_dy, target, slots, weights, offsets, taps, next_dy
+                    )
+            work.write_dx(dx, block, sums, next_dx)
 
 
 def finish(frame: Frame, is_given: bool) -> None:

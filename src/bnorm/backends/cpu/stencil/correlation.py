@@ -1,5 +1,6 @@
 """The multiply-adds of a convolution and of its gradients, over the slots of buffers."""
 
+from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import Frame
 from bnorm.backends.cpu.stencil.tiling import OUTPUTS_AT_ONCE, TAPS_AT_ONCE
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
@@ -18,11 +19,13 @@ def correlate(
     weights: Pointer,
     offsets: Pointer,
     taps: tuple[Value | int, Value],
+    fetcher: Fetcher,
 ) -> None:
     """Each of the `slots` of the target gets the sum over those `taps`. A few more get written."""
     b, lanes = frame.b, frame.lanes
     with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
         sums = [Variable(b.value(0, frame.real, lanes)) for _ in range(OUTPUTS_AT_ONCE)]
+        fetcher.keep_pace(first, OUTPUTS_AT_ONCE)
         start = source + first * lanes
         with b.loop(*taps) as tap:
             weight, read = weights[frame.slot(tap)], start + offsets[tap]

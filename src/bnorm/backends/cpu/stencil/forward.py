@@ -1,6 +1,7 @@
 """The forward pass over one part of a slab."""
 
 from bnorm.backends.cpu.stencil import correlation, transfer
+from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import AFTER, BEFORE, KERNEL_BIAS, WEIGHTS, Frame
 from bnorm.backends.cpu.vector import Lanes, Value
 from bnorm.core import formulas
@@ -25,23 +26,26 @@ def convolve(frame: Frame, activation: Function | None, after_activation: Functi
     constants = frame.constants(activation.constants) if activation else []
     after_constants = after.constants(after_activation.constants) if after_activation else []
     inputs, outputs = frame.buffer(0), frame.buffer(1)
-    with frame.pieces() as (sample, row, is_stale):
+    with frame.pieces() as (band, is_stale):
         with b.when(is_stale):
             frame.clear(inputs, t.planes)
-        stop = t.output_rows.min(row + t.band_rows)
-        read = row * t.stride - t.top, (stop + t.shared_rows) * t.stride - t.top
         with frame.blocks() as block:
-            x = transfer.stretch(frame, "x", block, sample, read)
+            x, y = (frame.stretch(name, block.channel, band) for name in ("x", "y"))
+            next_x, next_y = (Fetcher(frame, name, block, band) for name in ("x", "y"))
             affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
-            with transfer.chunks(frame, x, inward=True) as chunk, chunk.positions() as (i, at):
+            with (
+                transfer.chunks(frame, x, inward=True) as chunk,
+                chunk.positions(next_x) as (i, at),
+            ):
                 value = activated(chunk.values[at], affine, activation, constants)
                 inputs[Lanes(x.slots[i], lanes)] = value
 
-            slots = 0, (stop - row - 1) * t.pitch + t.output_columns
+            slots = 0, (t.band_rows.min(t.output_rows - band.row) - 1) * t.pitch + t.output_columns
             weights, offsets = block.coefficients + WEIGHTS * lanes, frame.table("offsets")
-            correlation.correlate(frame, inputs, outputs, slots, weights, offsets, (0, t.taps))
+            correlation.correlate(
+                frame, inputs, outputs, slots, weights, offsets, (0, t.taps), next_y
+            )
 
-            y = transfer.stretch(frame, "y", block, sample, (row, stop))
             affine = frame.affine(block, AFTER) if after.has("mean") else None
             bias = block.coefficients[frame.slot(KERNEL_BIAS)] if frame.has("kernel_bias") else None
             with transfer.chunks(frame, y, inward=False) as chunk, chunk.positions() as (i, at):

@@ -71,6 +71,24 @@ class Block(NamedTuple):
     number: Value
 
 
+class Band(NamedTuple):
+    sample: Value
+    row: Value
+    """Its first row of a plane, and so of the output."""
+
+
+class Stretch(NamedTuple):
+    """The rows of a tensor that a band reads or writes, for one vector of channels."""
+
+    first: Pointer
+    length: Value
+    """In positions."""
+    slots: Pointer
+    """Where each lies in a buffer."""
+    plane: Value
+    """The positions of a whole sample."""
+
+
 class Frame:
     """Vectors start at the first channel of all. With a `prefix` they are the second norm's."""
 
@@ -130,6 +148,27 @@ class Frame:
             )
             yield Block(start.min(self.stop_channel - self.lanes), own, number)
 
+    def _rows(self, name: str, row: Value) -> tuple[Value, Value]:
+        """The start and the stop, which may reach into the padding."""
+        t, stop = self.tiles, row + self.tiles.band_rows
+        if name in ("y", "dy"):
+            return row - t.shared_rows if name == "dy" else row, stop
+        if self.signature.step == "forward":
+            stop = stop.min(t.output_rows) + t.shared_rows
+        return row * t.stride - t.top, stop * t.stride - t.top
+
+    def stretch(self, name: str, channel: Value, band: Band) -> Stretch:
+        t, is_input, rows = self.tiles, name in ("x", "dx"), self._rows(name, band.row)
+        height, width = (t.rows, t.columns) if is_input else (t.output_rows, t.output_columns)
+        start = rows[0].max(0)
+        length, plane = (rows[1].min(height) - start).max(0) * width, height * width
+        if self.signature.is_channels_last:
+            offset = (band.sample * plane + start * width) * t.channels + channel
+        else:
+            offset = (band.sample * t.channels + channel) * plane + start * width
+        slots = self.table("inputs" if is_input else "outputs") + (start - rows[0]) * width
+        return Stretch(self.vector(name) + offset, length, slots, plane)
+
     def affine(self, block: Block, first: int) -> Affine[Value]:
         return Affine(
             *(block.coefficients[self.slot(first + i)] for i in range(len(Affine._fields)))
@@ -162,9 +201,8 @@ class Frame:
             buffer[self.slot(i)] = 0
 
     @contextmanager
-    def pieces(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Loops over the part. Gives the sample, the band's first row of a plane, and whether the
-        buffers may hold something where this band has padding."""
+    def pieces(self) -> Iterator[tuple[Band, Value]]:
+        """Loops over the part. Also tells whether the buffers may hold values in its padding."""
         t = self.tiles
         first = self.part * t.part_pieces
         with self.b.loop(first, t.pieces.min(first + t.part_pieces)) as piece:
@@ -172,7 +210,7 @@ class Frame:
             stop = row + t.band_rows + t.shared_rows
             is_inside = (row * t.stride >= t.top) & (row >= t.shared_rows) & (stop <= t.output_rows)
             is_inside &= stop * t.stride <= t.top + t.rows
-            yield piece // t.bands, row, (piece == first) | ((t.bands > 1) & ~is_inside)
+            yield Band(piece // t.bands, row), (piece == first) | ((t.bands > 1) & ~is_inside)
 
 
 def channels(frame: Any, at: Lanes) -> Channels:

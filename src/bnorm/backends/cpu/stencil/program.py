@@ -69,16 +69,16 @@ def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, l
 
 
 def _stencil(plan: Plan, host: Host) -> Runner:
-    target, tiles = settings.target(), tiling.cut(plan)
+    is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
+    threads = thread_count(work, host.threads, host.executor is not None)
+    target, tiles = settings.target(), tiling.cut(plan, threads)
     lanes, scratch = _lanes(plan, target), Scratch.of(tiles)
     code = [kernel.compile(target) for kernel in _kernels(plan, lanes)]
     stages = [
         job.Stage(c.addresses["stage"], tiles.parts if i == 1 else 1) for i, c in enumerate(code)
     ]
-    is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
     shared = scratch.coefficients + (0 if is_forward else tiles.parts * scratch.sums)
     local = CHUNK + scratch.buffer * (forward if is_forward else backward).BUFFERS
-    threads = thread_count(work, host.threads, host.executor is not None)
     header = job.Header(
         threads=sizes.minimum(threads, tiles.slabs * tiles.parts),
         by_slab=sizes.choose(tiles.parts == 1, 1, 0),

@@ -15,7 +15,7 @@ import numpy as np
 from bnorm.core.depthwise import Plan, Window
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import ceil_div
-from bnorm.core.sizes import maximum
+from bnorm.core.sizes import choose, maximum
 
 # Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
 OUTPUTS_AT_ONCE = 8
@@ -24,13 +24,18 @@ TAPS_AT_ONCE = 9
 # A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
 BAND_SLOTS = 1024
 MIN_ROWS_PER_SHARED_ROW = 4
+# With channels last the hardware fetches a position's other channels too, which should stay in L2
+# until their turn. So a band is smaller by this factor, and half as tall at the least.
+CHANNELS_LAST_SHRINKS = 4
 # The widest vector of any target. Narrower ones give the same bits.
 SLAB_MULTIPLE = 16
-# With channels last, a slab's share of a position should be several cache lines in a row.
-CHANNELS_LAST_SLAB = 64
+# With channels last, slabs are as wide as leaves each thread this many tasks, and no narrower than
+# a few cache lines.
+TASKS_PER_THREAD = 4
+MIN_CHANNELS_LAST_SLAB = 64
 TASKS = 128
 # A part leaves float64 sums for every tap, which should be small beside its values.
-MIN_PART_POSITIONS = 512
+MIN_PART_POSITIONS = 1024
 
 
 class Tiling(NamedTuple):
@@ -88,7 +93,7 @@ def _even(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, maximum(most, 1)))
 
 
-def cut(plan: Plan) -> Tiling:
+def cut(plan: Plan, threads: int) -> Tiling:
     samples, channels, rows, columns = plan.shape
     (vertical, across), (*_, output_rows, output_columns) = plan.windows, plan.output_shape
     shared_rows, shared_columns = (w.reach // w.stride for w in plan.windows)
@@ -99,20 +104,30 @@ def cut(plan: Plan) -> Tiling:
     planes, covered = vertical.stride * across.stride, output_rows
     if plan.step == "backward":
         covered = maximum(covered, ceil_div(rows + vertical.before, vertical.stride))
-    tall = maximum(BAND_SLOTS // (pitch * planes), MIN_ROWS_PER_SHARED_ROW * shared_rows)
-    band_rows = _even(covered, tall)
+    slots, least_rows = BAND_SLOTS, MIN_ROWS_PER_SHARED_ROW * shared_rows
+    if plan.is_channels_last:
+        slots, least_rows = slots // CHANNELS_LAST_SHRINKS, least_rows // 2
+    band_rows = _even(covered, maximum(slots // (pitch * planes), least_rows))
     bands = ceil_div(covered, band_rows)
 
-    slab_channels = CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
+    pieces, least = samples * bands, 1
+    if plan.step == "backward":
+        least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
+    narrowest = MIN_CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
+    side_by_side = 1 if plan.is_channels_last else ceil_div(channels, narrowest)
+    part_pieces = _even(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
+    parts, slab_channels = ceil_div(pieces, part_pieces), narrowest
+    if plan.is_channels_last:
+        wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
+        slab_channels = maximum(
+            ceil_div(channels, wanted * SLAB_MULTIPLE) * SLAB_MULTIPLE, narrowest
+        )
     # The last slab takes the rest, so that its last vector can overlap the one before.
     slabs = maximum((channels - SLAB_MULTIPLE) // slab_channels + 1, 1)
-    pieces = samples * bands
-    least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
-    part_pieces = _even(pieces, maximum(ceil_div(pieces * slabs, TASKS), least))
     lead = shared_rows * pitch + shared_columns
     return Tiling(
         *(channels, rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
-        *(shared_rows, band_rows, bands, pieces, part_pieces, ceil_div(pieces, part_pieces)),
+        *(shared_rows, band_rows, bands, pieces, part_pieces, parts),
         *(slab_channels, slabs, pitch, lead),
         plane=(band_rows + 1) * pitch + lead + OUTPUTS_AT_ONCE,
         planes=planes,

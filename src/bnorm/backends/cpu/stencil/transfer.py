@@ -4,39 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from bnorm.backends.cpu.stencil.frame import CHUNK, Block, Frame
+from bnorm.backends.cpu.stencil.fetching import Fetcher
+from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Stretch
 from bnorm.backends.cpu.stencil.tiling import SLAB_MULTIPLE
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.backends.cpu.vector.transposing import transposed
 from bnorm.core.term import where
-
-
-class Stretch(NamedTuple):
-    """Consecutive rows of one sample, for one vector of channels."""
-
-    first: Pointer
-    length: Value
-    """In positions."""
-    slots: Pointer
-    """Where each lies in a buffer."""
-    plane: Value
-    """The positions of a whole sample."""
-
-
-def stretch(
-    frame: Frame, name: str, block: Block, sample: Value, rows: tuple[Value, Value]
-) -> Stretch:
-    """`rows` are the start and the stop, and may reach into the padding."""
-    t, is_input = frame.tiles, name in ("x", "dx")
-    height, width = (t.rows, t.columns) if is_input else (t.output_rows, t.output_columns)
-    start = rows[0].max(0)
-    count, plane = (rows[1].min(height) - start).max(0) * width, height * width
-    if frame.signature.is_channels_last:
-        offset = (sample * plane + start * width) * t.channels + block.channel
-    else:
-        offset = (sample * t.channels + block.channel) * plane + start * width
-    slots = frame.table("inputs" if is_input else "outputs") + (start - rows[0]) * width
-    return Stretch(frame.vector(name) + offset, count, slots, plane)
 
 
 class Chunk(NamedTuple):
@@ -49,10 +22,14 @@ class Chunk(NamedTuple):
     step: Value | int
 
     @contextmanager
-    def positions(self) -> Iterator[tuple[Value, Lanes]]:
+    def positions(self, fetcher: Fetcher | None = None) -> Iterator[tuple[Value, Lanes]]:
         """Loops over them. Gives each one's number in the stretch, and its place in `values`."""
+        place = self.frame.b.variable(0)
         with self.frame.b.loop(self.start, self.stop) as position:
-            yield position, Lanes((position - self.start) * self.step, self.frame.lanes)
+            if fetcher is not None:
+                fetcher.keep_pace(position)
+            yield position, Lanes(place.value, self.frame.lanes)
+            place.value += self.step
 
 
 def _transpose(frame: Frame, stretch: Stretch, start: Value, stop: Value, inward: bool) -> None:
