@@ -11,7 +11,6 @@ from torch import nn
 import bnorm.torch as bt
 from benchmarks.real_work import layers, models
 from bnorm.bench import timing
-from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.nn.chains import is_depthwise
 
 NETWORKS = {
@@ -54,8 +53,7 @@ def speed_ups(layer: Layer, channels_last: bool, rounds: int) -> tuple[float, fl
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     original = nn.Sequential(*first, conv, *second).to(memory_format=memory_format)
     apart, chain = (bt.convert(copy.deepcopy(original)) for _ in range(2))
-    for module in apart.modules():
-        vars(module).pop(MARK, None)
+    layers.without_chains(apart)
     x = torch.randn(shape).contiguous(memory_format=memory_format).requires_grad_()
     dy = torch.randn_like(original(x))
     blocks = {"torch": original, "apart": apart, "chain": chain}

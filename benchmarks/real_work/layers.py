@@ -23,6 +23,7 @@ from bnorm.bench.models import kept_bytes
 from bnorm.core import sizes
 from bnorm.torch import compat
 from bnorm.torch.dispatch import engine
+from bnorm.torch.fusion.chaining import MARK
 
 Shape = tuple[int, ...]
 
@@ -160,6 +161,13 @@ def _without_norms(model: nn.Module, forward: Any = None) -> nn.Module:
     return model
 
 
+def without_chains(converted: nn.Module) -> nn.Module:
+    """In place, with its depthwise convolutions left to PyTorch."""
+    for module in converted.modules():
+        vars(module).pop(MARK, None)
+    return converted
+
+
 def _timing_kernels(spent: list[float]) -> Any:
     def timed(runner: Callable[..., None], *operands: Any) -> None:
         spent[0] += _timed(runner, *operands)
@@ -179,7 +187,7 @@ def time_outside_kernels(case: models.Case, rounds: int) -> list[float]:
     original, x = models.build(case)
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in original.modules())
     bare, empty = (_without_norms(copy.deepcopy(original), f) for f in (None, apply_nothing))
-    converted = bt.convert(copy.deepcopy(original))
+    converted = without_chains(bt.convert(copy.deepcopy(original)))
     spent, rows = [0.0], []
 
     def step(model: nn.Module) -> float:

@@ -13,7 +13,7 @@ from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Po
 from bnorm.core import system
 from bnorm.core.term import where
 
-MAX_STAGES = 3
+MAX_STAGES = 4
 
 # Some 100 us of `pause` on current x86: longer than the Python between two calls, so that workers
 # are awake for the next one, and too short to matter once they are idle.
@@ -114,8 +114,9 @@ def _work(b: Builder) -> None:
 
             def take() -> Value:
                 ticket = tickets.fetch_add(1)
-                # A later stage goes back the way that the first came, over what is still in cache.
-                task.value = where(phase > 0, stop - 1 - ticket, first + ticket)
+                # The last stage goes back the way that the others came, over what is in cache.
+                goes_back = (phase > 0) & (phase == job.header["stages"] - 1)
+                task.value = where(goes_back, stop - 1 - ticket, first + ticket)
                 return first + ticket < stop
 
             with b.loop_while(take):

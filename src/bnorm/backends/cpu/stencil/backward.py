@@ -1,7 +1,8 @@
 """The backward pass over one part of a slab, and the gradients from the sums of all parts.
 
 A band owns rows of x. It reads every row of dy that those have entered, and so shares some with
-the band before. If the norm used the batch's statistics, dx is left as the gradient by z.
+the band before. If the norm used the batch's statistics, dx is left as the gradient by z,
+for `correction` to finish.
 """
 
 from bnorm.backends.cpu.stencil import correlation, transfer
@@ -148,4 +149,5 @@ def finish(frame: Frame, is_given: bool) -> None:
             used = Statistics(*frame.statistics()[at])
             passes.write_parameter_gradients(channels(frame, at), used, sums, frozenset())
             if not is_given:
-                frame.record("records", len(Sums._fields))[at] = sums
+                for i, value in enumerate(formulas.slope(used, sums, frame.narrow)):
+                    block.coefficients[frame.slot(places.SLOPE + i)] = value

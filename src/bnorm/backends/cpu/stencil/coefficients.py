@@ -25,7 +25,7 @@ def _find_statistics(frame: Frame, rule: passes.Rule) -> None:
     b, stop = frame.b, frame.stop_channel
     with b.loop(frame.first_channel, stop, CHANNEL_LANES) as start:
         at = b.partial(start, stop, CHANNEL_LANES)
-        moments = frame.record("records", len(Moments._fields))
+        moments = frame.record("moments", len(Moments._fields))
         batch = None if rule.mode == "given" else Moments(*moments[at])
         frame.statistics()[at] = passes.statistics(channels(frame, at), batch, rule)
 

@@ -13,11 +13,13 @@ from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.formulas import Affine, Statistics
 from bnorm.core.term import where
 
-# What the first launch of a forward pass leaves for the second, and the reverse for backward.
-OPERANDS = {step: (*names, "records") for step, names in depthwise.OPERANDS.items()}
+# A plain norm's pass finds the batch's moments first.
+OPERANDS = depthwise.OPERANDS | {"forward": (*depthwise.OPERANDS["forward"], "moments")}
 
 # A vector of channels has these coefficients, and after them one weight for each tap.
 BEFORE, AFTER, KERNEL_BIAS, WEIGHTS = 0, len(Affine._fields), 2 * len(Affine._fields), 9
+# A backward pass has no second norm.
+SLOPE = AFTER
 # And in each part it has these sums, and after them one for each tap.
 SUM_G, SUM_GU, SUM_DY, TAP_SUMS = range(4)
 # Positions are brought in and out this many at a time, and so no sum over them is longer.
@@ -142,11 +144,13 @@ class Frame:
     def blocks(self) -> Iterator[Block]:
         """Loops over the slab. Its last vector overlaps the one before, so none is masked."""
         with self.b.loop(self.first_channel, self.stop_channel, self.lanes) as start:
-            number = start // self.lanes
-            own = (
-                Pointer.at(self._shared, self.real) + number * self._sizes.coefficients * self.lanes
-            )
-            yield Block(start.min(self.stop_channel - self.lanes), own, number)
+            channel = start.min(self.stop_channel - self.lanes)
+            yield Block(channel, self.coefficients(start), start // self.lanes)
+
+    def coefficients(self, start: Value) -> Pointer:
+        """Of the vector that would start at this channel if it did not overlap."""
+        offset: Value = start * self._sizes.coefficients
+        return Pointer.at(self._shared, self.real) + offset
 
     def _rows(self, name: str, row: Value) -> tuple[Value, Value]:
         """The start and the stop, which may reach into the padding."""

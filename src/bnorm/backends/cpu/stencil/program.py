@@ -14,19 +14,28 @@ from bnorm.backends.cpu import runtime, settings
 from bnorm.backends.cpu.kernels import Kernel
 from bnorm.backends.cpu.program import CpuProgram, runner, thread_count, whole_lines
 from bnorm.backends.cpu.runtime import job, pool
-from bnorm.backends.cpu.stencil import backward, coefficients, forward, tiling
+from bnorm.backends.cpu.stencil import backward, coefficients, correction, forward, frame, tiling
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
+from bnorm.backends.cpu.tiling import is_even
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import depthwise, passes, sizes
 from bnorm.core.depthwise import Plan, Window
 from bnorm.core.dtypes import FLOAT64, compute_dtype
-from bnorm.core.formulas import Moments, Sums
+from bnorm.core.formulas import Moments
 from bnorm.core.layout import ceil_div
 from bnorm.core.plan import OPERANDS, Host, Runner
 
 _NARROWEST_VECTOR_BYTES = 16
 # A convolution does about this many times a norm's work on an element.
 _WORK_PER_ELEMENT = 2
+_ON_EACH_PART = (forward.convolve, backward.differentiate, correction.correct)
+# From the convolution's operands, with the moments and None after them, the plain norm's.
+_FOR_REDUCE = operator.itemgetter(
+    *(
+        frame.OPERANDS["forward"].index(name) if name in ("x", "eps", "moments") else -1
+        for name in OPERANDS["forward"]
+    )
+)
 
 
 def _lanes(plan: Plan, target: Target) -> int:
@@ -41,7 +50,7 @@ def _lanes(plan: Plan, target: Target) -> int:
 def _kernels(plan: Plan, lanes: int) -> list[Kernel]:
     def kernel(stage: Callable[..., None], names: tuple[str, ...], *options: Hashable) -> Kernel:
         dtypes = tuple((n, plan.dtypes[n]) for n in ("x", *names) if n in plan.dtypes)
-        is_last = plan.is_channels_last and stage in (forward.convolve, backward.differentiate)
+        is_last = plan.is_channels_last and stage in _ON_EACH_PART
         signature = Signature(plan.step, dtypes, is_last, lanes, plan.mode is not None)
         return Kernel(stage, signature, options, Frame)
 
@@ -57,6 +66,7 @@ def _kernels(plan: Plan, lanes: int) -> list[Kernel]:
         kernel(coefficients.prepare, ("kernel",), None),
         kernel(backward.differentiate, ("dy", "dx", *sums), plan.activation, is_given),
         kernel(backward.finish, (*sums, "dweight", "dbias"), is_given),
+        *([] if is_given else [kernel(correction.correct, ("dx",))]),
     ]
 
 
@@ -73,15 +83,19 @@ def _stencil(plan: Plan, host: Host) -> Runner:
     threads = thread_count(work, host.threads, host.executor is not None)
     target, tiles = settings.target(), tiling.cut(plan, threads)
     lanes, scratch = _lanes(plan, target), Scratch.of(tiles)
-    code = [kernel.compile(target) for kernel in _kernels(plan, lanes)]
+    kernels = _kernels(plan, lanes)
+    code = [kernel.compile(target) for kernel in kernels]
     stages = [
-        job.Stage(c.addresses["stage"], tiles.parts if i == 1 else 1) for i, c in enumerate(code)
+        job.Stage(c.addresses["stage"], tiles.parts if k.stage in _ON_EACH_PART else 1)
+        for k, c in zip(kernels, code, strict=True)
     ]
+    # A slab of planes is still in cache when its sums are known.
+    keeps_slabs = len(stages) == job.MAX_STAGES and not plan.is_channels_last
     shared = scratch.coefficients + (0 if is_forward else tiles.parts * scratch.sums)
     local = CHUNK + scratch.buffer * (forward if is_forward else backward).BUFFERS
     header = job.Header(
         threads=sizes.minimum(threads, tiles.slabs * tiles.parts),
-        by_slab=sizes.choose(tiles.parts == 1, 1, 0),
+        by_slab=sizes.choose(tiles.parts == 1, 1, keeps_slabs and is_even(tiles.slabs, threads)),
         slabs=tiles.slabs,
         stages=len(stages),
         shared_bytes=whole_lines(
@@ -95,34 +109,17 @@ def _stencil(plan: Plan, host: Host) -> Runner:
     return sizes.later(runner, *fixed, header.threads, table, job.scratch_bytes(header))
 
 
-def _picker(step: Any, **sources: str) -> Callable[[tuple[Any, ...]], Any]:
-    """From the convolution's operands, with its records and None after them, the plain norm's."""
-    own = (*depthwise.OPERANDS[step], "records", None)
-    return operator.itemgetter(*(own.index(sources.get(name)) for name in OPERANDS[step]))
-
-
-_FOR_MOMENTS = _picker("forward", x="x", eps="eps", moments="records")
-_FOR_DX = _picker("backward", x="x", dy="dx", dx="dx", statistics="statistics", sums="records")
-
-
-def _forward(norm: Runner, stencil: Runner, size: int, *operands: Any) -> None:
-    operands += (bytearray(size),)
-    norm(*_FOR_MOMENTS((*operands, None)))
-    stencil(*operands)
-
-
-def _backward(norm: Runner, stencil: Runner, size: int, *operands: Any) -> None:
-    operands += (bytearray(size),)
-    stencil(*operands)
-    norm(*_FOR_DX((*operands, None)))
+def _with_moments(reduce: Runner, stencil: Runner, size: int, *operands: Any) -> None:
+    moments = bytearray(size)
+    reduce(*_FOR_REDUCE((*operands, moments, None)))
+    stencil(*operands, moments)
 
 
 def bind(plan: Plan, host: Host) -> Runner:
     """The result takes all the operands of the plan's step. All code is compiled by now."""
-    stencil, is_forward = _stencil(plan, host), plan.step == "forward"
-    if plan.mode not in (("batch", "online") if is_forward else ("batch",)):
+    stencil = _stencil(plan, host)
+    if plan.step == "backward" or plan.mode in (None, "given"):
         return stencil
-    size = len((Moments if is_forward else Sums)._fields) * plan.shape[1] * FLOAT64.itemsize
-    both = _forward if is_forward else _backward
-    norm = replace(plan.of_the_norm(), part="reduce" if is_forward else "finish")
-    return sizes.later(functools.partial, both, CpuProgram(norm).bind(host), stencil, size)
+    reduce = CpuProgram(replace(plan.of_the_norm(), part="reduce")).bind(host)
+    size = len(Moments._fields) * plan.shape[1] * FLOAT64.itemsize
+    return sizes.later(functools.partial, _with_moments, reduce, stencil, size)

@@ -33,7 +33,7 @@ SLAB_MULTIPLE = 16
 # a few cache lines.
 TASKS_PER_THREAD = 4
 MIN_CHANNELS_LAST_SLAB = 64
-TASKS = 128
+TASKS = 64
 # A part leaves float64 sums for every tap, which should be small beside its values.
 MIN_PART_POSITIONS = 1024
 
