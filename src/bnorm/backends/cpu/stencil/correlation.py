@@ -22,32 +22,37 @@ def correlate(
     fetcher: Fetcher,
 ) -> None:
     """Each of the `slots` of the target gets the sum over those `taps`. A few more get written."""
-    b, lanes = frame.b, frame.lanes
+    b, lanes, width = frame.b, frame.lanes, frame.register_lanes
     with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
-        sums = [Variable(b.value(0, frame.real, lanes)) for _ in range(OUTPUTS_AT_ONCE)]
         fetcher.keep_pace(first, OUTPUTS_AT_ONCE)
-        start = source + first * lanes
-        with b.loop(*taps) as tap:
-            weight, read = weights[frame.slot(tap)], start + offsets[tap]
+        with frame.registers() as lane:
+            sums = [Variable(b.value(0, frame.real, width)) for _ in range(OUTPUTS_AT_ONCE)]
+            start = source + (first * lanes + lane)
+            with b.loop(*taps) as tap:
+                weight, read = weights[Lanes(tap * lanes + lane, width)], start + offsets[tap]
+                for i, total in enumerate(sums):
+                    total.value = fma(read[Lanes(i * lanes, width)], weight, total.value)
+            written = target + (first * lanes + lane)
             for i, total in enumerate(sums):
-                total.value = fma(read[frame.slot(i)], weight, total.value)
-        written = target + first * lanes
-        for i, total in enumerate(sums):
-            written[frame.slot(i)] = total.value
+                written[Lanes(i * lanes, width)] = total.value
 
 
 def add_tap_gradients(
     frame: Frame, inputs: Pointer, dy: Pointer, slots: tuple[Value, Value], totals: Pointer
 ) -> None:
     """To each tap's total, dy at those `slots` times the inputs that the tap has read for them."""
-    b, lanes, offsets = frame.b, frame.lanes, frame.table("offsets")
-    with b.loop(*slots, RUN) as start, b.loop(0, frame.tiles.taps, TAPS_AT_ONCE) as first_tap:
+    b, lanes, width, offsets = frame.b, frame.lanes, frame.register_lanes, frame.table("offsets")
+    with (
+        b.loop(*slots, RUN) as start,
+        b.loop(0, frame.tiles.taps, TAPS_AT_ONCE) as first_tap,
+        frame.registers() as lane,
+    ):
         reads = [inputs + offsets[first_tap + i] for i in range(TAPS_AT_ONCE)]
-        sums = [Variable(b.value(0, frame.real, lanes)) for _ in reads]
-        with b.loop(start * lanes, slots[1].min(start + RUN) * lanes, lanes) as element:
-            at = Lanes(element, lanes)
+        sums = [Variable(b.value(0, frame.real, width)) for _ in reads]
+        with b.loop(start * lanes + lane, slots[1].min(start + RUN) * lanes, lanes) as element:
+            at = Lanes(element, width)
             gradient = dy[at]
             for total, read in zip(sums, reads, strict=True):
                 total.value = fma(read[at], gradient, total.value)
         for i, total in enumerate(sums):
-            totals[frame.slot(first_tap + i)] += total.value.to(FLOAT64)
+            totals[Lanes((first_tap + i) * lanes + lane, width)] += total.value.to(FLOAT64)

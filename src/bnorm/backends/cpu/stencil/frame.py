@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import Channels, Record, narrowed
@@ -98,6 +98,7 @@ class Frame:
         self.b, self.signature, self._prefix = b, signature, prefix
         self.dtypes, self.lanes = dict(signature.dtypes), signature.lanes
         self.real = compute_dtype(self.dtypes["x"])
+        self.register_lanes = min(self.lanes, b.target.register_bytes // self.real.itemsize)
         geometry, operands, self._shared, self._local, slab, self.part = b.arguments
         with b.at_entry():
             self._geometry = Pointer.at(geometry, INT)
@@ -139,6 +140,11 @@ class Frame:
 
     def slot(self, index: Value | int) -> Lanes:
         return Lanes(index * self.lanes, self.lanes)
+
+    def registers(self) -> AbstractContextManager[Any]:
+        """Loops over the first lane of each register of a vector, for code that needs many."""
+        is_one = self.register_lanes == self.lanes
+        return nullcontext(0) if is_one else self.b.loop(0, self.lanes, self.register_lanes)
 
     @contextmanager
     def blocks(self) -> Iterator[Block]:

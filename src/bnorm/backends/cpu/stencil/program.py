@@ -17,6 +17,7 @@ from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.cpu.stencil import backward, coefficients, correction, forward, frame, tiling
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
 from bnorm.backends.cpu.tiling import is_even
+from bnorm.backends.cpu.vector import CACHE_LINE
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import depthwise, passes, sizes
 from bnorm.core.depthwise import Plan, Window
@@ -39,9 +40,11 @@ _FOR_REDUCE = operator.itemgetter(
 
 
 def _lanes(plan: Plan, target: Target) -> int:
-    """One register's worth, or fewer if there are not that many channels."""
+    """One register's worth, or with channels last two for a whole cache line, if there are so many."""
     itemsize = compute_dtype(plan.dtypes["x"]).itemsize
     lanes = target.register_bytes // itemsize
+    if plan.is_channels_last:
+        lanes = min(2 * lanes, CACHE_LINE // itemsize)
     while lanes > plan.shape[1]:
         lanes //= 2
     return lanes if lanes * itemsize >= _NARROWEST_VECTOR_BYTES else 1
