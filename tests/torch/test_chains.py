@@ -128,6 +128,18 @@ def test_the_output_has_pytorchs_strides(of_input, of_weight):
         assert y.squeeze().stride() == expected.squeeze().stride()
 
 
+@pytest.mark.parametrize(
+    ("shape", "layer"),
+    [((1, C, 3, 1100), conv), ((2, C, 8, 8), lambda: conv(1, stride=2)), ((2, C, 1, 1), conv)],
+    ids=["wide rows", "a stride beyond the kernel", "mostly padding"],
+)
+def test_some_shapes_are_left_to_pytorch_and_the_report_says_so(shape, layer):
+    models = [model.to(memory_format=torch.channels_last) for model in pair(chain(layer()))]
+    assert "depthwise" in str(bt.report(models[1]))
+    assert not check_inference(*models, sample(*shape))
+    assert "depthwise" not in str(bt.report(models[1]))
+
+
 class Conformer(nn.Module):
     def __init__(self):
         super().__init__()

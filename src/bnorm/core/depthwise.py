@@ -35,6 +35,9 @@ OPERANDS = {
 
 # With fewer, most of a vector's lanes would be idle.
 MIN_CHANNELS = 8
+# With channels last, a few rows of more columns outgrow the cache. The more passes a call saves, the
+# more of that it can afford: with inference alone, with a backward pass, and with a norm before it.
+MAX_COLUMNS = (120, 512, 1024)
 
 
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:
@@ -104,9 +107,23 @@ class Plan:
             w.before + n + w.after > w.reach for w, n in zip(self.windows, lengths, strict=True)
         )
 
-    def is_worthwhile(self) -> bool:
+    def is_worthwhile(self, has_backward: bool) -> bool:
         """Whether one call is faster than a framework's convolution between separate norms."""
-        return self.shape[1] >= MIN_CHANNELS
+        _, channels, *lengths = self.shape
+        if channels < MIN_CHANNELS:
+            return False
+        if not (self.is_channels_last or has_backward or math.prod(lengths) > 1):
+            return False
+        if not self.is_channels_last:
+            return True
+        # A framework reads only what its taps reach, and passes over the taps that lie in padding.
+        pairs = [*zip(self.windows, lengths, strict=True)]
+        if any(w.stride > w.size for w in self.windows) or (
+            not has_backward and all(w.dilation == 1 and w.reach > n for w, n in pairs)
+        ):
+            return False
+        has_front = self.mode is not None or self.activation is not None
+        return lengths[1] <= MAX_COLUMNS[2 if has_front else int(has_backward)]
 
     def of_the_norm(self) -> plan.Plan:
         """The same step of the norm before the convolution alone, without vectors or activation."""

@@ -191,7 +191,7 @@ def _decide(setup: _Setup, counter: Any, host_threads: int, *given: Any) -> _Pre
     )
     if before is not None:
         plan = replace(plan, options=before.options.in_effect(before.mode, "mean" in named))
-    if not (plan.fits() and plan.is_worthwhile()):
+    if not (plan.fits() and plan.is_worthwhile(setup.has_gradients)):
         return _REFUSED
     memory_format = torch.channels_last if is_last else torch.contiguous_format
     dtypes = {name: named[name].dtype for name in _DIFFERENTIATED if name in named}

@@ -1,5 +1,6 @@
 """Running a chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
 from bnorm.core.depthwise import same_padding
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch import depthwise
 from bnorm.torch.dispatch.depthwise import Convolution, Geometry
 from bnorm.torch.dispatch.terms import activate
@@ -18,6 +19,8 @@ from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
 _FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
+# For `report`, the convolutions whose latest input did not suit the kernels.
+LEFT_TO_PYTORCH: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_depthwise(module: Any) -> bool:
@@ -123,11 +126,17 @@ def _at_once(steps: Steps, x: Tensor, last: Act | None) -> Tensor | None:
 def _run(steps: Steps, x: Tensor, last: Act | None) -> Tensor:
     """As much of it at once as the kernels take, and the rest step by step."""
     if steps.layer is not None and (y := _at_once(steps, x, last)) is not None:
+        if LEFT_TO_PYTORCH:
+            LEFT_TO_PYTORCH.discard(steps.layer)
         return y
     if steps.after is not None:
         norm, module = steps.after
         y = _run(steps._replace(after=None), x, None)
-        return norm.normalize(module, y, None, last, None, True)
+        # Nobody else has y, and so the norm may write over it.
+        z = None
+        if context.is_undisturbed():
+            z = norm.normalize_again(module, y, None, None, last, True, True)
+        return norm.normalize(module, y, None, last, None, True) if z is None else z
     if steps.before is not None:
         norm, module = steps.before
         x = norm.normalize(module, x, None, steps.activation, None, True)
@@ -137,6 +146,7 @@ def _run(steps: Steps, x: Tensor, last: Act | None) -> Tensor:
         return activate(F.pad(x, steps.widths) if steps.widths else x, last)
     if steps.before is not None or steps.activation is not None:
         return _run(steps._replace(before=None, activation=None), x, last)
+    LEFT_TO_PYTORCH.add(steps.layer)
     return activate(depthwise.convolve(x, steps.convolution), last)
 
 

@@ -14,6 +14,7 @@ from bnorm.torch.analysis import survey as fusion
 from bnorm.torch.analysis.chains import Chains, Found
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
+from bnorm.torch.nn.chains import LEFT_TO_PYTORCH
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
@@ -139,7 +140,8 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
 
 
 def _runs_as_one(chain: Found) -> bool:
-    return not switch.reasons and all(device.type == "cpu" for device in _devices(chain.layer))
+    is_on_cpu = all(device.type == "cpu" for device in _devices(chain.layer))
+    return is_on_cpu and not switch.reasons and chain.layer not in LEFT_TO_PYTORCH
 
 
 def _can_be_a_link(norm: nn.Module) -> bool:
@@ -158,7 +160,8 @@ def report(model: nn.Module) -> Report:
     """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
 
     It reads the model's code and does not run it. Only a run can show that the operands of an add
-    differ in shape, layout or dtype; from then on that add is no longer listed as fused.
+    differ in shape, layout or dtype; from then on that add is no longer listed as fused. Nor is a
+    chain, for as long as its convolution gets shapes on which PyTorch's is faster.
     """
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]

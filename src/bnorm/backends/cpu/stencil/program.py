@@ -40,12 +40,14 @@ _FOR_REDUCE = operator.itemgetter(
 
 
 def _lanes(plan: Plan, target: Target) -> int:
-    """One register's worth, or with channels last two for a whole cache line, if there are so many."""
-    itemsize = compute_dtype(plan.dtypes["x"]).itemsize
+    """One register's worth, or fewer if there are not that many channels."""
+    itemsize, channels = compute_dtype(plan.dtypes["x"]).itemsize, plan.shape[1]
     lanes = target.register_bytes // itemsize
-    if plan.is_channels_last:
-        lanes = min(2 * lanes, CACHE_LINE // itemsize)
-    while lanes > plan.shape[1]:
+    # With channels last, two registers visit each cache line once, unless that wastes many lanes.
+    wider = min(2 * lanes, CACHE_LINE // itemsize)
+    if plan.is_channels_last and (channels >= 2 * wider) + (channels == wider):
+        lanes = wider
+    while lanes > channels:
         lanes //= 2
     return lanes if lanes * itemsize >= _NARROWEST_VECTOR_BYTES else 1
 
