@@ -35,8 +35,8 @@ OPERANDS = {
 
 # With fewer, most of a vector's lanes would be idle.
 MIN_CHANNELS = 8
-# With channels last, a few rows of more columns outgrow the cache. The more passes a call saves, the
-# more of that it can afford: with inference alone, with a backward pass, and with a norm before it.
+# With channels last, a few rows of more columns outgrow the cache. The more passes a call saves,
+# the more of that it can afford: in inference alone, with a backward pass, and after a norm.
 MAX_COLUMNS = (120, 512, 1024)
 
 

@@ -9,7 +9,7 @@ from bnorm.torch.analysis.interpreter import UNKNOWN
 from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.chaining import Chain, ChainingRun, Steps
+from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
 from bnorm.torch.nn.chains import EMPTY, is_depthwise
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.norms import norm_of
@@ -97,17 +97,16 @@ class Chains(Survey, ChainingRun):
         return padding.note(callee, shape, widths, args, kwargs)
 
     def _for_add(self, value: Any) -> Any:
-        steps: Steps | None = getattr(getattr(value, "normalizer", None), "steps", None)
-        if steps is not None and value.waits and steps.after is not None:
-            value.folded_after = steps.after.module
+        if (chain := chain_in(value)) is not None and chain.after is not None:
+            value.folded_after = chain.after[1]
         return super()._for_add(value)
 
     def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:
         self._stop_waiting(box)
-        if isinstance(box.normalizer, Chain) and (steps := box.normalizer.steps).layer is not None:
-            before = steps.before.module if steps.before else steps.activation and box.folded_before
-            after = steps.after.module if steps.after else box.folded_after
+        if isinstance(box.normalizer, Chain) and (chain := box.normalizer).layer is not None:
+            before = chain.before[1] if chain.before else chain.activation and box.folded_before
+            after = chain.after[1] if chain.after else box.folded_after
             if before is not None or after is not None:
-                self.found.append(Found(before, steps.activation, steps.layer, after, activation))
+                self.found.append(Found(before, chain.activation, chain.layer, after, activation))
                 self._routes.append(box.route)
         return UNKNOWN

@@ -5,7 +5,7 @@ is joined is decided in each call, as any other fusion is.
 """
 
 from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
@@ -20,41 +20,38 @@ from bnorm.torch.options import Act
 MARK = "bnorm_chain"
 
 
-class Link(NamedTuple):
-    """A norm that is part of a chain."""
-
-    norm: Norm
-    module: Any
-
-
-class Steps(NamedTuple):
-    """What is to be done to a tensor, in this order. Any of it may be missing."""
-
-    before: Link | None = None
-    activation: Act | None = None
-    widths: padding.Widths = ()
-    layer: Any = None
-    """The convolution."""
-    convolution: Any = None
-    """Its weight, bias and geometry, which by then includes the `widths`."""
-    after: Link | None = None
+# A norm that is part of a chain, and its module.
+Link = tuple[Norm, Any]
 
 
 class Chain(Norm):
-    """Some steps that wait in a box as a norm does. An activation may follow them, but no add."""
+    """Steps that wait in a box as a norm does. An activation may follow them, but no add.
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
+    They are done in the order of the arguments, and any may be missing. `layer` is the convolution.
+    Once there is one, `convolution` has its weight, bias and geometry, and that has the `widths`.
+    """
 
-    def of(self, steps: Steps) -> "Chain":
-        return type(self)(steps)
+    def __init__(
+        self,
+        before: Link | None = None,
+        activation: Act | None = None,
+        widths: padding.Widths = (),
+        layer: Any = None,
+        convolution: Any = None,
+        after: Link | None = None,
+    ) -> None:
+        self.before, self.activation, self.widths = before, activation, widths
+        self.layer, self.convolution, self.after = layer, convolution, after
+
+    def followed_by(self, after: Link | None) -> "Chain":
+        return type(self)(self.before, self.activation, (), self.layer, self.convolution, after)
 
     def is_passed_over(self, module: Any, x: Any) -> bool:
         """Whether it is what `fold` has left of a norm, and would return x."""
         raise NotImplementedError
 
-    def convolution(self, layer: Any, shape: tuple[int, ...], widths: padding.Widths) -> Any:
-        """Or None, if calling the layer is not known to be just a depthwise convolution."""
+    def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
+        """None if calling the layer is not known to be just a depthwise convolution."""
         raise NotImplementedError
 
 
@@ -70,10 +67,10 @@ def owns_input(box: Box) -> bool:
     return _references_to_input(box) == _ONLY_THE_BOX and compat.has_memory_to_itself(box.x)
 
 
-def _steps_in(value: Any) -> Steps | None:
-    """If it is a box in which a chain waits."""
+def chain_in(value: Any) -> Chain | None:
+    """If it is a box in which one waits."""
     is_chain = isinstance(value, Box) and value.waits and isinstance(value.normalizer, Chain)
-    return value.normalizer.steps if is_chain else None
+    return value.normalizer if is_chain else None
 
 
 def _has_hooks(callee: Any) -> bool:
@@ -83,6 +80,8 @@ def _has_hooks(callee: Any) -> bool:
 class ChainingRun(Run):
     _has_chains = False
     """Whether any has been started."""
+    _is_undisturbed = False
+    """Whether `context.is_undisturbed()` is known to hold."""
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = None
@@ -94,11 +93,9 @@ class ChainingRun(Run):
         return Run.call(self, callee, value, *args, **kwargs) if result is None else result
 
     def defer(self, norm: Norm, module: Any, value: Any) -> Box:
-        steps = _steps_in(value)
-        if steps is not None and steps.layer is not None and steps.after is None:
-            return self._extend(
-                value, value.normalizer.of(steps._replace(after=Link(norm, module)))
-            )
+        chain = chain_in(value)
+        if chain is not None and chain.layer is not None and chain.after is None:
+            return self._extend(value, chain.followed_by((norm, module)))
         return Run.defer(self, norm, module, value)
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
@@ -108,13 +105,13 @@ class ChainingRun(Run):
 
     def _activate(self, box: Box, activation: Act) -> Any:
         chain = self._open_chain(box)
-        if chain is None or chain.steps.activation is not None or chain.steps.widths:
+        if chain is None or chain.activation is not None or chain.widths:
             return self._finish(box, activation, None)
-        return self._extend(box, chain.of(chain.steps._replace(activation=activation)))
+        return self._extend(box, type(chain)(chain.before, activation))
 
     def _settle_if_shared(self, module: Any) -> None:
         """The box of a chain names only one of its norms."""
-        if self._has_chains and any(map(_steps_in, self._waiting)):
+        if self._has_chains and any(map(chain_in, self._waiting)):
             return self.settle()
         return Run._settle_if_shared(self, module)
 
@@ -133,50 +130,51 @@ class ChainingRun(Run):
         if not (isinstance(value, Box) and value.waits and value.residual is None):
             return None
         if isinstance(chain := value.normalizer, Chain):
-            return chain if chain.steps.layer is None else None
+            return chain if chain.layer is None else None
         if (mark := self._mark(value.module)) is None or self._shape(value.x) is None:
             return None
-        return mark.of(Steps(Link(value.normalizer, value.module)))
+        return type(mark)((value.normalizer, value.module))
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
         if (chain := self._open_chain(box)) is None or (shape := self._shape(box.x)) is None:
             return None
-        noted = self._note(callee, shape, chain.steps.widths, args, kwargs)
-        if noted is None or noted.convolution is not None or noted.widths == chain.steps.widths:
+        noted = self._note(callee, shape, chain.widths, args, kwargs)
+        if noted is None or noted.convolution is not None or noted.widths == chain.widths:
             return None
-        return self._extend(box, chain.of(chain.steps._replace(widths=noted.widths)))
+        return self._extend(box, type(chain)(chain.before, chain.activation, noted.widths))
 
     def _call_marked(self, mark: Chain, callee: Any, value: Any) -> Any:
-        """None if the call is not taken."""
-        x = value if not isinstance(value, Box) else value.x if value.waits else value.result
+        """For a module without hooks. None if the call is not taken."""
         if not isinstance(callee, compat.LAYERS):
-            if not mark.is_passed_over(callee, x):
-                return None
-            if isinstance(value, Box) or not self._can_wait() or self._shape(x) is None:
-                return value
-            return self._extend(value, mark)
-        shape, chain = self._shape(x), self._open_chain(value)
-        del x
-        if chain is None or not self._may_keep_input(value, chain.steps):
+            return self._pass_over(mark, callee, value)
+        chain = self._open_chain(value)
+        if chain is not None and self._may_keep_input(value, chain):
+            shape = self._shape(value.x)
+        else:
             value, chain = self.value(value, callee), mark
             shape = self._shape(value)
-        convolution = shape and mark.convolution(callee, shape, chain.steps.widths)
-        if not convolution:
+        if shape is None or (chain := chain.convolved(callee, shape)) is None:
             return None
-        steps = chain.steps._replace(widths=(), layer=callee, convolution=convolution)
-        box = self._extend(value, chain.of(steps))
+        box = self._extend(value, chain)
         return box if self._can_wait() else self._finish(box, None, None)
+
+    def _pass_over(self, mark: Chain, callee: Any, value: Any) -> Any:
+        """What `fold` has left of a norm starts a chain as the norm did."""
+        if isinstance(value, Box):
+            x = value.x if value.waits else value.result
+            return value if mark.is_passed_over(callee, x) else None
+        if not mark.is_passed_over(callee, value):
+            return None
+        return self._extend(value, mark) if self._can_wait() and self._shape(value) else value
 
     def _for_add(self, value: Any) -> Any:
         """An add is fused with the norm after the convolution, which so leaves the chain."""
-        if (steps := _steps_in(value)) is None:
+        if (chain := chain_in(value)) is None:
             return value
-        if steps.after is None:
+        if chain.after is None:
             return self.value(value, "an add follows it")
-        x = self._finish(
-            self._extend(value, value.normalizer.of(steps._replace(after=None))), None, None
-        )
-        box = self._box(*steps.after, x, None, value)
+        x = self._finish(self._extend(value, chain.followed_by(None)), None, None)
+        box = self._box(*chain.after, x, None, value)
         self._waiting.append(box)
         return box
 
@@ -188,16 +186,16 @@ class ChainingRun(Run):
 
     def _shape(self, x: Any) -> tuple[int, ...] | None:
         """None unless a chain can start from x."""
-        is_usual = type(x) is Tensor and x.is_cpu and not x.is_nested and context.is_eager()
-        return x.shape if is_usual else None
+        is_usual = type(x) is Tensor and x.is_cpu and not x.is_nested
+        return x.shape if is_usual and (self._is_undisturbed or context.is_eager()) else None
 
     def _can_wait(self) -> bool:
         """Whether a convolution can take what follows it. A backward pass would need its output."""
         return not is_grad_enabled()
 
-    def _may_keep_input(self, box: Box, steps: Steps) -> bool:
+    def _may_keep_input(self, box: Box, chain: Chain) -> bool:
         """Code may still change a tensor that the original would not have kept for backward."""
-        is_kept_anyway = steps.before is not None and steps.before.norm.is_pytorchs_operator
+        is_kept_anyway = chain.before is not None and chain.before[0].is_pytorchs_operator
         return is_kept_anyway or self._can_wait() or owns_input(box)
 
     def _note(self, *arguments: Any) -> padding.Noted | None:

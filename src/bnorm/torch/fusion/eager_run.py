@@ -22,7 +22,7 @@ from bnorm.torch import context
 from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
 from bnorm.torch.fusion.activations import BY_FORWARD
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.chaining import MARK, ChainingRun, owns_input
+from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in, owns_input
 from bnorm.torch.fusion.padding import PADDING_FORWARDS
 from bnorm.torch.fusion.run import HANDLE, HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
@@ -69,7 +69,12 @@ class EagerRun(ChainingRun):
             return ChainingRun.call(self, callee, value)
 
         function: Any = bound.__func__
-        if bound.__self__ is callee and MARK not in state:
+        if bound.__self__ is callee:
+            if (
+                MARK in state
+                and (result := self._call_marked(state[MARK], callee, value)) is not None
+            ):
+                return result
             if function in HARMLESS:
                 if type(value) is Box:
                     if function in PADDING_FORWARDS:
@@ -101,12 +106,16 @@ class EagerRun(ChainingRun):
                     box.may_overwrite, self._latest = value is self._latest, None
                     self._waiting.append(box)
                     return norm.follow(self, callee, box) if norm.then else box
+                if norm.remembers_calls and chain_in(value) is not None:
+                    return norm.flow(self, callee, value)
         return ChainingRun.call(self, callee, value)
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
         if not (self._is_undisturbed or self._ask_again()):
             return Run._finish(self, box, activation, why)
         norm, module, residual = box.normalizer, box.module, box.residual
+        if not norm.remembers_calls:
+            return Run._finish(self, box, activation, why)
         saves_like_pytorch = residual is None or not self._keeps_anyway(box)
         overwrites = box.may_overwrite and owns_input(box)
         self._stop_waiting(box)

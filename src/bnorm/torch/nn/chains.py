@@ -1,5 +1,6 @@
 """Running a chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -7,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
+from bnorm.core.cache import REMEMBERED
 from bnorm.core.depthwise import same_padding
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import depthwise
 from bnorm.torch.dispatch.depthwise import Convolution, Geometry
 from bnorm.torch.dispatch.terms import activate
 from bnorm.torch.fusion import chaining, padding
-from bnorm.torch.fusion.chaining import Steps
 from bnorm.torch.nn.folded import Folded, FoldedRank
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
@@ -40,24 +41,29 @@ def _for_each_axis(value: Any, axes: int) -> tuple[int, ...]:
     return values if len(values) == axes and all(type(v) is int for v in values) else ()
 
 
+@functools.lru_cache(REMEMBERED)
 def _geometry(
-    weight: Tensor, stride: Any, zeros: Any, dilation: Any, widths: Any
-) -> Geometry | None:
-    """From the arguments of `F.conv2d`, and those of an `F.pad` before it."""
-    axes = weight.dim() - 2
+    kernel: tuple[int, ...], stride: Any, zeros: Any, dilation: Any, widths: Any
+) -> tuple[Geometry, bool] | None:
+    """From the arguments of `F.conv2d`, and those of an `F.pad` before it.
+
+    It also tells whether PyTorch would convolve a padded copy.
+    """
+    axes = len(kernel) - 2
     stride, dilation = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
     if min(stride, default=0) < 1 or min(dilation, default=0) < 1:
         return None
     if zeros == "same" and max(stride) == 1:
-        pairs = [same_padding(k, 1, d, 1) for k, d in zip(weight.shape[2:], dilation, strict=True)]
+        pairs = [same_padding(k, 1, d, 1) for k, d in zip(kernel[2:], dilation, strict=True)]
     else:
         pairs = [(n, n) for n in _for_each_axis(0 if zeros == "valid" else zeros, axes)]
     if not pairs or min(pairs)[0] < 0:
         return None
+    pads_a_copy = bool(widths) or any(before != after for before, after in pairs)
     if widths:
         total = padding.added(tuple(side for pair in reversed(pairs) for side in pair), widths)
         pairs = [*zip(total[::2], total[1::2], strict=True)][::-1]
-    return Geometry(stride, dilation, tuple(pairs))
+    return Geometry(stride, dilation, tuple(pairs)), pads_a_copy
 
 
 class Chain(chaining.Chain):
@@ -70,9 +76,9 @@ class Chain(chaining.Chain):
             return bool(x.dim() == module.rank)
         return forward in _FOLDED_FORWARDS
 
-    def convolution(self, layer: Any, shape: tuple[int, ...], widths: padding.Widths) -> Any:
-        weight, bias = compat.tensors_of_layer(layer)
-        if type(weight) not in PLAIN_TYPES or weight.dim() != len(shape):
+    def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
+        (weight, bias), widths = compat.tensors_of_layer(layer), self.widths
+        if type(weight) not in PLAIN_TYPES or len(kernel := weight.shape) != len(shape):
             return None
         bound = layer.forward
         if getattr(bound, "__func__", None) in padding.CONVOLUTION_FORWARDS:
@@ -86,12 +92,12 @@ class Chain(chaining.Chain):
             if given is None or given[0] is not weight:
                 return None
         _, bias, stride, zeros, dilation, groups = given
-        if (groups, 1) != weight.shape[:2] or groups != shape[1]:
+        if not (groups == kernel[0] == shape[1] and kernel[1] == 1):
             return None
-        if (geometry := _geometry(weight, stride, zeros, dilation, widths)) is None:
+        settings = (tuple(v) if type(v) is list else v for v in (stride, zeros, dilation))
+        if (found := _geometry(kernel, *settings, widths)) is None:
             return None
-        is_uneven = zeros == "same" and any(before != after for before, after in geometry.padding)
-        return Convolution(weight, bias, geometry, bool(widths) or is_uneven)
+        return Chain(self.before, self.activation, (), layer, Convolution(weight, bias, *found))
 
     def normalize(
         self,
@@ -102,54 +108,54 @@ class Chain(chaining.Chain):
         mask: Tensor | None = None,
         saves_like_pytorch: bool = False,
     ) -> Tensor:
-        return _run(self.steps, x, activation)
+        return _run(self, x, activation)
 
 
-def _at_once(steps: Steps, x: Tensor, last: Act | None) -> Tensor | None:
+def _at_once(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor | None:
     before = after = None
-    if steps.before and (before := steps.before.norm.as_link(steps.before.module, x)) is None:
+    if chain.before and (before := chain.before[0].as_link(chain.before[1], x)) is None:
         return None
-    if steps.after:
-        after = steps.after.norm.as_link(steps.after.module, x)
+    if chain.after:
+        after = chain.after[0].as_link(chain.after[1], x)
         if after is None or after.settings.training:
             return None
-    convolution = steps.convolution
+    convolution = chain.convolution
     if convolution.pads_a_copy and before is None and is_grad_enabled():
         # Code may go on to change x in place.
         zeros = convolution.geometry.padding
         x = F.pad(x, [side for pair in reversed(zeros) for side in pair])
         unpadded = convolution.geometry._replace(padding=((0, 0),) * len(zeros))
         convolution = convolution._replace(geometry=unpadded)
-    return depthwise.forward(x, before, steps.activation, convolution, after, last)
+    return depthwise.forward(x, before, chain.activation, convolution, after, last)
 
 
-def _run(steps: Steps, x: Tensor, last: Act | None) -> Tensor:
+def _run(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor:
     """As much of it at once as the kernels take, and the rest step by step."""
-    if steps.layer is not None and (y := _at_once(steps, x, last)) is not None:
+    if chain.layer is not None and (y := _at_once(chain, x, last)) is not None:
         if LEFT_TO_PYTORCH:
-            LEFT_TO_PYTORCH.discard(steps.layer)
+            LEFT_TO_PYTORCH.discard(chain.layer)
         return y
-    if steps.after is not None:
-        norm, module = steps.after
-        y = _run(steps._replace(after=None), x, None)
+    if chain.after is not None:
+        norm, module = chain.after
+        y = _run(chain.followed_by(None), x, None)
         # Nobody else has y, and so the norm may write over it.
         z = None
         if context.is_undisturbed():
             z = norm.normalize_again(module, y, None, None, last, True, True)
         return norm.normalize(module, y, None, last, None, True) if z is None else z
-    if steps.before is not None:
-        norm, module = steps.before
-        x = norm.normalize(module, x, None, steps.activation, None, True)
+    if chain.before is not None:
+        norm, module = chain.before
+        x = norm.normalize(module, x, None, chain.activation, None, True)
     else:
-        x = activate(x, steps.activation)
-    if steps.layer is None:
-        return activate(F.pad(x, steps.widths) if steps.widths else x, last)
-    if steps.before is not None or steps.activation is not None:
-        return _run(steps._replace(before=None, activation=None), x, last)
-    LEFT_TO_PYTORCH.add(steps.layer)
-    return activate(depthwise.convolve(x, steps.convolution), last)
+        x = activate(x, chain.activation)
+    if chain.layer is None:
+        return activate(F.pad(x, chain.widths) if chain.widths else x, last)
+    if chain.before is not None or chain.activation is not None:
+        return _run(Chain(layer=chain.layer, convolution=chain.convolution), x, last)
+    LEFT_TO_PYTORCH.add(chain.layer)
+    return activate(depthwise.convolve(x, chain.convolution), last)
 
 
 # What a marked module holds. Pickles name it.
-EMPTY = Chain(Steps())
+EMPTY = Chain()
 Chain.__module__ = "bnorm.torch.classes"

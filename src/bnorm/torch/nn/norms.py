@@ -117,19 +117,21 @@ class Trainable(Norm):
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
         _prepare(module, x)
-        call = _call_of(module, None, False)
-        settings = call.settings
+        call = _, _, momentum, eps, settings = _call_of(module, None, False)
         if (
-            settings.ranks > 1
-            or settings.axis not in ((1,), (1 - x.dim(),))
-            or not devices.is_default(settings.backend)
-            or not (isinstance(call.momentum, float | int | Tensor) and call.eps > 0)
+            not _can_be_a_link(settings, x.dim())
+            or not (isinstance(momentum, float | int | Tensor) and eps > 0)
             or masks.current(module) is not None
         ):
             return None
         if settings.training and context.is_recomputing():
-            return NormCall(functional.without_update(call.vectors), None, 0.0, call.eps, settings)
+            return NormCall(functional.without_update(call.vectors), None, 0.0, eps, settings)
         return call
+
+
+def _can_be_a_link(settings: Settings, rank: int) -> bool:
+    is_on_channels = settings.axis in ((1,), (1 - rank,))
+    return is_on_channels and settings.ranks == 1 and devices.is_default(settings.backend)
 
 
 def _prepare(module: Any, x: Tensor) -> None:
@@ -154,7 +156,7 @@ def _call_of(module: Any, activation: Act | None, saves_like_pytorch: bool) -> N
         momentum = 1 / (counter + 1).double() if counter is not None and count is None else 0.0
     uses_batch = training or (mean is None and var is None)
     fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-    settings = Settings(*fields, Options(**options.of_layer(module)))
+    settings = Settings(*fields, Options(*[getattr(module, name) for name in options.NAMES]))
     return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)
 
 
