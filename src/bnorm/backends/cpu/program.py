@@ -122,6 +122,7 @@ class CpuProgram:
             (k.signature.lanes(self._target) for k in self.stages.kernels if k.signature.family),
             default=0,
         )
+        streams = any(kernel.signature.streamed for kernel in self.stages.kernels)
         return {
             "kernel": f"{layout.family} on {self._target.name}, {lanes} lanes over rows of {row}",
             "stages": " -> ".join(kernel.stage.__name__ for kernel in self.stages.kernels)
@@ -129,6 +130,6 @@ class CpuProgram:
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
             f"each {tiles.slab_channels} x {tiles.part_rows} (channels x rows)",
             "threads": f"{header.threads} of {settings.threads} allowed",
-            "stores": "streaming where aligned" if self.stages.streams else "cached",
+            "stores": "streaming where aligned" if streams else "cached",
             "scratch": f"{scratch_bytes} bytes",
         }

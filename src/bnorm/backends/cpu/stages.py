@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 
-from bnorm.backends.cpu import tiling
+from bnorm.backends.cpu import settings, tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
 from bnorm.backends.cpu.kernels.frame import Signature
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
+from bnorm.core.system import CACHE_LINE
 
 # Float32 runs need a pivot from a sample, which pays from about this many values per channel and
 # in all. Below that, and for `moments`, sums are float64 from the start.
@@ -82,11 +83,16 @@ class Stages:
             family=layout.family,
             mask_per_row="mask" in self._plan.dtypes and layout.mask_per_row,
             mask_repeats=layout.mask_repeats,
-            streamed=self._present(streamed) if self.streams else (),
             prefetched=prefetched,
             share=share if prefetched else (0, 1),
         )
+        if self.streams and (layout.family == "planar" or self._fills_lines(signature)):
+            signature = signature._replace(streamed=self._present(streamed))
         return Kernel(stage, signature, (option,))
+
+    def _fills_lines(self, signature: Signature) -> bool:
+        """Interleaved rows take turns, and half a streamed line would be flushed before the rest."""
+        return signature.lanes(settings.target()) * self._plan.dtypes["x"].itemsize >= CACHE_LINE
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan

@@ -15,6 +15,8 @@ from bnorm.core.term import fma, where
 RUN = 16
 # Aligning a row's stores takes one more masked vector, which a row of this many earns back.
 ALIGN_FROM_VECTORS = 4
+# Rows that lie a multiple of this apart share their cache sets, and streaming them then stalls.
+SAME_SETS_BYTES = 16 << 10
 
 # The one way for a signalling NaN to reach the rounding to bfloat16, which takes only quiet ones.
 _PASSED_ON = FLOAT32, BFLOAT16
@@ -174,6 +176,8 @@ def places(
     for name in frame.signature.streamed:
         bits = (starts[name] + start).address | (strides[name] if strides else 0)
         aligned &= bits % starts[name].alignment(lanes) == 0
+        if strides:
+            aligned &= strides[name] % SAME_SETS_BYTES != 0
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
         with b.whole_vectors(start, stop, lanes) as at:
             yield Place(at, streams)
