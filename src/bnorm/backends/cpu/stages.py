@@ -91,7 +91,7 @@ class Stages:
         return Kernel(stage, signature, (option,))
 
     def _fills_lines(self, signature: Signature) -> bool:
-        """Interleaved rows take turns, and half a streamed line would be flushed before the rest."""
+        """Interleaved rows take turns, so half a streamed line would leave before the rest."""
         return signature.lanes(settings.target()) * self._plan.dtypes["x"].itemsize >= CACHE_LINE
 
     def _forward(self) -> list[Kernel]:

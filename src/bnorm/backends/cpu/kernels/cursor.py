@@ -175,7 +175,11 @@ def places(
     aligned = b.value(True, BOOL)
     for name in frame.signature.streamed:
         bits = (starts[name] + start).address | (strides[name] if strides else 0)
-        aligned &= bits % starts[name].alignment(lanes) == 0
+        itemsize = starts[name].dtype.itemsize
+        if lanes * itemsize < CACHE_LINE:
+            # A line that is streamed only in part, and stored in the rest, stalls both.
+            bits |= (stop - start) * itemsize
+        aligned &= bits % CACHE_LINE == 0
         if strides:
             aligned &= strides[name] % SAME_SETS_BYTES != 0
     for streams in b.either(aligned) if frame.signature.streamed else [False]:

@@ -27,6 +27,8 @@ from bnorm.core.term import where
 
 # With three tensors, more streams than this a tensor outnumber the hardware's prefetchers.
 BLOCK_ROWS = 4
+# Processors without AVX-512 have smaller caches, and are faster with fewer where one is written.
+BLOCK_ROWS_FOR_DX = 2
 # A block's sums have been through BLOCK_ROWS additions; this many blocks complete a run.
 BLOCKS_PER_RUN = RUN - BLOCK_ROWS
 
@@ -111,13 +113,15 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     columns = Columns(frame)
     tables = _lay_out(frame, work, columns)
 
+    writes_dx = frame.has("dx") and not work.sums and "avx512f" not in b.target.features
+    block_rows = BLOCK_ROWS_FOR_DX if writes_dx else BLOCK_ROWS
     done = b.variable(0)
     with b.loop_while(lambda: done.value < tile.rows):
         first, available = tile.locate(done.value)
         # Rows left over from folding come last, as one shorter row.
         fold = available.min(g.fold)
         count, width = available // fold, columns.width * fold
-        blocks = (count + (BLOCK_ROWS - 1)) // BLOCK_ROWS
+        blocks = (count + (block_rows - 1)) // block_rows
         # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > BLOCKS_PER_RUN, blocks | 1, blocks)
         if frame.signature.streamed and not work.sums:

@@ -112,10 +112,14 @@ class Builder:
             yield index
             counter.value = index + step
 
+    def positions(self, lanes: int) -> Value:
+        """Each lane holds its own number."""
+        return Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
+
     def partial(self, start: Value, stop: Value, lanes: int) -> Lanes:
-        """The vector at `start`, without any lanes from `stop` on."""
-        positions = Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
-        return Lanes(start, lanes, positions < (stop - start).min(lanes).to(INT32))
+        """The vector at `start`, without any lanes from `stop` on. That is not before `start`."""
+        present = (stop - start).min(lanes)
+        return Lanes(start, lanes, self.positions(lanes) < present.to(INT32), present)
 
     @contextmanager
     def whole_vectors(self, start: Value, stop: Value, lanes: int) -> Iterator[Lanes]:

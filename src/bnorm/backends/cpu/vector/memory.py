@@ -11,6 +11,7 @@ from bnorm.backends.cpu.vector.types import BYTE, INT, INT16, INT32, POINTER, ll
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from bnorm.core.system import CACHE_LINE
+from bnorm.core.term import where
 
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.builder import Builder
@@ -19,15 +20,17 @@ _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 
 
 class Lanes(NamedTuple):
-    """`width` consecutive elements from `start`. With `valid`, only the true ones exist."""
+    """`width` consecutive elements from `start`. With `valid`, only the first few exist."""
 
     start: Value | int
     width: int = 1
     valid: Value | None = None
+    present: Value | None = None
+    """How many of `valid` are true."""
 
     @property
     def whole(self) -> Lanes:
-        return self._replace(valid=None)
+        return Lanes(self.start, self.width)
 
 
 def _encode(value: Value, dtype: DType) -> Value:
@@ -86,6 +89,8 @@ class Pointer:
         pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.width)
         if lanes.valid is None:
             loaded = b.ir.load(pointer, typ=kind, align=1)
+        elif self._masks_pairs(lanes):
+            loaded = self._load_pairs(lanes).ir
         else:
             name = f"llvm.masked.load.{suffix(self._stored, lanes.width)}.p0"
             zeros = ir.Constant(kind, None)
@@ -100,9 +105,38 @@ class Pointer:
         pointer = (self + lanes.start).ir
         if lanes.valid is None:
             b.ir.store(stored, pointer, align=1)
+        elif self._masks_pairs(lanes):
+            self._store_pairs(lanes, Value(b, stored, INT16, lanes.width))
         else:
             name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
             b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
+
+    def _masks_pairs(self, lanes: Lanes) -> bool:
+        """AVX2 masks nothing under 32 bits, and LLVM would branch for each 16-bit lane."""
+        return self._stored == INT16 and self.b.target.register_bytes == 32 and lanes.width >= 8
+
+    def _pairs(self, lanes: Lanes) -> tuple[Pointer, Lanes, Value]:
+        """The elements as 32-bit pairs, the pairs that exist whole, and how many elements do."""
+        assert lanes.present is not None
+        whole = self.b.partial(self.b.value(0), lanes.present >> 1, lanes.width // 2)
+        return (self + lanes.start).view(INT32), whole, lanes.present
+
+    def _load_pairs(self, lanes: Lanes) -> Value:
+        b, (pairs, whole, count) = self.b, self._pairs(lanes)
+        single = b.variable(b.value(0, INT32))
+        with b.when(count & 1 != 0):
+            single.value = pairs.view(INT16)[count - 1].to(INT32)
+        is_half = b.positions(whole.width) == (count >> 1).to(INT32)
+        both = where(is_half, single.value.repeated(whole.width), pairs[whole])
+        return Value(b, b.ir.bitcast(both.ir, llvm_type(INT16, lanes.width)), INT16, lanes.width)
+
+    def _store_pairs(self, lanes: Lanes, stored: Value) -> None:
+        b, (pairs, whole, count) = self.b, self._pairs(lanes)
+        both = b.ir.bitcast(stored.ir, llvm_type(INT32, whole.width))
+        pairs[whole] = Value(b, both, INT32, whole.width)
+        with b.when(count & 1 != 0):
+            last = count - 1
+            pairs.view(INT16)[last] = Value(b, b.ir.extract_element(stored.ir, last.ir), INT16)
 
     def wrapping(self, start: Value, period: Value, width: int) -> Value:
         """Of booleans: `width` from `start`, going on at 0 after `period`, which is no shorter."""
