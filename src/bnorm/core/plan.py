@@ -79,6 +79,8 @@ class Plan:
     part: Part = "whole"
     records: int = 1
     """How many sets of `moments` a "finish" merges, in their order."""
+    is_in_place: bool = False
+    """Whether dx is known to be dy. Kernels are right in that case without knowing it."""
 
 
 class Host(NamedTuple):

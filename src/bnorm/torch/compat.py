@@ -258,12 +258,22 @@ _storage_users = _private("torch._C:_storage_Use_Count")
 _COUNTS_USERS = _has(_SAMPLE, "_use_count") and None not in (_storage_address, _storage_users)
 
 
-def has_memory_to_itself(t: Any) -> bool:
+def users(t: Any) -> int:
+    """How many references C++ has to it, of which one is its Python object's. 0 if not known."""
+    return int(t._use_count()) if _COUNTS_USERS else 0
+
+
+def has_storage_to_itself(t: Any) -> bool:
     """Whether its memory is known to be PyTorch's own, on the CPU, and held by no other tensor."""
-    if not (_COUNTS_USERS and t.is_cpu and t._use_count() == 1):
+    if not (_COUNTS_USERS and t.is_cpu):
         return False
     # Memory that belongs to NumPy or to a file cannot be resized.
     return bool(_storage_users(_storage_address(t)) == 1 and t.untyped_storage().resizable())
+
+
+def has_memory_to_itself(t: Any) -> bool:
+    """Whether, beyond that, only Python refers to the tensor."""
+    return users(t) == 1 and has_storage_to_itself(t)
 
 
 def assert_in_graphs(condition: Any, message: str) -> None:

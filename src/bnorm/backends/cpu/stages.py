@@ -119,7 +119,7 @@ class Stages:
         plan, jobs = self._plan, passes.sweeps(self._plan)
         # What is updated in place is in cache anyway. What a later sweep reads should stay there,
         # if its slab can.
-        cached = {*plan.accumulate}
+        cached = {*plan.accumulate, *["dx"] * plan.is_in_place}
         for job in jobs:
             if job.source in job.written or (
                 self.streams and self._slab_bytes <= MAX_CACHED_SLAB_BYTES

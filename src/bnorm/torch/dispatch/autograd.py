@@ -7,34 +7,44 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from bnorm.torch import context, switch
-from bnorm.torch.dispatch import engine, second_order
+from bnorm.torch.dispatch import engine, ownership, second_order
 from bnorm.torch.dispatch.keeping import Keeping
 
 # Takes what `engine.backward` does. It gives None if it cannot serve those tensors.
 Kernel = Callable[[tuple[Any, ...], engine.Request], list[Any] | None]
 
 
-def _request(keeping: Keeping, needed: tuple[bool, ...]) -> tuple[engine.Request, bool]:
-    """What a kernel has to compute, and whether dy is passed on as the residual's gradient."""
+def _request(keeping: Keeping, needed: tuple[bool, ...]) -> tuple[engine.Request, Any, bool]:
+    """What a kernel has to compute, the same with leave to write over dy if that may be of use,
+    and whether dy is passed on as the residual's gradient."""
     dtypes = [dtype if need else None for dtype, need in zip(keeping.dtypes, needed, strict=False)]
     passes_dy = keeping.is_linear and dtypes[1] is not None
     dtypes[1] = None if passes_dy else dtypes[1]
-    request = engine.request(tuple(dtypes), keeping.order, keeping.settings)
-    keeping.requests[needed] = request, passes_dy
-    return request, passes_dy
+    asked = tuple(dtypes), keeping.order, keeping.settings
+    over_dy = None if passes_dy or dtypes[0] is None else engine.request(*asked, True)
+    found = keeping.requests[needed] = engine.request(*asked), over_dy, passes_dy
+    return found
 
 
 def backward(
-    ctx: Any, dy: Tensor | None, dz: Tensor | None, needed: tuple[bool, ...], kernel: Kernel
+    ctx: Any,
+    dy: Tensor | None,
+    dz: Tensor | None,
+    needed: tuple[bool, ...],
+    kernel: Kernel,
+    references: tuple[int, int] | None = None,
 ) -> list[Any]:
-    """The gradients by x, residual, weight and bias. Only higher derivatives have a `dz`."""
+    """The gradients by x, residual, weight and bias. Only higher derivatives have a `dz`.
+
+    With the `references` to dy, it finds out whether it may write over that.
+    """
     keeping, statistics, eps = ctx.kept
     if dy is None:
         if dz is None:
             return [None] * 4
         dy = torch.zeros_like(dz)
     saved = x, mask, residual, z, gate, _, _ = ctx.saved_tensors
-    request, passes_dy = keeping.requests.get(needed) or _request(keeping, needed)
+    request, over_dy, passes_dy = keeping.requests.get(needed) or _request(keeping, needed)
     results = None
     if not (switch.reasons or context.is_transforming()):
         if is_grad_enabled() or dz is not None:
@@ -43,7 +53,8 @@ def backward(
         else:
             # Where x was not kept, no gradient that is asked for depends on it.
             inputs = dy if x is None else x, mask, residual, z, gate, dy, statistics
-            results = kernel(inputs, request)
+            is_ours = references and over_dy and ownership.is_only_autograds(dy, references)
+            results = kernel(inputs, over_dy if is_ours else request)
     if results is None:
         results = second_order.on_standard_operators(dy, dz, saved, statistics, eps, request)
     if passes_dy:

@@ -189,7 +189,8 @@ class Place(NamedTuple):
             ]
             runner = sizes.later(functools.partial, _with_copies, runner, copies)
         allocators = tuple(self._result_allocator(n, decision.results.get(n)) for n in results)
-        pick = _picker(plan.step, [*inputs, *results], names)
+        wanted = ["dy" if name == "dx" and plan.is_in_place else name for name in names]
+        pick = _picker(plan.step, [*inputs, *results], wanted)
         constants = settings.activation and settings.activation.resolved().constants
         return Call(runner, allocators, pick, (None, constants), f"bnorm::{plan.step}")
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from bnorm.torch import compat
-from bnorm.torch.dispatch import autograd, engine, facts, keeping, recomputation
+from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
 from bnorm.torch.dispatch.engine import Forward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
+
+_STRIDED = torch.strided
 
 
 def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forward | None:
@@ -32,7 +34,11 @@ class FusedBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
-        return *autograd.backward(ctx, dy, dz, ctx.needs_input_grad, engine.backward), None
+        is_large = (
+            type(dy) is Tensor and dy.layout is _STRIDED and dy.nbytes >= ownership.FROM_BYTES
+        )
+        counted = ownership.references(dy) if is_large else None  # type: ignore[arg-type]
+        return *autograd.backward(ctx, dy, dz, ctx.needs_input_grad, engine.backward, counted), None
 
 
 _apply = compat.direct_apply(FusedBatchNorm)

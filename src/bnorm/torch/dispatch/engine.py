@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -185,6 +185,7 @@ class Request:
     """Of the gradients by x, residual, weight and bias, or None for those that are not wanted."""
     order: tuple[int, ...]
     settings: Settings
+    may_overwrite_dy: bool = False
 
 
 request = functools.lru_cache(REMEMBERED)(Request)
@@ -223,7 +224,10 @@ def backward(inputs: tuple[Any, ...], asked: Request) -> list[Any] | None:
     prepared = prepared or _with_statistics(
         _backwards, _BACKWARD_INPUTS, inputs, asked, functools.partial(_decide_backward, asked)
     )
-    return prepared and prepared.run(inputs, 1.0)
+    gradients = prepared and prepared.run(inputs, 1.0)
+    if gradients and asked.may_overwrite_dy and gradients[0] is None:
+        gradients[0] = dy
+    return gradients
 
 
 def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows: int) -> Call:
@@ -237,6 +241,11 @@ def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows:
     results = {n: DTYPES[d] for n, d in zip(_GRADIENTS, asked.dtypes, strict=True) if d is not None}
     arranged = call.arrange(settings.mode, shape, settings.axis, asked.order, shapes)
     decision = call.decide("backward", specs, results, arranged, activation=_function(settings))
+    if asked.may_overwrite_dy and place.backend == "cpu" and not decision.copies:
+        others = dict(decision.results)
+        dx, dy = others.pop("dx"), specs["dy"]
+        if (dx.dtype, dx.strides) == (dy.dtype, dy.strides):
+            decision = call.Decision(replace(decision.plan, is_in_place=True), others, {})
     return place.call(decision, _BACKWARD_INPUTS, _GRADIENTS, settings)
 
 
