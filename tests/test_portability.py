@@ -71,6 +71,8 @@ def test_code_for_other_systems_calls_no_library(name, triple):
         x = np.ones((50, 3), np.float32)
         options = {"activation": every_primitive, "residual": x, "mask": x[:, :1] > 0}
         bnorm.backward(x, bnorm.forward(x, training=True, **options)[1])
+        planes, before = np.ones((2, 32, 3, 3), np.float32), bnorm.BatchNorm(32, activation="gelu")
+        bnorm.depthwise_backward(*bnorm.depthwise(planes, planes[0], before=before))
 
     target = replace(TARGETS[name], triple=triple)
     kernels = (kernel.build(target) for kernel in kernels_of(calls))

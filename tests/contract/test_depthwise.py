@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import bnorm
 from bnorm.arrays import convolution
 from bnorm.backends.cpu import kernels
+from bnorm.backends.cpu.stencil import program
 from support import engines, promise
 from support.promise import assert_within, wide
 from support.tensors import BFLOAT16, DTYPES, channels_last, guarded, padded, same_bits
@@ -164,6 +165,15 @@ def test_fewer_channels_than_a_vector_holds(shrunk, rng, arrange):
     for geometry in NARROW_GEOMETRIES:
         x, kernel, bias, options = draw(rng, geometry, arrange=arrange)
         check_bounds(x, kernel, bias, layer(rng, len(kernel), "relu6"), "relu6", **options)
+
+
+@pytest.mark.parametrize(("dtype", "lanes"), [(np.float32, 16), (np.float64, 8)])
+def test_the_widest_vectors_on_any_machine(shrunk, rng, dtype, lanes, monkeypatch):
+    monkeypatch.setattr(program, "_lanes", lambda *_: lanes)
+    for geometry in GEOMETRIES:
+        x, kernel, bias, options = draw(rng, geometry, dtype)
+        before = layer(rng, len(kernel), "relu6", dtype=dtype)
+        check_bounds(x, kernel, bias, before, "relu6", **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

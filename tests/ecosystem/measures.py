@@ -100,7 +100,6 @@ def compare(name, mode):
     # A copy of an `fx.GraphModule` has a class of its own, so types are taken from the same copy.
     types = _types(converted)
     bt.convert(converted)
-    report = bt.report(converted)
     with watching.norm_inputs(original) as input_bytes:
         expected = _step(original, example, mode)
     with watching.kernel_calls(converted) as kernel_calls:
@@ -109,7 +108,7 @@ def compare(name, mode):
         {kind: difference(actual[kind], expected[kind]) for kind in expected},
         sorted({name for name, _ in types.items() ^ _types(converted).items()}),
         list(converted.state_dict()) == list(original.state_dict()),
-        report,
+        bt.report(converted),
         dict(input_bytes),
         dict(kernel_calls),
     )

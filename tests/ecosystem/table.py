@@ -22,9 +22,10 @@ _PAGE = """\
 Written by `make test-ecosystem`, on the CPU in float64, with
 {versions}.
 
-Of all bytes that enter a norm of these {count} architectures, {fused:.1%} run fused with an add or
-an activation in training, and {fused_in_eval:.1%} in eval mode. Of the foldable norms, `fold`
-removes {folded:.1%} without an example and {folded_with_example:.1%} with one.
+Of all bytes that enter a norm of these {count} architectures, {fused:.1%} run fused with an add, an
+activation or a depthwise convolution in training, and {fused_in_eval:.1%} in eval mode.
+Of the foldable norms, `fold` removes {folded:.1%} without an example and
+{folded_with_example:.1%} with one.
 
 {table}
 
@@ -34,9 +35,9 @@ removes {folded:.1%} without an example and {folded_with_example:.1%} with one.
 running statistics taken from a batch. The figures come from real runs, not from `report`.
 
 - Norms and bytes are those of one training step. Hooks on the original count the bytes that enter
-  each norm. They are fused if the converted copy's kernel also does an add or an activation. A norm
-  that only a convolution follows has nothing to fuse with, and still counts, as does one of two
-  norms that meet in an add. The total is over bytes, so larger models weigh more.
+  each norm. They are fused if the converted copy's kernel also does one of those. A norm
+  that only a dense convolution follows has nothing to fuse with, and still counts, as does one
+  of two norms that meet in an add. The total is over bytes, so larger models weigh more.
 - A norm is foldable if, in eval mode, it takes the result of one convolution or `Linear` directly,
   and nothing else uses that result. One behind a reshape or a transpose is not counted.
 - The difference is the largest in any output, gradient or buffer after `convert` (in training, in

@@ -45,10 +45,13 @@ def _is_borne_out(entry, calls, expected_calls):
         return len(calls) == expected_calls
     detail, is_partial = re.subn(r" in \d+ of its \d+ calls", "", entry.detail.partition(";")[0])
     claims = [site.split(" + ") for site in detail.split(", ")]
-    is_seen = (
-        any(c.has_add >= ("add" in steps) and c.has_activation >= (steps != ["add"]) for c in calls)
-        for steps in claims
-    )
+
+    def bears_out(call, step):
+        if step.startswith("depthwise convolution"):
+            return call.has_convolution
+        return call.has_add if step == "add" else call.has_activation
+
+    is_seen = (any(all(bears_out(c, step) for step in steps) for c in calls) for steps in claims)
     return all(is_seen) and (is_partial or sum(c.is_fused for c in calls) == expected_calls)
 
 

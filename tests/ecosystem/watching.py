@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bnorm.torch.dispatch import eager
+from bnorm.torch.dispatch import depthwise, eager
 from ecosystem.architectures import call, norms_of
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
@@ -21,10 +21,11 @@ class KernelCall(NamedTuple):
     nbytes: int
     has_add: bool
     has_activation: bool
+    has_convolution: bool = False
 
     @property
     def is_fused(self):
-        return self.has_add or self.has_activation
+        return self.has_add or self.has_activation or self.has_convolution
 
 
 def tensors_in(value):
@@ -56,7 +57,7 @@ def norm_inputs(original):
 def kernel_calls(converted):
     """Collects the calls of each norm that reach bnorm's kernels. Hooks would prevent fusion."""
     names = {norm.running_mean.data_ptr(): name for name, norm in norms_of(converted).items()}
-    calls, repeat = defaultdict(list), eager.repeat
+    calls, repeat, chain = defaultdict(list), eager.repeat, depthwise.forward
 
     def watched(tensors, counter, momentum, eps, settings, *rest, **keywords):
         y = repeat(tensors, counter, momentum, eps, settings, *rest, **keywords)
@@ -66,7 +67,20 @@ def kernel_calls(converted):
             calls[names[mean.data_ptr()]].append(seen)
         return y
 
-    with mock.patch.object(eager, "repeat", watched):
+    def watched_chain(x, before, activation, convolution, after, after_activation):
+        y = chain(x, before, activation, convolution, after, after_activation)
+        if y is not None and before is not None:
+            seen = KernelCall(x.nbytes, False, activation is not None, True)
+            calls[names[before.vectors[0].data_ptr()]].append(seen)
+        if y is not None and after is not None:
+            seen = KernelCall(y.nbytes, False, after_activation is not None)
+            calls[names[after.vectors[0].data_ptr()]].append(seen)
+        return y
+
+    with (
+        mock.patch.object(eager, "repeat", watched),
+        mock.patch.object(depthwise, "forward", watched_chain),
+    ):
         yield calls
 
 

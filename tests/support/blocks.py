@@ -117,3 +117,13 @@ class ResNet(nn.Module):
 
 def small_resnet():
     return ResNet((2,), 2)
+
+
+class DoublingNorm(nn.BatchNorm1d):
+    """A stored pickle names this class."""
+
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+bt.register(DoublingNorm, calls_super=True)

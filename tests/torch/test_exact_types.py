@@ -98,6 +98,15 @@ def test_pickles_of_modules_that_keep_their_classes_still_open():
     assert [model[0].unbiased, model.train()[2].training] == [False, False]
 
 
+def test_pickles_of_chains_graph_modules_and_delegating_norms_still_open():
+    path = Path(__file__).parents[1] / "fixtures" / "pickles-4.pt"
+    model, x, y = torch.load(path, weights_only=False)
+    assert_close(model(x), y)
+    details = [entry.detail for entry in bt.report(model)]
+    assert details[0] == "relu + depthwise convolution 2"
+    assert details[1:] == ["its class's own forward runs around it", "tanh"]
+
+
 class CopiesItself(blocks.Bottleneck):
     def __deepcopy__(self, memo):
         twin = memo[id(self)] = type(self).__new__(type(self))
