@@ -13,13 +13,13 @@ from bnorm.graph import Tape
 FRONT_ENDS = [bnorm.forward, bnorm.BatchNorm, bt.batch_norm, bt.BatchNorm2d, Tape.batch_norm]
 
 
-@pytest.mark.parametrize("name", options.NAMES)
+@pytest.mark.parametrize("name", options.KEYWORDS)
 @pytest.mark.parametrize("function", FRONT_ENDS, ids=lambda f: f.__qualname__)
 def test_it_is_a_keyword_with_its_default(function, name):
     assert inspect.signature(function).parameters[name].default == options.DEFAULTS[name]
 
 
-@pytest.mark.parametrize("name", options.NAMES)
+@pytest.mark.parametrize("name", options.KEYWORDS)
 def test_a_bad_value_and_a_misspelled_name_are_refused(name):
     x = np.ones((2, 3))
     with pytest.raises(TypeError, match=f"^{name} "):

@@ -75,6 +75,21 @@ UNEVEN = [(0, 3, 4, 4), (2, 3, 20, 17), (1, 3, 1, 1)]
 
 
 @check
+def updates_are_pooled_over_ranks_and_paused():
+    torch.manual_seed(0)
+    ours, one = bt.SyncBatchNorm(3), bt.BatchNorm1d(3)
+    steps = [[torch.randn(rank * step, 3) + rank for rank in range(3)] for step in (1, 4)]
+    one(torch.cat([part for parts in steps for part in parts]))
+    with bt.pool_updates(ours):
+        for parts in steps:
+            ours(parts[dist.get_rank()])
+    with bt.pause_updates(ours):
+        y = ours(parts[dist.get_rank()])
+    assert_close(ours.state_dict(), one.state_dict())
+    assert_close(y, one(torch.cat(parts)).split([*map(len, parts)])[dist.get_rank()])
+
+
+@check
 def uneven_ranks():
     for dtype in (torch.float32, torch.float64):
         compare(UNEVEN, dtype=dtype, masked=dtype == torch.float32)

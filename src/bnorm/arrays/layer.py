@@ -62,7 +62,7 @@ class BatchNorm:
         affine, bias = checks.flag("affine", affine), checks.flag("bias", bias)
         tracks = checks.flag("track_running_stats", track_running_stats)
         chosen = options.checked(keywords, "BatchNorm")
-        vars(self).update(chosen._asdict())
+        vars(self).update(chosen.as_attributes())
         self.num_features = num_features
         self.eps = checks.eps(eps)
         self.momentum = None if momentum is None else checks.momentum(momentum)

@@ -153,10 +153,11 @@ class _Call:
 def _update_running(call: _Call, mean: Array, var: Array) -> None:
     plan, n, m = call.plan, call.count, call.given["momentum"]
     old_mean, old_var, seen = call.vector("mean"), call.vector("var"), call.vector("count")
-    added = n if plan.mode == "online" else 1
+    pools = plan.mode == "online" or plan.options.pooled
+    added = n if pools else 1
     if "count" in call.given:
         m = np.maximum(m, added / (seen + added))
-    if plan.mode == "online":
+    if pools:
         d = mean - old_mean
         new_mean = np.where(m == 1, mean, old_mean + m * d)
         new_var = np.where(m == 1, var, (1 - m) * (old_var + m * d * d) + m * var)

@@ -155,7 +155,7 @@ def same_shape(name: str, shape: Shape, other: str, expected: Shape) -> None:
 
 
 def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
-    if math.prod(size for a, size in enumerate(x_shape) if a not in axes) == 1:
+    if math.prod([size for a, size in enumerate(x_shape) if a not in axes]) == 1:
         raise ValueError(
             f"x has shape {x_shape}, which is one value per channel, but training needs more; "
             "online=True serves batches this small"

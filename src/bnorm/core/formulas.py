@@ -150,15 +150,15 @@ def update(
 ) -> tuple[Running[T], T | None]:
     """The new running statistics, as `as_stored(field, value)` rounds them, and the new count.
 
-    The count is of values if the norm is online, and otherwise of batches.
+    The count is of values if the options say so, and otherwise of batches.
     """
     if count is not None:
-        added = batch.size if options.online else 1
+        added = batch.size if options.counts_values else 1
         total = count + added
         # The first batch's share is exactly 1, also where a back end divides less exactly.
         share = where(count == 0, 1.0, added / total)
         momentum = where(share > momentum, share, momentum)
-    if options.online:
+    if options.counts_values:
         exact = _pooled(old, batch, momentum)
     else:
         exact = _averaged(old, batch, momentum, options.unbiased)

@@ -26,6 +26,8 @@ class Row(NamedTuple):
     needs_running_statistics: bool
     """Whether it has that effect only if there are running statistics to update."""
     meaning: str
+    is_keyword: bool = True
+    """If not, only bnorm's own tools set it."""
 
 
 class Options(NamedTuple):
@@ -57,6 +59,25 @@ class Options(NamedTuple):
             "Leave a channel's running statistics alone if they would not be finite.",
         ),
     ] = False
+    pooled: Annotated[
+        bool,
+        Row(
+            checks.flag,
+            ("batch",),
+            True,
+            "Update as an online norm does, though the batch's own statistics normalize it.",
+            is_keyword=False,
+        ),
+    ] = False
+
+    @property
+    def counts_values(self) -> bool:
+        """Whether the running statistics are the moments of all values, which the count counts."""
+        return self.online or self.pooled
+
+    def as_attributes(self) -> dict[str, Any]:
+        """Those that a layer holds."""
+        return {name: getattr(self, name) for name in KEYWORDS}
 
     def mode(self, training: bool) -> Mode:
         return "given" if not training else "online" if self.online else "batch"
@@ -93,6 +114,7 @@ TYPES = get_type_hints(Options)
 ROWS: list[Row] = [
     hint.__metadata__[0] for hint in get_type_hints(Options, include_extras=True).values()
 ]
+KEYWORDS = {name: row for name, row in zip(NAMES, ROWS, strict=True) if row.is_keyword}
 
 
 def checked(keywords: Mapping[str, Any], function: str) -> Options:
@@ -100,7 +122,7 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
     if not keywords:
         return DEFAULT
     for name in keywords:
-        if name not in DEFAULTS:
+        if name not in KEYWORDS:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
     return Options(
         *[
@@ -112,7 +134,7 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
 
 def of_layer(layer: object) -> dict[str, Any]:
     """As keywords. A layer that was pickled before an option existed has its default."""
-    return {name: getattr(layer, name, default) for name, default in DEFAULTS.items()}
+    return {name: getattr(layer, name, DEFAULTS[name]) for name in KEYWORDS}
 
 
 def as_keywords(function: F) -> F:
@@ -120,9 +142,11 @@ def as_keywords(function: F) -> F:
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
     keyword = inspect.Parameter.KEYWORD_ONLY
-    own += [inspect.Parameter(n, keyword, default=DEFAULTS[n], annotation=TYPES[n]) for n in NAMES]
+    own += [
+        inspect.Parameter(n, keyword, default=DEFAULTS[n], annotation=TYPES[n]) for n in KEYWORDS
+    ]
     function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
-    meanings = "".join(f"\n    {n}: {row.meaning}" for n, row in zip(NAMES, ROWS, strict=True))
+    meanings = "".join(f"\n    {n}: {row.meaning}" for n, row in KEYWORDS.items())
     function.__doc__ = (
         f"{inspect.cleandoc(function.__doc__ or '')}\n\nKeyword Args:{meanings}".strip()
     )

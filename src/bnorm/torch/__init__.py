@@ -13,6 +13,7 @@ from bnorm.torch.tools.freezing import freeze, unfreeze
 from bnorm.torch.tools.masking import mask
 from bnorm.torch.tools.recalibration import recalibrate
 from bnorm.torch.tools.reporting import report
+from bnorm.torch.tools.updating import pause_updates, pool_updates
 
 __all__ = [
     "BatchNorm1d",
@@ -27,6 +28,8 @@ __all__ = [
     "fold",
     "freeze",
     "mask",
+    "pause_updates",
+    "pool_updates",
     "recalibrate",
     "recompute",
     "register",

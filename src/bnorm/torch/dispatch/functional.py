@@ -101,6 +101,21 @@ def _on_kernels(
     return _counted(library.forward(tensors, momentum, eps, settings), counter)
 
 
+def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any) -> Tensor:
+    """It works if the statistics are among the transformed function's own arguments."""
+    try:
+        if counter is not None:
+            counter.add_(0)  # If this is refused, nothing has changed yet.
+        return _counted(standard.forward(tensors, *rest), counter)
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("in-place", "inplace", "in place")):
+            raise
+        raise RuntimeError(
+            "a norm cannot update its running statistics inside torch.func; put the call in "
+            "`with bnorm.torch.pause_updates(model):`, or the model in eval mode"
+        ) from error
+
+
 def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
     """For a checkpoint's second run. Copies keep the two runs alike in what they save."""
     mean, var, weight, bias, _ = vectors
@@ -124,6 +139,8 @@ def normalize(
         checks.number("momentum", momentum)
         raise ValueError(f"eps is {eps}, but must be positive")
     operands.check(tensors, settings)
+    if settings.training and tensors[MEAN] is not None and context.is_transforming():
+        return _updating_in_a_transform(tensors, counter, momentum, eps, settings)
     return _counted(standard.forward(tensors, momentum, eps, settings), counter)
 
 

@@ -75,7 +75,7 @@ def suit_kernels(tensors: tuple[Any, ...], settings: Settings) -> bool:
             or x.numel() > channels
             or settings.ranks > 1
         )
-        and (settings.options.online or _dtypes_agree(x, pairs))
+        and (settings.options.counts_values or _dtypes_agree(x, pairs))
     )
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.core import checks, formulas
+from bnorm.core.options import Options
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
 from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, Act, Settings, X
@@ -71,26 +72,33 @@ def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
     return formulas.inverse_std(TensorTerm(var), eps, training=training).tensor
 
 
+def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -> list[Tensor]:
+    """The new mean, variance and any count. `batch` has `formulas.Moments` of their shape."""
+    dtype = batch.mean.dtype
+    old = [TensorTerm(buffer.to(dtype)) for buffer in running]
+    new, count = formulas.update(
+        formulas.Running(old[0], old[1]),
+        formulas.Moments(*map(TensorTerm, batch)),
+        TensorTerm(torch.zeros_like(batch.size) + momentum),
+        old[2] if len(old) > 2 else None,
+        lambda field, v: TensorTerm(v.tensor.to(running[field].dtype).to(dtype)),
+        chosen,
+    )
+    return [value.tensor for value in (*new, count) if value is not None]
+
+
 def _update(
-    channels: _Channels,
+    size: Tensor,
     batch: tuple[Tensor, Tensor],
     running: list[Tensor],
     momentum: Any,
-    settings: Settings,
+    chosen: Options,
 ) -> None:
-    old = [TensorTerm(channels.lined_up(buffer)) for buffer in running]
-    mean, var = (TensorTerm(t.detach()) for t in batch)
-    new, count = formulas.update(
-        formulas.Running(old[0], old[1]),
-        formulas.Moments(TensorTerm(channels.size), mean, mean * 0, var),
-        TensorTerm(torch.zeros_like(channels.size) + momentum),
-        old[2] if len(old) > 2 else None,
-        lambda field, v: TensorTerm(v.tensor.to(running[field].dtype).to(channels.dtype)),
-        settings.options,
-    )
-    for buffer, value in zip(running, [*new, count], strict=False):
-        assert value is not None
-        buffer.copy_(value.tensor.reshape(buffer.shape))
+    size, mean, var = (t.detach().reshape(running[0].shape) for t in (size, *batch))
+    moments = formulas.Moments(size, mean, mean * 0, var)  # type: ignore[type-var]
+    lined_up = [buffer.reshape(size.shape) for buffer in running]
+    for buffer, value in zip(running, updated(moments, lined_up, momentum, chosen), strict=True):
+        buffer.copy_(value.reshape(buffer.shape))
 
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
@@ -100,7 +108,7 @@ def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Set
         batch_mean, deviation, batch_var = channels.moments()
         if mean is not None:
             running = [mean, var] if count is None else [mean, var, count]
-            _update(channels, (batch_mean, batch_var), running, momentum, settings)
+            _update(channels.size, (batch_mean, batch_var), running, momentum, settings.options)
     if settings.mode != "batch":
         deviation, batch_var = channels.x - channels.lined_up(mean), channels.lined_up(var)
     z = deviation * _inverse_std(batch_var, eps, settings.mode != "given")

@@ -121,6 +121,11 @@ def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any
     return handle
 
 
+def outside_blocks(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy is in no block of `mask`, `pause_updates` or `pool_updates`."""
+    return {n: v for n, v in state.items() if n not in ("bnorm_padding", "bnorm_updates")}
+
+
 def _reduce(owner: Any, protocol: int) -> Any:
     """What pickling, `copy.copy` and `copy.deepcopy` call."""
     module = module_of(owner)
@@ -130,9 +135,12 @@ def _reduce(owner: Any, protocol: int) -> Any:
         return reduced
     conversion, state = handle.bnorm_conversion, dict(reduced[2])
     handle.remove_from(state)
-    # A copy is in no `mask` block.
-    state.pop("bnorm_padding", None)
-    return conversion.restore, (type(module), *conversion.recipe), state, *reduced[3:]
+    return (
+        conversion.restore,
+        (type(module), *conversion.recipe),
+        outside_blocks(state),
+        *reduced[3:],
+    )
 
 
 def _replicate(owner: Any) -> Any:

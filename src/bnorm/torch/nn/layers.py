@@ -12,7 +12,7 @@ from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion.run import HANDLE, Method
-from bnorm.torch.nn import norms, resets, reverting, statistics
+from bnorm.torch.nn import handles, norms, resets, reverting, statistics
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
@@ -54,7 +54,7 @@ class Layer(BatchNormBase):
             self.register_parameter("bias", None)
         self.axis = checks.integer("axis", axis)
         self.backend = devices.check_backend(backend)
-        vars(self).update(chosen._asdict())
+        vars(self).update(chosen.as_attributes())
         statistics.fit_to_options(self)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -75,10 +75,8 @@ class Layer(BatchNormBase):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is in no `mask` block."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state.pop("bnorm_padding", None)
-        return state
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return handles.outside_blocks(state)
 
     def __prepare_scriptable__(self) -> Any:
         return reverting.twin(self)

@@ -19,14 +19,17 @@ from bnorm.torch.nn.handles import handle_of
 from bnorm.torch.options import Act, NormCall, Settings
 
 NO_PADDING = None, False
+PAUSED = "paused"
 # What a layer has beyond PyTorch's attributes.
-CHOICES = {"axis": 1, **options.DEFAULTS, "backend": backends.AUTO}
+CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
 ATTRIBUTES = {
     **CHOICES,
     # If it is frozen, the names of the parameters that were made to stop training.
     "bnorm_frozen": None,
     # The padding of a `mask` block, and whether the block was entered in a backward pass.
     "bnorm_padding": NO_PADDING,
+    # `PAUSED`, or the mean, variance and count that take its updates in a `pool_updates` block.
+    "bnorm_updates": None,
     # Its momentum and its buffers, if they have been reset while it was frozen.
     "bnorm_before_reset": None,
     "bnorm_statistics": statistics.FLOAT32,
@@ -35,9 +38,9 @@ ATTRIBUTES = {
 _ALONE = "", 1
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
-    *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset"),
+    *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset", "bnorm_updates"),
 )
-_options_of = attrgetter(*options.NAMES)
+_options_of = attrgetter(*options.KEYWORDS)
 
 
 class Trainable(Norm):
@@ -61,18 +64,22 @@ class Trainable(Norm):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, padding, is_joined, was_reset = (
+        training, tracks, momentum, eps, axis, backend, padding, is_joined, was_reset, target = (
             _attributes_of(module)
         )
         if padding[0] or was_reset or (training and (is_joined or type(momentum) is not float)):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        pools = False
         if not training:
             count, counter, momentum = None, None, 0.0
             training = mean is None and var is None
         elif not tracks:
             mean = var = count = counter = None
+        elif target is not None:
+            mean, var, count, momentum, pools = _redirected(module, mean, var, count, momentum)
+            counter = None
         elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
             return None
         # A plain tuple finds the same call as `Settings`, which take twice as long to build.
@@ -83,7 +90,7 @@ class Trainable(Norm):
             backend,
             saves_like_pytorch,
             *_ALONE,
-            _options_of(module),
+            (*_options_of(module), pools),
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
         return eager.repeat(tensors, counter, momentum, eps, fields, may_overwrite)
@@ -142,6 +149,15 @@ def _prepare(module: Any, x: Tensor) -> None:
         statistics.widen_in_place(module)
 
 
+def _redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> tuple[Any, ...]:
+    """What stands in for those inside a block that holds updates back, and whether it is a pool."""
+    if module.bnorm_updates is not PAUSED:
+        return *module.bnorm_updates, 0.0, True
+    if module.online:
+        return mean.clone(), var.clone(), count.clone(), momentum, False
+    return None, None, None, 0.0, False
+
+
 def _call_of(module: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
     mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
     training, ranks = module.training, _ALONE
@@ -151,12 +167,13 @@ def _call_of(module: Any, activation: Act | None, saves_like_pytorch: bool) -> N
         mean = var = count = counter = None
     if training and module.bnorm_is_synchronized:
         ranks = collectives.describe(module.process_group)
-    momentum = module.momentum
-    if momentum is None:
-        momentum = 1 / (counter + 1).double() if counter is not None and count is None else 0.0
+    momentum, pools = statistics.momentum_of(module, count, counter), False
+    if training and mean is not None and module.bnorm_updates is not None:
+        mean, var, count, momentum, pools = _redirected(module, mean, var, count, momentum)
+        counter = None
     uses_batch = training or (mean is None and var is None)
     fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-    settings = Settings(*fields, Options(*[getattr(module, name) for name in options.NAMES]))
+    settings = Settings(*fields, Options(**options.of_layer(module), pooled=pools))
     return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)
 
 

@@ -86,6 +86,25 @@ def choose(layer: Any, statistics: str | None, chosen: dict[str, Any]) -> None:
     fit_to_options(layer)
 
 
+def store(results: list[tuple[Tensor, Any]]) -> None:
+    """Each buffer gets its value, or after an error or an interrupt none does."""
+    before = [buffer.clone() for buffer, _ in results]
+    try:
+        for buffer, value in results:
+            buffer.copy_(torch.as_tensor(value))
+    except BaseException:
+        for (buffer, _), old in zip(results, before, strict=True):
+            buffer.copy_(old)
+        raise
+
+
+def momentum_of(layer: Any, count: Any, counter: Any) -> Any:
+    """Of its next update, which goes by those of its counts that are given."""
+    if layer.momentum is not None:
+        return layer.momentum
+    return 1 / (counter + 1).double() if counter is not None and count is None else 0.0
+
+
 def _needs_count(layer: Any) -> bool:
     chosen = options.Options(**options.of_layer(layer))
     return chosen.keeps_count(layer.track_running_stats, layer.momentum)

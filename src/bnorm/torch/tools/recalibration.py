@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bnorm.core import checks
 from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives
+from bnorm.torch.nn import statistics
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import M, check_model
@@ -75,17 +76,6 @@ def _unreached(model: nn.Module, observers: list[Observer], training: bool) -> d
     }
 
 
-def _store(results: list[tuple[Tensor, Any]]) -> None:
-    before = [buffer.clone() for buffer, _ in results]
-    try:
-        for buffer, value in results:
-            buffer.copy_(torch.as_tensor(value))
-    except BaseException:
-        for (buffer, _), old in zip(results, before, strict=True):
-            buffer.copy_(old)
-        raise
-
-
 def recalibrate(
     model: M,
     batches: Iterable[Any],
@@ -146,5 +136,5 @@ def recalibrate(
         raise ValueError("the model called no norm that tracks statistics and is not frozen")
     coverage.warn(_unreached(model, observers, training), "be recalibrated", stacklevel=2)
     with torch.no_grad():
-        _store([result for observer in observers for result in observer.results()])
+        statistics.store([result for observer in observers for result in observer.results()])
     return model
