@@ -334,7 +334,13 @@ def read_only(norm):
     return norm
 
 
+class OwnForward(bnorm.BatchNorm):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
 REFUSALS = {
+    "after has a forward of its own": {"after": OwnForward(8)},
     "x has shape": {"x": np.ones((4, 8))},
     "none of them empty": {"x": np.ones((0, 8, 5, 5))},
     "kernel has shape": {"kernel": np.ones((7, 3, 3))},

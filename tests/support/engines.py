@@ -14,8 +14,8 @@ from bnorm.backends.cpu.vector.jit import host_targets
 from bnorm.core import sizes
 from bnorm.core.plan import Host
 from bnorm.graph import steps
-from bnorm.torch.dispatch import depthwise as torch_depthwise
 from bnorm.torch.dispatch import engine as torch_engine
+from bnorm.torch.dispatch.depthwise import plans as torch_depthwise
 from support import gl, gpu, promise, shrinking
 
 

@@ -7,6 +7,7 @@ import pickle
 from collections import Counter
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm.bench.models import build, kept_bytes
-from bnorm.torch.dispatch import calls, depthwise
+from bnorm.torch.dispatch import calls
+from bnorm.torch.dispatch.depthwise import plans
 
 C = 16
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -98,6 +100,7 @@ CONVOLUTIONS = {
     "5x5 with a stride": lambda: [conv(5, padding=2, stride=2)],
     "dilated": lambda: [conv(3, padding=(2, 0), dilation=(2, 1))],
     "same": lambda: [conv((4, 3), padding="same")],
+    "in NumPy's integers": lambda: [conv(np.int64(5), padding=np.int64(2))],
     "valid": lambda: [conv(7, padding="valid")],
     "padded before": lambda: [nn.ZeroPad2d((0, 1, 2, 1)), nn.Dropout(0), conv(stride=2)],
 }
@@ -230,6 +233,17 @@ class Counting(nn.Conv2d):
         return F.conv2d(x, self.weight, self.bias, groups=self.groups)
 
 
+class CountingInPlace(nn.Conv2d):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        calls = self.calls
+        calls += 1
+        return F.conv2d(x, self.weight, self.bias, groups=self.groups)
+
+
 class Doubling(nn.Conv2d):
     def forward(self, x):
         return 2 * F.conv2d(x, self.weight, self.bias, groups=self.groups)
@@ -246,6 +260,7 @@ class PadsWithOnes(Same):
 
 OTHER_CONVOLUTIONS = {
     **{c.__name__: lambda c=c: conv(cls=c) for c in (Standardized, Counting, Doubling, OwnWay)},
+    "counts in place": lambda: conv(cls=CountingInPlace),
     "pads with ones": lambda: conv(cls=PadsWithOnes),
     "reflects": lambda: conv(padding_mode="reflect"),
     "parametrized": lambda: parametrizations.weight_norm(conv()),
@@ -326,6 +341,70 @@ def test_a_second_reader_gets_its_tensor_and_an_add_stays_fused():
     ]
 
 
+class SharedSecond(Block):
+    def forward(self, x):
+        a = self.second(x * 3)
+        b = self.second(self.conv(x))
+        return a + b + self.second(self.conv(F.relu(self.first(x))))
+
+
+def test_a_shared_second_norm_updates_in_its_order():
+    models, x = pair(SharedSecond()), sample()
+    with torch.no_grad():
+        torch.testing.assert_close(*((model(x), model.state_dict()) for model in models))
+    check(*models)
+
+
+class Pyramid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = chain()
+
+    def forward(self, x):
+        levels = []
+        for stage in self.features:
+            x = stage(x)
+            levels.append(x)
+        return sum(levels)
+
+
+def test_no_chain_is_claimed_across_a_sequence_that_is_never_called():
+    models = pair(Pyramid())
+    assert bt.report(models[1])[0].detail == "relu6"
+    assert check(*models) == ALONE
+
+
+class FirstTwice(Block):
+    def forward(self, x):
+        y = self.second(self.conv(F.relu(self.first(x))))
+        return self.first(y) * 2
+
+
+def test_report_goes_by_calls_and_by_what_the_latest_ran_apart():
+    model = bt.convert(FirstTwice())
+    claim = "relu + depthwise convolution conv in 1 of its 2 calls"
+    for is_autocast in (False, True, False):
+        with torch.autocast("cpu", enabled=is_autocast):
+            model(sample().float())
+        assert (bt.report(model)[0].detail == claim) != is_autocast
+
+
+def test_the_weights_gradient_has_its_strides():
+    model = bt.convert(chain().to(memory_format=torch.channels_last))
+    weight = model[1][0].weight
+    (gradient,) = torch.autograd.grad(model(sample().float()).sum(), weight)
+    assert gradient.stride() == weight.stride()
+
+
+def test_under_autocast_the_weight_may_change_before_backward():
+    model = bt.convert(chain())
+    with torch.autocast("cpu"):
+        loss = model(sample().float()).square().sum()
+    (expected,) = torch.autograd.grad(loss, model[0][0].weight, retain_graph=True)
+    model[1][0].weight.detach().zero_()
+    assert torch.equal(torch.autograd.grad(loss, model[0][0].weight)[0], expected)
+
+
 class FrozenNorm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -384,6 +463,7 @@ def test_fuse_false_revert_and_disabled_leave_pytorchs_convolution():
         assert "depthwise" not in str(bt.report(converted))
     assert not check(original, bt.convert(converted, fuse=False))
     assert check(original, bt.convert(converted)) == WHOLE
+    assert b"bnorm." not in pickle.dumps(converted[1][0])
     assert b"bnorm" not in pickle.dumps(bt.revert(converted))
 
 
@@ -400,7 +480,7 @@ def test_after_fold_the_activations_run_with_the_convolution(monkeypatch):
     original, converted = pair(chain().eval())
     bt.fold(converted)
     assert [entry.detail for entry in bt.report(converted)] == [
-        "into 0.0; in a chain with relu6 + depthwise convolution 1.0",
+        "into 0.0; without gradients, in a chain with relu6 + depthwise convolution 1.0",
         "into 1.0; in a chain after depthwise convolution 1.0",
     ]
     x = sample().requires_grad_()
@@ -546,7 +626,7 @@ def test_a_new_shape_is_not_decided_again(monkeypatch):
     models = pair(chain())
     check(*models, sample(3, C, 20, 20))
     for name in ("_decide", "_decide_backward"):
-        monkeypatch.setattr(depthwise, name, None)
+        monkeypatch.setattr(plans, name, None)
     assert check(*models, sample(4, C, 21, 23)) == WHOLE
 
 

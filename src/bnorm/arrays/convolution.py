@@ -11,7 +11,7 @@ from bnorm.arrays import dlpack
 from bnorm.arrays.allocate import allocator
 from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convert import as_array
-from bnorm.arrays.layer import BatchNorm, Link
+from bnorm.arrays.layer import BatchNorm, LayerCall
 from bnorm.arrays.saved import Saved
 from bnorm.arrays.windows import windows_of
 from bnorm.backends import reference_depthwise
@@ -111,16 +111,18 @@ def _floats(name: str, value: Any) -> Array:
     return np.array(array, native_float(name, array.dtype), order="C")
 
 
-def _link(name: str, layer: Any, shape: Shape, axis: int) -> Link | None:
+def _layer_call(name: str, layer: Any, shape: Shape, axis: int) -> LayerCall | None:
     if layer is None:
         return None
     if not isinstance(layer, BatchNorm):
         raise TypeError(
             f"{name} is a {type(layer).__name__}, but must be a bnorm.BatchNorm or None"
         )
+    if type(layer).forward is not BatchNorm.forward:
+        raise TypeError(f"{name} has a forward of its own, which one call cannot run")
     if checks.channel_axes(layer.axis, shape) != (axis,):
         raise ValueError(f"{name} has axis={layer.axis}, but the channels of x are on axis {axis}")
-    return Link(layer, shape, name)
+    return LayerCall(layer, shape, name)
 
 
 def depthwise(
@@ -190,8 +192,8 @@ def depthwise(
             "before and after are the same layer, but each needs statistics of its own"
         )
     first, second = (
-        _link("before", before, array.shape, channel_axis),
-        _link("after", after, y.shape, channel_axis),
+        _layer_call("before", before, array.shape, channel_axis),
+        _layer_call("after", after, y.shape, channel_axis),
     )
     if first is not None:
         plan = replace(plan, mode=first.mode, activation=first.function, options=first.options)

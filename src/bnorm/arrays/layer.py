@@ -17,7 +17,7 @@ from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, na
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
 _COUNTER = "num_batches_tracked"
 # The attributes by the names of their operands.
-_READ = {"weight": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_AFFINE = {"weight": "weight", "bias": "bias"}
 _RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 
 
@@ -197,7 +197,7 @@ class BatchNorm:
         return f"BatchNorm({shown}{''.join(f', {n}={v!r}' for n, v in changed.items())})"
 
 
-class Link:
+class LayerCall:
     """A layer's checked part in a larger call, which works on copies until `commit`."""
 
     def __init__(self, layer: BatchNorm, shape: Shape, name: str) -> None:
@@ -211,8 +211,9 @@ class Link:
         if self.mode == "batch":
             checks.enough_to_train(shape, axes)
         self.operands: dict[str, Any] = {}
-        for operand, attribute in {**_READ, **self._updated}.items():
-            if (value := getattr(layer, attribute)) is None:
+        for operand, attribute in (_AFFINE | _RUNNING).items():
+            value = getattr(layer, attribute)
+            if value is None or (operand, self.mode) == ("count", "given"):
                 continue
             label, is_written = f"{name}.{attribute}", operand in self._updated
             array = as_array(label, value, written=is_written)

@@ -36,8 +36,10 @@ OPERANDS = {
 # With fewer, most of a vector's lanes would be idle.
 MIN_CHANNELS = 8
 # With channels last, a few rows of more columns outgrow the cache. The more passes a call saves,
-# the more of that it can afford: in inference alone, with a backward pass, and after a norm.
-MAX_COLUMNS = (120, 512, 1024)
+# the more of that it can afford.
+MAX_COLUMNS_IN_INFERENCE = 120
+MAX_COLUMNS_WITH_BACKWARD = 512
+MAX_COLUMNS_AFTER_A_NORM = 1024
 
 
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:
@@ -122,8 +124,11 @@ class Plan:
             not has_backward and all(w.dilation == 1 and w.reach > n for w, n in pairs)
         ):
             return False
-        has_front = self.mode is not None or self.activation is not None
-        return lengths[1] <= MAX_COLUMNS[2 if has_front else int(has_backward)]
+        if self.mode is not None or self.activation is not None:
+            return lengths[1] <= MAX_COLUMNS_AFTER_A_NORM
+        return lengths[1] <= (
+            MAX_COLUMNS_WITH_BACKWARD if has_backward else MAX_COLUMNS_IN_INFERENCE
+        )
 
     def of_the_norm(self) -> plan.Plan:
         """The same step of the norm before the convolution alone, without vectors or activation."""

@@ -6,11 +6,12 @@ from torch import nn
 
 from bnorm.core import depthwise
 from bnorm.torch.analysis.interpreter import UNKNOWN
-from bnorm.torch.analysis.survey import Survey
-from bnorm.torch.fusion import padding
+from bnorm.torch.analysis.survey import Survey, Traced
+from bnorm.torch.fusion import effects, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
-from bnorm.torch.nn.chains import EMPTY, is_depthwise
+from bnorm.torch.fusion.run import Norm
+from bnorm.torch.nn.chains import is_depthwise
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
@@ -26,7 +27,13 @@ class Found(NamedTuple):
     activation: Act | None
     layer: nn.Module
     after: nn.Module | None
-    after_activation: Act | None
+
+
+class _WithNeighbours(Traced):
+    """It remembers those beside the convolution that its chain does not run."""
+
+    first: nn.Module | None = None
+    second: nn.Module | None = None
 
 
 def _is_neighbour(module: nn.Module) -> bool:
@@ -43,11 +50,12 @@ class Chains(Survey, ChainingRun):
     def __init__(self, model: nn.Module, *, assume_converted: bool) -> None:
         super().__init__(assume_converted)
         self._callee: Any = None
+        self._called: set[int] = set()
         self._routes: list[list[Any]] = []
         self.found: list[Found] = []
         if any(map(_is_taken, model.modules())):
             for module in model.modules():
-                if any(map(_is_neighbour, module.modules())):
+                if any(map(_is_neighbour, module.modules())) and not self._is_taken_apart(module):
                     self.start(module)
         self._blocks = {id(block): block for route in self._routes for block in route}
 
@@ -58,28 +66,43 @@ class Chains(Survey, ChainingRun):
         norms = [found.before for found in self.found if found.before is not None]
         return [*norms, *(found.layer for found in self.found), *folded]
 
-    def _mark(self, module: Any) -> Chain | None:
+    def _is_taken_apart(self, module: nn.Module) -> bool:
+        """Whether it is a sequence whose items other code calls, as for a pyramid of features."""
+        if not isinstance(module, nn.Sequential):
+            return False
+        return any(id(child) in self._called for child in module.children())
+
+    def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._called.add(id(callee))
+        return super().call(callee, value, *args, **kwargs)
+
+    def _is_marked(self, module: Any) -> bool:
         if not self._assume_converted:
-            return super()._mark(module)
-        return EMPTY if _is_neighbour(module) or _is_taken(module) else None
+            return super()._is_marked(module)
+        return _is_neighbour(module) or _is_taken(module)
 
-    def _call_marked(self, mark: Chain, callee: Any, value: Any) -> Any:
-        if isinstance(callee, Folded) and not isinstance(value, Box):
-            value = self._extend(value, mark)
-            value.folded_before = callee
-            return value
-        self._callee = callee
-        result = super()._call_marked(mark, callee, value)
-        self._callee = None
-        if isinstance(callee, Folded) and isinstance(result, Box):
-            result.folded_after = callee  # type: ignore[attr-defined]
-        return result
+    def _note_left_out(self, module: Any) -> None:
+        pass
 
-    def _extend(self, value: Any, chain: Chain) -> Any:
-        box: Any = super()._extend(value, chain)
-        box.folded_before = getattr(value, "folded_before", None)
-        box.folded_after = getattr(value, "folded_after", None)
+    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+        box = _WithNeighbours(
+            norm, module, residual, self._stack[-1:] if source is None else source.route
+        )
+        if source is not None:
+            box.first, box.second = source.first, source.second
         return box
+
+    def _call_marked(self, callee: Any, value: Any) -> Any:
+        if isinstance(callee, Folded) and not isinstance(value, Box):
+            box: Any = self._extend(value, self.empty)
+            box.first = callee
+            return box
+        self._callee = callee
+        result = super()._call_marked(callee, value)
+        self._callee = None
+        if isinstance(callee, Folded) and isinstance(result, _WithNeighbours):
+            result.second = callee
+        return result
 
     def _shape(self, x: Any) -> tuple[int, ...] | None:
         layer = self._callee
@@ -92,21 +115,21 @@ class Chains(Survey, ChainingRun):
 
     def _note(self, *arguments: Any) -> padding.Noted | None:
         callee, shape, widths, args, kwargs = arguments
-        if callee is padding.PAD and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
+        if callee is effects.PAD and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
             args = (0, 0), *args[1:]
         return padding.note(callee, shape, widths, args, kwargs)
 
     def _for_add(self, value: Any) -> Any:
         if (chain := chain_in(value)) is not None and chain.after is not None:
-            value.folded_after = chain.after[1]
+            value.second = chain.after[1]
         return super()._for_add(value)
 
     def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:
         self._stop_waiting(box)
         if isinstance(box.normalizer, Chain) and (chain := box.normalizer).layer is not None:
-            before = chain.before[1] if chain.before else chain.activation and box.folded_before
-            after = chain.after[1] if chain.after else box.folded_after
+            before = chain.before[1] if chain.before else chain.activation and box.first
+            after = chain.after[1] if chain.after else box.second
             if before is not None or after is not None:
-                self.found.append(Found(before, chain.activation, chain.layer, after, activation))
+                self.found.append(Found(before, chain.activation, chain.layer, after))
                 self._routes.append(box.route)
         return UNKNOWN

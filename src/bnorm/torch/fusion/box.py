@@ -2,10 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from sys import getrefcount
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from bnorm.torch import compat
 
 
 class Box:
@@ -34,6 +37,18 @@ class Box:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*_opened(args), **{name: _opened(v) for name, v in (kwargs or {}).items()})
+
+
+def _references_to_input(box: Box) -> int:
+    return getrefcount(box.x)
+
+
+_ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
+
+
+def owns_input(box: Box) -> bool:
+    """Whether no other code can reach its x."""
+    return _references_to_input(box) == _ONLY_THE_BOX and compat.has_memory_to_itself(box.x)
 
 
 def _opened(value: Any) -> Any:

@@ -4,20 +4,22 @@
 is joined is decided in each call, as any other fusion is.
 """
 
-from sys import getrefcount
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import padding
-from bnorm.torch.fusion.box import Box
+from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.run import Norm, Run
 from bnorm.torch.options import Act
 
-# The attribute of a marked module, which holds the empty `Chain`.
+# The attribute that a marked module has.
 MARK = "bnorm_chain"
+# For `report`, the convolutions and first norms that their latest call has left out of its chain.
+RAN_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 # A norm that is part of a chain, and its module.
@@ -46,6 +48,9 @@ class Chain(Norm):
     def followed_by(self, after: Link | None) -> "Chain":
         return type(self)(self.before, self.activation, (), self.layer, self.convolution, after)
 
+    def modules(self, module: Any) -> list[Any]:
+        return [link[1] for link in (self.before, self.after) if link is not None]
+
     def is_passed_over(self, module: Any, x: Any) -> bool:
         """Whether it is what `fold` has left of a norm, and would return x."""
         raise NotImplementedError
@@ -53,18 +58,6 @@ class Chain(Norm):
     def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
         """None if calling the layer is not known to be just a depthwise convolution."""
         raise NotImplementedError
-
-
-def _references_to_input(box: Box) -> int:
-    return getrefcount(box.x)
-
-
-_ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
-
-
-def owns_input(box: Box) -> bool:
-    """Whether no other code can reach its x."""
-    return _references_to_input(box) == _ONLY_THE_BOX and compat.has_memory_to_itself(box.x)
 
 
 def chain_in(value: Any) -> Chain | None:
@@ -78,6 +71,8 @@ def _has_hooks(callee: Any) -> bool:
 
 
 class ChainingRun(Run):
+    empty: ClassVar[Chain]
+    """Every chain starts from it. `bnorm.torch.nn.chains`, which can run one, puts it here."""
     _has_chains = False
     """Whether any has been started."""
     _is_undisturbed = False
@@ -85,9 +80,9 @@ class ChainingRun(Run):
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = None
-        if isinstance(callee, Module) and (mark := self._mark(callee)) is not None:
+        if isinstance(callee, Module) and self._is_marked(callee):
             if not (args or kwargs) and compat.runs_only_forward(callee):
-                result = self._call_marked(mark, callee, value)
+                result = self._call_marked(callee, value)
         elif self._waiting and isinstance(value, Box) and not _has_hooks(callee):
             result = self._pad(callee, value, args, kwargs)
         return Run.call(self, callee, value, *args, **kwargs) if result is None else result
@@ -95,7 +90,9 @@ class ChainingRun(Run):
     def defer(self, norm: Norm, module: Any, value: Any) -> Box:
         chain = chain_in(value)
         if chain is not None and chain.layer is not None and chain.after is None:
-            return self._extend(value, chain.followed_by((norm, module)))
+            self._settle_if_shared(module)
+            if value.waits:
+                return self._extend(value, chain.followed_by((norm, module)))
         return Run.defer(self, norm, module, value)
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
@@ -108,12 +105,6 @@ class ChainingRun(Run):
         if chain is None or chain.activation is not None or chain.widths:
             return self._finish(box, activation, None)
         return self._extend(box, type(chain)(chain.before, activation))
-
-    def _settle_if_shared(self, module: Any) -> None:
-        """The box of a chain names only one of its norms."""
-        if self._has_chains and any(map(chain_in, self._waiting)):
-            return self.settle()
-        return Run._settle_if_shared(self, module)
 
     def _extend(self, value: Any, chain: Chain) -> Box:
         """A new box, since a debugger may go on showing the old one."""
@@ -131,9 +122,9 @@ class ChainingRun(Run):
             return None
         if isinstance(chain := value.normalizer, Chain):
             return chain if chain.layer is None else None
-        if (mark := self._mark(value.module)) is None or self._shape(value.x) is None:
+        if not self._is_marked(value.module) or self._shape(value.x) is None:
             return None
-        return type(mark)((value.normalizer, value.module))
+        return type(self.empty)((value.normalizer, value.module))
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
         if (chain := self._open_chain(box)) is None or (shape := self._shape(box.x)) is None:
@@ -143,29 +134,32 @@ class ChainingRun(Run):
             return None
         return self._extend(box, type(chain)(chain.before, chain.activation, noted.widths))
 
-    def _call_marked(self, mark: Chain, callee: Any, value: Any) -> Any:
+    def _call_marked(self, callee: Any, value: Any) -> Any:
         """For a module without hooks. None if the call is not taken."""
         if not isinstance(callee, compat.LAYERS):
-            return self._pass_over(mark, callee, value)
+            return self._pass_over(callee, value)
         chain = self._open_chain(value)
         if chain is not None and self._may_keep_input(value, chain):
             shape = self._shape(value.x)
         else:
-            value, chain = self.value(value, callee), mark
+            if chain is not None and chain.before is not None:
+                self._note_left_out(chain.before[1])
+            value, chain = self.value(value, callee), self.empty
             shape = self._shape(value)
         if shape is None or (chain := chain.convolved(callee, shape)) is None:
+            self._note_left_out(callee)
             return None
         box = self._extend(value, chain)
         return box if self._can_wait() else self._finish(box, None, None)
 
-    def _pass_over(self, mark: Chain, callee: Any, value: Any) -> Any:
+    def _pass_over(self, callee: Any, value: Any) -> Any:
         """What `fold` has left of a norm starts a chain as the norm did."""
         if isinstance(value, Box):
             x = value.x if value.waits else value.result
-            return value if mark.is_passed_over(callee, x) else None
-        if not mark.is_passed_over(callee, value):
+            return value if self.empty.is_passed_over(callee, x) else None
+        if not self.empty.is_passed_over(callee, value):
             return None
-        return self._extend(value, mark) if self._can_wait() and self._shape(value) else value
+        return self._extend(value, self.empty) if self._can_wait() and self._shape(value) else value
 
     def _for_add(self, value: Any) -> Any:
         """An add is fused with the norm after the convolution, which so leaves the chain."""
@@ -180,9 +174,12 @@ class ChainingRun(Run):
 
     # The survey replaces the methods below.
 
-    def _mark(self, module: Any) -> Chain | None:
-        mark: Chain | None = module.__dict__.get(MARK)
-        return mark
+    def _is_marked(self, module: Any) -> bool:
+        return MARK in module.__dict__
+
+    def _note_left_out(self, module: Any) -> None:
+        if self._is_undisturbed or context.is_eager():
+            RAN_APART.add(module)
 
     def _shape(self, x: Any) -> tuple[int, ...] | None:
         """None unless a chain can start from x."""

@@ -21,9 +21,9 @@ from torch.nn import Module
 from bnorm.torch import context
 from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
 from bnorm.torch.fusion.activations import BY_FORWARD
-from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in, owns_input
-from bnorm.torch.fusion.padding import PADDING_FORWARDS
+from bnorm.torch.fusion.box import Box, owns_input
+from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in
+from bnorm.torch.fusion.effects import PADDING_FORWARDS
 from bnorm.torch.fusion.run import HANDLE, HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
@@ -70,10 +70,7 @@ class EagerRun(ChainingRun):
 
         function: Any = bound.__func__
         if bound.__self__ is callee:
-            if (
-                MARK in state
-                and (result := self._call_marked(state[MARK], callee, value)) is not None
-            ):
+            if MARK in state and (result := self._call_marked(callee, value)) is not None:
                 return result
             if function in HARMLESS:
                 if type(value) is Box:

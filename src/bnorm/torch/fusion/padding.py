@@ -1,149 +1,24 @@
 """Code that only pads with zeros, and perhaps convolves, as that of ported models does.
 
-Its source shows that it has no effect beyond its result. It then runs on a stand-in for its input,
+Where it is known to have no effects, it runs on a stand-in for its input,
 which has a shape and no values, and notes what is asked of it.
 """
 
-import ast
-import builtins
-import functools
-import math
 from collections.abc import Callable
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from bnorm.torch import compat
-from bnorm.torch.fusion import source
+from bnorm.torch.fusion import effects
+from bnorm.torch.fusion.effects import CONVOLUTIONS, PAD
 
 # The zeros before and after, for the last axis first, as `F.pad` takes them.
 Widths = tuple[int, ...]
 
-PAD = F.pad
-_CONVOLUTIONS = (torch.conv1d, torch.conv2d)
-CONVOLUTION_FORWARDS = (nn.Conv1d.forward, nn.Conv2d.forward)
-PADDING_FORWARDS = (nn.ConstantPad1d.forward, nn.Identity.forward)
-_BUILTINS = "abs bool divmod float int isinstance len list max min range reversed sum tuple zip"
-_PURE = [*map(vars(builtins).get, _BUILTINS.split()), math.ceil, math.floor, torch.clamp]
-_PURE += [PAD, *_CONVOLUTIONS]
-_PURE_METHODS = ("size", "dim", "ceil", "floor")
-_SYNTAX = (
-    *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.If, ast.Expr, ast.Pass),
-    *(ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.Constant, ast.Tuple, ast.List),
-    *(
-        ast.BinOp,
-        ast.UnaryOp,
-        ast.BoolOp,
-        ast.Compare,
-        ast.IfExp,
-        ast.Call,
-        ast.keyword,
-        ast.Starred,
-    ),
-    *(ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
-)
-_DEEPEST_CALL = 5
-
 
 class _RefusedError(Exception):
     """The code does more than pad and convolve."""
-
-
-class _Proof(NamedTuple):
-    """What has to stay as it is for a function to have no effects."""
-
-    names: list[tuple[dict[str, Any], str, Any]]
-    """Each name that leads to a callee, with its namespace and its value there, or None."""
-    codes: list[tuple[FunctionType, Any]]
-    children: list[str]
-    """The attributes of its first argument that it calls."""
-    super_classes: list[Any]
-    """The classes from which it calls `super().forward`."""
-
-    def holds(self, first_argument: Any) -> bool:
-        return (
-            all(space.get(name) is value for space, name, value in self.names)
-            and all(function.__code__ is code for function, code in self.codes)
-            and all(_only_pads(getattr(first_argument, name, None)) for name in self.children)
-            and all(
-                isinstance(first_argument, cls)
-                and compat.convolves_as_usual(first_argument)
-                and _inherited_forward(cls, first_argument) in CONVOLUTION_FORWARDS
-                for cls in self.super_classes
-            )
-        )
-
-
-def _inherited_forward(cls: Any, module: Any) -> Any:
-    parent: Any = super(cls, module)
-    return parent.forward.__func__
-
-
-def _only_pads(module: Any) -> bool:
-    return (
-        isinstance(module, nn.Module)
-        and getattr(module.forward, "__func__", None) in PADDING_FORWARDS
-        and compat.runs_only_forward(module)
-    )
-
-
-def _global(node: ast.expr, function: FunctionType, proof: _Proof) -> Any:
-    """What a name stands for, or a dotted name that leads through modules."""
-    code = function.__code__
-    if isinstance(node, ast.Name) and node.id not in (*code.co_varnames, *code.co_freevars):
-        space, name, default = function.__globals__, node.id, vars(builtins).get(node.id)
-    elif isinstance(node, ast.Attribute) and isinstance(
-        owner := _global(node.value, function, proof), ModuleType
-    ):
-        space, name, default = vars(owner), node.attr, None
-    else:
-        return None
-    proof.names.append((space, name, space.get(name)))
-    return space.get(name, default)
-
-
-def _check_call(callee: ast.expr, function: FunctionType, proof: _Proof, depth: int) -> None:
-    found, code = _global(callee, function, proof), function.__code__
-    if any(found is pure for pure in _PURE) or (found is super and depth == 0):
-        return None
-    if isinstance(found, FunctionType):
-        return _check(found, proof, depth + 1)
-    match callee:
-        case ast.Attribute(attr=name) if found is None and name in _PURE_METHODS:
-            return None
-        case ast.Attribute(ast.Name(owner), name) if depth == 0 and owner == code.co_varnames[0]:
-            return proof.children.append(name)
-        case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if depth == 0:
-            cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-            return proof.super_classes.append(cells["__class__"].cell_contents)
-    raise _RefusedError
-
-
-def _check(function: FunctionType, proof: _Proof, depth: int) -> None:
-    if depth > _DEEPEST_CALL:
-        raise _RefusedError
-    proof.codes.append((function, function.__code__))
-    for node in (part for line in source.read(function).body for part in ast.walk(line)):
-        is_store = isinstance(getattr(node, "ctx", None), ast.Store)
-        if not isinstance(node, _SYNTAX) or (
-            is_store and isinstance(node, ast.Attribute | ast.Subscript)
-        ):
-            raise _RefusedError
-        if isinstance(node, ast.Call):
-            _check_call(node.func, function, proof, depth)
-
-
-@functools.lru_cache(1024)
-def _proof(function: FunctionType, code: Any) -> _Proof | None:
-    proof = _Proof([], [], [], [])
-    try:
-        _check(function, proof, 0)
-    except (_RefusedError, source.UnreadableError):
-        return None
-    return proof
 
 
 class Noted(NamedTuple):
@@ -218,7 +93,7 @@ class _StandIn(Tensor):
         if func is PAD:
             widths = _widths(x.ndim, *rest, **kwargs or {})
             return _stand_in(x.unpadded, Noted(added(x.noted.widths, widths)))
-        if func is _CONVOLUTIONS[x.ndim - 3]:
+        if func is CONVOLUTIONS[x.ndim - 3]:
             return _stand_in(x.unpadded, Noted(x.noted.widths, _arguments(*rest, **kwargs or {})))
         raise _RefusedError
 
@@ -233,17 +108,6 @@ def _stand_in(shape: tuple[int, ...], noted: Noted) -> _StandIn:
     return result
 
 
-def _has_no_effects(callee: Any) -> bool:
-    if callee is PAD or _only_pads(callee):
-        return True
-    owner = None
-    if isinstance(callee, nn.Module):
-        owner, callee = callee, callee.forward
-        callee = callee.__func__ if getattr(callee, "__self__", None) is owner else None
-    proof = _proof(callee, callee.__code__) if type(callee) is FunctionType else None
-    return proof is not None and proof.holds(owner)
-
-
 def note(
     callee: Callable[..., Any], shape: tuple[int, ...], widths: Widths, args: Any, kwargs: Any
 ) -> Noted | None:
@@ -251,7 +115,7 @@ def note(
 
     None if it may do anything but pad it further and convolve it. `shape` is that before padding.
     """
-    if len(shape) not in (3, 4) or not _has_no_effects(callee):
+    if len(shape) not in (3, 4) or not effects.has_none(callee):
         return None
     try:
         result = callee(_stand_in(shape, Noted(widths)), *args, **kwargs)

@@ -79,6 +79,10 @@ class Norm:
         """Whether `normalize` does for this input what the module's own code would."""
         return True
 
+    def modules(self, module: Any) -> list[Any]:
+        """The norms that a box of this kind and with that module will run."""
+        return [module]
+
     def keeps_input(self, module: Any) -> bool:
         """Whether backward is sure to need the input."""
         return False
@@ -246,9 +250,10 @@ class Run:
         """Two norms with the same statistics have to update them in their order."""
         mean = compat.buffer(module, "running_mean")
         for box in self._waiting:
-            shares = mean is not None and compat.buffer(box.module, "running_mean") is mean
-            if shares or box.module is module:
-                return self.settle()
+            for other in box.normalizer.modules(box.module):
+                shares = mean is not None and compat.buffer(other, "running_mean") is mean
+                if shares or other is module:
+                    return self.settle()
         return None
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:

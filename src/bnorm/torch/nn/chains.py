@@ -1,7 +1,7 @@
 """Running a chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
 
 import functools
-import weakref
+import operator
 from typing import Any
 
 import torch
@@ -12,16 +12,16 @@ from bnorm.core.cache import REMEMBERED
 from bnorm.core.depthwise import same_padding
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import depthwise
-from bnorm.torch.dispatch.depthwise import Convolution, Geometry
+from bnorm.torch.dispatch.depthwise.convolution import Convolution, Geometry, as_widths, convolve
 from bnorm.torch.dispatch.terms import activate
-from bnorm.torch.fusion import chaining, padding
+from bnorm.torch.fusion import padding
+from bnorm.torch.fusion.chaining import RAN_APART, Chain, ChainingRun
+from bnorm.torch.fusion.effects import CONVOLUTION_FORWARDS
 from bnorm.torch.nn.folded import Folded, FoldedRank
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
 _FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
-# For `report`, the convolutions whose latest input did not suit the kernels.
-LEFT_TO_PYTORCH: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_depthwise(module: Any) -> bool:
@@ -34,11 +34,11 @@ def is_depthwise(module: Any) -> bool:
     )
 
 
-def _for_each_axis(value: Any, axes: int) -> tuple[int, ...]:
-    """Empty if it is not a setting that PyTorch takes."""
-    values = tuple(value) if type(value) in (tuple, list) else (value,)
+def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
+    """Empty if there are too many or too few. It raises `TypeError` unless they are integers."""
+    values = tuple(map(operator.index, value if type(value) is tuple else (value,)))
     values *= axes if len(values) == 1 else 1
-    return values if len(values) == axes and all(type(v) is int for v in values) else ()
+    return values if len(values) == axes else ()
 
 
 @functools.lru_cache(REMEMBERED)
@@ -50,38 +50,35 @@ def _geometry(
     It also tells whether PyTorch would convolve a padded copy.
     """
     axes = len(kernel) - 2
-    stride, dilation = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
+    stride, dilation = _per_axis(stride, axes), _per_axis(dilation, axes)
     if min(stride, default=0) < 1 or min(dilation, default=0) < 1:
         return None
     if zeros == "same" and max(stride) == 1:
         pairs = [same_padding(k, 1, d, 1) for k, d in zip(kernel[2:], dilation, strict=True)]
     else:
-        pairs = [(n, n) for n in _for_each_axis(0 if zeros == "valid" else zeros, axes)]
+        pairs = [(n, n) for n in _per_axis(0 if zeros == "valid" else zeros, axes)]
     if not pairs or min(pairs)[0] < 0:
         return None
     pads_a_copy = bool(widths) or any(before != after for before, after in pairs)
     if widths:
-        total = padding.added(tuple(side for pair in reversed(pairs) for side in pair), widths)
+        total = padding.added(as_widths(pairs), widths)
         pairs = [*zip(total[::2], total[1::2], strict=True)][::-1]
     return Geometry(stride, dilation, tuple(pairs)), pads_a_copy
 
 
-class Chain(chaining.Chain):
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return "EMPTY" if self is EMPTY else super().__reduce_ex__(protocol)
-
+class RunnableChain(Chain):
     def is_passed_over(self, module: Any, x: Any) -> bool:
         forward = getattr(module.forward, "__func__", None)
         if forward is FoldedRank.forward and isinstance(x, Tensor):
             return bool(x.dim() == module.rank)
         return forward in _FOLDED_FORWARDS
 
-    def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
+    def convolved(self, layer: Any, shape: tuple[int, ...]) -> Chain | None:
         (weight, bias), widths = compat.tensors_of_layer(layer), self.widths
         if type(weight) not in PLAIN_TYPES or len(kernel := weight.shape) != len(shape):
             return None
         bound = layer.forward
-        if getattr(bound, "__func__", None) in padding.CONVOLUTION_FORWARDS:
+        if getattr(bound, "__func__", None) in CONVOLUTION_FORWARDS:
             is_usual = bound.__self__ is layer and compat.convolves_as_usual(layer)
             is_patched = F.conv2d is not torch.conv2d or F.conv1d is not torch.conv1d
             if not is_usual or is_patched or layer.padding_mode != "zeros":
@@ -95,9 +92,15 @@ class Chain(chaining.Chain):
         if not (groups == kernel[0] == shape[1] and kernel[1] == 1):
             return None
         settings = (tuple(v) if type(v) is list else v for v in (stride, zeros, dilation))
-        if (found := _geometry(kernel, *settings, widths)) is None:
+        try:
+            found = _geometry(kernel, *settings, widths)
+        except TypeError:  # PyTorch will name the setting.
             return None
-        return Chain(self.before, self.activation, (), layer, Convolution(weight, bias, *found))
+        if found is None:
+            return None
+        return RunnableChain(
+            self.before, self.activation, (), layer, Convolution(weight, bias, *found)
+        )
 
     def normalize(
         self,
@@ -111,7 +114,7 @@ class Chain(chaining.Chain):
         return _run(self, x, activation)
 
 
-def _at_once(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor | None:
+def _at_once(chain: Chain, x: Tensor, last: Act | None) -> Tensor | None:
     before = after = None
     if chain.before and (before := chain.before[0].as_link(chain.before[1], x)) is None:
         return None
@@ -123,17 +126,19 @@ def _at_once(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor | Non
     if convolution.pads_a_copy and before is None and is_grad_enabled():
         # Code may go on to change x in place.
         zeros = convolution.geometry.padding
-        x = F.pad(x, [side for pair in reversed(zeros) for side in pair])
+        x = F.pad(x, as_widths(zeros))
         unpadded = convolution.geometry._replace(padding=((0, 0),) * len(zeros))
         convolution = convolution._replace(geometry=unpadded)
     return depthwise.forward(x, before, chain.activation, convolution, after, last)
 
 
-def _run(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor:
+def _run(chain: Chain, x: Tensor, last: Act | None) -> Tensor:
     """As much of it at once as the kernels take, and the rest step by step."""
     if chain.layer is not None and (y := _at_once(chain, x, last)) is not None:
-        if LEFT_TO_PYTORCH:
-            LEFT_TO_PYTORCH.discard(chain.layer)
+        if RAN_APART:
+            RAN_APART.discard(chain.layer)
+            if chain.before is not None:
+                RAN_APART.discard(chain.before[1])
         return y
     if chain.after is not None:
         norm, module = chain.after
@@ -145,17 +150,16 @@ def _run(chain: chaining.Chain, x: Tensor, last: Act | None) -> Tensor:
         return norm.normalize(module, y, None, last, None, True) if z is None else z
     if chain.before is not None:
         norm, module = chain.before
+        RAN_APART.add(module)
         x = norm.normalize(module, x, None, chain.activation, None, True)
     else:
         x = activate(x, chain.activation)
     if chain.layer is None:
         return activate(F.pad(x, chain.widths) if chain.widths else x, last)
     if chain.before is not None or chain.activation is not None:
-        return _run(Chain(layer=chain.layer, convolution=chain.convolution), x, last)
-    LEFT_TO_PYTORCH.add(chain.layer)
-    return activate(depthwise.convolve(x, chain.convolution), last)
+        return _run(RunnableChain(layer=chain.layer, convolution=chain.convolution), x, last)
+    RAN_APART.add(chain.layer)
+    return activate(convolve(x, chain.convolution), last)
 
 
-# What a marked module holds. Pickles name it.
-EMPTY = Chain()
-Chain.__module__ = "bnorm.torch.classes"
+ChainingRun.empty = RunnableChain()

@@ -12,7 +12,6 @@ from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.nn import converting, handles, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
-from bnorm.torch.nn.chains import EMPTY
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.tools import coverage
 
@@ -80,7 +79,7 @@ def fuse_blocks(model: nn.Module) -> None:
     blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
     converting.convert_blocks([*{id(block): block for block in blocks}.values()])
     for module in chains.members:
-        vars(module)[MARK] = EMPTY
+        vars(module)[MARK] = True
 
 
 def _convert(

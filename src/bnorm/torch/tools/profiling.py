@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from torch.autograd import profiler
 
 from bnorm.torch import compat
+from bnorm.torch.dispatch.depthwise.plans import name_in_profiles
 
 _PYTORCHS_FORWARD_NORM = "aten::batch_norm"
 # How many norms each of bnorm's forward calls stands for.
-_KERNELS = {
-    "bnorm::forward": 1,
-    "bnorm::norm_depthwise_forward": 1,
-    "bnorm::depthwise_norm_forward": 1,
-    "bnorm::norm_depthwise_norm_forward": 2,
+_KERNELS = {"bnorm::forward": 1} | {
+    name_in_profiles("forward", *norms): sum(norms)
+    for norms in itertools.product((False, True), repeat=2)
 }
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "

@@ -14,7 +14,7 @@ from bnorm.torch.analysis import survey as fusion
 from bnorm.torch.analysis.chains import Chains, Found
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
-from bnorm.torch.nn.chains import LEFT_TO_PYTORCH
+from bnorm.torch.fusion.chaining import RAN_APART
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
@@ -111,6 +111,10 @@ def _outcome(
     return status, detail + "".join(f"; on {name}" for name in used - {"cpu"})
 
 
+def _share(calls: int, total: int) -> str:
+    return f" in {calls} of its {total} calls" if calls < total else ""
+
+
 def _fusion(
     norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
 ) -> tuple[str, str]:
@@ -118,7 +122,7 @@ def _fusion(
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
     if not (fused := [site for site in sites if site.fused]):
         return "plain", _why_plain(norm, parent, possible)
-    share = f" in {len(fused)} of its {len(sites)} calls" if len(fused) < len(sites) else ""
+    share = _share(len(fused), len(sites))
     return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
 
 
@@ -132,7 +136,7 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
     found: dict[nn.Module, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for chain in filter(_runs_as_one, Chains(model, assume_converted=False).found):
         layer = f"depthwise convolution {names.get(chain.layer, '')}"
-        if chain.before is not None and _can_be_a_link(chain.before):
+        if chain.before is not None and _may_join(chain.before):
             found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
         if chain.after is not None:
             found[chain.after][1].append(layer)
@@ -141,12 +145,14 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
 
 def _runs_as_one(chain: Found) -> bool:
     is_on_cpu = all(device.type == "cpu" for device in _devices(chain.layer))
-    return is_on_cpu and not switch.reasons and chain.layer not in LEFT_TO_PYTORCH
+    return is_on_cpu and not switch.reasons and chain.layer not in RAN_APART
 
 
-def _can_be_a_link(norm: nn.Module) -> bool:
+def _may_join(norm: nn.Module) -> bool:
+    """What is not known before a call is learned from the latest one."""
     is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
-    return is_default and not (isinstance(norm, SyncBatchNorm) and norm.training)
+    synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
+    return is_default and not synchronizes and norm not in RAN_APART
 
 
 def _remarks(norm: nn.Module) -> str:
@@ -161,7 +167,7 @@ def report(model: nn.Module) -> Report:
 
     It reads the model's code and does not run it. Only a run can show that the operands of an add
     differ in shape, layout or dtype; from then on that add is no longer listed as fused. Nor is a
-    chain, for as long as its convolution gets shapes on which PyTorch's is faster.
+    chain whose latest call ran apart, as it does on shapes for which PyTorch is faster.
     """
     check_model(model)
     surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
@@ -172,11 +178,16 @@ def report(model: nn.Module) -> Report:
         into, after = (", ".join(dict.fromkeys(part)) for part in chains[m])
         follows = f"; in a chain after {after}" if after else ""
         if isinstance(m, Folded):
-            leads = f"; in a chain with {into}" if into else ""
+            leads = f"; without gradients, in a chain with {into}" if into else ""
             return Entry(name, "folded", f"into {repr(m.into)[1:-1]}{leads}{follows}")
         status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
         if status != "skipped":
-            status, detail = ("fused", into + follows) if into else (status, detail + follows)
+            if into:
+                status, detail = (
+                    "fused",
+                    into + _share(len(chains[m][0]), len(surveys[0].get(id(m), []))),
+                )
+            detail += follows
         if m in bypassed and status != "skipped":
             status = status if bypassed[m] else "skipped"
             detail = f"{detail}; {BY_ITS_TENSORS} too" if bypassed[m] else BY_ITS_TENSORS

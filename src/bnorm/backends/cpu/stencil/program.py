@@ -45,7 +45,7 @@ def _lanes(plan: Plan, target: Target) -> int:
     lanes = target.register_bytes // itemsize
     # With channels last, two registers visit each cache line once, unless that wastes many lanes.
     wider = min(2 * lanes, CACHE_LINE // itemsize)
-    if plan.is_channels_last and (channels >= 2 * wider) + (channels == wider):
+    if plan.is_channels_last and (channels >= 2 * wider or channels == wider):
         lanes = wider
     while lanes > channels:
         lanes //= 2
