@@ -14,7 +14,7 @@ from bnorm.arrays.saved import check_saved
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Statistics
-from bnorm.core.options import NAMES
+from bnorm.core.options import KEYWORDS
 
 _SOURCES = {
     "batch": "training",
@@ -62,7 +62,7 @@ def explain(x: Any, **options: Any) -> str:
         Request(roles, arrays, [], backend, 1),
         o["axis"],
         activation.function if activation else None,
-        [(name, o[name]) for name in NAMES],
+        [(name, o[name]) for name in KEYWORDS],
     )
     layout = plan.layout
     fused = [name for name in ("mask", "residual") if o[name] is not None]
