@@ -15,9 +15,9 @@ from bnorm.checkpoints import formats, naming, onnx_graphs
 from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, ROLES, convention
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64, native_float
-from bnorm.core.options import NAMES
+from bnorm.core.options import KEYWORDS
 
-RECORDED = ("eps", "axis", "momentum", *NAMES)
+RECORDED = ("eps", "axis", "momentum", *KEYWORDS)
 
 
 class CheckpointWarning(UserWarning):
