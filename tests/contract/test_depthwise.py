@@ -217,7 +217,7 @@ def test_inference_takes_the_second_norm_into_the_same_pass(
     x, kernel, bias, options = draw(rng, GEOMETRIES[3], dtype, arrange)
     norms = {"before": layer(rng, 17, "relu6", False), "after": layer(rng, 17, "silu", False)}
     exact, _ = bnorm.depthwise(wide(x), kernel, bias, **norms, **options, backend="reference")
-    monkeypatch.delattr(bnorm.BatchNorm, "forward")
+    monkeypatch.setattr(bnorm.BatchNorm, "forward", None)
     for backend in ("cpu", "reference"):
         y, saved = bnorm.depthwise(
             x, kernel, bias, **norms, **options, for_backward=False, backend=backend

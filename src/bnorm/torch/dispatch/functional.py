@@ -139,7 +139,12 @@ def normalize(
         checks.number("momentum", momentum)
         raise ValueError(f"eps is {eps}, but must be positive")
     operands.check(tensors, settings)
-    if settings.training and tensors[MEAN] is not None and context.is_transforming():
+    updates = settings.training and tensors[MEAN] is not None
+    if (
+        updates
+        and not (context.is_compiling() or compat.is_tracing())
+        and context.is_transforming()
+    ):
         return _updating_in_a_transform(tensors, counter, momentum, eps, settings)
     return _counted(standard.forward(tensors, momentum, eps, settings), counter)
 
