@@ -16,8 +16,9 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
+# The workers share the cores, where PyTorch's idle threads would spin in each other's way.
 pytest: .venv-test/ready
-	.venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_WAIT_POLICY=passive .venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-huge: .venv-test/ready
 	.venv-test/bin/pytest -q -m huge

@@ -1,4 +1,4 @@
-"""Prints the page of results, or some of its parts."""
+"""Prints a page of results, or some of its parts."""
 
 import argparse
 import itertools
@@ -181,26 +181,28 @@ def converting(rounds: int) -> Iterator[Row]:
         yield norms, f"{layers.converting(norms):.2f}"
 
 
-PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
-    part.__name__: part
-    for part in (
-        *(depthwise_training, depthwise_inference, depthwise_layers, dense_training),
-        *(training, inference, new_shapes, first_step),
-        *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
-    )
-}
+Part = Callable[[int], Iterator[Row]]
+_OF_CHAINS: list[Part] = [depthwise_layers, depthwise_training, depthwise_inference, dense_training]
+_OTHERS: list[Part] = [
+    *(training, inference, new_shapes, first_step),
+    *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
+]
+PARTS = {part.__name__: part for part in (*_OTHERS, *_OF_CHAINS)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.real_work", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
+    parser.add_argument("--only", nargs="+", choices=PARTS)
+    parser.add_argument("--depthwise", action="store_true", help="the page on depthwise chains")
     parser.add_argument("--rounds", type=int, default=25)
     given = parser.parse_args()
-    print("# Results in real work\n")
-    print("Written by `make bench-real-work`; see the [method](benchmarks.md#real-work).")
+    print("# Results with depthwise chains\n" if given.depthwise else "# Results in real work\n")
+    print(f"Written by `make bench-real-work`, with `--rounds {given.rounds}`;")
+    print("see the [method](benchmarks.md#real-work).")
     machine = f"{system.processor()}, {settings.target().name}, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, float32.")
-    for part in map(PARTS.__getitem__, given.only):
+    page = _OF_CHAINS if given.depthwise else _OTHERS
+    for part in map(PARTS.__getitem__, given.only) if given.only else page:
         print(f"\n## {part.__doc__}\n")
         for number, row in enumerate(part(given.rounds)):
             cells = [*map(str, row)]
