@@ -65,10 +65,10 @@ gpu-check gpu-rehearsal:
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"
 # torchvision has no build for the other PyTorch.
-VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics
+VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics monai torchrl
 PACKAGES_models := $(VISION) -e ".[gpu]"
-PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers monai accelerate lightning \
-	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao
+PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers accelerate lightning \
+	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao pytorch-tabnet
 PACKAGES_bench := $(TORCH) -e ".[bench]"
 
 .venv-%/ready: pyproject.toml

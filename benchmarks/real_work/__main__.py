@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from benchmarks.real_work import chains, gpu_host, layers, models, whole_models
+from benchmarks.real_work import chains, family, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
 from bnorm.core import system
 
@@ -181,27 +181,89 @@ def converting(rounds: int) -> Iterator[Row]:
         yield norms, f"{layers.converting(norms):.2f}"
 
 
+def _layout(shape: layers.Shape, last: bool) -> str:
+    return f"{shape}{', channels last' * last}"
+
+
+def ghost(rounds: int) -> Iterator[Row]:
+    """`ghost`: speed-ups of a step with ReLU"""
+    yield "Case", "Run", "bnorm (ms)", "Over its plain norm (x)", "Over a loop over chunks (x)"
+    ratios = []
+    for shape, last, samples in family.GHOST:
+        seconds, *own = family.ghost(shape, last, samples, rounds)
+        ratios.append(own)
+        yield _layout(shape, last), samples, _ms(seconds), *_ratios(own)
+    yield "Geometric mean", "", "", *_means(ratios)
+
+
+def instance(rounds: int) -> Iterator[Row]:
+    """Instance norm: speed-ups of a step with ReLU"""
+    yield "Case", "bnorm (ms)", "Over PyTorch (x)"
+    ratios = []
+    for shape, last in family.INSTANCE:
+        seconds, *own = family.instance(shape, last, rounds)
+        ratios.append(own)
+        yield _layout(shape, last), _ms(seconds), *_ratios(own)
+    yield "Geometric mean", "", *_means(ratios)
+
+
+def u_net(rounds: int) -> Iterator[Row]:
+    """Training steps of a 3-D U-Net with instance norms"""
+    return _models(models.U_NETS, True, max(rounds // 3, 2))
+
+
+def renorm(rounds: int) -> Iterator[Row]:
+    """`renorm`, with new limits on every step: speed-ups of a step with ReLU"""
+    yield "Case", "bnorm (ms)", "Over its plain norm (x)", "Over TorchRL (x)"
+    for shape, last in family.RENORM:
+        seconds, *own = family.renorm(shape, last, rounds)
+        yield _layout(shape, last), _ms(seconds), *_ratios(own)
+
+
+def held_back(rounds: int) -> Iterator[Row]:
+    """Four forward and backward passes in one block: times relative to none"""
+    yield "Model", "Without a block (ms)", "`pause_updates` (x)", "`pool_updates` (x)"
+    for case in models.HELD_BACK:
+        seconds, *own = family.held_back(case, max(rounds // 3, 2))
+        yield case, _ms(seconds), *_ratios(own)
+
+
 Part = Callable[[int], Iterator[Row]]
-_OF_CHAINS: list[Part] = [depthwise_layers, depthwise_training, depthwise_inference, dense_training]
-_OTHERS: list[Part] = [
-    *(training, inference, new_shapes, first_step),
-    *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
-]
-PARTS = {part.__name__: part for part in (*_OTHERS, *_OF_CHAINS)}
+# Each page's title and parts, by its flag.
+_PAGES: dict[str | None, tuple[str, list[Part]]] = {
+    None: (
+        "Results in real work",
+        [
+            *(training, inference, new_shapes, first_step),
+            *(outside_kernels, special_steps, gradient_penalty, issuing, converting),
+        ],
+    ),
+    "depthwise": (
+        "Results with depthwise chains",
+        [depthwise_layers, depthwise_training, depthwise_inference, dense_training],
+    ),
+    "family": (
+        "Results with ghost, instance and renormalized statistics",
+        [ghost, instance, u_net, renorm, held_back],
+    ),
+}
+PARTS = {part.__name__: part for _, parts in _PAGES.values() for part in parts}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.real_work", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS)
-    parser.add_argument("--depthwise", action="store_true", help="the page on depthwise chains")
+    for flag in filter(None, _PAGES):
+        shown = f"the page of {_PAGES[flag][0].lower()}"
+        parser.add_argument(f"--{flag}", dest="page", action="store_const", const=flag, help=shown)
     parser.add_argument("--rounds", type=int, default=25)
     given = parser.parse_args()
-    print("# Results with depthwise chains\n" if given.depthwise else "# Results in real work\n")
+    title, page = _PAGES[given.page]
+    print(f"# {title}\n")
     print(f"Written by `make bench-real-work`, with `--rounds {given.rounds}`;")
     print("see the [method](benchmarks.md#real-work).")
     machine = f"{system.processor()}, {settings.target().name}, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, float32.")
-    page = _OF_CHAINS if given.depthwise else _OTHERS
     for part in map(PARTS.__getitem__, given.only) if given.only else page:
         print(f"\n## {part.__doc__}\n")
         for number, row in enumerate(part(given.rounds)):

@@ -62,6 +62,8 @@ DENSE = [
     Case("timm:regnetx_008", (16, 3, 160, 160), True),
     Case("timm:densenet121", (8, 3, 128, 128)),
 ]
+U_NETS = [Case("monai:DynUNet", (2, 1, 48, 48, 48), last) for last in (False, True)]
+HELD_BACK = [TRAINING[0], TRAINING[4], DENSE[0]]
 FIRST_STEP = [TRAINING[0], TRAINING[2], TRAINING[5], TRAINING[6]]
 _MLP_LAYERS = 6
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU)
@@ -82,6 +84,11 @@ def _model(library: str, name: str) -> Any:
         import timm
 
         return timm.create_model(name, num_classes=10)
+    if library == "monai":
+        from monai.networks import nets
+
+        strides = 1, 2, 2, 2
+        return getattr(nets, name)(3, 1, 3, [3] * 4, strides, strides[1:], (16, 32, 64, 128))
     os.environ["YOLO_VERBOSE"] = "false"  # It would print into the page of results.
     from ultralytics.nn.tasks import DetectionModel
 
@@ -92,7 +99,8 @@ def build(case: Case) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     model, x = _model(*case.model.split(":")), torch.randn(case.shape)
     if case.channels_last:
-        return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+        last = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
+        return model.to(memory_format=last), x.to(memory_format=last)
     return model, x
 
 

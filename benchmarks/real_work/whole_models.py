@@ -42,7 +42,7 @@ def _step(case: models.Case, trains: bool, variant: str) -> Callable[[], object]
         import bnorm.torch as bt
 
         if "converted" in variant:
-            bt.convert(model)
+            bt.convert(model, instance=True)
         if "folded" in variant:
             bt.fold(model, x)
     return step

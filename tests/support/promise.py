@@ -58,12 +58,35 @@ def _lined_up(parameter, shape, axes, absent):
     return wide(parameter).reshape((1,) * (len(shape) - np.ndim(parameter)) + np.shape(parameter))
 
 
+def runs_of(samples, ghost):
+    """The run of each sample."""
+    return np.minimum(np.arange(samples) // ghost, max(samples // ghost, 1) - 1)
+
+
 def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, **options):
     """Returns y, saved and the gradients. `shape_of` stands in for an entry of SHAPES."""
     tol = tolerance(x.dtype)
     slope, curvature, kinks = shape_of or SHAPES[options.get("activation")]
     axes = tuple(int(a) % x.ndim for a in np.atleast_1d(options.get("axis", 1)))
     given = {"mean": mean, "var": var, "inv_std": options.get("inv_std")}
+    ghost, renorm = (
+        options.get(name) if options["training"] else None for name in ("ghost", "renorm")
+    )
+    others = tuple(a for a in range(x.ndim) if a not in axes)
+
+    def by_sample(statistic):
+        if ghost is None:
+            return _lined_up(statistic, x.shape, axes, 0)
+        return np.stack([_lined_up(each, x.shape, axes, 0)[0] for each in statistic])[
+            runs_of(len(x), ghost)
+        ]
+
+    def over_a_run(values):
+        if ghost is None:
+            return values.sum(others, keepdims=True)
+        runs, own = runs_of(len(x), ghost), values.sum(others[1:], keepdims=True)
+        return np.add.reduceat(own, np.flatnonzero(np.diff(runs, prepend=-1)))[runs]
+
     parameters = {"weight": weight, "bias": bias} | ({} if options["training"] else given)
     parameters = {name: p for name, p in parameters.items() if p is not None}
     wrt = ["x", *parameters, *(["residual"] if options.get("residual") is not None else [])]
@@ -72,7 +95,7 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
         exact = options | {"backend": "reference", "out": None} | changes
         exact |= {name: wide(options.get(name)) for name in ("residual", "inv_std")}
         exact |= {"activation": None} if plain else {}
-        exact |= {} if affine else {"residual": None}
+        exact |= {} if affine else {"residual": None, "renorm": None}
         running = [None if r is None else np.array(r) for r in (mean, var)]
         running = running if options["training"] else [wide(r) for r in running]
         scale = (wide(weight), wide(bias)) if affine else ()
@@ -95,7 +118,14 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
         0 if options.get("residual") is None else np.where(valid, wide(options["residual"]), 0)
     )
     reach = 1 + np.abs(xhat)
-    e = tol * (np.abs(w) * reach + np.abs(b) + np.abs(residual))
+    inv_std, r, shift = by_sample(exact_saved.inv_std), 1, 0
+    if renorm:
+        # The batch's mean is good to a share of its own spread, and d counts in the running one.
+        s = np.sqrt(_lined_up(old_running[1], x.shape, axes, 1) + options.get("eps", 1e-5))
+        d = (by_sample(exact_saved.mean) - _lined_up(old_running[0], x.shape, axes, 0)) / s
+        r = np.clip(1 / (inv_std * s), 1 / renorm[0], renorm[0])
+        shift = np.minimum(np.abs(d), renorm[1]) + (renorm[1] > 0) / (inv_std * s)
+    e = tol * (np.abs(w) * (r * reach + shift) + np.abs(b) + np.abs(residual))
     bound = e * slope + (tol * (1 + np.abs(exact_y)) if curvature else 0)
     assert y.dtype == x.dtype.newbyteorder("=")
     assert_within("y", y, exact_y, np.where(valid, bound, 0))
@@ -117,17 +147,14 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
     exact = bnorm.backward(wide(dy), exact_saved, wrt=wrt)
     grads = bnorm.backward(dy, saved, wrt=wrt)
 
-    inv_std = _lined_up(exact_saved.inv_std, x.shape, axes, 1)
     g = np.where(valid, np.abs(wide(dy)), 0) * (tol * slope + curvature * (e + tol))
-    gain = np.abs(w) * inv_std
+    gain = np.abs(w) * r * inv_std
     direct = g
     if options["training"] and not options.get("online"):
-        others = tuple(a for a in range(x.ndim) if a not in axes)
-        count = np.maximum(valid.sum(others, keepdims=True), 1)
-        direct = g + 2 * reach * (g * reach).sum(others, keepdims=True) / count
-    deviation = np.where(valid, wide(x) - _lined_up(exact_saved.mean, x.shape, axes, 0), 0)
+        direct = g + 2 * reach * over_a_run(g * reach) / np.maximum(over_a_run(valid), 1)
+    deviation = np.where(valid, wide(x) - by_sample(exact_saved.mean), 0)
     terms = {
-        "weight": g * reach,
+        "weight": g * (r * reach + shift),
         "bias": g,
         "mean": g * gain,
         "var": g * gain * inv_std * reach,

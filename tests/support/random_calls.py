@@ -42,7 +42,7 @@ def _kind(rng):
     def pick(choices):
         return choices[rng.integers(len(choices))]
 
-    flags = ("residual", "mask", "weight", "bias", "unbiased", "skip_nonfinite")
+    flags = ("residual", "mask", "weight", "bias", "unbiased", "skip_nonfinite", "ghost", "renorm")
     return {flag: bool(rng.random() < 0.5) for flag in flags} | {
         "dtype": pick(DTYPES),
         "vectors": pick([np.float32, np.float64]),
@@ -68,6 +68,11 @@ def _call(rng, kind):
     options = {name: kind[name] for name in ("activation", "unbiased", "skip_nonfinite")}
     options |= {"training": mode != "given", "online": mode == "online", "axis": axes}
     options |= {"eps": rng.choice([1e-5, 0.1]), "momentum": rng.random()}
+    if mode == "batch" and kind["ghost"] and 0 not in axes:
+        least = 1 if x[0].size > mean.size else 2
+        options["ghost"] = int(rng.integers(least, rng.choice([4, len(x) + 3])))
+    if mode == "batch" and kind["renorm"]:
+        options["renorm"] = rng.choice([1, 3, np.inf]), rng.choice([0, 5, np.inf])
     if kind["residual"]:
         options["residual"] = other(rng.normal(size=shape).astype(x.dtype))
     if kind["mask"]:

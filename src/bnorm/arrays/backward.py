@@ -43,7 +43,7 @@ def _new_call(
     wrt: tuple[str, ...] | None,
     accumulate: tuple[str, ...],
 ) -> Call:
-    (mode, axes, order, parameters), (shape, *shapes) = forward, request.shapes
+    (mode, axes, order, parameters, chosen), (shape, *shapes) = forward, request.shapes
     arrays = request.specs()
     if "dy" not in arrays:
         raise TypeError("dy is None, but must be an array")
@@ -64,7 +64,7 @@ def _new_call(
             raise ValueError(f"accumulate names {name!r}, but out has no such buffer to add to")
 
     arranged = call.arrange(
-        mode, shape, axes, order, dict(zip(dict(parameters), shapes, strict=True))
+        mode, shape, axes, order, dict(zip(dict(parameters), shapes, strict=True)), chosen
     )
     decision = call.decide(
         "backward",

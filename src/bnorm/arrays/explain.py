@@ -1,6 +1,7 @@
 """`explain`."""
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,13 @@ from bnorm.arrays.convert import as_array, as_mask
 from bnorm.arrays.saved import check_saved
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.formulas import Statistics
-from bnorm.core.options import KEYWORDS
+from bnorm.core.options import KEYWORDS, checked
 
 _SOURCES = {
     "batch": "training",
     "online": "online training",
     "given": "inference with given statistics",
 }
-STATISTICS_BYTES = len(Statistics._fields) * FLOAT64.itemsize
 _ARRAYS = (
     *("residual", "out", "running_mean", "running_var"),
     *("inv_std", "weight", "bias", "running_count"),
@@ -45,8 +44,8 @@ def explain(x: Any, **options: Any) -> str:
 
     if o["saved"] is not None:
         check_saved(o["saved"])
-    x = as_array("x", x)
-    if roles is not forward.TRAIN or o["online"]:
+    x, chosen = as_array("x", x), checked({name: o[name] for name in KEYWORDS}, "explain")
+    if roles is not forward.TRAIN or chosen.reading_running_statistics:
         shape = [x.shape[axis] for axis in checks.channel_axes(o["axis"], x.shape)]
         for name in ("running_mean", "running_var")[: 2 if o["inv_std"] is None else 1]:
             if o[name] is None:
@@ -62,19 +61,22 @@ def explain(x: Any, **options: Any) -> str:
         Request(roles, arrays, [], backend, 1),
         o["axis"],
         activation.function if activation else None,
-        [(name, o[name]) for name in KEYWORDS],
+        chosen.as_attributes().items(),
     )
     layout = plan.layout
     fused = [name for name in ("mask", "residual") if o[name] is not None]
+    fused += ["renorm"] * (plan.options.renorm is not None)
     copies = [f"{roles.label(name)} ({s.reason})" for name, s in stand_ins.items()]
     if o["mask"] is not None and as_array("mask", o["mask"]).dtype != bool:
         copies.append("mask (it is not boolean)")
     lines = {
         "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
-        "layout": f"{layout.row_count} outer x {layout.channels} channels x {layout.inner} inner",
+        "layout": f"{layout.row_count} outer x {layout.channels_of_a_run} channels "
+        + f"x {layout.inner} inner"
+        + (f", in the longest of {layout.runs.number} runs" if layout.runs else ""),
         **backends.prepare(plan, backend).describe(),
-        "saved": f"{setup.channels.number * STATISTICS_BYTES} bytes of statistics",
+        "saved": f"{math.prod(setup.statistics_shape) * FLOAT64.itemsize} bytes of statistics",
         "copied": "; ".join(copies) or "nothing",
     }
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())

@@ -32,16 +32,17 @@ def decide(
     """`keywords` are the items of the options that the caller has named."""
     roles, specs = request.roles, request.specs()
     chosen = options.checked(dict(keywords), "forward")
-    mode, x = chosen.mode(roles is TRAIN), request.arrays["x"]
-    checks.channel_axes(axis, x.shape)
-    dtypes = {name: array.dtype for name, array in request.arrays.items()}
-    checks.statistics(dtypes, mode, roles.label("mean"), roles.label("var"))
+    x, dtypes = request.arrays["x"], {name: a.dtype for name, a in request.arrays.items()}
+    mode = chosen.mode_for(roles is TRAIN, x.shape, checks.channel_axes(axis, x.shape))
+    checks.statistics(dtypes, chosen.mode(roles is TRAIN), roles.label("mean"), roles.label("var"))
+    if roles is TRAIN:
+        chosen.check_running_statistics("mean" in dtypes)
     parameters = {name: specs[name].shape for name in (*PARAMETERS, "count") if name in specs}
     order = memory_order(x.shape, x.strides)
-    arranged = call.arrange(mode, x.shape, axis, order, parameters, roles.label)
+    arranged = call.arrange(mode, x.shape, axis, order, parameters, chosen, roles.label)
     results = {"y": specs["x"].dtype, "statistics": FLOAT64}
     return arranged, call.decide(
-        "forward", specs, results, arranged, activation=activation, chosen=chosen, label=roles.label
+        "forward", specs, results, arranged, activation=activation, label=roles.label
     )
 
 
@@ -49,7 +50,8 @@ def _new_call(request: Request, *choices: Any) -> tuple[Call, Setup]:
     arranged, decision = decide(request, *choices)
     specs, shapes = request.specs(), arranged.given
     parameters = tuple((name, specs[name].dtype) for name in shapes)
-    kind = arranged.mode, arranged.axes, arranged.channels.order, parameters
+    chosen = arranged.options.for_backward()
+    kind = arranged.mode, arranged.axes, arranged.channels.order, parameters, chosen
     setup = Setup(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
     return request.call(arranged, decision), setup
 
@@ -165,7 +167,9 @@ def forward(
         check_saved(saved, to_refill=True)
     operands: list[Any] = [x, mask, residual, out, running_mean, running_var, inv_std, weight, bias]
     operands += running_count if training else None, saved and saved._statistics
-    fused = resolve(activation)
+    fused, limits = resolve(activation), None
+    if keywords and (limits := checks.limits("renorm", keywords.get("renorm"))):
+        keywords["renorm"] = options.ANY_LIMITS
     prepared, setup = _prepare(
         operands,
         TRAIN if training else EVALUATE,
@@ -176,6 +180,8 @@ def forward(
         backend,
         tuple(keywords.items()) if keywords else (),
     )
+    if limits:
+        operands += limits
     try:
         prepared.run(operands)
     except KeyboardInterrupt:

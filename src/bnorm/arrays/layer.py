@@ -11,7 +11,7 @@ from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
-from bnorm.core import checks, options
+from bnorm.core import checks, depthwise, options
 from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, named, native_float
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
@@ -140,7 +140,7 @@ class BatchNorm:
             **options.of_layer(self),
         )
         if (
-            self.training
+            saved._setup.arranged.mode != "given"
             and tracks
             and all(saved._setup.arranged.shape)
             and (mask is None or as_array("mask", mask).any())
@@ -204,10 +204,12 @@ class LayerCall:
         """`shape` is that of its input."""
         self._layer, tracks = layer, layer.running_mean is not None
         chosen = options.checked(options.of_layer(layer), "BatchNorm")
-        self.mode = chosen.mode(layer.training or not tracks)
-        self.options = chosen.in_effect(self.mode, tracks)
-        self._updated = _RUNNING if self.mode != "given" else {}
         axes = checks.channel_axes(layer.axis, shape)
+        self.mode = chosen.mode_for(layer.training or not tracks, shape, axes)
+        self.options = chosen.in_effect(self.mode, tracks)
+        if option := depthwise.refused_option(self.options):
+            raise ValueError(f"{name} has {option}, which a chain cannot train with; call it apart")
+        self._updated = _RUNNING if self.mode != "given" else {}
         if self.mode == "batch":
             checks.enough_to_train(shape, axes)
         self.operands: dict[str, Any] = {}

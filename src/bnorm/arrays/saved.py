@@ -8,10 +8,12 @@ from bnorm.core.activation import Activation
 from bnorm.core.call import Arrangement
 from bnorm.core.dtypes import Array, DType, Shape
 from bnorm.core.formulas import Statistics
-from bnorm.core.options import Mode
+from bnorm.core.options import Mode, Options
 
-# The mode, the channel axes, x's order in memory, and the name and dtype of each parameter.
-Kind: TypeAlias = tuple[Mode, tuple[int, ...], tuple[int, ...], tuple[tuple[str, DType], ...]]
+# The mode, the channel axes, x's order in memory, each parameter's name and dtype, and the options.
+Kind: TypeAlias = tuple[
+    Mode, tuple[int, ...], tuple[int, ...], tuple[tuple[str, DType], ...], Options
+]
 
 
 class Setup(NamedTuple):
@@ -46,18 +48,23 @@ class Saved:
         for name in setup.given.keys() & given_as:
             shape, lined_up = setup.given[name], setup.lined_up[name]
         vector = self._statistics[Statistics._fields.index(field)]
-        view = setup.channels.as_given(vector, lined_up, shape)
+        channels = setup.channels
+        if setup.options.ghost is not None:
+            runs = setup.runs.number if setup.runs else 1
+            lined_up, shape = (runs, *lined_up[1:]), (runs, *shape)
+            channels = channels._replace(kept=lined_up)
+        view = channels.as_given(vector, lined_up, shape)
         view.flags.writeable = False
         return view
 
     @property
     def mean(self) -> Array:
-        """The mean that was used, in float64."""
+        """The mean that was used, in float64. With `ghost` its first axis has each run's."""
         return self._view("mean", "mean")
 
     @property
     def inv_std(self) -> Array:
-        """The `1 / sqrt(var + eps)` that was used, in float64."""
+        """The `1 / sqrt(var + eps)` that was used, in float64 and in the shape of `mean`."""
         return self._view("inv_std", "var", "inv_std")
 
     def __repr__(self) -> str:

@@ -77,15 +77,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 
 class _Call:
-    """One call's operands. Tensors are seen as [channels, values], and vectors as [channels, 1]."""
+    """The operands of a call, or of one of its runs of samples.
 
-    def __init__(self, plan: Plan, operands: list[Any]) -> None:
-        self.plan = plan
-        self.given = {
-            name: operand
-            for name, operand in zip(OPERANDS[plan.step], operands, strict=False)
-            if operand is not None
-        }
+    Tensors are seen as [channels, values], and vectors as [channels, 1].
+    """
+
+    def __init__(self, plan: Plan, given: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self.plan, self.given, self._shape = plan, given, shape
+        self._channels = math.prod(shape[axis] for axis in plan.layout.channel_axes)
         self.x = self.tensor("x")
         self.valid = (
             self.tensor("mask") != 0 if "mask" in self.given else np.ones_like(self.x, bool)
@@ -97,13 +96,13 @@ class _Call:
         return np.moveaxis(tensor, axes, range(len(axes)))
 
     def tensor(self, name: str) -> Array:
-        shape, axes = self.plan.layout.shape, self.plan.layout.channel_axes
+        shape, axes = self._shape, self.plan.layout.channel_axes
         values = math.prod(size for axis, size in enumerate(shape) if axis not in axes)
         moved = self._channels_first(np.broadcast_to(self.given[name], shape))
-        return moved.astype(np.float64, order="C").reshape(self.plan.layout.channels, values)
+        return moved.astype(np.float64, order="C").reshape(self._channels, values)
 
     def vector(self, name: str, absent: float = 0) -> Array:
-        default = np.full(self.plan.layout.channels, absent)
+        default = np.full(self._channels, absent)
         return np.array(self.given.get(name, default), np.float64).reshape(-1, 1)
 
     def store(self, name: str, values: Array) -> None:
@@ -144,68 +143,123 @@ class _Call:
 
     def normalized(self) -> tuple[Array, Array]:
         """`x - mean` and `z`, from the stored statistics."""
-        mean, mean_low, inv_std, weight, bias = self.given["statistics"][:, :, None]
+        mean, mean_low, inv_std, weight, bias = self.given["statistics"][:5, :, None]
         deviation = self.x - mean - mean_low
         z = deviation * inv_std * weight + bias
         return deviation, z + self.tensor("residual") if "residual" in self.given else z
 
 
-def _update_running(call: _Call, mean: Array, var: Array) -> None:
-    plan, n, m = call.plan, call.count, call.given["momentum"]
+def _runs(plan: Plan, operands: tuple[Any, ...]) -> list[_Call]:
+    named = zip(OPERANDS[plan.step], operands, strict=False)
+    given = {name: operand for name, operand in named if operand is not None}
+    shape, k = plan.layout.shape, plan.options.ghost
+    if k is None or 0 in shape:
+        return [_Call(plan, given, shape)]
+    starts = range(0, max(shape[0] - k + 1, 1), k)
+    own_statistics = np.split(given["statistics"], len(starts), axis=1)
+    if "mask" in given:
+        given["mask"] = np.broadcast_to(given["mask"], shape)
+    runs = []
+    for start, stop, statistics in zip(
+        starts, [*starts[1:], shape[0]], own_statistics, strict=True
+    ):
+        own = {name: given[name][start:stop] for name in plan.layout.operands}
+        own["statistics"] = statistics
+        runs.append(_Call(plan, given | own, (stop - start, *shape[1:])))
+    return runs
+
+
+def _mean_where(values: Array, counts: Array) -> Any:
+    """Over the runs."""
+    return np.where(counts, values, 0).sum(axis=0) / counts.sum(axis=0)
+
+
+def _new_running(call: _Call, sizes: Array, means: Array, variances: Array) -> dict[str, Array]:
+    """From the moments of each run."""
+    plan, n, m = call.plan, sizes.sum(axis=0), call.given["momentum"]
     old_mean, old_var, seen = call.vector("mean"), call.vector("var"), call.vector("count")
     pools = plan.mode == "online" or plan.options.pooled
     added = n if pools else 1
     if "count" in call.given:
         m = np.maximum(m, added / (seen + added))
     if pools:
+        mean = (sizes / n * means).sum(axis=0)
+        var = (sizes / n * (variances + (means - mean) ** 2)).sum(axis=0)
         d = mean - old_mean
         new_mean = np.where(m == 1, mean, old_mean + m * d)
         new_var = np.where(m == 1, var, (1 - m) * (old_var + m * d * d) + m * var)
     else:
-        new_mean = (1 - m) * old_mean + m * mean
-        new_var = (1 - m) * old_var + m * var
-        if plan.options.unbiased:
-            new_var = np.where(n > 1, (1 - m) * old_var + m * var * (n / (n - 1)), old_var)
+        lost = int(plan.options.unbiased)
+        var = _mean_where(variances * (sizes / (sizes - lost)), sizes > lost)
+        new_mean = (1 - m) * old_mean + m * _mean_where(means, sizes > 0)
+        new_var = np.where((sizes > lost).any(axis=0), (1 - m) * old_var + m * var, old_var)
+    new_mean, new_var = (
+        new.astype(call.given[name].dtype).astype(np.float64)
+        for name, new in (("mean", new_mean), ("var", new_var))
+    )
     changes = n > 0
     if plan.options.skip_nonfinite:
-        changes &= np.isfinite(new_mean.astype(call.given["mean"].dtype))
-        changes &= np.isfinite(new_var.astype(call.given["var"].dtype))
-    call.store("mean", np.where(changes, new_mean, old_mean))
-    call.store("var", np.where(changes, new_var, old_var))
-    call.store("count", np.where(changes, seen + added, seen))
+        changes &= np.isfinite(new_mean) & np.isfinite(new_var)
+    return {
+        "mean": np.where(changes, new_mean, old_mean),
+        "var": np.where(changes, new_var, old_var),
+        "count": np.where(changes, seen + added, seen),
+    }
 
 
-def _moments(call: _Call) -> None:
+def _moments(runs: list[_Call]) -> None:
+    (call,) = runs
     call.store("moments", np.stack([call.count, *call.moments()]))
 
 
-def _forward(call: _Call) -> None:
-    mode = call.plan.mode
-    if mode != "given":
-        mean, mean_low, var = call.moments()
-        if "mean" in call.given:
-            _update_running(call, mean, var)
-    if mode != "batch":
-        mean, var = call.vector("mean"), call.vector("var")
-        mean_low = np.zeros_like(mean)
-    inv_std = 1 / np.sqrt(var + call.given["eps"])
-    if "inv_std" in call.given:
-        inv_std = call.vector("inv_std")
-    if mode != "given":
+def _save(call: _Call, mean: Array, mean_low: Array, var: Array) -> None:
+    """With `renorm`, the weight and bias that it saves have the correction in them."""
+    eps = call.given["eps"]
+    inv_std = call.vector("inv_std") if "inv_std" in call.given else 1 / np.sqrt(var + eps)
+    if call.plan.mode != "given":
         inv_std[np.isinf(inv_std)] = 0
     weight, bias = call.vector("weight", absent=1), call.vector("bias")
-    call.store("statistics", np.stack([mean, mean_low, inv_std, weight, bias]))
-    _output(call)
+    last = [weight, bias]
+    if call.plan.options.renorm is not None:
+        r_max, d_max, s = (
+            call.given["r_max"],
+            call.given["d_max"],
+            np.sqrt(call.vector("var") + eps),
+        )
+        own, step = np.sqrt(var + eps), mean - call.vector("mean") + mean_low
+        r = np.clip(np.where(own == s, 1, own / s), 1 / r_max, r_max)
+        d = np.clip(np.where(step == 0, 0, step / s), -d_max, d_max)
+        last = [weight * r, bias + weight * d, r, d]
+    call.store("statistics", np.stack([mean, mean_low, inv_std, *last]))
 
 
-def _output(call: _Call) -> None:
-    _, z = call.normalized()
-    call.store("z", z)
-    call.store("y", call.activation()[0](z))
+def _forward(runs: list[_Call]) -> None:
+    first, mode, new = runs[0], runs[0].plan.mode, {}
+    moments = [] if mode == "given" else [run.moments() for run in runs]
+    if moments and "mean" in first.given:
+        means, _, variances = np.stack(moments, axis=1)
+        new = _new_running(first, np.stack([run.count for run in runs]), means, variances)
+    if mode != "batch":
+        mean, var = (new.get(name, first.vector(name)) for name in ("mean", "var"))
+        moments = [(mean, np.zeros_like(mean), var)]
+    for run, own in zip(runs, moments, strict=True):
+        _save(run, *own)
+    for name in () if first.plan.options.paused else new:
+        first.store(name, new[name])
+    _output(runs)
 
 
-def _backward(call: _Call) -> None:
-    _, _, inv_std, weight, _ = call.given["statistics"][:, :, None]
+def _output(runs: list[_Call]) -> None:
+    for call in runs:
+        _, z = call.normalized()
+        call.store("z", z)
+        call.store("y", call.activation()[0](z))
+
+
+def _backward_of_a_run(call: _Call) -> dict[str, Array]:
+    """Stores the gradients of tensors, and returns its share of the others."""
+    _, _, inv_std, weight, _, *correction = call.given["statistics"][:, :, None]
+    r, d = correction or (1, 0)
     deviation, z = call.normalized()
     xhat = deviation * inv_std
     g = call.activation()[1](call.tensor("z") if "z" in call.given else z, call.tensor("dy"))
@@ -215,11 +269,19 @@ def _backward(call: _Call) -> None:
         direct = dxhat - call.average(dxhat) - xhat * call.average(dxhat * xhat)
     call.store("dx", direct * inv_std)
     call.store("dresidual", g)
-    call.store("dweight", call.total(g * xhat) * call.given["scale"])
-    call.store("dbias", call.total(g) * call.given["scale"])
-    call.store("dmean", call.total(-dxhat * inv_std))
-    call.store("dinv_std", call.total(dxhat * deviation))
-    call.store("dvar", call.total(-0.5 * dxhat * xhat * inv_std**2))
+    return {
+        "dweight": call.total(g * (xhat * r + d)) * call.given["scale"],
+        "dbias": call.total(g) * call.given["scale"],
+        "dmean": call.total(-dxhat * inv_std),
+        "dinv_std": call.total(dxhat * deviation),
+        "dvar": call.total(-0.5 * dxhat * xhat * inv_std**2),
+    }
+
+
+def _backward(runs: list[_Call]) -> None:
+    shares = [*map(_backward_of_a_run, runs)]
+    for name in shares[0]:
+        runs[0].store(name, np.sum([share[name] for share in shares], axis=0))
 
 
 class _Reference:
@@ -233,7 +295,7 @@ class _Reference:
         step = {"moments": _moments, "forward": _forward, "backward": _backward}[self._plan.step]
         step = _output if self._plan.part == "output" else step
         with np.errstate(all="ignore"):
-            step(_Call(self._plan, [*operands]))
+            step(_runs(self._plan, operands))
 
     def describe(self) -> dict[str, str]:
         return {"kernel": "reference, in float64 NumPy over whole tensors", "threads": "1"}

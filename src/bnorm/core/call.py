@@ -11,8 +11,8 @@ from bnorm.core import checks, options
 from bnorm.core.activation import Function
 from bnorm.core.channels import Channels
 from bnorm.core.dtypes import FLOAT64, DType, Shape, in_plan
-from bnorm.core.formulas import Moments, Statistics
-from bnorm.core.layout import classify, dense_strides, follows, is_dense
+from bnorm.core.formulas import Correction, Moments, Statistics
+from bnorm.core.layout import Runs, classify, dense_strides, follows, is_dense, samples_first
 from bnorm.core.options import Mode, Options
 from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Plan, Step
 
@@ -48,6 +48,22 @@ class Arrangement(NamedTuple):
     """The shape of each parameter."""
     lined_up: dict[str, Shape]
     """The same in x's rank."""
+    options: Options
+    """Each that has no effect has its default."""
+
+    @property
+    def runs(self) -> Runs | None:
+        return Runs.of(self.shape, self.options.ghost)
+
+    @property
+    def statistics_shape(self) -> Shape:
+        runs = self.runs
+        return saved_fields(self.options), self.channels.number * (runs.number if runs else 1)
+
+
+def saved_fields(in_effect: Options) -> int:
+    """How many vectors a forward pass leaves in `statistics`."""
+    return RECORDS["statistics"] + (0 if in_effect.renorm is None else len(Correction._fields))
 
 
 def arrange(
@@ -56,10 +72,15 @@ def arrange(
     axis: object,
     order: tuple[int, ...],
     parameters: Mapping[str, Shape],
+    chosen: Options = options.DEFAULT,
     label: Label = str,
 ) -> Arrangement:
-    """`order` is that of the results' axes in memory, outermost first."""
+    """`order` is that which the results' axes should have in memory, outermost first."""
     axes = checks.channel_axes(axis, shape)
+    in_effect = chosen.in_effect(mode, "mean" in parameters)
+    if in_effect.ghost is not None:
+        checks.has_samples(axes)
+        order = samples_first(order)
     lined_up = {
         name: checks.parameter_shape(label(name), given, shape, axes, broadcast=mode == "given")
         for name, given in parameters.items()
@@ -67,7 +88,7 @@ def arrange(
     # Given statistics that are the same along an axis need no channel for each place on it.
     along = () if mode == "given" and "mean" in parameters else axes
     channels = Channels.of(shape, along, order, lined_up)
-    return Arrangement(mode, shape, axes, channels, dict(parameters), lined_up)
+    return Arrangement(mode, shape, axes, channels, dict(parameters), lined_up, in_effect)
 
 
 class Copy(NamedTuple):
@@ -88,6 +109,8 @@ def _result(name: str, dtype: DType, arranged: Arrangement) -> Spec:
     channels = arranged.channels
     if name in TENSORS:
         return Spec.dense(arranged.shape, dtype, channels.order)
+    if name == "statistics":
+        return Spec.dense(arranged.statistics_shape, dtype)
     if name in RECORDS:
         return Spec.dense((RECORDS[name], channels.number), dtype)
     return Spec.dense(arranged.given[name.removeprefix("d")], dtype)
@@ -99,11 +122,16 @@ def _check_shapes(
     for name, spec in operands.items():
         if name in TENSORS and name != "mask":
             checks.same_shape(label(name), spec.shape, "x", arranged.shape)
-        elif name == "statistics" and spec.shape != _result(name, FLOAT64, arranged).shape:
-            checks.same_shape(label(name), spec.shape[:-1], "its first axis", (RECORDS[name],))
+        elif name == "statistics" and spec.shape != arranged.statistics_shape:
+            fields, channels = arranged.statistics_shape
+            if spec.shape[:-1] != (fields,):
+                raise ValueError(
+                    f"{label(name)} has shape {spec.shape}, but its first axis has shape "
+                    f"{(fields,)} in a call with{'' if arranged.options.renorm else 'out'} renorm"
+                )
             raise ValueError(
-                f"{label(name)} holds {spec.shape[-1]} channels, "
-                f"but this call has {arranged.channels.number}"
+                f"{label(name)} holds {spec.shape[-1]} channels, but this call has {channels}"
+                + " in all its runs" * (arranged.runs is not None)
             )
         elif name in results:
             expected = _result(name, results[name], arranged).shape
@@ -144,7 +172,6 @@ def decide(
     arranged: Arrangement,
     *,
     activation: Function | None = None,
-    chosen: Options = options.DEFAULT,
     accumulate: frozenset[str] = frozenset(),
     label: Label = str,
     is_whole_batch: bool = True,
@@ -160,7 +187,7 @@ def decide(
     if "mask" in operands:
         shapes["mask"] = checks.mask_shape(operands["mask"].shape, shape, axes)
     elif (step, mode) == ("forward", "batch") and is_whole_batch:
-        checks.enough_to_train(shape, axes)
+        checks.enough_to_train(shape, axes, arranged.options.ghost)
 
     fresh = {n: _result(n, dtype, arranged) for n, dtype in results.items() if n not in operands}
     dtypes, strides, copies = {}, {}, {}
@@ -175,7 +202,6 @@ def decide(
         dtypes[name] = in_plan((copy.spec if copy else spec).dtype)
         if copy:
             copies[name] = copy
-    layout = classify(shape, channels.axes, channels.order, strides)
-    in_effect = chosen.in_effect(mode, step == "forward" and "mean" in operands)
-    plan = Plan(step, mode, layout, dtypes, activation, in_effect, accumulate)
+    layout = classify(shape, channels.axes, channels.order, strides, arranged.runs)
+    plan = Plan(step, mode, layout, dtypes, activation, arranged.options, accumulate)
     return Decision(plan, fresh, copies)

@@ -12,6 +12,7 @@ import numpy as np
 from bnorm.core.dtypes import FLOAT64, DType, Shape
 
 MAX_RANK = 8
+FOR_ONE_VALUE = "on_single='running' normalizes such a batch with the running statistics"
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -60,6 +61,27 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}, but must be an integer")
     return operator.index(value)
+
+
+def run_length(name: str, value: Any) -> int | None:
+    if value is not None and not 1 <= integer(name, value) <= sys.maxsize:
+        raise ValueError(f"{name} is {value}, but must be a number of samples from 1 on, or None")
+    return None if value is None else operator.index(value)
+
+
+def limits(name: str, value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} is {value!r}, but must be a pair (r_max, d_max), or None")
+    return number(f"{name}'s r_max", value[0], 1), number(f"{name}'s d_max", value[1], 0)
+
+
+def raise_or_running(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in ("raise", "running"):
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} is {value!r}, but must be 'raise' or 'running'")
+    return str(value)
 
 
 def integers(name: str, value: Any) -> tuple[int, ...]:
@@ -154,12 +176,27 @@ def same_shape(name: str, shape: Shape, other: str, expected: Shape) -> None:
         raise ValueError(f"{name} has shape {shape}, but {other} has shape {expected}")
 
 
-def enough_to_train(x_shape: Shape, axes: tuple[int, ...]) -> None:
-    if math.prod([size for a, size in enumerate(x_shape) if a not in axes]) == 1:
+def is_single(x_shape: Shape, axes: tuple[int, ...]) -> bool:
+    """Whether x has one value for each channel."""
+    return math.prod([size for a, size in enumerate(x_shape) if a not in axes]) == 1
+
+
+def enough_to_train(x_shape: Shape, axes: tuple[int, ...], ghost: int | None = None) -> None:
+    if is_single(x_shape, axes):
         raise ValueError(
             f"x has shape {x_shape}, which is one value per channel, but training needs more; "
-            "online=True serves batches this small"
+            f"{FOR_ONE_VALUE}, and online=True serves batches that are always this small"
         )
+    if ghost == 1 and is_single((1, *x_shape[1:]), axes):
+        raise ValueError(
+            f"x has shape {x_shape}, so ghost=1 leaves one value per channel in each run, "
+            "but training needs more"
+        )
+
+
+def has_samples(axes: tuple[int, ...]) -> None:
+    if 0 in axes:
+        raise ValueError("ghost takes runs of samples along axis 0, but that holds the channels")
 
 
 def statistics(

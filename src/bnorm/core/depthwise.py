@@ -42,6 +42,11 @@ MAX_COLUMNS_WITH_BACKWARD = 512
 MAX_COLUMNS_AFTER_A_NORM = 1024
 
 
+def refused_option(in_effect: Options) -> str | None:
+    """One with which the kernels cannot run a norm."""
+    return next(iter(in_effect.for_backward().changed()), None)
+
+
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:
     """The zeros before and after with which there is an output for every `stride` inputs."""
     total = max((size - 1) * dilation - (inputs - 1) % stride, 0)

@@ -8,11 +8,11 @@ may sit so far from zero that float64 cannot place its mean within the tolerance
 # mypy: disable-error-code="comparison-overlap"
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 from bnorm.core.options import Options
-from bnorm.core.term import T, fma, magnitude, where
+from bnorm.core.term import T, clip, fma, magnitude, sqrt, where
 
 
 class Moments(NamedTuple, Generic[T]):
@@ -37,6 +37,13 @@ class Statistics(NamedTuple, Generic[T]):
 class Running(NamedTuple, Generic[T]):
     mean: T
     var: T
+
+
+class Correction(NamedTuple, Generic[T]):
+    """Batch renormalization puts `xhat * r + d` in the place of `xhat`."""
+
+    r: T
+    d: T
 
 
 class Affine(NamedTuple, Generic[T]):
@@ -172,6 +179,44 @@ def update(
     )
 
 
+def of_one_run(run: Moments[T], unbiased: bool) -> tuple[T, ...]:
+    """What a run of a ghost batch adds to the totals that `mean_of_runs` takes."""
+    has_values = where(run.size > 0, run.size * 0 + 1, 0.0)
+    has_var = where(run.size > int(unbiased), has_values, 0.0)
+    var = run.var * _share(run.size, run.size - 1) if unbiased else run.var
+    return run.size, has_values, run.mean, has_var, var
+
+
+RUN_TOTALS = 5
+
+
+def mean_of_runs(totals: Sequence[T], unbiased: bool) -> Moments[T]:
+    """Moments from which `update` takes the plain mean of the runs' means and variances.
+
+    Their size is 1 more than the runs' degrees of freedom, and so over 1 if any has a variance.
+    """
+    values, runs, means, runs_with_var, variances = totals
+    size, var = where(runs == 0, 0.0, values - runs + 1), _share(variances, runs_with_var)
+    return Moments(
+        size, _share(means, runs), size * 0, var * _share(size - 1, size) if unbiased else var
+    )
+
+
+def correction(old: Running[T], batch: Moments[T], eps: T, r_max: T, d_max: T) -> Correction[T]:
+    """With eps 0, a channel that has no variance and is where it always was needs none."""
+    spread, own = sqrt(old.var + eps), sqrt(batch.var + eps)
+    step = (batch.mean - old.mean) + batch.mean_low
+    return Correction(
+        clip(where(own == spread, 1.0, own / spread), 1 / r_max, r_max),
+        clip(where(step == 0, 0.0, step / spread), -d_max, d_max),
+    )
+
+
+def corrected(s: Statistics[T], by: Correction[T]) -> Statistics[T]:
+    """The correction is a constant to backward, and so only changes the weight and the bias."""
+    return s._replace(weight=s.weight * by.r, bias=s.bias + s.weight * by.d)
+
+
 def _unit(s: Statistics[T], narrow: Narrow[T]) -> T:
     size = magnitude(s.inv_std)
     # Added to 2**53 times itself, a number rounds up to a power of two, or to 0 if it is one.
@@ -212,13 +257,13 @@ def _sum_of_g_times_deviation(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]
 
 
 def parameter_gradients(
-    s: Statistics[T], sums: Sums[T], scale: T, narrow: Narrow[T]
+    s: Statistics[T], sums: Sums[T], scale: T, narrow: Narrow[T], by: Correction[T] | None
 ) -> dict[str, T]:
     """By operand name. The last three hold for given statistics only."""
     by_deviation = _sum_of_g_times_deviation(s, sums, narrow)
     by_weight = by_deviation * s.inv_std
     gradients = {
-        "dweight": by_weight * scale,
+        "dweight": (by_weight if by is None else by_weight * by.r + sums.g * by.d) * scale,
         "dbias": sums.g * scale,
         "dmean": -sums.g * s.weight * s.inv_std,
         "dinv_std": by_deviation * s.weight,

@@ -37,6 +37,27 @@ class Axis(NamedTuple):
     """In elements, one for each of the layout's operands."""
 
 
+class Runs(NamedTuple):
+    """How `ghost` splits the samples. Each run has channels of its own in a layout."""
+
+    number: int
+    length: int
+    """How many samples each run but the last has."""
+    longest: int
+    """How many the last one has."""
+
+    @staticmethod
+    def of(shape: Shape, ghost: int | None) -> "Runs | None":
+        """None if the whole batch is one run."""
+        if ghost is None or 0 in shape or (number := shape[0] // ghost) <= 1:
+            return None
+        return Runs(number, ghost, shape[0] - (number - 1) * ghost)
+
+    def shortened(self, count: int) -> int:
+        """From how many of something the last run has, how many the others have."""
+        return count * self.length // self.longest
+
+
 @dataclass(frozen=True)
 class Layout:
     shape: Shape
@@ -54,6 +75,9 @@ class Layout:
     inner: int
     mask_per_row: bool
     """Whether one value of the mask covers a whole row."""
+    runs: Runs | None = None
+    """They are the first of the `groups`. The `rows` are the last run's, and the other runs stop
+    earlier along the first of those axes."""
 
     @property
     def mask_repeats(self) -> bool:
@@ -65,6 +89,11 @@ class Layout:
     @property
     def channels(self) -> int:
         return self.span.size * math.prod(axis.size for axis in self.groups)
+
+    @property
+    def channels_of_a_run(self) -> int:
+        """The length of a vector."""
+        return self.channels if self.runs is None else self.channels // self.runs.number
 
     @property
     def row_count(self) -> int:
@@ -85,6 +114,11 @@ def memory_order(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
     moving = [a for a, size in enumerate(shape) if size > 1 and 0 not in shape]
     by_stride = iter(sorted(moving, key=lambda a: (bool(strides[a]), -abs(strides[a]))))
     return tuple(next(by_stride) if a in moving else a for a in range(len(shape)))
+
+
+def samples_first(order: tuple[int, ...]) -> tuple[int, ...]:
+    """The order in which tensors are split into `Runs`."""
+    return (0, *[a for a in order if a != 0])
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -147,12 +181,20 @@ def classify(
     channel_axes: tuple[int, ...],
     order: tuple[int, ...],
     strides: Mapping[str, tuple[int, ...]],
+    runs: Runs | None = None,
 ) -> Layout:
     """`strides` holds every tensor operand's, in elements; the mask's are 0 where it broadcasts."""
     operands = tuple(strides)
     single = Axis(1, (0,) * len(operands))
     merged: list[tuple[bool, Axis]] = []
-    for a in order:
+    of_runs: list[Axis] = []
+    if runs is not None:
+        sample = tuple(s[0] for s in strides.values())
+        of_runs = [Axis(runs.number, tuple(stride * runs.length for stride in sample))]
+        merged = [(False, Axis(runs.longest, sample))] if runs.longest > 1 else []
+        # Without an axis of channels in between, the samples would merge into `inner`.
+        merged += [(True, single)] if all(shape[a] == 1 for a in channel_axes) else []
+    for a in order[len(of_runs) :]:
         is_channel, axis = a in channel_axes, Axis(shape[a], tuple(s[a] for s in strides.values()))
         if axis.size == 1:
             continue
@@ -187,9 +229,10 @@ def classify(
         channel_axes=tuple(a for a in order if a in channel_axes),
         operands=operands,
         family="interleaved" if interleaved else "planar",
-        groups=tuple(channels[:-1]),
+        groups=(*of_runs, *channels[:-1]),
         span=channels[-1],
         rows=tuple(rows),
         inner=inner,
         mask_per_row=not mask_step,
+        runs=runs,
     )

@@ -10,12 +10,18 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from bnorm.core import checks
+from bnorm.core.dtypes import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where the statistics come from. "batch" also updates the running `mean` and `var`, if present;
 # "online" updates them and then uses them; "given" only reads `mean`, and `var` or `inv_std`.
 Mode: TypeAlias = Literal["batch", "online", "given"]
+
+# The limits of `renorm` reach the kernels as scalars, like eps. Wherever options identify a plan or
+# a kernel, these stand for all of them.
+ANY_LIMITS = 1.0, 0.0
+_NOT_WITH_ONLINE = ("ghost", "renorm", "on_single")
 
 
 class Row(NamedTuple):
@@ -59,6 +65,46 @@ class Options(NamedTuple):
             "Leave a channel's running statistics alone if they would not be finite.",
         ),
     ] = False
+    ghost: Annotated[
+        int | None,
+        Row(
+            checks.run_length,
+            ("batch",),
+            False,
+            "Take the statistics over each run of this many samples along axis 0. A shorter last "
+            "run joins the one before it. 1 is instance norm.",
+        ),
+    ] = None
+    renorm: Annotated[
+        tuple[float, float] | None,
+        Row(
+            checks.limits,
+            ("batch",),
+            False,
+            "`(r_max, d_max)`: correct the output towards what the running statistics would "
+            "give, by at most that factor and that shift.",
+        ),
+    ] = None
+    on_single: Annotated[
+        str,
+        Row(
+            checks.raise_or_running,
+            (),
+            False,
+            'With "running", a batch of one value per channel is normalized with the running '
+            "statistics, and changes nothing.",
+        ),
+    ] = "raise"
+    paused: Annotated[
+        bool,
+        Row(
+            checks.flag,
+            ("batch", "online"),
+            True,
+            "Compute the usual result, but leave the running statistics as they are.",
+            is_keyword=False,
+        ),
+    ] = False
     pooled: Annotated[
         bool,
         Row(
@@ -79,8 +125,48 @@ class Options(NamedTuple):
         """Those that a layer holds."""
         return {name: getattr(self, name) for name in KEYWORDS}
 
+    @property
+    def reading_running_statistics(self) -> str | None:
+        """The option by which the result of training depends on them, as a caller writes it."""
+        if self.online:
+            return "online=True"
+        if self.renorm is not None:
+            return "renorm"
+        return "on_single='running'" if self.on_single == "running" else None
+
     def mode(self, training: bool) -> Mode:
         return "given" if not training else "online" if self.online else "batch"
+
+    def mode_for(self, training: bool, shape: Shape, axes: tuple[int, ...]) -> Mode:
+        """Of a call on a whole batch of that shape."""
+        is_spared = training and self.on_single == "running" and checks.is_single(shape, axes)
+        return self.mode(training and not is_spared)
+
+    def without_limits(self) -> "Options":
+        return self if self.renorm is None else self._replace(renorm=ANY_LIMITS)
+
+    def for_backward(self) -> "Options":
+        return Options(ghost=self.ghost, renorm=self.renorm).without_limits()
+
+    def checked_again(self) -> "Options":
+        """A layer's attributes can be set at any time."""
+        chosen = Options(*[row.check(n, v) for n, row, v in zip(NAMES, ROWS, self, strict=True)])
+        for name in _NOT_WITH_ONLINE if chosen.online else ():
+            if name in chosen.changed():
+                raise ValueError(
+                    f"{name} cannot go with online=True, which never normalizes with a batch's own "
+                    "statistics"
+                )
+        return chosen
+
+    def check_running_statistics(self, are_present: bool) -> None:
+        """For training."""
+        if not are_present and (option := self.reading_running_statistics):
+            raise ValueError(f"there are no running statistics, but {option} normalizes with them")
+
+    def check_synchronized(self) -> None:
+        if self.ghost is not None:
+            raise ValueError("ghost splits a batch, and cannot go with sync, which joins batches")
 
     def changed(self) -> dict[str, Any]:
         """Those that do not have their defaults."""
@@ -90,20 +176,20 @@ class Options(NamedTuple):
 
     def in_effect(self, mode: Mode, has_running_statistics: bool) -> "Options":
         """With the default for each that has no effect, so that it causes no other kernel."""
-        return Options(
-            *[
+        return Options._make(
+            [
                 value
                 if mode in row.modes
                 and (has_running_statistics or not row.needs_running_statistics)
                 else DEFAULTS[name]
-                for name, row, value in zip(NAMES, ROWS, self, strict=True)
+                for name, row, value in zip(NAMES, ROWS, self.without_limits(), strict=True)
             ]
         )
 
     def keeps_count(self, tracks: bool, momentum: float | None) -> bool:
         """Whether a layer needs a `running_count`: channels that skip batches count their own."""
-        if self.online and not tracks:
-            raise ValueError("track_running_stats is False, but online=True normalizes with them")
+        if not tracks and (option := self.reading_running_statistics):
+            raise ValueError(f"track_running_stats is False, but {option} normalizes with them")
         return self.online or (tracks and momentum is None and self.skip_nonfinite)
 
 
@@ -124,12 +210,7 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
     for name in keywords:
         if name not in KEYWORDS:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    return Options(
-        *[
-            row.check(name, keywords.get(name, DEFAULTS[name]))
-            for name, row in zip(NAMES, ROWS, strict=True)
-        ]
-    )
+    return Options(**keywords).checked_again()
 
 
 def of_layer(layer: object) -> dict[str, Any]:

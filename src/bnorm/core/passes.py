@@ -1,20 +1,23 @@
 """What a pass does to one channel and to one element, however a back end walks its tensors."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol
 
 from bnorm.core import formulas
 from bnorm.core.activation import Function
 from bnorm.core.derivative import chain
 from bnorm.core.dtypes import compute_dtype
-from bnorm.core.formulas import Affine, Moments, Running, Slope, Statistics, Sums
+from bnorm.core.formulas import Affine, Correction, Moments, Running, Slope, Statistics, Sums
 from bnorm.core.graph import replay
 from bnorm.core.options import Mode, Options
-from bnorm.core.plan import PARAMETER_GRADIENTS, Plan
+from bnorm.core.plan import LIMITS, PARAMETER_GRADIENTS, Plan
 from bnorm.core.term import COMPARISONS, CONNECTIVES, TRANSCENDENTALS, T, where
 
 # An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
 _SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
+
+# The gradients that the runs of a ghost batch each have a share of.
+SHARED_BY_RUNS = ("dweight", "dbias")
 
 
 class Channels(Protocol[T]):
@@ -61,7 +64,28 @@ class Rule(NamedTuple):
 
     @staticmethod
     def of(plan: Plan) -> "Rule":
-        return Rule(plan.mode, plan.options)
+        """A ghost batch's runs are channels of their own, and leave the update to `joining`."""
+        paused = plan.options.paused or plan.layout.runs is not None
+        return Rule(plan.mode, plan.options._replace(ghost=None, paused=paused))
+
+    @staticmethod
+    def joining(plan: Plan) -> "Rule":
+        return Rule(plan.mode, plan.options._replace(ghost=None, renorm=None))
+
+
+def update(c: Channels[T], batch: Moments[T], rule: Rule) -> Running[T]:
+    """The new running statistics, which it also writes unless that is paused."""
+    new, count = formulas.update(
+        Running(c["mean"], c["var"]),
+        batch,
+        c.scalar("momentum"),
+        c["count"] if c.has("count") else None,
+        lambda field, value: c.as_stored(Running._fields[field], value),
+        rule.options,
+    )
+    if not rule.options.paused:
+        c.write(new._asdict() | ({} if count is None else {"count": count}))
+    return new
 
 
 def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
@@ -73,16 +97,7 @@ def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statisti
     mean, mean_low, var = read("mean"), c.number(0), read("var")
     weight, bias = read("weight", absent=1), read("bias")
     if batch is not None and c.has("mean"):
-        new, count = formulas.update(
-            Running(mean, var),
-            batch,
-            c.scalar("momentum"),
-            c["count"] if c.has("count") else None,
-            lambda field, value: c.as_stored(Running._fields[field], value),
-            rule.options,
-        )
-        c.write(new._asdict() | ({} if count is None else {"count": count}))
-        mean, var = new
+        mean, var = update(c, batch, rule)
     if batch is not None and rule.mode == "batch":
         _, mean, mean_low, var = batch
     inv_std = (
@@ -91,6 +106,31 @@ def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statisti
         else formulas.inverse_std(var, c.scalar("eps"), training=rule.mode != "given")
     )
     return Statistics(mean, mean_low, inv_std, weight, bias)
+
+
+class Saved(NamedTuple, Generic[T]):
+    """What a forward pass leaves of a channel."""
+
+    used: Statistics[T]
+    correction: Correction[T] | None
+
+    @staticmethod
+    def of(fields: Sequence[T]) -> "Saved[T]":
+        own = len(Statistics._fields)
+        return Saved(Statistics(*fields[:own]), Correction(*fields[own:]) if fields[own:] else None)
+
+    @property
+    def fields(self) -> list[T]:
+        return [*self.used, *(self.correction or ())]
+
+
+def saved(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Saved[T]:
+    """`statistics`, with any correction by `renorm`."""
+    if batch is None or rule.options.renorm is None:
+        return Saved(statistics(c, batch, rule), None)
+    old = Running(c["mean"], c["var"])
+    by = formulas.correction(old, batch, *map(c.scalar, ("eps", *LIMITS)))
+    return Saved(formulas.corrected(statistics(c, batch, rule), by), by)
 
 
 def _preactivation(e: Elements[T], affine: Affine[T]) -> tuple[T, T]:
@@ -186,10 +226,12 @@ def gradient(
     return g, u
 
 
-def write_parameter_gradients(
-    c: Channels[T], used: Statistics[T], sums: Sums[T], accumulate: frozenset[str]
-) -> None:
-    gradients = formulas.parameter_gradients(used, sums, c.scalar("scale"), c.narrow)
+def parameter_gradients(c: Channels[T], left: Saved[T], sums: Sums[T]) -> dict[str, T]:
+    scale = c.scalar("scale")
+    return formulas.parameter_gradients(left.used, sums, scale, c.narrow, left.correction)
+
+
+def write_gradients(c: Channels[T], gradients: Mapping[str, T], accumulate: frozenset[str]) -> None:
     c.write(
         {
             name: value + c[name] if name in accumulate else value

@@ -10,6 +10,8 @@ that are absent. Back ends check nothing.
 - `statistics`, `moments` and `sums` are float64, with one such vector for each field of the formula
   of that name. Forward writes `statistics`, and backward reads it. A "reduce" writes `moments`, or
   `sums` and the parameters' gradients. Its "finish" reads them, and is given the same outputs.
+- With `ghost`, each field of `statistics` has such a vector for each run. With `renorm`, the fields
+  of a `Correction` follow the others, and forward takes the limits as scalars.
 - `z` is the activation's input. Forward can store it, and backward then needs no residual. The
   operands from it on may be left off.
 - `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
@@ -36,19 +38,20 @@ Part: TypeAlias = Literal["whole", "reduce", "finish", "output"]
 TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z", "gate")
 PARAMETERS = ("mean", "var", "inv_std", "weight", "bias")
 PARAMETER_GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
+LIMITS = ("r_max", "d_max")
 
 OPERANDS: dict[Step, tuple[str, ...]] = {
     "moments": ("x", "mask", "moments"),
     "forward": (
         *("x", "mask", "residual", "y", *PARAMETERS, "count"),
-        *("statistics", "constants", "eps", "momentum", "z", "gate", "moments"),
+        *("statistics", "constants", "eps", "momentum", *LIMITS, "z", "gate", "moments"),
     ),
     "backward": (
         *("x", "mask", "residual", "dy", "dx", "dresidual", *PARAMETER_GRADIENTS),
         *("statistics", "constants", "scale", "z", "gate", "sums"),
     ),
 }
-SCALARS: dict[Step, tuple[str, ...]] = {
+_SCALARS: dict[Step, tuple[str, ...]] = {
     "moments": (),
     "forward": ("eps", "momentum"),
     "backward": ("scale",),
@@ -81,6 +84,19 @@ class Plan:
     """How many sets of `moments` a "finish" merges, in their order."""
     is_in_place: bool = False
     """Whether dx is known to be dy. Kernels are right in that case without knowing it."""
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """The operands that are numbers."""
+        has_limits = self.step == "forward" and self.part != "output" and self.options.renorm
+        return _SCALARS[self.step] + (LIMITS if has_limits else ())
+
+    @property
+    def joins_runs(self) -> bool:
+        """Whether a last stage has to write vectors from what it finds for each run."""
+        written = PARAMETER_GRADIENTS if self.step == "backward" else ("mean",)
+        writes = not (self.options.paused or self.dtypes.keys().isdisjoint(written))
+        return writes and self.layout.runs is not None
 
 
 class Host(NamedTuple):

@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnorm.core import checks, dtypes
+from bnorm.core import call, checks, dtypes
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT64, DType, Shape, is_float
-from bnorm.core.options import Mode, Options
+from bnorm.core.options import DEFAULT, Mode, Options
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS
 
 MAX_NAME_BYTES = 1024
 MAX_ELEMENTS = 2**40
 GRAD = "/grad"
-# The fields of `formulas.Statistics`, as stored tapes have them.
-SAVED_ROWS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +91,7 @@ OPS = {
 
 _OPTIONS = {
     "batch_norm": ("value", "mode", "axes", "eps", "options"),
-    "batch_norm_backward": ("mode", "axes"),
+    "batch_norm_backward": ("mode", "axes", "options"),
     "fill": ("value",),
     "scaled_add": ("value",),
 }
@@ -110,8 +108,13 @@ class Command(NamedTuple):
     axes: tuple[int, ...] = ()
     eps: float = 0.0
     options: Options | None = None
-    """Of a norm's forward pass."""
+    """Of a norm. A backward pass has those that change it, or None if none do."""
     accumulate: frozenset[str] = frozenset()
+
+    @property
+    def options_for_backward(self) -> Options | None:
+        chosen = (self.options or DEFAULT).in_effect(self.mode, False).for_backward()
+        return None if chosen == DEFAULT else chosen
 
     @property
     def is_norm(self) -> bool:
@@ -167,8 +170,12 @@ def names_in(commands: Iterable[Command]) -> set[str]:
     return {tensor.name for command in commands for tensor in command.operands.values()}
 
 
-def statistics_of(name: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return Tensor(name, (SAVED_ROWS, math.prod(x.shape[a] for a in axes)), FLOAT64)
+def statistics_of(
+    name: str, x: Tensor, axes: tuple[int, ...], mode: Mode, chosen: Options
+) -> Tensor:
+    parameters = {"mean": tuple(x.shape[a] for a in axes)}
+    arranged = call.arrange(mode, x.shape, axes, tuple(range(len(x.shape))), parameters, chosen)
+    return Tensor(name, arranged.statistics_shape, FLOAT64)
 
 
 def _label(role: str, tensor: Tensor) -> str:
@@ -182,9 +189,12 @@ def _check_norm(command: Command) -> None:
         raise ValueError(f"axis is {command.axes}, but a tape counts axes from 0")
     checks.eps(command.eps)
     checks.momentum(command.value)
+    chosen = (command.options or DEFAULT).checked_again()
+    if command.is_backward and command.options != command.options_for_backward:
+        raise ValueError(f"{command.op} takes no options but those that change it")
     for role, tensor in operands.items():
         if role == "statistics":
-            if tensor != statistics_of(tensor.name, x, axes):
+            if tensor != statistics_of(tensor.name, x, axes, mode, chosen):
                 raise ValueError(f"{tensor} cannot hold the statistics of {x}")
         elif role not in TENSORS:
             expected = tuple(x.shape[a] for a in axes)
@@ -194,9 +204,10 @@ def _check_norm(command: Command) -> None:
     if "mask" in operands:
         checks.mask_shape(operands["mask"].shape, x.shape, axes)
     elif mode == "batch":
-        checks.enough_to_train(x.shape, axes)
+        checks.enough_to_train(x.shape, axes, chosen.ghost)
     if not command.is_backward:
         checks.statistics({role: t.dtype for role, t in operands.items()}, mode)
+        chosen.check_running_statistics(mode == "given" or "mean" in operands)
     elif mode != "given" and not {"dmean", "dvar", "dinv_std"}.isdisjoint(operands):
         raise ValueError("only given statistics have gradients")
 

@@ -67,7 +67,14 @@ class _Recorder:
                 continue
             operands[f"d{role}"], adds = self.target(tensor)
             accumulate |= {f"d{role}"} if adds else set()
-        options = command.activation, 0.0, command.mode, command.axes
+        options = (
+            command.activation,
+            0.0,
+            command.mode,
+            command.axes,
+            0.0,
+            command.options_for_backward,
+        )
         op = f"{command.op}_backward"
         self.commands.append(Command(op, operands, *options, accumulate=frozenset(accumulate)))
         for part, tensor in later:

@@ -33,6 +33,8 @@ def _options(command: Command) -> list[str]:
         shown.append(f"momentum={command.value:g}")
     if command.options is not None:
         changed = command.options.in_effect(command.mode, "mean" in command.operands).changed()
+        if "renorm" in changed:
+            changed["renorm"] = command.is_backward or command.options.renorm
         changed.pop("online", None)  # The mode shows it.
         shown += [name if value is True else f"{name}={value}" for name, value in changed.items()]
     return shown

@@ -15,7 +15,7 @@ from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.channels import Channels
 from bnorm.core.dtypes import FLOAT64, Shape
 from bnorm.core.graph import Node
-from bnorm.core.plan import OPERANDS, TENSORS, Program, Step
+from bnorm.core.plan import LIMITS, OPERANDS, TENSORS, Program, Step
 from bnorm.graph.commands import Command
 
 _CONSTANT = Function("constant", (Node("input", value=0), Node("input", value=1)))
@@ -66,14 +66,17 @@ def _program(
     order = tuple(range(len(shape)))
     channels = Channels.of(shape, command.axes, order, {})
     lined_up = dict.fromkeys(parameters, channels.kept)
-    arranged = call.Arrangement(command.mode, shape, command.axes, channels, parameters, lined_up)
+    updates = step == "forward" and "mean" in parameters
+    chosen = (command.options or options.DEFAULT).in_effect(command.mode, updates)
+    arranged = call.Arrangement(
+        command.mode, shape, command.axes, channels, parameters, lined_up, chosen
+    )
     plan, _, copies = call.decide(
         step,
         specs,
         {},
         arranged,
         activation=command.activation.function if command.activation else None,
-        chosen=command.options or options.DEFAULT,
         accumulate=command.accumulate,
     )
     assert not copies
@@ -94,7 +97,8 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
             steps = strides[tensor.name] if tensor.shape else (1,)
             specs[role] = call.Spec(tensor.shape or (1,), steps, tensor.dtype)
     function = activation and activation.function
-    choices = command.mode, command.axes, function, command.options, command.accumulate
+    chosen = command.options or options.DEFAULT
+    choices = command.mode, command.axes, function, chosen.without_limits(), command.accumulate
     key = backend, step, *choices, *specs.items()
     if (program := _programs.get(key)) is None:
         parameters = {r.removeprefix("d"): s.shape for r, s in specs.items() if r not in TENSORS}
@@ -103,6 +107,7 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
     given: dict[str, Any] = {role: tensor.name for role, tensor in operands.items()} | own
     given |= {"eps": command.eps, "momentum": command.value, "scale": 1.0}
     given["constants"] = activation.constants if activation else None
+    given |= zip(LIMITS, chosen.renorm or (), strict=False)
     slots = OPERANDS[step]
     return Call(program, [given.get(role) for role in slots], [slots.index(r) for r in results])
 

@@ -3,25 +3,29 @@
 A code is a position in one of the tables here, so these may only grow at their ends.
 """
 
+import json
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from bnorm import activations
-from bnorm.core import dtypes
+from bnorm.core import dtypes, options
 from bnorm.core.activation import CUSTOM, Activation, Function, check_traced
 from bnorm.core.graph import Node
-from bnorm.core.options import Mode, Options
+from bnorm.core.options import Mode
 from bnorm.graph.commands import Command, Tensor
 
 MAGIC = b"\x89BNTAPE\n"
-VERSION = 1
+# Version 2 only adds a field to each command. A tape that does not need it is written as version 1.
+VERSION = 2
 MAX_BYTES = 16 << 20
 MAX_RECORDS = 1 << 18
+MAX_OPTIONS_LENGTH = 256
 
 _DTYPES = ("bool", "float16", "bfloat16", "float32", "float64")
-_STORED_OPTIONS = ("unbiased", "skip_nonfinite")
+# The options that have a flag of their own. `online` is stored as the mode.
+_FLAGGED = ("unbiased", "skip_nonfinite")
 _MODES: tuple[Mode, ...] = ("given", "batch", "online")
 _OPS = (
     *("batch_norm", "activation", "add", "fill", "copy", "scaled_add"),
@@ -63,19 +67,18 @@ def _activation(a: Activation) -> bytes:
     return _text(a.function.name) + counts + b"".join(map(_node, graph))
 
 
-def _flags(c: Command) -> list[bool]:
-    """The options, of which `online` is stored as the mode."""
-    if c.options is None:
-        return [False] * len(_STORED_OPTIONS)
-    if unknown := c.options.changed().keys() - {"online", *_STORED_OPTIONS}:
-        raise ValueError(f"a tape's file cannot hold the option {min(unknown)}")
-    return [getattr(c.options, name) for name in _STORED_OPTIONS]
+def _further_options(c: Command) -> str:
+    """Those that version 1 has no place for."""
+    changed = {} if c.options is None else c.options.changed()
+    further = {name: value for name, value in changed.items() if name not in ("online", *_FLAGGED)}
+    return json.dumps(further) if further else ""
 
 
 def _command(c: Command, tensors: dict[str, int], activation: int) -> bytes:
-    options = _MODES.index(c.mode), *_flags(c), sum(1 << a for a in c.axes)
+    flags = (c.op == "batch_norm" and getattr(c.options, name) for name in _FLAGGED)
+    choices = _MODES.index(c.mode), *flags, sum(1 << a for a in c.axes)
     head = struct.pack(
-        "<5BIddB", _OPS.index(c.op), *options, activation, c.value, c.eps, len(c.operands)
+        "<5BIddB", _OPS.index(c.op), *choices, activation, c.value, c.eps, len(c.operands)
     )
     return head + b"".join(
         struct.pack("<BBI", _ROLES.index(role), role in c.accumulate, tensors[tensor.name])
@@ -88,10 +91,15 @@ def dump(tensors: Sequence[Tensor], commands: Sequence[Command]) -> bytes:
     encoded = [_activation(c.activation) if c.activation else b"" for c in commands]
     numbers = {data: i for i, data in enumerate(dict.fromkeys([b"", *encoded]))}
     positions = {tensor.name: i for i, tensor in enumerate(tensors)}
+    records = [_command(c, positions, numbers[a]) for c, a in zip(commands, encoded, strict=True)]
+    further = [*map(_further_options, commands)]
+    version = VERSION if any(further) else 1
+    if version > 1:
+        records = [record + _text(text) for record, text in zip(records, further, strict=True)]
     tables = (
         [*map(_tensor, tensors)],
         [*numbers][1:],
-        [_command(c, positions, numbers[a]) for c, a in zip(commands, encoded, strict=True)],
+        records,
     )
     body = b"".join(struct.pack("<I", len(table)) + b"".join(table) for table in tables)
     size = _HEADER.size + len(body) + _CHECKSUM.size
@@ -99,7 +107,7 @@ def dump(tensors: Sequence[Tensor], commands: Sequence[Command]) -> bytes:
         raise ValueError(
             "the tape is beyond 16 MiB or 2**18 records, and could not be loaded again"
         )
-    data = _HEADER.pack(MAGIC, VERSION, size) + body
+    data = _HEADER.pack(MAGIC, version, size) + body
     return data + _CHECKSUM.pack(zlib.crc32(data))
 
 
@@ -110,8 +118,8 @@ def _entry(table: Sequence[Item], code: int, kind: str) -> Item:
 
 
 class _Reader:
-    def __init__(self, body: bytes) -> None:
-        self._body, self._at = body, 0
+    def __init__(self, body: bytes, version: int) -> None:
+        self._body, self._at, self._version = body, 0, version
 
     def take(self, fields: str) -> tuple[Any, ...]:
         start, self._at = self._at, self._at + struct.calcsize("<" + fields)
@@ -159,6 +167,15 @@ class _Reader:
             getattr(activations, name)(*constants)  # For its own checks.
         return Activation(function, constants)
 
+    def further_options(self) -> dict[str, Any]:
+        text = self.text() if self._version > 1 else ""
+        if len(text) > MAX_OPTIONS_LENGTH:
+            raise ValueError(f"a command's options are longer than {MAX_OPTIONS_LENGTH} characters")
+        further = json.loads(text or "{}")
+        if not isinstance(further, dict) or not further.keys().isdisjoint(("online", *_FLAGGED)):
+            raise ValueError(f"{text!r} are not a command's further options")
+        return further
+
     def command(self, tensors: list[Tensor], known: list[Activation | None]) -> Command:
         op, mode, *flags, axes, activation, value, eps = self.take("5BIdd")
         rows = [self.take("BBI") for _ in self.records("B")]
@@ -167,8 +184,10 @@ class _Reader:
             raise ValueError("a command has two operands in one role")
         named = dict(zip(roles, rows, strict=True)).items()
         op, mode = _entry(_OPS, op, "command"), _entry(_MODES, mode, "mode")
-        stored = {n: _entry(_FLAGS, f, "flag") for n, f in zip(_STORED_OPTIONS, flags, strict=True)}
-        has_options = op == "batch_norm" or any(flags)
+        stored = self.further_options()
+        if op == "batch_norm" or any(flags):
+            stored |= {n: _entry(_FLAGS, f, "flag") for n, f in zip(_FLAGGED, flags, strict=True)}
+            stored["online"] = mode == "online"
         return Command(
             op,
             {role: _entry(tensors, row[2], "tensor") for role, row in named},
@@ -177,7 +196,7 @@ class _Reader:
             mode,
             tuple(a for a in range(8) if axes >> a & 1),
             eps,
-            Options(online=mode == "online", **stored) if has_options else None,
+            options.checked(stored, op) if stored else None,
             frozenset(role for role, row in named if _entry(_FLAGS, row[1], "flag")),
         )
 
@@ -200,13 +219,15 @@ def parse(data: bytes) -> Iterator[Tensor | Command]:
     if len(data) < _HEADER.size + _CHECKSUM.size:
         raise ValueError(f"the tape is truncated: it has only {len(data)} bytes")
     _, version, size = _HEADER.unpack_from(data)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         hint = "; it needs a newer bnorm" * (version > VERSION)
-        raise ValueError(f"the tape has format version {version}, but this is {VERSION}{hint}")
+        raise ValueError(
+            f"the tape has format version {version}, but 1 to {VERSION} are known{hint}"
+        )
     if size != len(data):
         state = "truncated" if len(data) < size else "followed by other bytes"
         raise ValueError(f"the tape is {state}: it has {len(data)} bytes, and declares {size}")
     checked = data[: -_CHECKSUM.size]
     if _CHECKSUM.pack(zlib.crc32(checked)) != data[len(checked) :]:
         raise ValueError("the tape is damaged: its checksum does not match")
-    return _Reader(checked[_HEADER.size :]).contents()
+    return _Reader(checked[_HEADER.size :], version).contents()

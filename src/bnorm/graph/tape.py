@@ -142,7 +142,7 @@ class Tape:
         x = self._find("x", x)
         y, axes = x.like(self._name(name, "batch_norm")), checks.channel_axes(axis, x.shape)
         chosen = options.checked(keywords, "batch_norm")
-        mode = chosen.mode(checks.flag("training", training))
+        mode = chosen.mode_for(checks.flag("training", training), x.shape, axes)
         if running_count not in (None, True, False):
             self._find("running_count", running_count)
         shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
@@ -165,12 +165,15 @@ class Tape:
             for role, (given, dtype, initial) in arguments.items()
             if given is True
         }
-        saved = commands.statistics_of(f"{y.name}/{'saved' if training else 'given'}", x, axes)
+        saved_as = f"{y.name}/{'saved' if training else 'given'}"
+        saved = commands.statistics_of(saved_as, x, axes, mode, chosen)
         new = [*(own.values() if parameters is None else ()), y, saved]
         own |= {"y": y, "statistics": saved}
         others: dict[str, Parameter] = {"mask": mask, "residual": residual, "inv_std": inv_std}
         others |= {role: given for role, (given, *_) in arguments.items() if role not in own}
         found = {r: self._find(r, t) for r, t in others.items() if t is not None and t is not False}
+        if training and mode == "given":
+            chosen.check_running_statistics("mean" in found | own)
         command = Command(
             "batch_norm",
             {"x": x} | found | own,

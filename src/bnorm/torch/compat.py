@@ -197,6 +197,29 @@ def running_functions() -> list[Any]:
     return [first for first in firsts if isinstance(first, torch.autograd.function.FunctionCtx)]
 
 
+def is_checkpoints(hook: Any) -> bool:
+    """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
+    return getattr(hook, "__module__", "") == "torch.utils.checkpoint"
+
+
+def running_again(checkpoints: list[Any]) -> Any:
+    """The innermost of them whose backward pass has led to this call, if `NUMBERS_NODES`.
+
+    Each is the context of a `Function`, or a checkpoint's hook that unpacks saved tensors.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        if code.co_qualname.startswith(_backward_of_function.apply.__qualname__):
+            if (node := frame.f_locals["self"]) in checkpoints:
+                return node
+            continue
+        for hook in (h for h in checkpoints if getattr(h, "__code__", None) is code):
+            cells = zip(code.co_freevars, hook.__closure__, strict=True)
+            if all(frame.f_locals[name] is cell.cell_contents for name, cell in cells):
+                return hook
+    return None
+
+
 def version(t: Tensor) -> int:
     """How often it has been changed in place. Only if `COUNTS_VERSIONS`, as is `base`."""
     return t._version
@@ -429,6 +452,13 @@ def check_rank(norm: Any, x: Tensor) -> None:
         if isinstance(norm, cls) and x.dim() not in ranks:
             expected = " or ".join(f"{rank}D" for rank in ranks)
             raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
+
+
+def normalizes_instances_as_usual(norm: Any) -> bool:
+    """A subclass can keep `forward`, and still replace what that calls."""
+    own = (vars(cls) for cls in type(norm).__mro__ if cls.__module__ != InstanceNormBase.__module__)
+    inner = {name for name in vars(InstanceNormBase) if "instance" in name or "batch" in name}
+    return all(inner.isdisjoint(names) for names in (vars(norm), *own))
 
 
 def convolves_as_usual(layer: Any) -> bool:

@@ -3,7 +3,10 @@
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from bnorm import activations, backends
+from bnorm.core import checks
 from bnorm.core.activation import CUSTOM, Activation, Function, record_callable
 from bnorm.core.graph import Graph, record
 from bnorm.core.options import DEFAULT, Mode, Options
@@ -88,6 +91,25 @@ class Settings(NamedTuple):
     @property
     def mode(self) -> Mode:
         return self.options.mode(self.training)
+
+    @property
+    def in_effect(self) -> Options:
+        """The options that change the result, beyond the running statistics."""
+        return self.options.in_effect(self.mode, False)
+
+    def with_options(self, **changes: Any) -> "Settings":
+        return self._replace(options=self.options._replace(**changes))
+
+    def without_limits(self) -> "Settings":
+        """As they identify a kind of call."""
+        return self._replace(options=self.options.without_limits())
+
+    def spares(self, x: Any) -> bool:
+        """Whether `on_single` takes this batch out of training. A synchronized one is joined."""
+        if self.options.on_single != "running" or self.ranks > 1 or not isinstance(x, Tensor):
+            return False
+        axes = checks.channel_axes(self.axis, tuple(x.shape))
+        return self.options.mode_for(self.training, tuple(x.shape), axes) != self.mode
 
 
 class NormCall(NamedTuple):

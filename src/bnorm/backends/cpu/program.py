@@ -60,11 +60,12 @@ class CpuProgram:
         self.plan = plan
         self._target = settings.target()
         self.stages = Stages(plan)
-        self._code = [kernel.compile(self._target) for kernel in self.stages.kernels]
+        kernels = self.stages.kernels + self.stages.closing
+        self._code = [kernel.compile(self._target) for kernel in kernels]
         tiles = self.stages.tiles
         self.job_stages = [
             job.Stage(code.addresses["stage"], tiles.parts if k.signature.family else tiles.merges)
-            for k, code in zip(self.stages.kernels, self._code, strict=True)
+            for k, code in zip(kernels, self._code, strict=True)
         ]
 
     def _columns(self, tiles: tiling.Tiling) -> int:
@@ -98,6 +99,9 @@ class CpuProgram:
             stages=len(stages.kernels),
             shared_bytes=whole_lines(records * layout.channels * FLOAT64.itemsize),
             local_bytes=columns.TABLES * self._table_bytes(tiles),
+            closing_slabs=tiles.slabs // layout.runs.number
+            if layout.runs and stages.closing
+            else 0,
         )
         table = self.table(header, self.job_stages, layout, tiles)
         return Schedule(header, table, job.scratch_bytes(header), tiles)
@@ -126,7 +130,8 @@ class CpuProgram:
         return {
             "kernel": f"{layout.family} on {self._target.name}, {lanes} lanes over rows of {row}",
             "stages": " -> ".join(kernel.stage.__name__ for kernel in self.stages.kernels)
-            + (", slab by slab" if header.by_slab else ", each over the whole tensor"),
+            + (", slab by slab" if header.by_slab else ", each over the whole tensor")
+            + "".join(f"; then {kernel.stage.__name__}" for kernel in self.stages.closing),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
             f"each {tiles.slab_channels} x {tiles.part_rows} (channels x rows)",
             "threads": f"{header.threads} of {settings.threads} allowed",

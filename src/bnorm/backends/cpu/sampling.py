@@ -60,7 +60,7 @@ class _Sampler:
             for slot, o in enumerate(operands)
         ]
         schedule = program.schedule(settings.threads)
-        self.header, self._tiles = schedule.header, schedule.tiles
+        self.header, self._tiles = schedule.header._replace(closing_slabs=0), schedule.tiles
         self._scratch = np.zeros(schedule.scratch_bytes, np.uint8)
         steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
         self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
@@ -150,7 +150,9 @@ def seconds(
     if program.stages.bytes < SAMPLE_FROM_BYTES:
         return _whole(program, operands, written)
     sampler = _Sampler(program, operands, written)
-    header, stages = sampler.header, {i: s.parts for i, s in enumerate(program.job_stages)}
+    # A closing stage touches no tensor, and is left out.
+    header = sampler.header
+    stages = {i: stage.parts for i, stage in enumerate(program.job_stages[: header.stages])}
     threads, parts = header.threads, program.stages.tiles.parts
     if header.by_slab and (parts == 1 or header.slabs * share * 2 >= threads):
         phases = [stages]

@@ -8,6 +8,7 @@ from bnorm.backends.cpu import settings, tiling
 from bnorm.backends.cpu.kernels import Kernel, backward, forward, moments
 from bnorm.backends.cpu.kernels.frame import Signature
 from bnorm.core import passes
+from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
@@ -57,6 +58,16 @@ class Stages:
         self.fetches_slabs = scattered & (self._slab_bytes <= MAX_CACHED_SLAB_BYTES)
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
         """In order. Those with a family run on each tile, the others on each slab."""
+        self.closing = [self._joining_runs()] if plan.joins_runs else []
+        """It runs on the slabs of one run, after all the others have finished."""
+
+    def _joining_runs(self) -> Kernel:
+        plan = self._plan
+        if plan.step == "forward":
+            running = self._signature(["mean", "var", "count"])
+            return Kernel(forward.join_runs, running, (passes.Rule.joining(plan),))
+        added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        return Kernel(backward.join_runs, self._signature(PARAMETER_GRADIENTS), (added,))
 
     def _present(self, operands: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(name for name in set(operands) if name in self._plan.dtypes))
@@ -99,7 +110,7 @@ class Stages:
         reduce = partial(self._per_tile, moments.reduce, self._has_float32_runs, [])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
-        options = (passes.Rule.of(plan), plan.part == "finish")
+        options = (passes.Rule.of(plan), plan.part == "finish", plan.joins_runs)
         finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
         apply = partial(
             self._per_tile,
@@ -141,6 +152,7 @@ class Stages:
         if not jobs or not jobs[0].sums:
             return kernels
         then = "sums" if plan.part == "reduce" else "slope" if len(jobs) > 1 else "nothing"
-        options = (then, plan.accumulate.intersection(PARAMETER_GRADIENTS))
+        added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        options = then, added, saved_fields(plan.options), plan.joins_runs
         finish = Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
         return [kernels[0], finish, *(kernels[1:] if then == "slope" else ())]

@@ -1,6 +1,7 @@
 """The backward pass: in one launch, or as `reduce`, `finish` and `apply`."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from bnorm.backends.triton.families import tile_of
 from bnorm.backends.triton.frame import Channels, Frame
@@ -10,7 +11,7 @@ from bnorm.backends.triton.tile import Block, Tile
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
-from bnorm.core.passes import Sweep
+from bnorm.core.passes import SHARED_BY_RUNS, Sweep
 
 _SUMS = len(Sums._fields)
 
@@ -36,14 +37,34 @@ def _leave_coefficients(channels: Channels, used: Statistics[Value], sums: Sums[
     channels.write_record("scratch", [*channels.affine(used), *channels.slope(used, sums)])
 
 
-def whole(frame: Frame, jobs: tuple[Sweep, ...], accumulate: frozenset[str]) -> None:
+class Parameters(NamedTuple):
+    """How their gradients are formed, and where they go."""
+
+    accumulate: frozenset[str]
+    saved_fields: int
+    leaves_shares: bool
+    """Whether each run's share is left for `join_runs`."""
+
+    def saved(self, channels: Channels) -> passes.Saved[Value]:
+        return passes.Saved.of(channels.read_record("statistics", self.saved_fields))
+
+    def write(self, channels: Channels, saved: passes.Saved[Value], sums: Sums[Value]) -> None:
+        gradients = passes.parameter_gradients(channels, saved, sums)
+        if self.leaves_shares:
+            channels.write_run_record([sums.size, *map(gradients.__getitem__, SHARED_BY_RUNS)])
+        else:
+            passes.write_gradients(channels, gradients, self.accumulate)
+
+
+def whole(frame: Frame, jobs: tuple[Sweep, ...], parameters: Parameters) -> None:
     tile = tile_of(frame)
-    used, slope = tile.channels.statistics(), None
+    saved = parameters.saved(tile.channels)
+    used, slope = saved.used, None
     affine = tile.channels.affine(used)
     for job in jobs:
         if job.sums:
             sums = Sums(*(value.to(FLOAT64) for value in _sums(tile, job, affine)))
-            passes.write_parameter_gradients(tile.channels, used, sums, accumulate)
+            parameters.write(tile.channels, saved, sums)
             slope = tile.channels.slope(used, sums)
         else:
             tile.each(_gradient(tile, job, affine, slope))
@@ -55,15 +76,22 @@ def reduce(frame: Frame, job: Sweep) -> None:
     tile.channels.write_own_record(sums, tile.record)
 
 
-def finish(frame: Frame, accumulate: frozenset[str], for_ranks: bool) -> None:
+def finish(frame: Frame, parameters: Parameters, for_ranks: bool) -> None:
     records = Records(frame)
     channels, sums = records.channels, Sums(*records.sums(_SUMS, lambda values: values, _SUMS))
-    used = channels.statistics()
-    passes.write_parameter_gradients(channels, used, sums, accumulate)
+    saved = parameters.saved(channels)
+    parameters.write(channels, saved, sums)
     if for_ranks:
         channels.write_record("sums", sums)
     else:
-        _leave_coefficients(channels, used, sums)
+        _leave_coefficients(channels, saved.used, sums)
+
+
+def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
+    records, fields = Records(frame, "runs"), 1 + len(SHARED_BY_RUNS)
+    _, *totals = records.sums(fields, lambda values: values, fields)
+    gradients = dict(zip(SHARED_BY_RUNS, totals, strict=True))
+    passes.write_gradients(records.channels, gradients, accumulate)
 
 
 def resume(frame: Frame) -> None:

@@ -1,14 +1,16 @@
 """The forward pass: in one launch, or as `moments.reduce`, `finish` and `apply`."""
 
+from collections.abc import Sequence
+
 from bnorm.backends.triton import moments
 from bnorm.backends.triton.families import tile_of
-from bnorm.backends.triton.frame import Frame
+from bnorm.backends.triton.frame import Channels, Frame
 from bnorm.backends.triton.records import Records
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Tile
-from bnorm.core import passes
+from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
-from bnorm.core.formulas import Affine
+from bnorm.core.formulas import Affine, Moments
 
 
 def _output(tile: Tile, affine: Affine[Value], activation: Function | None) -> None:
@@ -16,19 +18,43 @@ def _output(tile: Tile, affine: Affine[Value], activation: Function | None) -> N
     tile.each(lambda block: passes.output(block, affine, activation, constants))
 
 
-def whole(frame: Frame, rule: passes.Rule, activation: Function | None) -> None:
+def _saved(
+    channels: Channels, batch: Moments[Value] | None, rule: passes.Rule, leaves_moments: bool
+) -> Affine[Value]:
+    saved = passes.saved(channels, batch, rule)
+    channels.write_record("statistics", saved.fields)
+    if batch is not None and leaves_moments:
+        channels.write_run_record(batch)
+    return channels.affine(saved.used)
+
+
+def whole(
+    frame: Frame, rule: passes.Rule, leaves_moments: bool, activation: Function | None
+) -> None:
     tile = tile_of(frame)
     batch = None if rule.mode == "given" else moments.of_tile(tile).moments()
-    used = passes.statistics(tile.channels, batch, rule)
-    tile.channels.write_record("statistics", used)
-    _output(tile, tile.channels.affine(used), activation)
+    _output(tile, _saved(tile.channels, batch, rule, leaves_moments), activation)
 
 
-def finish(frame: Frame, rule: passes.Rule, from_ranks: bool) -> None:
-    records = Records(frame, given=from_ranks)
-    used = passes.statistics(records.channels, moments.merged(records), rule)
-    records.channels.write_record("statistics", used)
-    records.channels.write_record("scratch", records.channels.affine(used))
+def finish(frame: Frame, rule: passes.Rule, leaves_moments: bool, from_ranks: bool) -> None:
+    records = Records(frame, "moments" if from_ranks else None)
+    affine = _saved(records.channels, moments.merged(records), rule, leaves_moments)
+    records.channels.write_record("scratch", affine)
+
+
+def join_runs(frame: Frame, rule: passes.Rule) -> None:
+    """The one update of a ghost batch."""
+    records, unbiased = Records(frame, "runs"), rule.options.unbiased
+
+    def addends(values: list[Value]) -> Sequence[Value]:
+        return formulas.of_one_run(Moments(*values), unbiased)
+
+    if rule.options.pooled:
+        batch = moments.merged(records)
+    else:
+        totals = records.sums(len(Moments._fields), addends, formulas.RUN_TOTALS)
+        batch = formulas.mean_of_runs(totals, unbiased)
+    passes.update(records.channels, batch, rule)
 
 
 def apply(frame: Frame, activation: Function | None) -> None:

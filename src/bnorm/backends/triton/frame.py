@@ -78,15 +78,16 @@ class Channels:
         self._frame, self._k = frame, frame.k
         self.index, self.exists, self._owns = index, exists, owns
         self.has = frame.has
+        self._in_vectors = index % frame.size("channels_of_a_run") if frame.form.has_runs else index
 
     def __getitem__(self, name: str) -> Value:
-        return self._frame.pointer(name).load(self.index, self.exists).to(FLOAT64)
+        return self._frame.pointer(name).load(self._in_vectors, self.exists).to(FLOAT64)
 
     def write(self, values: Mapping[str, Value]) -> None:
         # Several threads hold each value, and all must have read it before one replaces it.
         self._k.barrier()
         for name, value in values.items():
-            self._frame.pointer(name).store(self.index, self._owns, value)
+            self._frame.pointer(name).store(self._in_vectors, self._owns, value)
 
     def as_stored(self, name: str, value: Value) -> Value:
         return value.to(self._frame.dtypes[name]).to(FLOAT64)
@@ -142,6 +143,13 @@ class Channels:
     def write_own_record(self, values: Iterable[Value], record: Value) -> None:
         """Every tile writes these, into its own place in the scratch."""
         self._write("scratch", values, record + COEFFICIENT_RECORDS, self.exists)
+
+    def write_run_record(self, values: Iterable[Value]) -> None:
+        """The channel's owner leaves these in its run's record, for the kernel that joins runs."""
+        frame, channels = self._frame, self._frame.size("channels_of_a_run")
+        offsets = (self.index - self._in_vectors) * RECORD_FIELDS + self._in_vectors
+        for i, value in enumerate(values):
+            frame.pointer("runs").moved(channels * i).store(offsets, self._owns, value)
 
     def statistics(self) -> Statistics[Value]:
         return Statistics(*self.read_record("statistics", len(Statistics._fields)))

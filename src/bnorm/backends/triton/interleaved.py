@@ -23,7 +23,8 @@ class Interleaved(Tile):
         plane = self._column // inner
         repeat = plane // span * inner + self._column % inner
         owns = self._exists & (repeat + self._part == 0)
-        self.channels = Channels(frame, self._group * span + plane % span, self._exists, owns)
+        self._first_channel = self._group * span
+        self.channels = Channels(frame, self._first_channel + plane % span, self._exists, owns)
         self.record = self._part * frame.size("repeats") + repeat
         self._walks = [Walk(*self._share("steps"), 1, self._rows)]
         # The threads cover this many rows with one vector each, and then start over.

@@ -15,7 +15,7 @@ class Planar(Tile):
     def _place(self) -> None:
         exists = self._slab < self.frame.size("channels")
         self.channels = Channels(self.frame, self._slab, exists, owns=self._part == 0)
-        self.record = self._part
+        self.record, self._first_channel = self._part, self._slab
         height, self._vector = self.frame.form.block
         self._thread_sums_shape = height, 1
         self._walks = [Walk(*self._share("steps"), self._vector, self._vectors)]

@@ -12,12 +12,12 @@ from bnorm.backends.triton import availability
 from bnorm.backends.triton.kernel import Code, is_interpreted
 from bnorm.backends.triton.stages import Stages
 from bnorm.core import sizes
-from bnorm.core.dtypes import FLOAT64
+from bnorm.core.dtypes import FLOAT64, compute_dtype
 from bnorm.core.layout import extent
 from bnorm.core.plan import OPERANDS, Host, Plan, Runner
 
 _WRITTEN = ("y", "z", "dx", "dresidual")
-_ADDED = ("scratch", "momentum_on_device", "momentum_is_on_device")
+_ADDED = ("scratch", "runs", "momentum_on_device", "momentum_is_on_device")
 
 # A CUDA graph points into the code that it has captured, for as long as it likes.
 _captured: set[Code] = set()
@@ -60,16 +60,18 @@ class _Launches:
             with availability.building(device):
                 self._launches.append((code.launcher(device), pick))
 
-    def run(self, scratch: int, numbers: list[int], *operands: Any) -> None:
+    def run(self, scratch: int, run_records: int, numbers: list[int], *operands: Any) -> None:
         """On the current stream of the device. The host never waits."""
         device, slots = self._device, self._slots
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self.run(scratch, numbers, *operands)
+                return self.run(scratch, run_records, numbers, *operands)
 
         values: list[Any] = [*operands, *self._absent[len(operands) :], *numbers]
         if scratch:
             values[slots["scratch"]] = operands[0].new_empty(scratch, dtype=self._real)
+        if run_records:
+            values[slots["runs"]] = operands[0].new_empty(run_records, dtype=torch.float64)
         if self._constants:
             values += operands[slots["constants"]].tolist()
         if self._is_forward:
@@ -102,11 +104,14 @@ class TritonProgram:
         stages = self.stages
         launches = _Launches(self._plan, stages, host.device)
         numbers = [n for each in stages.launches for n in (each.programs, *each.sizes.values())]
-        return sizes.later(functools.partial, launches.run, stages.scratch, numbers)
+        return sizes.later(
+            functools.partial, launches.run, stages.scratch, stages.run_records, numbers
+        )
 
     def describe(self) -> dict[str, str]:
         tiles, form, dtype = self.stages.tiles, self.stages.tiles.form, self._plan.dtypes["x"]
         where = "in Triton's interpreter" if is_interpreted() else "in Triton"
+        scratch = self.stages.scratch * compute_dtype(dtype).itemsize
         return {
             "kernel": f"{form.family} {where}, blocks of {form.block[0]} x {form.block[1]} on "
             f"{form.warps} warps, {form.vector * dtype.itemsize}-byte accesses, "
@@ -114,5 +119,5 @@ class TritonProgram:
             "stages": " -> ".join(launch.kernel.name for launch in self.stages.launches),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
             f"each of up to {tiles.run} blocks",
-            "scratch": f"{self.stages.scratch * (8 if dtype == FLOAT64 else 4)} bytes",
+            "scratch": f"{scratch + self.stages.run_records * FLOAT64.itemsize} bytes",
         }

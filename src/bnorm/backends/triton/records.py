@@ -9,11 +9,15 @@ from bnorm.core.dtypes import FLOAT64
 
 
 class Records:
-    """The frame's block is of records by channels. They may be `given` as the operand `moments`."""
+    """The frame's block is of records by channels.
 
-    def __init__(self, frame: Frame, *, given: bool = False) -> None:
+    They lie in the scratch, unless they are `given` in float64: as the "moments" of the ranks, or
+    for each of the "runs".
+    """
+
+    def __init__(self, frame: Frame, given: str | None = None) -> None:
         self._frame, self.given = frame, given
-        self._name, self._first = ("moments", 0) if given else ("scratch", COEFFICIENT_RECORDS)
+        self._name, self._first = (given, 0) if given else ("scratch", COEFFICIENT_RECORDS)
         width = frame.form.block[1]
         index = frame.program * width + frame.arange(width)
         exists = index < frame.size("channels")

@@ -150,6 +150,8 @@ def _interleaved(layout: Layout, work: Work) -> Slabs:
     vector = min(vector, BACKWARD_COLUMNS) if work.backward else vector
     columns, joined = layout.span.size * layout.inner, 1
     most = gcd(WIDE, layout.rows[-1].size) if layout.rows_adjoin else 1
+    if layout.runs is not None:
+        most = gcd(most, layout.runs.shortened(layout.row_count))
     while joined < most and (columns % vector or not _fills_wide_blocks(columns)):
         columns, joined = 2 * columns, 2 * joined
 

@@ -11,7 +11,9 @@ from bnorm.backends.triton.frame import Signature
 from bnorm.backends.triton.kernel import Kernel
 from bnorm.backends.triton.slabs import Work
 from bnorm.core import passes
+from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT64
+from bnorm.core.layout import Runs
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Plan
 
 _VECTORS = (*PARAMETERS, "count")
@@ -50,11 +52,16 @@ class Stages:
             tiles = tiling.cut(plan.layout, Work(plan.dtypes["x"], reduces=True))
         self.tiles = tiles
         launches = self._backward(jobs) if is_backward else self._forward()
+        launches += (
+            [self._joining_runs(plan.layout.runs)] if plan.joins_runs and plan.layout.runs else []
+        )
         self.launches = [launch for launch in launches if launch.programs]
         of_tiles = tiles.parts * tiles.repeats * (plan.part in ("whole", "reduce"))
         records = tiling.COEFFICIENT_RECORDS + of_tiles
         self.scratch = self._split * records * tiling.RECORD_FIELDS * plan.layout.channels
         """In values of the type of x's arithmetic."""
+        self.run_records = tiling.RECORD_FIELDS * plan.layout.channels if plan.joins_runs else 0
+        """In float64 values."""
 
     def _kernel(
         self, stage: Callable[..., None], used: Iterable[str], form: tiling.Form, *options: Hashable
@@ -78,30 +85,46 @@ class Stages:
         plan, tiles = self._plan, self.tiles
         given = plan.part == "finish"
         records = plan.records if given else tiles.parts * tiles.repeats
-        form, programs = tiling.merging(tiles, records, FLOAT64 if given else plan.dtypes["x"])
-        sizes = {"channels": plan.layout.channels, "records": records}
+        channels, dtype = plan.layout.channels, FLOAT64 if given else plan.dtypes["x"]
+        form, programs = tiling.merging(tiles, channels, records, dtype)
+        form = form._replace(has_runs=tiles.form.has_runs)
+        sizes = {"channels": channels, "records": records}
+        sizes |= {"channels_of_a_run": plan.layout.channels_of_a_run} if form.has_runs else {}
         return Launch(self._kernel(stage, used, form, *options), programs, sizes)
 
+    def _joining_runs(self, runs: Runs) -> Launch:
+        plan, channels = self._plan, self._plan.layout.channels_of_a_run
+        form, programs = tiling.merging(self.tiles, channels, runs.number, FLOAT64)
+        if plan.step == "forward":
+            running = "mean", "var", "count"
+            kernel = self._kernel(forward.join_runs, running, form, passes.Rule.joining(plan))
+        else:
+            added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
+            kernel = self._kernel(backward.join_runs, PARAMETER_GRADIENTS, form, added)
+        return Launch(kernel, programs, {"channels": channels, "records": runs.number})
+
     def _forward(self) -> list[Launch]:
-        plan, rule = self._plan, passes.Rule.of(self._plan)
+        plan, saving = self._plan, (passes.Rule.of(self._plan), self._plan.joins_runs)
         if plan.part == "output":
             return [self._per_tile(forward.repeat, _OUTPUT, plan.activation)]
         if not self._split:
-            return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, rule, plan.activation)]
+            return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, *saving, plan.activation)]
         reduce = self._per_tile(moments.reduce, ["mask"])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce, self._per_channel(moments.finish, [])]
-        finish = self._per_channel(forward.finish, _VECTORS, rule, plan.part == "finish")
+        finish = self._per_channel(forward.finish, _VECTORS, *saving, plan.part == "finish")
         apply = self._per_tile(forward.apply, _OUTPUT, plan.activation)
         return [reduce] * (plan.part == "whole") + [finish, apply]
 
     def _backward(self, jobs: list[passes.Sweep]) -> list[Launch]:
-        accumulate = self._plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        added = self._plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        fields = saved_fields(self._plan.options)
+        parameters = backward.Parameters(added, fields, self._plan.joins_runs)
         if not self._split:
             # The second sweep finds its inputs on the chip.
             jobs = passes.sweeps(self._plan, [])
             used = ["mask", *PARAMETER_GRADIENTS, *(name for job in jobs for name in job.tensors)]
-            return [self._per_tile(backward.whole, used, tuple(jobs), accumulate)] if jobs else []
+            return [self._per_tile(backward.whole, used, tuple(jobs), parameters)] if jobs else []
         first, *second = (
             self._per_tile(stage, ["mask", *job.tensors], job)
             for stage, job in zip((backward.reduce, backward.apply), jobs, strict=False)
@@ -110,6 +133,6 @@ class Stages:
         if part == "finish":
             return [self._per_channel(backward.resume, []), *second]
         finish = self._per_channel(
-            backward.finish, PARAMETER_GRADIENTS, accumulate, part == "reduce"
+            backward.finish, PARAMETER_GRADIENTS, parameters, part == "reduce"
         )
         return [first, finish, *(second if part == "whole" else ())]

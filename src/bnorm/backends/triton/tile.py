@@ -103,6 +103,8 @@ class Tile(ABC):
     channels: Channels
     record: Value
     """The number of this tile's record among those of each of `channels`."""
+    _first_channel: Value
+    """Of the slab, or of any other in the same run."""
     _walks: list[Walk]
     _thread_sums_shape: tuple[int, ...]
 
@@ -129,6 +131,10 @@ class Tile(ABC):
     def _share(self, kind: str) -> tuple[Value, Value]:
         """Where this tile starts and stops among the slab's "steps" or "edge_steps"."""
         count, each = self.frame.size(kind), self.frame.size(f"{kind}_in_a_tile")
+        if self.frame.form.has_runs:
+            last_run = self.frame.size("channels") - self.frame.size("channels_of_a_run")
+            shorter = self.frame.size(f"{kind}_of_a_run")
+            count = where(self._first_channel >= last_run, count, shorter)
         start = (self._part * each).min(count)
         return start, (start + each).min(count)
 

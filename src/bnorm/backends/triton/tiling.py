@@ -55,6 +55,7 @@ class Form(NamedTuple):
     group_axes: int = 0
     row_axes: int = 0
     mask_per_row: bool = False
+    has_runs: bool = False
 
 
 class Tiling(NamedTuple):
@@ -143,6 +144,7 @@ def cut(layout: Layout, work: Work) -> Tiling:
         group_axes=len(s.groups),
         row_axes=len(s.rows),
         mask_per_row=masked and layout.mask_per_row,
+        has_runs=layout.runs is not None,
     )
     sizes = {
         "channels": layout.channels,
@@ -159,17 +161,20 @@ def cut(layout: Layout, work: Work) -> Tiling:
         **_divisor("length", s.length),
         **_divisor("edge", s.edge),
     }
+    if layout.runs is not None:
+        sizes["channels_of_a_run"] = layout.channels_of_a_run
+        sizes |= {f"{n}_of_a_run": layout.runs.shortened(sizes[n]) for n in ("steps", "edge_steps")}
     unit = s.vector if s.family == "interleaved" else 1
     sizes |= _axis_sizes(layout, "group", s.groups, unit) | _axis_sizes(layout, "row", s.rows, unit)
     return Tiling(form, s.number, parts, s.repeats, whole, run, sizes)
 
 
-def merging(tiles: Tiling, records: int, dtype: DType) -> tuple[Form, int]:
+def merging(tiles: Tiling, channels: int, records: int, dtype: DType) -> tuple[Form, int]:
     """The form of the kernel that merges that many records, and its number of programs."""
     *short, tallest = MERGING_BLOCKS[tiles.form.family]
     height, width, warps = next((b for b in short if records <= MERGING_ROUNDS * b[0]), tallest)
     block = height * 4 // compute_dtype(dtype).itemsize, width
-    programs = ceil_div(tiles.sizes["channels"], width)
+    programs = ceil_div(channels, width)
     wide = tiles.form.wide
     most_registers = registers.ALL if wide or dtype == FLOAT64 else registers.USUAL
     return Form("interleaved", block, 1, warps, most_registers, wide), programs

@@ -13,7 +13,7 @@ from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
 from bnorm.torch.fusion.run import Norm
 from bnorm.torch.nn.chains import is_depthwise
 from bnorm.torch.nn.folded import Folded
-from bnorm.torch.nn.norms import norm_of
+from bnorm.torch.nn.norms import is_per_sample, norm_of
 from bnorm.torch.options import Act
 
 # Whether code only pads is tried on an input of this many positions along each axis.
@@ -37,7 +37,7 @@ class _WithNeighbours(Traced):
 
 
 def _is_neighbour(module: nn.Module) -> bool:
-    return isinstance(module, Folded) or norm_of(module) is not None
+    return isinstance(module, Folded) or (norm_of(module) is not None and not is_per_sample(module))
 
 
 def _is_taken(module: Any) -> bool:

@@ -17,10 +17,10 @@ from bnorm.backends.kinds import Kinds
 from bnorm.core import cache, dtypes, sizes, system
 from bnorm.core.call import Decision, Spec
 from bnorm.core.formulas import Moments, Sums
-from bnorm.core.plan import OPERANDS, SCALARS, Host, Part, Plan, Runner, Step
+from bnorm.core.plan import OPERANDS, Host, Part, Plan, Runner
 from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives, facts, gates, threads
-from bnorm.torch.options import Settings
+from bnorm.torch.options import Act, Settings
 
 T = TypeVar("T")
 
@@ -35,6 +35,15 @@ DTYPES = {
     torch.float64: dtypes.FLOAT64,
 }
 _TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+_FIXED = "absent", "constants"
+
+
+def function_of(activation: Act | None) -> Any:
+    return activation and activation.resolved().function
+
+
+def constants_of(activation: Act | None) -> Any:
+    return activation and activation.resolved().constants
 
 
 def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
@@ -91,8 +100,8 @@ def _across_ranks(
     finish(*operands[:-1], join(own))
 
 
-def _picker(step: Step, given: list[str], wanted: Sequence[str]) -> Callable[[Any], Any]:
-    lined_up = [*given, "absent", "constants", *SCALARS[step]]
+def picker(lined_up: Sequence[str], wanted: Sequence[str]) -> Callable[[Any], Any]:
+    """From values in the order `lined_up`, one of them called "absent", those that are wanted."""
     return operator.itemgetter(*(lined_up.index(n if n in lined_up else "absent") for n in wanted))
 
 
@@ -117,13 +126,14 @@ class Call(NamedTuple):
             runner(*operands)
         return results
 
-    def in_place(self, inputs: Sequence[str], statistics: Spec) -> "Call":
+    def in_place(self, inputs: Sequence[str], decision: Decision) -> "Call":
         """Of a forward call on the CPU. It writes y over x, and keeps no statistics."""
         wanted = ["x" if name == "y" else name for name in OPERANDS["forward"]]
+        statistics = decision.results["statistics"]
         size = math.prod(statistics.shape) * statistics.dtype.itemsize
         return self._replace(
             allocators=(sizes.later(functools.partial, bytearray, size),),
-            pick=_picker("forward", [*inputs, "statistics"], wanted),
+            pick=picker([*inputs, "statistics", *_FIXED, *decision.plan.scalars], wanted),
         )
 
 
@@ -182,7 +192,9 @@ class Place(NamedTuple):
         if self.backend not in ("cpu", "triton"):
             runner = sizes.later(functools.partial, _on_arrays, runner)
         if decision.copies:
-            written = ("mean", "var", "count") if plan.mode != "given" else ()
+            written = (
+                ("mean", "var", "count") if plan.mode != "given" and not plan.options.paused else ()
+            )
             copies = [
                 (names.index(name), allocator(copy.spec, self.device), name in written)
                 for name, copy in decision.copies.items()
@@ -190,9 +202,9 @@ class Place(NamedTuple):
             runner = sizes.later(functools.partial, _with_copies, runner, copies)
         allocators = tuple(self._result_allocator(n, decision.results.get(n)) for n in results)
         wanted = ["dy" if name == "dx" and plan.is_in_place else name for name in names]
-        pick = _picker(plan.step, [*inputs, *results], wanted)
-        constants = settings.activation and settings.activation.resolved().constants
-        return Call(runner, allocators, pick, (None, constants), f"bnorm::{plan.step}")
+        pick = picker([*inputs, *results, *_FIXED, *replace(plan, part=part).scalars], wanted)
+        fixed = None, constants_of(settings.activation)
+        return Call(runner, allocators, pick, fixed, f"bnorm::{plan.step}")
 
 
 def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, Spec]:

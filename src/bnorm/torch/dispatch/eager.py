@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
 from bnorm.torch.dispatch.engine import Forward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
 
 _STRIDED = torch.strided
+_RENORM = options.NAMES.index("renorm")
 
 
 def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forward | None:
     """For plain tensors, whose statistics need no gradient. None if no kernel suits them."""
+    settings = settings.without_limits()
 
     def keep(order: tuple[int, ...], backend: str) -> keeping.Keeping | None:
         if not keeping.differentiates(tensors):
@@ -27,9 +30,9 @@ def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forwa
 class FusedBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, rest: Any) -> Any:
-        call, kept, tensors, eps, momentum = rest
-        results = y, z, _, _ = call.run(tensors, eps, momentum)
-        kept.keep(ctx, tensors, results, eps)
+        call, kept, tensors, scalars = rest
+        results = y, z, _, _ = call.run(tensors, *scalars)
+        kept.keep(ctx, tensors, results, scalars[0])
         return y if z is None else (y, z)
 
     @staticmethod
@@ -54,6 +57,9 @@ def repeat(
     prepared: Forward | None = None,
 ) -> Tensor | None:
     """None unless a call of this kind has been prepared. `settings` may be a plain tuple."""
+    if (limits := settings[-1][_RENORM]) is not None:
+        limits = checks.limits("renorm", limits)
+        settings = *settings[:-1], options.Options(*settings[-1]).without_limits()
     if prepared is None:
         key, found = (settings, is_grad_enabled()), facts.read(get_num_threads(), *tensors, counter)
         prepared = forwards.known.get((key, found)) or forwards.fill(key, found)
@@ -62,8 +68,9 @@ def repeat(
     call, in_place, kept, add_one, _ = prepared
     if type(momentum) is not float:
         momentum = prepared.momentum(momentum, tensors[X])
+    scalars = (float(eps), momentum) if limits is None else (float(eps), momentum, *limits)
     if kept is not None:
-        rest = call, kept, tensors, float(eps), momentum
+        rest = call, kept, tensors, scalars
         arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
         if (hooks := recomputation.state.hooks) is None:
             result = _apply(*arguments)
@@ -71,10 +78,10 @@ def repeat(
             result = hooks.follow(_apply, arguments, tensors)
         y: Tensor = result[0] if kept.has_z else result
     elif may_overwrite and in_place is not None:
-        in_place.run(tensors, float(eps), momentum)
+        in_place.run(tensors, *scalars)
         y = tensors[X]
     else:
-        y = call.run(tensors, float(eps), momentum)[0]
+        y = call.run(tensors, *scalars)[0]
     if counter is not None:
         add_one(counter)
     return y

@@ -67,10 +67,6 @@ def _decided(
         return None
 
 
-def _function(settings: Settings) -> Any:
-    return settings.activation and settings.activation.resolved().function
-
-
 def _as_vector(name: str, spec: Spec, shape: tuple[int, ...]) -> Spec:
     """PyTorch takes a parameter of any shape that has one value for each channel."""
     if len(shape) > 1 or len(spec.shape) == 1:
@@ -101,7 +97,7 @@ def counting(counter: Any) -> Callable[[Tensor], None]:
 
 class Forward(NamedTuple):
     call: Call
-    """Its `run(tensors, eps, momentum)` gives y, z, the gate and the statistics."""
+    """Its `run(tensors, eps, momentum, *limits)` gives y, z, the gate and the statistics."""
     in_place: Call | None
     """The same with y written over x, if they are laid out alike and nothing will read x again."""
     keeping: Keeping | None
@@ -148,7 +144,7 @@ def forward(
         vectors = {n: _as_vector(n, specs[n], channels) for n in _VECTORS if n in specs}
         for name, vector in vectors.items():
             checks.same_shape(name, vector.shape, "the channel axis", channels)
-        order = torch_tensors.output_order(shape, strides, settings.axis)
+        order = operands.output_order(shape, strides, settings)
         shapes = dict.fromkeys(vectors, channels)
         keeping = keep(order, place.backend)
         has_z, has_gate = extras or (
@@ -160,9 +156,8 @@ def forward(
             "forward",
             specs | vectors,
             results,
-            call.arrange(settings.mode, shape, settings.axis, order, shapes),
-            activation=_function(settings),
-            chosen=settings.options,
+            call.arrange(settings.mode, shape, settings.axis, order, shapes, settings.options),
+            activation=calls.function_of(settings.activation),
             is_whole_batch=settings.ranks == 1,
         )
         prepared = place.call(decision, FORWARD_INPUTS, _FORWARD_RESULTS, settings)
@@ -170,7 +165,7 @@ def forward(
         if keeping is None and place.backend == "cpu" and not decision.copies:
             y = decision.results["y"]
             if y.dtype == specs["x"].dtype and y.strides == strides:
-                in_place = prepared.in_place(FORWARD_INPUTS, decision.results["statistics"])
+                in_place = prepared.in_place(FORWARD_INPUTS, decision)
         return Forward(prepared, in_place, keeping, counting(counter), place.backend == "triton")
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
@@ -239,8 +234,12 @@ def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows:
     channels = tuple(shape[a] for a in checks.channel_axes(settings.axis, shape))
     shapes = {"weight": channels, "bias": channels}
     results = {n: DTYPES[d] for n, d in zip(_GRADIENTS, asked.dtypes, strict=True) if d is not None}
-    arranged = call.arrange(settings.mode, shape, settings.axis, asked.order, shapes)
-    decision = call.decide("backward", specs, results, arranged, activation=_function(settings))
+    arranged = call.arrange(
+        settings.mode, shape, settings.axis, asked.order, shapes, settings.in_effect.for_backward()
+    )
+    decision = call.decide(
+        "backward", specs, results, arranged, activation=calls.function_of(settings.activation)
+    )
     if asked.may_overwrite_dy and place.backend == "cpu" and not decision.copies:
         others = dict(decision.results)
         dx, dy = others.pop("dx"), specs["dy"]
@@ -260,8 +259,15 @@ def output(inputs: tuple[Any, ...], asked: Request) -> Tensor:
             "forward",
             specs,
             {"y": DTYPES[dtype]},
-            call.arrange(settings.mode, specs["x"].shape, settings.axis, asked.order, {}),
-            activation=_function(settings),
+            call.arrange(
+                settings.mode,
+                specs["x"].shape,
+                settings.axis,
+                asked.order,
+                {},
+                settings.in_effect.for_backward(),
+            ),
+            activation=calls.function_of(settings.activation),
             is_whole_batch=False,
         )
         return place.call(decision, _OUTPUT_INPUTS, ["y"], settings, "output")

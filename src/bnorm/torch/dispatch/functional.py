@@ -9,7 +9,7 @@ from torch import Tensor
 from bnorm.activations import ActivationLike
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import devices, eager, library, operands, standard
+from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard
 from bnorm.torch.options import MEAN, Settings, as_act
 from bnorm.torch.tensors import is_plain, only_carries_metadata
 
@@ -44,7 +44,7 @@ def _unfused(
     operands.check(tensors, settings)
     x, mask, residual, *vectors = tensors
     alone = settings._replace(activation=None)
-    z = normalize((x, mask, None, *vectors), counter, momentum, eps, alone)
+    z = _dispatched((x, mask, None, *vectors), counter, momentum, eps, alone)
     return standard.finish(z, residual, settings.activation, mask)
 
 
@@ -53,7 +53,7 @@ def _through_subclass(tensors: tuple[Any, ...], *rest: Any) -> Tensor:
 
     def batch_norm(*given: Any) -> Tensor:
         plain = (t.as_subclass(Tensor) if only_carries_metadata(t) else t for t in given)
-        return normalize(tuple(plain), *rest)
+        return _dispatched(tuple(plain), *rest)
 
     x, _, residual, *vectors = tensors
     # PyTorch's batch norm does not see the mask, and so that has no say in the result.
@@ -129,6 +129,15 @@ def normalize(
     if settings.training and context.is_recomputing():
         tensors = *tensors[:MEAN], *without_update(tensors[MEAN:])
         counter, momentum = None, 0.0
+    renorms = settings.training and settings.options.renorm is not None
+    if renorms and tensors[MEAN] is not None and not context.is_recording():
+        tensors, settings = first_runs.as_in_first_run(tensors, settings)
+    return _dispatched(tensors, counter, momentum, eps, settings)
+
+
+def _dispatched(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
     # PyTorch refuses other scalars.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
         given = tensors, counter, momentum, eps, settings
@@ -139,7 +148,7 @@ def normalize(
         checks.number("momentum", momentum)
         raise ValueError(f"eps is {eps}, but must be positive")
     operands.check(tensors, settings)
-    updates = settings.training and tensors[MEAN] is not None
+    updates = settings.training and tensors[MEAN] is not None and not settings.options.paused
     if (
         updates
         and not (context.is_compiling() or compat.is_tracing())
@@ -181,7 +190,10 @@ def batch_norm(
         devices.check_backend(backend),
         options=options.checked(keywords, "batch_norm"),
     )
+    if settings.spares(input):
+        settings.options.check_running_statistics(running_mean is not None)
+        settings = settings._replace(training=False)
     mask = None if mask is None else as_mask(mask)
-    count = running_count if training else None
+    count = running_count if settings.training else None
     tensors = input, mask, residual, running_mean, running_var, weight, bias, count
     return normalize(tensors, None, momentum, eps, settings)

@@ -11,24 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnorm.core import options
-from bnorm.core.call import RECORDS
+from bnorm.core import checks, options
+from bnorm.core.call import saved_fields
 from bnorm.core.layout import dense_strides
 from bnorm.core.options import Options
 from bnorm.core.plan import gate_bytes
-from bnorm.torch.dispatch import autograd, devices, engine, keeping, masks, operands
+from bnorm.torch.dispatch import autograd, devices, engine, first_runs, keeping, masks, operands
 from bnorm.torch.options import BIAS, COUNT, MASK, MEAN, RESIDUAL, VAR, WEIGHT, Act, Settings, X
-from bnorm.torch.tensors import output_order
 
+_SCHEMA_TYPES = {
+    bool: "bool",
+    str: "str",
+    int | None: "int?",
+    tuple[float, float] | None: "float[]?",
+}
 _SETTINGS = (
     "bool training, int[] axis, str activation, float[] constants, bool keeps_output, "
     "str backend, bool saves_like_pytorch, str group, int ranks, "
-    + ", ".join(f"{kind.__name__} {name}" for name, kind in options.TYPES.items())
+    + ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in options.TYPES.items())
 )
 _FORWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, "
     "Tensor? bias, Tensor? count, Tensor? momentum_tensor, float momentum, float eps, "
-    f"bool stores_z, bool stores_gate, {_SETTINGS}) -> ({', '.join(['Tensor'] * 7)})"
+    f"Tensor? limits, bool stores_z, bool stores_gate, {_SETTINGS}) "
+    f"-> ({', '.join(['Tensor'] * 7)})"
 )
 _BACKWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? z, Tensor? gate, Tensor dy, "
@@ -38,13 +44,15 @@ _BACKWARD = (
 )
 _RUNNING = (MEAN, VAR, COUNT)
 # The positions of the forward operator's arguments that follow a call's tensors.
-_MOMENTUM_TENSOR, _MOMENTUM, _EPS, _STORES_Z, _STORES_GATE, _FORWARD_SETTINGS = range(8, 14)
+_MOMENTUM_TENSOR, _MOMENTUM, _EPS, _LIMITS = range(8, 12)
+_STORES_Z, _STORES_GATE, _FORWARD_SETTINGS = range(12, 15)
 
 
 def _flat(s: Settings) -> tuple[Any, ...]:
     name, constants, _, keeps_output = s.activation or Act("")
     own = s.backend, s.saves_like_pytorch, s.group, s.ranks
-    return s.training, list(s.axis), name, list(constants), keeps_output, *own, *s.options
+    chosen = [list(v) if isinstance(v, tuple) else v for v in s.options.without_limits()]
+    return s.training, list(s.axis), name, list(constants), keeps_output, *own, *chosen
 
 
 def _settings(
@@ -61,7 +69,8 @@ def _settings(
 ) -> Settings:
     activation = Act(name, tuple(constants), None, keeps_output) if name else None
     own = backend, saves_like_pytorch, group, ranks
-    return Settings(training, tuple(axis), activation, *own, Options(*chosen))
+    plain: list[Any] = [tuple(value) if isinstance(value, list) else value for value in chosen]
+    return Settings(training, tuple(axis), activation, *own, Options(*plain))
 
 
 def _present(results: Any, x: Tensor) -> tuple[Tensor, ...]:
@@ -73,7 +82,7 @@ def _like(x: Tensor, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def _order(x: Tensor, settings: Settings) -> tuple[int, ...]:
-    return output_order(tuple(x.shape), x.stride(), settings.axis)
+    return operands.output_order(tuple(x.shape), x.stride(), settings)
 
 
 def _with_own_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
@@ -83,6 +92,15 @@ def _with_own_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[A
         else t
         for i, t in enumerate(arguments[:_MOMENTUM_TENSOR])
     )
+
+
+def _as_in_first_run(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+    reads = settings.mode == "online" or settings.in_effect.renorm is not None
+    if not reads or arguments[MEAN] is None:
+        return arguments
+    found = first_runs.in_compiled_code([arguments[i] for i in _RUNNING], settings)
+    replaced = dict(zip(_RUNNING, found, strict=True))
+    return tuple(replaced.get(i, argument) for i, argument in enumerate(arguments))
 
 
 def _updated(tensors: tuple[Any, ...], settings: Settings) -> list[Any]:
@@ -95,7 +113,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         arguments[_STORES_Z:_FORWARD_SETTINGS],
     )
     engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
-    tensors = _with_own_running(arguments, settings)
+    tensors = _with_own_running(_as_in_first_run(arguments, settings), settings)
     if tensors[MASK] is None:
         masks.check_unmasked(arguments[MEAN:COUNT])
     prepared = engine.forward((settings, stored), tensors, None, settings, lambda *_: None, stored)
@@ -105,7 +123,13 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     momentum = arguments[_MOMENTUM]
     if arguments[_MOMENTUM_TENSOR] is not None:
         momentum = prepared.momentum(arguments[_MOMENTUM_TENSOR], tensors[X])
-    y, z, gate, statistics = prepared.call.run(tensors, arguments[_EPS], momentum)
+    limits = None
+    if settings.in_effect.renorm is not None:
+        given = arguments[_LIMITS]
+        limits = checks.limits(
+            "renorm", settings.options.renorm if given is None else given.tolist()
+        )
+    y, z, gate, statistics = prepared.call.run(tensors, arguments[_EPS], momentum, *limits or ())
     statistics = torch.as_tensor(statistics, device=y.device)
     return _present([y, z, gate, statistics, *_updated(tensors, settings)], y)
 
@@ -119,7 +143,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
         size = gate_bytes(x.numel(), devices.serving(x.device, settings.backend))
         gate = x.new_empty(size, dtype=torch.uint8)
     channels = math.prod(x.shape[axis] for axis in settings.axis)
-    statistics = x.new_empty((RECORDS["statistics"], channels), dtype=torch.float64)
+    if (ghost := settings.in_effect.ghost) is not None:
+        channels *= torch.sym_max(x.shape[0] // ghost, 1)  # type: ignore[no-untyped-call]
+    statistics = x.new_empty((saved_fields(settings.in_effect), channels), dtype=torch.float64)
     running = _updated(_with_own_running(arguments, settings), settings)
     return _present([_like(x, order, dtype), z, gate, statistics, *running], x)
 
@@ -203,12 +229,16 @@ def arguments(
     """Of `forward_op`."""
     momenta = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
     stored = keeping.extras(tensors, settings, devices.serving(tensors[X].device, settings.backend))
-    return *tensors, *momenta, eps, *stored, *_flat(settings)
+    limits = None
+    if (pair := settings.options.renorm) is not None:
+        # As factors of a tensor they stay variables of a compiled graph.
+        limits = torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * v for v in pair])
+    return *tensors, *momenta, eps, limits, *stored, *_flat(settings)
 
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
     y, _, _, _, *running = forward_op(*arguments(tensors, momentum, eps, settings))
     for i, updated in zip(_RUNNING, running, strict=True):
-        if settings.training and tensors[i] is not None:
+        if settings.training and not settings.options.paused and tensors[i] is not None:
             tensors[i].copy_(updated)
     return y  # type: ignore[no-any-return]

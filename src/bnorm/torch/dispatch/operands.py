@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from bnorm.core import checks
+from bnorm.core.dtypes import Shape
+from bnorm.core.layout import samples_first
+from bnorm.core.options import DEFAULT
+from bnorm.torch import tensors as torch_tensors
 from bnorm.torch.dispatch import standard
 from bnorm.torch.options import MEAN, Settings
 
@@ -23,6 +27,12 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
         torch.broadcast_shapes(x.shape, residual.shape)  # type: ignore[no-untyped-call]
     elif not isinstance(residual, NoneType | int | float | Tensor | torch.fx.Proxy):
         raise TypeError(f"residual is a {type(residual).__name__}, but must be a tensor")
+    chosen = settings.options
+    if chosen != DEFAULT:
+        chosen.without_limits().checked_again()
+        chosen.check_running_statistics(not settings.training or mean is not None)
+    if settings.ranks > 1:
+        chosen.check_synchronized()
     if not isinstance(x, Tensor) or (
         mask is None and standard.f_batch_norm_supports(tensors, settings)
     ):
@@ -31,10 +41,12 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
     axes = checks.channel_axes(settings.axis, shape)
     if x.dtype not in FLOATS:
         raise TypeError(f"input has dtype {x.dtype}, but must hold floats")
+    if settings.in_effect.ghost is not None:
+        checks.has_samples(axes)
     if mask is not None:
         checks.mask_shape(tuple(mask.shape), shape, axes)
     elif settings.mode == "batch" and settings.ranks == 1:
-        checks.enough_to_train(shape, axes)
+        checks.enough_to_train(shape, axes, chosen.ghost)
     if (mean is None or var is None) and (settings.mode != "batch" or mean is not var):
         raise ValueError("running_mean and running_var are both needed here, but one is None")
     for name, vector in zip(_VECTORS, tensors[MEAN:], strict=True):
@@ -87,6 +99,11 @@ def can_fuse(x: Tensor, residual: Any) -> bool:
         and residual.dtype in FLOATS
         and (residual.dtype != torch.float64 or x.dtype == torch.float64)
     )
+
+
+def output_order(shape: Shape, strides: Shape, settings: Settings) -> tuple[int, ...]:
+    order = torch_tensors.output_order(shape, strides, settings.axis)
+    return order if settings.in_effect.ghost is None else samples_first(order)
 
 
 def output_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:

@@ -175,7 +175,7 @@ def recompute() -> Iterator[None]:
     outer = compat.saved_tensors_hooks()
     is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented and not context.is_disabled()
     # Under checkpointing nothing is kept anyway.
-    if not is_known or (outer and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"):
+    if not is_known or (outer and compat.is_checkpoints(outer[0])):
         yield
         return
     before = state.hooks, context.saving.untouched

@@ -248,11 +248,34 @@ def _first(dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: 
     return norm.without_activation(g, request.dtypes)
 
 
+def _of_instances(
+    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: Request
+) -> list[Any] | None:
+    """An instance norm is a plain one whose samples are channels too, and share the parameters."""
+    *tensors, weight, bias = saved
+    settings = request.settings.with_options(ghost=None)
+    axes = 0, *(axis % dy.dim() for axis in settings.axis)
+    shape = [dy.shape[axis] for axis in axes]
+    shared = (p if p is None else p.reshape(shape[1:]).expand(shape) for p in (weight, bias))
+    dtypes = *request.dtypes[:2], *(dtype and torch.float64 for dtype in request.dtypes[2:])
+    plain = engine.request(dtypes, request.order, settings._replace(axis=axes))
+    if (found := gradients(dy, dz, (*tensors, *shared), statistics, eps, plain)) is None:
+        return None
+    sums = zip(found[2:], request.dtypes[2:], strict=True)
+    return [*found[:2], *(dtype and gradient.sum(0).to(dtype) for gradient, dtype in sums)]
+
+
 def gradients(
     dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: Request
 ) -> list[Any] | None:
     """By x, residual, weight and bias. None if the kernels cannot serve these tensors."""
     if request.settings.ranks > 1 or not context.is_eager() or facts.read(dy, dz, *saved) is None:
+        return None
+    ghost, renorm = request.settings.in_effect.ghost, request.settings.in_effect.renorm
+    _, mask, *_ = saved
+    if ghost == 1 and renorm is None and mask is None:
+        return _of_instances(dy, dz, saved, statistics, eps, request)
+    if ghost is not None or renorm is not None:
         return None
     try:
         return [*_Gradients.apply((statistics, eps, request), dy, dz, *saved)]  # type: ignore[no-untyped-call]

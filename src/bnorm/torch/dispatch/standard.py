@@ -12,9 +12,10 @@ from torch import Tensor
 
 from bnorm.core import checks, formulas
 from bnorm.core.options import Options
+from bnorm.core.passes import Saved
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
-from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, Act, Settings, X
+from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, VAR, Act, Settings, X
 
 NARROW = (torch.float16, torch.bfloat16)
 
@@ -23,17 +24,33 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def _run_of_each_sample(x: Tensor, ghost: int) -> Tensor:
+    """In operators alone, so that a graph holds for any size of batch."""
+    samples = torch.arange(x.shape[0], device=x.device)
+    last = ((samples[-1:] + 1) // ghost - 1).clamp(min=0)
+    return torch.minimum(samples // ghost, last)
+
+
 class _Channels:
-    """Sums and broadcasts in the widest type that the device has."""
+    """Sums and broadcasts in the widest type that the device has.
+
+    With `ghost`, sums have a row for each run, followed by empty ones up to the size of the batch.
+    """
 
     def __init__(
-        self, x: Tensor, axis: tuple[int, ...], mask: Tensor | None, group: str = ""
+        self,
+        x: Tensor,
+        axis: tuple[int, ...],
+        mask: Tensor | None,
+        group: str = "",
+        ghost: int | None = None,
     ) -> None:
         self._group = group
         axes = checks.channel_axes(axis, tuple(x.shape))
         self.dtype = widest(x.device)
         self._kept = [n if a in axes else 1 for a, n in enumerate(x.shape)]
-        self._others = [a for a in range(x.dim()) if a not in axes]
+        self._runs = None if ghost is None else _run_of_each_sample(x, ghost)
+        self._others = [a for a in range(ghost is not None, x.dim()) if a not in axes]
         self._mask = mask
         self.x = self.masked(x.to(self.dtype))
         self.size = self._over_ranks(self.total(torch.ones_like(self.x)))
@@ -41,31 +58,51 @@ class _Channels:
     def lined_up(self, vector: Tensor) -> Tensor:
         return vector.to(self.dtype).reshape(self._kept)
 
+    def of_statistics(self, field: Tensor) -> Tensor:
+        """From what the kernels have saved."""
+        if self._runs is None:
+            return self.lined_up(field)
+        return self.by_sample(field.to(self.dtype).reshape([-1, *self._kept[1:]]))
+
+    def by_sample(self, by_run: Tensor) -> Tensor:
+        return by_run if self._runs is None else by_run.index_select(0, self._runs)
+
     def masked(self, t: Tensor) -> Tensor:
         return t if self._mask is None else torch.where(self._mask, t, 0)
 
     def total(self, t: Tensor) -> Tensor:
-        return self.masked(t).sum(self._others, keepdim=True) if self._others else self.masked(t)
+        t = self.masked(t).sum(self._others, keepdim=True) if self._others else self.masked(t)
+        if self._runs is None:
+            return t
+        runs = self._runs.reshape([-1] + [1] * (t.dim() - 1)).expand_as(t)
+        return torch.zeros_like(t).scatter_add(0, runs, t)
 
     def _over_ranks(self, t: Tensor) -> Tensor:
         return collectives.Total.apply(t, self._group) if self._group else t  # type: ignore[no-untyped-call]
 
-    def average(self, t: Tensor) -> Tensor:
+    def _mean(self, t: Tensor) -> Tensor:
         return self._over_ranks(self.total(t)) / self.size.clamp(min=1)
 
-    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, the deviations from it, and the variance."""
-        mean = self.average(self.x)
-        deviation = self.x - mean
-        deviation = deviation - self.average(deviation)
-        return mean, deviation, self.average(deviation * deviation)
+    def average(self, t: Tensor) -> Tensor:
+        return self.by_sample(self._mean(t))
+
+    def moments(self) -> tuple[Any, Tensor]:
+        """`formulas.Moments` of tensors, and the deviations from the mean."""
+        mean = self._mean(self.x)
+        deviation = self.x - self.by_sample(mean)
+        mean_low = self._mean(deviation)
+        deviation = deviation - self.by_sample(mean_low)
+        fields = self.size, mean, mean_low, self._mean(deviation * deviation)
+        return formulas.Moments(*fields), deviation
 
 
 def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
     """The fields of `formulas.Moments`."""
-    channels = _Channels(x, (axis,), mask)
-    mean, _, var = channels.moments()
-    return torch.stack([channels.size, mean, torch.zeros_like(mean), var]).flatten(1)
+    return torch.stack(_Channels(x, (axis,), mask).moments()[0]).flatten(1)
+
+
+def _terms(fields: Any) -> list[TensorTerm]:
+    return [TensorTerm(field.detach()) for field in fields]
 
 
 def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
@@ -88,30 +125,54 @@ def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -
 
 
 def _update(
-    size: Tensor,
-    batch: tuple[Tensor, Tensor],
-    running: list[Tensor],
-    momentum: Any,
-    chosen: Options,
-) -> None:
-    size, mean, var = (t.detach().reshape(running[0].shape) for t in (size, *batch))
-    moments = formulas.Moments(size, mean, mean * 0, var)  # type: ignore[type-var]
-    lined_up = [buffer.reshape(size.shape) for buffer in running]
-    for buffer, value in zip(running, updated(moments, lined_up, momentum, chosen), strict=True):
-        buffer.copy_(value.reshape(buffer.shape))
+    batch: Any, tensors: tuple[Any, ...], momentum: Any, settings: Settings
+) -> list[Tensor]:
+    """The new running statistics, which it also writes unless that is paused."""
+    chosen, running = (
+        settings.options,
+        [tensors[i] for i in (MEAN, VAR, COUNT) if tensors[i] is not None],
+    )
+    if settings.in_effect.ghost is not None and chosen.pooled:
+        batch, _ = _Channels(tensors[X].detach(), settings.axis, tensors[MASK]).moments()
+    elif settings.in_effect.ghost is not None:
+        addends = formulas.of_one_run(formulas.Moments(*_terms(batch)), chosen.unbiased)
+        totals = [TensorTerm(addend.tensor.sum(0)) for addend in addends]
+        batch = [field.tensor for field in formulas.mean_of_runs(totals, chosen.unbiased)]
+    batch = formulas.Moments(*[t.detach().reshape(running[0].shape) for t in batch])
+    new = updated(batch, running, momentum, chosen)
+    if not chosen.paused:
+        for buffer, value in zip(running, new, strict=True):
+            buffer.copy_(value)
+    return new
+
+
+def _correction(batch: Any, old: list[Tensor], eps: float, limits: Any) -> list[Tensor]:
+    """The r and d of `renorm`."""
+    limits = limits if torch.compiler.is_compiling() else checks.limits("renorm", limits)
+    scalars = _terms([torch.ones_like(old[0]) * value for value in (eps, *limits)])
+    found = formulas.correction(
+        formulas.Running(*_terms(old)), formulas.Moments(*_terms(batch)), *scalars
+    )
+    return [field.tensor for field in found]
 
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
-    x, mask, _, mean, var, weight, bias, count = tensors
-    channels = _Channels(x, settings.axis, mask, settings.group)
+    x, mask, _, mean, var, weight, bias, _ = tensors
+    channels = _Channels(x, settings.axis, mask, settings.group, settings.in_effect.ghost)
+    correction = None
     if settings.mode != "given":
-        batch_mean, deviation, batch_var = channels.moments()
+        batch, deviation = channels.moments()
+        used_var = channels.by_sample(batch.var)
+        if settings.options.renorm is not None:
+            old = [channels.lined_up(mean), channels.lined_up(var)]
+            correction = _correction(batch, old, eps, settings.options.renorm)
         if mean is not None:
-            running = [mean, var] if count is None else [mean, var, count]
-            _update(channels.size, (batch_mean, batch_var), running, momentum, settings.options)
+            mean, var, *_ = _update(batch, tensors, momentum, settings)
     if settings.mode != "batch":
-        deviation, batch_var = channels.x - channels.lined_up(mean), channels.lined_up(var)
-    z = deviation * _inverse_std(batch_var, eps, settings.mode != "given")
+        deviation, used_var = channels.x - channels.lined_up(mean), channels.lined_up(var)
+    z = deviation * _inverse_std(used_var, eps, settings.mode != "given")
+    if correction is not None:
+        z = z * channels.by_sample(correction[0]) + channels.by_sample(correction[1])
     if weight is not None:
         z = z * channels.lined_up(weight)
     if bias is not None:
@@ -129,7 +190,13 @@ def _pytorchs(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Set
     (axis,) = settings.axis
     momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
     moved = x if axis == 1 else x.movedim(axis, 1)
-    z = F.batch_norm(moved, mean, var, weight, bias, settings.mode == "batch", momentum, eps)
+    norm = F.batch_norm if settings.in_effect.ghost is None else F.instance_norm
+    try:
+        z = norm(moved, mean, var, weight, bias, settings.mode == "batch", momentum, eps)
+    except ValueError as error:
+        if "1 value per channel" not in str(error):
+            raise
+        raise ValueError(f"{error}; {checks.FOR_ONE_VALUE}") from None
     return z if axis == 1 else z.movedim(1, axis)
 
 
@@ -147,6 +214,15 @@ def f_batch_norm_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
     )
 
 
+def _is_instance_norm(tensors: tuple[Any, ...], settings: Settings) -> bool:
+    """Whether `F.instance_norm` can do it. That fills in an empty batch's statistics with NaN."""
+    return (
+        settings.in_effect.ghost == 1
+        and f_batch_norm_supports(tensors, settings.with_options(ghost=None))
+        and (not isinstance(tensors[X], Tensor) or tensors[X].numel() != 0)
+    )
+
+
 def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | None) -> Tensor:
     """All that follows the norm."""
     z = z if residual is None else z + residual
@@ -156,7 +232,8 @@ def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | N
 
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
-    norm = _pytorchs if f_batch_norm_supports(tensors, settings) else _composed
+    is_pytorchs = f_batch_norm_supports(tensors, settings) or _is_instance_norm(tensors, settings)
+    norm = _pytorchs if is_pytorchs else _composed
     return finish(
         norm(tensors, momentum, eps, settings),
         tensors[RESIDUAL],
@@ -179,24 +256,32 @@ def backward(
     if x is None:
         # No gradient that is asked for depends on it. It has no part in a batch of dy either.
         x = statistics.new_zeros(()).expand(dy.shape)
-    channels = _Channels(x, settings.axis, mask, group)
-    used = formulas.Statistics(*map(channels.lined_up, statistics))  # type: ignore[type-var]
+    channels = _Channels(x, settings.axis, mask, group, settings.in_effect.ghost)
+    used, correction = Saved.of([*map(channels.of_statistics, statistics)])  # type: ignore[type-var]
+    r, d = correction or (1, 0)
     if settings.mode == "batch":
-        _, deviation, var = channels.moments()
-        inv_std = _inverse_std(var, eps, training=True)
+        batch, deviation = channels.moments()
+        inv_std = _inverse_std(channels.by_sample(batch.var), eps, training=True)
     else:
         deviation, inv_std = channels.x - used.mean, used.inv_std
     xhat = deviation * inv_std
-    gain = used.weight if weight is None else channels.lined_up(weight)
+    gain = used.weight if weight is None else channels.lined_up(weight) * r
 
     g = channels.masked(dy.to(channels.dtype))
     if settings.activation is not None:
         if z is None:
-            z = xhat * gain + (used.bias if bias is None else channels.lined_up(bias))
+            # The saved bias has the values of both parameters, and these add their derivatives.
+            z = xhat * gain + used.bias
+            for parameter, factor in ((bias, 1), (weight if correction else None, d)):
+                if parameter is not None:
+                    z = z + channels.lined_up(parameter - parameter.detach()) * factor
             z = z if residual is None else z + residual
         g = through_activation(g, channels.masked(z.to(channels.dtype)), settings.activation)
     g = channels.masked(g if dz is None else g + dz)
     direct = g
     if settings.mode == "batch":
         direct = g - channels.average(g) - xhat * channels.average(g * xhat)
-    return channels.masked(direct * gain * inv_std), g, channels.total(g * xhat), channels.total(g)
+    dweight, dbias = channels.total(g * (xhat * r + d if correction else xhat)), channels.total(g)
+    if settings.in_effect.ghost is not None:
+        dweight, dbias = dweight.sum(0), dbias.sum(0)
+    return channels.masked(direct * gain * inv_std), g, dweight, dbias

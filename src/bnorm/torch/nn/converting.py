@@ -15,6 +15,7 @@ from bnorm.torch.nn import (
     forwards,
     graph_modules,
     handles,
+    instances,
     norms,
     resets,
     reverting,
@@ -71,6 +72,8 @@ def _for_norms(forward: Any, kind: str, description: Description) -> Conversion:
     recipe = kind, tuple(description)
     if kind == "layer":
         method = forwards.Forward(forward, norms.Trainable(), takes_mask=True)
+    elif kind == "instance":
+        method = instances.Forward()
     else:
         method = forwards.described(forward, description)
     if kind == "frozen":
@@ -152,6 +155,12 @@ def convert_norm(module: nn.Module) -> None:
     kind = _kind(described := foreign.describe(module))
     forward = _own_forward(type(module), kind)
     handles.attach(module, _for_norms(forward, kind, described or Description()))
+
+
+def convert_instance_norm(module: nn.Module) -> None:
+    """Any other module is left alone."""
+    if norms.is_per_sample(module) and norms.norm_of(module) is None and obstacle(module) is None:
+        handles.attach(module, _for_norms(type(module).forward, "instance", Description()))
 
 
 def synchronize(module: Any, process_group: Any) -> None:

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from bnorm import backends
-from bnorm.core import options
+from bnorm.core import depthwise, formulas, options
 from bnorm.core.options import Options
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import collectives, devices, eager, functional, masks, standard
+from bnorm.torch.dispatch import (
+    collectives,
+    devices,
+    eager,
+    first_runs,
+    functional,
+    masks,
+    standard,
+)
 from bnorm.torch.dispatch.standard import NARROW
+from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.fusion.run import Norm
 from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
@@ -41,6 +50,9 @@ _attributes_of = attrgetter(
     *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset", "bnorm_updates"),
 )
 _options_of = attrgetter(*options.KEYWORDS)
+_DEFAULTS = _options_of(options.DEFAULT)
+# The options that follow those, `paused` and `pooled`, outside and inside the blocks that set them.
+_UPDATING, _PAUSING, _POOLING = (False, False), (True, False), (False, True)
 
 
 class Trainable(Norm):
@@ -71,14 +83,16 @@ class Trainable(Norm):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
-        pools = False
+        chosen, held = _options_of(module), _UPDATING
+        if training and chosen != _DEFAULTS and _needs_the_long_way(module, x):
+            return None
         if not training:
             count, counter, momentum = None, None, 0.0
             training = mean is None and var is None
         elif not tracks:
             mean = var = count = counter = None
         elif target is not None:
-            mean, var, count, momentum, pools = _redirected(module, mean, var, count, momentum)
+            mean, var, count, momentum, held = _redirected(module, mean, var, count, momentum)
             counter = None
         elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
             return None
@@ -90,7 +104,7 @@ class Trainable(Norm):
             backend,
             saves_like_pytorch,
             *_ALONE,
-            (*_options_of(module), pools),
+            chosen + held,
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
         return eager.repeat(tensors, counter, momentum, eps, fields, may_overwrite)
@@ -119,12 +133,15 @@ class Trainable(Norm):
             if residual is not None or (activation is not None and not activation.keeps_zero):
                 z = self.normalize(module, x, mask=mask)
                 return standard.finish(z, residual, activation, None)
-        call = _call_of(module, activation, saves_like_pytorch)
-        return functional.normalize((x, mask, residual, *call.vectors), *call[1:])
+        call = call_of(module, x, activation, saves_like_pytorch)
+        y = functional.normalize((x, mask, residual, *call.vectors), *call[1:])
+        if call.settings.options.pooled and module.renorm is not None:
+            _add_to_pool(module.bnorm_updates, call.vectors)
+        return y
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
         _prepare(module, x)
-        call = _, _, momentum, eps, settings = _call_of(module, None, False)
+        call = _, _, momentum, eps, settings = call_of(module, None, None, False)
         if (
             not _can_be_a_link(settings, x.dim())
             or not (isinstance(momentum, float | int | Tensor) and eps > 0)
@@ -138,7 +155,21 @@ class Trainable(Norm):
 
 def _can_be_a_link(settings: Settings, rank: int) -> bool:
     is_on_channels = settings.axis in ((1,), (1 - rank,))
-    return is_on_channels and settings.ranks == 1 and devices.is_default(settings.backend)
+    is_plain = settings.options == options.DEFAULT or not depthwise.refused_option(
+        settings.in_effect
+    )
+    return (
+        is_on_channels and is_plain and settings.ranks == 1 and devices.is_default(settings.backend)
+    )
+
+
+def _needs_the_long_way(module: Any, x: Tensor) -> bool:
+    """Whether a call in training is more than the call of a kernel."""
+    if module.renorm is not None and (
+        type(module.bnorm_updates) is tuple or first_runs.may_be_checkpointed()
+    ):
+        return True
+    return module.on_single != "raise" and x.dim() > 0 and x.numel() in x.shape
 
 
 def _prepare(module: Any, x: Tensor) -> None:
@@ -150,30 +181,68 @@ def _prepare(module: Any, x: Tensor) -> None:
 
 
 def _redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> tuple[Any, ...]:
-    """What stands in for those inside a block that holds updates back, and whether it is a pool."""
-    if module.bnorm_updates is not PAUSED:
-        return *module.bnorm_updates, 0.0, True
-    if module.online:
-        return mean.clone(), var.clone(), count.clone(), momentum, False
-    return None, None, None, 0.0, False
+    """What stands in for those in a block that holds updates back, and the options that it sets."""
+    if module.bnorm_updates is PAUSED:
+        if Options(**options.of_layer(module)).reading_running_statistics:
+            return mean, var, count, momentum, _PAUSING
+        return None, None, None, 0.0, _UPDATING
+    if module.renorm is None:
+        return *module.bnorm_updates, 0.0, _POOLING
+    # It reads the running statistics. With a count of 0, it leaves its batch's moments in copies.
+    *_, pooled_count = module.bnorm_updates
+    copies = [t.to(pooled_count.dtype, copy=True) for t in (mean, var)]
+    return *copies, torch.zeros_like(pooled_count), 0.0, _POOLING
 
 
-def _call_of(module: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
-    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
-    training, ranks = module.training, _ALONE
-    if not training:
-        count = counter = None
-    elif not module.track_running_stats:
-        mean = var = count = counter = None
+def _add_to_pool(pool: tuple[Tensor, ...], vectors: tuple[Any, ...]) -> None:
+    def moments(mean: Tensor, var: Tensor, count: Tensor) -> formulas.Moments[TensorTerm]:
+        fields = (
+            count,
+            torch.where(count > 0, mean, 0),
+            torch.zeros_like(mean),
+            torch.where(count > 0, var, 0),
+        )
+        return formulas.Moments(*map(TensorTerm, fields))
+
+    mean, var, _, _, count = vectors
+    joined = formulas.merge(moments(*pool), moments(mean, var, count))
+    for target, field in zip(pool, (joined.mean, joined.var, joined.size), strict=True):
+        target.copy_(field.tensor)
+
+
+def is_per_sample(module: nn.Module) -> bool:
+    return isinstance(module, compat.InstanceNormBase)
+
+
+def tensors_of(layer: Any) -> tuple[Any, ...]:
+    """As `compat.tensors_of_norm`. An instance norm has a counter, but does not use it."""
+    *vectors, count, counter = compat.tensors_of_norm(layer)
+    return (*vectors, None, None) if is_per_sample(layer) else (*vectors, count, counter)
+
+
+def call_of(module: Any, x: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
+    """Without `x`, it is taken to have several values for each channel."""
+    mean, var, weight, bias, count, counter = tensors_of(module)
+    training, chosen, ranks = module.training, Options(**options.of_layer(module)), _ALONE
+    if is_per_sample(module):
+        chosen = chosen._replace(ghost=1)
     if training and module.bnorm_is_synchronized:
         ranks = collectives.describe(module.process_group)
-    momentum, pools = statistics.momentum_of(module, count, counter), False
+    fields = (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
+    if training and not module.track_running_stats:
+        mean = var = count = counter = None
+    if chosen.on_single != "raise" and mean is not None:
+        training = training and not Settings(True, *fields, chosen).spares(x)
+    if not training:
+        count = counter = None
+    momentum = statistics.momentum_of(module, count, counter)
     if training and mean is not None and module.bnorm_updates is not None:
-        mean, var, count, momentum, pools = _redirected(module, mean, var, count, momentum)
-        counter = None
-    uses_batch = training or (mean is None and var is None)
-    fields = uses_batch, (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-    settings = Settings(*fields, Options(**options.of_layer(module), pooled=pools))
+        mean, var, count, momentum, held = _redirected(module, mean, var, count, momentum)
+        chosen, counter = chosen._replace(paused=held[0], pooled=held[1]), None
+    if not training and mean is None and var is None:
+        # As in PyTorch, it then takes the batch's statistics. `recalibrate` relies on that.
+        training, chosen = True, chosen._replace(renorm=None, on_single="raise")
+    settings = Settings(training, *fields, chosen)
     return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)
 
 

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import checks
 from bnorm.torch.analysis import references
+from bnorm.torch.nn.norms import is_per_sample, norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
 from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert
@@ -226,7 +227,12 @@ def _take_turns(
 
 
 def compare(
-    model: nn.Module, example: Any, *, seconds: float = 5.0, progress: bool | None = None
+    model: nn.Module,
+    example: Any,
+    *,
+    instance: bool = False,
+    seconds: float = 5.0,
+    progress: bool | None = None,
 ) -> Comparison:
     """Measure a model's step before and after `convert`. Print the result to read it.
 
@@ -235,14 +241,22 @@ def compare(
 
     Args:
         example: A tensor, a tuple of arguments or a mapping of keywords.
+        instance: As for `convert`. Instance norms that are converted already count in any case.
         seconds: About how long the two take turns. A slow model takes longer.
         progress: Whether to show a bar. By default it is shown on a terminal and in a notebook.
     """
     check_model(model)
     examples.check(example)
     seconds = checks.finite("seconds", seconds, 0)
-    if not any(map(is_norm, model.modules())):
-        raise ValueError("the model has no batch norm, so convert would change nothing")
+    instance, per_sample = (
+        checks.flag("instance", instance),
+        [*filter(is_per_sample, model.modules())],
+    )
+    if not any(map(is_norm, model.modules())) and not any(
+        instance or norm_of(m) for m in per_sample
+    ):
+        hint = "; pass instance=True for its instance norms" * bool(per_sample)
+        raise ValueError(f"the model has no batch norm, so convert would change nothing{hint}")
     with ExitStack() as stack:
         stack.enter_context(examples.kept_random_state(model))
         stack.enter_context(torch.inference_mode(False))
@@ -250,7 +264,7 @@ def compare(
         bar = progress_bar(progress, auto_refresh=False)
         task = stack.enter_context(bar).add_task("Running the first steps", total=1)
         bar.refresh()
-        copies = revert(_copy(model)), convert_keeping_choices(_copy(model))
+        copies = revert(_copy(model)), convert_keeping_choices(_copy(model), instance)
         contenders = [_Contender(each, example) for each in copies]
         first, outputs, gradients = zip(*(each.first_step() for each in contenders), strict=True)
         apart = _relative_difference(*gradients) if any(gradients) else None

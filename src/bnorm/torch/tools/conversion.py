@@ -10,7 +10,7 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.chains import Chains
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
-from bnorm.torch.nn import converting, handles, norms, recognition, reverting
+from bnorm.torch.nn import converting, handles, instances, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.tools import coverage
@@ -48,20 +48,27 @@ def _is_convertible(module: nn.Module) -> bool:
 
 def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
     converting.convert_norm(module)
-    if sync is not False:
+    if norms.is_per_sample(module):
+        chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
+    elif sync is not False:
         converting.synchronize(module, sync)
     if norms.is_layer(module):
         running_statistics.choose(module, statistics, chosen)
 
 
-def _check_options(model: nn.Module, statistics: str | None, chosen: dict[str, Any]) -> None:
+def _check_options(
+    model: nn.Module, sync: Any, statistics: str | None, chosen: dict[str, Any]
+) -> None:
     """That every norm can take them, before any has been changed."""
     for name, module in model.named_modules():
         if not isinstance(module, compat.BatchNormBase):
             continue
         own = options.of_layer(module) if norms.is_layer(module) else {}
         try:
-            running_statistics.check_options(module, options.Options(**own | chosen), statistics)
+            joined = options.Options(**own | chosen).checked_again()
+            running_statistics.check_options(module, joined, statistics)
+            if sync is not False or isinstance(module, SyncBatchNorm):
+                joined.check_synchronized()
         except ValueError as error:
             raise ValueError(f"{coverage.label(name)} cannot take these options: {error}") from None
 
@@ -83,24 +90,43 @@ def fuse_blocks(model: nn.Module) -> None:
 
 
 def _convert(
-    model: nn.Module, fuse: bool, sync: Any, statistics: str | None, chosen: dict[str, Any]
+    model: nn.Module,
+    fuse: bool,
+    sync: Any,
+    statistics: str | None,
+    chosen: dict[str, Any],
+    instance: bool = False,
 ) -> None:
     """With `statistics` None, norms that are already converted keep their choice."""
     check_model(model)
     if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
         sync = checks.flag("sync", sync)
-    _check_options(model, statistics, chosen)
+    _check_options(model, sync, statistics, chosen)
     for module in model.modules():
+        if instance:
+            converting.convert_instance_norm(module)
         _convert_norm(module, sync, statistics, chosen)
     (fuse_blocks if fuse else _revert_blocks)(model)
     purposes = ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]
     if purposes:
         coverage.warn(coverage.gaps(model), " or ".join(purposes), stacklevel=3)
+    if instance:
+        coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=3)
+    if refused := [n for n in options.Options(**chosen).changed() if n not in instances.OPTIONS]:
+        named = (item for item in model.named_modules() if norms.is_layer(item[1]))
+        reasons = {n: "it stays an instance norm" for n, m in named if norms.is_per_sample(m)}
+        coverage.warn(reasons, f"take {' or '.join(refused)}", stacklevel=3)
 
 
 @options.as_keywords
 def convert(
-    model: M, *, fuse: bool = True, sync: Any = False, statistics: str = "float32", **keywords: Any
+    model: M,
+    *,
+    fuse: bool = True,
+    sync: Any = False,
+    instance: bool = False,
+    statistics: str = "float32",
+    **keywords: Any,
 ) -> M:
     """Put a model's batch norms on bnorm's kernels, in place, and return it.
 
@@ -113,6 +139,7 @@ def convert(
             the model's code shows that to be safe.
         sync: True or a process group, to make each norm a `SyncBatchNorm`. PyTorch's own are
             replaced too.
+        instance: Whether `nn.InstanceNorm1d`, `2d` and `3d` are converted too.
         statistics: "float32" keeps running statistics from becoming narrower than that. With
             "model" they follow the model's dtype, as PyTorch's do.
     """
@@ -123,13 +150,20 @@ def convert(
         raise ValueError(f"statistics is {statistics!r}, but must be 'float32' or 'model'")
     checked = options.checked(keywords, "convert")
     chosen = {name: getattr(checked, name) for name in keywords}
-    _convert(model, checks.flag("fuse", fuse), sync, statistics, chosen)
+    _convert(
+        model,
+        checks.flag("fuse", fuse),
+        sync,
+        statistics,
+        chosen,
+        checks.flag("instance", instance),
+    )
     return model
 
 
-def convert_keeping_choices(model: M) -> M:
+def convert_keeping_choices(model: M, instance: bool = False) -> M:
     """`convert`, but norms that have been converted keep their choice of `statistics`."""
-    _convert(model, True, False, None, {})
+    _convert(model, True, False, None, {}, instance)
     return model
 
 

@@ -80,6 +80,15 @@ def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
     return found
 
 
+def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
+    """By name, with the way out."""
+    return {
+        name: recognition.obstacle(module) or "it is an instance norm; convert with instance=True"
+        for name, module in model.named_modules()
+        if norms.is_per_sample(module) and norms.norm_of(module) is None
+    }
+
+
 def warn(reasons: Mapping[str, str], purpose: str, stacklevel: int) -> None:
     """Once for each reason, with the names of all the norms that it holds for."""
     by_reason = defaultdict(list)

@@ -26,6 +26,8 @@ def freeze(model: M, *, affine: bool = True) -> M:
         if is_norm(module) and getattr(module, "running_mean", None) is None:
             raise ValueError(f"{name or 'the model'} tracks no statistics, so it cannot be frozen")
     for layer in filter(is_layer, converted_norms(model, "be frozen", follows_mode=True).values()):
+        if layer.running_mean is None:  # It is an instance norm.
+            continue
         _release(layer)
         held = [name for name, p in _affine(layer).items() if affine and p.requires_grad]
         for name in held:

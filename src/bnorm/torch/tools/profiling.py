@@ -79,7 +79,9 @@ def share_of_norms(before: Profile, after: Profile) -> float:
     """Of the time in operators: the norms', and that of all that is fused with them."""
 
     def part(key: str) -> float:
-        is_norm = "batchnorm" in key.lower().replace("_", "")
+        is_norm = any(
+            name in key.lower().replace("_", "") for name in ("batchnorm", "instancenorm")
+        )
         return 1 if is_norm else max(0, 1 - after.calls[key] / before.calls[key])
 
     total = before.microseconds.total()

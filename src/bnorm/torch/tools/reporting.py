@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
+from bnorm.core import depthwise, options
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.analysis import survey as fusion
@@ -18,7 +19,7 @@ from bnorm.torch.fusion.chaining import RAN_APART
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
-from bnorm.torch.nn.norms import Delegating, norm_of
+from bnorm.torch.nn.norms import Delegating, is_layer, is_per_sample, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model
@@ -138,7 +139,7 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
         layer = f"depthwise convolution {names.get(chain.layer, '')}"
         if chain.before is not None and _may_join(chain.before):
             found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
-        if chain.after is not None:
+        if chain.after is not None and not is_per_sample(chain.after):
             found[chain.after][1].append(layer)
     return found
 
@@ -152,6 +153,10 @@ def _may_join(norm: nn.Module) -> bool:
     """What is not known before a call is learned from the latest one."""
     is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
     synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
+    if is_layer(norm):
+        chosen = options.Options(**options.of_layer(norm))
+        if norm.training and depthwise.refused_option(chosen):
+            return False
     return is_default and not synchronizes and norm not in RAN_APART
 
 
@@ -194,4 +199,6 @@ def report(model: nn.Module) -> Report:
         return Entry(name, status, detail + _remarks(m))
 
     modules = model.named_modules()
-    return Report(entry(name, m) for name, m in modules if is_norm(m) or isinstance(m, Folded))
+    return Report(
+        entry(name, m) for name, m in modules if is_norm(m) or norm_of(m) or isinstance(m, Folded)
+    )

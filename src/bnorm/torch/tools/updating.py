@@ -1,5 +1,6 @@
 """Holding back the updates of a model's running statistics for a `with` block."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,13 +13,16 @@ from bnorm.core import formulas, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import standard
 from bnorm.torch.nn import statistics
-from bnorm.torch.nn.norms import PAUSED, is_layer
+from bnorm.torch.nn.norms import PAUSED, is_layer, tensors_of
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
 
 def _tracking(model: nn.Module, purpose: str) -> list[Any]:
     norms = converted_norms(model, purpose, stacklevel=5).values()
+    left = coverage.unconverted_instance_norms(model).items()
+    tracking = {n: why for n, why in left if model.get_submodule(n).running_mean is not None}
+    coverage.warn(tracking, purpose, stacklevel=4)
     return [norm for norm in norms if is_layer(norm) and norm.running_mean is not None]
 
 
@@ -55,18 +59,43 @@ def _empty_pool(layer: Any) -> tuple[Tensor, ...]:
         return tuple(torch.zeros(mean.shape, dtype=dtype, device=mean.device) for _ in range(3))
 
 
-def _results(layer: Any, pool: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each buffer and its value after one update, which a norm that saw no values does not make."""
-    statistics.widen_in_place(layer)
-    mean, var, _, _, count, counter = compat.tensors_of_norm(layer)
-    pooled_mean, pooled_var, size = (t.to(mean.device) for t in pool)
-    batch = formulas.Moments(size, pooled_mean, torch.zeros_like(size), pooled_var)  # type: ignore[type-var]
-    running = [t for t in (mean, var, count) if t is not None]
-    chosen = options.Options(**options.of_layer(layer))
-    momentum = statistics.momentum_of(layer, count, counter)
-    yield from zip(running, standard.updated(batch, running, momentum, chosen), strict=True)
-    if counter is not None:
-        yield counter, counter + size.any()
+def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each buffer and its value after one update, which a norm that saw no values does not make.
+
+    The layers' channels are put end to end, since an update takes some sixty operators.
+    """
+    running, momenta, counters = [], [], []
+    for layer in pools:
+        mean, var, _, _, count, counter = tensors_of(layer)
+        running.append([t for t in (mean, var, count) if t is not None])
+        momenta.append(
+            torch.zeros_like(pools[layer][0]) + statistics.momentum_of(layer, count, counter)
+        )
+        counters.append(counter)
+    buffers, lengths = [*zip(*running, strict=True)], [len(mean) for mean, *_ in running]
+    old = [torch.cat(of_all_layers) for of_all_layers in buffers]
+    fields = *zip(*pools.values(), strict=True), momenta
+    mean, var, size, momentum = (torch.cat(field).to(old[0].device) for field in fields)
+    batch = formulas.Moments(size, mean, torch.zeros_like(size), var)  # type: ignore[type-var]
+    chosen = options.Options(**options.of_layer(next(iter(pools))))
+    for of_all_layers, new in zip(
+        buffers, standard.updated(batch, old, momentum, chosen), strict=True
+    ):
+        yield from zip(of_all_layers, new.split_with_sizes(lengths), strict=True)
+    for counter, seen in zip(counters, size.split_with_sizes(lengths), strict=True):
+        if counter is not None:
+            yield counter, counter + seen.any()
+
+
+def _update(pools: Mapping[Any, tuple[Tensor, ...]]) -> None:
+    alike: dict[Any, dict[Any, tuple[Tensor, ...]]] = defaultdict(dict)
+    for layer, pool in pools.items():
+        if is_layer(layer):  # It may have been reverted inside the block.
+            statistics.widen_in_place(layer)
+            mean, var, _, _, count, _ = tensors_of(layer)
+            rule = layer.unbiased, layer.skip_nonfinite, count is None
+            alike[rule, mean.dtype, var.dtype, mean.device, pool[0].device][layer] = pool
+    statistics.store([result for group in alike.values() for result in _update_alike(group)])
 
 
 @contextmanager
@@ -79,7 +108,9 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
     check_model(model)
     for name, module in model.named_modules():
         label = coverage.label(name)
-        if isinstance(module, compat.BatchNormBase) and is_lazy(module.running_mean):
+        if (is_layer(module) or isinstance(module, compat.BatchNormBase)) and is_lazy(
+            module.running_mean
+        ):
             raise ValueError(f"{label} cannot be pooled: it is lazy; call the model once first")
         if is_layer(module) and module.online and module.training:
             raise ValueError(f"{label} cannot be pooled: online=True normalizes with each update")
@@ -89,5 +120,4 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
     with _redirected(pools):
         yield
     with torch.no_grad():
-        still_ours = (item for item in pools.items() if is_layer(item[0]))
-        statistics.store([result for item in still_ours for result in _results(*item)])
+        _update(pools)

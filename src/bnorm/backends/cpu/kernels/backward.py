@@ -5,8 +5,15 @@ from typing import Literal
 
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
-from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Channels, Frame, Record, Tile
-from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.backends.cpu.kernels.frame import (
+    CHANNEL_LANES,
+    RECORD_FIELDS,
+    Channels,
+    Frame,
+    Record,
+    Tile,
+)
+from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.core import formulas, passes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
@@ -19,6 +26,10 @@ _AFFINE = len(Affine._fields)
 def _slopes(frame: Frame) -> Record:
     """They take the place of the first part's sums."""
     return frame.scratch(0, len(Slope._fields))
+
+
+def _shares(record: Record) -> dict[str, Pointer]:
+    return dict(zip(passes.SHARED_BY_RUNS, record.fields[len(Slope._fields) :], strict=True))
 
 
 def gradient(frame: Frame, job: Sweep) -> None:
@@ -48,9 +59,16 @@ def gradient(frame: Frame, job: Sweep) -> None:
 
 
 def finish(
-    frame: Frame, then: Literal["nothing", "slope", "sums"], accumulate: frozenset[str]
+    frame: Frame,
+    then: Literal["nothing", "slope", "sums"],
+    accumulate: frozenset[str],
+    saved_fields: int,
+    leaves_shares: bool,
 ) -> None:
-    """The parameters' gradients, and `then` what the second sweep or the other ranks need."""
+    """The parameters' gradients, and `then` what the second sweep or the other ranks need.
+
+    A run's shares of the gradients are left for `join_runs`, behind its slopes.
+    """
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         totals = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(_SUMS)]
@@ -58,12 +76,28 @@ def finish(
             for total, value in zip(totals, frame.scratch(part, _SUMS)[at], strict=True):
                 total.value += value
         sums = Sums(*(total.value for total in totals))
-        statistics = Statistics(*frame.statistics()[at])
+        saved, channels = passes.Saved.of(frame.statistics(saved_fields)[at]), Channels(frame, at)
         if then == "sums":
             frame.record("sums", _SUMS)[at] = sums
         elif then == "slope":
-            _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)
-        passes.write_parameter_gradients(Channels(frame, at), statistics, sums, accumulate)
+            _slopes(frame)[at] = formulas.slope(saved.used, sums, frame.narrow)
+        gradients = passes.parameter_gradients(channels, saved, sums)
+        if leaves_shares:
+            for name, field in _shares(frame.scratch(0, RECORD_FIELDS)).items():
+                field[at] = gradients[name]
+        else:
+            passes.write_gradients(channels, gradients, accumulate)
+
+
+def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
+    b = frame.b
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        totals = {name: b.variable(b.value(0, FLOAT64, at.width)) for name in passes.SHARED_BY_RUNS}
+        with frame.each_run() as record:
+            for name, field in _shares(record).items():
+                totals[name].value += field[at]
+        gradients = {name: total.value for name, total in totals.items()}
+        passes.write_gradients(Channels(frame, at), gradients, accumulate)
 
 
 def resume(frame: Frame) -> None:

@@ -1,22 +1,48 @@
 """The forward pass after the moments: each channel's statistics, then the output."""
 
+import operator
 from collections.abc import Sequence
 
 from bnorm.backends.cpu.kernels import moments
+from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Channels, Frame, Tile
 from bnorm.backends.cpu.vector import Lanes, Value
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
-from bnorm.core.formulas import Affine, Statistics
+from bnorm.core.call import saved_fields
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Affine, Moments, Statistics
 
 
-def finish(frame: Frame, rule: passes.Rule, from_ranks: bool) -> None:
-    statistics = frame.statistics()
+def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bool) -> None:
+    """The moments that it leaves for `join_runs` take the place of the first part's."""
+    statistics = frame.statistics(saved_fields(rule.options))
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         batch = None if rule.mode == "given" else moments.merged(frame, at, given=from_ranks)
-        statistics[at] = passes.statistics(Channels(frame, at), batch, rule)
+        statistics[at] = passes.saved(Channels(frame, at), batch, rule).fields
+        if batch is not None and leaves_moments:
+            frame.scratch(0, moments.FIELDS)[at] = batch
+
+
+def join_runs(frame: Frame, rule: passes.Rule) -> None:
+    """The one update of a ghost batch. Totals lie in tables, so that records are read in order."""
+    b, pools, unbiased = frame.b, rule.options.pooled, rule.options.unbiased
+    count = moments.FIELDS if pools else formulas.RUN_TOTALS
+    totals = Columns(frame).of_channels(lambda at: [b.value(0, FLOAT64, at.width)] * count, FLOAT64)
+    with frame.each_run() as record, b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        run, so_far = Moments(*record[at]), [total[at.whole] for total in totals]
+        if pools:
+            so_far = [*formulas.merge(Moments(*so_far), run)]
+        else:
+            so_far = [*map(operator.add, so_far, formulas.of_one_run(run, unbiased))]
+        for total, value in zip(totals, so_far, strict=True):
+            total[at.whole] = value
+    with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+        values = [total[at.whole] for total in totals]
+        batch = Moments(*values) if pools else formulas.mean_of_runs(values, unbiased)
+        passes.update(Channels(frame, at), batch, rule)
 
 
 def apply(frame: Frame, activation: Function | None) -> None:

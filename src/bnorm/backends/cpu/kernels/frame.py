@@ -1,6 +1,7 @@
 """What a stage sees: its operands, its slab and tile, and its scratch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -128,20 +129,28 @@ class Frame:
         return Bits(self._word("gate"))
 
     def vector(self, name: str) -> Pointer:
-        return Pointer.at(self._word(name), self.dtypes[name]) + self._first_channel
+        first = self._first_channel % self.geometry.channels_of_a_run
+        return Pointer.at(self._word(name), self.dtypes[name]) + first
 
     def record(self, name: str, fields: int, number: Value | int = 0) -> Record:
         start = self.geometry.channels * number * fields + self._first_channel
         first = Pointer.at(self._word(name), FLOAT64) + start
         return Record(first, self.geometry.channels, fields)
 
-    def statistics(self) -> Record:
-        return self.record("statistics", len(formulas.Statistics._fields))
+    def statistics(self, fields: int = len(formulas.Statistics._fields)) -> Record:
+        return self.record("statistics", fields)
 
-    def scratch(self, part: Value | int, fields: int) -> Record:
+    def scratch(self, part: Value | int, fields: int, skipped: Value | int = 0) -> Record:
+        """It starts `skipped` channels after the slab."""
         channels = self.geometry.channels
-        first = self._shared + (channels * part * RECORD_FIELDS + self._first_channel)
+        first = self._shared + (channels * part * RECORD_FIELDS + self._first_channel + skipped)
         return Record(first, channels, fields)
+
+    @contextmanager
+    def each_run(self) -> Iterator[Record]:
+        """From a slab of the first run, loops over the first part's record in every run."""
+        with self.b.loop(0, self.geometry.channels, self.geometry.channels_of_a_run) as skipped:
+            yield self.scratch(0, RECORD_FIELDS, skipped)
 
     def narrow(self, value: Value) -> Value:
         return narrowed(value, self.real)
@@ -169,12 +178,17 @@ class Channels:
 
 
 class Tile:
-    """The frame's part of its slab: `rows` rows from `first_row`, `length` elements a channel."""
+    """The frame's part of its slab: `rows` rows from `first_row`, `length` elements a channel.
+
+    The last parts of a shorter run have no rows, and start within the next run.
+    """
 
     def __init__(self, frame: Frame) -> None:
         self._geometry = g = frame.geometry
         self.first_row = frame.part // g.pieces * g.part_rows
-        self.rows = (g.row_count - self.first_row).min(g.part_rows)
+        is_last_run = frame._first_channel >= g.channels - g.channels_of_a_run
+        row_count = where(is_last_run, g.row_count, g.rows_of_a_run)
+        self.rows = (row_count - self.first_row).min(g.part_rows).max(0)
         start = frame.part % g.pieces * g.piece
         self.length = (g.inner - start).min(g.piece)
 

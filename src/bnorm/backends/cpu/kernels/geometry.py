@@ -26,7 +26,15 @@ class Settings(NamedTuple):
 
 _SCALARS = (
     *(*Settings._fields, *Tiling._fields),
-    *("channels", "inner", "row_count", "outer_rows", "groups"),
+    *(
+        "channels",
+        "channels_of_a_run",
+        "inner",
+        "row_count",
+        "rows_of_a_run",
+        "outer_rows",
+        "groups",
+    ),
 )
 # An axis is its size, then a stride for each of TENSORS. After the scalars come the span, the axes
 # of rows and those of groups, each from the innermost on. The last two scalars count those axes.
@@ -35,7 +43,9 @@ _FIXED_AXES = ("span", "row")
 
 
 def table(layout: Layout, tiling: Tiling, settings: Settings) -> list[int]:
-    words = [*settings, *tiling, layout.channels, layout.inner, layout.row_count]
+    words = [*settings, *tiling, layout.channels, layout.channels_of_a_run, layout.inner]
+    rows = layout.row_count
+    words += rows, rows if layout.runs is None else layout.runs.shortened(rows)
     words += len(layout.rows) - 1, len(layout.groups)
     for axis in (layout.span, *reversed(layout.rows), *reversed(layout.groups)):
         strides = dict(zip(layout.operands, axis.strides, strict=True))

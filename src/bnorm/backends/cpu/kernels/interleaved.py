@@ -123,8 +123,9 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         count, width = available // fold, columns.width * fold
         blocks = (count + (block_rows - 1)) // block_rows
         # An odd distance keeps the streams out of each other's cache sets.
-        blocks = where(blocks > BLOCKS_PER_RUN, blocks | 1, blocks)
-        if frame.signature.streamed and not work.sums:
+        streams = bool(frame.signature.streamed) and not work.sums
+        blocks = where(blocks > (1 if streams else BLOCKS_PER_RUN), blocks | 1, blocks)
+        if streams:
             blocks = _aligning(frame, tile.row_bytes(fold), blocks, count)
         strides = tile.row_bytes(fold * blocks)
         least, longer = count // blocks, count % blocks

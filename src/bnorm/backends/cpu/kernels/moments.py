@@ -44,9 +44,9 @@ def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
         starts, _ = tile.locate((i * _GOLDEN & 0xFFFF) * tile.rows >> 16)
         column = (i * 2 + 1) * tile.length // (g.samples * 2)
         x, step = starts["x"] + column, g.stride("span", "x")
-        usable = b.value(True, BOOL)
+        usable = tile.rows > 0
         if frame.has("mask"):
-            usable = starts["mask"][0 if frame.signature.mask_per_row else column]
+            usable &= starts["mask"][0 if frame.signature.mask_per_row else column]
         with b.when(usable):
             taken.value += 1
             whole = where(step == 1, frame.channels & -CHANNEL_LANES, 0)

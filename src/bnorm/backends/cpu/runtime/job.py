@@ -3,7 +3,7 @@
 A job is a few stages over the same slabs of channels. A stage is a compiled function
 `(geometry, operands, shared, local, slab, part)`, to be called for every slab and part. It runs
 either slab by slab, each through all the stages while it is in cache, or stage by stage. Both ways
-make the same calls, so they give the same bits.
+make the same calls, so they give the same bits. A closing stage may follow, once all are done.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,8 @@ class Header(NamedTuple):
     stages: int
     shared_bytes: int
     local_bytes: int
+    closing_slabs: int = 0
+    """How many slabs the closing stage has. It is not counted among the `stages`."""
 
 
 class Stage(NamedTuple):
@@ -85,13 +87,20 @@ def wait_while(b: Builder, condition: Callable[[], Value]) -> None:
             b.call("offer_core")
 
 
-def _run_task(b: Builder, job: _Job, thread: Value, phase: Value, task: Value) -> None:
-    header = job.header
-    by_slab = header["by_slab"] != 0
-    slab, own_part = task % header["slabs"], task // header["slabs"]
+class _Phase(NamedTuple):
+    """The work between two points at which all threads meet."""
+
+    stage: Value
+    slabs: Value
+    by_slab: Value
+
+
+def _run_task(b: Builder, job: _Job, thread: Value, phase: _Phase, task: Value) -> None:
+    header, (first, slabs, by_slab) = job.header, phase
+    slab, own_part = task % slabs, task // slabs
     local = job.shared + header["shared_bytes"] + thread * header["local_bytes"]
     geometry = (job.table + _GEOMETRY_AT).address
-    with b.loop(phase, where(by_slab, header["stages"], phase + 1)) as stage:
+    with b.loop(first, where(by_slab, header["stages"], first + 1)) as stage:
         function, parts = job.stage(stage)
         with b.loop(own_part, where(by_slab, parts, own_part + 1)) as part:
             b.call(function, geometry, job.operands.address, job.shared, local, slab, part)
@@ -100,9 +109,16 @@ def _run_task(b: Builder, job: _Job, thread: Value, phase: Value, task: Value) -
 def _work(b: Builder) -> None:
     context, thread = b.arguments
     job = _Job(context)
-    by_slab = job.header["by_slab"] != 0
-    with b.default_float_mode(), b.loop(0, where(by_slab, 1, job.header["stages"])) as phase:
-        tasks = job.header["slabs"] * where(by_slab, 1, job.stage(phase)[1])
+    header, by_slab = job.header, job.header["by_slab"] != 0
+    closing = where(by_slab, 1, header["stages"])
+    with b.default_float_mode(), b.loop(0, closing + header["closing_slabs"].min(1)) as phase:
+        closes = phase == closing
+        this = _Phase(
+            where(closes, header["stages"], phase),
+            where(closes, header["closing_slabs"], header["slabs"]),
+            by_slab & ~closes,
+        )
+        tasks = this.slabs * where(this.by_slab, 1, job.stage(this.stage)[1])
         done = b.variable(0)
         # Each thread starts on a range of its own, which finds the cache as the previous stage or
         # operation left it, and then helps the others. A thread that never comes is not missed.
@@ -115,12 +131,12 @@ def _work(b: Builder) -> None:
             def take() -> Value:
                 ticket = tickets.fetch_add(1)
                 # The last stage goes back the way that the others came, over what is in cache.
-                goes_back = (phase > 0) & (phase == job.header["stages"] - 1)
+                goes_back = (phase > 0) & (phase == header["stages"] - 1)
                 task.value = where(goes_back, stop - 1 - ticket, first + ticket)
                 return first + ticket < stop
 
             with b.loop_while(take):
-                _run_task(b, job, thread, phase, task.value)
+                _run_task(b, job, thread, this, task.value)
                 done.value += 1
         b.finish_streaming()
         (job.finished + phase).fetch_add(done.value)

@@ -147,7 +147,9 @@ def finish(frame: Frame, is_given: bool) -> None:
             size = (t.pieces // t.bands * t.rows * t.columns).to(FLOAT64).repeated(frame.lanes)
             sums = Sums(size, total(places.SUM_G), total(places.SUM_GU))
             used = Statistics(*frame.statistics()[at])
-            passes.write_parameter_gradients(channels(frame, at), used, sums, frozenset())
+            own = channels(frame, at)
+            gradients = passes.parameter_gradients(own, passes.Saved(used, None), sums)
+            passes.write_gradients(own, gradients, frozenset())
             if not is_given:
                 for i, value in enumerate(formulas.slope(used, sums, frame.narrow)):
                     block.coefficients[frame.slot(places.SLOPE + i)] = value

@@ -1,7 +1,6 @@
 """Deciding whether and how the kernels take a convolution's tensors, once for each kind."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import NoneType
@@ -73,14 +72,6 @@ def forget() -> None:
     _backwards.clear()
 
 
-def _constants(activation: Act | None) -> Any:
-    return activation and activation.resolved().constants
-
-
-def _function(activation: Act | None) -> Any:
-    return activation and activation.resolved().function
-
-
 def name_in_profiles(step: str, has_first_norm: bool, has_second_norm: bool) -> str:
     return f"bnorm::{'norm_' * has_first_norm}depthwise{'_norm' * has_second_norm}_{step}"
 
@@ -92,14 +83,13 @@ def _call(
     results: Mapping[str, Callable[[], Any]],
     setup: Setup,
 ) -> Call:
-    fixed = {"absent": None, "constants": _constants(setup.activation)}
-    fixed["after_constants"] = _constants(setup.after_activation)
+    fixed = {"absent": None, "constants": calls.constants_of(setup.activation)}
+    fixed["after_constants"] = calls.constants_of(setup.after_activation)
     lined_up = [*given, *results, *fixed, "eps", "momentum", "after_eps"]
-    wanted = (name if name in lined_up else "absent" for name in depthwise.OPERANDS[plan.step])
     return Call(
         stencil.bind(plan, Host(host_threads, threads.executor)),
         tuple(results.values()),
-        operator.itemgetter(*map(lined_up.index, wanted)),
+        calls.picker(lined_up, depthwise.OPERANDS[plan.step]),
         tuple(fixed.values()),
         name_in_profiles(plan.step, bool(setup.before), bool(setup.after)),
     )
@@ -159,8 +149,8 @@ def _decide(setup: Setup, counter: Any, host_threads: int, *given: Any) -> Prepa
         is_last,
         {name: DTYPES[t.dtype] for name, t in named.items()} | {"y": DTYPES[x.dtype]},
         before and before.mode,
-        _function(setup.activation),
-        after_activation=_function(setup.after_activation),
+        calls.function_of(setup.activation),
+        after_activation=calls.function_of(setup.after_activation),
     )
     if before is not None:
         plan = replace(plan, options=before.options.in_effect(before.mode, "mean" in named))

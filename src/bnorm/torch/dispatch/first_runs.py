@@ -1,0 +1,99 @@
+"""How a checkpointed norm with `renorm` finds the running statistics of its first run again.
+
+Its result depends on them, and they have been updated by the time that it runs again. So each
+checkpoint keeps copies for its calls, in their order.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnorm.core.options import Options
+from bnorm.torch import compat, context
+from bnorm.torch.options import MEAN, VAR, WEIGHT, Settings
+
+
+class _FirstRun(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    options: Options
+
+
+@dataclass
+class _Calls:
+    first_runs: list[_FirstRun] = field(default_factory=list)
+    backward_pass: int = -1
+    repeated: int = 0
+    """How many of them that backward pass has run again."""
+
+    def next(self) -> _FirstRun | None:
+        if self.backward_pass != compat.graph_task():
+            self.backward_pass, self.repeated = compat.graph_task(), 0
+        self.repeated += 1
+        return self.first_runs[self.repeated - 1] if self.repeated <= len(self.first_runs) else None
+
+
+# By what autograd keeps for as long as it can run a checkpointed function again.
+_calls: weakref.WeakKeyDictionary[Any, _Calls] = weakref.WeakKeyDictionary()
+# By the context of a compiled graph, and then by the address of a running mean.
+_in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
+    checkpoints = [
+        hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoints(hook)
+    ]
+    checkpoints += () if torch.is_grad_enabled() else compat.running_functions()
+    if checkpoints:
+        mean, var = (tensors[i].detach().clone() for i in (MEAN, VAR))
+        for checkpoint in checkpoints:
+            first_run = _FirstRun(mean, var, settings.options)
+            _calls.setdefault(checkpoint, _Calls()).first_runs.append(first_run)
+
+
+def as_in_first_run(
+    tensors: tuple[Any, ...], settings: Settings
+) -> tuple[tuple[Any, ...], Settings]:
+    """For every call that trains with `renorm`, outside a graph."""
+    if context.is_recomputing():
+        if not compat.NUMBERS_NODES:
+            raise RuntimeError("with this PyTorch a norm with renorm cannot be checkpointed")
+        settings = settings.with_options(paused=True)
+        checkpoint = compat.running_again([*_calls])
+        if checkpoint is not None and (first := _calls[checkpoint].next()) is not None:
+            tensors = *tensors[:MEAN], first.mean, first.var, *tensors[WEIGHT:]
+            settings = settings._replace(options=first.options._replace(paused=True))
+    _remember(tensors, settings)
+    return tensors, settings
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test for a call outside any backward pass."""
+    return not torch.is_grad_enabled() or compat.saved_tensors_hooks() is not None
+
+
+def in_compiled_code(running: list[Any], settings: Settings) -> list[Any]:
+    """The running statistics that an operator should read in the place of those that it is given.
+
+    A compiled backward pass may run the operator again, with buffers that have changed since.
+    """
+    address = running[0].data_ptr()
+    if not context.is_recomputing():
+        for function in compat.running_functions()[:1]:
+            copies = [t if t is None else t.clone() for t in running]
+            # Holding the original keeps its address from being used for anything else.
+            _in_graphs.setdefault(function, {})[address] = running[0], copies
+        return running
+    if settings.options.renorm and not settings.options.paused and compat.running_functions():
+        raise RuntimeError(
+            "a compiled norm with renorm is checkpointed from outside, and cannot find its running "
+            "statistics again; compile the code that calls checkpoint"
+        )
+    function = compat.running_again([*_in_graphs]) if compat.NUMBERS_NODES else None
+    first = None if function is None else _in_graphs[function].get(address)
+    return running if first is None else first[1]

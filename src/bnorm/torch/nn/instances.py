@@ -1,0 +1,97 @@
+"""What a converted `nn.InstanceNorm1d`, `2d` or `3d` does: it is a norm with `ghost=1`."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bnorm.torch import compat
+from bnorm.torch.dispatch import eager, standard
+from bnorm.torch.nn import forwards, norms, statistics
+from bnorm.torch.options import Act
+
+# The others would make it another kind of norm.
+OPTIONS = ("unbiased", "skip_nonfinite")
+
+_PYTORCHS_FORWARD = compat.InstanceNormBase.forward
+# None if it had been patched before this import.
+_INSTANCE_NORM = F.instance_norm if forwards.is_pytorchs_own(F.instance_norm, F.__name__) else None
+
+
+def _rank(module: Any) -> int:
+    """Of a batch."""
+    if isinstance(module, nn.InstanceNorm1d):
+        return 3
+    return 4 if isinstance(module, nn.InstanceNorm2d) else 5
+
+
+def _is_usual(module: Any, shape: tuple[int, ...]) -> bool:
+    """PyTorch has an error, a warning or a rule of its own for each of the other cases."""
+    uses_batch = module.training or not module.track_running_stats
+    return bool(
+        len(shape) == _rank(module)
+        and shape[1] == module.num_features
+        and math.prod(shape[2:]) > int(uses_batch)
+        and shape[0] * shape[1] > 0
+        and module.eps > 0
+        and module.track_running_stats == (compat.buffer(module, "running_mean") is not None)
+    )
+
+
+class PerSample(norms.Trainable):
+    def normalize_again(
+        self,
+        module: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        residual: Tensor | None,
+        activation: Act | None,
+        saves_like_pytorch: bool,
+        may_overwrite: bool,
+    ) -> Tensor | None:
+        is_simple = module.bnorm_padding[0] is None and module.bnorm_before_reset is None
+        if not (is_simple and _is_usual(module, x.shape)):
+            return None
+        vectors, *rest = norms.call_of(module, x, activation, saves_like_pytorch)
+        return eager.repeat((x, mask, residual, *vectors), *rest, may_overwrite)  # type: ignore[arg-type, call-arg]
+
+    def normalize(
+        self,
+        module: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: Act | None = None,
+        mask: Tensor | None = None,
+        saves_like_pytorch: bool = False,
+    ) -> Tensor:
+        if _is_usual(module, x.shape):
+            return super().normalize(module, x, residual, activation, mask, saves_like_pytorch)
+        if _is_usual(module, (1, *x.shape)):
+            added = residual[None] if isinstance(residual, Tensor) else residual
+            y = super().normalize(module, x[None], added, activation, mask, saves_like_pytorch)
+            return y.squeeze(0)
+        with statistics.narrow_meanwhile(module):
+            return standard.finish(_PYTORCHS_FORWARD(module, x), residual, activation, mask)
+
+    def as_link(self, module: Any, x: Tensor) -> None:
+        return None
+
+
+class Forward(forwards.Forward):
+    def __init__(self) -> None:
+        super().__init__(_PYTORCHS_FORWARD, PerSample(), takes_mask=True)
+
+    def applies(self, module: Any) -> bool:
+        return super().applies(module) and F.instance_norm is _INSTANCE_NORM
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why an instance norm cannot be converted, beyond what holds for any norm."""
+    kinds = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+    if getattr(module, "cls_to_become", None) not in kinds and not isinstance(module, kinds):
+        return "it is none of PyTorch's three instance norms"
+    is_inherited = type(module).forward is _PYTORCHS_FORWARD
+    if not (is_inherited and compat.normalizes_instances_as_usual(module)):
+        return "its class normalizes in a way of its own; call bnorm.torch.batch_norm there"
+    return None
