@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from bnorm.core.activation import Activation
 from bnorm.core.dtypes import BOOL, FLOAT32, DType, Shape
-from bnorm.core.layout import Layout, classify, dense_strides
-from bnorm.core.options import Mode
+from bnorm.core.layout import Layout, Runs, classify, dense_strides
+from bnorm.core.options import DEFAULT, Mode, Options
 from bnorm.core.plan import TENSORS, Plan, Step
 
 
@@ -17,14 +17,16 @@ def rebatched(original: Plan, batch: int, last: bool, dtype: DType) -> Plan:
     return replace(original, layout=layout, dtypes=dtypes)
 
 
-def _layout(shape: Shape, last: bool, names: Iterable[str], cropped: bool) -> Layout:
+def _layout(
+    shape: Shape, last: bool, names: Iterable[str], cropped: bool, ghost: int | None = None
+) -> Layout:
     order = (0, *range(2, len(shape)), 1) if last else tuple(range(len(shape)))
     strides = {name: dense_strides(shape, order) for name in names if name in TENSORS}
     strides["x"] = dense_strides((*shape[:-1], shape[-1] + cropped), order)
     if "mask" in strides:
         first, _, *rest = dense_strides((shape[0], 1, *shape[2:]), order)
         strides["mask"] = first, 0, *rest
-    return classify(shape, (1,), order, strides)
+    return classify(shape, (1,), order, strides, Runs.of(shape, ghost))
 
 
 def plan(
@@ -41,6 +43,7 @@ def plan(
     mask: bool = False,
     cropped: bool = False,
     others: DType | None = None,
+    options: Options = DEFAULT,
 ) -> Plan:
     """`last` says that the channels, on axis 1, lie last in memory.
 
@@ -64,5 +67,5 @@ def plan(
     dtypes |= dict.fromkeys(vectors, FLOAT32) | dict.fromkeys(
         ["mask"] * mask + ["gate"] * gate, BOOL
     )
-    layout = _layout(shape, last, dtypes, cropped)
-    return Plan(step, mode, layout, dtypes, activation and activation.function)
+    layout = _layout(shape, last, dtypes, cropped, options.ghost)
+    return Plan(step, mode, layout, dtypes, activation and activation.function, options)

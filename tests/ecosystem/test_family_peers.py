@@ -1,4 +1,4 @@
-"""`ghost` and `renorm` beside the layers that people use today, and where the definitions differ."""
+"""`ghost` and `renorm` beside the layers in use today, and where their definitions differ."""
 
 import pytest
 import torch

@@ -27,6 +27,8 @@ from support import gpu_variants
 TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 89, 90, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 MOST_FLOAT64_IN_A_FORWARD_KERNEL = 100
+# It takes two square roots and three divisions.
+MORE_WITH_RENORM = 40
 
 
 def _atomics(kernel, instructions):
@@ -54,7 +56,8 @@ def _nvidia(kernel, asm):
     in_float32 = dict(kernel.signature.dtypes)["x"] != FLOAT64 and not from_ranks
     if in_float32 and not kernel.name.startswith("backward") and "sm_90" in asm["ptx"]:
         count = disassemble(asm["cubin"]).float64_instructions
-        if count > MOST_FLOAT64_IN_A_FORWARD_KERNEL:
+        more = MORE_WITH_RENORM * gpu_variants.choices(kernel)["renorm"]
+        if count > MOST_FLOAT64_IN_A_FORWARD_KERNEL + more:
             yield f"holds {count} float64 instructions"
 
 

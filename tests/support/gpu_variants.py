@@ -10,11 +10,13 @@ import torch
 import bnorm.torch as bt
 from benchmarks.plans import plan, rebatched
 from bnorm import activations, backends
+from bnorm.backends.triton.backward import Parameters
 from bnorm.backends.triton.stages import Stages
 from bnorm.core import sizes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from bnorm.core.options import Options
+from bnorm.core.formulas import Statistics
+from bnorm.core.options import ANY_LIMITS, Options
 from bnorm.core.passes import Rule, Sweep
 from bnorm.torch.options import Act
 from support.primitives import every_primitive
@@ -87,6 +89,19 @@ def _options(dtype):
             yield _plans, options | {"others": FLOAT32}
 
 
+def _family_plans(call):
+    """`ghost` and `renorm` change no sweep but for its bounds, and so meet only one activation."""
+    ghost = call["shape"][0] // 4 + 1
+    for options in (
+        Options(ghost=ghost),
+        Options(renorm=ANY_LIMITS),
+        Options(ghost=ghost, renorm=ANY_LIMITS),
+    ):
+        for step in ("forward", "backward"):
+            yield plan(step, **call, activation=activations.relu(), options=options)
+    yield plan("forward", **call, options=Options(ghost=ghost, pooled=True))
+
+
 def _gated_plans(call):
     """A frozen norm with a ReLU."""
     for residual in (False, True):
@@ -106,7 +121,14 @@ def reachable():
                 plan("backward", **call, activation=a, residual=True, z=True) for a in OF_OUTPUTS
             )
             kernels |= _kernels(of_outputs) | _kernels(_gated_plans(call))
+            kernels |= _kernels(_family_plans(call))
     return [*kernels]
+
+
+def _renorms(option):
+    if isinstance(option, Parameters):
+        return option.saved_fields > len(Statistics._fields)
+    return isinstance(option, Rule) and option.options.renorm is not None
 
 
 def choices(kernel):
@@ -129,6 +151,8 @@ def choices(kernel):
         "mask": "mask" in dtypes and ("by row" if form.mask_per_row else "by value"),
         "wide": form.wide,
         "row axes": form.row_axes,
+        "runs": form.has_runs,
+        "renorm": any(map(_renorms, options)),
     }
 
 

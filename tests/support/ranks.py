@@ -96,6 +96,7 @@ def uneven_ranks():
     compare([(0, 3, 4, 4)] * 3)
     compare([(1, 3)] * 3, momentum=None)
     compare(UNEVEN, online=True)
+    compare(UNEVEN, renorm=(1.2, 3), on_single="running")
 
 
 @check

@@ -50,6 +50,22 @@ def assert_equal(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_ghost_and_renorm_also_paused_and_pooled(memory):
+    x, _, dy, *_ = inputs((7, 5, 4, 6), memory=memory)
+    results = []
+    for backend, device in (("reference", "cpu"), ("triton", DEVICE)):
+        norm = bt.BatchNorm2d(5, ghost=2, renorm=(2, 60), backend=backend, device=device)
+        leaves = x.to(device).requires_grad_(), *norm.parameters()
+        gradients = torch.autograd.grad(norm(leaves[0]), leaves, dy.to(device))
+        with bt.pause_updates(norm):
+            paused = norm(leaves[0])
+        with bt.pool_updates(norm):
+            norm(leaves[0]), norm(leaves[0][:5] * 2)
+        results.append((gradients, paused, norm.state_dict()))
+    assert_close(*results, rtol=1e-4, atol=1e-4, check_device=False)
+
+
 @pytest.mark.parametrize(
     ("dtype", "memory", "training", "activation"),
     [

@@ -75,7 +75,7 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
     buffers, lengths = [*zip(*running, strict=True)], [len(mean) for mean, *_ in running]
     old = [torch.cat(of_all_layers) for of_all_layers in buffers]
     fields = *zip(*pools.values(), strict=True), momenta
-    mean, var, size, momentum = (torch.cat(field).to(old[0].device) for field in fields)
+    mean, var, size, momentum = (torch.cat([*field]).to(old[0].device) for field in fields)
     batch = formulas.Moments(size, mean, torch.zeros_like(size), var)  # type: ignore[type-var]
     chosen = options.Options(**options.of_layer(next(iter(pools))))
     for of_all_layers, new in zip(
