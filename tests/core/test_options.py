@@ -23,6 +23,6 @@ def test_it_is_a_keyword_with_its_default(function, name):
 def test_a_bad_value_and_a_misspelled_name_are_refused(name):
     x = np.ones((2, 3))
     with pytest.raises(TypeError, match=f"^{name} "):
-        bnorm.forward(x, training=True, **{name: "yes"})
+        bnorm.forward(x, training=True, **{name: b"yes"})
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}s'"):
         bnorm.forward(x, training=True, **{f"{name}s": True})

@@ -72,7 +72,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d[:8] + struct.pack("<I", 2) + d[12:], "needs a newer bnorm"),
+        (lambda d: d[:8] + struct.pack("<I", 3) + d[12:], "needs a newer bnorm"),
         (lambda d: d[:16] + b"\xff" * 4 + d[20:], "the limit is"),
         (lambda d: d[:-4] + bytes(5), "after the last command"),
         (lambda d: d.replace(struct.pack("<3Q", 6, 4, 5), struct.pack("<3Q", 7, 4, 5), 1), "shape"),

@@ -586,7 +586,7 @@ def test_errors_are_pytorchs(x):
     for model in models:
         with pytest.raises((ValueError, RuntimeError)) as caught:
             model(x.double())
-        errors.append((caught.type, str(caught.value)))
+        errors.append((caught.type, str(caught.value).partition("; on_single")[0]))
     assert errors[0] == errors[1]
     torch.testing.assert_close(*(model[0].running_mean for model in models))
     assert models[1](sample(0, C, 9, 9)).shape == (0, C, 7, 7)

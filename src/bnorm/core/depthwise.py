@@ -110,9 +110,7 @@ class Plan:
         samples, _, *lengths = self.shape
         if self.mode == "batch" and samples * math.prod(lengths) == 1:
             return False
-        return all(
-            w.before + n + w.after > w.reach for w, n in zip(self.windows, lengths, strict=True)
-        )
+        return all(outputs > 0 for outputs in self.output_shape[2:])
 
     def is_worthwhile(self, has_backward: bool) -> bool:
         """Whether one call is faster than a framework's convolution between separate norms."""

@@ -10,10 +10,11 @@ from bnorm.torch.analysis.survey import Survey, Traced
 from bnorm.torch.fusion import effects, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
-from bnorm.torch.fusion.run import Norm
+from bnorm.torch.fusion.converted import Norm
 from bnorm.torch.nn.chains import is_depthwise
 from bnorm.torch.nn.folded import Folded
-from bnorm.torch.nn.norms import is_per_sample, norm_of
+from bnorm.torch.nn.layer_calls import is_per_sample
+from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 
 # Whether code only pads is tried on an input of this many positions along each axis.

@@ -17,7 +17,8 @@ from bnorm.torch.analysis.references import References
 from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import methods, source
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.run import CONTAINERS, LINEAR, Method, method_of
+from bnorm.torch.fusion.converted import Method, method_of
+from bnorm.torch.fusion.run import CONTAINERS, LINEAR
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm
 

@@ -12,7 +12,8 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.run import ADDED_APART, Method, Norm, Run, is_inert, method_of, module_of
+from bnorm.torch.fusion.converted import Method, Norm, method_of, module_of
+from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
 from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act

@@ -13,7 +13,8 @@ from torch.nn import Module
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box, owns_input
-from bnorm.torch.fusion.run import Norm, Run
+from bnorm.torch.fusion.converted import Norm
+from bnorm.torch.fusion.run import Run
 from bnorm.torch.options import Act
 
 # The attribute that a marked module has.

@@ -23,8 +23,9 @@ from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
 from bnorm.torch.fusion.activations import BY_FORWARD
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in
+from bnorm.torch.fusion.converted import HANDLE
 from bnorm.torch.fusion.effects import PADDING_FORWARDS
-from bnorm.torch.fusion.run import HANDLE, HARMLESS, Run, does_nothing
+from bnorm.torch.fusion.run import HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from bnorm.torch import context
 from bnorm.torch.fusion import decorators, source
 from bnorm.torch.fusion.chaining import ChainingRun
+from bnorm.torch.fusion.converted import HANDLE, Method, module_of
 from bnorm.torch.fusion.eager_run import EagerRun, RecomputingRun
 from bnorm.torch.fusion.rewrite import rewrite
-from bnorm.torch.fusion.run import HANDLE, Method, Run, module_of
+from bnorm.torch.fusion.run import Run
 
 
 class Replacement(Method):

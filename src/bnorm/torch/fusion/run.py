@@ -2,9 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
 from functools import cached_property
-from sys import getrefcount
 from types import MethodType, NoneType
 from typing import Any
 
@@ -14,14 +12,12 @@ from torch.nn import Module
 
 from bnorm.torch import compat, context, tensors
 from bnorm.torch.compat import runs_only_forward
-from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.options import Act, NormCall
+from bnorm.torch.fusion.converted import HANDLE, Method, Norm, method_of, module_of
+from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
-# The attribute of a converted module that holds what its methods are bound to.
-HANDLE = "bnorm_handle"
 # What a norm changes when it runs.
 UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *compat.TABLES)
 # For `report`, the norms that have met an add whose other operand did not suit them.
@@ -61,102 +57,6 @@ def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> 
 def is_inert(value: Any) -> bool:
     """Whether it can be tested, compared, indexed and iterated without running the model's code."""
     return type(value) in _INERT or isinstance(value, CONTAINERS)
-
-
-class Norm:
-    """How some kind of batch-norm module does its work together with an add and an activation."""
-
-    then: tuple[str, ...] = ()
-    """The children that its `forward` applies to the result."""
-    fuses = True
-    """Whether its `forward` is no more than `flow`, so that a run may take that over."""
-    remembers_calls = False
-    """Whether it has `normalize_again`, and accepts every tensor."""
-    is_pytorchs_operator = False
-    """Whether its own code calls PyTorch's batch norm, which keeps its input for backward."""
-
-    def accepts(self, module: Any, x: Any) -> bool:
-        """Whether `normalize` does for this input what the module's own code would."""
-        return True
-
-    def modules(self, module: Any) -> list[Any]:
-        """The norms that a box of this kind and with that module will run."""
-        return [module]
-
-    def keeps_input(self, module: Any) -> bool:
-        """Whether backward is sure to need the input."""
-        return False
-
-    def normalize(
-        self,
-        module: Any,
-        x: Tensor,
-        residual: Tensor | None = None,
-        activation: Act | None = None,
-        mask: Tensor | None = None,
-        saves_like_pytorch: bool = False,
-    ) -> Tensor:
-        raise NotImplementedError
-
-    def normalize_again(
-        self,
-        module: Any,
-        x: Tensor,
-        mask: Tensor | None,
-        residual: Tensor | None,
-        activation: Act | None,
-        saves_like_pytorch: bool,
-        may_overwrite: bool,
-    ) -> Tensor | None:
-        """`normalize` where `context.is_undisturbed()`. None unless such a call has been made.
-
-        With `may_overwrite`, nobody else can reach x, and so it may become the result.
-        """
-        return None
-
-    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
-        """Its part in a chain whose tensors have x's rank and channels, if it can have one now."""
-        return None
-
-    def flow(self, run: "Run", module: Any, value: Any) -> Any:
-        return self.follow(run, module, run.defer(self, module, value))
-
-    def follow(self, run: "Run", module: Any, value: Any) -> Any:
-        for name in self.then:
-            value = run.call(compat.child(module, name), value)
-        return value
-
-
-class Method:
-    """A function of bnorm's in the place of a method. A `Run` can enter it, passing boxes."""
-
-    norm: Norm | None = None
-    """If it is the `forward` of a norm."""
-    flow: Callable[..., Any]
-    """Takes the run, the module and the method's arguments."""
-    function: Any
-
-    def applies(self, module: Any) -> bool:
-        """Whether nobody has patched what it stands for."""
-        return True
-
-    def mark(self, function: Any) -> None:
-        self.function, function.bnorm_method = function, self
-
-
-def method_of(function: Any) -> Method | None:
-    method: Method | None = getattr(function, "bnorm_method", None)
-    # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
-    return method if method is not None and method.function is function else None
-
-
-def module_of(owner: Any) -> Any:
-    """The module that a method of bnorm's is bound to, directly or through its handle."""
-    if isinstance(owner, Module):
-        return owner
-    if not is_dynamo_compiling() and getrefcount(owner.bnorm_token) > owner.bnorm_token_references:
-        return owner.bnorm_caller()
-    return owner.bnorm_module()
 
 
 def _is_subclass(value: Any) -> bool:

@@ -9,13 +9,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm.torch import compat
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.run import module_of
+from bnorm.torch.fusion.converted import module_of
 from bnorm.torch.nn import (
     foreign,
     forwards,
     graph_modules,
     handles,
     instances,
+    layer_calls,
     norms,
     resets,
     reverting,
@@ -159,7 +160,11 @@ def convert_norm(module: nn.Module) -> None:
 
 def convert_instance_norm(module: nn.Module) -> None:
     """Any other module is left alone."""
-    if norms.is_per_sample(module) and norms.norm_of(module) is None and obstacle(module) is None:
+    if (
+        layer_calls.is_per_sample(module)
+        and norms.norm_of(module) is None
+        and obstacle(module) is None
+    ):
         handles.attach(module, _for_norms(type(module).forward, "instance", Description()))
 
 

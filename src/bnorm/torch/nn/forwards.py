@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import methods
+from bnorm.torch.fusion.converted import Norm
 from bnorm.torch.fusion.eager_run import EagerRun
-from bnorm.torch.fusion.run import Norm, Run
+from bnorm.torch.fusion.run import Run
 from bnorm.torch.nn import delegation, handles, norms, statistics
 from bnorm.torch.nn.foreign import Description
 

@@ -9,7 +9,7 @@ from bnorm.activations import Activation
 from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
-from bnorm.torch.fusion.run import Norm, method_of
+from bnorm.torch.fusion.converted import Norm, method_of
 from bnorm.torch.nn import converting, norms, statistics
 from bnorm.torch.options import as_act
 

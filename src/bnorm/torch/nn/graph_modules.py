@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.run import module_of
+from bnorm.torch.fusion.converted import module_of
 from bnorm.torch.nn import handles
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from bnorm.torch import compat
-from bnorm.torch.fusion.run import HANDLE, method_of, module_of
+from bnorm.torch.fusion.converted import HANDLE, method_of, module_of
 
 _TOKEN = "bnorm_token"
 

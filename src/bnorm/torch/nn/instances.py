@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat
 from bnorm.torch.dispatch import eager, standard
-from bnorm.torch.nn import forwards, norms, statistics
+from bnorm.torch.nn import forwards, layer_calls, norms, statistics
 from bnorm.torch.options import Act
 
 # The others would make it another kind of norm.
@@ -53,7 +53,7 @@ class PerSample(norms.Trainable):
         is_simple = module.bnorm_padding[0] is None and module.bnorm_before_reset is None
         if not (is_simple and _is_usual(module, x.shape)):
             return None
-        vectors, *rest = norms.call_of(module, x, activation, saves_like_pytorch)
+        vectors, *rest = layer_calls.call_of(module, x, activation, saves_like_pytorch)
         return eager.repeat((x, mask, residual, *vectors), *rest, may_overwrite)  # type: ignore[arg-type, call-arg]
 
     def normalize(

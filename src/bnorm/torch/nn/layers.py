@@ -12,7 +12,7 @@ from bnorm.core import checks, options
 from bnorm.core.options import Options, of_layer
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
-from bnorm.torch.fusion.run import HANDLE, Method
+from bnorm.torch.fusion.converted import HANDLE, Method
 from bnorm.torch.nn import handles, norms, resets, reverting, statistics
 
 if TYPE_CHECKING:

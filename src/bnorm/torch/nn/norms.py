@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from bnorm import backends
-from bnorm.core import depthwise, formulas, options
-from bnorm.core.options import Options
+from bnorm.core import depthwise, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import (
-    collectives,
     devices,
     eager,
     first_runs,
@@ -21,14 +19,13 @@ from bnorm.torch.dispatch import (
     standard,
 )
 from bnorm.torch.dispatch.standard import NARROW
-from bnorm.torch.dispatch.terms import TensorTerm
-from bnorm.torch.fusion.run import Norm
+from bnorm.torch.fusion.converted import Norm
 from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
+from bnorm.torch.nn.layer_calls import ALONE, UPDATING, add_to_pool, call_of, redirected
 from bnorm.torch.options import Act, NormCall, Settings
 
 NO_PADDING = None, False
-PAUSED = "paused"
 # What a layer has beyond PyTorch's attributes.
 CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
 ATTRIBUTES = {
@@ -37,22 +34,19 @@ ATTRIBUTES = {
     "bnorm_frozen": None,
     # The padding of a `mask` block, and whether the block was entered in a backward pass.
     "bnorm_padding": NO_PADDING,
-    # `PAUSED`, or the mean, variance and count that take its updates in a `pool_updates` block.
+    # `layer_calls.PAUSED`, or the mean, variance and count of a `pool_updates` block.
     "bnorm_updates": None,
     # Its momentum and its buffers, if they have been reset while it was frozen.
     "bnorm_before_reset": None,
     "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,
 }
-_ALONE = "", 1
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
     *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset", "bnorm_updates"),
 )
 _options_of = attrgetter(*options.KEYWORDS)
 _DEFAULTS = _options_of(options.DEFAULT)
-# The options that follow those, `paused` and `pooled`, outside and inside the blocks that set them.
-_UPDATING, _PAUSING, _POOLING = (False, False), (True, False), (False, True)
 
 
 class Trainable(Norm):
@@ -83,7 +77,7 @@ class Trainable(Norm):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
-        chosen, held = _options_of(module), _UPDATING
+        chosen, held = _options_of(module), UPDATING
         if training and chosen != _DEFAULTS and _needs_the_long_way(module, x):
             return None
         if not training:
@@ -92,7 +86,7 @@ class Trainable(Norm):
         elif not tracks:
             mean = var = count = counter = None
         elif target is not None:
-            mean, var, count, momentum, held = _redirected(module, mean, var, count, momentum)
+            mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
             counter = None
         elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
             return None
@@ -103,7 +97,7 @@ class Trainable(Norm):
             activation,
             backend,
             saves_like_pytorch,
-            *_ALONE,
+            *ALONE,
             chosen + held,
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
@@ -136,7 +130,7 @@ class Trainable(Norm):
         call = call_of(module, x, activation, saves_like_pytorch)
         y = functional.normalize((x, mask, residual, *call.vectors), *call[1:])
         if call.settings.options.pooled and module.renorm is not None:
-            _add_to_pool(module.bnorm_updates, call.vectors)
+            add_to_pool(module.bnorm_updates, call.vectors)
         return y
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
@@ -178,72 +172,6 @@ def _prepare(module: Any, x: Tensor) -> None:
         resets.undo_if_mistaken(module)
     if module.training and not context.is_recording():
         statistics.widen_in_place(module)
-
-
-def _redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> tuple[Any, ...]:
-    """What stands in for those in a block that holds updates back, and the options that it sets."""
-    if module.bnorm_updates is PAUSED:
-        if Options(**options.of_layer(module)).reading_running_statistics:
-            return mean, var, count, momentum, _PAUSING
-        return None, None, None, 0.0, _UPDATING
-    if module.renorm is None:
-        return *module.bnorm_updates, 0.0, _POOLING
-    # It reads the running statistics. With a count of 0, it leaves its batch's moments in copies.
-    *_, pooled_count = module.bnorm_updates
-    copies = [t.to(pooled_count.dtype, copy=True) for t in (mean, var)]
-    return *copies, torch.zeros_like(pooled_count), 0.0, _POOLING
-
-
-def _add_to_pool(pool: tuple[Tensor, ...], vectors: tuple[Any, ...]) -> None:
-    def moments(mean: Tensor, var: Tensor, count: Tensor) -> formulas.Moments[TensorTerm]:
-        fields = (
-            count,
-            torch.where(count > 0, mean, 0),
-            torch.zeros_like(mean),
-            torch.where(count > 0, var, 0),
-        )
-        return formulas.Moments(*map(TensorTerm, fields))
-
-    mean, var, _, _, count = vectors
-    joined = formulas.merge(moments(*pool), moments(mean, var, count))
-    for target, field in zip(pool, (joined.mean, joined.var, joined.size), strict=True):
-        target.copy_(field.tensor)
-
-
-def is_per_sample(module: nn.Module) -> bool:
-    return isinstance(module, compat.InstanceNormBase)
-
-
-def tensors_of(layer: Any) -> tuple[Any, ...]:
-    """As `compat.tensors_of_norm`. An instance norm has a counter, but does not use it."""
-    *vectors, count, counter = compat.tensors_of_norm(layer)
-    return (*vectors, None, None) if is_per_sample(layer) else (*vectors, count, counter)
-
-
-def call_of(module: Any, x: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
-    """Without `x`, it is taken to have several values for each channel."""
-    mean, var, weight, bias, count, counter = tensors_of(module)
-    training, chosen, ranks = module.training, Options(**options.of_layer(module)), _ALONE
-    if is_per_sample(module):
-        chosen = chosen._replace(ghost=1)
-    if training and module.bnorm_is_synchronized:
-        ranks = collectives.describe(module.process_group)
-    fields = (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
-    if training and not module.track_running_stats:
-        mean = var = count = counter = None
-    if chosen.on_single != "raise" and mean is not None:
-        training = training and not Settings(True, *fields, chosen).spares(x)
-    if not training:
-        count = counter = None
-    momentum = statistics.momentum_of(module, count, counter)
-    if training and mean is not None and module.bnorm_updates is not None:
-        mean, var, count, momentum, held = _redirected(module, mean, var, count, momentum)
-        chosen, counter = chosen._replace(paused=held[0], pooled=held[1]), None
-    if not training and mean is None and var is None:
-        # As in PyTorch, it then takes the batch's statistics. `recalibrate` relies on that.
-        training, chosen = True, chosen._replace(renorm=None, on_single="raise")
-    settings = Settings(training, *fields, chosen)
-    return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)
 
 
 class Delegating(Trainable):

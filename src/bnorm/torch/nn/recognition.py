@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from bnorm.torch import compat
-from bnorm.torch.nn import delegation, foreign, forwards, instances, norms
+from bnorm.torch.nn import delegation, foreign, forwards, instances, layer_calls, norms
 
 OWN_FORWARD = "it has a forward of its own; see register"
 
@@ -41,7 +41,7 @@ def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
         return "it is parametrized, or its forward has been replaced; convert it before that"
     if taken := [name for name in norms.ATTRIBUTES if hasattr(module, name)]:
         return f"it has an attribute {taken[0]!r}, which a converted norm needs; rename that"
-    if norms.is_per_sample(module):
+    if layer_calls.is_per_sample(module):
         return instances.obstacle(module)
     if described is None:
         base = nn.SyncBatchNorm if isinstance(module, nn.SyncBatchNorm) else compat.BatchNormBase

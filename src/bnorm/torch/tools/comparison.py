@@ -15,7 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import checks
 from bnorm.torch.analysis import references
-from bnorm.torch.nn.norms import is_per_sample, norm_of
+from bnorm.torch.nn.layer_calls import is_per_sample
+from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
 from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert

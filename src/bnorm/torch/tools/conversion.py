@@ -10,7 +10,15 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.chains import Chains
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
-from bnorm.torch.nn import converting, handles, instances, norms, recognition, reverting
+from bnorm.torch.nn import (
+    converting,
+    handles,
+    instances,
+    layer_calls,
+    norms,
+    recognition,
+    reverting,
+)
 from bnorm.torch.nn import statistics as running_statistics
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.tools import coverage
@@ -48,7 +56,7 @@ def _is_convertible(module: nn.Module) -> bool:
 
 def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
     converting.convert_norm(module)
-    if norms.is_per_sample(module):
+    if layer_calls.is_per_sample(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
         converting.synchronize(module, sync)
@@ -114,7 +122,7 @@ def _convert(
         coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=3)
     if refused := [n for n in options.Options(**chosen).changed() if n not in instances.OPTIONS]:
         named = (item for item in model.named_modules() if norms.is_layer(item[1]))
-        reasons = {n: "it stays an instance norm" for n, m in named if norms.is_per_sample(m)}
+        reasons = {n: "it stays an instance norm" for n, m in named if layer_calls.is_per_sample(m)}
         coverage.warn(reasons, f"take {' or '.join(refused)}", stacklevel=3)
 
 

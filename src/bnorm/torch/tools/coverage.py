@@ -10,8 +10,8 @@ from torch import nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis import bypasses
-from bnorm.torch.fusion.run import method_of
-from bnorm.torch.nn import foreign, handles, norms, recognition
+from bnorm.torch.fusion.converted import method_of
+from bnorm.torch.nn import foreign, handles, layer_calls, norms, recognition
 
 BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 
@@ -85,7 +85,7 @@ def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
     return {
         name: recognition.obstacle(module) or "it is an instance norm; convert with instance=True"
         for name, module in model.named_modules()
-        if norms.is_per_sample(module) and norms.norm_of(module) is None
+        if layer_calls.is_per_sample(module) and norms.norm_of(module) is None
     }
 
 

@@ -18,8 +18,9 @@ from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.chaining import RAN_APART
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.layer_calls import is_per_sample
 from bnorm.torch.nn.layers import SyncBatchNorm
-from bnorm.torch.nn.norms import Delegating, is_layer, is_per_sample, norm_of
+from bnorm.torch.nn.norms import Delegating, is_layer, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model

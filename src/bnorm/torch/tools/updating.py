@@ -13,7 +13,8 @@ from bnorm.core import formulas, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import standard
 from bnorm.torch.nn import statistics
-from bnorm.torch.nn.norms import PAUSED, is_layer, tensors_of
+from bnorm.torch.nn.layer_calls import PAUSED, tensors_of
+from bnorm.torch.nn.norms import is_layer
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import check_model, converted_norms
 

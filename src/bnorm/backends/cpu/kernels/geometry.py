@@ -53,19 +53,25 @@ def table(layout: Layout, tiling: Tiling, settings: Settings) -> list[int]:
     return words
 
 
-class Geometry:
-    """The table as generated code sees it. Each word is loaded once, on entry."""
+class Words:
+    """A table as generated code sees it. Each word is loaded once, on entry."""
 
-    def __init__(self, words: Pointer) -> None:
-        self._words = words
-        self._word = functools.cache(self._load)
+    def __init__(self, words: Pointer, names: tuple[str, ...]) -> None:
+        """`names` are those of its first words."""
+        self._words, self._names = words, names
+        self.word = functools.cache(self._load)
 
     def _load(self, index: int) -> Value:
         with self._words.b.at_entry():
             return self._words[index]
 
     def __getattr__(self, name: str) -> Value:
-        return self._word(_SCALARS.index(name))
+        return self.word(self._names.index(name))
+
+
+class Geometry(Words):
+    def __init__(self, words: Pointer) -> None:
+        super().__init__(words, _SCALARS)
 
     @staticmethod
     def _start(axis: str) -> int:
@@ -73,10 +79,10 @@ class Geometry:
 
     def size(self, axis: str) -> Value:
         """Of the axis "span", or of "row", the innermost axis of rows."""
-        return self._word(self._start(axis))
+        return self.word(self._start(axis))
 
     def stride(self, axis: str, tensor: str) -> Value:
-        return self._word(self._start(axis) + 1 + TENSORS.index(tensor))
+        return self.word(self._start(axis) + 1 + TENSORS.index(tensor))
 
     def offsets(self, axes: str, index: Value, tensors: list[str]) -> dict[str, Value]:
         """Where the `index`-th position of "outer_rows" or "groups" lies in each tensor."""

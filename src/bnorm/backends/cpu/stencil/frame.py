@@ -1,11 +1,11 @@
 """What a stage of the convolution sees: its operands, its slab and part, and its scratch."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import Channels, Record, narrowed
+from bnorm.backends.cpu.kernels.geometry import Words
 from bnorm.backends.cpu.stencil.tiling import TAPS_AT_ONCE, Tables, Tiling
 from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
 from bnorm.core import depthwise
@@ -50,21 +50,6 @@ class Scratch(NamedTuple):
         return Scratch(WEIGHTS + tiles.taps, TAP_SUMS + tiles.taps + TAPS_AT_ONCE, buffer)
 
 
-class _Words:
-    """The tiling as generated code sees it. Each word is loaded once, on entry."""
-
-    def __init__(self, words: Pointer) -> None:
-        self._words = words
-        self.word = functools.cache(self._load)
-
-    def _load(self, index: int) -> Value:
-        with self._words.b.at_entry():
-            return self._words[index]
-
-    def __getattr__(self, name: str) -> Value:
-        return self.word(Tiling._fields.index(name))
-
-
 class Block(NamedTuple):
     """One vector of channels."""
 
@@ -102,7 +87,7 @@ class Frame:
         geometry, operands, self._shared, self._local, slab, self.part = b.arguments
         with b.at_entry():
             self._geometry = Pointer.at(geometry, INT)
-        self.tiles = t = _Words(self._geometry)
+        self.tiles = t = Words(self._geometry, Tiling._fields)
         self._operands, self._sizes = Pointer.at(operands, INT), Scratch.of(t)
         self.first_channel = slab * t.slab_channels
         is_last = slab == t.slabs - 1
