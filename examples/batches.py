@@ -1,7 +1,7 @@
 """When `ghost` and `renorm` help: a small network on scikit-learn's handwritten digits.
 
 Each row trains on one kind of batch, and is then tested in eval mode on images that it has not
-seen. It takes a few minutes; `python examples/batches.py 1` uses one seed and not five.
+seen. It takes two or three minutes; `python examples/batches.py 1` uses one seed and not five.
 """
 
 import statistics

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from monai.networks.nets import DynUNet
-from pytorch_tabnet.tab_network import GBN
+from pytorch_tabnet.tab_network import GBN, TabNet
 from torch.testing import assert_close
 from torchrl.modules import BatchRenorm1d
 
@@ -41,6 +41,19 @@ def test_tabnet_agrees_on_whole_runs_but_updates_for_each():
     ours, x = bt.BatchNorm1d(5, momentum=1.0, ghost=8, dtype=torch.float64), batch(32, 5)
     assert_close(step(ours, x), step(theirs, x))
     assert_close((ours.running_mean, theirs.bn.running_mean), (x.mean(0), x[-8:].mean(0)))
+
+
+def test_a_whole_tabnet_without_its_loops():
+    def build():
+        torch.manual_seed(0)
+        return TabNet(6, 2, virtual_batch_size=8, group_attention_matrix=torch.eye(6))
+
+    theirs, ours, x = build(), build(), torch.randn(32, 6)
+    for module in ours.modules():
+        if isinstance(module, GBN):
+            module.forward = bt.convert(module.bn, ghost=module.virtual_batch_size).forward
+    assert_close(bt.convert(ours)(x), theirs(x), atol=1e-4, rtol=1e-4)
+    assert max(n for name, n in ours.named_buffers() if name.endswith("tracked")) == 1
 
 
 def test_tabnet_shortens_every_run_of_a_batch_that_does_not_divide():

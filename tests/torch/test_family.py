@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import bnorm.torch as bt
 
@@ -98,7 +98,9 @@ def test_steps_on_changing_batches(options, road, layout):
 @each
 def test_report_says_what_runs(options):
     _, ours = pair(options)
-    assert bt.report(ours)[0].detail == "silu"
+    assert bt.report(ours)[0].detail == "; ".join(
+        ["silu", *(f"{n}={v}" for n, v in options.items())]
+    )
     assert kernel_calls(lambda: ours(batch())) == 2
 
 
@@ -155,6 +157,44 @@ def test_a_checkpointed_call_repeats_its_first_run(options, wrap, reentrant):
         loss.backward()
     assert_close([p.grad for p in ours.parameters()], [p.grad for p in plain.parameters()])
     assert_close(ours.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, EACH[-1]], ids=str)
+def test_selective_checkpointing(options):
+    (plain, ours), x = pair(options), batch()
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])
+
+    found = step(ours, x, lambda x: checkpoint(ours, x, use_reentrant=False, context_fn=contexts))
+    assert_close(found, step(plain, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_batch_of_one_before_another_batch(reentrant):
+    x, later, gradients = torch.randn(1, 4, requires_grad=True), torch.randn(6, 4) + 3, []
+    for call in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        norm = bt.BatchNorm1d(4, on_single="running")
+        y = call(nn.Sequential(norm, nn.Tanh()), x)
+        norm(later)
+        y.sum().backward()
+        gradients.append(norm.weight.grad)
+    assert_close(*gradients)
+
+
+def test_renorm_raises_where_its_first_run_is_unknown():
+    norm, x = bt.BatchNorm1d(4, renorm=LIMITS), torch.randn(6, 4, requires_grad=True)
+    x.register_hook(norm)
+    with pytest.raises(RuntimeError, match="renorm runs inside a backward pass"):
+        x.sum().backward()
+
+
+def test_pooling_with_renorm_in_one_graph():
+    (plain, ours), x = pair({"renorm": LIMITS}), batch()
+    torch.compiler.reset()
+    with bt.pool_updates(ours):
+        y = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
+    assert_close((y, ours.state_dict()), (plain(x), plain.state_dict()))
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

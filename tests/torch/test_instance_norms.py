@@ -51,7 +51,7 @@ def test_it_does_what_pytorch_does(cls, affine, tracks, momentum):
 
 
 @pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize("shape", [(4, 5), (2, 4, 1, 1), (2, 3, 5, 5), (0, 4, 5, 5)])
+@pytest.mark.parametrize("shape", [(4, 5), (2, 4, 1, 1), (2, 3, 5, 5)])
 def test_it_has_the_same_errors_and_warnings(affine, shape):
     def outcome(model):
         with warnings.catch_warnings(record=True) as caught:
@@ -64,6 +64,12 @@ def test_it_has_the_same_errors_and_warnings(affine, shape):
 
     plain, ours = pair(affine=affine)
     assert outcome(ours) == outcome(plain)
+
+
+def test_an_empty_batch_changes_nothing():
+    plain, ours = pair(affine=True, track_running_stats=True)
+    assert ours(torch.ones(0, 4, 5, 5, dtype=torch.float64)).shape == (0, 4, 5, 5)
+    assert_close(ours.state_dict(), plain.state_dict())
 
 
 def test_only_when_asked_and_report_and_revert():
@@ -136,6 +142,12 @@ def test_masks_pauses_and_pools_reach_it():
         ours(x)
     assert_close(ours[0].running_var, 0.9 + 0.1 * x.var((0, 2)))
     assert ours[0].num_batches_tracked == 0
+
+
+def test_what_is_left_to_pytorch_cannot_take_a_mask():
+    _, ours = pair(nn.InstanceNorm1d)
+    with pytest.raises(ValueError, match="take a mask"), bt.mask(ours, [7, 4]):
+        ours(torch.randn(2, 3, 7))
 
 
 def test_what_it_cannot_do_gets_a_warning():

@@ -193,7 +193,7 @@ class BatchNorm:
     def __repr__(self) -> str:
         shown = f"{self.num_features}, axis={self.axis}, eps={self.eps}, momentum={self.momentum}"
         shown += f", activation={self.activation!r}" if self.activation else ""
-        changed = options.Options(**options.of_layer(self)).changed()
+        changed = options.Options.of(self).changed()
         return f"BatchNorm({shown}{''.join(f', {n}={v!r}' for n, v in changed.items())})"
 
 

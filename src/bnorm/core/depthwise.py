@@ -43,8 +43,8 @@ MAX_COLUMNS_AFTER_A_NORM = 1024
 
 
 def refused_option(in_effect: Options) -> str | None:
-    """One with which the kernels cannot run a norm."""
-    return next(iter(in_effect.for_backward().changed()), None)
+    """The name of an option that keeps a norm out of a chain, whose kernels do not know it."""
+    return next((name for name in ("ghost", "renorm") if name in in_effect.changed()), None)
 
 
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:

@@ -95,6 +95,7 @@ class Options(NamedTuple):
             "statistics, and changes nothing.",
         ),
     ] = "raise"
+    # Those that are no keywords come last, so that they can be appended to a layer's.
     paused: Annotated[
         bool,
         Row(
@@ -115,6 +116,10 @@ class Options(NamedTuple):
             is_keyword=False,
         ),
     ] = False
+
+    @staticmethod
+    def of(layer: object) -> "Options":
+        return Options(**of_layer(layer))
 
     @property
     def counts_values(self) -> bool:

@@ -104,12 +104,22 @@ class Settings(NamedTuple):
         """As they identify a kind of call."""
         return self._replace(options=self.options.without_limits())
 
-    def spares(self, x: Any) -> bool:
-        """Whether `on_single` takes this batch out of training. A synchronized one is joined."""
+    def for_input(self, x: Any) -> "Settings":
+        """Out of training, and marked as paused, if `on_single` applies to this batch.
+
+        A synchronized batch is joined with the other ranks' instead.
+        """
         if self.options.on_single != "running" or self.ranks > 1 or not isinstance(x, Tensor):
-            return False
+            return self
         axes = checks.channel_axes(self.axis, tuple(x.shape))
-        return self.options.mode_for(self.training, tuple(x.shape), axes) != self.mode
+        if self.options.mode_for(self.training, tuple(x.shape), axes) == self.mode:
+            return self
+        return self.with_options(paused=True)._replace(training=False)
+
+    @property
+    def needs_first_run(self) -> bool:
+        """Whether it is part of training, and reads running statistics that later calls change."""
+        return self.options.renorm is not None if self.training else self.options.paused
 
 
 class NormCall(NamedTuple):

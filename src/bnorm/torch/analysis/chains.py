@@ -13,7 +13,7 @@ from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
 from bnorm.torch.fusion.converted import Norm
 from bnorm.torch.nn.chains import is_depthwise
 from bnorm.torch.nn.folded import Folded
-from bnorm.torch.nn.layer_calls import is_per_sample
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 
@@ -38,7 +38,9 @@ class _WithNeighbours(Traced):
 
 
 def _is_neighbour(module: nn.Module) -> bool:
-    return isinstance(module, Folded) or (norm_of(module) is not None and not is_per_sample(module))
+    return isinstance(module, Folded) or (
+        norm_of(module) is not None and not is_instance_norm(module)
+    )
 
 
 def _is_taken(module: Any) -> bool:

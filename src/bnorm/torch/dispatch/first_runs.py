@@ -1,10 +1,12 @@
-"""How a checkpointed norm with `renorm` finds the running statistics of its first run again.
+"""How a norm that is run again during backward finds the running statistics of its first run.
 
-Its result depends on them, and they have been updated by the time that it runs again. So each
-checkpoint keeps copies for its calls, in their order.
+With `renorm`, `on_single` or `online` its result depends on them, and they have been updated since.
+So each checkpoint keeps copies for its calls, in their order, and each compiled graph for its
+buffers.
 """
 
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,13 +46,20 @@ _in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] 
 )
 
 
+def copies(*vectors: Tensor | None) -> list[Any]:
+    """Selective checkpointing wants the same operators in both runs, and so must not see these."""
+    is_watched = compat.has_dispatch_modes() and not context.is_recording()
+    with compat.without_dispatch_modes() if is_watched else nullcontext():
+        return [t if t is None else t.clone() for t in vectors]
+
+
 def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
     checkpoints = [
         hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoints(hook)
     ]
     checkpoints += () if torch.is_grad_enabled() else compat.running_functions()
     if checkpoints:
-        mean, var = (tensors[i].detach().clone() for i in (MEAN, VAR))
+        mean, var = copies(tensors[MEAN], tensors[VAR])
         for checkpoint in checkpoints:
             first_run = _FirstRun(mean, var, settings.options)
             _calls.setdefault(checkpoint, _Calls()).first_runs.append(first_run)
@@ -59,15 +68,17 @@ def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
 def as_in_first_run(
     tensors: tuple[Any, ...], settings: Settings
 ) -> tuple[tuple[Any, ...], Settings]:
-    """For every call that trains with `renorm`, outside a graph."""
+    """For every call whose settings `needs_first_run`, outside a graph."""
     if context.is_recomputing():
-        if not compat.NUMBERS_NODES:
-            raise RuntimeError("with this PyTorch a norm with renorm cannot be checkpointed")
-        settings = settings.with_options(paused=True)
-        checkpoint = compat.running_again([*_calls])
-        if checkpoint is not None and (first := _calls[checkpoint].next()) is not None:
-            tensors = *tensors[:MEAN], first.mean, first.var, *tensors[WEIGHT:]
-            settings = settings._replace(options=first.options._replace(paused=True))
+        checkpoint = compat.running_again([*_calls]) if compat.NUMBERS_NODES else None
+        if (first := None if checkpoint is None else _calls[checkpoint].next()) is None:
+            raise RuntimeError(
+                f"a norm with {settings.options.reading_running_statistics} runs inside a backward "
+                "pass, and cannot find the running statistics of its first run; checkpoint it with "
+                "torch.utils.checkpoint, or with a Function whose forward takes ctx"
+            )
+        tensors = *tensors[:MEAN], first.mean, first.var, *tensors[WEIGHT:]
+        settings = settings._replace(options=first.options._replace(paused=True))
     _remember(tensors, settings)
     return tensors, settings
 
@@ -85,9 +96,8 @@ def in_compiled_code(running: list[Any], settings: Settings) -> list[Any]:
     address = running[0].data_ptr()
     if not context.is_recomputing():
         for function in compat.running_functions()[:1]:
-            copies = [t if t is None else t.clone() for t in running]
             # Holding the original keeps its address from being used for anything else.
-            _in_graphs.setdefault(function, {})[address] = running[0], copies
+            _in_graphs.setdefault(function, {})[address] = running[0], copies(*running)
         return running
     if settings.options.renorm and not settings.options.paused and compat.running_functions():
         raise RuntimeError(

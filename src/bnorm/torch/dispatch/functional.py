@@ -119,7 +119,7 @@ def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any)
 def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
     """For a checkpoint's second run. Copies keep the two runs alike in what they save."""
     mean, var, weight, bias, _ = vectors
-    return *(t if t is None else t.clone() for t in (mean, var)), weight, bias, None
+    return *first_runs.copies(mean, var), weight, bias, None
 
 
 def normalize(
@@ -129,8 +129,7 @@ def normalize(
     if settings.training and context.is_recomputing():
         tensors = *tensors[:MEAN], *without_update(tensors[MEAN:])
         counter, momentum = None, 0.0
-    renorms = settings.training and settings.options.renorm is not None
-    if renorms and tensors[MEAN] is not None and not context.is_recording():
+    if settings.needs_first_run and tensors[MEAN] is not None and not context.is_recording():
         tensors, settings = first_runs.as_in_first_run(tensors, settings)
     return _dispatched(tensors, counter, momentum, eps, settings)
 
@@ -190,9 +189,8 @@ def batch_norm(
         devices.check_backend(backend),
         options=options.checked(keywords, "batch_norm"),
     )
-    if settings.spares(input):
-        settings.options.check_running_statistics(running_mean is not None)
-        settings = settings._replace(training=False)
+    settings.options.check_running_statistics(running_mean is not None or not settings.training)
+    settings = settings.for_input(input)
     mask = None if mask is None else as_mask(mask)
     count = running_count if settings.training else None
     tensors = input, mask, residual, running_mean, running_var, weight, bias, count

@@ -94,7 +94,7 @@ def _with_own_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[A
     )
 
 
-def _as_in_first_run(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+def _with_first_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
     reads = settings.mode == "online" or settings.in_effect.renorm is not None
     if not reads or arguments[MEAN] is None:
         return arguments
@@ -113,7 +113,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         arguments[_STORES_Z:_FORWARD_SETTINGS],
     )
     engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
-    tensors = _with_own_running(_as_in_first_run(arguments, settings), settings)
+    tensors = _with_own_running(_with_first_running(arguments, settings), settings)
     if tensors[MASK] is None:
         masks.check_unmasked(arguments[MEAN:COUNT])
     prepared = engine.forward((settings, stored), tensors, None, settings, lambda *_: None, stored)

@@ -161,7 +161,7 @@ def convert_norm(module: nn.Module) -> None:
 def convert_instance_norm(module: nn.Module) -> None:
     """Any other module is left alone."""
     if (
-        layer_calls.is_per_sample(module)
+        layer_calls.is_instance_norm(module)
         and norms.norm_of(module) is None
         and obstacle(module) is None
     ):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bnorm.torch import compat
-from bnorm.torch.dispatch import eager, standard
+from bnorm.torch.dispatch import eager, masks, standard
 from bnorm.torch.nn import forwards, layer_calls, norms, statistics
 from bnorm.torch.options import Act
 
@@ -33,13 +33,12 @@ def _is_usual(module: Any, shape: tuple[int, ...]) -> bool:
         len(shape) == _rank(module)
         and shape[1] == module.num_features
         and math.prod(shape[2:]) > int(uses_batch)
-        and shape[0] * shape[1] > 0
         and module.eps > 0
         and module.track_running_stats == (compat.buffer(module, "running_mean") is not None)
     )
 
 
-class PerSample(norms.Trainable):
+class InstanceNorm(norms.Trainable):
     def normalize_again(
         self,
         module: Any,
@@ -71,8 +70,14 @@ class PerSample(norms.Trainable):
             added = residual[None] if isinstance(residual, Tensor) else residual
             y = super().normalize(module, x[None], added, activation, mask, saves_like_pytorch)
             return y.squeeze(0)
+        is_held = module.bnorm_updates is not None and module.running_mean is not None
+        if mask is not None or masks.current(module) is not None or is_held:
+            raise ValueError(
+                f"{module} leaves an input of shape {tuple(x.shape)} to PyTorch, which can neither "
+                "take a mask nor hold back an update; see that its arguments fit the input"
+            )
         with statistics.narrow_meanwhile(module):
-            return standard.finish(_PYTORCHS_FORWARD(module, x), residual, activation, mask)
+            return standard.finish(_PYTORCHS_FORWARD(module, x), residual, activation, None)
 
     def as_link(self, module: Any, x: Tensor) -> None:
         return None
@@ -80,7 +85,7 @@ class PerSample(norms.Trainable):
 
 class Forward(forwards.Forward):
     def __init__(self) -> None:
-        super().__init__(_PYTORCHS_FORWARD, PerSample(), takes_mask=True)
+        super().__init__(_PYTORCHS_FORWARD, InstanceNorm(), takes_mask=True)
 
     def applies(self, module: Any) -> bool:
         return super().applies(module) and F.instance_norm is _INSTANCE_NORM

@@ -16,14 +16,16 @@ from bnorm.torch.options import Act, NormCall, Settings
 PAUSED = "paused"
 # The process group and the number of ranks of a norm that is not synchronized.
 ALONE = "", 1
-# The options `paused` and `pooled`, outside and inside the blocks that set them.
-UPDATING, _PAUSING, _POOLING = (False, False), (True, False), (False, True)
+# The options that follow a layer's own, outside and inside the blocks that set them.
+_OWN = len(options.KEYWORDS)
+UPDATING = Options()[_OWN:]
+_PAUSING, _POOLING = Options(paused=True)[_OWN:], Options(pooled=True)[_OWN:]
 
 
 def redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> tuple[Any, ...]:
     """What stands in for those in a block that holds updates back, and the options that it sets."""
     if module.bnorm_updates is PAUSED:
-        if Options(**options.of_layer(module)).reading_running_statistics:
+        if Options.of(module).reading_running_statistics:
             return mean, var, count, momentum, _PAUSING
         return None, None, None, 0.0, UPDATING
     if module.renorm is None:
@@ -34,55 +36,50 @@ def redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> t
     return *copies, torch.zeros_like(pooled_count), 0.0, _POOLING
 
 
+def _moments(mean: Tensor, var: Tensor, count: Tensor) -> formulas.Moments[TensorTerm]:
+    mean, var = (torch.where(count > 0, t, 0) for t in (mean, var))
+    return formulas.Moments(*map(TensorTerm, (count, mean, torch.zeros_like(mean), var)))
+
+
 def add_to_pool(pool: tuple[Tensor, ...], vectors: tuple[Any, ...]) -> None:
     """After a call with `renorm`, from the copies that `redirected` has made for it."""
-
-    def moments(mean: Tensor, var: Tensor, count: Tensor) -> formulas.Moments[TensorTerm]:
-        fields = (
-            count,
-            torch.where(count > 0, mean, 0),
-            torch.zeros_like(mean),
-            torch.where(count > 0, var, 0),
-        )
-        return formulas.Moments(*map(TensorTerm, fields))
-
     mean, var, _, _, count = vectors
-    joined = formulas.merge(moments(*pool), moments(mean, var, count))
+    joined = formulas.merge(_moments(*pool), _moments(mean, var, count))
     for target, field in zip(pool, (joined.mean, joined.var, joined.size), strict=True):
         target.copy_(field.tensor)
 
 
-def is_per_sample(module: nn.Module) -> bool:
+def is_instance_norm(module: nn.Module) -> bool:
     return isinstance(module, compat.InstanceNormBase)
 
 
 def tensors_of(layer: Any) -> tuple[Any, ...]:
     """As `compat.tensors_of_norm`. An instance norm has a counter, but does not use it."""
     *vectors, count, counter = compat.tensors_of_norm(layer)
-    return (*vectors, None, None) if is_per_sample(layer) else (*vectors, count, counter)
+    return (*vectors, None, None) if is_instance_norm(layer) else (*vectors, count, counter)
 
 
 def call_of(module: Any, x: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
     """Without `x`, it is taken to have several values for each channel."""
     mean, var, weight, bias, count, counter = tensors_of(module)
-    training, chosen, ranks = module.training, Options(**options.of_layer(module)), ALONE
-    if is_per_sample(module):
+    training, chosen, ranks = module.training, Options.of(module), ALONE
+    if is_instance_norm(module):
         chosen = chosen._replace(ghost=1)
     if training and module.bnorm_is_synchronized:
         ranks = collectives.describe(module.process_group)
-    fields = (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
     if training and not module.track_running_stats:
         mean = var = count = counter = None
-    if chosen.on_single != "raise" and mean is not None:
-        training = training and not Settings(True, *fields, chosen).spares(x)
-    if not training:
-        count = counter = None
-    momentum = statistics.momentum_of(module, count, counter)
-    if training and mean is not None and module.bnorm_updates is not None:
-        mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
-        chosen, counter = chosen._replace(paused=held[0], pooled=held[1]), None
     if not training and mean is None and var is None:
         # As in PyTorch, it then takes the batch's statistics. `recalibrate` relies on that.
         training, chosen = True, chosen._replace(renorm=None, on_single="raise")
+    fields = (module.axis,), activation, module.backend, saves_like_pytorch, *ranks
     settings = Settings(training, *fields, chosen)
+    if mean is not None:
+        settings = settings.for_input(x)
+    if not (settings.training and module.training):
+        count = counter = None
+    momentum = statistics.momentum_of(module, count, counter)
+    if settings.training and mean is not None and module.bnorm_updates is not None:
+        mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
+        settings, counter = settings._replace(options=Options._make(chosen[:_OWN] + held)), None
     return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from bnorm.core import checks, options
-from bnorm.core.options import Options, of_layer
+from bnorm.core.options import Options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion.converted import HANDLE, Method
@@ -170,7 +170,7 @@ class SyncBatchNorm(Layer):
         """The keyword `options` are those of `BatchNorm2d`."""
         arguments = num_features, eps, momentum, affine, track_running_stats, device, dtype
         super().__init__(*arguments, **options)
-        Options(**of_layer(self)).check_synchronized()
+        Options.of(self).check_synchronized()
         self.process_group = process_group
 
     def _check_input_dim(self, input: Tensor) -> None:

@@ -78,7 +78,7 @@ class Trainable(Norm):
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         chosen, held = _options_of(module), UPDATING
-        if training and chosen != _DEFAULTS and _needs_the_long_way(module, x):
+        if training and chosen != _DEFAULTS and _is_more_than_a_kernel(module, x):
             return None
         if not training:
             count, counter, momentum = None, None, 0.0
@@ -157,13 +157,13 @@ def _can_be_a_link(settings: Settings, rank: int) -> bool:
     )
 
 
-def _needs_the_long_way(module: Any, x: Tensor) -> bool:
-    """Whether a call in training is more than the call of a kernel."""
-    if module.renorm is not None and (
-        type(module.bnorm_updates) is tuple or first_runs.may_be_checkpointed()
-    ):
+def _is_more_than_a_kernel(module: Any, x: Tensor) -> bool:
+    """Whether its options may ask for other steps around this call in training."""
+    is_pooled = type(module.bnorm_updates) is tuple
+    if module.renorm is not None and (is_pooled or first_runs.may_be_checkpointed()):
         return True
-    return module.on_single != "raise" and x.dim() > 0 and x.numel() in x.shape
+    # With one value for each channel, the channel axis holds all of x.
+    return module.on_single != "raise" and x.numel() in x.shape
 
 
 def _prepare(module: Any, x: Tensor) -> None:

@@ -41,7 +41,7 @@ def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
         return "it is parametrized, or its forward has been replaced; convert it before that"
     if taken := [name for name in norms.ATTRIBUTES if hasattr(module, name)]:
         return f"it has an attribute {taken[0]!r}, which a converted norm needs; rename that"
-    if layer_calls.is_per_sample(module):
+    if layer_calls.is_instance_norm(module):
         return instances.obstacle(module)
     if described is None:
         base = nn.SyncBatchNorm if isinstance(module, nn.SyncBatchNorm) else compat.BatchNormBase

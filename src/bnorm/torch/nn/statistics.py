@@ -106,7 +106,7 @@ def momentum_of(layer: Any, count: Any, counter: Any) -> Any:
 
 
 def _needs_count(layer: Any) -> bool:
-    chosen = options.Options(**options.of_layer(layer))
+    chosen = options.Options.of(layer)
     return chosen.keeps_count(layer.track_running_stats, layer.momentum)
 
 

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import checks
 from bnorm.torch.analysis import references
-from bnorm.torch.nn.layer_calls import is_per_sample
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
@@ -251,7 +251,7 @@ def compare(
     seconds = checks.finite("seconds", seconds, 0)
     instance, per_sample = (
         checks.flag("instance", instance),
-        [*filter(is_per_sample, model.modules())],
+        [*filter(is_instance_norm, model.modules())],
     )
     if not any(map(is_norm, model.modules())) and not any(
         instance or norm_of(m) for m in per_sample

@@ -56,7 +56,7 @@ def _is_convertible(module: nn.Module) -> bool:
 
 def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
     converting.convert_norm(module)
-    if layer_calls.is_per_sample(module):
+    if layer_calls.is_instance_norm(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
         converting.synchronize(module, sync)
@@ -122,7 +122,9 @@ def _convert(
         coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=3)
     if refused := [n for n in options.Options(**chosen).changed() if n not in instances.OPTIONS]:
         named = (item for item in model.named_modules() if norms.is_layer(item[1]))
-        reasons = {n: "it stays an instance norm" for n, m in named if layer_calls.is_per_sample(m)}
+        reasons = {
+            n: "it stays an instance norm" for n, m in named if layer_calls.is_instance_norm(m)
+        }
         coverage.warn(reasons, f"take {' or '.join(refused)}", stacklevel=3)
 
 

@@ -85,7 +85,7 @@ def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
     return {
         name: recognition.obstacle(module) or "it is an instance norm; convert with instance=True"
         for name, module in model.named_modules()
-        if layer_calls.is_per_sample(module) and norms.norm_of(module) is None
+        if layer_calls.is_instance_norm(module) and norms.norm_of(module) is None
     }
 
 

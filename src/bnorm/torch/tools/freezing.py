@@ -3,6 +3,7 @@
 from typing import Any
 
 from bnorm.core import checks
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import is_layer
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools.conversion import M, check_model, converted_norms
@@ -26,7 +27,7 @@ def freeze(model: M, *, affine: bool = True) -> M:
         if is_norm(module) and getattr(module, "running_mean", None) is None:
             raise ValueError(f"{name or 'the model'} tracks no statistics, so it cannot be frozen")
     for layer in filter(is_layer, converted_norms(model, "be frozen", follows_mode=True).values()):
-        if layer.running_mean is None:  # It is an instance norm.
+        if is_instance_norm(layer) and layer.running_mean is None:
             continue
         _release(layer)
         held = [name for name, p in _affine(layer).items() if affine and p.requires_grad]

@@ -18,7 +18,7 @@ from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.chaining import RAN_APART
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
-from bnorm.torch.nn.layer_calls import is_per_sample
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, is_layer, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
@@ -140,7 +140,7 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
         layer = f"depthwise convolution {names.get(chain.layer, '')}"
         if chain.before is not None and _may_join(chain.before):
             found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
-        if chain.after is not None and not is_per_sample(chain.after):
+        if chain.after is not None and not is_instance_norm(chain.after):
             found[chain.after][1].append(layer)
     return found
 
@@ -155,7 +155,7 @@ def _may_join(norm: nn.Module) -> bool:
     is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
     synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
     if is_layer(norm):
-        chosen = options.Options(**options.of_layer(norm))
+        chosen = options.Options.of(norm)
         if norm.training and depthwise.refused_option(chosen):
             return False
     return is_default and not synchronizes and norm not in RAN_APART
@@ -163,6 +163,10 @@ def _may_join(norm: nn.Module) -> bool:
 
 def _remarks(norm: nn.Module) -> str:
     remarks = ["synchronized"] * isinstance(norm, SyncBatchNorm)
+    if is_layer(norm):
+        remarks += [
+            f"{name}={value!r}" for name, value in options.Options.of(norm).changed().items()
+        ]
     remarks += ["frozen"] * (getattr(norm, "bnorm_frozen", None) is not None)
     remarks += [f"not folded: {why}" for why in [getattr(norm, "bnorm_unfolded", None)] if why]
     return "".join(f"; {remark}" for remark in remarks)
