@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -52,6 +52,9 @@ bench: .venv-bench/ready
 bench-real-work: .venv-models/ready
 	@.venv-models/bin/python -m benchmarks.real_work $(ARGS)
 
+bench-frameworks: .venv-models/ready
+	@.venv-models/bin/python -m benchmarks.frameworks $(ARGS)
+
 bench-webgl: .venv-run/ready
 	npm install --silent --prefix build/tfjs @tensorflow/tfjs-core@4 @tensorflow/tfjs-backend-webgl@4
 	.venv-run/bin/bnorm bench --webgl --tfjs build/tfjs/node_modules $(ARGS)
@@ -66,9 +69,10 @@ PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"
 # torchvision has no build for the other PyTorch.
 VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics monai torchrl
-PACKAGES_models := $(VISION) -e ".[gpu]"
+PACKAGES_models := $(VISION) -e ".[gpu,flax,keras]"
 PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers accelerate lightning \
-	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao pytorch-tabnet
+	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao pytorch-tabnet \
+	flax keras tensorflow-cpu
 PACKAGES_bench := $(TORCH) -e ".[bench]"
 
 .venv-%/ready: pyproject.toml

@@ -16,6 +16,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Both are read when their library is first used, here and in every child process.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
 _TRITON = [pytest.param(engine, marks=pytest.mark.triton) for engine in engines.TRITON]
 
 

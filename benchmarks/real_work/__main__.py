@@ -4,16 +4,15 @@ import argparse
 import itertools
 import multiprocessing
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
+from benchmarks.pages import Part, Row, print_parts
 from benchmarks.real_work import chains, family, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
 from bnorm.core import system
-
-Row = Iterable[object]
 
 
 def _ms(seconds: float) -> str:
@@ -228,7 +227,6 @@ def held_back(rounds: int) -> Iterator[Row]:
         yield case, _ms(seconds), *_ratios(own)
 
 
-Part = Callable[[int], Iterator[Row]]
 # Each page's title and parts, by its flag.
 _PAGES: dict[str | None, tuple[str, list[Part]]] = {
     None: (
@@ -264,14 +262,7 @@ def main() -> None:
     print("see the [method](benchmarks.md#real-work).")
     machine = f"{system.processor()}, {settings.target().name}, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, float32.")
-    for part in map(PARTS.__getitem__, given.only) if given.only else page:
-        print(f"\n## {part.__doc__}\n")
-        for number, row in enumerate(part(given.rounds)):
-            cells = [*map(str, row)]
-            print(
-                f"| {' | '.join(cells)} |" + ("\n|" + " --- |" * len(cells)) * (number == 0),
-                flush=True,
-            )
+    print_parts(map(PARTS.__getitem__, given.only) if given.only else page, given.rounds)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The other public modules are imported on first use."""
-    if name not in ("checkpoints", "glsl", "graph", "torch"):
+    if name not in ("checkpoints", "flax", "glsl", "graph", "jax", "keras", "torch"):
         raise AttributeError(f"module 'bnorm' has no attribute {name!r}")
     return importlib.import_module(f"bnorm.{name}")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from bnorm.core import checks
-from bnorm.core.activation import Activation, Function, from_callable
-from bnorm.core.graph import record
+from bnorm.core.activation import CUSTOM, Activation, Function, check_traced, from_callable
+from bnorm.core.graph import Graph, record
 from bnorm.core.term import apply, where
 
 __all__ = [
@@ -168,6 +168,21 @@ def trace(function: Callable[[Any], Any]) -> Activation:
     A function passed as `activation=` is recorded anew by every call; this spares that time.
     """
     return from_callable(function)
+
+
+def restore(name: str, constants: tuple[float, ...], graph: Graph) -> Activation:
+    """From what a file holds. Only a custom activation has a graph there."""
+    if name == CUSTOM:
+        function = Function(name, check_traced(graph))
+    elif name in BUILT_IN and not graph:
+        function = BUILT_IN[name].function
+    else:
+        raise ValueError(f"{name[:50]!r} is not a built-in activation")
+    if len(constants) != function.constants:
+        raise ValueError(f"{name} has {len(constants)} constants, but needs {function.constants}")
+    if constants and name != CUSTOM:
+        globals()[name](*constants)  # For its own checks.
+    return Activation(function, constants)
 
 
 def resolve(activation: ActivationLike) -> Activation | None:

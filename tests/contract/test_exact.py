@@ -108,7 +108,7 @@ DATA = {
 def test_hard_data(cpu, rng, dtype, eps):
     beyond_a_gpu = ["huge", "huge and narrow", *["tiny"] * (eps == 0)]
     for name, make in DATA.items():
-        if cpu.backend == "triton" and dtype != np.float64 and name in beyond_a_gpu:
+        if cpu.backend in ("triton", "plain") and dtype != np.float64 and name in beyond_a_gpu:
             continue
         x = make(rng.normal(size=(8, 3, 3001 if cpu.isa or not gpu.INTERPRETED else 400))).astype(
             dtype

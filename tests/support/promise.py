@@ -129,7 +129,8 @@ def check(x, dy, mean=None, var=None, weight=None, bias=None, *, shape_of=None, 
     bound = e * slope + (tol * (1 + np.abs(exact_y)) if curvature else 0)
     assert y.dtype == x.dtype.newbyteorder("=")
     assert_within("y", y, exact_y, np.where(valid, bound, 0))
-    assert_within("inv_std", saved.inv_std, exact_saved.inv_std, tol * exact_saved.inv_std)
+    if isinstance(saved, bnorm.Saved):  # JAX keeps its own out of sight.
+        assert_within("inv_std", saved.inv_std, exact_saved.inv_std, tol * exact_saved.inv_std)
     if options["training"] and mean is not None:
         spread = np.sqrt(bnorm.moments(x, axis=axes, mask=mask, backend="reference").var)
         for name, new, exact, old in zip(

@@ -1,5 +1,6 @@
 """From whatever a caller passes to NumPy arrays, sharing memory wherever there is any."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,11 @@ def as_array(name: str, value: Any, *, written: bool = False) -> Array:
         if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; pass its data, and ~{name}.mask as mask=")
         return np.asarray(value)
+    if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(
+            f"{name} is traced by JAX, and has no values yet; "
+            "under jit, grad or vmap, call bnorm.jax.batch_norm"
+        )
     if hasattr(value, "__dlpack__"):
         return dlpack.view(name, value, written)
     try:

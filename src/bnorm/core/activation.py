@@ -9,6 +9,7 @@ from bnorm.core.graph import MAX_NODES, Graph, record, replay, without_nan_guard
 from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, where
 
 CUSTOM = "custom"
+_SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
 
 
 class Function:
@@ -31,6 +32,11 @@ class Function:
         return Function, (self.name, self.graph)
 
     @property
+    def only_selects(self) -> bool:
+        """Whether it only chooses among its inputs and numbers, and so passes a gradient or 0."""
+        return {node.op for node in self.graph} <= _SELECTING
+
+    @property
     def constants(self) -> int:
         return max(int(node.value) for node in self.graph if node.op == "input")
 
@@ -41,7 +47,8 @@ class Activation:
     Calling it evaluates it: on an array in float64, or on the value inside your own function.
     """
 
-    __slots__ = ("constants", "function", "values")
+    # JAX's caches refer weakly to any callable among a primitive's parameters.
+    __slots__ = ("__weakref__", "constants", "function", "values")
 
     def __init__(self, function: Function, constants: tuple[float, ...] = ()) -> None:
         self.function = function

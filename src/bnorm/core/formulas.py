@@ -9,7 +9,7 @@ may sit so far from zero that float64 cannot place its mean within the tolerance
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from bnorm.core.options import Options
 from bnorm.core.term import T, clip, fma, magnitude, sqrt, where
@@ -99,6 +99,22 @@ def moments_about(pivot: T, size: T, deviations: T, squares: T) -> Moments[T]:
     offset = _share(deviations, size)
     var = _share(squares, size) - offset * offset
     return Moments(size, *_two_sum(pivot, offset), where(var < 0, 0.0, var))
+
+
+def center(x: Any, average: Callable[[Any], Any]) -> Any:
+    """The float nearest to the mean, on a framework's arrays that may have no float64.
+
+    The first average can be several floats off, which is more than the spread of some data. No
+    value is nearer to the mean than the center is, so `about_center` loses no digits.
+    """
+    rough = average(x)
+    return rough + average(x - rough)
+
+
+def about_center(deviation: Any, average: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """`mean_low` and the variance, from `x - center`."""
+    low = average(deviation)
+    return low, average(deviation * deviation) - low * low
 
 
 def is_far(pivot: T, m: Moments[T], variances: float) -> T:

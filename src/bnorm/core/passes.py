@@ -11,10 +11,7 @@ from bnorm.core.formulas import Affine, Correction, Moments, Running, Slope, Sta
 from bnorm.core.graph import replay
 from bnorm.core.options import Mode, Options
 from bnorm.core.plan import LIMITS, PARAMETER_GRADIENTS, Plan
-from bnorm.core.term import COMPARISONS, CONNECTIVES, TRANSCENDENTALS, T, where
-
-# An activation made of these passes dy or 0, so the gradient by z fits dy's dtype exactly.
-_SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
+from bnorm.core.term import TRANSCENDENTALS, T, where
 
 # The gradients that the runs of a ghost batch each have a share of.
 SHARED_BY_RUNS = ("dweight", "dbias")
@@ -178,7 +175,7 @@ def _place_for_g(plan: Plan) -> str | None:
         return None
     exact = {compute_dtype(plan.dtypes["x"])}
     ops = {node.op for node in plan.activation.graph}
-    if ops <= _SELECTING:
+    if plan.activation.only_selects:  # The gradient by z then fits dy's dtype exactly.
         exact.add(plan.dtypes["dy"])
     costly = not ops.isdisjoint(TRANSCENDENTALS)
     name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None

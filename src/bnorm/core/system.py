@@ -15,6 +15,10 @@ CACHE_LINE = 64
 # The smallest page of any system, and the period at which a core confuses addresses.
 PAGE = 4096
 
+# With it set, the frameworks' front ends run on their own operators alone.
+DISABLING_VARIABLE = "BNORM_DISABLE"
+IS_DISABLED = os.environ.get(DISABLING_VARIABLE, "").lower() not in ("", "0", "false", "no", "off")
+
 # Windows has no JITLink in llvmlite, and takes its older linker.
 HAS_JIT_LINK = sys.platform != "win32"
 LOOPBACK_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)

@@ -12,8 +12,8 @@ import math
 import numbers
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -51,6 +51,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+}
+# Those that Python's operators spell, and that therefore serve any library's arrays.
+OPERATORS = {
+    op: PRIMITIVES[op] for op in ("add", "sub", "mul", "div", "neg", "fma", "lt", "le", "eq", "ne")
 }
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 CONNECTIVES = frozenset({"and", "or", "not"})
@@ -171,6 +175,20 @@ class Term(ABC):
 
     def __float__(self) -> NoReturn:
         raise TypeError("a traced value is not a Python number; use bnorm.ops in place of math")
+
+
+class ArrayTerm(Term):
+    """An array of a framework. A subclass lists that framework's function for each primitive."""
+
+    __slots__ = ("array",)
+    functions: ClassVar[Mapping[str, Callable[..., Any]]]
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def primitive(self, op: str, *operands: Any) -> Self:
+        arrays = [o.array if isinstance(o, ArrayTerm) else o for o in operands]
+        return type(self)(self.functions[op](*arrays))
 
 
 T = TypeVar("T", bound=Term)

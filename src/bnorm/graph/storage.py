@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from bnorm import activations
 from bnorm.core import dtypes, options
-from bnorm.core.activation import CUSTOM, Activation, Function, check_traced
+from bnorm.core.activation import CUSTOM, Activation
 from bnorm.core.graph import Node
 from bnorm.core.options import Mode
 from bnorm.graph.commands import Command, Tensor
@@ -153,19 +153,7 @@ class _Reader:
     def activation(self) -> Activation:
         name, constants = self.text(), self.several("H", "d")
         graph = tuple(self.node() for _ in self.records("H"))
-        if name == CUSTOM:
-            function = Function(name, check_traced(graph))
-        elif name in activations.BUILT_IN and not graph:
-            function = activations.BUILT_IN[name].function
-        else:
-            raise ValueError(f"{name[:50]!r} is not a built-in activation")
-        if len(constants) != function.constants:
-            raise ValueError(
-                f"{name} has {len(constants)} constants, but needs {function.constants}"
-            )
-        if constants and name != CUSTOM:
-            getattr(activations, name)(*constants)  # For its own checks.
-        return Activation(function, constants)
+        return activations.restore(name, constants, graph)
 
     def further_options(self) -> dict[str, Any]:
         text = self.text() if self._version > 1 else ""

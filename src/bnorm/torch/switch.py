@@ -1,29 +1,27 @@
 """Turning bnorm's kernels and rewrites off, for a block of code or a whole process."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bnorm.core import system
 from bnorm.torch import compat
 
-VARIABLE = "BNORM_DISABLE"
 # A checkpointed backward pass can come this many blocks after its forward pass.
 _REMEMBERED_BLOCKS = 256
 
 reasons: list[str] = []
 """Why bnorm is off, once for each block that is open in any thread. It is empty while it is on."""
-if os.environ.get(VARIABLE, "").lower() not in ("", "0", "false", "no", "off"):
-    reasons.append(f"{VARIABLE} is set")
-_IS_OFF_FOR_GOOD = bool(reasons)
+if system.IS_DISABLED:
+    reasons.append(f"{system.DISABLING_VARIABLE} is set")
 # The numbers of autograd's nodes at the start and the end of each block.
 _spans: deque[list[float]] = deque(maxlen=_REMEMBERED_BLOCKS)
 
 
 def was_off_in_first_run() -> bool:
     """Checkpointing has to run code again as it ran the first time, wherever backward is called."""
-    if _IS_OFF_FOR_GOOD or not _spans or (node := compat.recomputed_node_number()) is None:
+    if system.IS_DISABLED or not _spans or (node := compat.recomputed_node_number()) is None:
         return bool(reasons)
     return any(start <= node < stop for start, stop in [*_spans])
 

@@ -61,11 +61,11 @@ class CpuProgram:
         self._target = settings.target()
         self.stages = Stages(plan)
         kernels = self.stages.kernels + self.stages.closing
-        self._code = [kernel.compile(self._target) for kernel in kernels]
+        self.code = [kernel.compile(self._target) for kernel in kernels]
         tiles = self.stages.tiles
         self.job_stages = [
             job.Stage(code.addresses["stage"], tiles.parts if k.signature.family else tiles.merges)
-            for k, code in zip(kernels, self._code, strict=True)
+            for k, code in zip(kernels, self.code, strict=True)
         ]
 
     def _columns(self, tiles: tiling.Tiling) -> int:
@@ -110,7 +110,7 @@ class CpuProgram:
         """An array may also be given by its address. After a fork, a program is bound again."""
         header, table, scratch_bytes, _ = self.schedule(host.threads, host.executor is not None)
         launch = runtime.builtins().launch
-        fixed = launch, host.executor or pool.executor, self._code
+        fixed = launch, host.executor or pool.executor, self.code
         return sizes.later(runner, *fixed, header.threads, table, scratch_bytes)
 
     def describe(self) -> dict[str, str]:

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from bnorm.core.derivative import chain
 from bnorm.core.graph import replay
-from bnorm.core.term import PRIMITIVES, Term
+from bnorm.core.term import OPERATORS, Term
 from bnorm.torch.options import Act
 
-_OPERATORS = ("add", "sub", "mul", "div", "neg", "fma", "lt", "le", "eq", "ne")
 _SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "where")
 _LOWERED: dict[str, Callable[..., Tensor]] = {
-    **{op: PRIMITIVES[op] for op in _OPERATORS},
+    **OPERATORS,
     **{op: getattr(torch, op) for op in (*_SAME_NAME, "minimum", "maximum")},
     **{op: getattr(torch, f"logical_{op}") for op in ("and", "or", "not")},
     # Beyond this threshold softplus(v) is v in float64.

@@ -1,0 +1,1 @@
+"""bnorm under JAX, Flax and Keras, beside their own norms."""

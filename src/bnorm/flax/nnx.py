@@ -1,0 +1,58 @@
+"""`BatchNorm` for `flax.nnx`."""
+
+from typing import Any
+
+from flax import nnx
+
+from bnorm.activations import ActivationLike
+from bnorm.core.signatures import extending
+from bnorm.flax import shared
+from bnorm.jax.activating import resolve
+
+__all__ = ["BatchNorm"]
+
+
+class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
+    """`flax.nnx.BatchNorm`, with its arguments and its variables.
+
+    The variance is always exact, whatever `use_fast_variance` says.
+
+    Args:
+        activation: It follows the norm and any `residual`, in the same kernel. It is a function
+            such as `nnx.relu`, or anything else that `bnorm.jax.batch_norm` takes.
+    """
+
+    @extending(nnx.BatchNorm.__init__)
+    def __init__(self, num_features: int, *, activation: ActivationLike = None, **others: Any):
+        resolve(activation)  # A wrong one is refused now, and not at the first call.
+        super().__init__(num_features, **others)
+        self.activation = activation
+
+    def __call__(
+        self,
+        x: Any,
+        use_running_average: bool | None = None,
+        *,
+        mask: Any = None,
+        residual: Any = None,
+    ) -> Any:
+        """`activation(norm(x) + residual)`."""
+        mode = self.use_running_average if use_running_average is None else use_running_average
+        if mode is None or shared.is_left_to_flax(self, x, residual):
+            # Without a mode, this raises Flax's own error.
+            return super().__call__(x, use_running_average, mask=mask)
+        variables = self.mean, self.var, self.scale, self.bias
+        stored = [None if variable is None else variable[...] for variable in variables]
+        x, mean, var, scale, bias = self.promote_dtype((x, *stored), dtype=self.dtype)
+        y, running = shared.normalize(
+            self,
+            x,
+            (mean, var, scale, bias) if mode else (stored[0], stored[1], scale, bias),
+            training=not mode,
+            mask=mask,
+            residual=residual,
+            axis_name=self.axis_name,
+        )
+        if not mode:
+            self.mean[...], self.var[...] = running
+        return y

@@ -1,0 +1,57 @@
+"""From the attributes that both of Flax's layers have to a call of `bnorm.jax`."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+
+from bnorm.jax import functional
+
+
+def feature_axes(x: Any, axis: int | Iterable[int]) -> tuple[int, ...]:
+    """Flax takes them in any order, and more than once."""
+    given = axis if isinstance(axis, Iterable) else (axis,)
+    if not all(-x.ndim <= a < x.ndim for a in given):
+        raise ValueError(f"axis is {axis}, but x has shape {x.shape}")
+    return tuple(sorted({a % x.ndim for a in given}))
+
+
+def is_left_to_flax(layer: Any, x: Any, residual: Any) -> bool:
+    """bnorm has no complex numbers, and no statistics without a feature axis."""
+    is_left = bool(jnp.iscomplexobj(x)) or not feature_axes(x, layer.axis)
+    if is_left and (layer.activation is not None or residual is not None):
+        raise TypeError(
+            f"x has dtype {x.dtype} and axis is {layer.axis}, "
+            "but activation and residual need real numbers and a feature axis"
+        )
+    return is_left
+
+
+def normalize(
+    layer: Any,
+    x: Any,
+    vectors: tuple[Any, Any, Any, Any],
+    *,
+    training: bool,
+    mask: Any,
+    residual: Any,
+    axis_name: Hashable,
+) -> tuple[Any, tuple[Any, Any]]:
+    """`vectors` are the running mean and variance, the scale and the bias."""
+    dtype = layer.dtype
+    if dtype is None:
+        dtype = jnp.result_type(float, *(a for a in (x, *vectors[2:], residual) if a is not None))
+    y, running = functional.for_a_layer(
+        jnp.asarray(x, jnp.result_type(x, dtype)),
+        *vectors,
+        training=training,
+        decay=layer.momentum,
+        mask=mask,
+        axis=feature_axes(x, layer.axis),
+        axis_name=axis_name,
+        axis_index_groups=None if axis_name is None else layer.axis_index_groups,
+        eps=layer.epsilon,
+        activation=layer.activation,
+        residual=residual,
+    )
+    return y.astype(dtype), running

@@ -1,0 +1,78 @@
+"""JAX's own activations as bnorm's, and bnorm's formulas and activations in JAX's operators."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+import jax
+from bnorm import activations
+from bnorm.activations import Activation, ActivationLike
+from bnorm.core.derivative import chain
+from bnorm.core.graph import replay
+from bnorm.core.term import OPERATORS, ArrayTerm
+
+_OWN = {
+    **{name: name for name in ("relu", "relu6", "leaky_relu", "elu", "selu", "tanh", "sigmoid")},
+    "silu": "silu",
+    "mish": "mish",
+    "hard_tanh": "hardtanh",
+    "hard_silu": "hardswish",
+    "gelu": "gelu_tanh",  # JAX's default is the approximation.
+}
+_SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "where", "minimum", "maximum")
+
+
+class JaxTerm(ArrayTerm):
+    __slots__ = ()
+    functions = OPERATORS | {
+        **{op: getattr(jnp, op) for op in _SAME_NAME},
+        **{op: getattr(jnp, f"logical_{op}") for op in ("and", "or", "not")},
+        "sigmoid": jax.nn.sigmoid,
+        "softplus": jax.nn.softplus,
+        "erf": jax.lax.erf,
+    }
+
+
+def resolve(activation: ActivationLike) -> Activation | None:
+    """As `activations.resolve`, and also for the functions of `jax.nn` that bnorm has."""
+    for theirs, ours in _OWN.items():
+        if activation is getattr(jax.nn, theirs):
+            return activations.BUILT_IN[ours]
+    return activations.resolve(activation)
+
+
+def _own_slope(function: Callable[[Any], Any], z: Any) -> Any:
+    return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
+
+
+def _with_slope(function: Callable[[Any], Any], slope: Callable[[Any], Any]) -> Any:
+    """Derivatives of every order are taken forwards. Taken backwards, an overflow in the branch
+    that a `where` does not choose would make them NaN."""
+    wrapped = jax.custom_jvp(function)
+
+    def tangent(dot: Any, _: Any, z: Any) -> Any:
+        return dot * _with_slope(slope, functools.partial(_own_slope, slope))(z)
+
+    wrapped.defjvps(tangent)
+    return wrapped
+
+
+def activate(z: Any, activation: Activation | None) -> Any:
+    """With the kernels' derivatives, also at a kink."""
+    if activation is None:
+        return z
+    graph = activation.function.graph
+
+    def inputs(v: Any) -> list[JaxTerm]:
+        return [JaxTerm(v), *(JaxTerm(jnp.asarray(c, v.dtype)) for c in activation.values)]
+
+    def value(v: Any) -> Any:
+        return replay(graph, inputs(v)).array
+
+    def slope(v: Any) -> Any:
+        return chain(graph, inputs(v), JaxTerm(jnp.ones_like(v))).array
+
+    # Selecting a gradient stops an infinite one, which multiplying it by 0 would not.
+    return value(z) if activation.function.only_selects else _with_slope(value, slope)(z)

@@ -1,0 +1,57 @@
+"""`explain`, which says what `batch_norm` would run."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+import jax
+from bnorm import backends
+from bnorm.core import checks
+from bnorm.jax import functional, kernels, paths, primitives
+from bnorm.jax.settings import Operands, Settings
+
+
+def _destination(operands: Operands) -> paths.Destination:
+    """A tracer is on no device yet, and is taken to go to the default one."""
+    devices = {
+        device
+        for array in operands.values()
+        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        for device in array.devices()
+    }
+    platforms = {device.platform for device in devices} or {jax.default_backend()}
+    return paths.Destination(sorted(platforms), max(len(devices), 1))
+
+
+def _lines(given: Operands, settings: Settings, destination: paths.Destination) -> dict[str, str]:
+    operands, settings = functional.prepared(given, settings)
+    x = operands["x"]
+    call = f"{'training' if settings.training else 'inference'} on {x.dtype} {x.shape}"
+    reason = paths.reason_when_traced(operands, settings) or paths.reason_when_lowered(destination)
+    if reason:
+        return {"call": call, "path": f"plain JAX operators, because {reason}"}
+    site = primitives.Site(settings, tuple(operands))
+    results = primitives.forward_types(site, [*map(jax.typeof, operands.values())])
+    program = backends.prepare(kernels.plan("forward", operands, results, settings), "cpu")
+    return {"call": call, "path": "bnorm's CPU kernels, through XLA's FFI", **program.describe()}
+
+
+def explain(x: Any, *arrays: Any, training: bool = True, **keywords: Any) -> str:
+    """The path that `batch_norm` takes with these arguments, and why. Nothing is computed.
+
+    Statistics may be left out. The devices are those of the arrays, so call it outside `jit`.
+    """
+    operands, settings = functional.request(x, *arrays, training=training, **keywords)
+    destination, lines = _destination(operands), {}
+
+    def trace(given: Operands) -> None:
+        if "mean" not in given and "var" not in given:
+            shape = given["x"].shape
+            ones = jnp.ones([shape[a] for a in checks.channel_axes(settings.axes, shape)])
+            given = {**given, "mean": ones, "var": ones}
+        lines.update(_lines(given, settings, destination))
+
+    # Any axis that is named is taken to join several batches.
+    names = jax.tree.leaves(settings.axis_name)
+    jax.make_jaxpr(trace, axis_env=[(name, 2) for name in names])(operands)
+    return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())

@@ -1,0 +1,82 @@
+"""Whether a call runs on the kernels or on plain operators, and why.
+
+Some reasons are known while JAX traces the call, and the others only once it lowers it for devices.
+"""
+
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from bnorm.backends.cpu.runtime import xla
+from bnorm.core import system
+from bnorm.jax.settings import Operands, Settings
+
+BACKENDS = ("auto", "plain")
+
+
+@functools.cache
+def ffi_version() -> tuple[int, ...]:
+    """Of the installed jaxlib. It is empty if its header does not say."""
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    text = header.read_text("utf-8") if header.exists() else ""
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
+
+
+def mesh_with_explicit_axes(operands: Operands) -> Any:
+    """Such a mesh makes the sharding part of an array's type. None if there is none."""
+    meshes = (jax.typeof(array).sharding.mesh for array in operands.values())
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def reason_when_traced(operands: Operands, settings: Settings) -> str | None:
+    """Why the kernels cannot take the call, if they cannot."""
+    x = operands["x"]
+    reasons = {
+        "backend is 'plain'": settings.backend == "plain",
+        f"{system.DISABLING_VARIABLE} is set": system.IS_DISABLED,
+        "axis_name joins several batches": settings.axis_name is not None,
+        "a layer's mask leaves its outputs in place": settings.is_for_a_layer
+        and "mask" in operands,
+        "x has a symbolic shape": any(map(jax.export.is_symbolic_dim, x.shape)),
+        "x is empty": 0 in x.shape,
+        "the mesh has explicit axes": mesh_with_explicit_axes(operands) is not None,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class Destination(NamedTuple):
+    platforms: Sequence[str]
+    devices: int
+    """Over how many XLA may spread one array."""
+    is_export: bool = False
+
+    @staticmethod
+    def of_lowering(module_context: Any) -> "Destination":
+        context = module_context.axis_context
+        devices = getattr(context, "num_devices", 1)
+        if hasattr(context, "manual_axes"):  # Inside `shard_map`, a call sees only its own shard.
+            devices = context.mesh.size
+            for axis in context.manual_axes:
+                devices //= context.mesh.shape[axis]
+        is_export = module_context.lowering_parameters.for_export
+        return Destination(module_context.platforms, devices, is_export)
+
+
+def reason_when_lowered(destination: Destination) -> str | None:
+    if destination.is_export:
+        return "an exported function has to run without bnorm"
+    if [*destination.platforms] != ["cpu"]:
+        return f"the platform is {' and '.join(destination.platforms)}"
+    if destination.devices > 1:
+        # A rule for partitioning a foreign call is a Python callback, which JAX cannot cache.
+        return f"the arrays may be sharded over {destination.devices} devices"
+    if ffi_version() != xla.VERSION:
+        found, known = (".".join(map(str, v)) or "unknown" for v in (ffi_version(), xla.VERSION))
+        reason = f"XLA's FFI has version {found}, and bnorm knows only {known}"
+        warnings.warn(f"bnorm.jax runs on plain operators: {reason}", stacklevel=1)
+        return reason
+    return None

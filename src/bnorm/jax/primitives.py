@@ -1,0 +1,224 @@
+"""The three primitives behind a call, and their rules for JAX's transformations.
+
+`forward` is the pass itself. Its derivative is `tangent`, whose transpose is `backward`. Whether
+one runs on the kernels is settled when it is lowered, since only then are the devices known. The
+kernels have no `tangent`, and no derivative of `backward`: those are always plain operators.
+
+Plain operators take the statistics from x again, where XLA finds that it already has them. So
+`backward` is right whichever way its `forward` went.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from bnorm.core.plan import Step
+from bnorm.jax import kernels, paths, plain
+from bnorm.jax.settings import Operands, Settings
+
+
+class Site(NamedTuple):
+    """The parameter of all three primitives. They start with the same arguments, the primals.
+
+    `tangent` goes on with the statistics and a tangent for each of `wrt`, and `backward` with the
+    statistics and dy.
+    """
+
+    settings: Settings
+    primals: tuple[str, ...]
+    wrt: tuple[str, ...] = ()
+    mapped: int = 0
+    """How many axes `vmap` has put in front of every argument and result."""
+
+    def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.primals, arguments, strict=False))
+
+    def linear(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments[len(self.primals) + 1 :]
+
+
+def _type(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    sharding = like.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return like.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
+
+
+def _same_type(like: Any) -> Any:
+    return like.update(weak_type=False)
+
+
+def forward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+    primals = site.named(arguments)
+    x, shape = (
+        primals["x"],
+        kernels.statistics_shape(kernels.unmapped(primals, site.mapped), site.settings),
+    )
+    statistics = _type(x, x.shape[: site.mapped] + shape, np.uint32)
+    running = ("mean", "var") if site.settings.updates(primals) else ()
+    return {"y": _same_type(x), "statistics": statistics} | {
+        name: _same_type(primals[name]) for name in running
+    }
+
+
+def _tangent_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+    return {"dy": _same_type(site.named(arguments)["x"])}
+
+
+def _backward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+    return {f"d{name}": _same_type(site.named(arguments)[name]) for name in site.wrt}
+
+
+def _plain_forward(site: Site, *arguments: Any) -> list[Any]:
+    primals = site.named(arguments)
+    y, *running = plain.forward(primals, site.settings).values()
+    # These bits are NaN, so that kernels which were ever handed them would not go wrong unseen.
+    unknown = jnp.full(kernels.statistics_shape(primals, site.settings), np.uint32(0xFFFF_FFFF))
+    return [y, unknown, *running]
+
+
+def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """y as a function of the operands in `wrt`, and their values."""
+    primals = site.named(arguments)
+
+    def output(*varied: Any) -> Any:
+        return plain.forward(primals | dict(zip(site.wrt, varied, strict=True)), site.settings)["y"]
+
+    return output, [primals[name] for name in site.wrt]
+
+
+def _plain_tangent(site: Site, *arguments: Any) -> list[Any]:
+    return [jax.jvp(*_output(site, arguments), [*site.linear(arguments)])[1]]
+
+
+def _plain_backward(site: Site, *arguments: Any) -> list[Any]:
+    output, values = _output(site, arguments)
+    return [*jax.vjp(output, *values)[1](*site.linear(arguments))]
+
+
+class _Operation:
+    """A primitive, with the rules that are alike for all three."""
+
+    def __init__(
+        self,
+        name: str,
+        step: Step | None,
+        types: Callable[[Site, Sequence[Any]], dict[str, Any]],
+        in_plain_operators: Callable[..., list[Any]],
+    ) -> None:
+        self._step, self._types, self._plain = step, types, in_plain_operators
+        self.primitive = primitive = Primitive(f"bnorm_{name}")
+        primitive.multiple_results = True
+        self._compiled = jax.jit(primitive.bind, static_argnames="site")
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(lambda *arguments, site: [*types(site, arguments).values()])
+        mlir.register_lowering(primitive, self._lower)
+        batching.primitive_batchers[primitive] = self._map
+        ad.primitive_jvps[primitive] = self._differentiate
+
+    def __call__(self, site: Site, *arguments: Any) -> list[Any]:
+        """Inside `shard_map`, all arguments are first made to vary over the same axes."""
+        varying = [jax.typeof(a).manual_axis_type.varying for a in arguments]
+        every = frozenset().union(*varying)
+        alike = [
+            a if own == every else jax.lax.pcast(a, tuple(sorted(every - own)), to="varying")
+            for a, own in zip(arguments, varying, strict=True)
+        ]
+        return [*self.primitive.bind(*alike, site=site)]
+
+    def _run_eagerly(self, *arguments: Any, site: Site) -> Any:
+        with jax.disable_jit(False):
+            return self._compiled(*arguments, site=site)
+
+    def _mapped_plain(self, site: Site) -> Any:
+        function = functools.partial(self._plain, site)
+        for _ in range(site.mapped):
+            function = jax.vmap(function)
+        return function
+
+    def _lower(self, context: Any, *values: Any, site: Site) -> Any:
+        step, destination = self._step, paths.Destination.of_lowering(context.module_context)
+        if step is None or paths.reason_when_lowered(destination):
+            return mlir.lower_fun(self._mapped_plain(site))(context, *values)
+
+        def on_kernels(*arguments: Any) -> Any:
+            operands = dict(zip((*site.primals, "statistics", "dy"), arguments, strict=False))
+            results = self._types(site, context.avals_in)
+            return kernels.run(step, operands, results, site.settings, site.mapped)
+
+        return mlir.lower_fun(on_kernels)(context, *values)
+
+    def _map(self, arguments: Sequence[Any], axes: Sequence[int | None], *, site: Site) -> Any:
+        pairs = [*zip(arguments, axes, strict=True)]
+        size = next(a.shape[axis] for a, axis in pairs if axis is not None)
+        moved = [
+            jnp.broadcast_to(a, (size, *a.shape)) if axis is None else jnp.moveaxis(a, axis, 0)
+            for a, axis in pairs
+        ]
+        results = self(site._replace(mapped=site.mapped + 1), *moved)
+        return results, [0] * len(results)
+
+    def _differentiate(self, arguments: Sequence[Any], dots: Sequence[Any], *, site: Site) -> Any:
+        moving = [i for i, dot in enumerate(dots) if type(dot) is not ad.Zero]
+
+        def function(*varied: Any) -> Any:
+            changed = dict(zip(moving, varied, strict=True))
+            return self._mapped_plain(site)(*(changed.get(i, a) for i, a in enumerate(arguments)))
+
+        return jax.jvp(function, [arguments[i] for i in moving], [dots[i] for i in moving])
+
+
+forward = _Operation("forward", "forward", forward_types, _plain_forward)
+tangent = _Operation("tangent", None, _tangent_types, _plain_tangent)
+backward = _Operation("backward", "backward", _backward_types, _plain_backward)
+
+
+def _zero(value: Any) -> Any:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
+    results = y, statistics, *_ = forward(site, *arguments)
+    primals, settings = site.named(arguments), site.settings
+    constants = ("mask", "numbers", *("mean", "var") * settings.training)
+    dots = {
+        name: dot
+        for name, dot in site.named(tangents).items()
+        if type(dot) is not ad.Zero and name not in constants
+    }
+    terms = []
+    if settings.activation is None and "mask" not in primals and "residual" in primals:
+        # The residual's gradient is then dy itself, and backward neither reads nor writes more.
+        del primals["residual"]
+        terms += [dots.pop("residual").astype(y.dtype)] if "residual" in dots else []
+    if dots:
+        linear = site._replace(primals=tuple(primals), wrt=tuple(dots))
+        terms += tangent(linear, *primals.values(), statistics, *dots.values())
+    return results, [sum(terms[1:], terms[0]) if terms else _zero(y), *map(_zero, results[1:])]
+
+
+def _transposing_to(other: _Operation) -> Callable[..., list[Any]]:
+    def transpose(cotangents: Sequence[Any], *arguments: Any, site: Site) -> list[Any]:
+        fixed = arguments[: len(site.primals) + 1]
+        found = other(site, *fixed, *map(ad.instantiate_zeros, cotangents))
+        return [None] * len(fixed) + [
+            cotangent if ad.is_undefined_primal(argument) else None
+            for argument, cotangent in zip(site.linear(arguments), found, strict=True)
+        ]
+
+    return transpose
+
+
+ad.primitive_jvps[forward.primitive] = _forward_jvp
+ad.primitive_transposes[tangent.primitive] = _transposing_to(backward)
+ad.primitive_transposes[backward.primitive] = _transposing_to(tangent)
+
+
+def run_forward(operands: Operands, settings: Settings) -> dict[str, Any]:
+    """As `plain.forward`."""
+    y, _, *running = forward(Site(settings, tuple(operands)), *operands.values())
+    return dict(zip(("y", "mean", "var"), (y, *running), strict=False))

@@ -1,0 +1,7 @@
+"""bnorm for Keras 3: `convert(model)`, or the layer that it puts in."""
+
+from bnorm.keras.conversion import convert, revert
+from bnorm.keras.layer import BatchNormalization
+from bnorm.keras.reporting import report
+
+__all__ = ["BatchNormalization", "convert", "report", "revert"]

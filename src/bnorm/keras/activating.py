@@ -1,0 +1,125 @@
+"""Keras' activations as bnorm's, and bnorm's in Keras' operators and in a layer's config."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from bnorm import activations
+from bnorm.activations import BUILT_IN, Activation
+from bnorm.core.activation import CUSTOM
+from bnorm.core.graph import Node, replay
+from bnorm.core.term import OPERATORS, ArrayTerm
+from keras import ops
+
+# By their names in `keras.activations`.
+_OWN = {
+    **{n: BUILT_IN[n] for n in ("relu", "relu6", "elu", "selu", "tanh", "sigmoid", "silu", "gelu")},
+    "mish": BUILT_IN["mish"],
+    "hard_silu": BUILT_IN["hardswish"],
+    "hard_tanh": BUILT_IN["hardtanh"],
+    "leaky_relu": activations.leaky_relu(0.2),
+}
+_ALIASES = {"swish": "silu", "hard_swish": "hard_silu"}
+# By bnorm's names, where `keras.ops` does not have the same function under that name.
+_IN_KERAS: dict[str, Callable[..., Any]] = {
+    "gelu": lambda z: ops.gelu(z, approximate=False),
+    "gelu_tanh": lambda z: ops.gelu(z, approximate=True),
+    "hardtanh": ops.clip,
+    "hardswish": ops.hard_silu,
+    "mish": keras.activations.mish,
+}
+_SAME_NAME = (
+    *("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf"),
+    *("where", "minimum", "maximum"),
+)
+
+
+class _KerasTerm(ArrayTerm):
+    __slots__ = ()
+    functions = OPERATORS | {
+        **{op: getattr(ops, op) for op in _SAME_NAME},
+        **{op: getattr(ops, f"logical_{op}") for op in ("and", "or", "not")},
+        "eq": ops.equal,
+        "ne": ops.not_equal,
+    }
+
+
+def _of_function(function: Any) -> Activation | None:
+    return next((a for n, a in _OWN.items() if function is getattr(keras.activations, n)), None)
+
+
+def resolve(activation: Any) -> Activation | None:
+    """As `activations.resolve`. A name that Keras has means what it means there."""
+    if isinstance(activation, dict):
+        graph = tuple(Node(op, tuple(operands), v) for op, operands, v in activation["graph"])
+        return activations.restore(activation["name"], tuple(activation["constants"]), graph)
+    if isinstance(activation, str):
+        if activation == "linear":
+            return None
+        return _OWN.get(_ALIASES.get(activation, activation)) or activations.resolve(activation)
+    if activation is keras.activations.linear:
+        return None
+    return _of_function(activation) or activations.resolve(activation)
+
+
+def keras_name(activation: Activation) -> str | None:
+    return next((name for name, own in _OWN.items() if own == activation), None)
+
+
+def for_config(activation: Activation | None) -> Any:
+    """Plain data, from which `resolve` makes it again."""
+    if activation is None:
+        return None
+    name, graph = activation.function.name, activation.function.graph
+    nodes = [[op, [*operands], value] for op, operands, value in graph if name == CUSTOM]
+    return keras_name(activation) or {
+        "name": name,
+        "constants": [*activation.values],
+        "graph": nodes,
+    }
+
+
+def apply(z: Any, activation: Activation | None) -> Any:
+    if activation is None:
+        return z
+    name = activation.function.name
+    if name != CUSTOM:
+        return (_IN_KERAS.get(name) or getattr(ops, name))(z, *activation.values)
+    constants = [_KerasTerm(ops.full_like(z, value)) for value in activation.values]
+    return replay(activation.function.graph, [_KerasTerm(z), *constants]).array
+
+
+def _of_relu(operation: Any) -> Activation | None:
+    slope, limit = operation.negative_slope, operation.max_value
+    if operation.threshold != 0 or (slope != 0 and limit is not None):
+        return None
+    if limit is not None:
+        return activations.relu6() if limit == 6 else activations.hardtanh(0, limit)
+    return activations.leaky_relu(slope) if slope else activations.relu()
+
+
+# By the name of a layer's class, or of the operation that a function of `keras.ops` leaves.
+_OF_OPERATION: dict[str, Callable[[Any], Activation | None]] = {
+    "Activation": lambda layer: _of_function(layer.activation),
+    "ReLU": _of_relu,
+    **dict.fromkeys(("LeakyReLU", "LeakyRelu"), lambda o: activations.leaky_relu(o.negative_slope)),
+    **dict.fromkeys(("ELU", "Elu"), lambda o: activations.elu(o.alpha)),
+    "Gelu": lambda o: activations.gelu("tanh" if o.approximate else "none"),
+    "HardSilu": lambda _: activations.hardswish(),
+    **dict.fromkeys(
+        ("Relu", "Relu6", "Selu", "Tanh", "Sigmoid", "Silu", "Mish"),
+        lambda o: BUILT_IN[type(o).__name__.lower()],
+    ),
+}
+
+
+def class_name(operation: Any) -> str | None:
+    """Only of Keras' own classes: a subclass may do anything."""
+    kind = type(operation)
+    return kind.__name__ if kind.__module__.startswith("keras.") else None
+
+
+def of_operation(operation: Any) -> Activation | None:
+    """What a node of a graph computes, if that is an activation that can be fused."""
+    find = _OF_OPERATION.get(class_name(operation) or "")
+    return find(operation) if find else None

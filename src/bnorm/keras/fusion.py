@@ -1,0 +1,183 @@
+"""Running a norm together with the add and the activation that follow it in a model's graph.
+
+The graph itself stays as it is, so that its layers, its outputs and its files of weights are those
+of the original. Only a run on real tensors goes another way: a norm takes over the work of the
+nodes after it, and they pass its result on.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from bnorm.activations import Activation
+from bnorm.keras import activating, compat
+from bnorm.keras.layer import BatchNormalization
+
+
+class _Node(NamedTuple):
+    operation: Any
+    inputs: list[Any]
+    """The tensors among its arguments."""
+    keywords: dict[str, Any]
+    output: Any
+
+
+class Site(NamedTuple):
+    """One call of a norm. Nodes are counted in the order in which Keras runs them."""
+
+    layer: BatchNormalization
+    norm_node: int
+    add_node: int | None
+    activation_node: int | None
+    activation: Activation | None
+
+
+def _tensors(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+
+
+class _Graph:
+    def __init__(self, graph: Any) -> None:
+        self.nodes: list[_Node] = []
+        self._outputs = _tensors(compat.run_graph(graph, graph.inputs, call_fn=self._record))
+        self._readers = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for tensor in node.inputs:
+                self._readers[id(tensor)].append(position)
+
+    def _record(self, operation: Any, *given: Any, **keywords: Any) -> Any:
+        output = operation(*given, **keywords)
+        self.nodes.append(_Node(operation, _tensors([given, keywords]), keywords, output))
+        return output
+
+    def _only_reader(self, position: int) -> int | None:
+        """The node that could take over from this one, if nothing else needs its output."""
+        node = self.nodes[position]
+        readers = self._readers[id(node.output)]
+        if len(readers) != 1 or any(node.output is output for output in self._outputs):
+            return None
+        reader = self.nodes[readers[0]]
+        if any(getattr(n.operation, "activity_regularizer", None) for n in (node, reader)):
+            return None
+        own = node.output.dtype
+        dtypes = {getattr(reader.operation, "compute_dtype", own)}
+        dtypes |= {tensor.dtype for tensor in _tensors([reader.inputs, reader.output])}
+        return readers[0] if dtypes == {own} else None
+
+    def _is_add(self, norm: int, position: int) -> bool:
+        node, layer = self.nodes[position], self.nodes[norm].operation
+        # The norm waits for its residual, and a shared one must still update in the same order.
+        between = (other.operation for other in self.nodes[norm + 1 : position])
+        return (
+            activating.class_name(node.operation) == "Add"
+            and self.nodes[norm].keywords.get("residual") is None
+            and [tensor.shape for tensor in node.inputs] == [node.output.shape] * 2
+            and not any(layer in compat.layers_within(operation) for operation in between)
+        )
+
+    def site(self, norm: int, taken: set[int | None]) -> Site:
+        layer, add, reader = self.nodes[norm].operation, None, self._only_reader(norm)
+        if layer.activation is not None or layer.runs_keras_code:
+            reader = None
+        if reader is not None and reader not in taken and self._is_add(norm, reader):
+            add, reader = reader, self._only_reader(reader)
+        activation = (
+            None if reader is None else activating.of_operation(self.nodes[reader].operation)
+        )
+        return Site(layer, norm, add, reader if activation else None, activation)
+
+
+def find_sites(graph: Any) -> list[Site]:
+    """Of two norms that meet in an add, the later one takes it."""
+    recorded, sites = _Graph(graph), list[Site]()
+    for position, node in reversed([*enumerate(recorded.nodes)]):
+        if type(node.operation) is BatchNormalization:
+            sites.append(recorded.site(position, {site.add_node for site in sites}))
+    return sites[::-1]
+
+
+class _Waiting:
+    """Stands for the output of a norm that runs when its residual is there."""
+
+    def __init__(self, x: Any, norm: Callable[..., Any]) -> None:
+        self.x, self.norm = x, norm
+
+
+class _Activated:
+    """Tells the activation's node that its work is done."""
+
+    def __init__(self, y: Any) -> None:
+        self.y = y
+
+
+def _finish(site: Site, norm: Callable[..., Any], **residual: Any) -> Any:
+    y = norm(fused_activation=site.activation, **residual)
+    return _Activated(y) if site.activation else y
+
+
+def _at_norm(site: Site, layer: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    norm = functools.partial(layer, *given, **keywords)
+    if site.add_node is None:
+        return _finish(site, norm)
+    return _Waiting(given[0] if given else keywords["inputs"], norm)
+
+
+def _at_add(site: Site, add: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    leaves = [leaf for leaf in keras.tree.flatten([given, keywords]) if leaf is not None]
+    waiting, residual = sorted(leaves, key=lambda leaf: not isinstance(leaf, _Waiting))
+    # The add may broadcast sizes that the graph did not know, and it joins masks in its own way.
+    has_masks = any(compat.get_keras_mask(t) is not None for t in (waiting.x, residual))
+    shape = tuple(residual.shape)
+    if tuple(waiting.x.shape) == shape and None not in shape and not has_masks:
+        return _finish(site, waiting.norm, residual=residual)
+    z = waiting.norm()
+    given, keywords = keras.tree.map_structure(
+        lambda a: z if a is waiting else a, (given, keywords)
+    )
+    return add(*given, **keywords)
+
+
+def _at_activation(site: Site, activation: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    for leaf in keras.tree.flatten([given, keywords]):
+        if isinstance(leaf, _Activated):
+            return leaf.y
+    return activation(*given, **keywords)
+
+
+class FusedRun:
+    """Takes the place of the method with which Keras runs a graph."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph, self.sites = graph, find_sites(graph)
+        self._roles = {
+            node: functools.partial(role, site)
+            for site in self.sites
+            for node, role in (
+                (site.norm_node, _at_norm),
+                (site.add_node, _at_add),
+                (site.activation_node, _at_activation),
+            )
+        }
+
+    def __call__(
+        self, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **others: Any
+    ) -> Any:
+        if others or _tensors(inputs):  # Keras is cloning the model, or asking for its shapes.
+            return compat.run_graph(self._graph, inputs, operation_fn, **others)
+        position = -1
+
+        def in_its_role(operation: Any) -> Any:
+            nonlocal position
+            position += 1
+            role, usual = self._roles.get(position), operation_fn(operation)
+            return usual if role is None else functools.partial(role, usual)
+
+        return compat.run_graph(self._graph, inputs, in_its_role)
+
+
+def fuse(model: Any) -> None:
+    if (graph := compat.graph_of(model)) is not None:
+        compat.replace_run(graph, FusedRun(graph))

@@ -1,0 +1,53 @@
+"""What each norm of a model runs on, and what is fused into it."""
+
+from collections import defaultdict
+from typing import Any
+
+import keras
+from bnorm.core import system
+from bnorm.keras import compat, passes, rebuilding
+from bnorm.keras.layer import BatchNormalization
+
+
+def _norms(model: Any) -> list[Any]:
+    return [*filter(rebuilding.is_norm, compat.layers_within(model))]
+
+
+def left_to_keras(model: Any) -> list[tuple[Any, str]]:
+    """The norms that run Keras' code, each with the reason."""
+    holders = {id(norm): holder for norm, holder in rebuilding.hidden_norms(model)}
+
+    def reason(norm: Any) -> str | None:
+        if getattr(norm, "renorm", False):
+            return "it has Keras' own renorm"
+        if isinstance(norm, BatchNormalization):
+            return None
+        if type(norm) is not keras.layers.BatchNormalization:
+            return f"it is of the subclass {type(norm).__name__}"
+        if id(norm) in holders:
+            return (
+                f"the Python of {type(holders[id(norm)]).__name__} calls it; "
+                "use bnorm.keras.BatchNormalization there"
+            )
+        return "the model has not been converted"
+
+    return [(norm, why) for norm in _norms(model) if (why := reason(norm))]
+
+
+def report(model: Any) -> str:
+    """A line for each norm: whose code runs it, and what each of its calls has taken in."""
+    fused = defaultdict(list)
+    for graph in map(compat.graph_of, compat.layers_within(model)):
+        for site in getattr(graph is not None and compat.replaced_run(graph), "sites", ()):
+            parts = ["add"] * (site.add_node is not None)
+            parts += [repr(a) for a in (site.activation, site.layer.activation) if a]
+            fused[id(site.layer)].append(" + ".join(["norm", *parts]))
+    left = {id(norm): f"left to Keras: {reason}" for norm, reason in left_to_keras(model)}
+    backend = keras.backend.backend()
+    has_kernels = backend in passes.WITH_KERNELS and not system.IS_DISABLED
+    way = f"through bnorm.{backend}" if has_kernels else "on plain operators"
+    lines = [f"On Keras' {backend} back end, bnorm's norms run {way}."]
+    for norm in _norms(model):
+        own = f"norm + {norm.activation!r}" if getattr(norm, "activation", None) else "norm"
+        lines.append(f"{norm.name!r}: {left.get(id(norm)) or '; '.join(fused[id(norm)]) or own}")
+    return "\n".join(lines)

@@ -1,0 +1,11 @@
+"""The other tests of this folder run on JAX's back end, and here again on PyTorch's."""
+
+from support.keras_runs import assert_succeed, assert_tests_pass, start
+
+
+def test_the_layer_and_the_conversion():
+    assert_tests_pass("torch")
+
+
+def test_two_ranks_on_loopback(tmp_path):
+    assert_succeed(*(start("torch", "support.keras_replicas", tmp_path / "store", r) for r in "01"))
