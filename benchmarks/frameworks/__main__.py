@@ -2,28 +2,39 @@
 
 import argparse
 import math
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
 from typing import Any
+from unittest import mock
 
 from benchmarks import processes
 from benchmarks.frameworks import flax_steps, keras_steps
 from benchmarks.pages import Row, print_parts
 from bnorm.backends.cpu import settings
+from bnorm.bench.runner import ALLOCATORS
 from bnorm.core import system
 
 
 def _layers(train: bool, rounds: int) -> Iterator[Row]:
-    yield "Shape", "Size (MB)", "Flax (ms)", "bnorm (ms)", "Speed-up (x)"
-    large = []
-    for shape in flax_steps.SMALL + flax_steps.LARGE:
-        *seconds, ratio = flax_steps.layer(shape, train, rounds)
-        large += [ratio] * (shape in flax_steps.LARGE)
+    ratios = "Speed-up (x)", "With the default allocator (x)"
+    yield "Shape", "Size (MB)", "Flax (ms)", "bnorm (ms)", *ratios
+    shapes, measured, large = flax_steps.SMALL + flax_steps.LARGE, [], []
+    for allocator in ("reused", "default"):
+        with (
+            mock.patch.dict(os.environ, ALLOCATORS[allocator]),
+            multiprocessing.get_context("spawn").Pool(1) as process,
+        ):
+            measured.append(process.starmap(flax_steps.layer, [(s, train, rounds) for s in shapes]))
+    for shape, (*seconds, ratio), (*_, by_default) in zip(shapes, *measured, strict=True):
+        large += [(ratio, by_default)] * (shape in flax_steps.LARGE)
         times = (f"{s * 1e3:.3g}" for s in seconds)
-        yield shape, f"{math.prod(shape) * 4e-6:.3g}", *times, f"{ratio:.2f}"
-    yield "Geometric mean from 4 MB", "", "", "", f"{statistics.geometric_mean(large):.2f}"
+        yield shape, f"{math.prod(shape) * 4e-6:.3g}", *times, f"{ratio:.2f}", f"{by_default:.2f}"
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*large, strict=True))
+    yield "Geometric mean from 4 MB", "", "", "", *means
 
 
 def step(rounds: int) -> Iterator[Row]:

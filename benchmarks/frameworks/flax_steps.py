@@ -61,6 +61,7 @@ def _layer_step(is_ours: bool, train: bool, x: Any, dy: Any) -> Callable[[], obj
 def layer(shape: Shape, train: bool, rounds: int) -> tuple[float, float, float]:
     """The seconds of Flax and of bnorm, and the median of their ratios."""
     x, dy = jax.random.normal(jax.random.key(0), (2, *shape))
+    timing.touch_heap(x.nbytes)
     steps = {str(is_ours): _layer_step(is_ours, train, x, dy) for is_ours in (False, True)}
     theirs, ours = timing.in_turns(steps, rounds).values()
     ratio = statistics.median(a / b for a, b in zip(theirs, ours, strict=True))

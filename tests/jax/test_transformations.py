@@ -9,6 +9,9 @@ import pytest
 import bnorm
 import bnorm.jax as bj
 import jax
+from bnorm.core.depthwise import Window
+from bnorm.jax import primitives
+from bnorm.jax.convolution import Convolution
 from support.jax_checks import assert_close, draw, kernel_calls, textbook
 
 
@@ -93,6 +96,23 @@ def test_eagerly(operands, name):
     assert_close(transform(ours)(*operands), expected)
     with jax.disable_jit():
         assert_close(transform(ours)(*operands), expected)
+
+
+@pytest.mark.parametrize("name", ["grad", "two vmaps", "hessian"])
+def test_the_convolution_has_the_same_rules(rng, name):
+    convolution = Convolution((Window(3, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)), True)
+
+    def through(run):
+        return lambda x, kernel, bias, gain: (
+            run({"x": x, "kernel": kernel, "kernel_bias": bias})["y"] * jnp.tanh(gain.sum()) / 100
+        )
+
+    transform, calls = TRANSFORMATIONS[name]
+    operands = draw(rng, (2, 6, 5, 9), (9, 3, 2), (9,), (1, 1))
+    on_kernels = transform(through(functools.partial(primitives.run, convolution)))
+    expected = jax.jit(transform(through(convolution.plain)))(*operands)
+    assert_close(jax.jit(on_kernels)(*operands), expected)
+    assert kernel_calls(on_kernels, *operands) == calls
 
 
 def test_a_third_derivative_on_plain_operators_past_an_overflow(rng):

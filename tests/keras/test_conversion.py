@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 import keras
 from bnorm.keras import BatchNormalization, convert, report, revert
 from keras import layers, ops
-from support.keras_checks import assert_close, numpy, randomize, train_once
+from support.keras_checks import BACKEND, assert_close, numpy, randomize, train_once
 
 WIDTH = 4
 
@@ -133,6 +133,32 @@ def test_the_fused_nodes_do_not_run(rng, x, monkeypatch):
     for kind in (layers.Add, layers.ReLU):
         monkeypatch.setattr(kind, "call", None)
     assert_close(converted(x), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments"),
+    [
+        ((9, 8, 24), {"kernel_size": 3, "padding": "same", "use_bias": False}),
+        ((9, 8, 11), {"kernel_size": (5, 2), "padding": "same", "strides": 2}),
+        ((9, 8, 8), {"kernel_size": 3, "dilation_rate": 2, "activation": "tanh"}),
+        ((9, 8, 8), {"kernel_size": 3, "dtype": "mixed_bfloat16"}),
+        ((9, 8, 8), {"kernel_size": 3, "trainable": False}),
+        ((9, 16), {"kernel_size": 4, "padding": "same"}),
+        *[((8, 9, 7), {"kernel_size": 3, "data_format": "channels_first"})] * (BACKEND == "jax"),
+    ],
+    ids=str,
+)
+def test_a_depthwise_convolution_before_a_norm(rng, monkeypatch, shape, arguments):
+    kind = layers.DepthwiseConv2D if len(shape) == 3 else layers.DepthwiseConv1D
+    stack = layers.Dense(shape[-1]), kind(name="b", **arguments), norm("a"), layers.ReLU(6)
+    original = randomize(keras.Sequential([keras.Input(shape), *stack]), rng)
+    x, converted = rng.normal(size=(3, *shape)).astype("f4"), convert(original)
+    expected = original(x), train_once(original, x)
+    assert lines(converted) == ["norm + relu6"] + ["depthwise convolution"] * (BACKEND == "jax")
+    if BACKEND == "jax":
+        monkeypatch.setattr(kind, "call", None)
+    found = converted(x), train_once(converted, x)
+    assert_close(found, expected, 0.03 if "dtype" in arguments else 1e-4)
 
 
 def test_inner_outputs_can_still_be_taken(rng, x):

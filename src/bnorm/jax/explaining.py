@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import jax
 from bnorm import backends
 from bnorm.core import checks
-from bnorm.jax import functional, kernels, paths, primitives
+from bnorm.jax import functional, paths
+from bnorm.jax.norm import Norm
 from bnorm.jax.settings import Operands, Settings
 
 
@@ -25,14 +26,12 @@ def _destination(operands: Operands) -> paths.Destination:
 
 def _lines(given: Operands, settings: Settings, destination: paths.Destination) -> dict[str, str]:
     operands, settings = functional.prepared(given, settings)
-    x = operands["x"]
+    x, norm = operands["x"], Norm(settings)
     call = f"{'training' if settings.training else 'inference'} on {x.dtype} {x.shape}"
-    reason = paths.reason_when_traced(operands, settings) or paths.reason_when_lowered(destination)
+    reason = norm.reason_against_kernels(operands) or paths.reason_when_lowered(destination)
     if reason:
         return {"call": call, "path": f"plain JAX operators, because {reason}"}
-    site = primitives.Site(settings, tuple(operands))
-    results = primitives.forward_types(site, [*map(jax.typeof, operands.values())])
-    program = backends.prepare(kernels.plan("forward", operands, results, settings), "cpu")
+    program = backends.prepare(norm.plan("forward", operands, norm.results(operands)), "cpu")
     return {"call": call, "path": "bnorm's CPU kernels, through XLA's FFI", **program.describe()}
 
 

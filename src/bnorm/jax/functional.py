@@ -11,7 +11,8 @@ import jax
 from bnorm.activations import ActivationLike
 from bnorm.core import call, checks, options
 from bnorm.core.dtypes import native_float
-from bnorm.jax import activating, paths, plain, primitives
+from bnorm.jax import activating, paths, primitives
+from bnorm.jax.norm import Norm
 from bnorm.jax.settings import Operands, Settings, label
 
 _ARRAYS = ("x", "mean", "var", "weight", "bias", "residual", "mask")
@@ -180,9 +181,10 @@ def _broadcast(operands: Operands, arranged: call.Arrangement) -> dict[str, Any]
 @functools.partial(jax.jit, static_argnums=1)
 def _batch_norm(given: Operands, settings: Settings) -> Any:
     operands, settings = prepared(given, settings)
-    if not paths.reason_when_traced(operands, settings):
-        return primitives.run_forward(operands, settings)
-    forward = functools.partial(plain.forward, settings=settings)
+    norm = Norm(settings)
+    if not norm.reason_against_kernels(operands):
+        return primitives.run(norm, operands)
+    forward = norm.plain
     if mesh := paths.mesh_with_explicit_axes(operands):
         # XLA shards all that lies between, and each result is sharded like its operand.
         sources = {"y": "x"} | {

@@ -3,49 +3,29 @@
 import ctypes
 import functools
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+import jax
 from bnorm.backends.cpu import foreign
 from bnorm.backends.cpu.runtime.xla import Operand, Source
-from bnorm.core import call
-from bnorm.core.dtypes import FLOAT64, Shape
-from bnorm.core.plan import OPERANDS, Plan, Step
-from bnorm.jax.settings import NUMBERS, Operands, Settings, label
+from bnorm.core import depthwise
+from bnorm.core.dtypes import FLOAT64, Array
+from bnorm.core.plan import Plan
+from bnorm.jax.settings import NUMBERS, Operands
 
 TARGET = "bnorm"
 _UNSCALED = Operand(Source.WORD, int(np.float64(1).view(np.int64)))
 
 
-def statistics_shape(operands: Operands, settings: Settings) -> Shape:
-    """They are float64, and travel as pairs of uint32 because JAX may be without 64-bit types."""
-    return *settings.arrange(operands).statistics_shape, 2
-
-
-def plan(step: Step, operands: Operands, results: Operands, settings: Settings) -> Plan:
-    """Both have types without any axes of `vmap`."""
-    arranged = settings.arrange(operands)
-    if step == "backward":
-        arranged = arranged._replace(options=arranged.options.for_backward())
-    specs = {
-        name: call.Spec.dense(array.shape, array.dtype)
-        for name, array in operands.items()
-        if name in OPERANDS[step] and name != "statistics"
-    }
-    dtypes = {name: FLOAT64 if name == "statistics" else a.dtype for name, a in results.items()}
-    decided, _, copies = call.decide(
-        step,
-        specs,
-        {name: dtype for name, dtype in dtypes.items() if name not in specs},
-        arranged,
-        activation=settings.activation.function if settings.activation else None,
-        label=label,
-        is_whole_batch=not settings.is_for_a_layer,
-    )
-    assert not copies, "the front end has broadcast the parameters, and all arrays are dense"
-    return decided
+class Pass(NamedTuple):
+    plan: Plan | depthwise.Plan
+    constants: Array | None
+    """The activation's."""
+    read: Collection[str]
+    """The names of the operands that it takes."""
 
 
 @functools.cache
@@ -66,12 +46,11 @@ def _located(source: Source, types: Operands) -> dict[str, Operand]:
     }
 
 
-def run(step: Step, operands: Operands, results: Operands, settings: Settings, mapped: int) -> Any:
+def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
     """`results` are types. The handler repeats the pass along the first `mapped` axes."""
     _register_handler()
-    decided = plan(step, unmapped(operands, mapped), unmapped(results, mapped), settings)
-    used = (*OPERANDS[step], *["numbers"] * (step == "forward"))
-    arguments = {name: array for name, array in operands.items() if name in used}
+    plan, constants, read = decided
+    arguments = {name: array for name, array in operands.items() if name in read}
     located = _located(Source.ARGUMENT, unmapped(arguments, mapped))
     located |= _located(Source.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
     if numbers := located.pop("numbers", None):
@@ -79,8 +58,7 @@ def run(step: Step, operands: Operands, results: Operands, settings: Settings, m
         pair = numbers._replace(source=Source.FLOAT64_PAIR if is_wide else Source.FLOAT32_PAIR)
         for row, name in enumerate(NUMBERS):
             located[name] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
-    constants = settings.activation.constants if settings.activation else None
-    key = foreign.register(decided, located, constants, math.prod(operands["x"].shape[:mapped]))
+    key = foreign.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)

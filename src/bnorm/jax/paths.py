@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from bnorm.backends.cpu.runtime import xla
 from bnorm.core import system
-from bnorm.jax.settings import Operands, Settings
+from bnorm.jax.settings import Operands
 
 BACKENDS = ("auto", "plain")
 
@@ -32,15 +32,11 @@ def mesh_with_explicit_axes(operands: Operands) -> Any:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def reason_when_traced(operands: Operands, settings: Settings) -> str | None:
-    """Why the kernels cannot take the call, if they cannot."""
+def reason_when_traced(operands: Operands) -> str | None:
+    """Why no kernel can take these arrays, if none can."""
     x = operands["x"]
     reasons = {
-        "backend is 'plain'": settings.backend == "plain",
         f"{system.DISABLING_VARIABLE} is set": system.IS_DISABLED,
-        "axis_name joins several batches": settings.axis_name is not None,
-        "a layer's mask leaves its outputs in place": settings.is_for_a_layer
-        and "mask" in operands,
         "x has a symbolic shape": any(map(jax.export.is_symbolic_dim, x.shape)),
         "x is empty": 0 in x.shape,
         "the mesh has explicit axes": mesh_with_explicit_axes(operands) is not None,

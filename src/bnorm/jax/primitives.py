@@ -1,4 +1,4 @@
-"""The three primitives behind a call, and their rules for JAX's transformations.
+"""The three primitives behind an operation, and their rules for JAX's transformations.
 
 `forward` is the pass itself. Its derivative is `tangent`, whose transpose is `backward`. Whether
 one runs on the kernels is settled when it is lowered, since only then are the devices known. The
@@ -9,18 +9,36 @@ Plain operators take the statistics from x again, where XLA finds that it alread
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+import jax
 from bnorm.core.plan import Step
-from bnorm.jax import kernels, paths, plain
-from bnorm.jax.settings import Operands, Settings
+from bnorm.jax import kernels, paths
+from bnorm.jax.settings import Operands
+
+
+class Operation(Protocol):
+    """A norm or a convolution, without its arrays. Its methods see no axes of `vmap`."""
+
+    def results(self, operands: Operands) -> Operands:
+        """Their types: "y", then "statistics" for backward, then any that pass no gradient."""
+
+    def plain(self, operands: Operands) -> Operands:
+        """The results but for the statistics, in plain operators."""
+
+    def varied(self, operands: Operands) -> Collection[str]:
+        """The operands by which y has a derivative."""
+
+    def added(self, operands: Operands) -> str | None:
+        """An operand that is only added to y, if there is one."""
+
+    def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
 
 
 class Site(NamedTuple):
@@ -30,7 +48,7 @@ class Site(NamedTuple):
     statistics and dy.
     """
 
-    settings: Settings
+    operation: Operation
     primals: tuple[str, ...]
     wrt: tuple[str, ...] = ()
     mapped: int = 0
@@ -43,42 +61,32 @@ class Site(NamedTuple):
         return arguments[len(self.primals) + 1 :]
 
 
-def _type(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    sharding = like.sharding.update(spec=jax.P(*[None] * len(shape)))
-    return like.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
+def _like(x: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """A type that is on x's mesh, and varies over the same axes of `shard_map`."""
+    sharding = x.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return x.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
 
-def _same_type(like: Any) -> Any:
-    return like.update(weak_type=False)
-
-
-def forward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+def _forward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
     primals = site.named(arguments)
-    x, shape = (
-        primals["x"],
-        kernels.statistics_shape(kernels.unmapped(primals, site.mapped), site.settings),
-    )
-    statistics = _type(x, x.shape[: site.mapped] + shape, np.uint32)
-    running = ("mean", "var") if site.settings.updates(primals) else ()
-    return {"y": _same_type(x), "statistics": statistics} | {
-        name: _same_type(primals[name]) for name in running
-    }
+    x, results = primals["x"], site.operation.results(kernels.unmapped(primals, site.mapped))
+    return {n: _like(x, x.shape[: site.mapped] + r.shape, r.dtype) for n, r in results.items()}
 
 
 def _tangent_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
-    return {"dy": _same_type(site.named(arguments)["x"])}
+    return {"dy": _forward_types(site, arguments)["y"]}
 
 
 def _backward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
-    return {f"d{name}": _same_type(site.named(arguments)[name]) for name in site.wrt}
+    return {f"d{name}": site.named(arguments)[name].update(weak_type=False) for name in site.wrt}
 
 
 def _plain_forward(site: Site, *arguments: Any) -> list[Any]:
     primals = site.named(arguments)
-    y, *running = plain.forward(primals, site.settings).values()
+    y, *others = site.operation.plain(primals).values()
     # These bits are NaN, so that kernels which were ever handed them would not go wrong unseen.
-    unknown = jnp.full(kernels.statistics_shape(primals, site.settings), np.uint32(0xFFFF_FFFF))
-    return [y, unknown, *running]
+    shape = site.operation.results(primals)["statistics"].shape
+    return [y, jnp.full(shape, np.uint32(0xFFFF_FFFF)), *others]
 
 
 def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
@@ -86,7 +94,7 @@ def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], l
     primals = site.named(arguments)
 
     def output(*varied: Any) -> Any:
-        return plain.forward(primals | dict(zip(site.wrt, varied, strict=True)), site.settings)["y"]
+        return site.operation.plain(primals | dict(zip(site.wrt, varied, strict=True)))["y"]
 
     return output, [primals[name] for name in site.wrt]
 
@@ -100,7 +108,7 @@ def _plain_backward(site: Site, *arguments: Any) -> list[Any]:
     return [*jax.vjp(output, *values)[1](*site.linear(arguments))]
 
 
-class _Operation:
+class _Primitive:
     """A primitive, with the rules that are alike for all three."""
 
     def __init__(
@@ -148,7 +156,10 @@ class _Operation:
         def on_kernels(*arguments: Any) -> Any:
             operands = dict(zip((*site.primals, "statistics", "dy"), arguments, strict=False))
             results = self._types(site, context.avals_in)
-            return kernels.run(step, operands, results, site.settings, site.mapped)
+            types = (kernels.unmapped(named, site.mapped) for named in (operands, results))
+            return kernels.run(
+                site.operation.on_kernels(step, *types), operands, results, site.mapped
+            )
 
         return mlir.lower_fun(on_kernels)(context, *values)
 
@@ -172,9 +183,9 @@ class _Operation:
         return jax.jvp(function, [arguments[i] for i in moving], [dots[i] for i in moving])
 
 
-forward = _Operation("forward", "forward", forward_types, _plain_forward)
-tangent = _Operation("tangent", None, _tangent_types, _plain_tangent)
-backward = _Operation("backward", "backward", _backward_types, _plain_backward)
+forward = _Primitive("forward", "forward", _forward_types, _plain_forward)
+tangent = _Primitive("tangent", None, _tangent_types, _plain_tangent)
+backward = _Primitive("backward", "backward", _backward_types, _plain_backward)
 
 
 def _zero(value: Any) -> Any:
@@ -183,25 +194,24 @@ def _zero(value: Any) -> Any:
 
 def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     results = y, statistics, *_ = forward(site, *arguments)
-    primals, settings = site.named(arguments), site.settings
-    constants = ("mask", "numbers", *("mean", "var") * settings.training)
+    primals = site.named(arguments)
     dots = {
         name: dot
         for name, dot in site.named(tangents).items()
-        if type(dot) is not ad.Zero and name not in constants
+        if type(dot) is not ad.Zero and name in site.operation.varied(primals)
     }
     terms = []
-    if settings.activation is None and "mask" not in primals and "residual" in primals:
-        # The residual's gradient is then dy itself, and backward neither reads nor writes more.
-        del primals["residual"]
-        terms += [dots.pop("residual").astype(y.dtype)] if "residual" in dots else []
+    if (added := site.operation.added(primals)) is not None:
+        # Its gradient is dy itself, which backward then need not write again.
+        del primals[added]
+        terms += [dots.pop(added).astype(y.dtype)] if added in dots else []
     if dots:
         linear = site._replace(primals=tuple(primals), wrt=tuple(dots))
         terms += tangent(linear, *primals.values(), statistics, *dots.values())
     return results, [sum(terms[1:], terms[0]) if terms else _zero(y), *map(_zero, results[1:])]
 
 
-def _transposing_to(other: _Operation) -> Callable[..., list[Any]]:
+def _transposing_to(other: _Primitive) -> Callable[..., list[Any]]:
     def transpose(cotangents: Sequence[Any], *arguments: Any, site: Site) -> list[Any]:
         fixed = arguments[: len(site.primals) + 1]
         found = other(site, *fixed, *map(ad.instantiate_zeros, cotangents))
@@ -218,7 +228,8 @@ ad.primitive_transposes[tangent.primitive] = _transposing_to(backward)
 ad.primitive_transposes[backward.primitive] = _transposing_to(tangent)
 
 
-def run_forward(operands: Operands, settings: Settings) -> dict[str, Any]:
-    """As `plain.forward`."""
-    y, _, *running = forward(Site(settings, tuple(operands)), *operands.values())
-    return dict(zip(("y", "mean", "var"), (y, *running), strict=False))
+def run(operation: Operation, operands: Operands) -> Operands:
+    """As `operation.plain`."""
+    results = forward(Site(operation, tuple(operands)), *operands.values())
+    named = zip(operation.results(operands), results, strict=True)
+    return {name: result for name, result in named if name != "statistics"}

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-
 from bnorm.activations import Activation
-from bnorm.keras import activating, compat
+from bnorm.keras import activating, compat, depthwise
 from bnorm.keras.layer import BatchNormalization
 
 
@@ -78,7 +77,7 @@ class _Graph:
             and not any(layer in compat.layers_within(operation) for operation in between)
         )
 
-    def site(self, norm: int, taken: set[int | None]) -> Site:
+    def _site(self, norm: int, taken: set[int | None]) -> Site:
         layer, add, reader = self.nodes[norm].operation, None, self._only_reader(norm)
         if layer.activation is not None or layer.runs_keras_code:
             reader = None
@@ -89,14 +88,25 @@ class _Graph:
         )
         return Site(layer, norm, add, reader if activation else None, activation)
 
+    def sites(self) -> list[Site]:
+        """Of two norms that meet in an add, the later one takes it."""
+        sites: list[Site] = []
+        for position, node in reversed([*enumerate(self.nodes)]):
+            if type(node.operation) is BatchNormalization:
+                sites.append(self._site(position, {site.add_node for site in sites}))
+        return sites[::-1]
 
-def find_sites(graph: Any) -> list[Site]:
-    """Of two norms that meet in an add, the later one takes it."""
-    recorded, sites = _Graph(graph), list[Site]()
-    for position, node in reversed([*enumerate(recorded.nodes)]):
-        if type(node.operation) is BatchNormalization:
-            sites.append(recorded.site(position, {site.add_node for site in sites}))
-    return sites[::-1]
+    def convolutions(self) -> dict[int, Any]:
+        """The depthwise ones whose output goes to a norm, by their nodes."""
+        return {
+            position: node.operation
+            for position, node in enumerate(self.nodes)
+            if depthwise.suits(node.operation)
+            and any(
+                type(self.nodes[reader].operation) is BatchNormalization
+                for reader in self._readers[id(node.output)]
+            )
+        }
 
 
 class _Waiting:
@@ -147,11 +157,18 @@ def _at_activation(site: Site, activation: Callable[..., Any], *given: Any, **ke
     return activation(*given, **keywords)
 
 
+def _at_convolution(layer: Any, usual: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    y = depthwise.run(layer, given[0] if given else keywords["inputs"])
+    return usual(*given, **keywords) if y is None else y
+
+
 class FusedRun:
     """Takes the place of the method with which Keras runs a graph."""
 
     def __init__(self, graph: Any) -> None:
-        self._graph, self.sites = graph, find_sites(graph)
+        recorded = _Graph(graph)
+        self._graph, self.sites = graph, recorded.sites()
+        self.convolutions = recorded.convolutions()
         self._roles = {
             node: functools.partial(role, site)
             for site in self.sites
@@ -161,6 +178,8 @@ class FusedRun:
                 (site.activation_node, _at_activation),
             )
         }
+        for node, layer in self.convolutions.items():
+            self._roles[node] = functools.partial(_at_convolution, layer)
 
     def __call__(
         self, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **others: Any

@@ -35,10 +35,14 @@ def left_to_keras(model: Any) -> list[tuple[Any, str]]:
 
 
 def report(model: Any) -> str:
-    """A line for each norm: whose code runs it, and what each of its calls has taken in."""
-    fused = defaultdict(list)
+    """A line for each norm: whose code runs it, and what each of its calls has taken in. The
+    convolutions that bnorm runs follow."""
+    fused, convolutions = defaultdict(list), dict[int, str]()
     for graph in map(compat.graph_of, compat.layers_within(model)):
-        for site in getattr(graph is not None and compat.replaced_run(graph), "sites", ()):
+        if graph is None or (run := compat.replaced_run(graph)) is None:
+            continue
+        convolutions |= {id(layer): layer.name for layer in run.convolutions.values()}
+        for site in run.sites:
             parts = ["add"] * (site.add_node is not None)
             parts += [repr(a) for a in (site.activation, site.layer.activation) if a]
             fused[id(site.layer)].append(" + ".join(["norm", *parts]))
@@ -50,4 +54,5 @@ def report(model: Any) -> str:
     for norm in _norms(model):
         own = f"norm + {norm.activation!r}" if getattr(norm, "activation", None) else "norm"
         lines.append(f"{norm.name!r}: {left.get(id(norm)) or '; '.join(fused[id(norm)]) or own}")
+    lines += [f"{name!r}: depthwise convolution" for name in convolutions.values()]
     return "\n".join(lines)

@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.backends.cpu import settings
-from bnorm.backends.cpu.program import CpuProgram
+from bnorm.backends.cpu import settings, stencil
+from bnorm.backends.cpu.program import CpuProgram, Job
 from bnorm.backends.cpu.runtime import job, xla
 from bnorm.backends.cpu.runtime.xla import Entry, Operand, Source
 from bnorm.backends.cpu.vector import load_forever
+from bnorm.core import depthwise
 from bnorm.core.dtypes import Array
 from bnorm.core.plan import OPERANDS, Plan
 
 _registering = threading.Lock()
-# The newest job of each key, as its table, its constants and its program.
-_jobs: dict[int, tuple[bytes, bytes, CpuProgram]] = {}
+# The newest job of each key.
+_jobs: dict[int, Job] = {}
 
 
 def _lasting(content: Any) -> Array:
@@ -44,30 +45,35 @@ def handler() -> int:
     return load_forever("xla", xla.build, symbols)["handle"]
 
 
-def _key(plan: Plan, *others: object) -> int:
+def _key(plan: Plan | depthwise.Plan, *others: object) -> int:
     """The same in every process, whatever its threads and its instruction set."""
-    graph = plan.activation and plan.activation.graph
-    described = plan.step, plan.mode, plan.layout, plan.dtypes, plan.options, graph, others
-    return int.from_bytes(hashlib.sha256(repr(described).encode()).digest()[:8]) >> 1
+    fields = vars(plan) | {"activation": plan.activation and plan.activation.graph}
+    return int.from_bytes(hashlib.sha256(repr((fields, others)).encode()).digest()[:8]) >> 1
 
 
 def register(
-    plan: Plan, operands: Mapping[str, Operand], constants: Array | None, repeats: int
+    plan: Plan | depthwise.Plan,
+    operands: Mapping[str, Operand],
+    constants: Array | None,
+    repeats: int,
 ) -> int:
     """Returns the key by which the handler finds the job. `constants` are the activation's."""
+    if isinstance(plan, Plan):
+        names, new = OPERANDS[plan.step], CpuProgram(plan).as_job(settings.threads)
+    else:
+        names, new = depthwise.OPERANDS[plan.step], stencil.job_of(plan, settings.threads)
     values = b"" if constants is None else constants.tobytes()
-    key, program = _key(plan, operands, values, repeats), CpuProgram(plan)
-    _, table, scratch_bytes, _ = program.schedule(settings.threads)
+    key = _key(plan, operands, values, repeats)
     with _registering:
-        if _jobs.get(key, ())[:2] == (table, values):
+        if _jobs.get(key) == new:
             return key
-        for code in program.code:
+        for code in new.code:
             code.keep_forever()
         operands = {**operands, "constants": Operand(Source.WORD, _lasting(values).ctypes.data)}
-        listed = [operands.get(name, Operand(Source.WORD)) for name in OPERANDS[plan.step]]
-        bucket, address = key % xla.BUCKETS, _lasting(table).ctypes.data
-        entry = Entry(_buckets[bucket], key, address, scratch_bytes, repeats, len(listed))
+        listed = [operands.get(name, Operand(Source.WORD)) for name in names]
+        bucket, table = key % xla.BUCKETS, _lasting(new.table).ctypes.data
+        entry = Entry(_buckets[bucket], key, table, new.scratch_bytes, repeats, len(listed))
         words = np.array([*entry, *(field for operand in listed for field in operand)], np.int64)
         _buckets[bucket] = _lasting(words).ctypes.data
-        _jobs[key] = table, values, program
+        _jobs[key] = new
     return key

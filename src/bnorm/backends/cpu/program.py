@@ -42,7 +42,7 @@ def thread_count(elements: int, allowed: int, are_lent: bool) -> int:
     return maximum(minimum(allowed, elements // least), 1)
 
 
-def runner(
+def _runner(
     launch: Runner,
     executor: Callable[[int], int],
     code: list[Code],
@@ -55,17 +55,31 @@ def runner(
     return bound
 
 
+class Job(NamedTuple):
+    """All that it takes to run some stages, but for the operands and an executor."""
+
+    code: list[Code]
+    threads: int
+    table: bytes
+    scratch_bytes: int
+
+    def bind(self, host: Host) -> Runner:
+        return sizes.later(
+            _runner, runtime.builtins().launch, host.executor or pool.executor, *self
+        )
+
+
 class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._target = settings.target()
         self.stages = Stages(plan)
         kernels = self.stages.kernels + self.stages.closing
-        self.code = [kernel.compile(self._target) for kernel in kernels]
+        self._code = [kernel.compile(self._target) for kernel in kernels]
         tiles = self.stages.tiles
         self.job_stages = [
             job.Stage(code.addresses["stage"], tiles.parts if k.signature.family else tiles.merges)
-            for k, code in zip(kernels, self.code, strict=True)
+            for k, code in zip(kernels, self._code, strict=True)
         ]
 
     def _columns(self, tiles: tiling.Tiling) -> int:
@@ -106,12 +120,13 @@ class CpuProgram:
         table = self.table(header, self.job_stages, layout, tiles)
         return Schedule(header, table, job.scratch_bytes(header), tiles)
 
+    def as_job(self, allowed: int, are_lent: bool = False) -> Job:
+        header, table, scratch_bytes, _ = self.schedule(allowed, are_lent)
+        return Job(self._code, header.threads, table, scratch_bytes)
+
     def bind(self, host: Host) -> Runner:
         """An array may also be given by its address. After a fork, a program is bound again."""
-        header, table, scratch_bytes, _ = self.schedule(host.threads, host.executor is not None)
-        launch = runtime.builtins().launch
-        fixed = launch, host.executor or pool.executor, self.code
-        return sizes.later(runner, *fixed, header.threads, table, scratch_bytes)
+        return self.as_job(host.threads, host.executor is not None).bind(host)
 
     def describe(self) -> dict[str, str]:
         layout = self.plan.layout

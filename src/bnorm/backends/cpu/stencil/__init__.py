@@ -5,6 +5,6 @@ into a buffer in that form, with its padding as zeros (`transfer`). There the co
 over a list of offsets (`correlation`), whatever its size, stride and dilation (`tiling`).
 """
 
-from bnorm.backends.cpu.stencil.program import bind
+from bnorm.backends.cpu.stencil.program import bind, job_of
 
-__all__ = ["bind"]
+__all__ = ["bind", "job_of"]

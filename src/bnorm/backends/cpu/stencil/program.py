@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.backends.cpu import runtime, settings
+from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.kernels import Kernel
-from bnorm.backends.cpu.program import CpuProgram, runner, thread_count, whole_lines
-from bnorm.backends.cpu.runtime import job, pool
+from bnorm.backends.cpu.program import CpuProgram, Job, thread_count, whole_lines
+from bnorm.backends.cpu.runtime import job
 from bnorm.backends.cpu.stencil import backward, coefficients, correction, forward, frame, tiling
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
 from bnorm.backends.cpu.tiling import is_even
@@ -83,9 +83,10 @@ def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, l
     return start + sizes.pack(*tiles, *starts) + np.concatenate(scaled, dtype=np.int64).tobytes()
 
 
-def _stencil(plan: Plan, host: Host) -> Runner:
+def job_of(plan: Plan, allowed: int, are_lent: bool = False) -> Job:
+    """On up to `allowed` threads. It leaves out the plain norm's "reduce"."""
     is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
-    threads = thread_count(work, host.threads, host.executor is not None)
+    threads = thread_count(work, allowed, are_lent)
     target, tiles = settings.target(), tiling.cut(plan, threads)
     lanes, scratch = _lanes(plan, target), Scratch.of(tiles)
     kernels = _kernels(plan, lanes)
@@ -110,8 +111,7 @@ def _stencil(plan: Plan, host: Host) -> Runner:
     )
     start = sizes.packed(job.table(header, stages, []))
     table = sizes.later(_table, start, plan.windows, tiles, lanes)
-    fixed = runtime.builtins().launch, host.executor or pool.executor, code
-    return sizes.later(runner, *fixed, header.threads, table, job.scratch_bytes(header))
+    return Job(code, header.threads, table, job.scratch_bytes(header))
 
 
 def _with_moments(reduce: Runner, stencil: Runner, size: int, *operands: Any) -> None:
@@ -122,7 +122,7 @@ def _with_moments(reduce: Runner, stencil: Runner, size: int, *operands: Any) ->
 
 def bind(plan: Plan, host: Host) -> Runner:
     """The result takes all the operands of the plan's step. All code is compiled by now."""
-    stencil = _stencil(plan, host)
+    stencil = job_of(plan, host.threads, host.executor is not None).bind(host)
     if plan.step == "backward" or plan.mode in (None, "given"):
         return stencil
     reduce = CpuProgram(replace(plan.of_the_norm(), part="reduce")).bind(host)
