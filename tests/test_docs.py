@@ -1,11 +1,11 @@
 """The manual's examples run, and every public name is documented."""
 
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
-import bnorm
 from support import gl
 
 ROOT = Path(__file__).parents[1]
@@ -36,8 +36,8 @@ def test_links(page):
 
 @pytest.mark.parametrize(
     "module",
-    [bnorm, bnorm.ops, bnorm.activations, bnorm.checkpoints, bnorm.glsl, bnorm.graph, bnorm.torch],
-    ids=lambda m: m.__name__,
+    ["", *[".ops", ".activations", ".checkpoints", ".glsl", ".graph", ".torch", ".jax", ".flax", ".keras"]],
 )
 def test_docstrings(module):
+    module = importlib.import_module(f"bnorm{module}")
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
