@@ -17,8 +17,13 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 # The workers share the cores, where PyTorch's idle threads would spin in each other's way.
-pytest: .venv-test/ready
+pytest: .venv-test/ready build/web/ready
 	OMP_WAIT_POLICY=passive .venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+build/web/ready: tests/web/package.json
+	mkdir -p build/web && cp $< build/web
+	npm install --silent --no-package-lock --prefix build/web
+	touch $@
 
 test-huge: .venv-test/ready
 	.venv-test/bin/pytest -q -m huge

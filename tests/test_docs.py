@@ -36,7 +36,23 @@ def test_links(page):
 
 @pytest.mark.parametrize(
     "module",
-    ["", *[".ops", ".activations", ".checkpoints", ".glsl", ".graph", ".torch", ".jax", ".flax", ".keras"]],
+    [
+        "",
+        *[
+            f".{n}"
+            for n in (
+                "ops",
+                "activations",
+                "checkpoints",
+                "glsl",
+                "graph",
+                "torch",
+                "jax",
+                "flax",
+                "keras",
+            )
+        ],
+    ],
 )
 def test_docstrings(module):
     module = importlib.import_module(f"bnorm{module}")

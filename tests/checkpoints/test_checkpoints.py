@@ -21,14 +21,10 @@ import bnorm
 from bnorm import checkpoints
 from bnorm.checkpoints import CheckpointWarning
 from support import blocks
+from support.loading import quietly
 from support.tensors import BFLOAT16
 
 WEIGHT, BIAS, MEAN, VAR = np.float32([[2, 3], [4, 5], [6, 7], [8, 9]])
-
-
-def quietly(path, **options):
-    with warnings.catch_warnings(action="ignore", category=CheckpointWarning):
-        return checkpoints.load(path, **options)
 
 
 def npz(folder, arrays):

@@ -159,8 +159,9 @@ def test_a_bad_output_or_a_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "`plot` extra" in run("inspect", "p.pt", "--plot", "a.png").output
     monkeypatch.setitem(sys.modules, "torch", None)
+    assert run("inspect", "p.pt").exit_code == 0
     assert (
-        run("inspect", "p.pt").output
+        run("stats", "x", "-o", "s.pt").output
         == "Error: a PyTorch file needs torch, which bnorm's `torch` extra has\n"
     )
 
@@ -232,3 +233,18 @@ def test_inspect_prints_a_tape():
 def test_inspect_on_pretrained_models(model, norms):
     path = huggingface_hub.hf_hub_download(model, "model.safetensors")
     assert f"\n{norms} norms of " in run("inspect", path).output
+
+
+def test_a_picture_of_many_norms_names_every_flagged_one():
+    layers = {
+        f"a.long.start.block{i}.{'deep.' * 20}norm{i}": bnorm.BatchNorm(3) for i in range(400)
+    }
+    for layer in [*layers.values()][7::50]:
+        layer.running_var[0] = 0
+    checkpoints.save("a.npz", {n: layers[n] for n in [*layers][:200]})
+    checkpoints.save("b.safetensors", layers)
+    for path, count, shown in (("a.npz", 200, 200), ("b.safetensors", 400, 288)):
+        assert run("inspect", path, "--plot", "a.svg").exit_code == 0
+        picture = Path("a.svg").read_text()
+        assert all(f"deep.norm{i}<" in picture for i in range(7, count, 50))
+        assert (picture.count(">block"), picture.count(">1 vanishing<")) == (shown, count // 50)

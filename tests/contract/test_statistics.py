@@ -154,6 +154,37 @@ def test_moments_of_narrow_floats_have_float64_accuracy(cpu, rng):
     assert_allclose((m.mean, m.var), (exact.mean, exact.var), rtol=1e-11)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.on_triton("never")
+def test_each_channel_skips_its_own_missing_values(backend, rng, dtype):
+    for shape, axis in (((3000, 37), 1), ((37, 300), 0), ((40, 9, 20), 1), ((4, 3, 5, 37), (1, 3))):
+        whole = (rng.normal(size=shape) + (3 if dtype is np.float16 else 1e5)).astype(dtype)
+        others = tuple({*range(len(shape))} - {*np.atleast_1d(axis)})
+        hidden = rng.random(shape) < 0.3
+        hidden[tuple(slice(None) if a in others else 0 for a in range(len(shape)))] = True
+        exact = np.ma.array(promise.wide(whole), mask=hidden)
+        for order in "CF":
+            with_nan = np.asarray(np.where(hidden, np.nan, whole), dtype, order)
+            masked = np.ma.array(np.where(hidden, np.finfo(dtype).max, with_nan), mask=hidden)
+            for x, skips in ((with_nan, True), (masked, False)):
+                m = bnorm.moments(x, axis=axis, skip_nan=skips, backend=backend)
+                assert_array_equal(m.count, exact.count(others), strict=True)
+                assert_allclose(m.mean, exact.mean(others).filled(0), rtol=1e-13)
+                assert_allclose(m.std, exact.std(others).filled(0), rtol=1e-9)
+
+
+def test_counts_by_channel_merge_with_one_count():
+    x = np.array([[1, np.nan], [3, 4], [np.nan, np.inf], [5, 8]])
+    first = bnorm.moments(x[:3], skip_nan=True, mask=[[1], [1], [0]])
+    total = pickle.loads(pickle.dumps(first)) + (last := bnorm.moments(x[3:]))
+    assert (type(last.count), total.count.tolist(), total.mean.tolist()) == (int, [3, 2], [3, 6])
+    assert bnorm.moments(np.ma.array([[1, 2], [3, 4]])).count.tolist() == [2, 2]
+    with pytest.raises(ValueError, match="must have length 1 on axis 1"):
+        bnorm.moments(x, skip_nan=True, mask=x > 0)
+    with pytest.raises(ValueError, match=r"count has shape \(3,\)"):
+        bnorm.Moments([1, 2, 3], [0, 0], [1, 1])
+
+
 def test_moments_of_other_shapes_do_not_merge():
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         bnorm.moments(np.ones((2, 1))) + bnorm.moments(np.ones((2, 3)))

@@ -1,5 +1,6 @@
 """Both layers beside Flax's own, over their arguments."""
 
+import copy
 import dataclasses
 import inspect
 
@@ -108,6 +109,14 @@ def test_the_arguments_are_flaxs_and_one_more():
         bnorm.flax.nnx.BatchNorm(3, use_running_average=None, rngs=nnx.Rngs(0))(jnp.ones((2, 3)))
     with pytest.raises(ValueError, match="activation is 'rleu'"):
         bnorm.flax.nnx.BatchNorm(3, activation="rleu", rngs=nnx.Rngs(0))
+
+
+def test_a_copy_keeps_its_activation(rng):
+    (x,) = draw(rng, SHAPE)
+    first = bnorm.flax.nnx.BatchNorm(4, activation=nnx.relu, rngs=nnx.Rngs(0))
+    second = copy.deepcopy(bnorm.flax.linen.BatchNorm(False, activation=nn.relu))
+    assert_close(y := copy.deepcopy(first)(x), second.init_with_output(KEY, x)[0])
+    assert y.min() == 0
 
 
 def test_groups_of_devices(rng):

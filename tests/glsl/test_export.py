@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -108,6 +109,71 @@ def test_the_module(tmp_path, layer, rng):
     )
     assert all(cause in text for cause, text in zip(causes, reported["refusals"], strict=True))
     assert reported["status"] == 0
+
+
+_APP = """
+    import { create, description, type Norm } from "./norm/shader.js";
+    declare function report(value: unknown): void;
+
+    const refusal = (call: () => unknown) => {
+      try { call(); } catch (error) { return String(error); }
+    };
+    const gl = document.createElement("canvas").getContext("webgl2")!;
+    const norm: Norm = create(gl);
+    const x = new Float32Array(description.textures.x.shape[0] * 5).fill(1000);
+    const y: number[] = Array.from(norm.run({ x }));
+    const refusals = [
+      refusal(() => norm.run({ x: x.subarray(1) })),
+      refusal(() => norm.run({ x: [[1], [2]] })),
+      refusal(() => norm.run({ x: undefined })),
+      // @ts-expect-error: The inputs have names.
+      refusal(() => norm.run(x)),
+      // @ts-expect-error: This module has no such input.
+      refusal(() => norm.set({ residual: x })),
+    ];
+    gl.getExtension("WEBGL_lose_context")!.loseContext();
+    refusals.push(...[() => norm.set({ x }), norm.draw, norm.read, () => create(gl)].map(refusal));
+    norm.dispose();
+    const shared = create();
+    shared.gl.getExtension("WEBGL_lose_context")!.loseContext();
+    report({ y, refusals, again: Array.from(create().run({ x })) });
+"""
+
+
+def test_through_typescript_and_a_bundler(tmp_path, layer):
+    gl.need_browser()
+    programs = gl.need_npm_packages() / ".bin"
+    given = "--shape", "2,5", "--params", tmp_path / "a.safetensors", "--format", "module"
+    shader(tmp_path / "norm", *given)
+    (tmp_path / "app.ts").write_text(_APP)
+    (tmp_path / "package.json").write_text('{"type": "module"}')
+    checked = "--strict", "--noEmit", "--target", "es2022", "--moduleResolution", "bundler"
+    on_a_server = (
+        "import('./norm/shader.js').then((m) => m.create()).catch((e) => console.log(e.message))"
+    )
+    outputs = [
+        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        for command in (
+            [programs / "tsc", *checked, "app.ts"],
+            [programs / "esbuild", "app.ts", "--bundle", "--minify", "--format=esm"],
+            ["node", "-e", on_a_server],
+        )
+    ]
+    assert [done.returncode for done in outputs] == [0] * 3, outputs
+    assert "no OffscreenCanvas here" in outputs[2].stdout
+    (tmp_path / "bundle.js").write_text(outputs[1].stdout)
+    reported = browser.evaluate(tmp_path, 'import "./bundle.js";')
+    expected = layer(np.full((2, 5), 1000.0)).ravel()
+    np.testing.assert_allclose([reported["y"], reported["again"]], [expected] * 2, atol=1e-5)
+    causes = [
+        "RangeError: x has 9 values, but [2,5] takes 10",
+        "TypeError: x holds other things than numbers",
+        "TypeError: x is undefined",
+        "TypeError: the inputs must be given by name",
+        "RangeError: there is no input residual",
+        *["Error: the WebGL context was lost"] * 4,
+    ]
+    assert [text[: len(c)] for c, text in zip(causes, reported["refusals"], strict=True)] == causes
 
 
 def verdict(page):

@@ -30,7 +30,7 @@ X, ONES = np.ones((4, 5, 3), np.float32), np.ones(3, np.float32)
         ({"online": True}, ValueError, "online is True"),
         ({"ghost": 2, "axis_name": "i"}, ValueError, "ghost splits a batch"),
         ({"axis_index_groups": [[0]]}, ValueError, "axis_name is None"),
-        ({"activation": jax.nn.softplus}, TypeError, "activation must be a function of one"),
+        ({"activation": jax.nn.softplus}, TypeError, "activation is .softplus., but must be one"),
         ({"backend": "gl"}, ValueError, "backend is 'gl'"),
         ({"out": X}, TypeError, "unexpected keyword argument 'out'"),
     ],

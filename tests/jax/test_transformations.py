@@ -115,6 +115,36 @@ def test_the_convolution_has_the_same_rules(rng, name):
     assert kernel_calls(on_kernels, *operands) == calls
 
 
+@pytest.mark.parametrize("wanted", ["x", "kernel", "kernel_bias"])
+def test_one_gradient_of_the_convolution_alone(rng, wanted):
+    convolution = Convolution((Window(3), Window(2)), True)
+    operands = dict(
+        zip(("x", "kernel", "kernel_bias"), draw(rng, (2, 6, 5, 9), (9, 3, 2), (9,)), strict=True)
+    )
+    found = (
+        jax.jit(jax.grad(loss(lambda a, run=run: run(operands | {wanted: a})["y"])))(
+            operands[wanted]
+        )
+        for run in (functools.partial(primitives.run, convolution), convolution.plain)
+    )
+    assert_close(*found)
+
+
+def test_under_strict_settings(rng):
+    x, weight = draw(rng, (8, 3), (3,))
+    narrow, partial = (
+        x.astype(jnp.bfloat16),
+        functools.partial(jax.nn.leaky_relu, negative_slope=0.5),
+    )
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
+        found = [
+            ours(narrow, weight, None, None, backend=b, activation=partial, ghost=4)
+            for b in ("auto", "plain")
+        ]
+    assert_close(*found, 0.01)
+    assert "kernel:" in bj.explain(jax.ShapeDtypeStruct((8, 3), jnp.float32))
+
+
 def test_a_third_derivative_on_plain_operators_past_an_overflow(rng):
     (x,) = draw(rng, (9, 2))
 

@@ -167,6 +167,37 @@ def test_inner_outputs_can_still_be_taken(rng, x):
     assert_close(*(model(x) for model in taken))
 
 
+def test_a_model_that_is_cut_from_it_is_converted_too(rng, x):
+    original = keras.Sequential(
+        [keras.Input((5, WIDTH)), norm("a"), layers.ReLU(name="b"), norm("c")]
+    )
+    converted = convert(randomize(original, rng))
+    cut = [
+        keras.Model(m.inputs[0], [m.get_layer("b").output, m.outputs[0]])
+        for m in (converted, original)
+    ]
+    assert lines(cut[0]) == ["norm"] * 2
+    assert_close(*(model(x) for model in cut))
+
+
+def test_freezing_either_model_holds_the_statistics(rng, x):
+    base = built(residual_blocks, rng)
+    converted = convert(keras.Sequential([keras.Input((5, WIDTH)), base]))
+    for is_trainable in (False, True):
+        base.trainable, before = is_trainable, base.get_layer("a").moving_mean.numpy()
+        converted(x, training=True)
+        assert np.array_equal(base.get_layer("a").moving_mean.numpy(), before) != is_trainable
+
+
+def test_what_is_attached_to_a_model_comes_along(rng):
+    original = built(frozen, rng)
+    original.temperature, original.note = keras.Variable(1.0), "kept"
+    original.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
+    converted = convert(original)
+    assert (len(converted.weights), converted.note) == (len(original.weights), "kept")
+    assert converted.optimizer is original.optimizer
+
+
 def test_an_add_that_broadcasts_only_at_run_time(x):
     inputs = [keras.Input((None, WIDTH)) for _ in range(2)]
     original = keras.Model(inputs, ops.relu(norm("a")(inputs[0]) + inputs[1]))

@@ -1,7 +1,8 @@
-"""The GL driver and the browser, where they are installed. In CI their absence is a failure."""
+"""The GL driver, the browser and npm's packages, if installed. In CI a lack is a failure."""
 
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,13 @@ def need_driver():
 def need_browser():
     if browser.find() is None:
         _lacking("needs Chromium on the PATH; Debian's package is chromium")
+
+
+def need_npm_packages():
+    """Their folder."""
+    if not (folder := Path(__file__).parents[2] / "build/web/node_modules").exists():
+        _lacking("needs Node.js and the packages that `make build/web/ready` installs")
+    return folder
 
 
 def run(program, arrays):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from bnorm.arrays import dlpack
+from bnorm.core import checks
 from bnorm.core.dtypes import BOOL, Array, native_float
 
 
 def as_array(name: str, value: Any, *, written: bool = False) -> Array:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"{name} is a masked array; pass its data, and ~{name}.mask as mask=")
+            raise TypeError(f"{name} {checks.ON_MASKED_ARRAYS}")
         return np.asarray(value)
     if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         raise TypeError(

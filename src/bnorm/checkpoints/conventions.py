@@ -40,6 +40,8 @@ CONVENTIONS = {
 FLAX_TREES = ("params", "params", "batch_stats", "batch_stats")
 COUNTER = "num_batches_tracked"
 COUNT = "running_count"
+# The key under which `save` records the layers' settings.
+SETTINGS = "bnorm"
 
 
 def convention(framework: Any) -> Convention:

@@ -1,6 +1,5 @@
 """`load`."""
 
-import json
 import math
 import os
 import warnings
@@ -11,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import formats, naming, onnx_graphs
+from bnorm.checkpoints import limits, naming, readers
 from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, ROLES, convention
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64, native_float
 from bnorm.core.options import KEYWORDS
 
 RECORDED = ("eps", "axis", "momentum", *KEYWORDS)
+LACKS = ("scale", "center")
 
 
 class CheckpointWarning(UserWarning):
@@ -41,8 +41,8 @@ class Checkpoint(dict[str, BatchNorm]):
 def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
     """An archive's comment may be anything, so what is not ours is passed over."""
     try:
-        return {name: dict(own) for name, own in json.loads(text or "")["layers"].items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return {name: dict(own) for name, own in limits.parse_json(text or "")["layers"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError):
         return {}
 
 
@@ -106,6 +106,7 @@ def read(
     framework: str | None,
     given: Mapping[str, Any],
     *,
+    lacks: str | None = None,
     only: str | None = None,
     needs_axis: bool = True,
 ) -> Checkpoint:
@@ -113,17 +114,14 @@ def read(
     path, result = Path(path), Checkpoint()
     if framework is not None:
         convention(framework)
-    kind, notes = formats.kind_of(path), result.notes
-    text: str | bytes | None
-    if kind == "onnx":
-        norms, text = onnx_graphs.read(path, notes)
-    else:
-        with formats.opened(path, kind) as contents:
-            norms, text = list(naming.find(contents.readers, framework, notes)), contents.settings
+    if lacks not in (None, *LACKS):
+        raise ValueError(f"lacks is {lacks!r}, but must be {' or '.join(map(repr, LACKS))}")
+    notes = result.notes
+    norms, text, why_empty = readers.read(path, framework, lacks, notes)
     if not norms:
         whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
-        why = "an exporter may have folded them" if kind == "onnx" else f"no arrays have {whose}"
-        raise ValueError(f"{path} holds no batch norm; {notes[0] if notes else why}")
+        why = notes[-1] if notes else why_empty or f"no arrays have {whose}"
+        raise ValueError(f"{path} holds no batch norm; {why}")
     recorded = _recorded(text)
     positions = {name: i for i, name in enumerate(recorded)}
     norms.sort(key=lambda found: positions.get(found.name, 0))
@@ -153,7 +151,11 @@ def read(
         said = own.get("framework")
         result.frameworks[name] = str(said) if said in found.frameworks else found.frameworks[0]
     for role in ROLES[:2] if not recorded else ():
-        if bare := [name for name, found in named.items() if role not in found.arrays]:
+        if bare := [
+            name
+            for name, found in named.items()
+            if role not in found.arrays and not found.is_complete
+        ]:
             others = f" and {len(bare) - 1} more" if len(bare) > 1 else ""
             notes.append(f"no {role} was found for {bare[0]!r}{others}")
     result.notes = list(dict.fromkeys(notes))
@@ -167,8 +169,10 @@ def load(
     eps: float | None = None,
     axis: int | tuple[int, ...] | None = None,
     momentum: float | None = None,
+    lacks: str | None = None,
 ) -> Checkpoint:
-    """The batch norms in a safetensors, npz, PyTorch or ONNX file. No pickled code is run.
+    """The batch norms in a file or folder of PyTorch, Keras, Flax, Hugging Face, ONNX or
+    TensorFlow.js, or in safetensors or npz. No code from it is run.
 
     Where neither the file nor the call gives `eps` or `axis`, the framework's default is taken,
     with a `CheckpointWarning`.
@@ -176,8 +180,10 @@ def load(
     Args:
         framework: One of `CONVENTIONS`. By default the arrays' names tell.
         momentum: The weight of the new batch, whatever the framework's own direction.
+        lacks: `"scale"` or `"center"`. A Keras `.weights.h5` does not say which of them a norm
+            with three arrays is without.
     """
-    result = read(path, framework, {"eps": eps, "axis": axis, "momentum": momentum})
+    result = read(path, framework, {"eps": eps, "axis": axis, "momentum": momentum}, lacks=lacks)
     for note in result.notes:
         warnings.warn(note, CheckpointWarning, stacklevel=2)
     return result

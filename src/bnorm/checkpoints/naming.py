@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, FLAX_TREES, ROLES
+from bnorm.checkpoints.limits import Refusal
 from bnorm.core.dtypes import Array
 
 # What wrappers and training scripts put in front of a model's own names.
 _WRAPPERS = ("module", "_orig_mod", "state_dict", "model_state_dict", "model_state", "model")
 _TREE = re.compile(rf"(^|[./])(?:{'|'.join(FLAX_TREES)})[./]")
 # Keras 2 and Flax NNX end each name with one of these.
-_ENDING = re.compile(r"(:0|[./]value)$")
+_ENDING = re.compile(r"(:0|[./](raw_)?value)$")
+# An optimizer keeps trees with the names of the parameters, but not with their values.
+_OPTIMIZER = re.compile(r"(^|[./])(opt_state|param_states)[./]")
 _AFFINE = {name for convention in CONVENTIONS.values() for name in convention.names[:2]}
 _UNMISTAKABLE = {"running_mean", "running_var", "moving_mean", "moving_variance"}
 
@@ -29,6 +32,8 @@ class Found(NamedTuple):
     """By the names of `BatchNorm.state_dict`."""
     settings: Mapping[str, Any] = {}
     """What the file itself says."""
+    is_complete: bool = False
+    """Whether a weight or bias that is missing is known to be so in the model."""
 
 
 def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
@@ -57,10 +62,14 @@ def _other_tree(layer: str, keys: Keys, groups: Mapping[str, Keys]) -> Keys:
     twins = [
         own
         for name, own in groups.items()
-        if tree and f"{path[:1]}{name}".endswith(ending) and "mean" not in own and _AFFINE & {*own}
+        if tree
+        and f"{path[:1]}{name}".endswith(ending)
+        and "mean" not in own
+        and _AFFINE & {*own}
+        and not _OPTIMIZER.search(name)
     ]
     if len(twins) > 1:
-        raise ValueError(f"{layer!r} fits {len(twins)} sets of parameters; save one tree of them")
+        raise Refusal(f"has {len(twins)} sets of parameters for {layer!r}; save one tree of them")
     return twins[0] if twins else {}
 
 
@@ -97,8 +106,8 @@ def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[
             continue
         candidates = [CONVENTIONS[name].names for name in frameworks]
         if len({names[2:] for names in candidates}) > 1:
-            raise ValueError(
-                f"{layer!r} has the statistics of {' and of '.join(frameworks)}; "
+            raise Refusal(
+                f"gives {layer!r} the statistics of {' and of '.join(frameworks)}; "
                 "pass framework= to choose"
             )
         if in_trees and frameworks == ["flax"] and _AFFINE.isdisjoint(keys):

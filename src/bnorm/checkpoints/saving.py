@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import formats, onnx_graphs
+from bnorm.checkpoints import writers
 from bnorm.checkpoints.conventions import (
     CONVENTIONS,
     COUNT,
@@ -92,11 +92,11 @@ def save(
     with replacing(path) as draft:
         if kind == "onnx":
             checks.number("rank", checks.integer("rank", rank), 2, checks.MAX_RANK)
-            onnx_graphs.write(draft, named, {"layers": settings}, rank)
+            writers.onnx_file(draft, named, {"layers": settings}, rank)
         else:
             parts = (_arrays(name, layer, framework) for name, layer in named.items())
             arrays = {key: array for part in parts for key, array in part.items()}
-            formats.write(draft, kind, arrays, {"layers": settings})
+            writers.arrays_file(draft, kind, arrays, {"layers": settings})
     return {
         name: {
             "eps": layer.eps,

@@ -14,7 +14,7 @@ from bnorm.activations import Activation
 from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.cpu import get_num_threads, set_num_threads
-from bnorm.cli import npy, options
+from bnorm.cli import npy, options, statistics
 from bnorm.cli.progress import counting_bytes
 from bnorm.core import checks
 from bnorm.core.dtypes import Array, DType, native_float
@@ -49,6 +49,10 @@ def _results(
         yield raw
 
 
+def _is_a_checkpoint_in(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve()) and not npy.is_array(path)
+
+
 @click.command()
 @click.argument("source", metavar="X.npy", type=options.PATH)
 @click.option(
@@ -56,12 +60,18 @@ def _results(
     type=options.PATH,
     metavar="FILE",
     required=True,
-    help="A checkpoint, or what stats wrote.",
+    help="A checkpoint or its folder, or what stats wrote.",
 )
 @options.LAYER
 @options.FRAMEWORK
+@options.LACKS
 @options.AXIS
 @options.EPS
+@click.option(
+    "--standardize",
+    is_flag=True,
+    help="As scikit-learn's StandardScaler: without eps, and a constant channel is only centred.",
+)
 @options.ACTIVATION
 @click.option(
     "-o", "--output", type=options.PATH, metavar="Y.npy", required=True, help="It may be X.npy."
@@ -72,18 +82,29 @@ def apply(
     params: Path,
     layer: str | None,
     framework: str | None,
+    lacks: str | None,
     axis: int | tuple[int, ...] | None,
     eps: float | None,
+    standardize: bool,
     activation: Activation | None,
     output: Path,
 ) -> None:
     """Normalize an array of any size with a layer's statistics."""
     x = npy.read_header(source)
-    if output.exists() and output.samefile(params):
-        raise ValueError(f"{output} is the file of --params, and would be lost")
-    _, norm, notes = options.load_layer(params, layer, framework, eps=eps, axis=axis)
+    if output.exists() and (output.samefile(params) or _is_a_checkpoint_in(output, params)):
+        raise ValueError(f"{output} is a file of --params, and would be lost")
+    if standardize and eps is not None:
+        raise ValueError("--standardize uses no eps, and cannot go with --eps")
+    eps = 0.0 if standardize else eps
+    _, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
+    if standardize:
+        statistics.standardize(norm)
+    notes += statistics.notes_on_eps(norm, "--standardize")
     norm.activation = activation
-    axes, channels = checks.channel_axes(norm.axis, x.shape), checks.integers("", norm.num_features)
+    axes, channels = (
+        options.channel_axes(norm.axis, x.shape, source),
+        checks.integers("", norm.num_features),
+    )
     if tuple(x.shape[a] for a in axes) != channels:
         raise ValueError(
             f"{source} has shape {x.shape}, but the layer has {' x '.join(map(str, channels))} "

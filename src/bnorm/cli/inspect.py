@@ -6,18 +6,12 @@ from typing import Any
 
 import click
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from bnorm.checkpoints import Checkpoint, health, loading
-from bnorm.cli import options, plots
+from bnorm.cli import options, portrait, statistics, tables
 from bnorm.core.dtypes import Array
 from bnorm.graph import Tape, storage
-
-# Into a pipe, a row is never wrapped.
-UNLIMITED_WIDTH = 10_000
 
 
 def _range(values: Array) -> list[float] | None:
@@ -35,16 +29,15 @@ def _rows(layers: Checkpoint) -> list[dict[str, Any]]:
             "ranges": {role: _range(values) for role, values in health.vectors(layer).items()},
             "flags": health.flags(layer),
         }
+        | ({"statistics": statistics.as_json(layer)} if statistics.are_of_data(layer) else {})
         for name, layer in layers.items()
     ]
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("norm", "channels", "mean", "var", "weight", "flags"):
-        table.add_column(
-            heading, justify="right" if heading == "channels" else "left", overflow="fold"
-        )
+    table = tables.new(
+        "norm", "channels", "mean", "var", "weight", "flags", on_the_right=["channels"]
+    )
     for row in rows:
         ranges = (row["ranges"].get(role) for role in ("mean", "var", "weight"))
         flags = ", ".join(f"{len(found)} {flag}" for flag, found in row["flags"].items() if found)
@@ -54,16 +47,14 @@ def _show(rows: list[dict[str, Any]]) -> None:
             *("{:.2g} to {:.2g}".format(*both) if both else "-" for both in ranges),
             Text(flags, "yellow"),
         )
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else UNLIMITED_WIDTH
-    console.print(table)
+    tables.show(table)
     flagged = sum(any(row["flags"].values()) for row in rows)
     channels, names = (
         sum(row["channels"] for row in rows),
         sorted({row["framework"] for row in rows}),
     )
     total = f"{len(rows)} norm{'s' if len(rows) > 1 else ''} of {channels:,} channels"
-    console.print(f"{total}, named as in {', '.join(names)}; {flagged} flagged")
+    click.echo(f"{total}, named as in {', '.join(names)}; {flagged} flagged")
 
 
 def _tape(path: Path, as_json: bool) -> None:
@@ -79,8 +70,9 @@ def _tape(path: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("path", metavar="FILE", type=options.PATH)
+@click.argument("path", metavar="FILE|FOLDER", type=options.PATH)
 @options.FRAMEWORK
+@options.LACKS
 @options.EPS
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with each flagged channel.")
 @click.option(
@@ -88,19 +80,29 @@ def _tape(path: Path, as_json: bool) -> None:
 )
 @options.one_line_errors
 def inspect(
-    path: Path, framework: str | None, eps: float | None, as_json: bool, plot: Path | None
+    path: Path,
+    framework: str | None,
+    lacks: str | None,
+    eps: float | None,
+    as_json: bool,
+    plot: Path | None,
 ) -> None:
     """List a checkpoint's norms and flag their faults, or print a tape."""
-    with path.open("rb") as file:
-        is_tape = file.read(4) == storage.MAGIC[:4]
+    is_tape = False
+    if path.is_file():
+        with path.open("rb") as file:
+            is_tape = file.read(4) == storage.MAGIC[:4]
     if is_tape and plot:
         raise ValueError(f"{path} is a tape, which holds no values to plot")
     if is_tape:
         return _tape(path, as_json)
-    layers = loading.read(path, framework, {"eps": eps}, needs_axis=False)
+    layers = loading.read(path, framework, {"eps": eps}, lacks=lacks, needs_axis=False)
     if plot:
-        plots.norms(layers, plot)
+        portrait.draw(layers, plot)
     if as_json:
         return click.echo(json.dumps({"norms": _rows(layers), "notes": layers.notes}, indent=1))
+    if len(layers) == 1 and statistics.are_of_data(*layers.values()):
+        statistics.show(*layers.values())
+        click.echo()
     _show(_rows(layers))
     return options.note(*layers.notes)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,17 @@ from bnorm.core.layout import pieces
 
 # A piece and its result stay in the last-level cache from the read to the write.
 PIECE_BYTES = 4 << 20
+# By their first bytes: what other files are, and the way out.
+_OTHER_KINDS = [
+    (rb"\Z", ("is empty", "")),
+    (rb"PK", ("is an archive", "unzip it, since an .npz is an archive of .npy files")),
+    (rb"PAR1|ARROW1", ("is a table", "read it with pandas, and write to_numpy() with np.save")),
+    (
+        rb"(\xef\xbb\xbf|\xff\xfe|[\t-~]+\Z)",
+        ("is text", "convert it with np.genfromtxt and np.save"),
+    ),
+    (rb"", ("is another kind", "np.save writes one")),
+]
 
 
 class Piece(NamedTuple):
@@ -54,8 +66,8 @@ class Header(NamedTuple):
 def _fields(file: BinaryIO, path: Path) -> tuple[Shape, bool, DType]:
     start = file.read(len(np.lib.format.MAGIC_PREFIX))
     if start != np.lib.format.MAGIC_PREFIX:
-        kind = "is empty" if not start else "is an archive" if b"PK" in start else "is another kind"
-        raise ValueError(f"{path} {kind}, but must be a .npy file")
+        kind = next(kind for pattern, kind in _OTHER_KINDS if re.match(pattern, start, re.DOTALL))
+        raise ValueError(f"{path} {kind[0]}, but must be a .npy file{kind[1] and '; '}{kind[1]}")
     try:
         file.seek(0)
         return npy.read_header(file)

@@ -13,6 +13,8 @@ import click
 from bnorm import activations
 from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import CONVENTIONS, Checkpoint, health, loading
+from bnorm.core import checks
+from bnorm.core.dtypes import Shape
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)
@@ -70,6 +72,21 @@ def axis(text: str) -> int | tuple[int, ...]:
     return axes[0] if len(axes) == 1 else axes
 
 
+def channel_axes(given: Any, shape: Shape, source: object) -> tuple[int, ...]:
+    try:
+        return checks.channel_axes(given, shape)
+    except ValueError:
+        if len(shape) == 1:
+            way_out = "--axis 0 makes each value a channel, and one column needs the shape (n, 1)"
+        else:
+            way_out = f"--axis takes one or more of 0 to {len(shape) - 1}, in ascending order"
+        if not 1 <= len(shape) <= checks.MAX_RANK:
+            way_out = f"it must have 1 to {checks.MAX_RANK} axes"
+        raise ValueError(
+            f"{source} has shape {shape}, and the axis is {given}; {way_out}"
+        ) from None
+
+
 def activation(text: str) -> activations.Activation:
     """A name, with any constants in brackets."""
     parsed = re.fullmatch(r"(\w+)(?:\((.*)\))?", re.sub(r"\(\W*tanh\W*\)", "_tanh", text.strip()))
@@ -88,6 +105,11 @@ FRAMEWORK = click.option(
     "--framework",
     type=click.Choice(list(CONVENTIONS)),
     help="Whose names and defaults the file has.  [default: as its names tell]",
+)
+LACKS = click.option(
+    "--lacks",
+    type=click.Choice(loading.LACKS),
+    help="What a norm with three arrays in a Keras .weights.h5 is without.",
 )
 LAYER = click.option("--layer", metavar="NAME", help="Which norm, if the file holds several.")
 AXIS = click.option("--axis", type=axis, metavar="A", help="The channel axis, or several: 1,2.")
@@ -110,10 +132,10 @@ def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, Batch
 
 
 def load_layer(
-    path: Path, name: str | None, framework: str | None, **given: Any
+    path: Path, name: str | None, framework: str | None, lacks: str | None, **given: Any
 ) -> tuple[str, BatchNorm, list[str]]:
     """Its name, the layer, and the notes to show if the command succeeds."""
-    layers = loading.read(path, framework, given, only=name)
+    layers = loading.read(path, framework, given, lacks=lacks, only=name)
     name, layer = chosen(layers, path, name)
     faults = health.flags(layer)
     count = len({*faults["non-finite"], *faults["negative variance"]})

@@ -12,7 +12,6 @@ from bnorm.activations import Activation
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.cli import options
-from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT32, Array, Shape
 from bnorm.core.files import replacing
 from bnorm.glsl import export
@@ -49,6 +48,7 @@ def _with_operands(shapes: dict[str, Any], operands: tuple[str, ...], x_shape: S
 @click.option("--params", type=options.PATH, metavar="FILE", help="Take a layer, with its values.")
 @options.LAYER
 @options.FRAMEWORK
+@options.LACKS
 @options.AXIS
 @options.EPS
 @options.ACTIVATION
@@ -67,7 +67,7 @@ def _with_operands(shapes: dict[str, Any], operands: tuple[str, ...], x_shape: S
     type=click.Choice(["source", "module"]),
     default="source",
     show_default=True,
-    help="GLSL with a JSON description, or an ES module with a demo page.",
+    help="GLSL with a JSON description, or an ES module with its types and a demo page.",
 )
 @click.option(
     "-o",
@@ -83,6 +83,7 @@ def shader(
     params: Path | None,
     layer: str | None,
     framework: str | None,
+    lacks: str | None,
     axis: int | tuple[int, ...] | None,
     eps: float | None,
     activation: Activation | None,
@@ -95,12 +96,12 @@ def shader(
     name, values = "Batch norm", {}
     notes: list[str] = []
     if params is not None:
-        found, norm, notes = options.load_layer(params, layer, framework, eps=eps, axis=axis)
+        found, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
         name, values, axis, eps = found or name, _values(norm), norm.axis, norm.eps
-    elif layer is not None or framework is not None:
-        raise ValueError("--layer and --framework need --params")
+    elif (layer, framework, lacks) != (None, None, None):
+        raise ValueError("--layer, --framework and --lacks need --params")
     axis, eps = 1 if axis is None else axis, 1e-5 if eps is None else eps
-    axes = checks.channel_axes(axis, shape)
+    axes = options.channel_axes(axis, shape, "--shape")
     usual = dict.fromkeys(("mean", "var", "weight", "bias"), tuple(shape[a] for a in axes))
     shapes = {name: array.shape for name, array in values.items()} or usual
     _with_operands(shapes, operands, shape)
@@ -116,6 +117,7 @@ def shader(
         module = export.module(program, title, values)
         files = {
             "shader.js": module,
+            "shader.d.ts": export.declarations(program),
             "demo.html": export.page(module, program, axes[-1], activation),
         }
     output.mkdir(parents=True, exist_ok=True)

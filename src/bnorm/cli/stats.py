@@ -11,17 +11,14 @@ from bnorm import checkpoints
 from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import moments
 from bnorm.checkpoints.saving import KINDS
-from bnorm.cli import npy, options
+from bnorm.cli import npy, options, statistics
 from bnorm.cli.progress import counting_bytes
-from bnorm.core import checks, files, formulas
+from bnorm.core import files, formulas
 from bnorm.core.dtypes import Shape
 
 
 def _axes(header: npy.Header, axis: Any) -> tuple[int, ...]:
-    try:
-        return checks.channel_axes(axis, header.shape)
-    except ValueError as error:
-        raise ValueError(f"{header.path}: {error}") from None
+    return options.channel_axes(axis, header.shape, header.path)
 
 
 def _channels(headers: list[npy.Header], axis: Any) -> Shape:
@@ -55,8 +52,11 @@ def _channels(headers: list[npy.Header], axis: Any) -> Shape:
     required=True,
     help="In safetensors, unless it ends in .npz, .pt or .onnx.",
 )
+@click.option("--skip-nan", is_flag=True, help="Take NaN for a missing value, and leave it out.")
 @options.one_line_errors
-def stats(sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path) -> None:
+def stats(
+    sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path, skip_nan: bool
+) -> None:
     """Write the exact mean and variance of each channel over all the files, for apply."""
     headers = [npy.read_header(source) for source in sources]
     channels = _channels(headers, axis)
@@ -79,12 +79,17 @@ def stats(sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path) 
             for values, place in header.pieces():
                 own: Any = totals[:, *(place[a] for a in axes)]
                 own[...] = formulas.merge(
-                    formulas.Moments(*own), moments(values, axis=axes)._fields()
+                    formulas.Moments(*own), moments(values, axis=axes, skip_nan=skip_nan)._fields()
                 )
                 advance(values.nbytes)
 
     layer.running_count, layer.running_mean, _, layer.running_var = totals
     checkpoints.save(output, layer, format=kind, rank=rank)
-    click.echo(f"{int(totals[0].max()):,} values in each of {totals[0].size:,} channels")
-    if wrong := np.count_nonzero(~np.isfinite(totals).all(0)):
-        options.note(f"{wrong} of the channels hold NaN or infinity, and so do their statistics")
+    statistics.show(layer)
+    if (is_broken := np.asarray(~np.isfinite(totals).all(0))).any():
+        way_out = "" if skip_nan else "; --skip-nan leaves out NaN"
+        own = statistics.named(is_broken)
+        options.note(f"there is NaN or infinity in {own}, and so in the statistics{way_out}")
+    if (is_empty := totals[0] == 0).any():
+        options.note(f"there is no value in {statistics.named(is_empty)}: mean and variance are 0")
+    options.note(*statistics.notes_on_eps(layer, "apply --standardize"))

@@ -13,6 +13,10 @@ from bnorm.core.dtypes import FLOAT64, DType, Shape
 
 MAX_RANK = 8
 FOR_ONE_VALUE = "on_single='running' normalizes such a batch with the running statistics"
+ON_MASKED_ARRAYS = (
+    "is a masked array, which only bnorm.moments takes; pass its .filled(value), "
+    "with a mask= for any positions that no channel should count"
+)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

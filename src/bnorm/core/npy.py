@@ -7,12 +7,21 @@ import numpy as np
 
 from bnorm.core.dtypes import DType, Shape, array_bfloat16
 
+# NumPy's own limit, which it only applies once it has read the header.
+MAX_HEADER_BYTES = 10_000
+
 
 def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
     """The shape, whether it is in Fortran order, and the dtype."""
     major, _ = np.lib.format.read_magic(file)
     if major not in (1, 2, 3):
         raise ValueError(f"format version {major}")
+    start = file.tell()
+    if (length := int.from_bytes(file.read(2 if major == 1 else 4), "little")) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"a header of {length:,} bytes is beyond the limit of {MAX_HEADER_BYTES:,}"
+        )
+    file.seek(start)
     # Version 3 differs from 2 only in the names of fields, which numbers do not have.
     parse = (
         np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from flax import linen
 
 from bnorm.activations import ActivationLike
-from bnorm.flax import shared
+from bnorm.flax import calling
+from bnorm.jax.activating import resolve
+from flax import linen
 
 __all__ = ["BatchNorm"]
 
@@ -23,6 +24,10 @@ class BatchNorm(linen.BatchNorm):  # type: ignore[misc]
 
     activation: ActivationLike = None
 
+    def __post_init__(self) -> None:
+        self.activation = resolve(self.activation)  # JAX's functions would not survive a copy.
+        super().__post_init__()
+
     @linen.compact  # type: ignore[untyped-decorator]
     def __call__(
         self,
@@ -33,12 +38,12 @@ class BatchNorm(linen.BatchNorm):  # type: ignore[misc]
         residual: Any = None,
     ) -> Any:
         """`activation(norm(x) + residual)`."""
-        if shared.is_left_to_flax(self, x, residual):
+        if calling.is_left_to_flax(self, x, residual):
             return super().__call__(x, use_running_average, mask=mask)
         training = not linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        shape = [x.shape[axis] for axis in shared.feature_axes(x, self.axis)]
+        shape = [x.shape[axis] for axis in calling.feature_axes(x, self.axis)]
         dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
         var = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
@@ -49,7 +54,7 @@ class BatchNorm(linen.BatchNorm):  # type: ignore[misc]
                 ("bias", self.bias_init, self.use_bias),
             )
         )
-        y, running = shared.normalize(
+        y, running = calling.normalize(
             self,
             x,
             (mean.value, var.value, scale, bias),

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from flax import nnx
-
 from bnorm.activations import ActivationLike
 from bnorm.core.signatures import extending
-from bnorm.flax import shared
+from bnorm.flax import calling
 from bnorm.jax.activating import resolve
+from flax import nnx
 
 __all__ = ["BatchNorm"]
 
@@ -24,9 +23,8 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
 
     @extending(nnx.BatchNorm.__init__)
     def __init__(self, num_features: int, *, activation: ActivationLike = None, **others: Any):
-        resolve(activation)  # A wrong one is refused now, and not at the first call.
         super().__init__(num_features, **others)
-        self.activation = activation
+        self.activation = resolve(activation)  # JAX's functions would not survive a copy.
 
     def __call__(
         self,
@@ -38,13 +36,13 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
     ) -> Any:
         """`activation(norm(x) + residual)`."""
         mode = self.use_running_average if use_running_average is None else use_running_average
-        if mode is None or shared.is_left_to_flax(self, x, residual):
+        if mode is None or calling.is_left_to_flax(self, x, residual):
             # Without a mode, this raises Flax's own error.
             return super().__call__(x, use_running_average, mask=mask)
         variables = self.mean, self.var, self.scale, self.bias
         stored = [None if variable is None else variable[...] for variable in variables]
         x, mean, var, scale, bias = self.promote_dtype((x, *stored), dtype=self.dtype)
-        y, running = shared.normalize(
+        y, running = calling.normalize(
             self,
             x,
             (mean, var, scale, bias) if mode else (stored[0], stored[1], scale, bias),

@@ -59,6 +59,14 @@ def module(program: Program, title: str, values: Mapping[str, Array]) -> str:
     )
 
 
+def declarations(program: Program) -> str:
+    """The module's types, for TypeScript and for editors."""
+    inputs, uniforms = (
+        " | ".join(map(_json, names)) for names in (program.textures, program.uniforms)
+    )
+    return _template("module.d.ts", inputs=inputs, uniforms=uniforms or "never")
+
+
 def page(module: str, program: Program, axis: int, activation: Activation | None) -> str:
     """It holds the module's text, since a page that is opened as a file cannot import one."""
     definition = {

@@ -16,12 +16,26 @@ function eachRun({ rows, length, components }, copy) {
   for (let row = 0; row < rows; row++) copy(row * length, row * padded, length);
 }
 
+function layoutOfInput(name) {
+  if (!Object.hasOwn(description.textures, name)) {
+    throw new RangeError(`there is no input ${name}, only ${Object.keys(description.textures).join(", ")}`);
+  }
+  return description.textures[name];
+}
+
 /** A flat array as the texels of `description.textures[name]`. */
 export function pack(name, values) {
-  const layout = description.textures[name];
+  const layout = layoutOfInput(name);
   const size = layout.rows * layout.length;
-  if (values?.length !== size) {
-    throw new RangeError(`${name} has ${values?.length} values, but [${layout.shape}] takes ${size}`);
+  if (!(Array.isArray(values) || ArrayBuffer.isView(values)) || values.length === undefined) {
+    const kind = values?.constructor?.name ?? values;
+    throw new TypeError(`${name} is ${kind}, but must be a flat array of ${size} numbers`);
+  }
+  if (Array.isArray(values) && values.some((value) => typeof value === "object")) {
+    throw new TypeError(`${name} holds other things than numbers; flatten a nested array with flat(Infinity)`);
+  }
+  if (values.length !== size) {
+    throw new RangeError(`${name} has ${values.length} values, but [${layout.shape}] takes ${size}`);
   }
   const texels = new Float32Array(layout.width * layout.height * layout.components);
   eachRun(layout, (from, to, count) => {
@@ -33,6 +47,9 @@ export function pack(name, values) {
 /** The output as a flat array, from RGBA texels: WebGL reads no others from a float target. */
 export function unpack(texels) {
   const layout = description.output;
+  if (texels?.length !== layout.width * layout.height * 4) {
+    throw new RangeError(`texels has ${texels?.length} values, but the output takes ${layout.width * layout.height * 4}`);
+  }
   const values = new Float32Array(layout.rows * layout.length);
   const step = 4 / layout.components;
   eachRun(layout, (to, from, count) => {
@@ -40,6 +57,8 @@ export function unpack(texels) {
   });
   return values;
 }
+
+const LOST = "the WebGL context was lost; call create again, on a context that is restored or new";
 
 function link(gl) {
   const program = gl.createProgram();
@@ -56,7 +75,7 @@ function link(gl) {
   if (!gl.getProgramParameter(program, gl.LINK_STATUS)) {
     log += gl.getProgramInfoLog(program);
     gl.deleteProgram(program);
-    throw new Error(`the shader does not compile: ${log}`);
+    throw new Error(gl.isContextLost() ? LOST : `the shader does not compile: ${log}`);
   }
   return program;
 }
@@ -68,6 +87,7 @@ const layoutOf = ({ rows, length, components, width }) =>
   `${length % components ? `${rows} rows of ${length}` : rows * length} values, ${components} a texel, width ${width}`;
 
 function sharedContext() {
+  if (!globalThis.OffscreenCanvas) throw new Error("there is no OffscreenCanvas here; in a browser, pass create a WebGL2 context");
   if (globalThis[CONTEXT]?.isContextLost() ?? true) globalThis[CONTEXT] = new OffscreenCanvas(1, 1).getContext("webgl2");
   return globalThis[CONTEXT];
 }
@@ -78,6 +98,7 @@ function sharedContext() {
  */
 export function create(gl = sharedContext()) {
   if (!gl?.texStorage2D) throw new Error("this needs a WebGL2 context");
+  if (gl.isContextLost()) throw new Error(LOST);
   if (!gl.getExtension("EXT_color_buffer_float")) {
     throw new Error("this device cannot draw floats: it lacks EXT_color_buffer_float");
   }
@@ -111,18 +132,25 @@ export function create(gl = sharedContext()) {
   const own = {};
   const bound = {};
   let disposed = false;
+  // A context that is restored has none of its earlier textures and programs.
+  let wasLost = false;
+  const noteLoss = () => (wasLost = true);
+  gl.canvas.addEventListener("webglcontextlost", noteLoss);
 
   function checkAlive() {
     if (disposed) throw new Error("this norm has been disposed of");
+    if (wasLost || gl.isContextLost()) throw new Error(LOST);
   }
 
   /** Give inputs by name: flat arrays, or your own textures in the layout of `description`. */
   function set(inputs) {
     checkAlive();
+    if (typeof inputs !== "object" || inputs === null || Symbol.iterator in inputs) {
+      throw new TypeError("the inputs must be given by name, as in { x }");
+    }
     const prepared = Object.entries(inputs).map(([name, value]) => {
-      if (!Object.hasOwn(description.textures, name)) throw new RangeError(`there is no input ${name}`);
       if (!(value instanceof WebGLTexture)) return [name, pack(name, value)];
-      const expected = layoutOf(description.textures[name]);
+      const expected = layoutOf(layoutOfInput(name));
       if (value === output) throw new Error(`${name} is this norm's own output, which a draw cannot read`);
       if (!gl.isTexture(value)) throw new Error(`${name} is deleted, or belongs to another context`);
       if ((value[LAYOUT] ?? expected) !== expected) throw new RangeError(`${name} has ${value[LAYOUT]}, but needs ${expected}`);
@@ -173,7 +201,7 @@ export function create(gl = sharedContext()) {
     gl.bindBuffer(gl.PIXEL_PACK_BUFFER, null);
     for (const setting of ["ROW_LENGTH", "SKIP_ROWS", "SKIP_PIXELS"]) gl.pixelStorei(gl[`PACK_${setting}`], 0);
     gl.readPixels(0, 0, width, height, gl.RGBA, gl.FLOAT, texels);
-    if (gl.isContextLost()) throw new Error("the WebGL context was lost");
+    checkAlive();
     return unpack(texels);
   }
 
@@ -185,6 +213,8 @@ export function create(gl = sharedContext()) {
 
   function dispose() {
     disposed = true;
+    gl.canvas.removeEventListener("webglcontextlost", noteLoss);
+    if (wasLost) return;
     for (const texture of [output, ...Object.values(own)]) gl.deleteTexture(texture);
     gl.deleteSampler(sampler);
     gl.deleteFramebuffer(framebuffer);

@@ -19,7 +19,7 @@ _OWN = {
     "mish": "mish",
     "hard_tanh": "hardtanh",
     "hard_silu": "hardswish",
-    "gelu": "gelu_tanh",  # JAX's default is the approximation.
+    "gelu": "gelu",
 }
 _SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "where", "minimum", "maximum")
 
@@ -37,10 +37,23 @@ class JaxTerm(ArrayTerm):
 
 def resolve(activation: ActivationLike) -> Activation | None:
     """As `activations.resolve`, and also for the functions of `jax.nn` that bnorm has."""
+    function, given = activation, {}
+    if isinstance(activation, functools.partial) and not activation.args:
+        function, given = activation.func, activation.keywords
     for theirs, ours in _OWN.items():
-        if activation is getattr(jax.nn, theirs):
-            return activations.BUILT_IN[ours]
-    return activations.resolve(activation)
+        if function is getattr(jax.nn, theirs) and theirs == "gelu":
+            return activations.gelu("tanh" if given.get("approximate", True) else "none")
+        if function is getattr(jax.nn, theirs):
+            factory: Callable[..., Activation] = getattr(activations, ours)
+            return factory(**given)
+    try:
+        return activations.resolve(activation)
+    except TypeError as error:
+        raise TypeError(
+            f"activation is {getattr(function, '__name__', function)!r}, but must be one of "
+            f"jax.nn's {', '.join(_OWN)}, or a function written with bnorm.ops; "
+            "apply any other after the norm"
+        ) from error
 
 
 def _own_slope(function: Callable[[Any], Any], z: Any) -> Any:

@@ -57,14 +57,16 @@ class Convolution:
             y = y + bias.reshape([-1 if letter == "C" else 1 for letter in layout])
         return {"y": y}
 
-    def varied(self, operands: Operands) -> Collection[str]:
+    def differentiable(self, operands: Operands) -> Collection[str]:
         return operands.keys()
 
-    def added(self, operands: Operands) -> str | None:
+    def mere_addend(self, operands: Operands) -> str | None:
         return None
 
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass:
         read = [name for name in depthwise.OPERANDS[step] if name != "statistics"]
-        dtypes = {n: in_plan(a.dtype) for n, a in {**operands, **results}.items() if n in read}
+        unwanted = {"dx": "x"} if step == "backward" and "dx" not in results else {}
+        arrays = {**operands, **results, **{n: operands[own] for n, own in unwanted.items()}}
+        dtypes = {name: in_plan(array.dtype) for name, array in arrays.items() if name in read}
         plan = replace(self._plan(operands["x"]), step=step, dtypes=dtypes)  # type: ignore[arg-type]
-        return kernels.Pass(plan, None, read)
+        return kernels.Pass(plan, None, read, unwanted)

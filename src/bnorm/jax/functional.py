@@ -20,8 +20,8 @@ _ARRAYS = ("x", "mean", "var", "weight", "bias", "residual", "mask")
 
 def _as_array(name: str, value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass its data, and ~{name}.mask as mask=")
-    if isinstance(value, jax.Array):
+        raise TypeError(f"{name} {checks.ON_MASKED_ARRAYS}")
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return value
     try:
         return jnp.asarray(value)
@@ -157,10 +157,10 @@ def prepared(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
     if "residual" in operands:
         checks.same_shape("residual", operands["residual"].shape, "x", shape)
     if "mask" in operands:
-        fixed = () if settings.is_for_a_layer else axes
+        fixed = () if settings.has_layer_rules else axes
         lined_up = checks.mask_shape(operands["mask"].shape, shape, fixed)
         operands["mask"] = operands["mask"].reshape(lined_up)
-    elif training and is_whole_batch and not settings.is_for_a_layer:
+    elif training and is_whole_batch and not settings.has_layer_rules:
         checks.enough_to_train(shape, axes, arranged.options.ghost)
     return operands | _broadcast(operands, arranged), settings
 
@@ -199,6 +199,8 @@ def _batch_norm(given: Operands, settings: Settings) -> Any:
 
 
 def run(operands: Operands, settings: Settings) -> tuple[Any, tuple[Any, Any]]:
+    if not isinstance(operands["x"], jax.core.Tracer):  # A transfer guard allows only this way.
+        operands = {**operands, "numbers": jax.device_put(operands["numbers"])}
     results = {**operands, **_batch_norm(operands, settings)}
     return results["y"], (results.get("mean"), results.get("var"))
 
@@ -260,6 +262,8 @@ def batch_norm(
 
 def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: Any) -> Any:
     """`batch_norm` under the rules of Flax and Keras, whose `decay` weighs the old statistics."""
+    if training and not _is_traced("momentum", decay):
+        checks.momentum(_concrete(decay))
     operands, settings = request(
         *arrays,
         training=training,
@@ -268,4 +272,4 @@ def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: A
         unbiased=False,
         **others,
     )
-    return run(operands, settings._replace(is_for_a_layer=True))
+    return run(operands, settings._replace(has_layer_rules=True))

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ class Pass(NamedTuple):
     """The activation's."""
     read: Collection[str]
     """The names of the operands that it takes."""
+    unwanted: Mapping[str, str] = {}
+    """Results that it writes in any case, each with an operand of the same type."""
 
 
 @functools.cache
@@ -49,7 +51,8 @@ def _located(source: Source, types: Operands) -> dict[str, Operand]:
 def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
     """`results` are types. The handler repeats the pass along the first `mapped` axes."""
     _register_handler()
-    plan, constants, read = decided
+    plan, constants, read, unwanted = decided
+    wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}
     arguments = {name: array for name, array in operands.items() if name in read}
     located = _located(Source.ARGUMENT, unmapped(arguments, mapped))
     located |= _located(Source.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
@@ -62,4 +65,4 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)
-    return foreign_call(*arguments.values(), job=np.int64(key))
+    return foreign_call(*arguments.values(), job=np.int64(key))[:wanted]

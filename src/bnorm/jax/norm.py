@@ -24,7 +24,7 @@ class Norm:
             return "backend is 'plain'"
         if settings.axis_name is not None:
             return "axis_name joins several batches"
-        if settings.is_for_a_layer and "mask" in operands:
+        if settings.has_layer_rules and "mask" in operands:
             return "a layer's mask leaves its outputs in place"
         return paths.reason_when_traced(operands)
 
@@ -36,9 +36,10 @@ class Norm:
         return own | {name: operands[name] for name in running}
 
     def plain(self, operands: Operands) -> Operands:
-        return plain.forward(operands, self.settings)
+        with jax.numpy_dtype_promotion("standard"):
+            return plain.forward(operands, self.settings)
 
-    def varied(self, operands: Operands) -> Collection[str]:
+    def differentiable(self, operands: Operands) -> Collection[str]:
         return (
             "x",
             "residual",
@@ -47,7 +48,7 @@ class Norm:
             *(() if self.settings.training else ("mean", "var")),
         )
 
-    def added(self, operands: Operands) -> str | None:
+    def mere_addend(self, operands: Operands) -> str | None:
         is_last = self.settings.activation is None and "mask" not in operands
         return "residual" if is_last and "residual" in operands else None
 
@@ -68,7 +69,7 @@ class Norm:
             arranged,
             activation=settings.activation.function if settings.activation else None,
             label=label,
-            is_whole_batch=not settings.is_for_a_layer,
+            is_whole_batch=not settings.has_layer_rules,
         )
         assert not copies, "the parameters have been broadcast, and all arrays are dense"
         return plan

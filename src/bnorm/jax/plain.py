@@ -126,7 +126,7 @@ def forward(operands: Operands, settings: Settings) -> dict[str, Any]:
     mask, results = operands.get("mask"), {}
 
     def masked(values: Any) -> Any:
-        return values if mask is None or settings.is_for_a_layer else jnp.where(mask, values, 0)
+        return values if mask is None or settings.has_layer_rules else jnp.where(mask, values, 0)
 
     x = masked(operands["x"].astype(dtype))
     if settings.training:

@@ -32,10 +32,10 @@ class Operation(Protocol):
     def plain(self, operands: Operands) -> Operands:
         """The results but for the statistics, in plain operators."""
 
-    def varied(self, operands: Operands) -> Collection[str]:
+    def differentiable(self, operands: Operands) -> Collection[str]:
         """The operands by which y has a derivative."""
 
-    def added(self, operands: Operands) -> str | None:
+    def mere_addend(self, operands: Operands) -> str | None:
         """An operand that is only added to y, if there is one."""
 
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
@@ -198,10 +198,10 @@ def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Sit
     dots = {
         name: dot
         for name, dot in site.named(tangents).items()
-        if type(dot) is not ad.Zero and name in site.operation.varied(primals)
+        if type(dot) is not ad.Zero and name in site.operation.differentiable(primals)
     }
     terms = []
-    if (added := site.operation.added(primals)) is not None:
+    if (added := site.operation.mere_addend(primals)) is not None:
         # Its gradient is dy itself, which backward then need not write again.
         del primals[added]
         terms += [dots.pop(added).astype(y.dtype)] if added in dots else []

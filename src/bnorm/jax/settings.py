@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     axis_name: Hashable = None
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
     backend: str = "auto"
-    is_for_a_layer: bool = False
+    has_layer_rules: bool = False
     """Whether the rules are those of Flax and Keras: one value is a batch, and a mask only chooses
     what enters the statistics. It may then differ between channels, and sets no output to 0."""
 

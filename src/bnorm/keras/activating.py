@@ -45,7 +45,12 @@ class _KerasTerm(ArrayTerm):
 
 
 def _of_function(function: Any) -> Activation | None:
-    return next((a for n, a in _OWN.items() if function is getattr(keras.activations, n)), None)
+    if function is ops.gelu:  # Its default is the approximation.
+        return BUILT_IN["gelu_tanh"]
+    for name, activation in _OWN.items():
+        if function is getattr(keras.activations, name) or function is getattr(ops, name, name):
+            return activation
+    return None
 
 
 def resolve(activation: Any) -> Activation | None:
@@ -53,13 +58,18 @@ def resolve(activation: Any) -> Activation | None:
     if isinstance(activation, dict):
         graph = tuple(Node(op, tuple(operands), v) for op, operands, v in activation["graph"])
         return activations.restore(activation["name"], tuple(activation["constants"]), graph)
-    if isinstance(activation, str):
-        if activation == "linear":
-            return None
-        return _OWN.get(_ALIASES.get(activation, activation)) or activations.resolve(activation)
-    if activation is keras.activations.linear:
+    is_name = isinstance(activation, str)
+    if activation is keras.activations.linear or (is_name and activation == "linear"):
         return None
-    return _of_function(activation) or activations.resolve(activation)
+    known = _OWN.get(_ALIASES.get(activation, activation)) if is_name else _of_function(activation)
+    try:
+        return known or of_operation(activation) or activations.resolve(activation)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"activation is {getattr(activation, '__name__', activation)!r}, but must be one of "
+            f"Keras' {', '.join(_OWN)}, or a function written with bnorm.ops; "
+            "any other takes a layer of its own"
+        ) from error
 
 
 def keras_name(activation: Activation) -> str | None:

@@ -24,10 +24,12 @@ def graph_of(model: Any) -> Any:
     return model if isinstance(model, keras.Function) else None
 
 
-def run_graph(graph: Any, inputs: Any, *functions: Any, **named: Any) -> Any:
+def run_graph(
+    graph: Any, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **named: Any
+) -> Any:
     """Keras' own run. It asks `operation_fn` what to call for each operation, always in the same
     order, and calls that through any `call_fn`."""
-    return getattr(type(graph), _RUN)(graph, inputs, *functions, **named)
+    return getattr(type(graph), _RUN)(graph, inputs, operation_fn, **named)
 
 
 def replace_run(graph: Any, run: Callable[..., Any]) -> None:
@@ -45,5 +47,33 @@ def copy_trainable(source: Any, target: Any) -> None:
 
 def copy_compilation(source: Any, target: Any) -> None:
     """With the very same optimizer, whose state belongs to the variables that both share."""
-    if source.compiled:
-        target.compile(**source._compile_config.config)
+    if source.compiled and type(source).compile.__module__.startswith("keras."):
+        now = {"optimizer": source.optimizer, "steps_per_execution": source.steps_per_execution}
+        target.compile(**source._compile_config.config | now)
+
+
+def without_its_calls(layer: Any) -> Any:
+    """A layer with the same state that is in no graph yet. `output` is that of a layer's first
+    call, and would otherwise lead back into the original model."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _inbound_nodes=[], _outbound_nodes=[])
+    return twin
+
+
+class SharingTrainable:
+    """A norm's `trainable` decides whether it updates its statistics. One that has taken the place
+    of another shares that flag, since both hold the same statistics."""
+
+    @property
+    def _trainable(self) -> bool:
+        replaced = vars(self).get("_replaced")
+        return bool(vars(self)["_is_trainable"] if replaced is None else replaced().trainable)
+
+    @_trainable.setter
+    def _trainable(self, value: bool) -> None:
+        vars(self)["_is_trainable"] = value
+        if replaced := vars(self).get("_replaced"):
+            replaced()._trainable = value
+
+    def take_the_place_of(self, layer: Any) -> None:
+        vars(self)["_replaced"] = lambda: layer  # Held directly, it would be saved as a sublayer.

@@ -12,10 +12,12 @@ _KERAS_NORM = keras.layers.BatchNormalization
 
 
 class _Converting(rebuilding.Rebuilding):
-    def norm(self, old: Any) -> Any:
+    def new_norm(self, old: Any) -> Any:
         if type(old) is not _KERAS_NORM or getattr(old, "renorm", False):
             return old
-        return rebuilding.sharing_weights(old, BatchNormalization, old.get_config())
+        new = rebuilding.sharing_weights(old, BatchNormalization, old.get_config())
+        new.take_the_place_of(old)
+        return new
 
     def finish(self, model: Any) -> None:
         fusion.fuse(model)
@@ -44,7 +46,7 @@ def _as_layer(activation: Activation, like: Any, shape: Any) -> Any:
 
 
 class _Reverting(rebuilding.Rebuilding):
-    def norm(self, old: Any) -> Any:
+    def new_norm(self, old: Any) -> Any:
         if not isinstance(old, BatchNormalization):
             return old
         if type(old) is not BatchNormalization:
@@ -54,14 +56,14 @@ class _Reverting(rebuilding.Rebuilding):
         config["synchronized"] &= keras.backend.backend() != "jax"  # There it changes nothing.
         return rebuilding.sharing_weights(old, _KERAS_NORM, config)
 
-    def listed(self, old: Any) -> list[Any]:
+    def in_a_sequence(self, old: Any) -> list[Any]:
         if not isinstance(old, BatchNormalization) or old.activation is None:
             return [self(old)]
         shape = [None] * old.input_spec.ndim
         shape[old.axis] = old.moving_mean.shape[0]
         return [self(old), _as_layer(old.activation, old, shape)]
 
-    def called(self, old: Any, *given: Any, **keywords: Any) -> Any:
+    def call_in_a_graph(self, old: Any, *given: Any, **keywords: Any) -> Any:
         if not isinstance(old, BatchNormalization):
             return self(old)(*given, **keywords)
         named = (

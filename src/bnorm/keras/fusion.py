@@ -24,7 +24,7 @@ class _Node(NamedTuple):
     output: Any
 
 
-class Site(NamedTuple):
+class Fusion(NamedTuple):
     """One call of a norm. Nodes are counted in the order in which Keras runs them."""
 
     layer: BatchNormalization
@@ -77,7 +77,7 @@ class _Graph:
             and not any(layer in compat.layers_within(operation) for operation in between)
         )
 
-    def _site(self, norm: int, taken: set[int | None]) -> Site:
+    def _fusion(self, norm: int, taken: set[int | None]) -> Fusion:
         layer, add, reader = self.nodes[norm].operation, None, self._only_reader(norm)
         if layer.activation is not None or layer.runs_keras_code:
             reader = None
@@ -86,15 +86,15 @@ class _Graph:
         activation = (
             None if reader is None else activating.of_operation(self.nodes[reader].operation)
         )
-        return Site(layer, norm, add, reader if activation else None, activation)
+        return Fusion(layer, norm, add, reader if activation else None, activation)
 
-    def sites(self) -> list[Site]:
+    def fusions(self) -> list[Fusion]:
         """Of two norms that meet in an add, the later one takes it."""
-        sites: list[Site] = []
+        fusions: list[Fusion] = []
         for position, node in reversed([*enumerate(self.nodes)]):
             if type(node.operation) is BatchNormalization:
-                sites.append(self._site(position, {site.add_node for site in sites}))
-        return sites[::-1]
+                fusions.append(self._fusion(position, {fusion.add_node for fusion in fusions}))
+        return fusions[::-1]
 
     def convolutions(self) -> dict[int, Any]:
         """The depthwise ones whose output goes to a norm, by their nodes."""
@@ -123,26 +123,26 @@ class _Activated:
         self.y = y
 
 
-def _finish(site: Site, norm: Callable[..., Any], **residual: Any) -> Any:
-    y = norm(fused_activation=site.activation, **residual)
-    return _Activated(y) if site.activation else y
+def _finish(fusion: Fusion, norm: Callable[..., Any], **residual: Any) -> Any:
+    y = norm(fused_activation=fusion.activation, **residual)
+    return _Activated(y) if fusion.activation else y
 
 
-def _at_norm(site: Site, layer: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+def _at_norm(fusion: Fusion, layer: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
     norm = functools.partial(layer, *given, **keywords)
-    if site.add_node is None:
-        return _finish(site, norm)
+    if fusion.add_node is None:
+        return _finish(fusion, norm)
     return _Waiting(given[0] if given else keywords["inputs"], norm)
 
 
-def _at_add(site: Site, add: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+def _at_add(fusion: Fusion, add: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
     leaves = [leaf for leaf in keras.tree.flatten([given, keywords]) if leaf is not None]
     waiting, residual = sorted(leaves, key=lambda leaf: not isinstance(leaf, _Waiting))
     # The add may broadcast sizes that the graph did not know, and it joins masks in its own way.
     has_masks = any(compat.get_keras_mask(t) is not None for t in (waiting.x, residual))
     shape = tuple(residual.shape)
     if tuple(waiting.x.shape) == shape and None not in shape and not has_masks:
-        return _finish(site, waiting.norm, residual=residual)
+        return _finish(fusion, waiting.norm, residual=residual)
     z = waiting.norm()
     given, keywords = keras.tree.map_structure(
         lambda a: z if a is waiting else a, (given, keywords)
@@ -150,7 +150,9 @@ def _at_add(site: Site, add: Callable[..., Any], *given: Any, **keywords: Any) -
     return add(*given, **keywords)
 
 
-def _at_activation(site: Site, activation: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+def _at_activation(
+    fusion: Fusion, activation: Callable[..., Any], *given: Any, **keywords: Any
+) -> Any:
     for leaf in keras.tree.flatten([given, keywords]):
         if isinstance(leaf, _Activated):
             return leaf.y
@@ -167,15 +169,16 @@ class FusedRun:
 
     def __init__(self, graph: Any) -> None:
         recorded = _Graph(graph)
-        self._graph, self.sites = graph, recorded.sites()
+        self._graph, self.fusions = graph, recorded.fusions()
         self.convolutions = recorded.convolutions()
+        self._names = [node.operation.name for node in recorded.nodes]
         self._roles = {
-            node: functools.partial(role, site)
-            for site in self.sites
+            node: functools.partial(role, fusion)
+            for fusion in self.fusions
             for node, role in (
-                (site.norm_node, _at_norm),
-                (site.add_node, _at_add),
-                (site.activation_node, _at_activation),
+                (fusion.norm_node, _at_norm),
+                (fusion.add_node, _at_add),
+                (fusion.activation_node, _at_activation),
             )
         }
         for node, layer in self.convolutions.items():
@@ -191,6 +194,8 @@ class FusedRun:
         def in_its_role(operation: Any) -> Any:
             nonlocal position
             position += 1
+            if operation.name != self._names[position]:
+                raise RuntimeError(f"Keras {keras.__version__} runs a graph in a way new to bnorm")
             role, usual = self._roles.get(position), operation_fn(operation)
             return usual if role is None else functools.partial(role, usual)
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from bnorm.activations import Activation
 from bnorm.core.signatures import extending
-from bnorm.keras import activating, passes
+from bnorm.keras import activating, compat, passes
 from keras import ops
 
 
@@ -18,7 +18,7 @@ def _check_residual(residual: Any, inputs: Any) -> None:
 
 # A file of weights finds a layer by the name of its class, so this has the name of Keras' own.
 @keras.saving.register_keras_serializable(package="bnorm")
-class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+class BatchNormalization(compat.SharingTrainable, keras.layers.BatchNormalization):  # type: ignore[misc]
     """`keras.layers.BatchNormalization`, with its arguments and its weights.
 
     Calling it with `residual=` adds that to the norm's result. With Keras' `renorm`, the norm
@@ -71,7 +71,9 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
         if not keras.backend.is_float_dtype(inputs.dtype):
             inputs = ops.cast(inputs, "float32")
         lined_up = None if mask is None or not training else ops.cast(mask, "bool")[..., None]
-        y, running = passes.run(passes.Call(self, inputs, training, lined_up, residual, activation))
+        y, running = passes.run(
+            passes.LayerCall(self, inputs, training, lined_up, residual, activation)
+        )
         if training:
             self.moving_mean.assign(running[0])
             self.moving_variance.assign(running[1])

@@ -3,15 +3,14 @@
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops
-
 from bnorm.activations import Activation
 from bnorm.core import checks, formulas
 from bnorm.core.options import Options
 from bnorm.keras import activating
+from keras import ops
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: Any
     x: Any
     training: bool
@@ -50,7 +49,7 @@ def _over_replicas(own: Any) -> Any:
     return own
 
 
-def _moments(call: Call, x: Any) -> tuple[Any, Any, Any, Any]:
+def _moments(call: LayerCall, x: Any) -> tuple[Any, Any, Any, Any]:
     """The count, the mean, the variance and the deviations from the mean."""
 
     def total(values: Any) -> Any:
@@ -71,7 +70,7 @@ def _moments(call: Call, x: Any) -> tuple[Any, Any, Any, Any]:
     return size, center + low, var, deviation - low
 
 
-def in_keras_operators(call: Call) -> tuple[Any, Any]:
+def in_keras_operators(call: LayerCall) -> tuple[Any, Any]:
     dtype = keras.backend.result_type(call.x.dtype, "float32")
     shape = [-1 if a == call.axis else 1 for a in range(len(call.x.shape))]
     x, running = ops.cast(call.x, dtype), None
@@ -95,7 +94,7 @@ def in_keras_operators(call: Call) -> tuple[Any, Any]:
     return activating.apply(z, call.activation), running
 
 
-def on_jax(call: Call) -> tuple[Any, Any]:
+def on_jax(call: LayerCall) -> tuple[Any, Any]:
     from bnorm.jax import functional
 
     result: tuple[Any, Any] = functional.for_a_layer(
@@ -112,7 +111,7 @@ def on_jax(call: Call) -> tuple[Any, Any]:
     return result
 
 
-def on_torch(call: Call) -> tuple[Any, Any]:
+def on_torch(call: LayerCall) -> tuple[Any, Any]:
     from bnorm.torch.dispatch import collectives, functional
     from bnorm.torch.options import Settings, as_act
 
@@ -133,5 +132,5 @@ def on_torch(call: Call) -> tuple[Any, Any]:
 WITH_KERNELS = {"jax": on_jax, "torch": on_torch}
 
 
-def run(call: Call) -> tuple[Any, Any]:
+def run(call: LayerCall) -> tuple[Any, Any]:
     return WITH_KERNELS.get(keras.backend.backend(), in_keras_operators)(call)

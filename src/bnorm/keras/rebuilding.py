@@ -1,6 +1,6 @@
 """A second model with the same graph and the same weights, in which norms are replaced."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -28,14 +28,17 @@ def can_rebuild(layer: Any) -> bool:
     )
 
 
-def hidden_norms(layer: Any) -> Iterator[tuple[Any, Any]]:
-    """The norms that are called from some layer's own Python, each with that layer."""
+def _hidden_layers(layer: Any) -> Iterator[tuple[Any, Any]]:
     if can_rebuild(layer):
         for inner in layer.layers:
-            yield from hidden_norms(inner)
+            yield from _hidden_layers(inner)
     else:
-        inside = compat.layers_within(layer)
-        yield from ((norm, layer) for norm in inside if is_norm(norm) and norm is not layer)
+        yield from ((inner, layer) for inner in compat.layers_within(layer) if inner is not layer)
+
+
+def hidden_norms(layer: Any) -> list[tuple[Any, Any]]:
+    """The norms that are called from some layer's own Python, each with that layer."""
+    return [(inner, holder) for inner, holder in _hidden_layers(layer) if is_norm(inner)]
 
 
 def sharing_weights(old: Any, kind: Any, config: dict[str, Any]) -> Any:
@@ -58,7 +61,7 @@ def sharing_weights(old: Any, kind: Any, config: dict[str, Any]) -> Any:
 
 
 class Rebuilding:
-    """Every layer that holds no replaced norm is shared with the original."""
+    """Called on a model or a layer, it gives what takes its place."""
 
     def __init__(self, model: Any) -> None:
         if not isinstance(model, keras.Model):
@@ -69,18 +72,18 @@ class Rebuilding:
                     f"the norm {layer.name!r} has no weights yet; give the model a keras.Input, "
                     "or call it once"
                 )
-        # A file of weights stores a shared layer once, so a norm is replaced everywhere or nowhere.
-        self._done = {id(norm): norm for norm, _ in hidden_norms(model)}
+        # A file of weights stores a shared layer once, so it is replaced everywhere or nowhere.
+        self._done = {id(layer): layer for layer, _ in _hidden_layers(model)}
 
-    def norm(self, old: Any) -> Any:
+    def new_norm(self, old: Any) -> Any:
         """What takes its place."""
         raise NotImplementedError
 
-    def listed(self, old: Any) -> list[Any]:
+    def in_a_sequence(self, old: Any) -> list[Any]:
         """What takes a layer's place in a sequential model."""
         return [self(old)]
 
-    def called(self, old: Any, *given: Any, **keywords: Any) -> Any:
+    def call_in_a_graph(self, old: Any, *given: Any, **keywords: Any) -> Any:
         """What takes the place of a layer's call in a functional model."""
         return self(old)(*given, **keywords)
 
@@ -89,20 +92,31 @@ class Rebuilding:
 
     def __call__(self, old: Any) -> Any:
         if id(old) not in self._done:
-            rebuilds = can_rebuild(old) and any(map(is_norm, compat.layers_within(old)))
-            make: Callable[[Any], Any] = self._model if rebuilds else self.norm
-            self._done[id(old)] = make(old) if rebuilds or is_norm(old) else old
+            self._done[id(old)] = self._new(old)
         return self._done[id(old)]
+
+    def _new(self, old: Any) -> Any:
+        if is_norm(old):
+            return self.new_norm(old)
+        if can_rebuild(old) and any(map(is_norm, compat.layers_within(old))):
+            return self._model(old)
+        is_plain = isinstance(old, keras.Layer) and not isinstance(old, keras.Model)
+        return compat.without_its_calls(old) if is_plain else old
 
     def _model(self, old: Any) -> Any:
         if isinstance(old, keras.Sequential):
-            layers = [new for layer in old.layers for new in self.listed(layer)]
+            layers = [new for layer in old.layers for new in self.in_a_sequence(layer)]
             graph = compat.graph_of(old)
             new = type(old)([*(graph.inputs if graph is not None else ()), *layers], name=old.name)
         else:
-            outputs = compat.run_graph(old, old.input, call_fn=self.called)
+            outputs = compat.run_graph(old, old.input, call_fn=self.call_in_a_graph)
             new = type(old)(old.input, outputs, name=old.name)
         compat.copy_trainable(old, new)
         compat.copy_compilation(old, new)
+        for name in vars(old).keys() - vars(new).keys():  # What a user has attached to it.
+            if not name.startswith("_"):
+                setattr(new, name, vars(old)[name])
+        if lost := {*map(id, old.weights)} - {*map(id, new.weights)}:
+            raise ValueError(f"the model {old.name!r} has {len(lost)} weights outside its graph")
         self.finish(new)
         return new

@@ -42,10 +42,10 @@ def report(model: Any) -> str:
         if graph is None or (run := compat.replaced_run(graph)) is None:
             continue
         convolutions |= {id(layer): layer.name for layer in run.convolutions.values()}
-        for site in run.sites:
-            parts = ["add"] * (site.add_node is not None)
-            parts += [repr(a) for a in (site.activation, site.layer.activation) if a]
-            fused[id(site.layer)].append(" + ".join(["norm", *parts]))
+        for fusion in run.fusions:
+            parts = ["add"] * (fusion.add_node is not None)
+            parts += [repr(a) for a in (fusion.activation, fusion.layer.activation) if a]
+            fused[id(fusion.layer)].append(" + ".join(["norm", *parts]))
     left = {id(norm): f"left to Keras: {reason}" for norm, reason in left_to_keras(model)}
     backend = keras.backend.backend()
     has_kernels = backend in passes.WITH_KERNELS and not system.IS_DISABLED

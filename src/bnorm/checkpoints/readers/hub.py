@@ -1,0 +1,42 @@
+"""What Hugging Face puts around a model's weights: an index of shards, and a config."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bnorm.checkpoints import limits
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order, named_file
+from bnorm.core.dtypes import Array
+
+_WEIGHTS = ("model.", "model-", "pytorch_model", "flax_model", "tf_model")
+# Most models have no key for it, and these two give their batch norms that of a layer norm.
+_EPS_KEYS = {"mobilenet_v1": "layer_norm_eps", "mobilenet_v2": "layer_norm_eps"}
+
+
+def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]) -> Contents:
+    """Only the shards that hold a part of a norm are opened."""
+    opened = functools.cache(lambda name: read(named_file(index, name)).readers)
+
+    def array(name: str) -> Array:
+        if name not in opened(places[name]):
+            raise Refusal(f"places {name[:100]} in {places[name][:100]}, which does not have it")
+        return opened(places[name])[name]()
+
+    for shard in {*places.values()}:
+        named_file(index, shard)
+    return Contents({name: functools.partial(array, name) for name in in_natural_order(places)})
+
+
+def settings_beside(source: Source, weights: Path) -> dict[str, Any]:
+    """What the model's config says of all its norms."""
+    path = weights.with_name("config.json")
+    if not weights.name.startswith(_WEIGHTS) or not path.is_file():
+        return {}
+    try:
+        config = limits.read_json(source.open(path))
+        key = _EPS_KEYS.get(config["model_type"], "batch_norm_eps")
+        return {"eps": float(config[key])}
+    except (ValueError, TypeError, KeyError):  # It is another program's file, or has no eps.
+        return {}

@@ -1,0 +1,167 @@
+"""Keras' files. Keras 3 only numbers a layer's arrays; the older format names them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnorm.checkpoints import limits
+from bnorm.checkpoints.conventions import ROLES
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.naming import Found
+from bnorm.checkpoints.readers import hdf5, keras_config
+from bnorm.checkpoints.readers.archives import Archive
+from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order
+from bnorm.core.dtypes import Array
+
+WEIGHTS, CONFIG = "model.weights.h5", "config.json"
+# With `renorm`, this many more arrays follow the usual ones.
+_OF_RENORM = 3
+_SAYS_NORM = re.compile(r"batch_?norm|(^|[\W_])bn\d*($|[\W_])", re.IGNORECASE)
+_NO_LAYER = re.compile(r"optimizer|metric", re.IGNORECASE)
+
+
+def _looks_like_a_norm(place: str, name: str, datasets: Sequence[Any]) -> bool:
+    """Layer and group norms also have two vectors, but no other layer of Keras' has more."""
+    shapes = {dataset.shape for dataset in datasets}
+    if len(shapes) != 1 or len(shapes.pop()) != 1 or _NO_LAYER.search(place):
+        return False
+    *_, holder, own = "", *place.split("/")
+    # In a list of layers, a group is called after the layer's class.
+    said = own if holder == "layers" else f"{own} {name}"
+    is_said = bool(_SAYS_NORM.search(said)) and 2 <= len(datasets) <= len(ROLES) + _OF_RENORM
+    return is_said or len(datasets) in (3, 4)
+
+
+def _lacks_by_its_values(vector: Array) -> str | None:
+    """A scale starts at 1 and stays positive. A centre starts at 0, and goes both ways."""
+    values = vector.astype(float)
+    if not values.any() or np.mean(values < 0) >= 0.25:
+        return "scale"
+    return "center" if values.min() > 0 and 0.5 <= np.median(values) <= 2 else None
+
+
+def _what_they_lack(source: Source, unclear: dict[str, Array]) -> str | None:
+    if source.lacks or not unclear:
+        return source.lacks
+    first = next(iter(unclear))
+    others = f" and {len(unclear) - 1} more" * (len(unclear) > 1)
+    problem = f"does not say whether {first!r}{others} lacks its scale or its center"
+    verdicts = {*map(_lacks_by_its_values, unclear.values())} - {None}
+    if len(verdicts) != 1:
+        raise Refusal(f"{problem}; pass lacks= with scale or center, or open the .keras file")
+    (lacks,) = verdicts
+    source.notes.append(f"the file {problem}: taking it to be the {lacks}, by the values")
+    return lacks
+
+
+def _numbered(source: Source, roots: Iterable[Any], model: Any) -> Contents:
+    """`roots` are the shards of one file."""
+    numbered: dict[str, dict[int, Any]] = defaultdict(dict)
+    names: dict[str, str] = {}
+    for path, node in (pair for root in roots for pair in hdf5.walk(root)):
+        place, _, leaf = f"/{path}".rpartition("/vars")
+        if not leaf and "name" in node.attrs:
+            names[place[1:]] = hdf5.text(node.attrs["name"])
+        elif leaf[1:].isdecimal() and hdf5.is_dataset(node):
+            numbered[place[1:]][int(leaf[1:])] = node
+
+    def path_of(place: str) -> str:
+        parts = place.split("/")
+        holders = ("/".join(parts[: n + 1]) for n in range(len(parts)))
+        return "/".join(names[holder] for holder in holders if holder in names) or place
+
+    configured, norms = keras_config.Norms(model), []
+    ranks = {norm.place: rank for rank, norm in enumerate(configured.listed)}
+    for place in in_natural_order(numbered):
+        datasets = [node for _, node in sorted(numbered[place].items())]
+        own = configured.by_place.get(place)
+        if own is None or names.get(place, own.names[-1]) != own.names[-1]:
+            own = configured.by_path(path_of(place))
+        if own or _looks_like_a_norm(place, names.get(place, ""), datasets):
+            norms.append((place, own, [hdf5.read(source, dataset) for dataset in datasets]))
+    norms.sort(key=lambda norm: ranks[norm[1].place] if norm[1] else len(ranks))
+
+    unclear = {path_of(p): a[0] for p, own, a in norms if not own and len(a) in (3, 3 + _OF_RENORM)}
+    lacks, found = _what_they_lack(source, unclear), []
+    uses = Counter(own.name if own else path_of(place) for place, own, _ in norms)
+    for place, own, arrays in norms:
+        name = own.name if own else path_of(place)
+        count = len(arrays) - _OF_RENORM * (len(arrays) > len(ROLES))
+        has = [
+            own.config[key] if own else count == 4 or (count == 3 and lacks != key)
+            for key in ("scale", "center")
+        ]
+        roles = [role for role, is_there in zip(ROLES, [*has, True, True], strict=True) if is_there]
+        if len(roles) != count:
+            raise Refusal(f"is damaged: {name[:100]!r} has {count} arrays, but needs {len(roles)}")
+        named = dict(zip(roles, arrays, strict=False))
+        settings = own.settings if own else {}
+        found.append(
+            Found(name if uses[name] == 1 else place, ["keras"], named, settings, bool(own))
+        )
+    return Contents(norms=found)
+
+
+def _with_names(source: Source, root: Any) -> Contents:
+    """The format of Keras 2, or any other HDF5 file whose arrays have a framework's names."""
+    stored = root.attrs.get("model_config")
+    configured = keras_config.Norms(stored and limits.parse_json(hdf5.text(stored)))
+    datasets = {
+        path.removeprefix("model_weights/"): node
+        for path, node in hdf5.walk(root)
+        if hdf5.is_dataset(node) and not path.startswith("optimizer_weights/")
+    }
+    paths = in_natural_order({path.rpartition("/")[0] for path in datasets})
+    on_top = {norm.name: norm for norm in configured.listed if len(norm.names) == 1}
+    norms = {p: on_top.get(p.partition("/")[0]) or configured.by_path(p) for p in paths}
+    # A layer's group holds its weights under their own paths, which repeat its name.
+    short = {path: own.name if own else _without_repeats(path) for path, own in norms.items()}
+    uses = Counter(short.values())
+    names = {path: name if uses[name] == 1 else path for path, name in short.items()}
+    ranks = {norm.name: rank for rank, norm in enumerate(configured.listed)}
+    readers = {}
+    for path in sorted(
+        in_natural_order(datasets), key=lambda p: ranks.get(short[p.rpartition("/")[0]], 0)
+    ):
+        layer, slash, leaf = path.rpartition("/")
+        readers[f"{names[layer]}{slash}{leaf}"] = partial(hdf5.read, source, datasets[path])
+    return Contents(readers, settings={names[p]: own.settings for p, own in norms.items() if own})
+
+
+def _without_repeats(path: str) -> str:
+    parts = path.split("/")
+    for length in range(len(parts) // 2, 0, -1):
+        if parts[:length] == parts[-length:]:
+            return "/".join(parts[:length])
+        if parts[:length] == parts[length : 2 * length]:
+            return "/".join(parts[length:])
+    return path
+
+
+def shards(source: Source, paths: Sequence[Path]) -> Contents:
+    """A folder that Keras has saved has the config beside its weights."""
+    model, beside = None, paths[0].with_name(CONFIG)
+    if paths[0].name == WEIGHTS and beside.is_file():
+        model = limits.read_json(source.open(beside))
+    roots = [hdf5.opened(source, source.open(path)) for path in paths]
+    if any(name in ("vars", "layers") for name in roots[0]) and "layer_names" not in roots[0].attrs:
+        return _numbered(source, roots, model)
+    return _with_names(source, roots[0])
+
+
+def weights(source: Source, path: Path) -> Contents:
+    return shards(source, [path])
+
+
+def archive(source: Source, path: Path) -> Contents:
+    opened = Archive(source, path)
+    names = opened.zip.namelist()
+    folder = next(n for n in names if n.rpartition("/")[2] == WEIGHTS).removesuffix(WEIGHTS)
+    with opened.zip.open(folder + CONFIG) as config:
+        model = limits.read_json(config)
+    return _numbered(source, [hdf5.opened(source, opened.seekable(folder + WEIGHTS))], model)

@@ -1,0 +1,139 @@
+"""Telling a file's kind by its first bytes, and finding the model in a folder."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.readers import archives, flax_files, keras_files
+from bnorm.checkpoints.readers.source import in_natural_order
+
+_KNOWN = "a file of PyTorch, Keras, Flax, ONNX, TensorFlow.js, safetensors or NumPy's npz"
+_THROUGH_KERAS = "load it in Keras or TensorFlow, and save it as .keras or .h5"
+_FROM_THE_SOURCE = "open the checkpoint that it was converted from"
+_UNPACK = "unpack it, and open what is inside"
+
+# Patterns for the first bytes of the kinds that are read. Their order matters.
+_READ = {
+    rb"\x89HDF": "HDF5",
+    rb"PK": "zip",
+    rb".{5}\0{3}\{": "safetensors",
+    rb"\x80[\x02-\x05]": "old PyTorch",
+    rb"\x08": "ONNX",
+    rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{": "JSON",
+    rb"([\x81-\x8f]|\xde..|\xdf....)[\0-\x09\xa1-\xbf\xd9]": "msgpack",
+}
+# What the others are, and the way out: by their names, their first bytes, and an archive's members.
+_BY_NAME = {
+    r"saved_model\.pb|.*\.(index|data-\d+-of-\d+)": f"is in TensorFlow's format; {_THROUGH_KERAS}",
+    r".*\.(mlmodel|caffemodel)": f"is a Core ML or Caffe model; {_FROM_THE_SOURCE}",
+    r".*\.distcp|\.metadata": "is a distributed checkpoint; join it with dcp_to_torch_save",
+    r"group\d+-shard\d+of\d+(\.bin)?": "is a shard of TensorFlow.js's; open its model.json",
+    r".*\.onnx[._]data": "holds the arrays of an ONNX model; open the .onnx file beside it",
+    r".*\.pb": f"is a TensorFlow graph; {_FROM_THE_SOURCE}, or convert it with tf2onnx",
+}
+_BY_START = {
+    rb"\Z": f"is empty, but must be {_KNOWN}",
+    rb"\x93NUMPY": "is a single array, but a norm has several; save them by name with np.savez",
+    rb"\x89BNTAPE": "is a tape, which holds no values; open the file that its workspace saved",
+    rb"version https://git-lfs": "is only a pointer of Git LFS's; fetch the file with git lfs pull",
+    rb"(?i:(\xef\xbb\xbf)?\s*<(!doctype )?html)": "is a web page; download the file itself",
+    rb"....TFL3": f"is a TensorFlow Lite model, whose norms are folded; {_FROM_THE_SOURCE}",
+    rb"....ORTM": "is in ONNX Runtime's own format; open the .onnx file that it was made from",
+    rb"GGUF": f"is a GGUF model; {_FROM_THE_SOURCE}",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": f"is an archive; {_UNPACK}",
+}
+_BY_MEMBER = {
+    "constants.pkl": "is TorchScript, which holds code; save its state_dict()",
+    "archive_format": "is an exported program of PyTorch's; save its state_dict with torch.save",
+}
+_READ_BY_MEMBER = {"data.pkl": "PyTorch", keras_files.WEIGHTS: "Keras"}
+
+# A folder's model, in the order of preference.
+_IN_A_FOLDER = (
+    *("model.safetensors.index.json", "model.safetensors"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin"),
+    *("flax_model.msgpack.index.json", "flax_model.msgpack", "tf_model.h5"),
+    *("model.weights.json", keras_files.WEIGHTS, "model.json", "model.onnx", "onnx/model.onnx"),
+)
+_SUFFIXES = re.compile(r".*\.(safetensors|npz|pth?|bin|ckpt|onnx|keras|h5|hdf5|msgpack)", re.I)
+_STEP = re.compile(r"\D*\d+")
+_SHOWN_NAMES = 5
+_START_BYTES = 512
+
+
+def _refuse_by_name(names: Iterable[str]) -> None:
+    for name in names:
+        for pattern, refusal in _BY_NAME.items():
+            if re.fullmatch(pattern, name):
+                raise Refusal(refusal)
+
+
+def _of_an_archive(path: Path) -> str:
+    names = archives.names_in(path)
+    if all(name.endswith(".npy") for name in names):
+        return "npz"
+    leaves = {name.rpartition("/")[2] for name in names}
+    for member, refusal in _BY_MEMBER.items():
+        if member in leaves:
+            raise Refusal(refusal)
+    for member, kind in _READ_BY_MEMBER.items():
+        if member in leaves:
+            return kind
+    raise Refusal(f"is a zip archive of other files; {_UNPACK}")
+
+
+def is_orbax(folder: Path) -> bool:
+    if any((folder / mark).is_file() for mark in flax_files.ORBAX_MARKS):
+        return True
+    aggregate = folder / flax_files.AGGREGATE
+    return aggregate.is_file() and _by_its_start(aggregate, _READ) == "msgpack"
+
+
+def _by_its_start(path: Path, patterns: Mapping[bytes, str]) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return next((text for p, text in patterns.items() if re.match(p, start, re.DOTALL)), None)
+
+
+def kind_of(path: Path) -> str:
+    if path.is_dir():
+        return "Orbax"
+    if path.exists() and not path.is_file():
+        raise Refusal("is a pipe or a device, but must be a file or a folder")
+    kind = _by_its_start(path, _READ)
+    # These have no mark of their own, so that other formats can start in the same way.
+    if kind in (None, "ONNX", "msgpack", "old PyTorch"):
+        if refusal := _by_its_start(path, _BY_START):
+            raise Refusal(refusal)
+        if kind is None or path.name.endswith(("saved_model.pb", ".mlmodel")):
+            _refuse_by_name([path.name])
+    if kind is None:
+        raise Refusal(f"is another kind of file, but must be {_KNOWN}")
+    return _of_an_archive(path) if kind == "zip" else kind
+
+
+def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
+    """The file or the Orbax folder to read. A checkpoint manager has a folder for each step, and
+    in that one for each item."""
+    if not path.is_dir() or is_orbax(path):
+        return path
+    if usual := next((name for name in _IN_A_FOLDER if (path / name).is_file()), None):
+        return path / usual
+    names = in_natural_order(entry.name for entry in path.iterdir())
+    found = [
+        n for n in names if (is_orbax(path / n) if (path / n).is_dir() else _SUFFIXES.fullmatch(n))
+    ]
+    steps = [name for name in names if _STEP.fullmatch(name) and "tmp" not in name]
+    steps = [name for name in steps if (path / name).is_dir() or name.startswith("checkpoint")]
+    if steps and not depth and set(found) <= set(steps):
+        notes += [f"taking the last of {len(steps)} steps, {steps[-1]!r}"] * (len(steps) > 1)
+        return model_in(path / steps[-1], notes, depth + 1)
+    if len(found) == 1:
+        return path / found[0]
+    if found:
+        shown = ", ".join(found[:_SHOWN_NAMES]) + ", ..." * (len(found) > _SHOWN_NAMES)
+        inside = f" in {path.name}" * bool(depth)
+        raise Refusal(f"is a folder with {len(found)} checkpoints{inside}; open one of {shown}")
+    _refuse_by_name(names)
+    raise Refusal(f"is a folder without a model, which must be {_KNOWN}")

@@ -1,0 +1,201 @@
+"""What `torch.save` writes: a pickle, and the bytes of its storages.
+
+PyTorch's own safe reader refuses a file for any object that it does not know, and training
+checkpoints are full of them. Here they are passed over, and PyTorch is not needed.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from bnorm.checkpoints import limits
+from bnorm.checkpoints.conventions import SETTINGS
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.readers.archives import Archive
+from bnorm.checkpoints.readers.pickles import Record, Unpickler
+from bnorm.checkpoints.readers.source import Contents, Source
+from bnorm.core import dtypes
+from bnorm.core.dtypes import Array, DType
+from bnorm.core.layout import extent
+
+# The first of the pickles in the format from before PyTorch 1.6.
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
+}
+_TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2")
+# Each takes the tensor that it wraps first.
+_WRAPPERS = (
+    *("_rebuild_parameter", "_rebuild_parameter_with_state"),
+    "_rebuild_device_tensor_from_cpu_tensor",
+)
+_IN_A_MODULE = ("_parameters", "_buffers", "_modules")
+
+# From a storage's key, its file and where it starts there.
+Locate = Callable[[str], tuple[IO[bytes], int]]
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: DType
+    length: int
+    start: int
+    """In elements. Old versions could save a view of another storage."""
+
+
+class _Tensor(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _persistent(storages: dict[str, _Storage], reference: Any) -> Any:
+    if reference[0] == "module":  # The old format saved a class with its source.
+        return reference[1]
+    _, kind, key, _, length, *view = reference
+    name = kind.name.rpartition(".")[2].removesuffix("Storage")
+    storages[key] = _Storage(key, dtypes.named(_DTYPES.get(name, "uint8")), length, 0)
+    return storages[key]._replace(start=view[0][1] if view and view[0] else 0)
+
+
+def _tensor(value: Any) -> _Tensor | None:
+    for _ in range(limits.MAX_DEPTH):
+        if not isinstance(value, Record):
+            break
+        name, arguments = value.name.rpartition(".")[2], value.arguments
+        if name in _TENSORS:
+            return _Tensor(*arguments[:4])
+        if name.startswith("_rebuild_from_type"):  # A subclass, or a tensor with attributes.
+            value = arguments[0](*arguments[2])
+        else:
+            value = arguments[0] if name in _WRAPPERS else None
+    return None
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        yield from value.items()
+    if isinstance(value, list | tuple):
+        yield from enumerate(value)
+    if isinstance(value, Record):
+        yield from enumerate(value.elements)
+        if value.name == "collections.OrderedDict" and value.arguments:  # As Python 2 saved it.
+            yield from value.arguments[0]
+
+
+def _attributes_of_a_module(value: Any) -> dict[str, Any]:
+    state = value.state if isinstance(value, Record) else None
+    return state if isinstance(state, dict) and all(n in state for n in _IN_A_MODULE) else {}
+
+
+def _walk(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The tensors and the modules, by the names that `state_dict` would give them."""
+    if not isinstance(value, dict | list | tuple):
+        return
+    if tensor := _tensor(value):
+        yield ".".join(path), tensor
+    elif id(value) not in seen:
+        seen.add(id(value))
+        limits.check("levels of nesting", len(path), limits.MAX_DEPTH)
+        if attributes := _attributes_of_a_module(value):
+            yield ".".join(path), attributes
+        for holder in [attributes[name] for name in _IN_A_MODULE] if attributes else [value]:
+            for key, inner in _items(holder):
+                if isinstance(key, str | int):
+                    yield from _walk(inner, (*path, str(key)[: limits.MAX_NAME_LENGTH]), seen)
+
+
+def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+    own = {name: attributes[name] for name in ("eps", "momentum") if name in attributes}
+    return {"axis": 1} | {n: v for n, v in own.items() if isinstance(v, float | int | None)}
+
+
+def _contents(
+    source: Source, tree: Any, unpickler: Unpickler, locate: Locate, order: str
+) -> Contents:
+    def read(name: str, tensor: _Tensor) -> Array:
+        storage, offset, shape, strides = tensor
+        dtype, span = storage.dtype, extent(shape, strides)
+        source.claim(name, shape, dtype.itemsize)
+        if (
+            min(offset, storage.start, *strides) < 0
+            or storage.start + offset + span > storage.length
+        ):
+            raise Refusal(f"is damaged: {name[:100]} reaches outside its storage")
+        file, start = locate(storage.key)
+        start += (storage.start + offset) * dtype.itemsize
+        values = source.array(name, file, start, (span,), dtype)
+        values = values.byteswap() if order == "big" else values
+        steps = [stride * dtype.itemsize for stride in strides]
+        return np.ndarray(shape, dtype, values.view(np.uint8), 0, steps).copy()
+
+    readers, settings = {}, {}
+    for name, found in _walk(tree, (), set()):
+        if isinstance(found, _Tensor):
+            readers[name] = functools.partial(read, name, found)
+        else:
+            settings[name] = _settings(found)
+    recorded = getattr(tree, "state", None)
+    for key in ("_metadata", SETTINGS, SETTINGS):
+        recorded = recorded.get(key) if isinstance(recorded, dict) else None
+    if recorded:
+        source.allow_any_vector()
+    foreign = (name for name in unpickler.classes if not name.startswith(("torch", "collections")))
+    whys = (f"its pickled objects, such as {name[:100]}, are never run" for name in foreign)
+    return Contents(readers, (), settings, recorded, why_empty=next(whys, None))
+
+
+def archive(source: Source, path: Path) -> Contents:
+    opened = Archive(source, path)
+    names = opened.zip.namelist()
+    pickled = next(name for name in names if name.rpartition("/")[2] == "data.pkl")
+    folder = pickled.removesuffix("data.pkl")
+    order = (
+        opened.seekable(f"{folder}byteorder").read(9).decode()
+        if f"{folder}byteorder" in names
+        else ""
+    )
+    limits.check("bytes of pickle", opened.zip.getinfo(pickled).file_size, limits.MAX_PICKLE_BYTES)
+    unpickler = Unpickler(opened.seekable(pickled), functools.partial(_persistent, {}))
+    locate = functools.cache(lambda key: (opened.seekable(f"{folder}data/{key}"), 0))
+    return _contents(source, unpickler.load(), unpickler, locate, order)
+
+
+def old_format(source: Source, path: Path) -> Contents:
+    """Five pickles, of which the last lists the storages that follow, each after its length."""
+    file, storages = source.open(path), dict[str, _Storage]()
+    if Unpickler(file).load() != _OLD_MAGIC:
+        raise Refusal(
+            "is a pickle that torch.save did not write, and bnorm runs no pickled code; "
+            "load it where you trust it, and save its arrays with np.savez"
+        )
+    for _ in ("its version", "its system"):
+        Unpickler(file).load()
+    unpickler = Unpickler(file, functools.partial(_persistent, storages))
+    tree, keys = unpickler.load(), Unpickler(file).load()
+    starts, position = {}, file.tell()
+    for key in keys:
+        starts[key] = position + 8
+        position += 8 + storages[key].length * storages[key].dtype.itemsize
+    if position > path.stat().st_size:
+        raise Refusal("is truncated: it ends within its tensors")
+    return _contents(source, tree, unpickler, lambda key: (file, starts[key]), "little")

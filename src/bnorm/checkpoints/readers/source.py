@@ -1,0 +1,102 @@
+"""What every reader is given, what it gives back, and the guards on all that it reads."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from bnorm.checkpoints import limits
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.naming import Found
+from bnorm.core.dtypes import Array, DType
+
+
+class Contents(NamedTuple):
+    readers: Mapping[str, Callable[[], Array]] = {}
+    """The arrays among whose names the norms are to be found. Only theirs are ever read."""
+    norms: Sequence[Found] = ()
+    """Those that the file itself calls norms."""
+    settings: Mapping[str, Mapping[str, Any]] = {}
+    """What the file says of the layers among the `readers`."""
+    recorded: str | bytes | None = None
+    """What `save` has recorded."""
+    framework: str | None = None
+    """The one that writes this format. It decides where the names fit several."""
+    why_empty: str | None = None
+    """The likely cause, should there be no norm."""
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """For formats that keep no order: layer 10 comes after layer 9."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
+
+
+def named_file(naming: Path, name: str) -> Path:
+    """The file that a name in the file `naming` stands for, which has to be in the same folder.
+
+    A link may also lead to where `naming` itself really lies, as in Hugging Face's cache.
+    """
+    as_on_windows = PureWindowsPath(name)  # It knows both separators, and drives.
+    path = naming.parent / name
+    is_inside = not as_on_windows.anchor and ".." not in as_on_windows.parts
+    if is_inside:
+        real = path.resolve()
+        is_inside = real.is_relative_to(naming.parent.resolve())
+        is_inside |= naming.is_symlink() and real.parent == naming.resolve().parent
+    if not is_inside:
+        raise Refusal(f"names the file {name[:100]!r}, which leads outside its folder")
+    if not path.is_file():
+        raise Refusal(f"names the file {name[:100]!r}, which is not in its folder")
+    return path
+
+
+class Source(ExitStack):
+    """One load. It closes its files at the end, and counts the bytes that come out of them."""
+
+    def __init__(self, lacks: str | None, notes: list[str]) -> None:
+        super().__init__()
+        self.lacks, self.notes = lacks, notes
+        self._allowed, self._largest = limits.SPARE_BYTES, float(limits.MAX_VECTOR_BYTES)
+
+    def open(self, path: Path) -> IO[bytes]:
+        file = self.enter_context(path.open("rb"))
+        self.allow(os.fstat(file.fileno()).st_size)
+        return file
+
+    def allow(self, file_bytes: int) -> None:
+        self._allowed += limits.MAX_INFLATION * file_bytes
+
+    def allow_any_vector(self) -> None:
+        """For what `save` writes uncompressed: statistics can have a channel per pixel."""
+        self._largest = math.inf
+
+    def unpack(self, size: int) -> None:
+        self._allowed -= size
+        if self._allowed < 0:
+            raise Refusal(
+                f"unpacks to more than the limit of {limits.MAX_INFLATION} times its size"
+            )
+
+    def claim(self, name: str, shape: Sequence[int], itemsize: int) -> int:
+        """Comes before an array is read, and returns its bytes."""
+        if not all(type(n) is int and n >= 0 for n in shape):
+            raise Refusal(f"is damaged: {name[:100]} has no proper shape")
+        if (size := math.prod(shape) * itemsize) > self._largest:
+            raise Refusal(
+                f"has an array {name[:100]} that claims the shape {tuple(shape)}, "
+                f"beyond the limit of {limits.MAX_VECTOR_BYTES:,} bytes"
+            )
+        self.unpack(size)
+        return size
+
+    def array(self, name: str, file: IO[bytes], start: int, shape: Any, dtype: DType) -> Array:
+        size = self.claim(name, shape, dtype.itemsize)
+        file.seek(start)
+        if len(content := file.read(size)) < size:
+            raise Refusal(f"is truncated: it ends within {name[:100]}")
+        return np.frombuffer(content, dtype).reshape(shape)

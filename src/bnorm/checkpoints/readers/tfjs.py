@@ -1,0 +1,97 @@
+"""TensorFlow.js's `model.json`, whose weights follow each other through its shards."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnorm.checkpoints.conventions import ROLES
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.naming import Found, Readers
+from bnorm.checkpoints.readers import keras_config
+from bnorm.checkpoints.readers.source import Contents, Source, named_file
+from bnorm.core.dtypes import Array
+
+_DTYPES = ("float32", "int32", "bool", "complex64", "float16", "uint8", "uint16")
+# The default of TensorFlow's operation, which a graph may leave out.
+_FUSED_EPS = 1e-4
+
+
+class _Shards:
+    def __init__(self, source: Source, model: Path, names: Sequence[str]) -> None:
+        self._source, self._paths = source, [named_file(model, name) for name in names]
+        self._sizes = [path.stat().st_size for path in self._paths]
+        self.size = sum(self._sizes)
+        source.allow(self.size)
+
+    def read(self, start: int, size: int) -> bytes:
+        parts = []
+        for path, length in zip(self._paths, self._sizes, strict=True):
+            if start < length and start + size > 0:
+                with path.open("rb") as file:
+                    file.seek(max(start, 0))
+                    parts.append(file.read(size + min(start, 0)))
+            start -= length
+        return b"".join(parts)
+
+    def array(self, weight: dict[str, Any], start: int, dtype: Any) -> Array:
+        name, shape, quantization = weight["name"], weight["shape"], weight.get("quantization", {})
+        content = self.read(start, self._source.claim(name, shape, dtype.itemsize))
+        array = self._source.array(name, io.BytesIO(content), 0, shape, dtype)
+        if "scale" in quantization:
+            array = array * float(quantization["scale"]) + float(quantization["min"])
+        return array.astype(np.float32)
+
+
+def _readers(source: Source, path: Path, manifest: Any) -> Readers:
+    readers = {}
+    for group in manifest:
+        shards, position = _Shards(source, path, group["paths"]), 0
+        for weight in group["weights"]:
+            stored, count = weight.get("quantization", weight)["dtype"], math.prod(weight["shape"])
+            if stored == "string":  # Each follows its length.
+                for _ in range(min(count, shards.size // 4)):
+                    position += 4 + int.from_bytes(shards.read(position, 4), "little")
+                continue
+            if stored not in _DTYPES or count < 0:
+                raise Refusal(f"is damaged: {weight['name'][:100]} has no known type and size")
+            dtype = np.dtype(stored).newbyteorder("<")
+            readers[weight["name"]] = partial(shards.array, weight, position, dtype)
+            position += count * dtype.itemsize
+        if position > shards.size:
+            raise Refusal(f"is truncated: its shards hold {shards.size:,} of {position:,} bytes")
+    return readers
+
+
+def _of_a_graph(source: Source, nodes: Any, readers: Readers) -> Contents:
+    norms, aliases = [], {n["name"]: n["input"][0] for n in nodes if n["op"] == "Identity"}
+    for node in (node for node in nodes if node["op"].startswith("FusedBatchNorm")):
+        inputs, attributes = [aliases.get(n, n) for n in node["input"][1:5]], node.get("attr", {})
+        if not all(name in readers for name in inputs):
+            source.notes.append(f"{node['name']!r} is left out: the graph computes its parameters")
+            continue
+        layout = base64.b64decode(attributes.get("data_format", {}).get("s", ""))
+        settings = {"eps": attributes.get("epsilon", {}).get("f", _FUSED_EPS)}
+        settings["axis"] = 1 if layout.startswith(b"NC") else -1
+        arrays = {role: readers[name]() for role, name in zip(ROLES, inputs, strict=True)}
+        norms.append(Found(node["name"], ["tfjs"], arrays, settings))
+    return Contents(norms=norms, why_empty="the converter folds the norms of a graph model")
+
+
+def read(source: Source, path: Path, model: Any) -> Contents:
+    readers, topology = _readers(source, path, model["weightsManifest"]), model.get("modelTopology")
+    if topology and "node" in topology:
+        return _of_a_graph(source, topology["node"], readers)
+    configured = keras_config.Norms(topology and topology.get("model_config", topology))
+    renamed, settings = {}, {}
+    for name, reader in readers.items():
+        layer, _, leaf = name.rpartition("/")
+        if own := configured.by_path(layer):
+            name, settings[own.name] = f"{own.name}/{leaf}", own.settings
+        renamed[name] = reader
+    return Contents(renamed, settings=settings)

@@ -1,0 +1,110 @@
+"""The statistics of a data set, as `stats` writes them: showing them, and what eps does to them."""
+
+import math
+from typing import Any
+
+import click
+import numpy as np
+
+from bnorm.arrays.layer import BatchNorm
+from bnorm.checkpoints import health
+from bnorm.cli import tables
+from bnorm.core.dtypes import FLOAT64, Array
+
+# Of more channels than this, a table has only the first and the last ones.
+MAX_ROWS = 64
+# A note names this many channels.
+SHOWN_CHANNELS = 8
+# eps is worth a note if it leaves a channel with a standard deviation below this.
+LEAST_STANDARD_DEVIATION = 0.999
+
+_HEADINGS = ("channel", "count", "mean", "standard deviation")
+
+
+def are_of_data(layer: BatchNorm) -> bool:
+    """Whether they are the moments of all values seen, and not what a network was trained with."""
+    return bool(vars(layer)["online"] and layer.momentum is None)
+
+
+def _label(position: int, shape: tuple[int, ...]) -> str:
+    index = [*map(int, np.unravel_index(position, shape))]
+    return str(index[0] if len(index) == 1 else tuple(index))
+
+
+def named(chosen: Array) -> str:
+    """The channels where `chosen` is true."""
+    found = np.flatnonzero(chosen)
+    listed = ", ".join(_label(position, chosen.shape) for position in found[:SHOWN_CHANNELS])
+    more = f" and {len(found) - SHOWN_CHANNELS:,} more" * (len(found) > SHOWN_CHANNELS)
+    return f"channel{'s' * (len(found) > 1)} {listed}{more}"
+
+
+def _columns(layer: BatchNorm) -> tuple[Array | None, Array, Array]:
+    """An ONNX file has no counts."""
+    own, count = health.vectors(layer), layer.running_count
+    with np.errstate(invalid="ignore"):
+        return (
+            count.ravel() if count is not None and count.any() else None,
+            own["mean"],
+            np.sqrt(own["var"]),
+        )
+
+
+def show(layer: BatchNorm) -> None:
+    (count, mean, std), shape = _columns(layer), np.asarray(layer.running_mean).shape
+    counts = [] if count is None else dict.fromkeys(f"{n:,.0f}" for n in (count.min(), count.max()))
+    values = f"{' to '.join(counts)} values in each of " * bool(counts)
+    click.echo(f"{values}{mean.size:,} channel{'s' * (mean.size > 1)}, on axis {layer.axis}")
+    table, half = tables.new(*_HEADINGS, on_the_right=_HEADINGS), MAX_ROWS // 2
+    is_cut = mean.size > MAX_ROWS
+    for row in (*range(half), *range(mean.size - half, mean.size)) if is_cut else range(mean.size):
+        counted = "-" if count is None else f"{count[row]:,.0f}"
+        # A mean has as many digits as it takes to place it within its spread.
+        is_placed = math.isfinite(mean[row]) and 0 < std[row] < abs(mean[row])
+        digits = 6 + int(math.log10(abs(mean[row])) - math.log10(std[row]) if is_placed else 0)
+        table.add_row(
+            _label(row, shape), counted, f"{mean[row]:.{min(digits, 17)}g}", f"{std[row]:.6g}"
+        )
+        if is_cut and row == half - 1:
+            table.add_row("...")
+    tables.show(table)
+    if is_cut:
+        click.echo("`bnorm inspect --json` lists every channel")
+
+
+def as_json(layer: BatchNorm) -> dict[str, Any]:
+    count, *others = _columns(layer)
+    mean, std = ([v if math.isfinite(v) else None for v in column.tolist()] for column in others)
+    counts = None if count is None else count.astype(np.int64).tolist()
+    return {"axis": layer.axis, "count": counts, "mean": mean, "std": std}
+
+
+def _are_constant(layer: BatchNorm) -> Array:
+    """By scikit-learn's rule: no more variance than the rounding of a sum could cause."""
+    mean, var = (np.asarray(v, FLOAT64) for v in (layer.running_mean, layer.running_var))
+    error = np.finfo(FLOAT64).eps * (0 if layer.running_count is None else layer.running_count)
+    with np.errstate(all="ignore"):
+        return np.asarray((var >= 0) & (np.sqrt(var) <= error * np.abs(mean)))
+
+
+def standardize(layer: BatchNorm) -> None:
+    layer.running_var = np.where(_are_constant(layer), 1, layer.running_var)  # type: ignore[arg-type]
+
+
+def notes_on_eps(layer: BatchNorm, way_out: str) -> list[str]:
+    var, notes = np.asarray(layer.running_var, FLOAT64), []
+    if layer.eps == 0 and (var == 0).any():
+        notes.append(
+            f"eps is 0 and there is no variance in {named(var == 0)}, so the output there is "
+            f"NaN or infinite; {way_out} only centres such a channel"
+        )
+    with np.errstate(all="ignore"):
+        reached = np.sqrt(var / (var + layer.eps))
+    is_swamped = (reached < LEAST_STANDARD_DEVIATION) & ~_are_constant(layer)
+    if are_of_data(layer) and is_swamped.any():
+        least = reached[is_swamped].min()
+        notes.append(
+            f"eps={layer.eps:g} is not small beside the variance of {named(is_swamped)}, and "
+            f"leaves a standard deviation as low as {least:.3g}; {way_out} makes it 1"
+        )
+    return notes
