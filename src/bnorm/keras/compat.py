@@ -67,7 +67,9 @@ class SharingTrainable:
     @property
     def _trainable(self) -> bool:
         replaced = vars(self).get("_replaced")
-        return bool(vars(self)["_is_trainable"] if replaced is None else replaced().trainable)
+        return bool(
+            vars(self).get("_is_trainable", True) if replaced is None else replaced().trainable
+        )
 
     @_trainable.setter
     def _trainable(self, value: bool) -> None:
