@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import pickle
 import warnings
 import zipfile
@@ -149,6 +150,49 @@ def test_flax_trees_under_different_parents(tmp_path, tree):
     arrays |= {f"{tree}/bn/scale": WEIGHT, f"{tree}/other_bn/scale": BIAS}
     (layer,) = quietly(npz(tmp_path, arrays)).values()
     assert_array_equal(layer.weight, WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("statistics", "parameters", "other"),
+    [
+        ("batch_stats_g", "params_g", "params_d"),
+        ("state", "params", "opt_state/mu"),
+        ("model_state/batch_stats", "params", "ema_params"),
+        ("batch_stats", None, "params/block"),
+    ],
+)
+def test_flax_trees_with_other_names(tmp_path, statistics, parameters, other):
+    arrays = {
+        f"{tree}/bn/{leaf}": VAR
+        for tree in (statistics, "opt_state/nu")
+        for leaf in ("mean", "var")
+    }
+    arrays |= {f"{other}/bn/scale": BIAS} | (
+        {f"{parameters}/bn/scale": WEIGHT} if parameters else {}
+    )
+    (layer,) = quietly(npz(tmp_path, arrays), framework="flax").values()
+    assert_array_equal(layer.weight, WEIGHT if parameters else None)
+
+
+def test_a_stack_of_layers_and_several_axes(tmp_path):
+    stack = np.stack([MEAN, VAR])
+    path = npz(tmp_path, {f"batch_stats/bn/{leaf}": stack for leaf in ("mean", "var")})
+    with pytest.raises(ValueError, match="with one axis if it is a stack"):
+        checkpoints.load(path)
+    assert_array_equal(quietly(path, axis=-1)["bn/1"].running_mean, VAR)
+    path = npz(tmp_path, {f"moving_{leaf}": stack[None, :, None] for leaf in ("mean", "variance")})
+    assert_array_equal(quietly(path, axis=(1, 3))[""].running_mean, stack)
+
+
+def test_a_header_whose_length_spells_another_mark(tmp_path):
+    entry = {"dtype": "F32", "shape": [1]}
+    header = {
+        n: entry | {"data_offsets": [i, i + 4]}
+        for i, n in ((0, "running_mean"), (4, "running_var"))
+    }
+    text = json.dumps(header).encode().ljust(int.from_bytes(b"PK", "little"))
+    (tmp_path / "a").write_bytes(b"PK" + bytes(6) + text + bytes(8))
+    assert len(quietly(tmp_path / "a")) == 1
 
 
 class Payload:

@@ -25,7 +25,7 @@ def norm(name, **arguments):
 
 
 @keras.saving.register_keras_serializable("tests")
-class Block(layers.Layer):
+class GeometricBlock(layers.Layer):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.inner, self.other = norm("hidden"), layers.LayerNormalization()
@@ -58,7 +58,7 @@ def model():
     for layer in [*norms.values()][5:]:
         x = layer(x)
     built = randomize(keras.Model(inputs, layers.Normalization()(x)), np.random.default_rng(0))
-    built.compile("adam", "mse")
+    built.compile("adam", "mse", metrics=[keras.metrics.AUC()])
     built.optimizer.build(built.trainable_variables)
     return built, norms
 
@@ -115,7 +115,7 @@ def test_a_norm_with_three_arrays(tmp_path, lacks):
             layer.weights[0].assign(values)
             path = SAVES[way](model, tmp_path)
             if way == "weights" and values[0] == 2:
-                with pytest.raises(ValueError, match="lacks its scale or its center; pass lacks="):
+                with pytest.raises(ValueError, match=r"lacks its scale or its center.*pass lacks="):
                     checkpoints.load(path)
             found = quietly(path, lacks=lacks if way == "weights" and values[0] == 2 else None)
             assert_holds(found["n"], layer.gamma, layer.beta, *layer.weights[1:])
@@ -123,7 +123,7 @@ def test_a_norm_with_three_arrays(tmp_path, lacks):
 
 
 def test_a_norm_inside_a_layer_of_ones_own(tmp_path, rng):
-    block = Block(name="block")
+    block = GeometricBlock(name="block")
     model = randomize(keras.Sequential([keras.Input((4,)), block]), rng)
     for way in ("keras", "weights"):
         found = quietly(SAVES[way](model, tmp_path))

@@ -19,6 +19,7 @@ import transformers
 from onnx import helper, numpy_helper
 from torch import nn
 
+import bnorm.torch
 from bnorm import checkpoints
 from checkpoints.test_checkpoints import Payload
 from support import blocks
@@ -78,6 +79,27 @@ def test_a_whole_pickled_model_records_its_eps(tmp_path, model, is_zip):
     found = checkpoints.load(tmp_path / "a")
     assert_same(found, model)
     assert (found["1.1"].eps, found["1.1"].momentum) == (0.25, 0.5)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: types.SimpleNamespace(module=model),
+        lambda model: torch.compile(model, backend="eager"),
+        torch.fx.symbolic_trace,
+    ],
+    ids=["an object", "compiled", "traced"],
+)
+def test_a_model_inside_something_else(tmp_path, model, wrap):
+    model.append(nn.InstanceNorm2d(3, track_running_stats=True))
+    torch.save(wrap(model), tmp_path / "a")
+    assert_same(checkpoints.load(tmp_path / "a"), model)
+
+
+def test_bnorms_own_pickled_layers_keep_their_options(tmp_path):
+    torch.save(bnorm.torch.BatchNorm1d(4, axis=-1, renorm=(2, 3)), tmp_path / "a")
+    layer = checkpoints.load(tmp_path / "a")[""]
+    assert (layer.axis, layer.renorm) == (-1, (2, 3))
 
 
 def test_views_in_an_archive_that_was_zipped_again(tmp_path, model):

@@ -48,7 +48,7 @@ def test_sources(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--shape", "2,4", "--params", "a.safetensors"], "mean has shape (5,), but x has 4"),
+        (["--shape", "2,4", "--params", "a.safetensors"], "5 channels on axis -1; --axis"),
         (["--shape", "2,5", "--params", "a.safetensors", "--layer", "b"], r"\x1b[2J"),
         (["--shape", "2,5", "--params", "absent"], "absent: No such file"),
         (["--shape", "2,5", "--operand", "bias=3,3"], "bias has shape (3, 3)"),

@@ -2,7 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from bnorm.core.options import KEYWORDS
+
 ROLES = ("weight", "bias", "running_mean", "running_var")
+# Keras' words for the weight and the bias, either of which a norm may be without.
+LACKS = ("scale", "center")
 
 
 class Convention(NamedTuple):
@@ -42,6 +46,7 @@ COUNTER = "num_batches_tracked"
 COUNT = "running_count"
 # The key under which `save` records the layers' settings.
 SETTINGS = "bnorm"
+RECORDED = ("eps", "axis", "momentum", *KEYWORDS)
 
 
 def convention(framework: Any) -> Convention:

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`, which makes layers of the norms that the readers find, and says what it assumed."""
 
 import math
 import os
@@ -11,13 +11,18 @@ import numpy as np
 
 from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import limits, naming, readers
-from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, ROLES, convention
+from bnorm.checkpoints.conventions import (
+    CONVENTIONS,
+    COUNT,
+    COUNTER,
+    LACKS,
+    RECORDED,
+    ROLES,
+    convention,
+)
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64, native_float
-from bnorm.core.options import KEYWORDS
-
-RECORDED = ("eps", "axis", "momentum", *KEYWORDS)
-LACKS = ("scale", "center")
+from bnorm.core.wording import some_of
 
 
 class CheckpointWarning(UserWarning):
@@ -47,17 +52,21 @@ def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
-    arrays, several_axes = dict(found.arrays), len(checks.integers("axis", settings["axis"])) > 1
+    arrays, axes = dict(found.arrays), checks.integers("axis", settings["axis"])
+    several_axes = len(axes) > 1
     for role in arrays.keys() - {COUNTER}:
         array = arrays[role].astype(native_float(role, arrays[role].dtype))
         # Some keep their vectors in the shape in which they broadcast.
+        if array.ndim > len(axes) > 1 and all(-array.ndim <= a < array.ndim for a in axes):
+            array = array.reshape([array.shape[a] for a in axes])
         arrays[role] = (
             array if several_axes or array.size not in (1, *array.shape) else array.ravel()
         )
     mean, affine = arrays["running_mean"], [arrays[r] for r in ROLES[:2] if r in arrays]
     if not several_axes and mean.ndim != 1:
         raise ValueError(
-            f"its mean has shape {mean.shape}; pass axis= with the axes that it lies on"
+            f"its mean has shape {mean.shape}; pass axis= with the axes that it lies on, "
+            "or with one axis if it is a stack of layers or of replicas"
         )
     for role in arrays.keys() - {COUNTER}:
         checks.same_shape(role, arrays[role].shape, "running_mean", mean.shape)
@@ -101,6 +110,31 @@ def _settings(
     )
 
 
+def _unstacked(found: naming.Found) -> list[naming.Found]:
+    """`scan`, `vmap` and `pmap` put their axes in front of a Flax layer's vectors."""
+    shape = found.arrays["running_mean"].shape
+    if "flax" not in found.frameworks or math.prod(shape[:-1]) <= 1 or shape[-1] == 1:
+        return [found]
+    limits.check("layers in a stack", math.prod(shape[:-1]), limits.MAX_NAMES)
+    if any(array.shape != shape for array in found.arrays.values()):
+        return [found]
+    return [
+        found._replace(
+            name="/".join([found.name, *map(str, place)]),
+            arrays={role: array[place] for role, array in found.arrays.items()},
+        )
+        for place in np.ndindex(shape[:-1])
+    ]
+
+
+def _meant(only: str, named: Mapping[str, naming.Found]) -> str | None:
+    """A name may be given with some of the wrappers that it has in the file."""
+    if only in named:
+        return only
+    is_in_the_file = (n for n, found in named.items() if f".{found.name}".endswith(f".{only}"))
+    return next((name for name in is_in_the_file if only.endswith(name)), None)
+
+
 def read(
     path: str | os.PathLike[str],
     framework: str | None,
@@ -122,20 +156,14 @@ def read(
         whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
         why = notes[-1] if notes else why_empty or f"no arrays have {whose}"
         raise ValueError(f"{path} holds no batch norm; {why}")
+    if isinstance(given.get("axis"), int):
+        norms = [layer for found in norms for layer in _unstacked(found)]
     recorded = _recorded(text)
     positions = {name: i for i, name in enumerate(recorded)}
     norms.sort(key=lambda found: positions.get(found.name, 0))
     names = [found.name for found in norms]
     named = dict(zip(names if recorded else naming.unwrapped(names), norms, strict=True))
-    # A name may be given with some of the wrappers that it has in the file.
-    wrapped = (n for n, found in named.items() if f".{found.name}".endswith(f".{only}"))
-    if (
-        only is not None
-        and (
-            name := only if only in named else next((n for n in wrapped if only.endswith(n)), None)
-        )
-        is not None
-    ):
+    if only is not None and (name := _meant(only, named)) is not None:
         named = {only: named[name]}
 
     for name, found in named.items():
@@ -156,8 +184,7 @@ def read(
             for name, found in named.items()
             if role not in found.arrays and not found.is_complete
         ]:
-            others = f" and {len(bare) - 1} more" if len(bare) > 1 else ""
-            notes.append(f"no {role} was found for {bare[0]!r}{others}")
+            notes.append(f"no {role} was found for {some_of(map(repr, bare), 1)}")
     result.notes = list(dict.fromkeys(notes))
     return result
 

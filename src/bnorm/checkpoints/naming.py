@@ -1,10 +1,13 @@
 """Finding the norms among a file's names."""
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, FLAX_TREES, ROLES
 from bnorm.checkpoints.limits import Refusal
 from bnorm.core.dtypes import Array
@@ -38,7 +41,7 @@ class Found(NamedTuple):
 
 def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
     groups: dict[str, Keys] = defaultdict(dict)
-    for key in readers:
+    for key in itertools.filterfalse(_OPTIMIZER.search, readers):
         path = _ENDING.sub("", _TREE.sub(r"\1", key, count=1) if in_trees else key)
         cut = max(path.rfind("."), path.rfind("/"))
         groups[path[: max(cut, 0)]][path[cut + 1 :]] = key
@@ -55,22 +58,40 @@ def _fitting(keys: Keys, in_trees: bool, framework: str | None) -> list[str]:
     return [name for name in names if fit(name) == best > 0]
 
 
-def _other_tree(layer: str, keys: Keys, groups: Mapping[str, Keys]) -> Keys:
-    """A Flax layer's parameters, where their tree has another parent than the statistics'."""
-    _, tree, path = _ENDING.sub("", keys["mean"]).partition(FLAX_TREES[-1])
-    ending = path.removesuffix("mean")[:-1]
-    twins = [
-        own
-        for name, own in groups.items()
-        if tree
-        and f"{path[:1]}{name}".endswith(ending)
-        and "mean" not in own
-        and _AFFINE & {*own}
-        and not _OPTIMIZER.search(name)
-    ]
-    if len(twins) > 1:
-        raise Refusal(f"has {len(twins)} sets of parameters for {layer!r}; save one tree of them")
-    return twins[0] if twins else {}
+def _steps(key: str) -> tuple[str, ...]:
+    """The way to the layer that a key belongs to."""
+    return tuple(re.split("[./]", _ENDING.sub("", key))[:-1])
+
+
+class _OtherTrees:
+    """Flax layers' parameters, where they are not in a `params` beside the `batch_stats`."""
+
+    def __init__(self, groups: Mapping[str, Keys]) -> None:
+        self._starts: set[tuple[str, ...]] = set()
+        self._by_ending: dict[tuple[str, ...], dict[tuple[str, ...], Keys]] = defaultdict(dict)
+        for keys in groups.values():
+            steps = _steps(next(iter(keys.values())))[: limits.MAX_DEPTH]
+            for cut in range(len(steps) + 1):
+                self._starts.add(steps[:cut])
+                if "mean" not in keys and _AFFINE & {*keys}:
+                    self._by_ending[steps[cut:]][steps[:cut]] = keys
+
+    def parameters(self, layer: str, mean: str) -> Keys:
+        steps = _steps(mean)
+        trees = [i for i, step in enumerate(steps) if step.startswith(FLAX_TREES[-1])]
+        trees = trees or [i for i, step in enumerate(steps) if "stat" in step][::-1]
+        if not trees:
+            return {}
+        *parents, tree = steps[: trees[0] + 1]
+        fitting = self._by_ending.get(steps[trees[0] + 1 :], {})
+        sibling = *parents, tree.replace(FLAX_TREES[-1], FLAX_TREES[0])
+        if sibling[-1] != tree and sibling in self._starts:
+            return fitting.get(sibling, {})
+        usual = [keys for start, keys in fitting.items() if start[-1:] == FLAX_TREES[:1]]
+        twins = usual or ([*fitting.values()] if tree == FLAX_TREES[-1] else [])
+        if len(twins) > 1:
+            raise Refusal(f"has {len(twins)} sets of parameters for {layer!r}; save one of them")
+        return twins[0] if twins else {}
 
 
 def _array(readers: Readers, keys: Keys, leaves: list[str]) -> Array | None:
@@ -95,6 +116,7 @@ def unwrapped(names: list[str]) -> list[str]:
 def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[Found]:
     in_trees = any(FLAX_TREES[-1] in re.split("[./]", key) for key in readers)
     groups = _groups(readers, in_trees)
+    other_trees = functools.cache(lambda: _OtherTrees(groups))
     for layer, keys in groups.items():
         frameworks = _fitting(keys, in_trees, framework)
         if not framework and frameworks == ["tfjs"] and "count" in keys:
@@ -110,8 +132,8 @@ def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[
                 f"gives {layer!r} the statistics of {' and of '.join(frameworks)}; "
                 "pass framework= to choose"
             )
-        if in_trees and frameworks == ["flax"] and _AFFINE.isdisjoint(keys):
-            keys = keys | _other_tree(layer, keys, groups)
+        if "flax" in frameworks and _AFFINE.isdisjoint(keys):
+            keys = keys | other_trees().parameters(layer, keys["mean"])
         # A weight under another framework's name is still the weight.
         everyone = [*candidates, *(convention.names for convention in CONVENTIONS.values())]
         leaves = {role: [names[i] for names in everyone] for i, role in enumerate(ROLES)}

@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`, which writes layers under a framework's names."""
 
 import os
 import warnings
@@ -13,11 +13,12 @@ from bnorm.checkpoints.conventions import (
     COUNT,
     COUNTER,
     FLAX_TREES,
+    RECORDED,
     ROLES,
     convention,
     turned,
 )
-from bnorm.checkpoints.loading import RECORDED, CheckpointWarning
+from bnorm.checkpoints.loading import CheckpointWarning
 from bnorm.core import checks
 from bnorm.core.dtypes import Array
 from bnorm.core.files import replacing

@@ -14,9 +14,8 @@ from bnorm.activations import Activation
 from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.cpu import get_num_threads, set_num_threads
-from bnorm.cli import npy, options, statistics
+from bnorm.cli import by_channel, npy, options
 from bnorm.cli.progress import counting_bytes
-from bnorm.core import checks
 from bnorm.core.dtypes import Array, DType, native_float
 from bnorm.core.files import replacing
 
@@ -98,18 +97,10 @@ def apply(
     eps = 0.0 if standardize else eps
     _, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
     if standardize:
-        statistics.standardize(norm)
-    notes += statistics.notes_on_eps(norm, "--standardize")
+        by_channel.standardize(norm)
+    notes += by_channel.notes_on_eps(norm, "--standardize")
     norm.activation = activation
-    axes, channels = (
-        options.channel_axes(norm.axis, x.shape, source),
-        checks.integers("", norm.num_features),
-    )
-    if tuple(x.shape[a] for a in axes) != channels:
-        raise ValueError(
-            f"{source} has shape {x.shape}, but the layer has {' x '.join(map(str, channels))} "
-            f"channels on axis {norm.axis}; --axis chooses another"
-        )
+    axes = options.check_channels(norm, x.shape, source)
     dtype = native_float(str(source), x.dtype)
     with (
         _one_thread(),

@@ -9,7 +9,7 @@ import numpy as np
 from rich.text import Text
 
 from bnorm.checkpoints import Checkpoint, health, loading
-from bnorm.cli import options, portrait, statistics, tables
+from bnorm.cli import by_channel, options, portrait, tables
 from bnorm.core.dtypes import Array
 from bnorm.graph import Tape, storage
 
@@ -29,7 +29,11 @@ def _rows(layers: Checkpoint) -> list[dict[str, Any]]:
             "ranges": {role: _range(values) for role, values in health.vectors(layer).items()},
             "flags": health.flags(layer),
         }
-        | ({"statistics": statistics.as_json(layer)} if statistics.are_of_data(layer) else {})
+        | (
+            {"statistics": by_channel.as_json(layer)}
+            if by_channel.holds_data_statistics(layer)
+            else {}
+        )
         for name, layer in layers.items()
     ]
 
@@ -101,8 +105,8 @@ def inspect(
         portrait.draw(layers, plot)
     if as_json:
         return click.echo(json.dumps({"norms": _rows(layers), "notes": layers.notes}, indent=1))
-    if len(layers) == 1 and statistics.are_of_data(*layers.values()):
-        statistics.show(*layers.values())
+    if len(layers) == 1 and by_channel.holds_data_statistics(*layers.values()):
+        by_channel.show(*layers.values())
         click.echo()
     _show(_rows(layers))
     return options.note(*layers.notes)

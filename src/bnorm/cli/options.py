@@ -12,9 +12,10 @@ import click
 
 from bnorm import activations
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import CONVENTIONS, Checkpoint, health, loading
+from bnorm.checkpoints import CONVENTIONS, Checkpoint, conventions, health, loading
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
+from bnorm.core.wording import some_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)
@@ -27,9 +28,14 @@ def as_text(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def _with_options(text: str) -> str:
+    """The library names its keywords, which here are options."""
+    return as_text(re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", text))
+
+
 def note(*texts: str) -> None:
     for text in texts:
-        click.echo(f"note: {as_text(text)}", err=True)
+        click.echo(f"note: {_with_options(text)}", err=True)
 
 
 def one_line_errors(command: Command) -> Command:
@@ -46,14 +52,11 @@ def one_line_errors(command: Command) -> Command:
             place = f"{error.filename}: " if error.filename else ""
             message = f"{place}{error.strerror or error}"
         except (ValueError, TypeError, ImportError, MemoryError) as error:
-            # The library names its keywords, which here are options.
-            message = (
-                re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", str(error)) or "out of memory"
-            )
+            message = str(error) or "out of memory"
         finally:
             if before is not None:
                 signal.signal(signal.SIGTERM, before)
-        raise click.ClickException(as_text(message))
+        raise click.ClickException(_with_options(message))
 
     return guarded  # type: ignore[return-value]
 
@@ -108,7 +111,7 @@ FRAMEWORK = click.option(
 )
 LACKS = click.option(
     "--lacks",
-    type=click.Choice(loading.LACKS),
+    type=click.Choice(conventions.LACKS),
     help="What a norm with three arrays in a Keras .weights.h5 is without.",
 )
 LAYER = click.option("--layer", metavar="NAME", help="Which norm, if the file holds several.")
@@ -119,13 +122,25 @@ ACTIVATION = click.option(
 )
 
 
+def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int, ...]:
+    """The layer's axes in that shape."""
+    axes, channels = (
+        channel_axes(layer.axis, shape, source),
+        checks.integers("", layer.num_features),
+    )
+    if tuple(shape[a] for a in axes) != channels:
+        raise ValueError(
+            f"{source} has shape {shape}, but the layer has {' x '.join(map(str, channels))} "
+            f"channels on axis {layer.axis}; --axis chooses another"
+        )
+    return axes
+
+
 def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, BatchNorm]:
     if name is None and len(layers) == 1:
         (name,) = layers
     if name is None or name not in layers:
-        names = ", ".join(map(repr, list(layers)[:SHOWN_NAMES])) + ", ..." * (
-            len(layers) > SHOWN_NAMES
-        )
+        names = some_of(map(repr, layers), SHOWN_NAMES)
         problem = f"holds {len(layers)} norms" if name is None else f"has no norm {name!r}"
         raise ValueError(f"{path} {problem}; pass --layer with one of {names}")
     return name, layers[name]

@@ -11,7 +11,7 @@ from bnorm import glsl
 from bnorm.activations import Activation
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.gl.coefficients import float32_parameters
-from bnorm.cli import options
+from bnorm.cli import by_channel, options
 from bnorm.core.dtypes import FLOAT32, Array, Shape
 from bnorm.core.files import replacing
 from bnorm.glsl import export
@@ -97,6 +97,8 @@ def shader(
     notes: list[str] = []
     if params is not None:
         found, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
+        options.check_channels(norm, shape, "x")
+        notes += by_channel.notes_on_eps(norm, "apply --standardize")
         name, values, axis, eps = found or name, _values(norm), norm.axis, norm.eps
     elif (layer, framework, lacks) != (None, None, None):
         raise ValueError("--layer, --framework and --lacks need --params")

@@ -11,7 +11,7 @@ from bnorm import checkpoints
 from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import moments
 from bnorm.checkpoints.saving import KINDS
-from bnorm.cli import npy, options, statistics
+from bnorm.cli import by_channel, npy, options
 from bnorm.cli.progress import counting_bytes
 from bnorm.core import files, formulas
 from bnorm.core.dtypes import Shape
@@ -85,11 +85,11 @@ def stats(
 
     layer.running_count, layer.running_mean, _, layer.running_var = totals
     checkpoints.save(output, layer, format=kind, rank=rank)
-    statistics.show(layer)
+    by_channel.show(layer)
     if (is_broken := np.asarray(~np.isfinite(totals).all(0))).any():
         way_out = "" if skip_nan else "; --skip-nan leaves out NaN"
-        own = statistics.named(is_broken)
+        own = by_channel.named(is_broken)
         options.note(f"there is NaN or infinity in {own}, and so in the statistics{way_out}")
     if (is_empty := totals[0] == 0).any():
-        options.note(f"there is no value in {statistics.named(is_empty)}: mean and variance are 0")
-    options.note(*statistics.notes_on_eps(layer, "apply --standardize"))
+        options.note(f"there is no value in {by_channel.named(is_empty)}: mean and variance are 0")
+    options.note(*by_channel.notes_on_eps(layer, "apply --standardize"))

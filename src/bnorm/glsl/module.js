@@ -82,6 +82,7 @@ function link(gl) {
 
 // Modules recognize each other's outputs, and share one default context: browsers allow only a few.
 const LAYOUT = Symbol.for("bnorm.layout");
+const DISPOSED = Symbol.for("bnorm.disposed");
 const CONTEXT = Symbol.for("bnorm.context");
 const layoutOf = ({ rows, length, components, width }) =>
   `${length % components ? `${rows} rows of ${length}` : rows * length} values, ${components} a texel, width ${width}`;
@@ -132,6 +133,7 @@ export function create(gl = sharedContext()) {
   const own = {};
   const bound = {};
   let disposed = false;
+  let hasDrawn = false;
   // A context that is restored has none of its earlier textures and programs.
   let wasLost = false;
   const noteLoss = () => (wasLost = true);
@@ -177,6 +179,7 @@ export function create(gl = sharedContext()) {
     gl.useProgram(program);
     Object.keys(description.textures).forEach((name, unit) => {
       if (!bound[name]) throw new Error(`${name} has not been given`);
+      if (bound[name][DISPOSED]) throw new Error(`${name} is the output of a norm that has been disposed of`);
       gl.activeTexture(gl.TEXTURE0 + unit);
       gl.bindTexture(gl.TEXTURE_2D, bound[name]);
       gl.bindSampler(unit, sampler);
@@ -190,12 +193,14 @@ export function create(gl = sharedContext()) {
     gl.viewport(0, 0, width, height);
     gl.drawArrays(gl.TRIANGLES, 0, 3);
     Object.keys(description.textures).forEach((_, unit) => gl.bindSampler(unit, null));
+    hasDrawn = true;
     return output;
   }
 
   /** Wait for `output`, and return it as a flat array. */
   function read() {
     checkAlive();
+    if (!hasDrawn) throw new Error("there is nothing to read before draw or run");
     const texels = new Float32Array(width * height * 4);
     gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
     gl.bindBuffer(gl.PIXEL_PACK_BUFFER, null);
@@ -212,7 +217,7 @@ export function create(gl = sharedContext()) {
   }
 
   function dispose() {
-    disposed = true;
+    disposed = output[DISPOSED] = true;
     gl.canvas.removeEventListener("webglcontextlost", noteLoss);
     if (wasLost) return;
     for (const texture of [output, ...Object.values(own)]) gl.deleteTexture(texture);

@@ -76,13 +76,13 @@ def _damage_as_errors(path: Path, kind: str) -> Iterator[None]:
         raise ValueError(f"{path} cannot be read as {kind} ({cause})") from None
 
 
-class Read(NamedTuple):
+class FileNorms(NamedTuple):
     norms: list[naming.Found]
     recorded: str | bytes | None
     why_empty: str | None
 
 
-def read(path: Path, framework: str | None, lacks: str | None, notes: list[str]) -> Read:
+def read(path: Path, framework: str | None, lacks: str | None, notes: list[str]) -> FileNorms:
     with _damage_as_errors(path, "a folder"):
         path = kinds.model_in(path, notes)
     with _damage_as_errors(path, "a checkpoint"):
@@ -91,14 +91,18 @@ def read(path: Path, framework: str | None, lacks: str | None, notes: list[str])
         contents = _READERS[kind](source, path)
         limits.check("names", len(contents.readers), limits.MAX_NAMES)
         norms = [*contents.norms, *naming.find(contents.readers, framework, notes)]
-        shared = hub.settings_beside(source, path) if kind != "Orbax" else {}
-    return Read(
+        by_config = hub.settings_beside(source, path, (found.name for found in norms))
+    return FileNorms(
         [
             found._replace(
                 frameworks=[contents.framework]
                 if contents.framework in found.frameworks
                 else found.frameworks,
-                settings={**shared, **contents.settings.get(found.name, {}), **found.settings},
+                settings={
+                    **by_config.get(found.name, {}),
+                    **contents.settings.get(found.name, {}),
+                    **found.settings,
+                },
                 is_complete=found.is_complete or found.name in contents.settings,
             )
             for found in norms

@@ -1,7 +1,7 @@
 """What Hugging Face puts around a model's weights: an index of shards, and a config."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from bnorm.core.dtypes import Array
 _WEIGHTS = ("model.", "model-", "pytorch_model", "flax_model", "tf_model")
 # Most models have no key for it, and these two give their batch norms that of a layer norm.
 _EPS_KEYS = {"mobilenet_v1": "layer_norm_eps", "mobilenet_v2": "layer_norm_eps"}
+# These do not follow the config.
+_HEADS = ("segmentation_head",)
 
 
 def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]) -> Contents:
@@ -29,14 +31,16 @@ def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]
     return Contents({name: functools.partial(array, name) for name in in_natural_order(places)})
 
 
-def settings_beside(source: Source, weights: Path) -> dict[str, Any]:
-    """What the model's config says of all its norms."""
+def settings_beside(source: Source, weights: Path, norms: Iterable[str]) -> dict[str, Any]:
+    """What the model's config says of each of these norms."""
     path = weights.with_name("config.json")
     if not weights.name.startswith(_WEIGHTS) or not path.is_file():
         return {}
     try:
         config = limits.read_json(source.open(path))
         key = _EPS_KEYS.get(config["model_type"], "batch_norm_eps")
-        return {"eps": float(config[key])}
-    except (ValueError, TypeError, KeyError):  # It is another program's file, or has no eps.
+        eps = float(config.get("vision_config", config)[key])
+    except (ValueError, TypeError, KeyError, AttributeError):  # It is not theirs, or has no eps.
         return {}
+    source.notes.append(f"taking eps={eps:g} from {key} in config.json, though a head may differ")
+    return {name: {"eps": eps} for name in norms if not name.startswith(_HEADS)}

@@ -1,34 +1,36 @@
 """Keras' files. Keras 3 only numbers a layer's arrays; the older format names them."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnorm.checkpoints import limits
-from bnorm.checkpoints.conventions import ROLES
+from bnorm.checkpoints.conventions import LACKS, ROLES
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.naming import Found
 from bnorm.checkpoints.readers import hdf5, keras_config
 from bnorm.checkpoints.readers.archives import Archive
 from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order
 from bnorm.core.dtypes import Array
+from bnorm.core.wording import some_of
 
 WEIGHTS, CONFIG = "model.weights.h5", "config.json"
 # With `renorm`, this many more arrays follow the usual ones.
 _OF_RENORM = 3
 _SAYS_NORM = re.compile(r"batch_?norm|(^|[\W_])bn\d*($|[\W_])", re.IGNORECASE)
-_NO_LAYER = re.compile(r"optimizer|metric", re.IGNORECASE)
+_SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 
 
 def _looks_like_a_norm(place: str, name: str, datasets: Sequence[Any]) -> bool:
     """Layer and group norms also have two vectors, but no other layer of Keras' has more."""
     shapes = {dataset.shape for dataset in datasets}
-    if len(shapes) != 1 or len(shapes.pop()) != 1 or _NO_LAYER.search(place):
+    if len(shapes) != 1 or len(shapes.pop()) != 1:
         return False
     *_, holder, own = "", *place.split("/")
     # In a list of layers, a group is called after the layer's class.
@@ -45,18 +47,46 @@ def _lacks_by_its_values(vector: Array) -> str | None:
     return "center" if values.min() > 0 and 0.5 <= np.median(values) <= 2 else None
 
 
-def _what_they_lack(source: Source, unclear: dict[str, Array]) -> str | None:
-    if source.lacks or not unclear:
-        return source.lacks
-    first = next(iter(unclear))
-    others = f" and {len(unclear) - 1} more" * (len(unclear) > 1)
-    problem = f"does not say whether {first!r}{others} lacks its scale or its center"
-    verdicts = {*map(_lacks_by_its_values, unclear.values())} - {None}
-    if len(verdicts) != 1:
-        raise Refusal(f"{problem}; pass lacks= with scale or center, or open the .keras file")
-    (lacks,) = verdicts
-    source.notes.append(f"the file {problem}: taking it to be the {lacks}, by the values")
-    return lacks
+def _what_each_lacks(source: Source, first_arrays: dict[str, Array]) -> dict[str, str]:
+    """Of the norms with three arrays. One whose values are unclear goes with all the others."""
+    if source.lacks:
+        return dict.fromkeys(first_arrays, source.lacks)
+    verdicts = {name: _lacks_by_its_values(array) for name, array in first_arrays.items()}
+    reached = {*verdicts.values()} - {None}
+    usual = reached.pop() if len(reached) == 1 else None
+    by_verdict = defaultdict(list)
+    for name, verdict in verdicts.items():
+        by_verdict[verdict or usual].append(name)
+    for lacks, names in by_verdict.items():
+        left_out = "it is left out; pass lacks= with scale or center, or open the .keras file"
+        source.notes.append(
+            f"the file does not say whether {some_of(map(repr, names), 1)} lacks its scale or its "
+            f"center: {f'taking it to be the {lacks}, by the values' if lacks else left_out}"
+        )
+    return {name: lacks for lacks, names in by_verdict.items() if lacks for name in names}
+
+
+class _Numbered(NamedTuple):
+    """A norm in a file of Keras 3."""
+
+    name: str
+    place: str
+    configured: keras_config.Configured | None
+    arrays: list[Array]
+
+    @property
+    def count_of_arrays(self) -> int:
+        """Without those of `renorm`."""
+        return len(self.arrays) - _OF_RENORM * (len(self.arrays) > len(ROLES))
+
+    def found(self, lacks: str | None) -> Found:
+        own, count = self.configured, self.count_of_arrays
+        has = (own.config[key] if own else count > 2 and key != lacks for key in LACKS)
+        roles = [*itertools.compress(ROLES, [*has, True, True])]
+        if len(roles) != count:
+            raise Refusal(f"is damaged: {self.name[:100]!r} has {count} of {len(roles)} arrays")
+        arrays = dict(zip(roles, self.arrays, strict=False))
+        return Found(self.name, ["keras"], arrays, own.settings if own else {}, is_complete=True)
 
 
 def _numbered(source: Source, roots: Iterable[Any], model: Any) -> Contents:
@@ -83,28 +113,16 @@ def _numbered(source: Source, roots: Iterable[Any], model: Any) -> Contents:
         if own is None or names.get(place, own.names[-1]) != own.names[-1]:
             own = configured.by_path(path_of(place))
         if own or _looks_like_a_norm(place, names.get(place, ""), datasets):
-            norms.append((place, own, [hdf5.read(source, dataset) for dataset in datasets]))
-    norms.sort(key=lambda norm: ranks[norm[1].place] if norm[1] else len(ranks))
+            arrays = [hdf5.read(source, dataset) for dataset in datasets]
+            norms.append(_Numbered(own.name if own else path_of(place), place, own, arrays))
+    norms.sort(key=lambda norm: ranks[norm.configured.place] if norm.configured else len(ranks))
 
-    unclear = {path_of(p): a[0] for p, own, a in norms if not own and len(a) in (3, 3 + _OF_RENORM)}
-    lacks, found = _what_they_lack(source, unclear), []
-    uses = Counter(own.name if own else path_of(place) for place, own, _ in norms)
-    for place, own, arrays in norms:
-        name = own.name if own else path_of(place)
-        count = len(arrays) - _OF_RENORM * (len(arrays) > len(ROLES))
-        has = [
-            own.config[key] if own else count == 4 or (count == 3 and lacks != key)
-            for key in ("scale", "center")
-        ]
-        roles = [role for role, is_there in zip(ROLES, [*has, True, True], strict=True) if is_there]
-        if len(roles) != count:
-            raise Refusal(f"is damaged: {name[:100]!r} has {count} arrays, but needs {len(roles)}")
-        named = dict(zip(roles, arrays, strict=False))
-        settings = own.settings if own else {}
-        found.append(
-            Found(name if uses[name] == 1 else place, ["keras"], named, settings, bool(own))
-        )
-    return Contents(norms=found)
+    uses = Counter(norm.name for norm in norms)
+    norms = [norm._replace(name=norm.place) if uses[norm.name] > 1 else norm for norm in norms]
+    unclear = {n.name: n.arrays[0] for n in norms if not n.configured and n.count_of_arrays == 3}
+    lacks = _what_each_lacks(source, unclear)
+    clear = (norm for norm in norms if norm.name in lacks or norm.name not in unclear)
+    return Contents(norms=[norm.found(lacks.get(norm.name)) for norm in clear])
 
 
 def _with_names(source: Source, root: Any) -> Contents:
@@ -155,6 +173,8 @@ def shards(source: Source, paths: Sequence[Path]) -> Contents:
 
 
 def weights(source: Source, path: Path) -> Contents:
+    if _SHARD.fullmatch(path.name):
+        source.notes.append("this is only one shard; open the .weights.json beside it for all")
     return shards(source, [path])
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers import archives, flax_files, keras_files
 from bnorm.checkpoints.readers.source import in_natural_order
+from bnorm.core.wording import some_of
 
 _KNOWN = "a file of PyTorch, Keras, Flax, ONNX, TensorFlow.js, safetensors or NumPy's npz"
 _THROUGH_KERAS = "load it in Keras or TensorFlow, and save it as .keras or .h5"
@@ -16,8 +17,8 @@ _UNPACK = "unpack it, and open what is inside"
 # Patterns for the first bytes of the kinds that are read. Their order matters.
 _READ = {
     rb"\x89HDF": "HDF5",
+    rb".{5}\0{3}\{": "safetensors",  # It starts with a length, which may look like any other mark.
     rb"PK": "zip",
-    rb".{5}\0{3}\{": "safetensors",
     rb"\x80[\x02-\x05]": "old PyTorch",
     rb"\x08": "ONNX",
     rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{": "JSON",
@@ -34,7 +35,7 @@ _BY_NAME = {
 }
 _BY_START = {
     rb"\Z": f"is empty, but must be {_KNOWN}",
-    rb"\x93NUMPY": "is a single array, but a norm has several; save them by name with np.savez",
+    rb"\x93NUMPY": "is a single array, and no checkpoint; `bnorm stats` takes its statistics",
     rb"\x89BNTAPE": "is a tape, which holds no values; open the file that its workspace saved",
     rb"version https://git-lfs": "is only a pointer of Git LFS's; fetch the file with git lfs pull",
     rb"(?i:(\xef\xbb\xbf)?\s*<(!doctype )?html)": "is a web page; download the file itself",
@@ -57,6 +58,7 @@ _IN_A_FOLDER = (
     *("model.weights.json", keras_files.WEIGHTS, "model.json", "model.onnx", "onnx/model.onnx"),
 )
 _SUFFIXES = re.compile(r".*\.(safetensors|npz|pth?|bin|ckpt|onnx|keras|h5|hdf5|msgpack)", re.I)
+_INDEX = re.compile(r".*\.(index(\.\w+)?|weights)\.json")
 _STEP = re.compile(r"\D*\d+")
 _SHOWN_NAMES = 5
 _START_BYTES = 512
@@ -121,6 +123,10 @@ def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
     if usual := next((name for name in _IN_A_FOLDER if (path / name).is_file()), None):
         return path / usual
     names = in_natural_order(entry.name for entry in path.iterdir())
+    describing = [name for name in names if _INDEX.fullmatch(name)]
+    describing += [n for n in names if n.endswith(".json") and f"{n[:-5]}.weights.bin" in names]
+    if len(describing) == 1:
+        return path / describing[0]
     found = [
         n for n in names if (is_orbax(path / n) if (path / n).is_dir() else _SUFFIXES.fullmatch(n))
     ]
@@ -132,8 +138,10 @@ def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
     if len(found) == 1:
         return path / found[0]
     if found:
-        shown = ", ".join(found[:_SHOWN_NAMES]) + ", ..." * (len(found) > _SHOWN_NAMES)
+        shown = some_of(describing or found, _SHOWN_NAMES)
         inside = f" in {path.name}" * bool(depth)
         raise Refusal(f"is a folder with {len(found)} checkpoints{inside}; open one of {shown}")
+    if not depth and (path / "checkpoints").is_dir():  # As Lightning keeps them.
+        return model_in(path / "checkpoints", notes, depth + 1)
     _refuse_by_name(names)
     raise Refusal(f"is a folder without a model, which must be {_KNOWN}")

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from bnorm.checkpoints import limits
-from bnorm.checkpoints.conventions import SETTINGS
+from bnorm.checkpoints.conventions import RECORDED, SETTINGS
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers.archives import Archive
 from bnorm.checkpoints.readers.pickles import Record, Unpickler
@@ -48,6 +48,8 @@ _WRAPPERS = (
     "_rebuild_device_tensor_from_cpu_tensor",
 )
 _IN_A_MODULE = ("_parameters", "_buffers", "_modules")
+# A model may lie inside a few objects of other kinds, such as one that keeps its moving average.
+_MAX_OBJECTS = 3
 
 # From a storage's key, its file and where it starts there.
 Locate = Callable[[str], tuple[IO[bytes], int]]
@@ -81,7 +83,7 @@ def _tensor(value: Any) -> _Tensor | None:
     for _ in range(limits.MAX_DEPTH):
         if not isinstance(value, Record):
             break
-        name, arguments = value.name.rpartition(".")[2], value.arguments
+        name, arguments = _class_name(value), value.arguments
         if name in _TENSORS:
             return _Tensor(*arguments[:4])
         if name.startswith("_rebuild_from_type"):  # A subclass, or a tensor with attributes.
@@ -103,30 +105,42 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _attributes_of_a_module(value: Any) -> dict[str, Any]:
-    state = value.state if isinstance(value, Record) else None
+    state = value.state if isinstance(value, Record) else value
     return state if isinstance(state, dict) and all(n in state for n in _IN_A_MODULE) else {}
 
 
-def _walk(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _walk(
+    value: Any, path: tuple[str, ...], seen: set[int], objects: int = 0, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
     """The tensors and the modules, by the names that `state_dict` would give them."""
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, dict | list | tuple) or _class_name(value).startswith("InstanceNorm"):
         return
     if tensor := _tensor(value):
         yield ".".join(path), tensor
     elif id(value) not in seen:
         seen.add(id(value))
-        limits.check("levels of nesting", len(path), limits.MAX_DEPTH)
+        limits.check("levels of nesting", depth, limits.MAX_DEPTH)
         if attributes := _attributes_of_a_module(value):
             yield ".".join(path), attributes
         for holder in [attributes[name] for name in _IN_A_MODULE] if attributes else [value]:
             for key, inner in _items(holder):
                 if isinstance(key, str | int):
-                    yield from _walk(inner, (*path, str(key)[: limits.MAX_NAME_LENGTH]), seen)
+                    name = str(key)[: limits.MAX_NAME_LENGTH]
+                    yield from _walk(inner, (*path, name), seen, objects, depth + 1)
+        if isinstance(value, Record) and not attributes and objects < _MAX_OBJECTS:
+            for inner in (*value.arguments, value.state):
+                yield from _walk(inner, path, seen, objects + 1, depth + 1)
+
+
+def _class_name(value: Any) -> str:
+    return value.name.rpartition(".")[2] if isinstance(value, Record) else ""
 
 
 def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
-    own = {name: attributes[name] for name in ("eps", "momentum") if name in attributes}
-    return {"axis": 1} | {n: v for n, v in own.items() if isinstance(v, float | int | None)}
+    """bnorm's own layers, and converted ones, have more than PyTorch's."""
+    found = {"axis": 1} | {name: attributes[name] for name in RECORDED if name in attributes}
+    plain = {name: tuple(v) if isinstance(v, tuple | list) else v for name, v in found.items()}
+    return {name: value for name, value in plain.items() if not isinstance(value, Record)}
 
 
 def _contents(
@@ -159,9 +173,9 @@ def _contents(
         recorded = recorded.get(key) if isinstance(recorded, dict) else None
     if recorded:
         source.allow_any_vector()
-    foreign = (name for name in unpickler.classes if not name.startswith(("torch", "collections")))
-    whys = (f"its pickled objects, such as {name[:100]}, are never run" for name in foreign)
-    return Contents(readers, (), settings, recorded, why_empty=next(whys, None))
+    is_plain = all(name.startswith(("torch", "collections")) for name in unpickler.classes)
+    why = None if is_plain else "if its pickled objects hide one, save the model's state_dict()"
+    return Contents(readers, (), settings, recorded, why_empty=why)
 
 
 def archive(source: Source, path: Path) -> Contents:

@@ -103,6 +103,7 @@ class Interpreter:
             ):
                 self._assign(node.target, item)
                 self._block(node.body)
+            self._perhaps(node.orelse)
         else:
             self._value(node)
 
@@ -128,6 +129,8 @@ class Interpreter:
                 self._assign(element, value[i] if known else UNKNOWN)
         else:
             self._run.hand_over(UNKNOWN, [value])
+            for part in ast.iter_child_nodes(target):  # `x[0] = 1` reads x, and changes it.
+                self._value(part)
 
     def _value(self, node: ast.AST) -> Any:
         match node:
@@ -141,7 +144,8 @@ class Interpreter:
                 owner == RUN
             ):
                 args = [self._value(arg) for arg in node.args]
-                kwargs = {k.arg: self._value(k.value) for k in node.keywords if k.arg}
+                kwargs: dict[Any, Any] = {k.arg: self._value(k.value) for k in node.keywords}
+                kwargs.pop(None, None)  # What `**` unpacks is not known.
                 return getattr(self._run, method)(*args, **kwargs)
             case ast.Call(func=callee, args=positional, keywords=keywords):
                 function = self._value(callee)
@@ -159,8 +163,9 @@ class Interpreter:
                 self._perhaps([body])
                 self._perhaps([orelse])
             case ast.BoolOp(op=op, values=operands):
-                for operand in operands[:-1]:
+                for position, operand in enumerate(operands[:-1]):
                     if (truth := _truth(value := self._value(operand))) is UNKNOWN:
+                        self._perhaps(operands[position + 1 :])
                         return UNKNOWN
                     if truth == isinstance(op, ast.Or):
                         return value

@@ -10,6 +10,7 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import health
 from bnorm.cli import tables
 from bnorm.core.dtypes import FLOAT64, Array
+from bnorm.core.wording import some_of
 
 # Of more channels than this, a table has only the first and the last ones.
 MAX_ROWS = 64
@@ -21,7 +22,7 @@ LEAST_STANDARD_DEVIATION = 0.999
 _HEADINGS = ("channel", "count", "mean", "standard deviation")
 
 
-def are_of_data(layer: BatchNorm) -> bool:
+def holds_data_statistics(layer: BatchNorm) -> bool:
     """Whether they are the moments of all values seen, and not what a network was trained with."""
     return bool(vars(layer)["online"] and layer.momentum is None)
 
@@ -34,9 +35,8 @@ def _label(position: int, shape: tuple[int, ...]) -> str:
 def named(chosen: Array) -> str:
     """The channels where `chosen` is true."""
     found = np.flatnonzero(chosen)
-    listed = ", ".join(_label(position, chosen.shape) for position in found[:SHOWN_CHANNELS])
-    more = f" and {len(found) - SHOWN_CHANNELS:,} more" * (len(found) > SHOWN_CHANNELS)
-    return f"channel{'s' * (len(found) > 1)} {listed}{more}"
+    labels = (_label(position, chosen.shape) for position in found[:SHOWN_CHANNELS])
+    return f"channel{'s' * (len(found) > 1)} {some_of(labels, SHOWN_CHANNELS, len(found))}"
 
 
 def _columns(layer: BatchNorm) -> tuple[Array | None, Array, Array]:
@@ -101,7 +101,7 @@ def notes_on_eps(layer: BatchNorm, way_out: str) -> list[str]:
     with np.errstate(all="ignore"):
         reached = np.sqrt(var / (var + layer.eps))
     is_swamped = (reached < LEAST_STANDARD_DEVIATION) & ~_are_constant(layer)
-    if are_of_data(layer) and is_swamped.any():
+    if holds_data_statistics(layer) and is_swamped.any():
         least = reached[is_swamped].min()
         notes.append(
             f"eps={layer.eps:g} is not small beside the variance of {named(is_swamped)}, and "

@@ -1,0 +1,134 @@
+"""Seeded small models, converted, recomputed and folded, against their originals in float64.
+
+python -m support.random_models COUNT [FIRST_SEED]
+"""
+
+import importlib.util
+import random
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import bnorm.torch as bt
+from support import blocks, model_sources
+
+# A channel without variance multiplies rounding errors by 300, and several may follow each other.
+TOLERANCE = 1e-6
+
+_HOOKS = [
+    lambda m, log: m.register_forward_hook(lambda _, __, y: log.append(y)),
+    lambda m, log: m.register_forward_hook(lambda _, given, __: log.extend(given)),
+    lambda m, log: m.register_forward_hook(lambda _, __, y: y * 0.5 + 0.1),
+    lambda m, log: m.register_forward_pre_hook(lambda _, given: tuple(t - 0.1 for t in given)),
+]
+
+
+def _classes(seed, folder):
+    """From a real file, since `convert` reads a method's source."""
+    (path := Path(folder, f"model_{seed}.py")).write_text(model_sources.source(seed))
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _built(classes, seed, change=None):
+    """Some of its modules are frozen or hooked, before or after the `change`."""
+    torch.manual_seed(seed)
+    model, rng = blocks.randomized(classes.Model([])), random.Random(seed)
+    modules, is_first = [*model.modules()], rng.random() < 0.5
+    if change and is_first:
+        change(model)
+    for module in modules:
+        if rng.random() < 0.05:
+            rng.choice(_HOOKS)(module, model.log)
+        if rng.random() < 0.05:
+            module.requires_grad_(False)
+    model.held = {id(m) for m in modules if isinstance(m, nn.BatchNorm2d) and rng.random() < 0.1}
+    if change and not is_first:
+        change(model)
+    return model
+
+
+def _outcome(model, x, training, has_gradients, around=nullcontext):
+    """All that a caller can see. Without "gradients" if autograd refuses the backward pass."""
+    for module in model.train(training).modules():
+        module.training = training and id(module) not in model.held
+    model.zero_grad()
+    model.log.clear()
+    torch.manual_seed(0)
+    leaf = x.clone().requires_grad_(has_gradients)
+    with torch.set_grad_enabled(has_gradients), around():
+        y = model(given := leaf.clone())
+    found = {"outputs": [t.detach().clone() for t in (y, given, *model.log)]}
+    found["buffers"] = [buffer.clone() for buffer in model.buffers()]
+    if y.requires_grad:
+        try:
+            y.backward(torch.randn(y.shape, dtype=y.dtype))
+        except RuntimeError as error:
+            if "inplace operation" not in str(error):
+                raise
+            return found | {"refusal": error}
+    return found | {"gradients": [leaf.grad, *(p.grad for p in model.parameters())]}
+
+
+def _assert_same(found, expected, parts):
+    for part in parts & expected.keys():
+        assert part in found, found["refusal"]
+        for got, wanted in zip(found[part], expected[part], strict=True):
+            assert (got is None) == (wanted is None), part
+            if wanted is not None:
+                allowed = TOLERANCE * (1 + wanted.abs().max().item())
+                assert (got - wanted).abs().max() <= allowed, part
+
+
+def _check(seed, folder, counts):
+    classes, everything = _classes(seed, folder), {"outputs", "buffers", "gradients"}
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(2, model_sources.CHANNELS, 5, 4, dtype=torch.float64, generator=generator)
+    x = x.contiguous(memory_format=torch.channels_last) if seed % 2 else x
+    original, converted = _built(classes, seed), _built(classes, seed, bt.convert)
+    for training, has_gradients, around in (
+        *((t, g, nullcontext) for t in (True, False) for g in (True, False)),
+        (True, True, bt.recompute),
+    ):
+        try:
+            expected = _outcome(original, x, training, has_gradients)
+        except RuntimeError:  # Such as a view that was made without gradients, and is then changed.
+            counts["refused by PyTorch"] += 1
+            return
+        if around is bt.recompute and "refusal" in expected:
+            break
+        found = _outcome(converted, x, training, has_gradients, around)
+        _assert_same(found, expected, everything)
+    counts.update(bt.report(converted).counts)
+
+    expected = _outcome(_built(classes, seed), x, False, False)
+    for example in (None, x):
+        folded = _built(classes, seed, bt.convert if seed % 3 else None).eval()
+        bt.fold(folded, None if example is None else example.clone())
+        _assert_same(_outcome(folded, x, False, False), expected, {"outputs"})
+    counts["folded"] += bt.report(folded).counts.get("folded", 0)
+
+
+def check(seeds):
+    """How many norms had each status."""
+    counts = Counter()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        for seed in seeds:
+            try:
+                _check(seed, folder, counts)
+            except Exception as error:
+                error.add_note(f"The model of seed {seed}:\n{model_sources.source(seed)}")
+                raise
+    return counts
+
+
+if __name__ == "__main__":
+    count, first = map(int, [*sys.argv[1:], 0][:2])
+    print(f"{count} models were right; their norms: {dict(check(range(first, first + count)))}")
