@@ -3,12 +3,16 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint site pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
 
-test: lint pytest
+test: lint site pytest
+
+# It fails on a link or an anchor that leads nowhere.
+site: .venv-test/ready
+	.venv-test/bin/mkdocs build --strict
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

@@ -1,8 +1,8 @@
 """Seeded random calls against the reference, with every array at a guard page.
 
-    python -m support.random_calls COUNT [SEED]
+    python -m support.random_calls COUNT [SEED] [norm | chain | jax]
 
-It needs neither pytest nor PyTorch, and so also runs under an emulator. Calls come in runs that
+But for `jax`, it needs only NumPy, and so also runs under an emulator. Calls come in runs that
 share their options, since a new kernel takes as long to compile as fifty calls take to check.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 import bnorm
 from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.vector.jit import host_targets
-from support import promise, shrinking
-from support.tensors import DTYPES, guarded, in_order, poisoned
+from support import chain_promise, promise, shrinking
+from support.tensors import DTYPES, channels_last, guarded, in_order, poisoned
 
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 49, 64, 130, 257, 300]
 MOST_ELEMENTS = 6000
@@ -51,7 +51,7 @@ def _kind(rng):
     }
 
 
-def _call(rng, kind):
+def _norm(rng, kind, is_functional=False):
     shape = (MOST_ELEMENTS,)
     while math.prod(shape) >= MOST_ELEMENTS:
         shape = tuple(map(int, rng.choice(SIZES, rng.integers(1, 6))))
@@ -63,6 +63,7 @@ def _call(rng, kind):
     dy, *vectors = promise.operands(rng, x, axis=axes, dtype=kind["vectors"])
     mean, var, weight, bias = map(guarded, vectors)
     mode = "online" if kind["mode"] == "batch" and x.size == mean.size else kind["mode"]
+    mode = "given" if is_functional and mode == "online" else mode
     if mode != "batch":
         mean += values.mean()
     options = {name: kind[name] for name in ("activation", "unbiased", "skip_nonfinite")}
@@ -78,21 +79,59 @@ def _call(rng, kind):
     if kind["mask"]:
         kept = [n if a not in axes and rng.random() < 0.8 else 1 for a, n in enumerate(shape)]
         options["mask"] = guarded(rng.random(kept) < 0.7)
-    options["out"] = other(poisoned(shape, x.dtype))
+    if not is_functional:
+        options["out"] = other(poisoned(shape, x.dtype))
     affine = (p if kind[name] else None for name, p in (("weight", weight), ("bias", bias)))
     promise.check(x, other(dy), mean, var, *affine, **options)
 
 
-def check(count, seed=0):
-    for start in range(0, count, RUN):
+def _through_jax(rng, kind):
+    """XLA owns the buffers here, so these end at no guard page."""
+    from support import through_jax
+
+    with through_jax.in_place_of_numpy("plain" if rng.random() < 0.3 else "auto"):
+        _norm(rng, kind, is_functional=True)
+
+
+def _chain(rng, kind):
+    rank = rng.choice([1, 2, 2, 2])
+    taps, stride, dilation = (
+        rng.choice(c, rank) for c in ([1, 2, 3, 3, 5, 7], [1, 1, 2, 3], [1, 1, 2])
+    )
+    padding = rng.integers(0, 4, (rank, 2))
+    least = np.maximum((taps - 1) * dilation + 1 - padding.sum(1), 1)
+    shape = rng.integers(2, 4), rng.choice(SIZES[:15]), *(least + rng.choice(SIZES[:11], rank) - 1)
+    values = rng.normal(rng.choice([0, 3]), 2, shape).astype(kind["dtype"])
+    x = guarded(channels_last(values) if rng.random() < 0.5 else values, rng.random() < 0.5)
+    kernel, bias = rng.normal(size=(shape[1], *taps)).astype(x.dtype), rng.normal(size=shape[1])
+    before, name = None, kind["activation"] if kind["weight"] else None
+    if kind["weight"]:
+        dtype = np.float64 if x.dtype == np.float64 else np.float32
+        options = {"unbiased": kind["unbiased"], "online": kind["mode"] == "online"}
+        before = chain_promise.layer(
+            rng, int(shape[1]), name, kind["mode"] != "given", dtype, **options
+        )
+    geometry = {
+        "stride": stride.tolist(),
+        "dilation": dilation.tolist(),
+        "padding": padding.tolist(),
+    }
+    chain_promise.check_bounds(x, kernel, bias, before, name, **geometry)
+
+
+_CALLS = {"norm": _norm, "chain": _chain, "jax": _through_jax}
+
+
+def check(count, seed=0, what="norm", run=RUN):
+    for start in range(0, count, run):
         rng = np.random.default_rng([seed, start])
         kind, target = _kind(rng), host_targets()[rng.choice([*host_targets()])]
         bnorm.set_num_threads(int(rng.integers(1, 4)))
         changes = [(settings, "target", lambda target=target: target)]
         with shrinking.changed(changes + (shrinking.CPU if rng.random() < 0.5 else [])):
-            for number in range(start, min(start + RUN, count)):
+            for number in range(start, min(start + run, count)):
                 try:
-                    _call(np.random.default_rng([seed, number]), kind)
+                    _CALLS[what](np.random.default_rng([seed, number]), kind)
                 except AssertionError as error:
                     error.add_note(f"call {number} of seed {seed}, on {target.name}: {kind}")
                     raise
@@ -100,4 +139,5 @@ def check(count, seed=0):
 
 
 if __name__ == "__main__":
-    print(f"{check(*map(int, sys.argv[1:]))} calls on {', '.join(host_targets())} were right")
+    checked = check(*map(int, sys.argv[1:3]), *sys.argv[3:])
+    print(f"{checked} calls on {', '.join(host_targets())} were right")

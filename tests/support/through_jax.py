@@ -41,10 +41,9 @@ def _forward(path, x, mean=None, var=None, weight=None, bias=None, *, residual=N
 
 
 @contextmanager
-def forced(engine):
+def in_place_of_numpy(path):
     """Calls that ask for the reference still get it."""
-    own_forward, own_backward = bnorm.forward, bnorm.backward
-    path, calls = "plain" if engine == PLAIN else "auto", []
+    own_forward, own_backward, calls = bnorm.forward, bnorm.backward, []
 
     def forward(*arrays, backend=None, **options):
         if backend == "reference":
@@ -59,10 +58,16 @@ def forced(engine):
             (found,) = saved.pull_back(np.asarray(dy, saved.dtype))
         return bnorm.Gradients(**{name: np.array(gradient) for name, gradient in found.items()})
 
-    with engines.forced(KERNELS), pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bnorm, "forward", forward)
         patch.setattr(bnorm, "backward", backward)
-        if engine == PLAIN:
+        if path == "plain":
             patch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
         yield
     assert calls, "no call went through JAX"
+
+
+@contextmanager
+def forced(engine):
+    with engines.forced(KERNELS), in_place_of_numpy("plain" if engine == PLAIN else "auto"):
+        yield

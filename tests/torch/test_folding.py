@@ -83,6 +83,20 @@ class ReadTwice(Pair):
         return self.norm(x) + x
 
 
+class WritesAnItem(Pair):
+    def forward(self, x):
+        x = self.conv(x)
+        x[:, 0] = 1
+        return self.norm(x)
+
+
+class MayChangeIt(Pair):
+    def forward(self, x):
+        y = self.conv(x)
+        _ = x.numel() and y.mul_(2)
+        return self.norm(y)
+
+
 class TwoSources(Pair):
     def forward(self, x):
         return self.norm(self.conv(x)) + self.norm(self.other(x))
@@ -253,6 +267,8 @@ class Tied(Safe):
     [
         AlsoAlone,
         ReadTwice,
+        WritesAnItem,
+        MayChangeIt,
         TwoSources,
         Optional,
         UsesTheWeight,

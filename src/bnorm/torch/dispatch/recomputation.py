@@ -18,13 +18,17 @@ from bnorm.torch.options import MASK, RESIDUAL, X
 Packed = Callable[[], Tensor]
 
 
+class _ChangedError(RuntimeError):
+    """A saved tensor has been written to."""
+
+
 def _as_it_is(t: Tensor) -> Packed:
     """Autograd does not check what passes through hooks."""
     kept, version = t.detach(), compat.version(t)
 
     def unpack() -> Tensor:
         if compat.version(kept) != version:
-            raise RuntimeError(
+            raise _ChangedError(
                 "a tensor that is needed for gradient computation has been modified by an inplace "
                 f"operation: it is at version {compat.version(kept)}, and was saved at {version}"
             )
@@ -104,7 +108,10 @@ def _rebuilt(t: Tensor) -> Packed | None:
             return None
         inner = source.recipe.packed()
         packed = inner and _padded(inner, t, widths)
-    return packed if packed and _has_the_same_bits(t, packed()) else None
+    try:
+        return packed if packed and _has_the_same_bits(t, packed()) else None
+    except _ChangedError:  # That only matters if a backward pass ever comes to the norm.
+        return None
 
 
 class _Hooks:
