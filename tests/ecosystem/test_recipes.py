@@ -77,7 +77,7 @@ def test_it_trains_on_the_kernels_and_its_checkpoint_opens_without_them(name, tm
 
 def test_the_manual_quotes_each_recipe():
     page = (ROOT / "docs" / "recipes.md").read_text()
-    quotes = re.findall(r"recipes/(\w+)\.py\):\n\n```py\n(.*?)^```", page, re.S | re.M)
+    quotes = re.findall(r"recipes/(\w+)\.py`:\n\n```py\n(.*?)^```", page, re.S | re.M)
     assert [name for name, _ in quotes] == [*LOADERS]
     assert len(quotes) == page.count("```py")
     for name, block in quotes:

@@ -23,6 +23,7 @@ from bnorm.backends.cpu.kernels.cursor import (
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
+from bnorm.core.system import PAGE
 from bnorm.core.term import where
 
 # With three tensors, more streams than this a tensor outnumber the hardware's prefetchers.
@@ -108,6 +109,16 @@ def _aligning(frame: Frame, strides: dict[str, Value], blocks: Value, count: Val
     return where(blocks >= period, count.min(blocks + (-blocks & period - 1)), blocks)
 
 
+def _apart_in_a_page(frame: Frame, strides: dict[str, Value], most: int) -> Value:
+    """How many rows a block can have that all start at different places in a page.
+
+    A core takes a load for one of a streamed store at the same place in another page, and waits
+    for memory. Allocators give large tensors the same place, so one row would stall the next.
+    """
+    stride = strides[frame.signature.streamed[0]] | PAGE
+    return (frame.b.value(PAGE) // (stride & -stride)).min(most)
+
+
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
     columns = Columns(frame)
@@ -121,9 +132,10 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         # Rows left over from folding come last, as one shorter row.
         fold = available.min(g.fold)
         count, width = available // fold, columns.width * fold
-        blocks = (count + (block_rows - 1)) // block_rows
-        # An odd distance keeps the streams out of each other's cache sets.
         streams = bool(frame.signature.streamed) and not work.sums
+        most = _apart_in_a_page(frame, tile.row_bytes(fold), block_rows) if streams else block_rows
+        blocks = (count + (most - 1)) // most
+        # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > (1 if streams else BLOCKS_PER_RUN), blocks | 1, blocks)
         if streams:
             blocks = _aligning(frame, tile.row_bytes(fold), blocks, count)
