@@ -49,7 +49,8 @@ _in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] 
 def copies(*vectors: Tensor | None) -> list[Any]:
     """Selective checkpointing wants the same operators in both runs, and so must not see these."""
     is_watched = compat.has_dispatch_modes() and not context.is_recording()
-    with compat.without_dispatch_modes() if is_watched else nullcontext():
+    hiding = compat.without_dispatch_modes if is_watched else None
+    with (hiding or nullcontext)():
         return [t if t is None else t.clone() for t in vectors]
 
 
