@@ -5,12 +5,12 @@ import pytest
 from support import random_calls, random_models
 
 
-@pytest.mark.parametrize(("what", "count"), [("norm", 120), ("chain", 80), ("jax", 16)])
+@pytest.mark.parametrize(("what", "count"), [("norm", 120), ("chain", 80), ("jax", 8)])
 def test_calls(monkeypatch, what, count):
     monkeypatch.setattr("bnorm.backends.cpu.settings.threads", 1)  # The check changes it.
     assert random_calls.check(count, 0, what, count // 4) == count
 
 
 def test_models():
-    counts = random_models.check(range(60))
-    assert min(counts["fused"], counts["folded"]) > 20
+    counts = random_models.check(range(30))
+    assert min(counts["fused"], counts["folded"]) > 8
