@@ -52,11 +52,23 @@ _SUMS = [
     *("({} + {}.mean((2, 3), keepdim=True))", "({} * {}.sigmoid())", "({} - {})"),
 ]
 _ALIASES = ["{}", "{}[:]", "{}.contiguous()", "{}.detach()", "{}.clone()", "({} + 1)", "{}.mul_(2)"]
+# A write through `.data` would spoil what PyTorch itself has saved for backward.
 _CHANGES = [
     *("{}[:, 0] = 0.5", "{}[:, 1] *= 2", "{1} and {0}.mul_(2)", "[t.add_(1) for t in [{}]]"),
-    *("{}.data.neg_()", "_ = dict(**dict(t={}.add_(1)))", "assert {}.add_(1) is not None"),
+    *(
+        "torch.is_grad_enabled() or {}.data.neg_()",
+        "_ = dict(**dict(t={}.add_(1)))",
+        "assert {}.add_(1) is not None",
+    ),
 ]
-_CONDITIONS = ["self.training", "self.flag", "not self.flag", "x.mean() > 0", "self.flag is None"]
+# The mean of a norm's output is 0 but for rounding, so that is no place for a threshold.
+_CONDITIONS = [
+    "self.training",
+    "self.flag",
+    "not self.flag",
+    "x.mean() > 0.0123",
+    "self.flag is None",
+]
 
 
 class _Block:
