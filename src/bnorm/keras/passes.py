@@ -9,6 +9,9 @@ from bnorm.core.options import Options
 from bnorm.keras import activating
 from keras import ops
 
+# The rounding of this many additions in a row stays within the bound.
+_MAX_FLOAT32_SUM = 256
+
 
 class LayerCall(NamedTuple):
     layer: Any
@@ -49,14 +52,23 @@ def _over_replicas(own: Any) -> Any:
     return own
 
 
+def _sum(values: Any, axis: int) -> Any:
+    """TensorFlow adds one value after another, so there a long or unknown axis takes float64."""
+    length = values.shape[axis]
+    is_long = length is None or length > _MAX_FLOAT32_SUM
+    if not (is_long and keras.backend.backend() == "tensorflow"):
+        return ops.sum(values, axis, keepdims=True)
+    return ops.cast(ops.sum(ops.cast(values, "float64"), axis, keepdims=True), values.dtype)
+
+
 def _moments(call: LayerCall, x: Any) -> tuple[Any, Any, Any, Any]:
     """The count, the mean, the variance and the deviations from the mean."""
 
     def total(values: Any) -> Any:
         values = values if call.mask is None else ops.where(call.mask, values, 0)
-        # One axis at a time, no sum is so long that float32 would lose its digits.
-        for axis in range(len(x.shape)):
-            values = values if axis == call.axis else ops.sum(values, axis, keepdims=True)
+        # One axis at a time keeps the sums short.
+        for axis in reversed(range(len(x.shape))):
+            values = values if axis == call.axis else _sum(values, axis)
         return _over_replicas(values) if call.is_synchronized else values
 
     def average(values: Any) -> Any:
