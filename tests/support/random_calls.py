@@ -3,23 +3,28 @@
     python -m support.random_calls COUNT [SEED] [norm | chain | jax]
 
 But for `jax`, it needs only NumPy, and so also runs under an emulator. Calls come in runs that
-share their options, since a new kernel takes as long to compile as fifty calls take to check.
+share their options, since a new kernel takes as long to compile as hundreds of calls take to check.
 """
 
 import math
 import sys
+from dataclasses import replace
 
 import numpy as np
 
 import bnorm
+from bnorm.backends import kinds
 from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.cpu.vector.target import TARGETS
 from support import chain_promise, promise, shrinking
 from support.tensors import DTYPES, channels_last, guarded, in_order, poisoned
 
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 33, 49, 64, 130, 257, 300]
 MOST_ELEMENTS = 6000
-RUN = 400
+LONGEST_RUN = 2000
+# Recording a recipe takes longer than all the rest of a call, and random layouts seldom share one.
+RUNS_PER_RECORDED_RUN = 10
 
 
 def _arrangement(rng, rank):
@@ -122,13 +127,29 @@ def _chain(rng, kind):
 _CALLS = {"norm": _norm, "chain": _chain, "jax": _through_jax}
 
 
-def check(count, seed=0, what="norm", run=RUN):
+def _targets():
+    """Those of this machine. Without AVX-512, LLVM splits the code for it into halves for AVX2.
+
+    That runs all of our own code for 16 lanes, though not LLVM's choice of instructions for them.
+    """
+    targets = dict(host_targets())
+    if "avx2" in targets and "avx512" not in targets:
+        halved = replace(targets["avx2"], name="avx512 in halves")
+        targets[halved.name] = replace(halved, features=TARGETS["avx512"].features)
+    return targets
+
+
+def check(count, seed=0, what="norm", run=LONGEST_RUN):
+    targets = _targets()
     for start in range(0, count, run):
         rng = np.random.default_rng([seed, start])
-        kind, target = _kind(rng), host_targets()[rng.choice([*host_targets()])]
+        kind, target = _kind(rng), targets[rng.choice([*targets])]
         bnorm.set_num_threads(int(rng.integers(1, 4)))
         changes = [(settings, "target", lambda target=target: target)]
-        with shrinking.changed(changes + (shrinking.CPU if rng.random() < 0.5 else [])):
+        changes += shrinking.CPU if rng.random() < 0.5 else []
+        if start // run % RUNS_PER_RECORDED_RUN:
+            changes.append((kinds, "_RECORDED", ()))
+        with shrinking.changed(changes):
             for number in range(start, min(start + run, count)):
                 try:
                     _CALLS[what](np.random.default_rng([seed, number]), kind)
@@ -139,5 +160,6 @@ def check(count, seed=0, what="norm", run=RUN):
 
 
 if __name__ == "__main__":
-    checked = check(*map(int, sys.argv[1:3]), *sys.argv[3:])
-    print(f"{checked} calls on {', '.join(host_targets())} were right")
+    count, seed = map(int, [*sys.argv[1:], 0][:2])
+    check(count, seed, *sys.argv[3:], run=min(max(count // 25, 1), LONGEST_RUN))
+    print(f"{count} calls on {', '.join(_targets())} were right")

@@ -3,6 +3,7 @@
 python -m support.random_models COUNT [FIRST_SEED]
 """
 
+import gc
 import importlib.util
 import random
 import sys
@@ -130,5 +131,6 @@ def check(seeds):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # `fold` collects garbage, which would walk all of PyTorch for each model.
     count, first = map(int, [*sys.argv[1:], 0][:2])
     print(f"{count} models were right; their norms: {dict(check(range(first, first + count)))}")
