@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import linen as nn
 
-import jax
 from bnorm.bench import timing
 from bnorm.flax import linen
-from flax import linen as nn
 
 Shape = tuple[int, ...]
 

@@ -30,8 +30,9 @@ APPLICATIONS = [
 def step(application: Application, is_ours: bool) -> Callable[[], object]:
     """A process can have only one back end, which is chosen before Keras is imported."""
     os.environ["KERAS_BACKEND"] = application.backend
-    import bnorm.keras
     import keras
+
+    import bnorm.keras
 
     samples, *size = application.shape
     keras.utils.set_random_seed(0)

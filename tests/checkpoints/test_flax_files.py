@@ -2,18 +2,18 @@
 
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import linen as nn
+from flax import nnx, serialization
 from flax.training import checkpoints as legacy
 from flax.training import train_state
 
-import jax
 from bnorm import checkpoints
-from flax import linen as nn
-from flax import nnx, serialization
 from support.loading import assert_holds, quietly
 
 

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 
 import h5py
+import keras
 import numpy as np
 import pytest
-
-import keras
-from bnorm import checkpoints
 from keras import layers
+
+from bnorm import checkpoints
 from support import gl
 from support.keras_checks import randomize
 from support.loading import assert_holds, quietly

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
@@ -23,8 +24,7 @@ import bnorm
 from bnorm import checkpoints
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.readers import flax_files, protobuf, pytorch
-from bnorm.checkpoints.readers.source import Source
-from flax import serialization
+from bnorm.checkpoints.readers.source import OpenFiles
 from support.loading import quietly
 
 NAMES = ("running_mean", "running_var")
@@ -221,7 +221,7 @@ def test_a_parser_finds_what_the_library_wrote(tmp_path, tree, reader):
         torch.save(
             with_tensors(tree), path, _use_new_zipfile_serialization=reader is pytorch.archive
         )
-    with Source(None, []) as source:
+    with OpenFiles(None, []) as source:
         found = {name: read() for name, read in reader(source, path).readers.items()}
     expected = {separator.join(names): array for names, array in arrays_in(tree).items()}
     assert found.keys() == expected.keys()

@@ -4,16 +4,16 @@ import copy
 import dataclasses
 import inspect
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
+from flax import nnx, serialization
 from sklearn.datasets import load_digits
 
 import bnorm.flax
-import jax
-from flax import linen as nn
-from flax import nnx, serialization
 from support.jax_checks import assert_close, draw, kernel_calls
 
 KEY, SHAPE = jax.random.key(0), (6, 5, 4)

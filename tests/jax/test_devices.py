@@ -3,6 +3,7 @@
 import os
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from jax.sharding import AxisType, NamedSharding
 
 import bnorm
 import bnorm.jax as bj
-import jax
 from bnorm.jax import paths
 from support import engines
 from support.jax_checks import assert_close, draw, kernel_calls

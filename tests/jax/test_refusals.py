@@ -1,8 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
 import bnorm.jax as bj
-import jax
 
 X, ONES = np.ones((4, 5, 3), np.float32), np.ones(3, np.float32)
 

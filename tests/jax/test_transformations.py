@@ -2,16 +2,16 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import bnorm
 import bnorm.jax as bj
-import jax
 from bnorm.core.depthwise import Window
 from bnorm.jax import primitives
-from bnorm.jax.convolution import Convolution
+from bnorm.jax.convolution import ConvolutionOperation
 from support.jax_checks import assert_close, draw, kernel_calls, textbook
 
 
@@ -100,7 +100,7 @@ def test_eagerly(operands, name):
 
 @pytest.mark.parametrize("name", ["grad", "two vmaps", "hessian"])
 def test_the_convolution_has_the_same_rules(rng, name):
-    convolution = Convolution((Window(3, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)), True)
+    convolution = ConvolutionOperation((Window(3, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)), True)
 
     def through(run):
         return lambda x, kernel, bias, gain: (
@@ -117,7 +117,7 @@ def test_the_convolution_has_the_same_rules(rng, name):
 
 @pytest.mark.parametrize("wanted", ["x", "kernel", "kernel_bias"])
 def test_one_gradient_of_the_convolution_alone(rng, wanted):
-    convolution = Convolution((Window(3), Window(2)), True)
+    convolution = ConvolutionOperation((Window(3), Window(2)), True)
     operands = dict(
         zip(("x", "kernel", "kernel_bias"), draw(rng, (2, 6, 5, 9), (9, 3, 2), (9,)), strict=True)
     )

@@ -1,12 +1,12 @@
 """`convert`, `revert` and `report`."""
 
+import keras
 import numpy as np
 import pytest
+from keras import layers, ops
 from sklearn.datasets import load_digits
 
-import keras
 from bnorm.keras import BatchNormalization, convert, report, revert
-from keras import layers, ops
 from support.keras_checks import BACKEND, assert_close, numpy, randomize, train_once
 
 WIDTH = 4

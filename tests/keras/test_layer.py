@@ -2,13 +2,13 @@
 
 import inspect
 
+import keras
 import numpy as np
 import pytest
+from keras import layers, ops
 
 import bnorm
-import keras
 from bnorm.keras import BatchNormalization, passes, revert
-from keras import layers, ops
 from support.keras_checks import BACKEND, assert_close, numpy, randomize, train_once
 
 MASK = np.arange(30).reshape(6, 5) % 3 > 0

@@ -2,10 +2,9 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-
-import jax
 
 
 def draw(rng, *shapes):

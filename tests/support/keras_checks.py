@@ -1,8 +1,7 @@
 """What the tests of Keras share, on whichever back end `KERAS_BACKEND` names."""
 
-import numpy as np
-
 import keras
+import numpy as np
 from keras import ops
 
 BACKEND = keras.backend.backend()

@@ -5,9 +5,9 @@
 
 import sys
 
+import keras
 import numpy as np
 
-import keras
 from bnorm.keras import BatchNormalization
 from support.keras_checks import BACKEND, assert_close
 

@@ -3,12 +3,12 @@
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
 
 import bnorm
 import bnorm.jax as bj
-import jax
 from support import engines, promise
 
 KERNELS = engines.SHRUNK

@@ -29,7 +29,7 @@ ALONE = {"depthwise_forward": 1, "depthwise_backward": 1}
 @contextmanager
 def counted():
     """The convolution's calls by their names, without a profiler, which changes the road."""
-    names, run = Counter(), calls.Call.run
+    names, run = Counter(), calls.TensorCall.run
 
     def counting(call, *arguments):
         if "depthwise" in call.name:
@@ -37,7 +37,7 @@ def counted():
         return run(call, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls.Call, "run", counting)
+        patch.setattr(calls.TensorCall, "run", counting)
         yield names
 
 

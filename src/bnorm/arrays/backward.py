@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bnorm.arrays.call import Call, Calls, Request, Roles
+from bnorm.arrays.call import ArrayCall, ArrayCalls, CallMetadata, Roles
 from bnorm.arrays.saved import Kind, Saved, check_saved
 from bnorm.core import call, checks
 from bnorm.core.activation import Function
@@ -37,12 +37,12 @@ class Gradients:
 
 
 def _new_call(
-    request: Request,
+    request: CallMetadata,
     forward: Kind,
     activation: Function | None,
     wrt: tuple[str, ...] | None,
     accumulate: tuple[str, ...],
-) -> Call:
+) -> ArrayCall:
     (mode, axes, order, parameters, chosen), (shape, *shapes) = forward, request.shapes
     arrays = request.specs()
     if "dy" not in arrays:
@@ -78,7 +78,7 @@ def _new_call(
     return request.call(arranged, decision)
 
 
-_calls = Calls(_new_call)
+_calls = ArrayCalls(_new_call)
 
 
 def _buffers(out: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from bnorm.arrays.overlap import identical, overlap, repeats
 from bnorm.backends.cpu import settings
 from bnorm.backends.kinds import Kinds
 from bnorm.core import cache, sizes
-from bnorm.core.call import Arrangement, Copy, Decision, Spec
+from bnorm.core.call import Arrangement, ArraySpec, Copy, Decision
 from bnorm.core.dtypes import BOOL, Array, DType, Shape, is_float, native_float
 from bnorm.core.plan import OPERANDS, TENSORS, Host, Runner, Step
 
@@ -57,7 +57,7 @@ class Metadata(NamedTuple):
         return Metadata(array.shape, array.strides, array.dtype, flags.writeable, flags.owndata)
 
 
-class Request(NamedTuple):
+class CallMetadata(NamedTuple):
     """A call as it is decided. Its numbers may be those of `bnorm.core.sizes`."""
 
     roles: Roles
@@ -67,12 +67,12 @@ class Request(NamedTuple):
     backend: str
     threads: int
 
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, ArraySpec]:
         if "x" not in self.arrays:
             raise TypeError("x is None, but must be an array")
         return {name: self._spec(name, array) for name, array in self.arrays.items()}
 
-    def _spec(self, name: str, array: Metadata) -> Spec:
+    def _spec(self, name: str, array: Metadata) -> ArraySpec:
         label, itemsize = self.roles.label(name), array.dtype.itemsize
         if name in self.roles.written:
             _check_writable(label, array)
@@ -81,9 +81,11 @@ class Request(NamedTuple):
             unreadable = f"{array.dtype} becomes {dtype}"
         elif any(stride % itemsize for stride in array.strides):
             unreadable = "its strides are not whole elements"
-        return Spec(array.shape, tuple(s // itemsize for s in array.strides), dtype, unreadable)
+        return ArraySpec(
+            array.shape, tuple(s // itemsize for s in array.strides), dtype, unreadable
+        )
 
-    def call(self, arranged: Arrangement, decision: Decision) -> "Call":
+    def call(self, arranged: Arrangement, decision: Decision) -> "ArrayCall":
         plan, results, copies = decision
         runner = backends.bind(plan, self.backend, Host(self.threads))
         written, slot = self.roles.written, OPERANDS[plan.step].index
@@ -106,7 +108,7 @@ class Request(NamedTuple):
                 if host in results and plan.dtypes[host] == plan.dtypes[name]
             }
             staged = sizes.later(_Staged, self.roles, copies, arranged, plan.accumulate, hosts)
-        return Call(self.roles, pairs, fresh, staged, runner)
+        return ArrayCall(self.roles, pairs, fresh, staged, runner)
 
 
 def _check_writable(label: str, array: Metadata) -> None:
@@ -128,11 +130,11 @@ def metadata(operands: list[Any], roles: Roles) -> dict[str, Metadata]:
     return found
 
 
-class Calls(Generic[T]):
+class ArrayCalls(Generic[T]):
     """What one public function has decided: for each set of shapes, and for each kind of call."""
 
     def __init__(self, decide: Callable[..., T]) -> None:
-        """`decide` takes a `Request`, and then the `choices` of `find`."""
+        """`decide` takes a `CallMetadata`, and then the `choices` of `find`."""
         self._decide = decide
         self.known: cache.Cache[Hashable, T] = cache.of_runners()
         self._kinds: Kinds[T] = Kinds()
@@ -161,7 +163,9 @@ class Calls(Generic[T]):
             found = self.known.get(key)
         except TypeError:  # Deciding names the argument that cannot be hashed.
             arrays, name = metadata(operands, roles), backends.check(backend)
-            return self._decide(Request(roles, arrays, [*shapes], name, settings.threads), *choices)
+            return self._decide(
+                CallMetadata(roles, arrays, [*shapes], name, settings.threads), *choices
+            )
         return found or self.known.keep(key, self._new(operands, roles, backend, choices, shapes))
 
     def _new(
@@ -193,7 +197,7 @@ class Calls(Generic[T]):
                 name: array._replace(shape=like(array.shape), strides=like(array.strides))
                 for name, array in metadata(operands, roles).items()
             }
-            request = Request(roles, arrays, [*map(like, shapes)], backend, numbers[0])
+            request = CallMetadata(roles, arrays, [*map(like, shapes)], backend, numbers[0])
             return self._decide(request, *choices)
 
         return self._kinds.fill(kind, words) or self._kinds.decide(kind, words, decide, backend)
@@ -238,7 +242,7 @@ class _Staged:
                     stand_in.drain(operands[slot], staged[slot])
 
 
-class Call(NamedTuple):
+class ArrayCall(NamedTuple):
     """A call whose shapes, strides and dtypes have been checked."""
 
     roles: Roles

@@ -11,14 +11,14 @@ from bnorm.arrays import dlpack
 from bnorm.arrays.allocate import allocator
 from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convert import as_array
-from bnorm.arrays.layer import BatchNorm, LayerCall
+from bnorm.arrays.layer import BatchNorm, StagedLayer
 from bnorm.arrays.saved import Saved
 from bnorm.arrays.windows import windows_of
 from bnorm.backends import reference_depthwise
 from bnorm.backends.cpu import settings, stencil
 from bnorm.backends.kinds import Kinds
 from bnorm.core import cache, checks, sizes
-from bnorm.core.depthwise import OPERANDS, VECTORS, Plan
+from bnorm.core.depthwise import OPERANDS, VECTORS, DepthwisePlan
 from bnorm.core.dtypes import Array, DType, Shape, in_plan, native_float
 from bnorm.core.layout import memory_order
 from bnorm.core.plan import Host, Runner
@@ -46,7 +46,7 @@ class _Axes(NamedTuple):
 class DepthwiseSaved:
     """Returned by `depthwise`. It borrows `x`, which must stay unchanged until backward."""
 
-    _plan: Plan
+    _plan: DepthwisePlan
     _axes: _Axes
     _backend: str
     _operands: dict[str, Any]
@@ -70,7 +70,7 @@ class DepthwiseGradients:
     after: Gradients | None
 
 
-def _runner(plan: Plan, operands: dict[str, Any], backend: str) -> Runner:
+def _runner(plan: DepthwisePlan, operands: dict[str, Any], backend: str) -> Runner:
     arrays = {
         n: a for n, a in operands.items() if isinstance(a, np.ndarray) and "constants" not in n
     }
@@ -93,11 +93,11 @@ def forget() -> None:
     _kinds.clear()
 
 
-def _run(plan: Plan, operands: dict[str, Any], backend: str) -> None:
+def _run(plan: DepthwisePlan, operands: dict[str, Any], backend: str) -> None:
     _runner(plan, operands, backend)(*map(operands.get, OPERANDS[plan.step]))
 
 
-def _dense(tensor: Array, plan: Plan, dtype: DType) -> Array:
+def _dense(tensor: Array, plan: DepthwisePlan, dtype: DType) -> Array:
     if tensor.dtype == dtype and tensor.transpose(plan.order).flags.c_contiguous:
         return tensor
     copy = allocator(tensor.shape, dtype, plan.order)()
@@ -111,7 +111,7 @@ def _floats(name: str, value: Any) -> Array:
     return np.array(array, native_float(name, array.dtype), order="C")
 
 
-def _layer_call(name: str, layer: Any, shape: Shape, axis: int) -> LayerCall | None:
+def _layer_call(name: str, layer: Any, shape: Shape, axis: int) -> StagedLayer | None:
     if layer is None:
         return None
     if not isinstance(layer, BatchNorm):
@@ -122,7 +122,7 @@ def _layer_call(name: str, layer: Any, shape: Shape, axis: int) -> LayerCall | N
         raise TypeError(f"{name} has a forward of its own, which one call cannot run")
     if checks.channel_axes(layer.axis, shape) != (axis,):
         raise ValueError(f"{name} has axis={layer.axis}, but the channels of x are on axis {axis}")
-    return LayerCall(layer, shape, name)
+    return StagedLayer(layer, shape, name)
 
 
 def depthwise(
@@ -177,7 +177,7 @@ def depthwise(
     inner = np.moveaxis(array, channel_axis, 1)
     windows = windows_of(inner.shape, filters.shape, stride, padding, dilation)
     is_last = memory_order(inner.shape, inner.strides)[-1] == 1
-    plan = Plan("forward", planes.shape, windows, is_last, {})
+    plan = DepthwisePlan("forward", planes.shape, windows, is_last, {})
     operands: dict[str, Any] = {"x": _dense(planes, plan, dtype), "kernel": filters}
     if bias is not None:
         operands["kernel_bias"] = _floats("bias", bias)

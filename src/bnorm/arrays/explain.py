@@ -9,7 +9,7 @@ import numpy as np
 from bnorm import backends
 from bnorm.activations import resolve
 from bnorm.arrays import forward
-from bnorm.arrays.call import Request, metadata
+from bnorm.arrays.call import CallMetadata, metadata
 from bnorm.arrays.convert import as_array, as_mask
 from bnorm.arrays.saved import check_saved
 from bnorm.core import checks
@@ -58,7 +58,7 @@ def explain(x: Any, **options: Any) -> str:
     mask = None if o["mask"] is None else as_mask(o["mask"])
     arrays = metadata([x, mask, *(o[name] for name in _ARRAYS)], roles)
     setup, (plan, _, stand_ins) = forward.decide(
-        Request(roles, arrays, [], backend, 1),
+        CallMetadata(roles, arrays, [], backend, 1),
         o["axis"],
         activation.function if activation else None,
         chosen.as_attributes().items(),

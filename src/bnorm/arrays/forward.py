@@ -4,9 +4,9 @@ from typing import Any
 
 from bnorm.activations import ActivationLike, resolve
 from bnorm.arrays import dlpack
-from bnorm.arrays.call import Call, Calls, Request, Roles
+from bnorm.arrays.call import ArrayCall, ArrayCalls, CallMetadata, Roles
 from bnorm.arrays.convert import as_mask
-from bnorm.arrays.saved import Saved, Setup, check_saved
+from bnorm.arrays.saved import Saved, SavedPlan, check_saved
 from bnorm.core import call, checks, options
 from bnorm.core.activation import Activation, Function
 from bnorm.core.dtypes import FLOAT64, Array
@@ -27,7 +27,7 @@ _X, _MASK, _RESIDUAL, _Y, _STATISTICS = map(
 
 
 def decide(
-    request: Request, axis: Any, activation: Function | None, keywords: Any = ()
+    request: CallMetadata, axis: Any, activation: Function | None, keywords: Any = ()
 ) -> tuple[call.Arrangement, call.Decision]:
     """`keywords` are the items of the options that the caller has named."""
     roles, specs = request.roles, request.specs()
@@ -46,17 +46,17 @@ def decide(
     )
 
 
-def _new_call(request: Request, *choices: Any) -> tuple[Call, Setup]:
+def _new_call(request: CallMetadata, *choices: Any) -> tuple[ArrayCall, SavedPlan]:
     arranged, decision = decide(request, *choices)
     specs, shapes = request.specs(), arranged.given
     parameters = tuple((name, specs[name].dtype) for name in shapes)
     chosen = arranged.options.for_backward()
     kind = arranged.mode, arranged.axes, arranged.channels.order, parameters, chosen
-    setup = Setup(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
+    setup = SavedPlan(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
     return request.call(arranged, decision), setup
 
 
-_calls = Calls(_new_call)
+_calls = ArrayCalls(_new_call)
 
 
 def _prepare(
@@ -68,7 +68,7 @@ def _prepare(
     activation: Activation | None,
     backend: Any,
     keywords: Any = (),
-) -> tuple[Call, Setup]:
+) -> tuple[ArrayCall, SavedPlan]:
     """Check a call. `operands` comes with its arrays, and is completed for `Call.run`."""
     if operands[_MASK] is not None:
         operands[_MASK] = as_mask(operands[_MASK])

@@ -197,7 +197,7 @@ class BatchNorm:
         return f"BatchNorm({shown}{''.join(f', {n}={v!r}' for n, v in changed.items())})"
 
 
-class LayerCall:
+class StagedLayer:
     """A layer's checked part in a larger call, which works on copies until `commit`."""
 
     def __init__(self, layer: BatchNorm, shape: Shape, name: str) -> None:

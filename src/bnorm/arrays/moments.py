@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.arrays.call import Call, Calls, Request, Roles
+from bnorm.arrays.call import ArrayCall, ArrayCalls, CallMetadata, Roles
 from bnorm.arrays.convert import as_array, as_mask
 from bnorm.arrays.forward import Axis
 from bnorm.core import call, checks, formulas
@@ -73,7 +73,9 @@ class Moments:
         return f"Moments(count={self.count!r}, mean={self.mean!r}, var={self.var!r})"
 
 
-def _new_call(request: Request, axis: tuple[int, ...], skips: bool) -> tuple[Call, Channels]:
+def _new_call(
+    request: CallMetadata, axis: tuple[int, ...], skips: bool
+) -> tuple[ArrayCall, Channels]:
     specs, x = request.specs(), request.arrays["x"]
     arranged = call.arrange("batch", x.shape, axis, memory_order(x.shape, x.strides), {})
     # A caller's mask has to be the same for all channels, but one of the values to skip is not.
@@ -82,7 +84,7 @@ def _new_call(request: Request, axis: tuple[int, ...], skips: bool) -> tuple[Cal
     return request.call(arranged, decision), arranged.channels
 
 
-_calls = Calls(_new_call)
+_calls = ArrayCalls(_new_call)
 
 
 def _present(x: Array, hidden: Any, skip_nan: bool, mask: Any, axis: Any) -> Array:

@@ -16,7 +16,7 @@ Kind: TypeAlias = tuple[
 ]
 
 
-class Setup(NamedTuple):
+class SavedPlan(NamedTuple):
     """What stays the same from one forward call to the next with the same shapes."""
 
     arranged: Arrangement
@@ -38,7 +38,7 @@ class Saved:
     _activation: Activation | None
     _borrowed: list[Array | None]
     _loans: Iterable[Loan]
-    _setup: Setup
+    _setup: SavedPlan
     _statistics: Array
 
     def _view(self, field: str, *given_as: str) -> Array:

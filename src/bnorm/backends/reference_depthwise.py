@@ -9,17 +9,17 @@ import numpy as np
 
 from bnorm.backends import reference
 from bnorm.core import depthwise, plan
-from bnorm.core.depthwise import Plan
+from bnorm.core.depthwise import DepthwisePlan
 from bnorm.core.dtypes import Array
 from bnorm.core.plan import Host, Runner
 
 
-def _norm(step: Plan, **given: Any) -> None:
+def _norm(step: DepthwisePlan, **given: Any) -> None:
     alone = replace(step.of_the_norm(), activation=step.activation, options=step.options)
     reference.prepare(alone).bind(Host(1))(*map(given.get, plan.OPERANDS[step.step]))
 
 
-def _normalized(step: Plan, x: Array, given: dict[str, Any]) -> Array:
+def _normalized(step: DepthwisePlan, x: Array, given: dict[str, Any]) -> Array:
     """Without a norm, one that changes nothing applies the activation."""
     own = {name: given.get(name) for name in (*depthwise.VECTORS, "count", "constants", "momentum")}
     own |= {"eps": given.get("eps"), "statistics": given.get("statistics")}
@@ -32,11 +32,11 @@ def _normalized(step: Plan, x: Array, given: dict[str, Any]) -> Array:
     return y
 
 
-def _padded(step: Plan, x: Array) -> Array:
+def _padded(step: DepthwisePlan, x: Array) -> Array:
     return np.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in step.windows)])
 
 
-def _taps(step: Plan) -> Iterator[tuple[Any, Any]]:
+def _taps(step: DepthwisePlan) -> Iterator[tuple[Any, Any]]:
     """Each tap's place in the kernel, and the positions of the padded input that it reads."""
     for place in np.ndindex(*(window.size for window in step.windows)):
         along = zip(place, step.windows, step.output_shape[2:], strict=True)
@@ -44,13 +44,13 @@ def _taps(step: Plan) -> Iterator[tuple[Any, Any]]:
         yield (slice(None), *place), (..., *read)
 
 
-def _kernel(step: Plan, given: dict[str, Any]) -> Array:
+def _kernel(step: DepthwisePlan, given: dict[str, Any]) -> Array:
     """Each tap broadcasts against a tensor."""
     shape = step.shape[1], *(window.size for window in step.windows), 1, 1
     return np.array(given["kernel"], np.float64).reshape(shape)
 
 
-def _forward(step: Plan, given: dict[str, Any]) -> None:
+def _forward(step: DepthwisePlan, given: dict[str, Any]) -> None:
     inputs, kernel = _padded(step, _normalized(step, given["x"], given)), _kernel(step, given)
     y: Any = sum(inputs[read] * kernel[place] for place, read in _taps(step))
     if "kernel_bias" in given:
@@ -61,7 +61,7 @@ def _forward(step: Plan, given: dict[str, Any]) -> None:
     given["y"][...] = _normalized(last, y, after)
 
 
-def _backward(step: Plan, given: dict[str, Any]) -> None:
+def _backward(step: DepthwisePlan, given: dict[str, Any]) -> None:
     x, dy = given["x"].astype(np.float64), given["dy"].astype(np.float64)
     activated, kernel = x.copy(), _kernel(step, given)
     saved = {name: given.get(name) for name in ("x", "statistics", "constants")}
@@ -89,13 +89,13 @@ def _backward(step: Plan, given: dict[str, Any]) -> None:
         _norm(step, dy=by_activated, scale=1.0, **saved, **results)
 
 
-def _run(step: Plan, *operands: Any) -> None:
+def _run(step: DepthwisePlan, *operands: Any) -> None:
     named = zip(depthwise.OPERANDS[step.step], operands, strict=True)
     with np.errstate(all="ignore"):
         run = _forward if step.step == "forward" else _backward
         run(step, {name: operand for name, operand in named if operand is not None})
 
 
-def bind(step: Plan, host: Host) -> Runner:
+def bind(step: DepthwisePlan, host: Host) -> Runner:
     """Its tensors are arrays with the plan's four axes."""
     return functools.partial(_run, step)

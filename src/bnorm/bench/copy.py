@@ -43,7 +43,7 @@ def generated(source: Array, target: Array) -> Callable[[], object]:
     """For dense arrays of one layout."""
     count = source.nbytes // INT16.itemsize
     threads = max(1, min(settings.threads, source.size // program.MIN_ELEMENTS_PER_THREAD))
-    header = job.Header(threads, True, -(-count // _CHUNK), 1, 0, 0)
+    header = job.JobHeader(threads, True, -(-count // _CHUNK), 1, 0, 0)
     table = np.array(job.table(header, [job.Stage(_kernel().addresses["copy"], 1)], []), np.int64)
     arguments = (pool.executor(threads), table, job.scratch_bytes(header), source, target, count)
     return functools.partial(runtime.builtins().launch, *arguments)

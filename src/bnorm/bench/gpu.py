@@ -162,7 +162,7 @@ def _turn(call: Callable[[], object], on_gpu: bool) -> tuple[float, float]:
     return events[0].elapsed_time(events[1]) / 1e3 / calls, host
 
 
-class Run:
+class GpuBenchmark:
     def __init__(self, only: str, rehearse: bool, with_compile: bool) -> None:
         self._device = "cpu" if rehearse else "cuda"
         if not rehearse and not torch.cuda.is_available():

@@ -87,7 +87,7 @@ class Regime(NamedTuple):
     tasks: Sequence[str] = contenders.TASKS
 
 
-class Run(NamedTuple):
+class CpuBenchmark(NamedTuple):
     kind: Literal["layers", "sweep", "models", "tapes"]
     cases: list[str]
     peers: list[str]
@@ -102,7 +102,7 @@ class Run(NamedTuple):
         allocators: Sequence[str],
         dtype: str,
         everything: bool,
-    ) -> "Run":
+    ) -> "CpuBenchmark":
         settings.target()
         names = chosen([case.name for case in cases.cases(quick)], only, quick)
         usual = [
@@ -124,28 +124,30 @@ class Run(NamedTuple):
                 steps._replace(dtype=name) for name in ("bfloat16", "float16") if name != dtype
             ]
             regimes += [steps._replace(activation="none")]
-        return Run("layers", names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
+        return CpuBenchmark("layers", names, wanted, regimes, QUICK_ROUNDS if quick else ROUNDS)
 
     @staticmethod
-    def of_sweep(quick: bool, only: str) -> "Run":
+    def of_sweep(quick: bool, only: str) -> "CpuBenchmark":
         if not contenders.is_installed("torch"):
             raise ValueError("--sweep needs torch, which the `torch` extra has")
         names = chosen(sweep.CASES[:10] if quick else sweep.CASES, only, quick)
-        return Run("sweep", names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
+        return CpuBenchmark("sweep", names, ["torch"], [Regime(_allocators()[0])], QUICK_ROUNDS)
 
     @staticmethod
-    def of_models(quick: bool, only: str) -> "Run":
+    def of_models(quick: bool, only: str) -> "CpuBenchmark":
         """With the default allocator, as people train."""
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise ValueError("--models needs torch and transformers, which the `bench` extra has")
         names = chosen(models.CASES[:2] if quick else models.CASES + features.CASES, only, quick)
-        return Run("models", names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS)
+        return CpuBenchmark(
+            "models", names, ["torch"], [Regime()], QUICK_ROUNDS if quick else ROUNDS
+        )
 
     @staticmethod
-    def of_tapes(quick: bool, only: str) -> "Run":
+    def of_tapes(quick: bool, only: str) -> "CpuBenchmark":
         names = chosen(tapes.CASES[:4] if quick else tapes.CASES, only, quick)
         peers = ["torch"] * contenders.is_installed("torch")
-        return Run("tapes", names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
+        return CpuBenchmark("tapes", names, peers, [Regime()], QUICK_ROUNDS if quick else ROUNDS)
 
     @property
     def length(self) -> int:

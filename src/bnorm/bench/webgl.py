@@ -28,7 +28,7 @@ LIMIT = 1e-5
 _SCRIPTS = ("tfjs-core/dist/tf-core.min.js", "tfjs-backend-webgl/dist/tf-backend-webgl.min.js")
 
 
-class Run:
+class WebglBenchmark:
     def __init__(self, quick: bool, only: str, tfjs: Path | None) -> None:
         """`tfjs` is a `node_modules` folder."""
         self._cases = chosen(list(CASES)[: 1 if quick else None], only, quick)

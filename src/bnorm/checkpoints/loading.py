@@ -51,7 +51,7 @@ def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
         return {}
 
 
-def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
+def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
     arrays, axes = dict(found.arrays), checks.integers("axis", settings["axis"])
     several_axes = len(axes) > 1
     for role in arrays.keys() - {COUNTER}:
@@ -88,7 +88,7 @@ def _layer(found: naming.Found, settings: Mapping[str, Any]) -> BatchNorm:
 
 
 def _settings(
-    found: naming.Found, known: Mapping[str, Any], notes: list[str], needs_axis: bool
+    found: naming.FoundNorm, known: Mapping[str, Any], notes: list[str], needs_axis: bool
 ) -> dict[str, Any]:
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
     assumed = {option: getattr(first, option) for option in ("eps", "axis") if option not in known}
@@ -110,7 +110,7 @@ def _settings(
     )
 
 
-def _unstacked(found: naming.Found) -> list[naming.Found]:
+def _unstacked(found: naming.FoundNorm) -> list[naming.FoundNorm]:
     """`scan`, `vmap` and `pmap` put their axes in front of a Flax layer's vectors."""
     shape = found.arrays["running_mean"].shape
     if "flax" not in found.frameworks or math.prod(shape[:-1]) <= 1 or shape[-1] == 1:
@@ -127,7 +127,7 @@ def _unstacked(found: naming.Found) -> list[naming.Found]:
     ]
 
 
-def _meant(only: str, named: Mapping[str, naming.Found]) -> str | None:
+def _meant(only: str, named: Mapping[str, naming.FoundNorm]) -> str | None:
     """A name may be given with some of the wrappers that it has in the file."""
     if only in named:
         return only

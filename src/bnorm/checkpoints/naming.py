@@ -27,7 +27,7 @@ Readers = Mapping[str, Callable[[], Array]]
 Keys = dict[str, str]
 
 
-class Found(NamedTuple):
+class FoundNorm(NamedTuple):
     name: str
     frameworks: list[str]
     """Those that the names fit equally well."""
@@ -113,7 +113,7 @@ def unwrapped(names: list[str]) -> list[str]:
     return names
 
 
-def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[Found]:
+def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[FoundNorm]:
     in_trees = any(FLAX_TREES[-1] in re.split("[./]", key) for key in readers)
     groups = _groups(readers, in_trees)
     other_trees = functools.cache(lambda: _OtherTrees(groups))
@@ -139,4 +139,4 @@ def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[
         leaves = {role: [names[i] for names in everyone] for i, role in enumerate(ROLES)}
         leaves |= {COUNTER: [COUNTER], COUNT: [COUNT, "count"] if "tape" in frameworks else [COUNT]}
         arrays = {role: _array(readers, keys, own) for role, own in leaves.items()}
-        yield Found(layer, frameworks, {role: a for role, a in arrays.items() if a is not None})
+        yield FoundNorm(layer, frameworks, {role: a for role, a in arrays.items() if a is not None})

@@ -32,7 +32,7 @@ def _one_thread() -> Iterator[None]:
 
 
 def _results(
-    x: npy.Header, layer: BatchNorm, axes: tuple[int, ...], dtype: DType
+    x: npy.NpyHeader, layer: BatchNorm, axes: tuple[int, ...], dtype: DType
 ) -> Iterator[Array]:
     """The bytes of each piece's result. They last until the next but one is asked for."""
     vectors = layer.running_mean, layer.running_var, layer.weight, layer.bias

@@ -24,7 +24,7 @@ def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:
         os.environ["TRITON_INTERPRET"] = "1"
     from bnorm.bench import gpu
 
-    return gpu.Run(only, rehearse, with_compile=not quick)
+    return gpu.GpuBenchmark(only, rehearse, with_compile=not quick)
 
 
 @click.command()
@@ -107,15 +107,15 @@ def bench(
         if gpu:
             run = _gpu_run(quick, only, rehearse)
         elif in_browser:
-            run = webgl.Run(quick, only, tfjs)
+            run = webgl.WebglBenchmark(quick, only, tfjs)
         elif tape:
-            run = runner.Run.of_tapes(quick, only)
+            run = runner.CpuBenchmark.of_tapes(quick, only)
         elif sweep:
-            run = runner.Run.of_sweep(quick, only)
+            run = runner.CpuBenchmark.of_sweep(quick, only)
         elif models:
-            run = runner.Run.of_models(quick, only)
+            run = runner.CpuBenchmark.of_models(quick, only)
         else:
-            run = runner.Run.of(quick, only, peers, allocators, dtype, everything)
+            run = runner.CpuBenchmark.of(quick, only, peers, allocators, dtype, everything)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

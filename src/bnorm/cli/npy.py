@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     place: tuple[slice, ...]
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     path: Path
     shape: Shape
     fortran_order: bool
@@ -83,12 +83,12 @@ def is_array(path: Path) -> bool:
         return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> NpyHeader:
     if stat.S_ISFIFO((status := os.stat(path)).st_mode):
         raise ValueError(f"{path} is a pipe, but must be a file")
     with path.open("rb") as file:
         shape, fortran_order, dtype = _fields(file, path)
-        header = Header(path, shape, fortran_order, dtype, file.tell())
+        header = NpyHeader(path, shape, fortran_order, dtype, file.tell())
     native_float(str(path), dtype)
     if not 1 <= len(shape) <= checks.MAX_RANK or min(shape) < 0 or max(shape) >= 2**63:
         raise ValueError(f"{path} has shape {shape}, but needs 1 to {checks.MAX_RANK} real sizes")
@@ -100,7 +100,7 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def write_header(file: BinaryIO, like: Header, dtype: DType) -> None:
+def write_header(file: BinaryIO, like: NpyHeader, dtype: DType) -> None:
     fields = {"fortran_order": like.fortran_order, "shape": like.shape}
     np.lib.format.write_array_header_1_0(
         file, {"descr": np.lib.format.dtype_to_descr(dtype), **fields}

@@ -17,11 +17,11 @@ from bnorm.core import files, formulas
 from bnorm.core.dtypes import Shape
 
 
-def _axes(header: npy.Header, axis: Any) -> tuple[int, ...]:
+def _axes(header: npy.NpyHeader, axis: Any) -> tuple[int, ...]:
     return options.channel_axes(axis, header.shape, header.path)
 
 
-def _channels(headers: list[npy.Header], axis: Any) -> Shape:
+def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
     first, *others = (tuple(h.shape[a] for a in _axes(h, axis)) for h in headers)
     for header, channels in zip(headers[1:], others, strict=True):
         if channels != first:

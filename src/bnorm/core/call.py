@@ -1,6 +1,6 @@
 """From what is known of a call's operands to its plan, its results and the copies that it needs.
 
-Every front end describes its arrays as `Spec`s, and comes here. Nothing else decides these things.
+Every front end describes its arrays as `ArraySpec`s and comes here, where alone this is decided.
 The sizes may be those of `bnorm.core.sizes`, so that one decision serves a whole kind of call.
 """
 
@@ -23,7 +23,7 @@ RECORDS = {"statistics": len(Statistics._fields), "moments": len(Moments._fields
 Label = Callable[[str], str]
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     """In elements."""
@@ -32,8 +32,8 @@ class Spec(NamedTuple):
     """Why its memory does not hold values of that dtype at those strides, if it does not."""
 
     @staticmethod
-    def dense(shape: Shape, dtype: DType, order: tuple[int, ...] | None = None) -> "Spec":
-        return Spec(shape, dense_strides(shape, order or tuple(range(len(shape)))), dtype)
+    def dense(shape: Shape, dtype: DType, order: tuple[int, ...] | None = None) -> "ArraySpec":
+        return ArraySpec(shape, dense_strides(shape, order or tuple(range(len(shape)))), dtype)
 
 
 class Arrangement(NamedTuple):
@@ -95,29 +95,32 @@ class Copy(NamedTuple):
     """A stand-in for an operand that a back end cannot take as it is."""
 
     reason: str
-    spec: Spec
+    spec: ArraySpec
 
 
 class Decision(NamedTuple):
     plan: Plan
-    results: dict[str, Spec]
+    results: dict[str, ArraySpec]
     """What the front end has to allocate."""
     copies: dict[str, Copy]
 
 
-def _result(name: str, dtype: DType, arranged: Arrangement) -> Spec:
+def _result(name: str, dtype: DType, arranged: Arrangement) -> ArraySpec:
     channels = arranged.channels
     if name in TENSORS:
-        return Spec.dense(arranged.shape, dtype, channels.order)
+        return ArraySpec.dense(arranged.shape, dtype, channels.order)
     if name == "statistics":
-        return Spec.dense(arranged.statistics_shape, dtype)
+        return ArraySpec.dense(arranged.statistics_shape, dtype)
     if name in RECORDS:
-        return Spec.dense((RECORDS[name], channels.number), dtype)
-    return Spec.dense(arranged.given[name.removeprefix("d")], dtype)
+        return ArraySpec.dense((RECORDS[name], channels.number), dtype)
+    return ArraySpec.dense(arranged.given[name.removeprefix("d")], dtype)
 
 
 def _check_shapes(
-    operands: Mapping[str, Spec], results: Mapping[str, DType], arranged: Arrangement, label: Label
+    operands: Mapping[str, ArraySpec],
+    results: Mapping[str, DType],
+    arranged: Arrangement,
+    label: Label,
 ) -> None:
     for name, spec in operands.items():
         if name in TENSORS and name != "mask":
@@ -143,17 +146,17 @@ def _check_shapes(
             )
 
 
-def _tensor(spec: Spec, shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Copy | None]:
+def _tensor(spec: ArraySpec, shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Copy | None]:
     """The strides that the back end will see. `shape` is the tensor's own, in x's rank."""
     strides, reason = (0,) * (len(shape) - len(spec.shape)) + spec.strides, spec.unreadable
     if not reason and not follows(shape, strides, order):
         reason = "its strides do not form contiguous rows in x's order"
-    copy = Copy(reason, Spec.dense(shape, spec.dtype, order)) if reason else None
+    copy = Copy(reason, ArraySpec.dense(shape, spec.dtype, order)) if reason else None
     strides = copy.spec.strides if copy else strides
     return tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True)), copy
 
 
-def _vector(name: str, spec: Spec, arranged: Arrangement) -> Copy | None:
+def _vector(name: str, spec: ArraySpec, arranged: Arrangement) -> Copy | None:
     is_gradient, channels = name in PARAMETER_GRADIENTS, arranged.channels
     lined_up, reason = arranged.lined_up[name.removeprefix("d")], spec.unreadable
     if lined_up != channels.kept:
@@ -162,12 +165,12 @@ def _vector(name: str, spec: Spec, arranged: Arrangement) -> Copy | None:
         reason = "it is not contiguous in x's order"
     # A gradient's stand-in is summed over the axes that were broadcast, and so must not be rounded.
     dtype = FLOAT64 if is_gradient else spec.dtype
-    return Copy(reason, Spec.dense((channels.number,), dtype)) if reason else None
+    return Copy(reason, ArraySpec.dense((channels.number,), dtype)) if reason else None
 
 
 def decide(
     step: Step,
-    operands: Mapping[str, Spec],
+    operands: Mapping[str, ArraySpec],
     results: Mapping[str, DType],
     arranged: Arrangement,
     *,

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from bnorm.core import call, plan
 from bnorm.core.activation import Function
-from bnorm.core.call import Spec
+from bnorm.core.call import ArraySpec
 from bnorm.core.dtypes import FLOAT64, DType, Shape
 from bnorm.core.options import DEFAULT, Mode, Options
 
@@ -73,7 +73,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class DepthwisePlan:
     step: Literal["forward", "backward"]
     shape: Shape
     """Of x: samples, channels, rows and columns. A sequence has one column."""
@@ -137,9 +137,9 @@ class Plan:
         """The same step of the norm before the convolution alone, without vectors or activation."""
         assert self.mode is not None
         arranged = call.arrange(self.mode, self.shape, 1, self.order, {})
-        x = Spec.dense(self.shape, self.dtypes["x"], self.order)
+        x = ArraySpec.dense(self.shape, self.dtypes["x"], self.order)
         if self.step == "forward":
             results = {"y": x.dtype, "statistics": FLOAT64}
             return call.decide("forward", {"x": x}, results, arranged, is_whole_batch=False).plan
-        given = {"x": x, "dy": x, "statistics": Spec.dense(self.statistics_shape, FLOAT64)}
+        given = {"x": x, "dy": x, "statistics": ArraySpec.dense(self.statistics_shape, FLOAT64)}
         return call.decide("backward", given, {"dx": x.dtype}, arranged).plan

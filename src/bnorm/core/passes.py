@@ -17,7 +17,7 @@ from bnorm.core.term import TRANSCENDENTALS, T, where
 SHARED_BY_RUNS = ("dweight", "dbias")
 
 
-class Channels(Protocol[T]):
+class ChannelVectors(Protocol[T]):
     """Some channels of a plan's vectors, in float64."""
 
     def has(self, name: str) -> bool: ...
@@ -70,7 +70,7 @@ class Rule(NamedTuple):
         return Rule(plan.mode, plan.options._replace(ghost=None, renorm=None))
 
 
-def update(c: Channels[T], batch: Moments[T], rule: Rule) -> Running[T]:
+def update(c: ChannelVectors[T], batch: Moments[T], rule: Rule) -> Running[T]:
     """The new running statistics, which it also writes unless that is paused."""
     new, count = formulas.update(
         Running(c["mean"], c["var"]),
@@ -85,7 +85,7 @@ def update(c: Channels[T], batch: Moments[T], rule: Rule) -> Running[T]:
     return new
 
 
-def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
+def statistics(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
     """Also writes the new running statistics."""
 
     def read(name: str, absent: float = 0) -> T:
@@ -105,29 +105,31 @@ def statistics(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Statisti
     return Statistics(mean, mean_low, inv_std, weight, bias)
 
 
-class Saved(NamedTuple, Generic[T]):
+class SavedChannel(NamedTuple, Generic[T]):
     """What a forward pass leaves of a channel."""
 
     used: Statistics[T]
     correction: Correction[T] | None
 
     @staticmethod
-    def of(fields: Sequence[T]) -> "Saved[T]":
+    def of(fields: Sequence[T]) -> "SavedChannel[T]":
         own = len(Statistics._fields)
-        return Saved(Statistics(*fields[:own]), Correction(*fields[own:]) if fields[own:] else None)
+        return SavedChannel(
+            Statistics(*fields[:own]), Correction(*fields[own:]) if fields[own:] else None
+        )
 
     @property
     def fields(self) -> list[T]:
         return [*self.used, *(self.correction or ())]
 
 
-def saved(c: Channels[T], batch: Moments[T] | None, rule: Rule) -> Saved[T]:
+def saved(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> SavedChannel[T]:
     """`statistics`, with any correction by `renorm`."""
     if batch is None or rule.options.renorm is None:
-        return Saved(statistics(c, batch, rule), None)
+        return SavedChannel(statistics(c, batch, rule), None)
     old = Running(c["mean"], c["var"])
     by = formulas.correction(old, batch, *map(c.scalar, ("eps", *LIMITS)))
-    return Saved(formulas.corrected(statistics(c, batch, rule), by), by)
+    return SavedChannel(formulas.corrected(statistics(c, batch, rule), by), by)
 
 
 def _preactivation(e: Elements[T], affine: Affine[T]) -> tuple[T, T]:
@@ -223,12 +225,14 @@ def gradient(
     return g, u
 
 
-def parameter_gradients(c: Channels[T], left: Saved[T], sums: Sums[T]) -> dict[str, T]:
+def parameter_gradients(c: ChannelVectors[T], left: SavedChannel[T], sums: Sums[T]) -> dict[str, T]:
     scale = c.scalar("scale")
     return formulas.parameter_gradients(left.used, sums, scale, c.narrow, left.correction)
 
 
-def write_gradients(c: Channels[T], gradients: Mapping[str, T], accumulate: frozenset[str]) -> None:
+def write_gradients(
+    c: ChannelVectors[T], gradients: Mapping[str, T], accumulate: frozenset[str]
+) -> None:
     c.write(
         {
             name: value + c[name] if name in accumulate else value

@@ -48,7 +48,7 @@ FIELD_BITS = 16
 WORD = 8
 
 
-class Header(NamedTuple):
+class RecipeHeader(NamedTuple):
     """The start of a recipe's words. The constants, the steps and the outputs' positions follow.
 
     Values have consecutive positions: first the inputs, then the constants, then one for each step.
@@ -124,7 +124,7 @@ class _Recording:
         constants = [i for i in ordered if self.nodes[i][0] == "constant"]
         steps = [i for i in ordered if self.nodes[i][0] in OPERATIONS]
         moved = {old: new for new, old in enumerate([*range(self.inputs), *constants, *steps])}
-        words = [*Header(self.inputs, len(constants), len(steps), len(outputs))]
+        words = [*RecipeHeader(self.inputs, len(constants), len(steps), len(outputs))]
         words += (self.nodes[i][1] for i in constants)
         for name, *operands in map(self.nodes.__getitem__, steps):
             fields = enumerate([_CODES[name], *map(moved.__getitem__, operands)])
@@ -340,7 +340,7 @@ class _Builder:
 
 class Recipe(NamedTuple, Generic[T]):
     words: bytes
-    """The steps from a call's numbers to the outputs; see `Header`."""
+    """The steps from a call's numbers to the outputs; see `RecipeHeader`."""
     build: Callable[[bytes], T]
     """From the outputs to the result."""
 

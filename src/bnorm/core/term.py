@@ -52,10 +52,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
 }
-# Those that Python's operators spell, and that therefore serve any library's arrays.
-OPERATORS = {
-    op: PRIMITIVES[op] for op in ("add", "sub", "mul", "div", "neg", "fma", "lt", "le", "eq", "ne")
-}
+# Python's operators spell these, and so they serve any library's arrays.
+_OPERATORS = ("add", "sub", "mul", "div", "neg", "fma", "lt", "le", "eq", "ne")
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 CONNECTIVES = frozenset({"and", "or", "not"})
 TRANSCENDENTALS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf")
@@ -177,8 +175,18 @@ class Term(ABC):
         raise TypeError("a traced value is not a Python number; use bnorm.ops in place of math")
 
 
+def primitives_of(library: Any, **exceptions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """Each primitive as a function of an array library that names its functions as NumPy does."""
+
+    def find(op: str) -> Any:
+        name = f"logical_{op}" if op in CONNECTIVES else op
+        return PRIMITIVES[op] if op in _OPERATORS else getattr(library, name)
+
+    return {op: exceptions.get(op) or find(op) for op in PRIMITIVES}
+
+
 class ArrayTerm(Term):
-    """An array of a framework. A subclass lists that framework's function for each primitive."""
+    """An array of a framework. A subclass sets `functions` from `primitives_of` that framework."""
 
     __slots__ = ("array",)
     functions: ClassVar[Mapping[str, Callable[..., Any]]]

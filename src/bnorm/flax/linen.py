@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
+from flax import linen
 
 from bnorm.activations import ActivationLike
 from bnorm.flax import calling
 from bnorm.jax.activating import resolve
-from flax import linen
 
 __all__ = ["BatchNorm"]
 

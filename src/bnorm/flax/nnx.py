@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from flax import nnx
+
 from bnorm.activations import ActivationLike
 from bnorm.core.signatures import extending
 from bnorm.flax import calling
 from bnorm.jax.activating import resolve
-from flax import nnx
 
 __all__ = ["BatchNorm"]
 

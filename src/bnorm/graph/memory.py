@@ -8,7 +8,7 @@ from bnorm.arrays.overlap import overlap
 from bnorm.core.dtypes import Array, DType, Shape, named
 
 
-class Host:
+class HostMemory:
     device: Any = None
 
     def zeros(self, shape: Shape, dtype: DType) -> Any:
@@ -38,7 +38,7 @@ class Host:
         array[...] = values
 
 
-class Device(Host):
+class DeviceMemory(HostMemory):
     def __init__(self, device: Any) -> None:
         import torch
 

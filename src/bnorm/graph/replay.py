@@ -64,7 +64,7 @@ def backend_for(ws: Workspace, backend: Any) -> str:
     return "triton"
 
 
-def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.Call]:
+def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.LoweredCommand]:
     """Each with its arrays, in the form that the back end takes."""
     calls = [steps.lower(command, ws._strides, backend) for command in commands]
     names = names_in(commands)

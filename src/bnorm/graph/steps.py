@@ -31,7 +31,7 @@ class Own(NamedTuple):
     values: tuple[Any, ...]
 
 
-class Call(NamedTuple):
+class LoweredCommand(NamedTuple):
     program: Program
     operands: list[Any]
     """In the plan's order, with the name of each array of the workspace."""
@@ -57,7 +57,7 @@ def _glue(command: Command) -> tuple[Command, dict[str, Own]]:
 def _program(
     step: Step,
     command: Command,
-    specs: dict[str, call.Spec],
+    specs: dict[str, call.ArraySpec],
     parameters: dict[str, Shape],
     backend: str,
 ) -> Program:
@@ -83,7 +83,7 @@ def _program(
     return backends.prepare(plan, backend)
 
 
-def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
+def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> LoweredCommand:
     """`strides` has those of every array, in elements."""
     results = [role for role, tensor in command.operands.items() if tensor in command.writes]
     own: dict[str, Own] = {}
@@ -91,11 +91,11 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
         command, own = _glue(command)
     step: Step = "backward" if command.is_backward else "forward"
     operands, activation = command.operands, command.activation
-    specs = {role: call.Spec.dense((1,), FLOAT64) for role in own if role != "statistics"}
+    specs = {role: call.ArraySpec.dense((1,), FLOAT64) for role in own if role != "statistics"}
     for role, tensor in operands.items():
         if role != "statistics":
             steps = strides[tensor.name] if tensor.shape else (1,)
-            specs[role] = call.Spec(tensor.shape or (1,), steps, tensor.dtype)
+            specs[role] = call.ArraySpec(tensor.shape or (1,), steps, tensor.dtype)
     function = activation and activation.function
     chosen = command.options or options.DEFAULT
     choices = command.mode, command.axes, function, chosen.without_limits(), command.accumulate
@@ -109,10 +109,14 @@ def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> Call:
     given["constants"] = activation.constants if activation else None
     given |= zip(LIMITS, chosen.renorm or (), strict=False)
     slots = OPERANDS[step]
-    return Call(program, [given.get(role) for role in slots], [slots.index(r) for r in results])
+    return LoweredCommand(
+        program, [given.get(role) for role in slots], [slots.index(r) for r in results]
+    )
 
 
-def with_arrays(lowered: Call, arrays: Mapping[str, Any], make: Any = np.array) -> list[Any]:
+def with_arrays(
+    lowered: LoweredCommand, arrays: Mapping[str, Any], make: Any = np.array
+) -> list[Any]:
     """The operands as the program takes them. `make` turns nested floats into a float64 array."""
     return [
         arrays[o] if type(o) is str else make(o.values) if type(o) is Own else o

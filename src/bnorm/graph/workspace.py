@@ -14,7 +14,7 @@ from bnorm.core.layout import dense_strides, follows
 from bnorm.graph import files
 from bnorm.graph.commands import GRAD, Command, Tensor, first_reads, names_in
 from bnorm.graph.fusion import fuse
-from bnorm.graph.memory import Device, Host
+from bnorm.graph.memory import DeviceMemory, HostMemory
 
 MAX_ALIGN = 4096
 # How many pairs of a tape and a back end stay ready to run.
@@ -49,7 +49,7 @@ class Workspace(Mapping[str, Any]):
     def __init__(self, align: int = 1, device: Any = None) -> None:
         self.align = checks.integer("align", align)
         checks.number("align", align, 1, MAX_ALIGN)
-        self._memory = Host() if device is None else Device(device)
+        self._memory = HostMemory() if device is None else DeviceMemory(device)
         self._arrays: dict[str, Any] = {}
         self._tensors: dict[str, Tensor] = {}
         self._strides: dict[str, Shape] = {}

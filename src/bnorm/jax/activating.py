@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-import jax
 from bnorm import activations
 from bnorm.activations import Activation, ActivationLike
 from bnorm.core.derivative import chain
 from bnorm.core.graph import replay
-from bnorm.core.term import OPERATORS, ArrayTerm
+from bnorm.core.term import ArrayTerm, primitives_of
 
 _OWN = {
     **{name: name for name in ("relu", "relu6", "leaky_relu", "elu", "selu", "tanh", "sigmoid")},
@@ -21,18 +21,13 @@ _OWN = {
     "hard_silu": "hardswish",
     "gelu": "gelu",
 }
-_SAME_NAME = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "where", "minimum", "maximum")
 
 
 class JaxTerm(ArrayTerm):
     __slots__ = ()
-    functions = OPERATORS | {
-        **{op: getattr(jnp, op) for op in _SAME_NAME},
-        **{op: getattr(jnp, f"logical_{op}") for op in ("and", "or", "not")},
-        "sigmoid": jax.nn.sigmoid,
-        "softplus": jax.nn.softplus,
-        "erf": jax.lax.erf,
-    }
+    functions = primitives_of(
+        jnp, sigmoid=jax.nn.sigmoid, softplus=jax.nn.softplus, erf=jax.lax.erf
+    )
 
 
 def resolve(activation: ActivationLike) -> Activation | None:

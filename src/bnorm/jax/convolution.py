@@ -7,11 +7,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
-import jax
 from bnorm.core import depthwise
-from bnorm.core.depthwise import Plan, Window
+from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.dtypes import in_plan
 from bnorm.core.plan import Step
 from bnorm.jax import kernels, paths, primitives
@@ -21,14 +21,14 @@ _run = jax.jit(primitives.run, static_argnums=0)
 
 
 @dataclass(frozen=True)
-class Convolution:
+class ConvolutionOperation:
     """Its operands are "x" with four axes, "kernel" and any "kernel_bias", all of one dtype."""
 
     windows: tuple[Window, Window]
     is_channels_last: bool
 
-    def _plan(self, x: Any) -> Plan:
-        unsized = Plan("forward", (), self.windows, self.is_channels_last, {})
+    def _plan(self, x: Any) -> DepthwisePlan:
+        unsized = DepthwisePlan("forward", (), self.windows, self.is_channels_last, {})
         return replace(unsized, shape=tuple(x.shape[a] for a in np.argsort(unsized.order)))
 
     def try_to_run(self, operands: Operands) -> Any:

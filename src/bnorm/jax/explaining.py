@@ -2,13 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-import jax
 from bnorm import backends
 from bnorm.core import checks
 from bnorm.jax import functional, paths
-from bnorm.jax.norm import Norm
+from bnorm.jax.norm import NormOperation
 from bnorm.jax.settings import Operands, Settings
 
 
@@ -26,7 +26,7 @@ def _destination(operands: Operands) -> paths.Destination:
 
 def _lines(given: Operands, settings: Settings, destination: paths.Destination) -> dict[str, str]:
     operands, settings = functional.prepared(given, settings)
-    x, norm = operands["x"], Norm(settings)
+    x, norm = operands["x"], NormOperation(settings)
     call = f"{'training' if settings.training else 'inference'} on {x.dtype} {x.shape}"
     reason = norm.reason_against_kernels(operands) or paths.reason_when_lowered(destination)
     if reason:

@@ -1,18 +1,20 @@
 """`batch_norm`: its checks, and the form in which its operands go on to either path."""
 
 import functools
+import inspect
 from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax
 from bnorm.activations import ActivationLike
 from bnorm.core import call, checks, options
 from bnorm.core.dtypes import native_float
 from bnorm.jax import activating, paths, primitives
-from bnorm.jax.norm import Norm
+from bnorm.jax.norm import NormOperation
 from bnorm.jax.settings import Operands, Settings, label
 
 _ARRAYS = ("x", "mean", "var", "weight", "bias", "residual", "mask")
@@ -75,38 +77,19 @@ def _groups(groups: Any, axis_name: Hashable) -> tuple[tuple[int, ...], ...] | N
     return tuple(tuple(checks.integer("axis_index_groups", i) for i in group) for group in groups)
 
 
-def request(
-    x: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    training: bool,
-    axis: int | tuple[int, ...] = -1,
-    axis_name: Hashable = None,
-    axis_index_groups: Sequence[Sequence[int]] | None = None,
-    momentum: Any = 0.1,
-    eps: float = 1e-5,
-    activation: ActivationLike = None,
-    residual: Any = None,
-    mask: Any = None,
-    backend: str | None = None,
-    **keywords: Any,
-) -> tuple[Operands, Settings]:
-    """From the arguments of `batch_norm`. What depends on the arrays is left to `prepared`."""
-    if x is None:
+def _checked(given: SimpleNamespace) -> tuple[Operands, Settings]:
+    """Checks all arguments of `batch_norm`, but leaves the arrays' shapes to `prepared`."""
+    backend, axis_name, keywords = given.backend, given.axis_name, given.keywords
+    if given.x is None:
         raise TypeError("x is None, but must be an array")
-    if isinstance(training, jax.core.Tracer):
+    if isinstance(given.training, jax.core.Tracer):
         raise TypeError("training is traced, but must be True or False; make it a static argument")
     if backend is not None and (not isinstance(backend, str) or backend not in paths.BACKENDS):
         raise ValueError(f"backend is {backend!r}, but must be 'auto' or 'plain'")
-    given = x, running_mean, running_var, weight, bias, residual, mask
-    operands = {
-        n: _as_array(label(n), a) for n, a in zip(_ARRAYS, given, strict=True) if a is not None
-    }
+    arrays = {name: getattr(given, label(name)) for name in _ARRAYS}
+    operands = {n: _as_array(label(n), a) for n, a in arrays.items() if a is not None}
     limits = keywords.get("renorm")
-    operands["numbers"] = _numbers(eps, momentum, limits)
+    operands["numbers"] = _numbers(given.eps, given.momentum, limits)
     keywords |= {} if limits is None else {"renorm": options.ANY_LIMITS}
     chosen = options.checked(keywords, "batch_norm")
     if chosen.online:
@@ -114,12 +97,12 @@ def request(
     if axis_name is not None:
         chosen.check_synchronized()
     return operands, Settings(
-        checks.flag("training", _concrete(training)),
-        checks.integers("axis", axis),
-        activating.resolve(activation),
+        checks.flag("training", _concrete(given.training)),
+        checks.integers("axis", given.axis),
+        activating.resolve(given.activation),
         chosen,
         tuple(axis_name) if isinstance(axis_name, list) else axis_name,
-        _groups(axis_index_groups, axis_name),
+        _groups(given.axis_index_groups, axis_name),
         backend or "auto",
     )
 
@@ -181,7 +164,7 @@ def _broadcast(operands: Operands, arranged: call.Arrangement) -> dict[str, Any]
 @functools.partial(jax.jit, static_argnums=1)
 def _batch_norm(given: Operands, settings: Settings) -> Any:
     operands, settings = prepared(given, settings)
-    norm = Norm(settings)
+    norm = NormOperation(settings)
     if not norm.reason_against_kernels(operands):
         return primitives.run(norm, operands)
     forward = norm.plain
@@ -205,7 +188,6 @@ def run(operands: Operands, settings: Settings) -> tuple[Any, tuple[Any, Any]]:
     return results["y"], (results.get("mean"), results.get("var"))
 
 
-@options.as_keywords
 def batch_norm(
     x: Any,
     running_mean: Any = None,
@@ -242,22 +224,18 @@ def batch_norm(
         `y, (mean, var)`: the output, and the running statistics after this call. Those are None
         where None was given, and an update passes no gradient on.
     """
-    return run(
-        *request(
-            *(x, running_mean, running_var, weight, bias),
-            training=training,
-            axis=axis,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            momentum=momentum,
-            eps=eps,
-            activation=activation,
-            residual=residual,
-            mask=mask,
-            backend=backend,
-            **keywords,
-        )
-    )
+    return run(*_checked(SimpleNamespace(**locals())))
+
+
+_SIGNATURE = inspect.signature(batch_norm)  # Here it still has `**keywords`.
+options.as_keywords(batch_norm)
+
+
+def request(*arguments: Any, **keywords: Any) -> tuple[Operands, Settings]:
+    """What `batch_norm` would run for these arguments."""
+    bound = _SIGNATURE.bind(*arguments, **keywords)
+    bound.apply_defaults()
+    return _checked(SimpleNamespace(**bound.arguments))
 
 
 def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: Any) -> Any:

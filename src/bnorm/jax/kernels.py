@@ -6,22 +6,22 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-import jax
 from bnorm.backends.cpu import foreign
-from bnorm.backends.cpu.runtime.xla import Operand, Source
+from bnorm.backends.cpu.runtime.xla import Operand, OperandOrigin
 from bnorm.core import depthwise
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.plan import Plan
 from bnorm.jax.settings import NUMBERS, Operands
 
 TARGET = "bnorm"
-_UNSCALED = Operand(Source.WORD, int(np.float64(1).view(np.int64)))
+_UNSCALED = Operand(OperandOrigin.WORD, int(np.float64(1).view(np.int64)))
 
 
 class Pass(NamedTuple):
-    plan: Plan | depthwise.Plan
+    plan: Plan | depthwise.DepthwisePlan
     constants: Array | None
     """The activation's."""
     read: Collection[str]
@@ -41,7 +41,7 @@ def unmapped(arrays: Operands, mapped: int) -> dict[str, Any]:
     return {name: jax.ShapeDtypeStruct(a.shape[mapped:], a.dtype) for name, a in arrays.items()}
 
 
-def _located(source: Source, types: Operands) -> dict[str, Operand]:
+def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
     return {
         name: Operand(source, position, stride=array.size * array.dtype.itemsize)
         for position, (name, array) in enumerate(types.items())
@@ -54,11 +54,13 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
     plan, constants, read, unwanted = decided
     wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}
     arguments = {name: array for name, array in operands.items() if name in read}
-    located = _located(Source.ARGUMENT, unmapped(arguments, mapped))
-    located |= _located(Source.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
+    located = _located(OperandOrigin.ARGUMENT, unmapped(arguments, mapped))
+    located |= _located(OperandOrigin.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
     if numbers := located.pop("numbers", None):
         is_wide = arguments["numbers"].dtype == FLOAT64
-        pair = numbers._replace(source=Source.FLOAT64_PAIR if is_wide else Source.FLOAT32_PAIR)
+        pair = numbers._replace(
+            source=OperandOrigin.FLOAT64_PAIR if is_wide else OperandOrigin.FLOAT32_PAIR
+        )
         for row, name in enumerate(NUMBERS):
             located[name] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
     key = foreign.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
-import jax
 from bnorm.core import call
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.plan import OPERANDS, Plan, Step
@@ -14,7 +14,7 @@ from bnorm.jax.settings import Operands, Settings, label
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormOperation:
     settings: Settings
 
     def reason_against_kernels(self, operands: Operands) -> str | None:
@@ -57,7 +57,7 @@ class Norm:
         if step == "backward":
             arranged = arranged._replace(options=arranged.options.for_backward())
         specs = {
-            name: call.Spec.dense(array.shape, array.dtype)
+            name: call.ArraySpec.dense(array.shape, array.dtype)
             for name, array in operands.items()
             if name in OPERANDS[step] and name != "statistics"
         }

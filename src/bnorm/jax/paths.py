@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+
 from bnorm.backends.cpu.runtime import xla
 from bnorm.core import system
 from bnorm.jax.settings import Operands

@@ -8,15 +8,15 @@ import functools
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
 import jax
+import jax.numpy as jnp
+from jax import lax
+
 from bnorm.core import formulas
 from bnorm.core.formulas import Moments, Running
 from bnorm.core.layout import Runs
 from bnorm.jax.activating import JaxTerm, activate
 from bnorm.jax.settings import NUMBERS, Operands, Settings
-from jax import lax
 
 
 class _Batch:

@@ -12,12 +12,12 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-import jax
 from bnorm.core.plan import Step
 from bnorm.jax import kernels, paths
 from bnorm.jax.settings import Operands
@@ -41,7 +41,7 @@ class Operation(Protocol):
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
 
 
-class Site(NamedTuple):
+class Application(NamedTuple):
     """The parameter of all three primitives. They start with the same arguments, the primals.
 
     `tangent` goes on with the statistics and a tangent for each of `wrt`, and `backward` with the
@@ -67,21 +67,21 @@ def _like(x: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return x.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
 
-def _forward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+def _forward_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
     primals = site.named(arguments)
     x, results = primals["x"], site.operation.results(kernels.unmapped(primals, site.mapped))
     return {n: _like(x, x.shape[: site.mapped] + r.shape, r.dtype) for n, r in results.items()}
 
 
-def _tangent_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+def _tangent_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
     return {"dy": _forward_types(site, arguments)["y"]}
 
 
-def _backward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
+def _backward_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
     return {f"d{name}": site.named(arguments)[name].update(weak_type=False) for name in site.wrt}
 
 
-def _plain_forward(site: Site, *arguments: Any) -> list[Any]:
+def _plain_forward(site: Application, *arguments: Any) -> list[Any]:
     primals = site.named(arguments)
     y, *others = site.operation.plain(primals).values()
     # These bits are NaN, so that kernels which were ever handed them would not go wrong unseen.
@@ -89,7 +89,7 @@ def _plain_forward(site: Site, *arguments: Any) -> list[Any]:
     return [y, jnp.full(shape, np.uint32(0xFFFF_FFFF)), *others]
 
 
-def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+def _output(site: Application, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
     """y as a function of the operands in `wrt`, and their values."""
     primals = site.named(arguments)
 
@@ -99,11 +99,11 @@ def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], l
     return output, [primals[name] for name in site.wrt]
 
 
-def _plain_tangent(site: Site, *arguments: Any) -> list[Any]:
+def _plain_tangent(site: Application, *arguments: Any) -> list[Any]:
     return [jax.jvp(*_output(site, arguments), [*site.linear(arguments)])[1]]
 
 
-def _plain_backward(site: Site, *arguments: Any) -> list[Any]:
+def _plain_backward(site: Application, *arguments: Any) -> list[Any]:
     output, values = _output(site, arguments)
     return [*jax.vjp(output, *values)[1](*site.linear(arguments))]
 
@@ -115,7 +115,7 @@ class _Primitive:
         self,
         name: str,
         step: Step | None,
-        types: Callable[[Site, Sequence[Any]], dict[str, Any]],
+        types: Callable[[Application, Sequence[Any]], dict[str, Any]],
         in_plain_operators: Callable[..., list[Any]],
     ) -> None:
         self._step, self._types, self._plain = step, types, in_plain_operators
@@ -128,7 +128,7 @@ class _Primitive:
         batching.primitive_batchers[primitive] = self._map
         ad.primitive_jvps[primitive] = self._differentiate
 
-    def __call__(self, site: Site, *arguments: Any) -> list[Any]:
+    def __call__(self, site: Application, *arguments: Any) -> list[Any]:
         """Inside `shard_map`, all arguments are first made to vary over the same axes."""
         varying = [jax.typeof(a).manual_axis_type.varying for a in arguments]
         every = frozenset().union(*varying)
@@ -138,17 +138,17 @@ class _Primitive:
         ]
         return [*self.primitive.bind(*alike, site=site)]
 
-    def _run_eagerly(self, *arguments: Any, site: Site) -> Any:
+    def _run_eagerly(self, *arguments: Any, site: Application) -> Any:
         with jax.disable_jit(False):
             return self._compiled(*arguments, site=site)
 
-    def _mapped_plain(self, site: Site) -> Any:
+    def _mapped_plain(self, site: Application) -> Any:
         function = functools.partial(self._plain, site)
         for _ in range(site.mapped):
             function = jax.vmap(function)
         return function
 
-    def _lower(self, context: Any, *values: Any, site: Site) -> Any:
+    def _lower(self, context: Any, *values: Any, site: Application) -> Any:
         step, destination = self._step, paths.Destination.of_lowering(context.module_context)
         if step is None or paths.reason_when_lowered(destination):
             return mlir.lower_fun(self._mapped_plain(site))(context, *values)
@@ -163,7 +163,9 @@ class _Primitive:
 
         return mlir.lower_fun(on_kernels)(context, *values)
 
-    def _map(self, arguments: Sequence[Any], axes: Sequence[int | None], *, site: Site) -> Any:
+    def _map(
+        self, arguments: Sequence[Any], axes: Sequence[int | None], *, site: Application
+    ) -> Any:
         pairs = [*zip(arguments, axes, strict=True)]
         size = next(a.shape[axis] for a, axis in pairs if axis is not None)
         moved = [
@@ -173,7 +175,9 @@ class _Primitive:
         results = self(site._replace(mapped=site.mapped + 1), *moved)
         return results, [0] * len(results)
 
-    def _differentiate(self, arguments: Sequence[Any], dots: Sequence[Any], *, site: Site) -> Any:
+    def _differentiate(
+        self, arguments: Sequence[Any], dots: Sequence[Any], *, site: Application
+    ) -> Any:
         moving = [i for i, dot in enumerate(dots) if type(dot) is not ad.Zero]
 
         def function(*varied: Any) -> Any:
@@ -192,7 +196,7 @@ def _zero(value: Any) -> Any:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
+def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Application) -> Any:
     results = y, statistics, *_ = forward(site, *arguments)
     primals = site.named(arguments)
     dots = {
@@ -212,7 +216,7 @@ def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Sit
 
 
 def _transposing_to(other: _Primitive) -> Callable[..., list[Any]]:
-    def transpose(cotangents: Sequence[Any], *arguments: Any, site: Site) -> list[Any]:
+    def transpose(cotangents: Sequence[Any], *arguments: Any, site: Application) -> list[Any]:
         fixed = arguments[: len(site.primals) + 1]
         found = other(site, *fixed, *map(ad.instantiate_zeros, cotangents))
         return [None] * len(fixed) + [
@@ -230,6 +234,6 @@ ad.primitive_transposes[backward.primitive] = _transposing_to(tangent)
 
 def run(operation: Operation, operands: Operands) -> Operands:
     """As `operation.plain`."""
-    results = forward(Site(operation, tuple(operands)), *operands.values())
+    results = forward(Application(operation, tuple(operands)), *operands.values())
     named = zip(operation.results(operands), results, strict=True)
     return {name: result for name, result in named if name != "statistics"}

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
+
 from bnorm import activations
 from bnorm.activations import BUILT_IN, Activation
 from bnorm.core.activation import CUSTOM
 from bnorm.core.graph import Node, replay
-from bnorm.core.term import OPERATORS, ArrayTerm
-from keras import ops
+from bnorm.core.term import ArrayTerm, primitives_of
 
 # By their names in `keras.activations`.
 _OWN = {
@@ -28,20 +29,11 @@ _IN_KERAS: dict[str, Callable[..., Any]] = {
     "hardswish": ops.hard_silu,
     "mish": keras.activations.mish,
 }
-_SAME_NAME = (
-    *("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf"),
-    *("where", "minimum", "maximum"),
-)
 
 
 class _KerasTerm(ArrayTerm):
     __slots__ = ()
-    functions = OPERATORS | {
-        **{op: getattr(ops, op) for op in _SAME_NAME},
-        **{op: getattr(ops, f"logical_{op}") for op in ("and", "or", "not")},
-        "eq": ops.equal,
-        "ne": ops.not_equal,
-    }
+    functions = primitives_of(ops, eq=ops.equal, ne=ops.not_equal)
 
 
 def _of_function(function: Any) -> Activation | None:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras.src.backend.common.masking import get_keras_mask
-
 import keras
+from keras.src.backend.common.masking import get_keras_mask
 
 __all__ = ["get_keras_mask"]
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import keras
+
 from bnorm.activations import Activation
 from bnorm.keras import activating, fusion, rebuilding, reporting
 from bnorm.keras.layer import BatchNormalization

@@ -3,9 +3,10 @@
 from typing import Any
 
 import keras
+from keras import ops
+
 from bnorm.core.depthwise import MIN_CHANNELS, Window, same_padding
 from bnorm.keras import activating
-from keras import ops
 
 
 def suits(layer: Any) -> bool:
@@ -26,7 +27,7 @@ def _window(layer: Any, axis: int, inputs: int) -> Window:
 
 def run(layer: Any, x: Any) -> Any:
     """The layer's output, or None if Keras has to compute it, or to say what is wrong with x."""
-    from bnorm.jax.convolution import Convolution
+    from bnorm.jax.convolution import ConvolutionOperation
 
     is_last, channels = layer.data_format == "channels_last", layer.kernel.shape[-2]
     lengths = x.shape[1:-1] if is_last else x.shape[2:]
@@ -40,6 +41,6 @@ def run(layer: Any, x: Any) -> Any:
     operands |= {"kernel": ops.transpose(kernel, (2, 0, 1))}
     operands |= {"kernel_bias": layer.bias} if layer.use_bias else {}
     cast = {name: ops.cast(tensor, layer.compute_dtype) for name, tensor in operands.items()}
-    if (y := Convolution((rows, columns), is_last).try_to_run(cast)) is None:
+    if (y := ConvolutionOperation((rows, columns), is_last).try_to_run(cast)) is None:
         return None
     return layer.activation(ops.squeeze(y, column) if is_sequence else y)

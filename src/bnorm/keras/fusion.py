@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+
 from bnorm.activations import Activation
 from bnorm.keras import activating, compat, depthwise
 from bnorm.keras.layer import BatchNormalization

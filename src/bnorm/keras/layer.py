@@ -3,10 +3,11 @@
 from typing import Any
 
 import keras
+from keras import ops
+
 from bnorm.activations import Activation
 from bnorm.core.signatures import extending
 from bnorm.keras import activating, compat, passes
-from keras import ops
 
 
 def _check_residual(residual: Any, inputs: Any) -> None:

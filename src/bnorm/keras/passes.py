@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import keras
+from keras import ops
+
 from bnorm.activations import Activation
 from bnorm.core import checks, formulas
 from bnorm.core.options import Options
 from bnorm.keras import activating
-from keras import ops
 
 # The rounding of this many additions in a row stays within the bound.
 _MAX_FLOAT32_SUM = 256

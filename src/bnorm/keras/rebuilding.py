@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+
 from bnorm.keras import compat
 
 _WEIGHTS = (

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import keras
+
 from bnorm.core import system
 from bnorm.keras import compat, passes, rebuilding
 from bnorm.keras.layer import BatchNormalization

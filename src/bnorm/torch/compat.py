@@ -197,7 +197,7 @@ def running_functions() -> list[Any]:
     return [first for first in firsts if isinstance(first, torch.autograd.function.FunctionCtx)]
 
 
-def is_checkpoints(hook: Any) -> bool:
+def is_checkpoint_hook(hook: Any) -> bool:
     """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
     return getattr(hook, "__module__", "") == "torch.utils.checkpoint"
 

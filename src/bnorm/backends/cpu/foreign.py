@@ -16,7 +16,7 @@ import numpy as np
 from bnorm.backends.cpu import settings, stencil
 from bnorm.backends.cpu.program import CpuProgram, Job
 from bnorm.backends.cpu.runtime import job, xla
-from bnorm.backends.cpu.runtime.xla import Entry, Operand, Source
+from bnorm.backends.cpu.runtime.xla import JobEntry, Operand, OperandOrigin
 from bnorm.backends.cpu.vector import load_forever
 from bnorm.core import depthwise
 from bnorm.core.dtypes import Array
@@ -45,14 +45,14 @@ def handler() -> int:
     return load_forever("xla", xla.build, symbols)["handle"]
 
 
-def _key(plan: Plan | depthwise.Plan, *others: object) -> int:
+def _key(plan: Plan | depthwise.DepthwisePlan, *others: object) -> int:
     """The same in every process, whatever its threads and its instruction set."""
     fields = vars(plan) | {"activation": plan.activation and plan.activation.graph}
     return int.from_bytes(hashlib.sha256(repr((fields, others)).encode()).digest()[:8]) >> 1
 
 
 def register(
-    plan: Plan | depthwise.Plan,
+    plan: Plan | depthwise.DepthwisePlan,
     operands: Mapping[str, Operand],
     constants: Array | None,
     repeats: int,
@@ -69,10 +69,13 @@ def register(
             return key
         for code in new.code:
             code.keep_forever()
-        operands = {**operands, "constants": Operand(Source.WORD, _lasting(values).ctypes.data)}
-        listed = [operands.get(name, Operand(Source.WORD)) for name in names]
+        operands = {
+            **operands,
+            "constants": Operand(OperandOrigin.WORD, _lasting(values).ctypes.data),
+        }
+        listed = [operands.get(name, Operand(OperandOrigin.WORD)) for name in names]
         bucket, table = key % xla.BUCKETS, _lasting(new.table).ctypes.data
-        entry = Entry(_buckets[bucket], key, table, new.scratch_bytes, repeats, len(listed))
+        entry = JobEntry(_buckets[bucket], key, table, new.scratch_bytes, repeats, len(listed))
         words = np.array([*entry, *(field for operand in listed for field in operand)], np.int64)
         _buckets[bucket] = _lasting(words).ctypes.data
         _jobs[key] = new

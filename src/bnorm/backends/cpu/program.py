@@ -26,7 +26,7 @@ CHANNEL_ELEMENTS = 32
 
 
 class Schedule(NamedTuple):
-    header: job.Header
+    header: job.JobHeader
     table: bytes
     scratch_bytes: int
     tiles: tiling.Tiling
@@ -91,10 +91,10 @@ class CpuProgram:
         return whole_lines((self._columns(tiles) + spare) * FLOAT64.itemsize)
 
     def table(
-        self, header: job.Header, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
+        self, header: job.JobHeader, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
     ) -> bytes:
         chosen = self.stages.samples, self.stages.float32_runs, self.stages.fetches_slabs
-        given = geometry.Settings(self._table_bytes(tiles), *chosen, self.plan.records)
+        given = geometry.KernelSettings(self._table_bytes(tiles), *chosen, self.plan.records)
         return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
     def schedule(self, allowed: int, are_lent: bool = False) -> Schedule:
@@ -104,7 +104,7 @@ class CpuProgram:
         tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
         threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
         records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
-        header = job.Header(
+        header = job.JobHeader(
             threads=threads,
             by_slab=choose(
                 tiles.parts <= 1, 1, stages.reduces and tiling.is_even(tiles.slabs, threads)

@@ -98,7 +98,7 @@ class _Sampler:
         along = zip(self._axes, zip(*strides, strict=True), strict=True)
         return operands, [Axis(axis.size, steps) for axis, steps in along]
 
-    def run(self, header: job.Header, stages: dict[int, int], window: _Window | None) -> float:
+    def run(self, header: job.JobHeader, stages: dict[int, int], window: _Window | None) -> float:
         """Of these stages, on that many parts each."""
         program, operands, layout = self._program, self._operands, self._layout
         if window is not None:

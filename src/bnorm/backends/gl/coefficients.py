@@ -15,7 +15,7 @@ def _narrow(value: Any) -> Any:
 
 
 class _Vectors:
-    """As much of `passes.Channels` as given statistics need."""
+    """As much of `passes.ChannelVectors` as given statistics need."""
 
     def __init__(self, operands: Mapping[str, Any], channels: int) -> None:
         self._operands, self._channels = operands, channels

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from bnorm.backends.triton.families import tile_of
-from bnorm.backends.triton.frame import Channels, Frame
+from bnorm.backends.triton.frame import Frame, SlabVectors
 from bnorm.backends.triton.records import Records
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Block, Tile
@@ -33,7 +33,7 @@ def _sums(tile: Tile, job: Sweep, affine: Affine[Value]) -> Sums[Value]:
     return Sums(*tile.sums(addends, _SUMS - 1))
 
 
-def _leave_coefficients(channels: Channels, used: Statistics[Value], sums: Sums[Value]) -> None:
+def _leave_coefficients(channels: SlabVectors, used: Statistics[Value], sums: Sums[Value]) -> None:
     channels.write_record("scratch", [*channels.affine(used), *channels.slope(used, sums)])
 
 
@@ -45,10 +45,12 @@ class Parameters(NamedTuple):
     leaves_shares: bool
     """Whether each run's share is left for `join_runs`."""
 
-    def saved(self, channels: Channels) -> passes.Saved[Value]:
-        return passes.Saved.of(channels.read_record("statistics", self.saved_fields))
+    def saved(self, channels: SlabVectors) -> passes.SavedChannel[Value]:
+        return passes.SavedChannel.of(channels.read_record("statistics", self.saved_fields))
 
-    def write(self, channels: Channels, saved: passes.Saved[Value], sums: Sums[Value]) -> None:
+    def write(
+        self, channels: SlabVectors, saved: passes.SavedChannel[Value], sums: Sums[Value]
+    ) -> None:
         gradients = passes.parameter_gradients(channels, saved, sums)
         if self.leaves_shares:
             channels.write_run_record([sums.size, *map(gradients.__getitem__, SHARED_BY_RUNS)])

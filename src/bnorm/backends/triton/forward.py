@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bnorm.backends.triton import moments
 from bnorm.backends.triton.families import tile_of
-from bnorm.backends.triton.frame import Channels, Frame
+from bnorm.backends.triton.frame import Frame, SlabVectors
 from bnorm.backends.triton.records import Records
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Tile
@@ -19,7 +19,7 @@ def _output(tile: Tile, affine: Affine[Value], activation: Function | None) -> N
 
 
 def _saved(
-    channels: Channels, batch: Moments[Value] | None, rule: passes.Rule, leaves_moments: bool
+    channels: SlabVectors, batch: Moments[Value] | None, rule: passes.Rule, leaves_moments: bool
 ) -> Affine[Value]:
     saved = passes.saved(channels, batch, rule)
     channels.write_record("statistics", saved.fields)

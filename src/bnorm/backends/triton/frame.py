@@ -70,9 +70,11 @@ class Frame:
         return [self.k.scalar(f"constant{i}", self.real) for i in range(count)]
 
 
-class Channels:
-    """The channels `index`, as `passes.Channels`. Several programs may read a channel, and the one
-    that `owns` it writes it."""
+class SlabVectors:
+    """The channels `index`, as `passes.ChannelVectors`.
+
+    Several programs may read a channel, and the one that `owns` it writes it.
+    """
 
     def __init__(self, frame: Frame, index: Value, exists: Value, owns: Value) -> None:
         self._frame, self._k = frame, frame.k

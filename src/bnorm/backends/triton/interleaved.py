@@ -4,7 +4,7 @@ Short planes, and rows that were joined to make whole vectors, put a channel in 
 Each column then leaves its own record.
 """
 
-from bnorm.backends.triton.frame import Channels
+from bnorm.backends.triton.frame import SlabVectors
 from bnorm.backends.triton.slabs import AMD_WARP, WARP
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Block, Tile, Walk
@@ -24,7 +24,7 @@ class Interleaved(Tile):
         repeat = plane // span * inner + self._column % inner
         owns = self._exists & (repeat + self._part == 0)
         self._first_channel = self._group * span
-        self.channels = Channels(frame, self._first_channel + plane % span, self._exists, owns)
+        self.channels = SlabVectors(frame, self._first_channel + plane % span, self._exists, owns)
         self.record = self._part * frame.size("repeats") + repeat
         self._walks = [Walk(*self._share("steps"), 1, self._rows)]
         # The threads cover this many rows with one vector each, and then start over.

@@ -5,7 +5,7 @@ start or end on a vector's boundary leaves a few values before its first vector 
 Every row leaves equally many. They are its edge, which a second walk takes one value at a step.
 """
 
-from bnorm.backends.triton.frame import Channels
+from bnorm.backends.triton.frame import SlabVectors
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Block, Tile, Walk
 from bnorm.core.term import where
@@ -14,7 +14,7 @@ from bnorm.core.term import where
 class Planar(Tile):
     def _place(self) -> None:
         exists = self._slab < self.frame.size("channels")
-        self.channels = Channels(self.frame, self._slab, exists, owns=self._part == 0)
+        self.channels = SlabVectors(self.frame, self._slab, exists, owns=self._part == 0)
         self.record, self._first_channel = self._part, self._slab
         height, self._vector = self.frame.form.block
         self._thread_sums_shape = height, 1

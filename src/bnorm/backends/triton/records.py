@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from bnorm.backends.triton.frame import Channels, Frame
+from bnorm.backends.triton.frame import Frame, SlabVectors
 from bnorm.backends.triton.source import INT32, INT64, Value, Variable
 from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS
 from bnorm.core.dtypes import FLOAT64
@@ -21,7 +21,7 @@ class Records:
         width = frame.form.block[1]
         index = frame.program * width + frame.arange(width)
         exists = index < frame.size("channels")
-        self.channels = Channels(frame, index, exists, owns=exists)
+        self.channels = SlabVectors(frame, index, exists, owns=exists)
 
     def first(self, fields: int) -> list[Value]:
         return self.channels.read_record(self._name, fields, self._first)

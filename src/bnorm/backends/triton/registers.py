@@ -4,7 +4,7 @@ The compiler is held to the number given here, and the tiler counts on it. These
 kernel from spilling on the GPUs that the tests compile for.
 """
 
-from bnorm.backends.triton.slabs import VECTOR_BYTES, Slabs, Work
+from bnorm.backends.triton.slabs import VECTOR_BYTES, KernelDemands, Slabs
 from bnorm.core.activation import CUSTOM
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import TRANSCENDENTALS
@@ -21,23 +21,23 @@ THREAD_BYTES = 32
 THREAD_SINGLE_VALUES = 8
 
 
-def _is_transcendental(work: Work) -> bool:
+def _is_transcendental(work: KernelDemands) -> bool:
     graph = work.activation.graph if work.activation else ()
     return any(node.op in TRANSCENDENTALS for node in graph)
 
 
-def _has_costly_activation(work: Work) -> bool:
+def _has_costly_activation(work: KernelDemands) -> bool:
     """Backward holds an activation's derivative too, which is trivial only for ReLU."""
     is_trivial = work.activation is None or work.activation.name == "relu"
     return _is_transcendental(work) or (work.backward and not is_trivial)
 
 
-def _sums_half_vectors(slabs: Slabs, work: Work) -> bool:
+def _sums_half_vectors(slabs: Slabs, work: KernelDemands) -> bool:
     """Backward reads 16-bit columns that way, so its sums need twice the addresses."""
     return work.reduces and 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
 
 
-def thread_values(slabs: Slabs, work: Work) -> int:
+def thread_values(slabs: Slabs, work: KernelDemands) -> int:
     """How many values of a block one thread takes. It takes half where it has more to hold."""
     values = THREAD_BYTES // work.dtype.itemsize
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
@@ -51,7 +51,7 @@ def thread_values(slabs: Slabs, work: Work) -> int:
     return values // 2 if is_crowded else values
 
 
-def limit(slabs: Slabs, work: Work, *, masked: bool, wide: bool) -> int:
+def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int:
     is_custom = work.activation is not None and work.activation.name == CUSTOM
     is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
     if is_custom or wide or (is_float64 and _is_transcendental(work)):

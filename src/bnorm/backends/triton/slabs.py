@@ -40,7 +40,7 @@ FEW_ROWS = 32
 Family = Literal["planar", "interleaved"]
 
 
-class Work(NamedTuple):
+class KernelDemands(NamedTuple):
     """What a kernel does with its tiles, as far as that bears on their shape."""
 
     dtype: DType
@@ -83,7 +83,7 @@ def _strides(layout: Layout, axes: list[Axis]) -> list[list[int]]:
     ]
 
 
-def _planar(layout: Layout, work: Work) -> Slabs:
+def _planar(layout: Layout, work: KernelDemands) -> Slabs:
     """Vectors start at the first aligned place of each row, if all operands agree where that is."""
     groups, rows, inner = [*layout.groups, layout.span], list(layout.rows), layout.inner
     vector, strides = VECTOR_BYTES // work.dtype.itemsize, _strides(layout, groups + rows)
@@ -144,7 +144,7 @@ def _fills_wide_blocks(columns: int) -> bool:
     return -columns % WIDE * MIN_COLUMNS_PER_IDLE_ONE <= columns
 
 
-def _interleaved(layout: Layout, work: Work) -> Slabs:
+def _interleaved(layout: Layout, work: KernelDemands) -> Slabs:
     """Rows that adjoin are joined until they make whole vectors and fill wide blocks."""
     vector = VECTOR_BYTES // work.dtype.itemsize
     vector = min(vector, BACKWARD_COLUMNS) if work.backward else vector
@@ -163,7 +163,7 @@ def _interleaved(layout: Layout, work: Work) -> Slabs:
     return _columns(layout, joined, vector, width, ceil_div(width, WARP))
 
 
-def of(layout: Layout, work: Work) -> Slabs:
+def of(layout: Layout, work: KernelDemands) -> Slabs:
     is_planar = layout.family == "planar" or layout.mask_repeats
     sums_planes = work.reduces and layout.inner * work.dtype.itemsize >= SECTOR_BYTES
     if is_planar or sums_planes or layout.span.size * layout.inner <= 1:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bnorm.backends.triton import backward, forward, moments, tiling
 from bnorm.backends.triton.frame import Signature
 from bnorm.backends.triton.kernel import Kernel
-from bnorm.backends.triton.slabs import Work
+from bnorm.backends.triton.slabs import KernelDemands
 from bnorm.core import passes
 from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT64
@@ -35,7 +35,7 @@ class Stages:
         reduces = any(job.sums for job in jobs) if is_backward else plan.mode != "given"
         extra_inputs = {"residual", *["z"] * is_backward, *plan.accumulate.intersection(TENSORS)}
         widest = max(dtype.itemsize for name, dtype in plan.dtypes.items() if name in TENSORS)
-        self._work = Work(
+        self._work = KernelDemands(
             plan.dtypes["x"],
             reduces,
             is_backward,
@@ -49,7 +49,7 @@ class Stages:
         )
         if self._split and not is_backward:
             # The moments are a kernel of their own, which is the same whatever follows the norm.
-            tiles = tiling.cut(plan.layout, Work(plan.dtypes["x"], reduces=True))
+            tiles = tiling.cut(plan.layout, KernelDemands(plan.dtypes["x"], reduces=True))
         self.tiles = tiles
         launches = self._backward(jobs) if is_backward else self._forward()
         launches += (

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from bnorm.backends.triton.frame import Channels, Frame
+from bnorm.backends.triton.frame import Frame, SlabVectors
 from bnorm.backends.triton.source import INT32, Value, Variable
 from bnorm.core.plan import GATE_BITS_IN_A_BYTE
 from bnorm.core.term import where
@@ -100,7 +100,7 @@ class Walk(NamedTuple):
 class Tile(ABC):
     """One program's share of a slab."""
 
-    channels: Channels
+    channels: SlabVectors
     record: Value
     """The number of this tile's record among those of each of `channels`."""
     _first_channel: Value

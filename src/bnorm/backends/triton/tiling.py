@@ -9,7 +9,14 @@ import math
 from typing import NamedTuple
 
 from bnorm.backends.triton import registers, slabs
-from bnorm.backends.triton.slabs import SECTOR_BYTES, USUAL_WARPS, WARP, Family, Slabs, Work
+from bnorm.backends.triton.slabs import (
+    SECTOR_BYTES,
+    USUAL_WARPS,
+    WARP,
+    Family,
+    KernelDemands,
+    Slabs,
+)
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.layout import Axis, Layout, ceil_div
 from bnorm.core.sizes import maximum, minimum
@@ -72,7 +79,7 @@ class Tiling(NamedTuple):
     """What kernels are told at run time, by name."""
 
 
-def _suits_one_program(blocks: int, s: Slabs, work: Work, warps_to_fill: int) -> bool:
+def _suits_one_program(blocks: int, s: Slabs, work: KernelDemands, warps_to_fill: int) -> bool:
     if s.family == "interleaved":
         return s.for_one_launch
     is_short = blocks * registers.thread_values(s, work) <= slabs.MAX_VALUES_IN_ONE_LAUNCH
@@ -80,7 +87,7 @@ def _suits_one_program(blocks: int, s: Slabs, work: Work, warps_to_fill: int) ->
     return work.reduces and bool(is_short or (fills_the_chip and blocks <= MAX_RUN))
 
 
-def _run(blocks: int, s: Slabs, work: Work, warps_to_fill: int) -> int:
+def _run(blocks: int, s: Slabs, work: KernelDemands, warps_to_fill: int) -> int:
     """How many of a slab's blocks a tile takes, if the slab is shared out."""
     even = blocks * s.number * s.warps // (warps_to_fill * WAVES)
     in_a_block = registers.thread_values(s, work)
@@ -123,7 +130,7 @@ def _needs_int64(layout: Layout) -> bool:
     return bool(largest >= MAX_INT32_OFFSET)
 
 
-def cut(layout: Layout, work: Work) -> Tiling:
+def cut(layout: Layout, work: KernelDemands) -> Tiling:
     s, wide, masked = slabs.of(layout, work), _needs_int64(layout), "mask" in layout.operands
     most_registers = registers.limit(s, work, masked=masked or "gate" in layout.operands, wide=wide)
     warps_to_fill = registers.ON_THE_CHIP // (most_registers * WARP)

@@ -18,7 +18,7 @@ from bnorm.checkpoints.readers import (
     pytorch,
     tfjs,
 )
-from bnorm.checkpoints.readers.source import Contents, Source, named_file
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 
 _SHARDS = {
     "safetensors": plain_arrays.tensors,
@@ -28,7 +28,7 @@ _SHARDS = {
 }
 
 
-def _shard(source: Source, path: Path) -> Contents:
+def _shard(source: OpenFiles, path: Path) -> Contents:
     try:
         if (kind := kinds.kind_of(path)) not in _SHARDS:
             raise Refusal(f"is {kind}, which no index can name")
@@ -37,7 +37,7 @@ def _shard(source: Source, path: Path) -> Contents:
         raise Refusal(f"has a shard {path.name} that {refusal}") from None
 
 
-def _json(source: Source, path: Path) -> Contents:
+def _json(source: OpenFiles, path: Path) -> Contents:
     described = limits.read_json(source.open(path))
     if "weightsManifest" in described:
         return tfjs.read(source, path, described)
@@ -50,7 +50,7 @@ def _json(source: Source, path: Path) -> Contents:
     return hub.shards(path, places, lambda shard: _shard(source, shard))
 
 
-_READERS: dict[str, Callable[[Source, Path], Contents]] = _SHARDS | {
+_READERS: dict[str, Callable[[OpenFiles, Path], Contents]] = _SHARDS | {
     "npz": plain_arrays.npz,
     "Keras": keras_files.archive,
     "HDF5": keras_files.weights,
@@ -77,7 +77,7 @@ def _damage_as_errors(path: Path, kind: str) -> Iterator[None]:
 
 
 class FileNorms(NamedTuple):
-    norms: list[naming.Found]
+    norms: list[naming.FoundNorm]
     recorded: str | bytes | None
     why_empty: str | None
 
@@ -87,7 +87,7 @@ def read(path: Path, framework: str | None, lacks: str | None, notes: list[str])
         path = kinds.model_in(path, notes)
     with _damage_as_errors(path, "a checkpoint"):
         kind = kinds.kind_of(path)
-    with _damage_as_errors(path, kind), Source(lacks, notes) as source:
+    with _damage_as_errors(path, kind), OpenFiles(lacks, notes) as source:
         contents = _READERS[kind](source, path)
         limits.check("names", len(contents.readers), limits.MAX_NAMES)
         norms = [*contents.norms, *naming.find(contents.readers, framework, notes)]

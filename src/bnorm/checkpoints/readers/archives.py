@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.readers.source import Source
+from bnorm.checkpoints.readers.source import OpenFiles
 
 # A member up to this size is read whole, which also tests its checksum.
 _SMALL_BYTES = 1 << 20
@@ -61,7 +61,7 @@ def names_in(path: Path) -> list[str]:
 class Archive:
     """One that `names_in` has passed."""
 
-    def __init__(self, source: Source, path: Path) -> None:
+    def __init__(self, source: OpenFiles, path: Path) -> None:
         self._source, self._file = source, source.open(path)
         self.zip = source.enter_context(zipfile.ZipFile(self._file))
 

@@ -10,7 +10,7 @@ from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers.source import (
     Contents,
-    Source,
+    OpenFiles,
     in_natural_order,
     named_file,
 )
@@ -35,7 +35,7 @@ AGGREGATE = "checkpoint"
 class _Msgpack:
     """The library would hold an array in memory to skip it, so this seeks past arrays itself."""
 
-    def __init__(self, source: Source, file: IO[bytes]) -> None:
+    def __init__(self, source: OpenFiles, file: IO[bytes]) -> None:
         self._library = library("msgpack", "a Flax file", "msgpack")
         self._source, self._file, self._count = source, file, 0
         self._size = file.seek(0, io.SEEK_END)
@@ -98,11 +98,11 @@ class _Msgpack:
         return array
 
 
-def msgpack(source: Source, path: Path) -> Contents:
+def msgpack(source: OpenFiles, path: Path) -> Contents:
     return Contents(dict(_Msgpack(source, source.open(path)).arrays()), framework="flax")
 
 
-def orbax(source: Source, folder: Path) -> Contents:
+def orbax(source: OpenFiles, folder: Path) -> Contents:
     """Each array is a Zarr array, in a folder of its own or in one database of TensorStore's."""
     tensorstore = library("tensorstore", "an Orbax folder", "orbax")
     for count, file in enumerate(folder.rglob("*")):

@@ -5,12 +5,12 @@ from typing import IO, Any
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.readers.source import Source
+from bnorm.checkpoints.readers.source import OpenFiles
 from bnorm.core.dtypes import Array, array_bfloat16
 from bnorm.core.extras import library
 
 
-def opened(source: Source, file: IO[bytes]) -> Any:
+def opened(source: OpenFiles, file: IO[bytes]) -> Any:
     return source.enter_context(library("h5py", "a Keras file", "hdf5").File(file, "r"))
 
 
@@ -36,7 +36,7 @@ def text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def read(source: Source, dataset: Any) -> Array:
+def read(source: OpenFiles, dataset: Any) -> Array:
     if dataset.external or dataset.is_virtual:
         raise Refusal(
             f"keeps {dataset.name[:100]} in another file, which may lie outside its folder"

@@ -7,7 +7,7 @@ from typing import Any
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order, named_file
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order, named_file
 from bnorm.core.dtypes import Array
 
 _WEIGHTS = ("model.", "model-", "pytorch_model", "flax_model", "tf_model")
@@ -31,7 +31,7 @@ def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]
     return Contents({name: functools.partial(array, name) for name in in_natural_order(places)})
 
 
-def settings_beside(source: Source, weights: Path, norms: Iterable[str]) -> dict[str, Any]:
+def settings_beside(source: OpenFiles, weights: Path, norms: Iterable[str]) -> dict[str, Any]:
     """What the model's config says of each of these norms."""
     path = weights.with_name("config.json")
     if not weights.name.startswith(_WEIGHTS) or not path.is_file():

@@ -13,10 +13,10 @@ import numpy as np
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import LACKS, ROLES
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import Found
+from bnorm.checkpoints.naming import FoundNorm
 from bnorm.checkpoints.readers import hdf5, keras_config
 from bnorm.checkpoints.readers.archives import Archive
-from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order
 from bnorm.core.dtypes import Array
 from bnorm.core.wording import some_of
 
@@ -47,7 +47,7 @@ def _lacks_by_its_values(vector: Array) -> str | None:
     return "center" if values.min() > 0 and 0.5 <= np.median(values) <= 2 else None
 
 
-def _what_each_lacks(source: Source, first_arrays: dict[str, Array]) -> dict[str, str]:
+def _what_each_lacks(source: OpenFiles, first_arrays: dict[str, Array]) -> dict[str, str]:
     """Of the norms with three arrays. One whose values are unclear goes with all the others."""
     if source.lacks:
         return dict.fromkeys(first_arrays, source.lacks)
@@ -79,17 +79,19 @@ class _Numbered(NamedTuple):
         """Without those of `renorm`."""
         return len(self.arrays) - _OF_RENORM * (len(self.arrays) > len(ROLES))
 
-    def found(self, lacks: str | None) -> Found:
+    def found(self, lacks: str | None) -> FoundNorm:
         own, count = self.configured, self.count_of_arrays
         has = (own.config[key] if own else count > 2 and key != lacks for key in LACKS)
         roles = [*itertools.compress(ROLES, [*has, True, True])]
         if len(roles) != count:
             raise Refusal(f"is damaged: {self.name[:100]!r} has {count} of {len(roles)} arrays")
         arrays = dict(zip(roles, self.arrays, strict=False))
-        return Found(self.name, ["keras"], arrays, own.settings if own else {}, is_complete=True)
+        return FoundNorm(
+            self.name, ["keras"], arrays, own.settings if own else {}, is_complete=True
+        )
 
 
-def _numbered(source: Source, roots: Iterable[Any], model: Any) -> Contents:
+def _numbered(source: OpenFiles, roots: Iterable[Any], model: Any) -> Contents:
     """`roots` are the shards of one file."""
     numbered: dict[str, dict[int, Any]] = defaultdict(dict)
     names: dict[str, str] = {}
@@ -125,7 +127,7 @@ def _numbered(source: Source, roots: Iterable[Any], model: Any) -> Contents:
     return Contents(norms=[norm.found(lacks.get(norm.name)) for norm in clear])
 
 
-def _with_names(source: Source, root: Any) -> Contents:
+def _with_names(source: OpenFiles, root: Any) -> Contents:
     """The format of Keras 2, or any other HDF5 file whose arrays have a framework's names."""
     stored = root.attrs.get("model_config")
     configured = keras_config.Norms(stored and limits.parse_json(hdf5.text(stored)))
@@ -161,7 +163,7 @@ def _without_repeats(path: str) -> str:
     return path
 
 
-def shards(source: Source, paths: Sequence[Path]) -> Contents:
+def shards(source: OpenFiles, paths: Sequence[Path]) -> Contents:
     """A folder that Keras has saved has the config beside its weights."""
     model, beside = None, paths[0].with_name(CONFIG)
     if paths[0].name == WEIGHTS and beside.is_file():
@@ -172,13 +174,13 @@ def shards(source: Source, paths: Sequence[Path]) -> Contents:
     return _with_names(source, roots[0])
 
 
-def weights(source: Source, path: Path) -> Contents:
+def weights(source: OpenFiles, path: Path) -> Contents:
     if _SHARD.fullmatch(path.name):
         source.notes.append("this is only one shard; open the .weights.json beside it for all")
     return shards(source, [path])
 
 
-def archive(source: Source, path: Path) -> Contents:
+def archive(source: OpenFiles, path: Path) -> Contents:
     opened = Archive(source, path)
     names = opened.zip.namelist()
     folder = next(n for n in names if n.rpartition("/")[2] == WEIGHTS).removesuffix(WEIGHTS)

@@ -12,10 +12,10 @@ import numpy as np
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, turned
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import Found
+from bnorm.checkpoints.naming import FoundNorm
 from bnorm.checkpoints.readers import protobuf
 from bnorm.checkpoints.readers.protobuf import Span
-from bnorm.checkpoints.readers.source import Contents, Source, named_file
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
 from bnorm.core.extras import library
 
@@ -39,11 +39,11 @@ def _decimal(value: float) -> float:
 
 
 class _Model:
-    def __init__(self, source: Source, path: Path) -> None:
+    def __init__(self, source: OpenFiles, path: Path) -> None:
         self._onnx = library("onnx", "an ONNX file", "onnx")
         self._source, self._path, self._file = source, path, source.open(path)
         self.proto, self.scope = self._onnx.ModelProto(), dict[str, _Constant | None]()
-        self.norms: dict[str, Found] = {}
+        self.norms: dict[str, FoundNorm] = {}
         self._visited = 0
         for field in protobuf.fields(self._file, Span(0, self._file.seek(0, io.SEEK_END))):
             if field.number == _GRAPH:
@@ -115,7 +115,7 @@ class _Model:
             "axis": _ONNX.axis if rank == 1 else tuple(range(1, rank + 1)),
             "momentum": turned(given.get("momentum", turned(_ONNX.momentum))),
         }
-        self.norms[name] = Found(name, ["onnx"], arrays, settings)
+        self.norms[name] = FoundNorm(name, ["onnx"], arrays, settings)
 
     def walk(
         self, nodes: Any, scope: Scope, given: Mapping[str, Any], caller: str = "", depth: int = 0
@@ -155,7 +155,7 @@ class _Model:
                 self._add_norm(node, scope, attributes, caller)
 
 
-def read(source: Source, path: Path) -> Contents:
+def read(source: OpenFiles, path: Path) -> Contents:
     model = _Model(source, path)
     if not model.proto.HasField("graph") or (
         model.proto.ir_version > 2 and not model.proto.opset_import

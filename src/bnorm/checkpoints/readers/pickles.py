@@ -7,7 +7,7 @@ from typing import IO, Any, ClassVar, Self
 from bnorm.checkpoints import limits
 
 
-class Record(dict[Any, Any]):
+class UnbuiltObject(dict[Any, Any]):
     """Stands for an object, and keeps what the pickle would have made it from.
 
     Each function or class that a pickle names becomes a subclass of this.
@@ -26,8 +26,8 @@ class Record(dict[Any, Any]):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __call__(self, *arguments: Any) -> "Record":
-        return Record(*arguments)
+    def __call__(self, *arguments: Any) -> "UnbuiltObject":
+        return UnbuiltObject(*arguments)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -89,10 +89,10 @@ class Unpickler(_InPython):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], persistent_load: Callable[[Any], Any] = tuple) -> None:
         super().__init__(_Counted(file), encoding="latin-1")
         self.persistent_load = persistent_load
-        self.classes: dict[str, type[Record]] = {}
+        self.classes: dict[str, type[UnbuiltObject]] = {}
 
-    def find_class(self, module: str, name: str) -> type[Record]:
+    def find_class(self, module: str, name: str) -> type[UnbuiltObject]:
         if (whole := f"{module}.{name}") not in self.classes:
             limits.check("classes in its pickle", len(self.classes), limits.MAX_CLASSES)
-            self.classes[whole] = type("Record", (Record,), {"name": whole})
+            self.classes[whole] = type("UnbuiltObject", (UnbuiltObject,), {"name": whole})
         return self.classes[whole]

@@ -11,12 +11,12 @@ import safetensors
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import SETTINGS
 from bnorm.checkpoints.readers.archives import Archive
-from bnorm.checkpoints.readers.source import Contents, Source, in_natural_order
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order
 from bnorm.core import npy
 from bnorm.core.dtypes import Array, array_bfloat16
 
 
-def npz(source: Source, path: Path) -> Contents:
+def npz(source: OpenFiles, path: Path) -> Contents:
     archive = Archive(source, path).zip
 
     def read(member: str) -> Array:
@@ -31,7 +31,7 @@ def npz(source: Source, path: Path) -> Contents:
     return Contents(readers, recorded=archive.comment)
 
 
-def tensors(source: Source, path: Path) -> Contents:
+def tensors(source: OpenFiles, path: Path) -> Contents:
     header = source.open(path)
     length = int.from_bytes(header.read(8), "little")
     limits.check("bytes in its header", length, limits.MAX_HEADER_BYTES)

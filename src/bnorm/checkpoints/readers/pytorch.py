@@ -15,8 +15,8 @@ from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import RECORDED, SETTINGS
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers.archives import Archive
-from bnorm.checkpoints.readers.pickles import Record, Unpickler
-from bnorm.checkpoints.readers.source import Contents, Source
+from bnorm.checkpoints.readers.pickles import UnbuiltObject, Unpickler
+from bnorm.checkpoints.readers.source import Contents, OpenFiles
 from bnorm.core import dtypes
 from bnorm.core.dtypes import Array, DType
 from bnorm.core.layout import extent
@@ -81,7 +81,7 @@ def _persistent(storages: dict[str, _Storage], reference: Any) -> Any:
 
 def _tensor(value: Any) -> _Tensor | None:
     for _ in range(limits.MAX_DEPTH):
-        if not isinstance(value, Record):
+        if not isinstance(value, UnbuiltObject):
             break
         name, arguments = _class_name(value), value.arguments
         if name in _TENSORS:
@@ -98,14 +98,14 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.items()
     if isinstance(value, list | tuple):
         yield from enumerate(value)
-    if isinstance(value, Record):
+    if isinstance(value, UnbuiltObject):
         yield from enumerate(value.elements)
         if value.name == "collections.OrderedDict" and value.arguments:  # As Python 2 saved it.
             yield from value.arguments[0]
 
 
 def _attributes_of_a_module(value: Any) -> dict[str, Any]:
-    state = value.state if isinstance(value, Record) else value
+    state = value.state if isinstance(value, UnbuiltObject) else value
     return state if isinstance(state, dict) and all(n in state for n in _IN_A_MODULE) else {}
 
 
@@ -127,24 +127,24 @@ def _walk(
                 if isinstance(key, str | int):
                     name = str(key)[: limits.MAX_NAME_LENGTH]
                     yield from _walk(inner, (*path, name), seen, objects, depth + 1)
-        if isinstance(value, Record) and not attributes and objects < _MAX_OBJECTS:
+        if isinstance(value, UnbuiltObject) and not attributes and objects < _MAX_OBJECTS:
             for inner in (*value.arguments, value.state):
                 yield from _walk(inner, path, seen, objects + 1, depth + 1)
 
 
 def _class_name(value: Any) -> str:
-    return value.name.rpartition(".")[2] if isinstance(value, Record) else ""
+    return value.name.rpartition(".")[2] if isinstance(value, UnbuiltObject) else ""
 
 
 def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
     """bnorm's own layers, and converted ones, have more than PyTorch's."""
     found = {"axis": 1} | {name: attributes[name] for name in RECORDED if name in attributes}
     plain = {name: tuple(v) if isinstance(v, tuple | list) else v for name, v in found.items()}
-    return {name: value for name, value in plain.items() if not isinstance(value, Record)}
+    return {name: value for name, value in plain.items() if not isinstance(value, UnbuiltObject)}
 
 
 def _contents(
-    source: Source, tree: Any, unpickler: Unpickler, locate: Locate, order: str
+    source: OpenFiles, tree: Any, unpickler: Unpickler, locate: Locate, order: str
 ) -> Contents:
     def read(name: str, tensor: _Tensor) -> Array:
         storage, offset, shape, strides = tensor
@@ -178,7 +178,7 @@ def _contents(
     return Contents(readers, (), settings, recorded, why_empty=why)
 
 
-def archive(source: Source, path: Path) -> Contents:
+def archive(source: OpenFiles, path: Path) -> Contents:
     opened = Archive(source, path)
     names = opened.zip.namelist()
     pickled = next(name for name in names if name.rpartition("/")[2] == "data.pkl")
@@ -194,7 +194,7 @@ def archive(source: Source, path: Path) -> Contents:
     return _contents(source, unpickler.load(), unpickler, locate, order)
 
 
-def old_format(source: Source, path: Path) -> Contents:
+def old_format(source: OpenFiles, path: Path) -> Contents:
     """Five pickles, of which the last lists the storages that follow, each after its length."""
     file, storages = source.open(path), dict[str, _Storage]()
     if Unpickler(file).load() != _OLD_MAGIC:

@@ -12,14 +12,14 @@ import numpy as np
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import Found
+from bnorm.checkpoints.naming import FoundNorm
 from bnorm.core.dtypes import Array, DType
 
 
 class Contents(NamedTuple):
     readers: Mapping[str, Callable[[], Array]] = {}
     """The arrays among whose names the norms are to be found. Only theirs are ever read."""
-    norms: Sequence[Found] = ()
+    norms: Sequence[FoundNorm] = ()
     """Those that the file itself calls norms."""
     settings: Mapping[str, Mapping[str, Any]] = {}
     """What the file says of the layers among the `readers`."""
@@ -55,7 +55,7 @@ def named_file(naming: Path, name: str) -> Path:
     return path
 
 
-class Source(ExitStack):
+class OpenFiles(ExitStack):
     """One load. It closes its files at the end, and counts the bytes that come out of them."""
 
     def __init__(self, lacks: str | None, notes: list[str]) -> None:

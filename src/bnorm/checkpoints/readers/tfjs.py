@@ -12,9 +12,9 @@ import numpy as np
 
 from bnorm.checkpoints.conventions import ROLES
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import Found, Readers
+from bnorm.checkpoints.naming import FoundNorm, Readers
 from bnorm.checkpoints.readers import keras_config
-from bnorm.checkpoints.readers.source import Contents, Source, named_file
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
 
 _DTYPES = ("float32", "int32", "bool", "complex64", "float16", "uint8", "uint16")
@@ -23,7 +23,7 @@ _FUSED_EPS = 1e-4
 
 
 class _Shards:
-    def __init__(self, source: Source, model: Path, names: Sequence[str]) -> None:
+    def __init__(self, source: OpenFiles, model: Path, names: Sequence[str]) -> None:
         self._source, self._paths = source, [named_file(model, name) for name in names]
         self._sizes = [path.stat().st_size for path in self._paths]
         self.size = sum(self._sizes)
@@ -48,7 +48,7 @@ class _Shards:
         return array.astype(np.float32)
 
 
-def _readers(source: Source, path: Path, manifest: Any) -> Readers:
+def _readers(source: OpenFiles, path: Path, manifest: Any) -> Readers:
     readers = {}
     for group in manifest:
         shards, position = _Shards(source, path, group["paths"]), 0
@@ -68,7 +68,7 @@ def _readers(source: Source, path: Path, manifest: Any) -> Readers:
     return readers
 
 
-def _of_a_graph(source: Source, nodes: Any, readers: Readers) -> Contents:
+def _of_a_graph(source: OpenFiles, nodes: Any, readers: Readers) -> Contents:
     norms, aliases = [], {n["name"]: n["input"][0] for n in nodes if n["op"] == "Identity"}
     for node in (node for node in nodes if node["op"].startswith("FusedBatchNorm")):
         inputs, attributes = [aliases.get(n, n) for n in node["input"][1:5]], node.get("attr", {})
@@ -79,11 +79,11 @@ def _of_a_graph(source: Source, nodes: Any, readers: Readers) -> Contents:
         settings = {"eps": attributes.get("epsilon", {}).get("f", _FUSED_EPS)}
         settings["axis"] = 1 if layout.startswith(b"NC") else -1
         arrays = {role: readers[name]() for role, name in zip(ROLES, inputs, strict=True)}
-        norms.append(Found(node["name"], ["tfjs"], arrays, settings))
+        norms.append(FoundNorm(node["name"], ["tfjs"], arrays, settings))
     return Contents(norms=norms, why_empty="the converter folds the norms of a graph model")
 
 
-def read(source: Source, path: Path, model: Any) -> Contents:
+def read(source: OpenFiles, path: Path, model: Any) -> Contents:
     readers, topology = _readers(source, path, model["weightsManifest"]), model.get("modelTopology")
     if topology and "node" in topology:
         return _of_a_graph(source, topology["node"], readers)

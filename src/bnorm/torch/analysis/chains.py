@@ -10,7 +10,7 @@ from bnorm.torch.analysis.survey import Survey, Traced
 from bnorm.torch.fusion import effects, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
-from bnorm.torch.fusion.converted import Norm
+from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.nn.chains import is_depthwise
 from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.layer_calls import is_instance_norm
@@ -21,7 +21,7 @@ from bnorm.torch.options import Act
 _SAMPLE_SIZE = 61
 
 
-class Found(NamedTuple):
+class FoundChain(NamedTuple):
     """One call of a convolution. Its neighbours are norms, or what `fold` has left of them."""
 
     before: nn.Module | None
@@ -55,7 +55,7 @@ class Chains(Survey, ChainingRun):
         self._callee: Any = None
         self._called: set[int] = set()
         self._routes: list[list[Any]] = []
-        self.found: list[Found] = []
+        self.found: list[FoundChain] = []
         if any(map(_is_taken, model.modules())):
             for module in model.modules():
                 if any(map(_is_neighbour, module.modules())) and not self._is_taken_apart(module):
@@ -87,7 +87,7 @@ class Chains(Survey, ChainingRun):
     def _note_left_out(self, module: Any) -> None:
         pass
 
-    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+    def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
         box = _WithNeighbours(
             norm, module, residual, self._stack[-1:] if source is None else source.route
         )
@@ -133,6 +133,6 @@ class Chains(Survey, ChainingRun):
             before = chain.before[1] if chain.before else chain.activation and box.first
             after = chain.after[1] if chain.after else box.second
             if before is not None or after is not None:
-                self.found.append(Found(before, chain.activation, chain.layer, after))
+                self.found.append(FoundChain(before, chain.activation, chain.layer, after))
                 self._routes.append(box.route)
         return UNKNOWN

@@ -52,11 +52,17 @@ def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
     )
 
 
+def _is_branch_or_index(step: dis.Instruction) -> bool:
+    """From Python 3.14 on, an index is a binary operator."""
+    is_index = step.opname.endswith("SUBSCR") or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+    return is_index or step.opcode in dis.hasjrel
+
+
 def _has_choices(code: CodeType) -> bool:
     steps = dis.get_instructions(code)
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return (
-        any(step.opcode in dis.hasjrel or step.opname.endswith("SUBSCR") for step in steps)
+        any(map(_is_branch_or_index, steps))
         or "getattr" in code.co_names
         or any(map(_has_choices, inner))
     )

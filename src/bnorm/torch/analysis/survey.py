@@ -12,7 +12,7 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import Method, Norm, method_of, module_of
+from bnorm.torch.fusion.converted import Method, Normalizer, method_of, module_of
 from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
 from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
@@ -107,7 +107,7 @@ class Survey(Run):
             self._blocks |= {id(block): block for block in self._stack[-1:]}
         return super().call(callee, value, *args, **kwargs)
 
-    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+    def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
         return Traced(norm, module, residual, self._stack[-1:] if source is None else source.route)
 
     def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:

@@ -11,10 +11,12 @@ from bnorm.torch.dispatch import engine, ownership, second_order
 from bnorm.torch.dispatch.keeping import Keeping
 
 # Takes what `engine.backward` does. It gives None if it cannot serve those tensors.
-Kernel = Callable[[tuple[Any, ...], engine.Request], list[Any] | None]
+Kernel = Callable[[tuple[Any, ...], engine.BackwardRequest], list[Any] | None]
 
 
-def _request(keeping: Keeping, needed: tuple[bool, ...]) -> tuple[engine.Request, Any, bool]:
+def _request(
+    keeping: Keeping, needed: tuple[bool, ...]
+) -> tuple[engine.BackwardRequest, Any, bool]:
     """What a kernel has to compute, the same with leave to write over dy if that may be of use,
     and whether dy is passed on as the residual's gradient."""
     dtypes = [dtype if need else None for dtype, need in zip(keeping.dtypes, needed, strict=False)]
@@ -53,7 +55,7 @@ def backward(
         else:
             # Where x was not kept, no gradient that is asked for depends on it.
             inputs = dy if x is None else x, mask, residual, z, gate, dy, statistics
-            is_ours = references and over_dy and ownership.is_only_autograds(dy, references)
+            is_ours = references and over_dy and ownership.is_held_only_by_autograd(dy, references)
             results = kernel(inputs, over_dy if is_ours else request)
     if results is None:
         results = second_order.on_standard_operators(dy, dz, saved, statistics, eps, request)

@@ -15,7 +15,7 @@ from torch import Tensor
 from bnorm import backends
 from bnorm.backends.kinds import Kinds
 from bnorm.core import cache, dtypes, sizes, system
-from bnorm.core.call import Decision, Spec
+from bnorm.core.call import ArraySpec, Decision
 from bnorm.core.formulas import Moments, Sums
 from bnorm.core.plan import OPERANDS, Host, Part, Plan, Runner
 from bnorm.torch import compat
@@ -52,7 +52,7 @@ def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+def allocator(spec: ArraySpec, device: torch.device) -> Callable[[], Tensor]:
     shape, strides, dtype = spec.shape, spec.strides, _TORCH_DTYPES[spec.dtype]
     if device.type != "cpu":
         empty = torch.empty(0, dtype=dtype, device=device).new_empty_strided
@@ -105,7 +105,7 @@ def picker(lined_up: Sequence[str], wanted: Sequence[str]) -> Callable[[Any], An
     return operator.itemgetter(*(lined_up.index(n if n in lined_up else "absent") for n in wanted))
 
 
-class Call(NamedTuple):
+class TensorCall(NamedTuple):
     """A step on tensors of certain shapes, strides and dtypes."""
 
     runner: Runner
@@ -126,7 +126,7 @@ class Call(NamedTuple):
             runner(*operands)
         return results
 
-    def in_place(self, inputs: Sequence[str], decision: Decision) -> "Call":
+    def in_place(self, inputs: Sequence[str], decision: Decision) -> "TensorCall":
         """Of a forward call on the CPU. It writes y over x, and keeps no statistics."""
         wanted = ["x" if name == "y" else name for name in OPERANDS["forward"]]
         statistics = decision.results["statistics"]
@@ -137,7 +137,7 @@ class Call(NamedTuple):
         )
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where a call runs."""
 
     device: torch.device
@@ -158,7 +158,7 @@ class Place(NamedTuple):
             return bound(part)
         fields = len((Moments if is_forward else Sums)._fields)
         allocate = allocator(
-            Spec.dense((fields, plan.layout.channels), dtypes.FLOAT64), self.device
+            ArraySpec.dense((fields, plan.layout.channels), dtypes.FLOAT64), self.device
         )
         join = functools.partial(collectives.add_up, group=settings.group)
         if is_forward:
@@ -168,7 +168,7 @@ class Place(NamedTuple):
         halves = bound("reduce"), bound("finish")
         return sizes.later(functools.partial, _across_ranks, *halves, allocate, join)
 
-    def _result_allocator(self, name: str, spec: Spec | None) -> Callable[[], Any]:
+    def _result_allocator(self, name: str, spec: ArraySpec | None) -> Callable[[], Any]:
         if spec is None:
             return NoneType
         if name == "gate":
@@ -185,7 +185,7 @@ class Place(NamedTuple):
         results: Sequence[str],
         settings: Settings,
         part: Part = "whole",
-    ) -> Call:
+    ) -> TensorCall:
         """`inputs` and `results` name what `run` takes and gives, present or not."""
         plan, names = decision.plan, OPERANDS[decision.plan.step]
         runner = self._runner(plan, settings, part)
@@ -204,14 +204,16 @@ class Place(NamedTuple):
         wanted = ["dy" if name == "dx" and plan.is_in_place else name for name in names]
         pick = picker([*inputs, *results, *_FIXED, *replace(plan, part=part).scalars], wanted)
         fixed = None, constants_of(settings.activation)
-        return Call(runner, allocators, pick, fixed, f"bnorm::{plan.step}")
+        return TensorCall(runner, allocators, pick, fixed, f"bnorm::{plan.step}")
 
 
-def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, Spec]:
-    return {n: Spec(t.shape, t.strides, DTYPES[t.dtype]) for n, t in named.items() if t is not None}
+def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, ArraySpec]:
+    return {
+        n: ArraySpec(t.shape, t.strides, DTYPES[t.dtype]) for n, t in named.items() if t is not None
+    }
 
 
-class Calls(Generic[T]):
+class TensorCalls(Generic[T]):
     """What has been decided for one use of the kernels: for each set of shapes, and for each kind.
 
     A `key` has all that a decision depends on, beyond the facts of a fixed number of arguments.

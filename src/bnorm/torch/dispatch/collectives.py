@@ -83,7 +83,7 @@ def exchange(moments: Tensor, group: str, ranks: int) -> Tensor:
     d = torch.where(size == 0, 0, (mean - pivot) + mean_low)
     sums = add_up(torch.stack([size * d, size * (var + d * d)]), group)
     merged = formulas.moments_about(*map(TensorTerm, (pivot, everyone, *sums)))
-    return torch.stack([field.tensor for field in merged])[None]
+    return torch.stack([field.array for field in merged])[None]
 
 
 class Total(torch.autograd.Function):

@@ -8,14 +8,14 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
-from bnorm.torch.dispatch.engine import Forward, forwards
+from bnorm.torch.dispatch.engine import PreparedForward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
 
 _STRIDED = torch.strided
 _RENORM = options.NAMES.index("renorm")
 
 
-def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Forward | None:
+def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> PreparedForward | None:
     """For plain tensors, whose statistics need no gradient. None if no kernel suits them."""
     settings = settings.without_limits()
 
@@ -54,7 +54,7 @@ def repeat(
     eps: float,
     settings: Any,
     may_overwrite: bool = False,
-    prepared: Forward | None = None,
+    prepared: PreparedForward | None = None,
 ) -> Tensor | None:
     """None unless a call of this kind has been prepared. `settings` may be a plain tuple."""
     if (limits := settings[-1][_RENORM]) is not None:

@@ -13,11 +13,11 @@ from torch import Tensor, get_num_threads
 from bnorm import backends
 from bnorm.core import call, checks, dtypes
 from bnorm.core.cache import REMEMBERED
-from bnorm.core.call import Spec
+from bnorm.core.call import ArraySpec
 from bnorm.core.layout import is_dense, memory_order
 from bnorm.torch import tensors as torch_tensors
 from bnorm.torch.dispatch import calls, devices, facts, gates, operands
-from bnorm.torch.dispatch.calls import DTYPES, Call, Calls, Place
+from bnorm.torch.dispatch.calls import DTYPES, Placement, TensorCall, TensorCalls
 from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.keeping import Keeping
 from bnorm.torch.options import RESIDUAL, Settings, X
@@ -41,7 +41,7 @@ def check_storage(named: dict[str, Any]) -> None:
 
 
 def _decided(
-    table: Calls[T],
+    table: TensorCalls[T],
     key: Hashable,
     named: dict[str, Any],
     settings: Settings,
@@ -56,7 +56,7 @@ def _decided(
 
     def with_specs(threads: int, *rest: Any) -> T:
         specs = dict(zip(named, rest[len(numbers) :], strict=True))
-        return decide(Place(device, backend, threads), specs, *rest[: len(numbers)])
+        return decide(Placement(device, backend, threads), specs, *rest[: len(numbers)])
 
     try:
         return table.decide(
@@ -67,13 +67,13 @@ def _decided(
         return None
 
 
-def _as_vector(name: str, spec: Spec, shape: tuple[int, ...]) -> Spec:
+def _as_vector(name: str, spec: ArraySpec, shape: tuple[int, ...]) -> ArraySpec:
     """PyTorch takes a parameter of any shape that has one value for each channel."""
     if len(shape) > 1 or len(spec.shape) == 1:
         return spec
     checks.same_shape(name, (math.prod(spec.shape),), "the channel axis", shape)
     is_vector = is_dense(spec.shape, spec.strides)
-    return Spec(shape, (1,), spec.dtype, None if is_vector else "it is not contiguous")
+    return ArraySpec(shape, (1,), spec.dtype, None if is_vector else "it is not contiguous")
 
 
 def _add_one_in_place(counter: Tensor) -> None:
@@ -95,10 +95,10 @@ def counting(counter: Any) -> Callable[[Tensor], None]:
     return _add_one_in_place if is_plain else _add_one
 
 
-class Forward(NamedTuple):
-    call: Call
+class PreparedForward(NamedTuple):
+    call: TensorCall
     """Its `run(tensors, eps, momentum, *limits)` gives y, z, the gate and the statistics."""
-    in_place: Call | None
+    in_place: TensorCall | None
     """The same with y written over x, if they are laid out alike and nothing will read x again."""
     keeping: Keeping | None
     """If there will be a backward pass."""
@@ -113,7 +113,7 @@ class Forward(NamedTuple):
         return float(given)
 
 
-forwards: Calls[Forward] = Calls(2 + len(FORWARD_INPUTS))
+forwards: TensorCalls[PreparedForward] = TensorCalls(2 + len(FORWARD_INPUTS))
 
 
 def forward(
@@ -123,7 +123,7 @@ def forward(
     settings: Settings,
     keep: Callable[[tuple[int, ...], str], Keeping | None],
     extras: tuple[bool, bool] | None = None,
-) -> Forward | None:
+) -> PreparedForward | None:
     """None if no kernel suits. `keep(order, backend)` says what a backward pass will need.
 
     `extras` say whether z and the gate are stored, where that is not left to the `Keeping`.
@@ -131,11 +131,11 @@ def forward(
     if found := forwards.recall(key, get_num_threads(), *tensors, counter):
         return found
     operands.check(tensors, settings)
-    if not operands.suit_kernels(tensors, settings):
+    if not operands.kernels_accept(tensors, settings):
         return None
     y_dtype = DTYPES[operands.output_dtype(tensors[X], tensors[RESIDUAL])]
 
-    def decide(place: Place, named: dict[str, TensorSpec | None]) -> Forward:
+    def decide(place: Placement, named: dict[str, TensorSpec | None]) -> PreparedForward:
         specs = calls.specs({name: named[name] for name in FORWARD_INPUTS})
         shape, strides, *_ = specs["x"]
         if 0 in shape and settings.ranks == 1:
@@ -166,14 +166,16 @@ def forward(
             y = decision.results["y"]
             if y.dtype == specs["x"].dtype and y.strides == strides:
                 in_place = prepared.in_place(FORWARD_INPUTS, decision)
-        return Forward(prepared, in_place, keeping, counting(counter), place.backend == "triton")
+        return PreparedForward(
+            prepared, in_place, keeping, counting(counter), place.backend == "triton"
+        )
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _decided(forwards, key, named, settings, decide)
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class BackwardRequest:
     """Equal requests are one object, which is quick to look up."""
 
     dtypes: tuple[torch.dtype | None, ...]
@@ -183,15 +185,19 @@ class Request:
     may_overwrite_dy: bool = False
 
 
-request = functools.lru_cache(REMEMBERED)(Request)
-_backwards: Calls[Call] = Calls(2 + len(_BACKWARD_INPUTS))
-_outputs: Calls[Call] = Calls(2 + len(_OUTPUT_INPUTS))
-_moments: Calls[Call] = Calls(3)
+request = functools.lru_cache(REMEMBERED)(BackwardRequest)
+_backwards: TensorCalls[TensorCall] = TensorCalls(2 + len(_BACKWARD_INPUTS))
+_outputs: TensorCalls[TensorCall] = TensorCalls(2 + len(_OUTPUT_INPUTS))
+_moments: TensorCalls[TensorCall] = TensorCalls(3)
 
 
 def _with_statistics(
-    table: Calls[Call], names: tuple[str, ...], inputs: tuple[Any, ...], asked: Request, decide: Any
-) -> Call | None:
+    table: TensorCalls[TensorCall],
+    names: tuple[str, ...],
+    inputs: tuple[Any, ...],
+    asked: BackwardRequest,
+    decide: Any,
+) -> TensorCall | None:
     """For `inputs` that end with the statistics, of which only the shape matters.
 
     Hooks on saved tensors, and callers of the operators, can hand back anything.
@@ -211,7 +217,7 @@ def _with_statistics(
     return _decided(table, asked, named, asked.settings, decide, *inputs[-1].shape)
 
 
-def backward(inputs: tuple[Any, ...], asked: Request) -> list[Any] | None:
+def backward(inputs: tuple[Any, ...], asked: BackwardRequest) -> list[Any] | None:
     """The gradients, from x, mask, residual, z, the gate, dy and the statistics."""
     x, mask, residual, z, gate, dy, statistics = inputs
     found = facts.read(get_num_threads(), *statistics.shape, x, mask, residual, z, gate, dy)
@@ -225,9 +231,11 @@ def backward(inputs: tuple[Any, ...], asked: Request) -> list[Any] | None:
     return gradients
 
 
-def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows: int) -> Call:
+def _decide_backward(
+    asked: BackwardRequest, place: Placement, named: dict[str, Any], *rows: int
+) -> TensorCall:
     settings, gate = asked.settings, named.pop("gate")
-    specs = calls.specs(named) | {"statistics": Spec.dense(rows, dtypes.FLOAT64)}
+    specs = calls.specs(named) | {"statistics": ArraySpec.dense(rows, dtypes.FLOAT64)}
     shape = specs["x"].shape
     if gate is not None:
         specs["gate"] = gates.spec(gate, shape, asked.order, place.backend)
@@ -248,13 +256,13 @@ def _decide_backward(asked: Request, place: Place, named: dict[str, Any], *rows:
     return place.call(decision, _BACKWARD_INPUTS, _GRADIENTS, settings)
 
 
-def output(inputs: tuple[Any, ...], asked: Request) -> Tensor:
+def output(inputs: tuple[Any, ...], asked: BackwardRequest) -> Tensor:
     """The output of the first of the request's dtypes, from x, mask, residual and statistics."""
     settings, (dtype,) = asked.settings, asked.dtypes
     assert dtype is not None
 
-    def decide(place: Place, named: dict[str, Any], *rows: int) -> Call:
-        specs = calls.specs(named) | {"statistics": Spec.dense(rows, dtypes.FLOAT64)}
+    def decide(place: Placement, named: dict[str, Any], *rows: int) -> TensorCall:
+        specs = calls.specs(named) | {"statistics": ArraySpec.dense(rows, dtypes.FLOAT64)}
         decision = call.decide(
             "forward",
             specs,
@@ -284,7 +292,7 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     """The fields of `formulas.Moments`. None if no kernel suits."""
     settings = Settings(training=True, axis=(axis,))
 
-    def decide(place: Place, named: dict[str, Any]) -> Call:
+    def decide(place: Placement, named: dict[str, Any]) -> TensorCall:
         specs = calls.specs(named)
         shape, strides, *_ = specs["x"]
         arranged = call.arrange("batch", shape, axis, memory_order(shape, strides), {})

@@ -25,7 +25,7 @@ class _FirstRun(NamedTuple):
 
 
 @dataclass
-class _Calls:
+class _FirstRuns:
     first_runs: list[_FirstRun] = field(default_factory=list)
     backward_pass: int = -1
     repeated: int = 0
@@ -39,7 +39,7 @@ class _Calls:
 
 
 # By what autograd keeps for as long as it can run a checkpointed function again.
-_calls: weakref.WeakKeyDictionary[Any, _Calls] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[Any, _FirstRuns] = weakref.WeakKeyDictionary()
 # By the context of a compiled graph, and then by the address of a running mean.
 _in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] = (
     weakref.WeakKeyDictionary()
@@ -56,14 +56,14 @@ def copies(*vectors: Tensor | None) -> list[Any]:
 
 def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
     checkpoints = [
-        hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoints(hook)
+        hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoint_hook(hook)
     ]
     checkpoints += () if torch.is_grad_enabled() else compat.running_functions()
     if checkpoints:
         mean, var = copies(tensors[MEAN], tensors[VAR])
         for checkpoint in checkpoints:
             first_run = _FirstRun(mean, var, settings.options)
-            _calls.setdefault(checkpoint, _Calls()).first_runs.append(first_run)
+            _calls.setdefault(checkpoint, _FirstRuns()).first_runs.append(first_run)
 
 
 def as_in_first_run(

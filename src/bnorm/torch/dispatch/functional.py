@@ -96,7 +96,7 @@ def _on_kernels(
     if settings.activation is not None and settings.activation.graph is not None:
         return _unfused(tensors, *rest)
     operands.check(tensors, settings)
-    if not operands.suit_kernels(tensors, settings):
+    if not operands.kernels_accept(tensors, settings):
         return None
     return _counted(library.forward(tensors, momentum, eps, settings), counter)
 

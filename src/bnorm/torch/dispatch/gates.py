@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnorm.core import checks, sizes
-from bnorm.core.call import Spec
+from bnorm.core.call import ArraySpec
 from bnorm.core.dtypes import BOOL, Shape
 from bnorm.core.layout import dense_strides
 from bnorm.core.plan import GATE_BITS_IN_A_BYTE, gate_bytes
@@ -21,11 +21,11 @@ def allocator(shape: Shape, device: torch.device, backend: str) -> Callable[[], 
     return sizes.later(functools.partial, zeros, gate_bytes(math.prod(shape), backend))
 
 
-def spec(gate: TensorSpec, shape: Shape, order: tuple[int, ...], backend: str) -> Spec:
+def spec(gate: TensorSpec, shape: Shape, order: tuple[int, ...], backend: str) -> ArraySpec:
     """As a plan sees a gate that a forward pass has left."""
     expected = (gate_bytes(math.prod(shape), backend),), (1,)
     checks.same_shape("the gate", (*gate.shape, *gate.strides), "that of x", sum(expected, ()))
-    return Spec.dense(shape, BOOL, order)
+    return ArraySpec.dense(shape, BOOL, order)
 
 
 def unpack(gate: Tensor, shape: Shape, order: tuple[int, ...], backend: str) -> Tensor:

@@ -150,7 +150,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return _present([_like(x, order, dtype), z, gate, statistics, *running], x)
 
 
-def _request(wanted: Any, *rest: Any) -> engine.Request:
+def _request(wanted: Any, *rest: Any) -> engine.BackwardRequest:
     """From the backward operator's arguments that follow its tensors."""
     dtypes = tuple(dtype if want else None for dtype, want in zip(rest, wanted, strict=False))
     order, *settings = rest[len(wanted) :]
@@ -206,7 +206,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _through_op(tensors: tuple[Any, ...], request: engine.Request) -> list[Any]:
+def _through_op(tensors: tuple[Any, ...], request: engine.BackwardRequest) -> list[Any]:
     wanted = [dtype is not None for dtype in request.dtypes]
     dtypes = [dtype or torch.float32 for dtype in request.dtypes]
     results = backward_op(*tensors, wanted, *dtypes, list(request.order), *_flat(request.settings))

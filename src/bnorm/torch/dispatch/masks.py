@@ -56,7 +56,7 @@ class Padding:
 
 
 @dataclass(eq=False)
-class Block:
+class MaskBlock:
     """Autograd's nodes with the numbers from `start` to `stop` were made inside it."""
 
     padding: "weakref.ref[Padding]"
@@ -64,7 +64,7 @@ class Block:
     stop: float = math.inf
 
 
-_blocks: weakref.WeakKeyDictionary[nn.Module, deque[Block]] = weakref.WeakKeyDictionary()
+_blocks: weakref.WeakKeyDictionary[nn.Module, deque[MaskBlock]] = weakref.WeakKeyDictionary()
 _open: list[Padding] = []
 # By what autograd keeps for as long as it can run a checkpointed function again.
 _held: weakref.WeakKeyDictionary[Any, list[Padding]] = weakref.WeakKeyDictionary()
@@ -73,7 +73,7 @@ _held: weakref.WeakKeyDictionary[Any, list[Padding]] = weakref.WeakKeyDictionary
 @contextmanager
 def remembered(layers: Sequence[nn.Module], padding: Padding) -> Iterator[None]:
     """Around a `mask` block. Its padding outlives it only where a layer was checkpointed."""
-    block = Block(weakref.ref(padding), compat.next_node_number())
+    block = MaskBlock(weakref.ref(padding), compat.next_node_number())
     histories = [_blocks.setdefault(layer, deque(maxlen=REMEMBERED_BLOCKS)) for layer in layers]
     for history in histories:
         history.append(block)
@@ -128,7 +128,7 @@ def check_unmasked(vectors: Iterable[Tensor | None]) -> None:
                 )
 
 
-def _of_first_run(layer: nn.Module) -> Block | None:
+def _of_first_run(layer: nn.Module) -> MaskBlock | None:
     blocks, node = _blocks[layer], compat.recomputed_node_number()
     if node is None:
         raise RuntimeError(

@@ -65,7 +65,7 @@ def _dtypes_agree(x: Tensor, pairs: list[list[Tensor]]) -> bool:
     ) and not (statistics and affine and statistics[0] != torch.float32 == affine[0])
 
 
-def suit_kernels(tensors: tuple[Any, ...], settings: Settings) -> bool:
+def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
     """Whether the kernels accept these tensors. The others are empty, or PyTorch refuses them."""
     x, mask, _, mean, var, weight, bias, count = tensors
     rank = x.dim()

@@ -49,7 +49,7 @@ def _of_autograd_alone() -> tuple[int, int] | None:
     return found[0] if found[0][1] <= _MOST_USERS else None
 
 
-def is_only_autograds(dy: Tensor, counted: tuple[int, int]) -> bool:
+def is_held_only_by_autograd(dy: Tensor, counted: tuple[int, int]) -> bool:
     """`counted` is what `references` has given."""
     is_watched = not context.is_eager() or compat.may_be_profiling() or torch.is_anomaly_enabled()
     # A debugger's view of a frame adds references, and would spoil the probe.

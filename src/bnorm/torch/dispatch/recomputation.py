@@ -42,7 +42,7 @@ class _Recipe(NamedTuple):
 
     inputs: list["weakref.ref[Packed] | None"]
     statistics: Any
-    request: engine.Request
+    request: engine.BackwardRequest
     shape: torch.Size
     counter: Tensor
     """An empty tensor that shares the output's version."""
@@ -182,7 +182,7 @@ def recompute() -> Iterator[None]:
     outer = compat.saved_tensors_hooks()
     is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented and not context.is_disabled()
     # Under checkpointing nothing is kept anyway.
-    if not is_known or (outer and compat.is_checkpoints(outer[0])):
+    if not is_known or (outer and compat.is_checkpoint_hook(outer[0])):
         yield
         return
     before = state.hooks, context.saving.untouched

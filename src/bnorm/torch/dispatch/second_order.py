@@ -35,7 +35,7 @@ from bnorm.core.formulas import Statistics
 from bnorm.core.graph import record
 from bnorm.torch import context
 from bnorm.torch.dispatch import engine, facts, gates, standard
-from bnorm.torch.dispatch.engine import Request
+from bnorm.torch.dispatch.engine import BackwardRequest
 from bnorm.torch.options import Act
 
 _INPUTS = ("dy", "dz", "x", "mask", "residual", "z", "gate", "weight", "bias")
@@ -47,7 +47,7 @@ class _NoKernelError(Exception):
 
 
 def on_standard_operators(
-    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: Request
+    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any]:
     """Slow, but right for any tensors and for derivatives of any order."""
     x, mask, residual, z, gate, weight, bias = saved
@@ -73,7 +73,7 @@ def _slope(activation: Act) -> Act:
 class _Norm:
     """The kernels on one forward pass's tensors."""
 
-    def __init__(self, dy: Tensor, saved: Any, statistics: Any, request: Request) -> None:
+    def __init__(self, dy: Tensor, saved: Any, statistics: Any, request: BackwardRequest) -> None:
         x, self.mask, self._residual, self._z, self._gate, _, _ = saved
         self._x = dy if x is None else x
         self._statistics, self._order, self._settings = statistics, request.order, request.settings
@@ -127,7 +127,13 @@ def _plus(total: Any, more: Any) -> Any:
 
 
 def _second(
-    dy: Tensor, dz: Any, saved: Any, statistics: Any, request: Request, given: Any, needed: Any
+    dy: Tensor,
+    dz: Any,
+    saved: Any,
+    statistics: Any,
+    request: BackwardRequest,
+    given: Any,
+    needed: Any,
 ) -> list[Any]:
     """From the gradients `given` by the four first ones, those by the inputs of `_Gradients`."""
     x, _, residual, z, gate, _, _ = saved
@@ -240,7 +246,9 @@ class _Gradients(torch.autograd.Function):
         return None, *_by_autograd(inputs, ctx.rest, given, needed)
 
 
-def _first(dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: Request) -> Any:
+def _first(
+    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: BackwardRequest
+) -> Any:
     norm, activation = _Norm(dy, saved, statistics, request), request.settings.activation
     if dz is None:
         return norm.through(dy, activation, request.dtypes)
@@ -249,7 +257,7 @@ def _first(dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: 
 
 
 def _of_instances(
-    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: Request
+    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any] | None:
     """An instance norm is a plain one whose samples are channels too, and share the parameters."""
     *tensors, weight, bias = saved
@@ -266,7 +274,7 @@ def _of_instances(
 
 
 def gradients(
-    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: Request
+    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any] | None:
     """By x, residual, weight and bias. None if the kernels cannot serve these tensors."""
     if request.settings.ranks > 1 or not context.is_eager() or facts.read(dy, dz, *saved) is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bnorm.core import checks, formulas
 from bnorm.core.options import Options
-from bnorm.core.passes import Saved
+from bnorm.core.passes import SavedChannel
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
 from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, VAR, Act, Settings, X
@@ -106,7 +106,8 @@ def _terms(fields: Any) -> list[TensorTerm]:
 
 
 def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
-    return formulas.inverse_std(TensorTerm(var), eps, training=training).tensor
+    inv_std: Tensor = formulas.inverse_std(TensorTerm(var), eps, training=training).array
+    return inv_std
 
 
 def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -> list[Tensor]:
@@ -118,10 +119,10 @@ def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -
         formulas.Moments(*map(TensorTerm, batch)),
         TensorTerm(torch.zeros_like(batch.size) + momentum),
         old[2] if len(old) > 2 else None,
-        lambda field, v: TensorTerm(v.tensor.to(running[field].dtype).to(dtype)),
+        lambda field, v: TensorTerm(v.array.to(running[field].dtype).to(dtype)),
         chosen,
     )
-    return [value.tensor for value in (*new, count) if value is not None]
+    return [value.array for value in (*new, count) if value is not None]
 
 
 def _update(
@@ -136,8 +137,8 @@ def _update(
         batch, _ = _Channels(tensors[X].detach(), settings.axis, tensors[MASK]).moments()
     elif settings.in_effect.ghost is not None:
         addends = formulas.of_one_run(formulas.Moments(*_terms(batch)), chosen.unbiased)
-        totals = [TensorTerm(addend.tensor.sum(0)) for addend in addends]
-        batch = [field.tensor for field in formulas.mean_of_runs(totals, chosen.unbiased)]
+        totals = [TensorTerm(addend.array.sum(0)) for addend in addends]
+        batch = [field.array for field in formulas.mean_of_runs(totals, chosen.unbiased)]
     batch = formulas.Moments(*[t.detach().reshape(running[0].shape) for t in batch])
     new = updated(batch, running, momentum, chosen)
     if not chosen.paused:
@@ -153,7 +154,7 @@ def _correction(batch: Any, old: list[Tensor], eps: float, limits: Any) -> list[
     found = formulas.correction(
         formulas.Running(*_terms(old)), formulas.Moments(*_terms(batch)), *scalars
     )
-    return [field.tensor for field in found]
+    return [field.array for field in found]
 
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
@@ -257,7 +258,7 @@ def backward(
         # No gradient that is asked for depends on it. It has no part in a batch of dy either.
         x = statistics.new_zeros(()).expand(dy.shape)
     channels = _Channels(x, settings.axis, mask, group, settings.in_effect.ghost)
-    used, correction = Saved.of([*map(channels.of_statistics, statistics)])  # type: ignore[type-var]
+    used, correction = SavedChannel.of([*map(channels.of_statistics, statistics)])  # type: ignore[type-var]
     r, d = correction or (1, 0)
     if settings.mode == "batch":
         batch, deviation = channels.moments()

@@ -13,7 +13,7 @@ from torch.nn import Module
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box, owns_input
-from bnorm.torch.fusion.converted import Norm
+from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.options import Act
 
@@ -24,10 +24,10 @@ RAN_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 # A norm that is part of a chain, and its module.
-Link = tuple[Norm, Any]
+Link = tuple[Normalizer, Any]
 
 
-class Chain(Norm):
+class Chain(Normalizer):
     """Steps that wait in a box as a norm does. An activation may follow them, but no add.
 
     They are done in the order of the arguments, and any may be missing. `layer` is the convolution.
@@ -88,7 +88,7 @@ class ChainingRun(Run):
             result = self._pad(callee, value, args, kwargs)
         return Run.call(self, callee, value, *args, **kwargs) if result is None else result
 
-    def defer(self, norm: Norm, module: Any, value: Any) -> Box:
+    def defer(self, norm: Normalizer, module: Any, value: Any) -> Box:
         chain = chain_in(value)
         if chain is not None and chain.layer is not None and chain.after is None:
             self._settle_if_shared(module)

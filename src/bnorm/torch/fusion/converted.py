@@ -15,7 +15,7 @@ from bnorm.torch.options import Act, NormCall
 HANDLE = "bnorm_handle"
 
 
-class Norm:
+class Normalizer:
     """How some kind of batch-norm module does its work together with an add and an activation."""
 
     then: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class Norm:
 class Method:
     """A function of bnorm's in the place of a method. A `Run` can enter it, passing boxes."""
 
-    norm: Norm | None = None
+    norm: Normalizer | None = None
     """If it is the `forward` of a norm."""
     flow: Callable[..., Any]
     """Takes the run, the module and the method's arguments."""

@@ -14,7 +14,7 @@ from bnorm.torch import compat, context, tensors
 from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import HANDLE, Method, Norm, method_of, module_of
+from bnorm.torch.fusion.converted import HANDLE, Method, Normalizer, method_of, module_of
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
@@ -138,7 +138,7 @@ class Run:
             self.settle()
         return value
 
-    def defer(self, norm: Norm, module: Any, value: Any) -> Box:
+    def defer(self, norm: Normalizer, module: Any, value: Any) -> Box:
         x = self.value(value, module) if isinstance(value, Box) else value
         if self._waiting:
             self._settle_if_shared(module)
@@ -249,7 +249,7 @@ class Run:
 
     # The survey replaces the methods below, which are all that touch tensors or run other code.
 
-    def _box(self, norm: Norm, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
+    def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
         return Box(norm, module, x, residual)
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:

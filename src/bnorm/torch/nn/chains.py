@@ -12,7 +12,12 @@ from bnorm.core.cache import REMEMBERED
 from bnorm.core.depthwise import same_padding
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import depthwise
-from bnorm.torch.dispatch.depthwise.convolution import Convolution, Geometry, as_widths, convolve
+from bnorm.torch.dispatch.depthwise.convolution import (
+    Convolution,
+    ConvolutionGeometry,
+    as_widths,
+    convolve,
+)
 from bnorm.torch.dispatch.terms import activate
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.chaining import RAN_APART, Chain, ChainingRun
@@ -44,7 +49,7 @@ def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
 @functools.lru_cache(REMEMBERED)
 def _geometry(
     kernel: tuple[int, ...], stride: Any, zeros: Any, dilation: Any, widths: Any
-) -> tuple[Geometry, bool] | None:
+) -> tuple[ConvolutionGeometry, bool] | None:
     """From the arguments of `F.conv2d`, and those of an `F.pad` before it.
 
     It also tells whether PyTorch would convolve a padded copy.
@@ -63,7 +68,7 @@ def _geometry(
     if widths:
         total = padding.added(as_widths(pairs), widths)
         pairs = [*zip(total[::2], total[1::2], strict=True)][::-1]
-    return Geometry(stride, dilation, tuple(pairs)), pads_a_copy
+    return ConvolutionGeometry(stride, dilation, tuple(pairs)), pads_a_copy
 
 
 class RunnableChain(Chain):

@@ -72,9 +72,9 @@ def _scriptable(owner: Any) -> Any:
 def _for_norms(forward: Any, kind: str, description: Description) -> Conversion:
     recipe = kind, tuple(description)
     if kind == "layer":
-        method = forwards.Forward(forward, norms.Trainable(), takes_mask=True)
+        method = forwards.NormForward(forward, norms.Trainable(), takes_mask=True)
     elif kind == "instance":
-        method = instances.Forward()
+        method = instances.InstanceForward()
     else:
         method = forwards.described(forward, description)
     if kind == "frozen":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.converted import Norm
+from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.nn import delegation, handles, norms, statistics
@@ -37,12 +37,12 @@ def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tu
     return x if input is None else input, mask
 
 
-class Forward(methods.Replacement):
+class NormForward(methods.Replacement):
     """It gives way to whoever patches the class's, or `F.batch_norm`."""
 
-    norm: Norm
+    norm: Normalizer
 
-    def __init__(self, original: Any, norm: Norm, takes_mask: bool = False) -> None:
+    def __init__(self, original: Any, norm: Normalizer, takes_mask: bool = False) -> None:
         super().__init__("forward", original)
         self.norm, self.flow, self._takes_mask = norm, norm.flow, takes_mask
 
@@ -80,7 +80,7 @@ class Forward(methods.Replacement):
         return run.done(self.norm.flow(run, module, x))
 
 
-class _FrozenForward(Forward):
+class _FrozenForward(NormForward):
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("x")
         if self.norm.accepts(module, x) and not context.needs_standard_operators():
@@ -88,10 +88,10 @@ class _FrozenForward(Forward):
         return norms.without_padding(module, self.call_original(module, args, kwargs))
 
 
-class _DelegatingForward(Forward):
+class _DelegatingForward(NormForward):
     """The subclass's own code, which reaches bnorm where it would have reached PyTorch."""
 
-    def __init__(self, original: Any, norm: Norm) -> None:
+    def __init__(self, original: Any, norm: Normalizer) -> None:
         super().__init__(original, norm)
         self._redirected = delegation.redirected(original)
 
@@ -111,7 +111,7 @@ class _DelegatingForward(Forward):
         return self._redirected(module, *args, **kwargs, **base)
 
 
-class _SynchronizedForward(Forward):
+class _SynchronizedForward(NormForward):
     """That of a synchronized class, which is no patch on an instance and so gives way to none."""
 
     def applies(self, module: Any) -> bool:
@@ -128,13 +128,15 @@ class _SynchronizedDelegatingForward(_SynchronizedForward, _DelegatingForward):
     pass
 
 
-def described(original: Any, description: Description, *, synchronized: bool = False) -> Forward:
+def described(
+    original: Any, description: Description, *, synchronized: bool = False
+) -> NormForward:
     """For a class with a `forward` of its own."""
     if description.frozen:
         return _FrozenForward(original, norms.Frozen(description.then, description.eps))
     if description.calls_super:
         delegating = _SynchronizedDelegatingForward if synchronized else _DelegatingForward
         return delegating(original, norms.Delegating())
-    return (_SynchronizedForward if synchronized else Forward)(
+    return (_SynchronizedForward if synchronized else NormForward)(
         original, norms.Trainable(description.then)
     )

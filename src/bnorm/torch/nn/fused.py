@@ -9,7 +9,7 @@ from bnorm.activations import Activation
 from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
-from bnorm.torch.fusion.converted import Norm, method_of
+from bnorm.torch.fusion.converted import Normalizer, method_of
 from bnorm.torch.nn import converting, norms, statistics
 from bnorm.torch.options import as_act
 
@@ -46,7 +46,7 @@ class Fused(nn.Module):
     def activation(self) -> Activation | None:
         return None if self._act is None else self._act.resolved()
 
-    def fusing_norm(self) -> Norm | None:
+    def fusing_norm(self) -> Normalizer | None:
         """How the norm runs, if calling it would be normalizing and nothing more."""
         method = method_of(getattr(self.norm.forward, "__func__", None))
         if method is None or method.norm is None or method.norm.then or not method.norm.fuses:

@@ -83,7 +83,7 @@ class InstanceNorm(norms.Trainable):
         return None
 
 
-class Forward(forwards.Forward):
+class InstanceForward(forwards.NormForward):
     def __init__(self) -> None:
         super().__init__(_PYTORCHS_FORWARD, InstanceNorm(), takes_mask=True)
 

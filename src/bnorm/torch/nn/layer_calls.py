@@ -46,7 +46,7 @@ def add_to_pool(pool: tuple[Tensor, ...], vectors: tuple[Any, ...]) -> None:
     mean, var, _, _, count = vectors
     joined = formulas.merge(_moments(*pool), _moments(mean, var, count))
     for target, field in zip(pool, (joined.mean, joined.var, joined.size), strict=True):
-        target.copy_(field.tensor)
+        target.copy_(field.array)
 
 
 def is_instance_norm(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from bnorm.torch.dispatch import (
     standard,
 )
 from bnorm.torch.dispatch.standard import NARROW
-from bnorm.torch.fusion.converted import Norm
+from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
 from bnorm.torch.nn.layer_calls import ALONE, UPDATING, add_to_pool, call_of, redirected
@@ -49,7 +49,7 @@ _options_of = attrgetter(*options.KEYWORDS)
 _DEFAULTS = _options_of(options.DEFAULT)
 
 
-class Trainable(Norm):
+class Trainable(Normalizer):
     """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
     remembers_calls = is_pytorchs_operator = True
@@ -180,7 +180,7 @@ class Delegating(Trainable):
     remembers_calls = fuses = False
 
 
-class Frozen(Norm):
+class Frozen(Normalizer):
     """Another library's norm with fixed statistics.
 
     Its own code runs wherever that would promote or broadcast the input or differentiate the
@@ -243,7 +243,7 @@ def without_padding(frozen: Any, y: Any) -> Any:
         return y
 
 
-def norm_of(module: nn.Module) -> Norm | None:
+def norm_of(module: nn.Module) -> Normalizer | None:
     """How it normalizes, if it is one of bnorm's layers or has been converted."""
     if (handle := handle_of(module)) is None:
         return getattr(type(module), "bnorm_norm", None)

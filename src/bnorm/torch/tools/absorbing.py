@@ -42,7 +42,7 @@ def _affine(norm: Any, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
         wide(norm.running_mean, 0),
         wide(norm.bias, 0),
     )
-    scale = formulas.inverse_std(var, eps, training=False).tensor * wide(norm.weight, 1)
+    scale = formulas.inverse_std(var, eps, training=False).array * wide(norm.weight, 1)
     return scale, bias - mean * scale, (wide(layer.bias, 0) - mean) * scale + bias
 
 

@@ -22,7 +22,7 @@ def merged(records: Iterable[Tensor]) -> Tensor:
     total, *others = (formulas.Moments(*map(TensorTerm, record)) for record in records)
     for other in others:
         total = formulas.merge(total, other)
-    return torch.stack([field.tensor for field in total])
+    return torch.stack([field.array for field in total])
 
 
 class _Watched(Tensor):

@@ -12,7 +12,7 @@ from bnorm.core import depthwise, options
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.analysis import survey as fusion
-from bnorm.torch.analysis.chains import Chains, Found
+from bnorm.torch.analysis.chains import Chains, FoundChain
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.chaining import RAN_APART
@@ -145,7 +145,7 @@ def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]
     return found
 
 
-def _runs_as_one(chain: Found) -> bool:
+def _runs_as_one(chain: FoundChain) -> bool:
     is_on_cpu = all(device.type == "cpu" for device in _devices(chain.layer))
     return is_on_cpu and not switch.reasons and chain.layer not in RAN_APART
 

@@ -8,9 +8,9 @@ from bnorm.backends.cpu.kernels.families import sweep
 from bnorm.backends.cpu.kernels.frame import (
     CHANNEL_LANES,
     RECORD_FIELDS,
-    Channels,
     Frame,
     Record,
+    SlabVectors,
     Tile,
 )
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value
@@ -76,7 +76,10 @@ def finish(
             for total, value in zip(totals, frame.scratch(part, _SUMS)[at], strict=True):
                 total.value += value
         sums = Sums(*(total.value for total in totals))
-        saved, channels = passes.Saved.of(frame.statistics(saved_fields)[at]), Channels(frame, at)
+        saved, channels = (
+            passes.SavedChannel.of(frame.statistics(saved_fields)[at]),
+            SlabVectors(frame, at),
+        )
         if then == "sums":
             frame.record("sums", _SUMS)[at] = sums
         elif then == "slope":
@@ -97,7 +100,7 @@ def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
             for name, field in _shares(record).items():
                 totals[name].value += field[at]
         gradients = {name: total.value for name, total in totals.items()}
-        passes.write_gradients(Channels(frame, at), gradients, accumulate)
+        passes.write_gradients(SlabVectors(frame, at), gradients, accumulate)
 
 
 def resume(frame: Frame) -> None:

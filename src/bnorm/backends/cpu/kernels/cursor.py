@@ -117,7 +117,7 @@ class Work(NamedTuple):
     """Where the sums of each channel go."""
 
 
-class Run:
+class ShortSums:
     """Short sums in the work's own type, which stay in registers."""
 
     def __init__(self, frame: Frame, work: Work) -> None:

@@ -7,7 +7,7 @@ from bnorm.backends.cpu.kernels import moments
 from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
-from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Channels, Frame, Tile
+from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, SlabVectors, Tile
 from bnorm.backends.cpu.vector import Lanes, Value
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
@@ -21,7 +21,7 @@ def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bo
     statistics = frame.statistics(saved_fields(rule.options))
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         batch = None if rule.mode == "given" else moments.merged(frame, at, given=from_ranks)
-        statistics[at] = passes.saved(Channels(frame, at), batch, rule).fields
+        statistics[at] = passes.saved(SlabVectors(frame, at), batch, rule).fields
         if batch is not None and leaves_moments:
             frame.scratch(0, moments.FIELDS)[at] = batch
 
@@ -42,7 +42,7 @@ def join_runs(frame: Frame, rule: passes.Rule) -> None:
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         values = [total[at.whole] for total in totals]
         batch = Moments(*values) if pools else formulas.mean_of_runs(values, unbiased)
-        passes.update(Channels(frame, at), batch, rule)
+        passes.update(SlabVectors(frame, at), batch, rule)
 
 
 def apply(frame: Frame, activation: Function | None) -> None:

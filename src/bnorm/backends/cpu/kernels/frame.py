@@ -156,8 +156,8 @@ class Frame:
         return narrowed(value, self.real)
 
 
-class Channels:
-    """One vector's worth of the slab's channels, as `passes.Channels`."""
+class SlabVectors:
+    """One vector's worth of the slab's channels, as `passes.ChannelVectors`."""
 
     def __init__(self, frame: Frame, at: Lanes) -> None:
         self._frame, self._at = frame, at

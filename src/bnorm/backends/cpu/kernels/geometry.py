@@ -9,7 +9,7 @@ from bnorm.core.layout import Layout
 from bnorm.core.plan import TENSORS
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     """What a kernel is told beyond its layout and tiling."""
 
     table_bytes: int
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 _SCALARS = (
-    *(*Settings._fields, *Tiling._fields),
+    *(*KernelSettings._fields, *Tiling._fields),
     *(
         "channels",
         "channels_of_a_run",
@@ -42,7 +42,7 @@ _AXIS = 1 + len(TENSORS)
 _FIXED_AXES = ("span", "row")
 
 
-def table(layout: Layout, tiling: Tiling, settings: Settings) -> list[int]:
+def table(layout: Layout, tiling: Tiling, settings: KernelSettings) -> list[int]:
     words = [*settings, *tiling, layout.channels, layout.channels_of_a_run, layout.inner]
     rows = layout.row_count
     words += rows, rows if layout.runs is None else layout.runs.shortened(rows)

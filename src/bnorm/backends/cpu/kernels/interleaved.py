@@ -13,7 +13,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     RUN,
     Cursor,
     Place,
-    Run,
+    ShortSums,
     Starts,
     Work,
     places,
@@ -87,7 +87,7 @@ def _block(
             for place in _with_mask_phases(frame, plain):
                 at = place.at
                 coefficients = [table[at.whole] for table in tables.coefficients]
-                run = Run(frame, work)
+                run = ShortSums(frame, work)
                 with rows(first, strides, count) as starts:
                     run.add(work.vector(Cursor(frame, starts, place), coefficients))
                 for table, part in zip(tables.runs, run.sums(), strict=True):

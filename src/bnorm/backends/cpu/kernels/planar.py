@@ -4,7 +4,7 @@ from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import (
     RUN,
     Cursor,
-    Run,
+    ShortSums,
     Starts,
     Work,
     places,
@@ -54,7 +54,7 @@ def _row(
     with stretches(frame, work, starts, length) as (start, stop):
         span = RUN * lanes if work.sums else length
         with b.loop(start, stop, span) as first:
-            run = Run(frame, work)
+            run = ShortSums(frame, work)
             for place in places(frame, starts, first, stop.min(first + span)):
                 run.add(work.vector(Cursor(frame, starts, place), coefficients))
             for total, part in zip(totals, run.sums(), strict=True):

@@ -23,7 +23,7 @@ SPINS = 3000
 SYMBOLS = {"offer_core": system.yield_function()}
 
 
-class Header(NamedTuple):
+class JobHeader(NamedTuple):
     """The start of a job's table. A `Stage` for each of `MAX_STAGES` follows, then the geometry."""
 
     threads: int
@@ -41,16 +41,16 @@ class Stage(NamedTuple):
     parts: int
 
 
-_STAGES_AT = len(Header._fields)
+_STAGES_AT = len(JobHeader._fields)
 _GEOMETRY_AT = _STAGES_AT + MAX_STAGES * len(Stage._fields)
 
 
-def table(header: Header, stages: list[Stage], geometry: list[int]) -> list[int]:
+def table(header: JobHeader, stages: list[Stage], geometry: list[int]) -> list[int]:
     padded = stages + [Stage(0, 0)] * (MAX_STAGES - len(stages))
     return [*header, *(field for stage in padded for field in stage), *geometry]
 
 
-def scratch_bytes(header: Header) -> int:
+def scratch_bytes(header: JobHeader) -> int:
     """Room to align, a line of counters for the job and one for each thread, then the stages'."""
     threads = header.threads
     return (2 + threads) * CACHE_LINE + header.shared_bytes + threads * header.local_bytes
@@ -63,7 +63,7 @@ class _Job:
         words = Pointer.at(context, INT)
         self.table = Pointer.at(words[0], INT)
         self.operands = words + 2
-        self.header = {name: self.table[i] for i, name in enumerate(Header._fields)}
+        self.header = {name: self.table[i] for i, name in enumerate(JobHeader._fields)}
         self.threads = self.header["threads"]
         self.finished = Pointer.at((words[1] + (CACHE_LINE - 1)) & -CACHE_LINE, INT)
         self.shared = self.tickets(self.threads).address

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bnorm.backends.cpu.runtime import python
 from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Value
-from bnorm.core.sizes import FIELD_BITS, OPERATIONS, Header
+from bnorm.core.sizes import FIELD_BITS, OPERATIONS, RecipeHeader
 from bnorm.core.term import where
 
 # Room for a recipe's values. It is only used while the GIL is held. A forward pass takes about 400.
@@ -14,7 +14,7 @@ _FIELD = (1 << FIELD_BITS) - 1
 
 
 def can_follow(words: bytes) -> bool:
-    header = Header(*struct.unpack_from(f"{len(Header._fields)}q", words))
+    header = RecipeHeader(*struct.unpack_from(f"{len(RecipeHeader._fields)}q", words))
     return header.inputs + header.constants + header.steps <= MAX_VALUES
 
 
@@ -48,9 +48,9 @@ def _bit_length(value: Value) -> Value:
 def _follow(b: Builder) -> None:
     _, arguments, _ = python.arguments(b)
     recipe, numbers = python.words_of(arguments[0]), python.words_of(arguments[1])
-    inputs, constants, steps, outputs = (recipe[i] for i in range(len(Header._fields)))
+    inputs, constants, steps, outputs = (recipe[i] for i in range(len(RecipeHeader._fields)))
     values = b.static(MAX_VALUES)
-    first_constant = recipe + len(Header._fields)
+    first_constant = recipe + len(RecipeHeader._fields)
     with b.loop(0, inputs) as i:
         values[i] = numbers[i]
     with b.loop(0, constants) as i:

@@ -33,7 +33,7 @@ MESSAGES = {
 }
 
 
-class Source(IntEnum):
+class OperandOrigin(IntEnum):
     """Where the handler finds an operand."""
 
     WORD = 0
@@ -46,7 +46,7 @@ class Source(IntEnum):
 
 
 class Operand(NamedTuple):
-    source: Source
+    source: OperandOrigin
     value: int = 0
     """The word itself, or the position among XLA's arguments or results."""
     offset: int = 0
@@ -55,7 +55,7 @@ class Operand(NamedTuple):
     """In bytes, from one repeat of the job to the next."""
 
 
-class Entry(NamedTuple):
+class JobEntry(NamedTuple):
     """The start of an entry of the hash table. Its `Operand`s follow."""
 
     next: int
@@ -141,23 +141,26 @@ def _find_entry(b: Builder, frame: Pointer) -> Pointer:
     def is_another() -> Value:
         with b.when(entry.value == 0):
             b.leave(_call_xla(b, frame, _API_CREATE_ERROR, b.symbol("unknown_job"), _NOT_FOUND))
-        return _words(entry.value)[Entry._fields.index("key")] != key
+        return _words(entry.value)[JobEntry._fields.index("key")] != key
 
     with b.loop_while(is_another):
-        entry.value = _words(entry.value)[Entry._fields.index("next")]
+        entry.value = _words(entry.value)[JobEntry._fields.index("next")]
     return _words(entry.value)
 
 
 def _operand(b: Builder, frame: Pointer, fields: Pointer, repeat: Value) -> Value:
     source, value, offset, stride = (fields[i] for i in range(len(Operand._fields)))
     word = b.variable(value)
-    with b.when(source != Source.WORD):
+    with b.when(source != OperandOrigin.WORD):
         buffers = b.variable(frame[_FRAME_ARGUMENTS])
-        with b.when(source == Source.RESULT):
+        with b.when(source == OperandOrigin.RESULT):
             buffers.value = frame[_FRAME_RESULTS]
         data = _words(_words(buffers.value)[value])[_BUFFER_DATA]
         word.value = data + offset + repeat * stride
-    for kind, dtype in ((Source.FLOAT32_PAIR, FLOAT32), (Source.FLOAT64_PAIR, FLOAT64)):
+    for kind, dtype in (
+        (OperandOrigin.FLOAT32_PAIR, FLOAT32),
+        (OperandOrigin.FLOAT64_PAIR, FLOAT64),
+    ):
         with b.when(source == kind):
             pair = Pointer.at(word.value, dtype)
             word.value = (pair[0].to(FLOAT64) + pair[1].to(FLOAT64)).view(INT)
@@ -168,7 +171,7 @@ def _handle(b: Builder) -> None:
     frame = _words(b.arguments[0])
     _answer_a_query(b, frame)
     entry = _find_entry(b, frame)
-    header = {name: entry[i] for i, name in enumerate(Entry._fields)}
+    header = {name: entry[i] for i, name in enumerate(JobEntry._fields)}
     scratch = b.call("PyMem_RawMalloc", header["scratch_bytes"])
     with b.when(scratch == 0):
         b.leave(_call_xla(b, frame, _API_CREATE_ERROR, b.symbol("no_memory"), _RESOURCE_EXHAUSTED))
@@ -176,7 +179,7 @@ def _handle(b: Builder) -> None:
     context[-1], context[0], context[1] = frame.address, header["table"], scratch
     with b.loop(0, header["repeats"]) as repeat:
         with b.default_float_mode(), b.loop(0, header["operands"]) as i:
-            fields = entry + (i * len(Operand._fields) + len(Entry._fields))
+            fields = entry + (i * len(Operand._fields) + len(JobEntry._fields))
             context[i + 2] = _operand(b, frame, fields, repeat)
         b.call("run", context.address, b.symbol("execute"))
     b.call("PyMem_RawFree", scratch)

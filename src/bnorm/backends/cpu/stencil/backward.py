@@ -8,7 +8,7 @@ for `correction` to finish.
 from bnorm.backends.cpu.stencil import correlation, transfer
 from bnorm.backends.cpu.stencil import frame as places
 from bnorm.backends.cpu.stencil.fetching import Fetcher
-from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, Block, Frame, Stretch, channels
+from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, ChannelBlock, Frame, Stretch, channels
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
@@ -48,7 +48,7 @@ class _Pass:
             if frame.has("dkernel_bias"):
                 sums[frame.slot(places.SUM_DY)] += total.value.to(FLOAT64)
 
-    def read_x(self, x: Stretch, block: Block, fetcher: Fetcher) -> None:
+    def read_x(self, x: Stretch, block: ChannelBlock, fetcher: Fetcher) -> None:
         frame, activation = self._frame, self._activation
         affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
         with transfer.chunks(frame, x, inward=True) as chunk, chunk.positions(fetcher) as (i, at):
@@ -62,7 +62,7 @@ class _Pass:
                 self._slopes[frame.slot(i)] = chain(activation.graph, [z, *self._constants], one)
             self.inputs[Lanes(x.slots[i], frame.lanes)] = value
 
-    def write_dx(self, dx: Stretch, block: Block, sums: Pointer, fetcher: Fetcher) -> None:
+    def write_dx(self, dx: Stretch, block: ChannelBlock, sums: Pointer, fetcher: Fetcher) -> None:
         frame, activation = self._frame, self._activation
         affine = frame.affine(block, BEFORE) if frame.signature.has_norm else None
         with transfer.chunks(frame, dx, inward=False) as chunk:
@@ -148,7 +148,7 @@ def finish(frame: Frame, is_given: bool) -> None:
             sums = Sums(size, total(places.SUM_G), total(places.SUM_GU))
             used = Statistics(*frame.statistics()[at])
             own = channels(frame, at)
-            gradients = passes.parameter_gradients(own, passes.Saved(used, None), sums)
+            gradients = passes.parameter_gradients(own, passes.SavedChannel(used, None), sums)
             passes.write_gradients(own, gradients, frozenset())
             if not is_given:
                 for i, value in enumerate(formulas.slope(used, sums, frame.narrow)):

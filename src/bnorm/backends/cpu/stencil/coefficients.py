@@ -6,7 +6,7 @@ from bnorm.backends.cpu.stencil.frame import (
     BEFORE,
     KERNEL_BIAS,
     WEIGHTS,
-    Block,
+    ChannelBlock,
     Frame,
     channels,
 )
@@ -16,7 +16,7 @@ from bnorm.core.formulas import Moments, Statistics
 from bnorm.core.options import DEFAULT
 
 
-def _store_affine(frame: Frame, block: Block, first: int, used: Statistics[Value]) -> None:
+def _store_affine(frame: Frame, block: ChannelBlock, first: int, used: Statistics[Value]) -> None:
     for i, value in enumerate(formulas.affine(used, frame.narrow)):
         block.coefficients[frame.slot(first + i)] = value
 

@@ -4,7 +4,7 @@ A stretch is too short, or too strided, for the hardware to see it coming. Witho
 would wait for memory and compute in turns.
 """
 
-from bnorm.backends.cpu.stencil.frame import Band, Block, Frame, Stretch
+from bnorm.backends.cpu.stencil.frame import Band, ChannelBlock, Frame, Stretch
 from bnorm.backends.cpu.vector import CACHE_LINE, Value
 from bnorm.core.term import where
 
@@ -15,7 +15,7 @@ _LINES_AT_ONCE = 4
 class Fetcher:
     """Walks the stretch of a tensor that comes after a block's own."""
 
-    def __init__(self, frame: Frame, name: str, block: Block, band: Band) -> None:
+    def __init__(self, frame: Frame, name: str, block: ChannelBlock, band: Band) -> None:
         self._b, t, is_last = frame.b, frame.tiles, frame.signature.is_channels_last
         line = CACHE_LINE // frame.dtypes["x"].itemsize
         # With channels last these many blocks share each line, and each fetches some of the next.
@@ -49,7 +49,7 @@ class Fetcher:
             self._done.value = done + self._step
 
 
-def _later(frame: Frame, name: str, block: Block, band: Band, blocks: int) -> Stretch:
+def _later(frame: Frame, name: str, block: ChannelBlock, band: Band, blocks: int) -> Stretch:
     """So many blocks on, which may be in the next band. It need not exist."""
     t = frame.tiles
     channel = (block.number + blocks) * frame.lanes

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from bnorm.backends.cpu.kernels.frame import Channels, Record, narrowed
+from bnorm.backends.cpu.kernels.frame import Record, SlabVectors, narrowed
 from bnorm.backends.cpu.kernels.geometry import Words
 from bnorm.backends.cpu.stencil.tiling import TAPS_AT_ONCE, Tables, Tiling
 from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
@@ -50,7 +50,7 @@ class Scratch(NamedTuple):
         return Scratch(WEIGHTS + tiles.taps, TAP_SUMS + tiles.taps + TAPS_AT_ONCE, buffer)
 
 
-class Block(NamedTuple):
+class ChannelBlock(NamedTuple):
     """One vector of channels."""
 
     channel: Value
@@ -132,11 +132,11 @@ class Frame:
         return nullcontext(0) if is_one else self.b.loop(0, self.lanes, self.register_lanes)
 
     @contextmanager
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ChannelBlock]:
         """Loops over the slab. Its last vector overlaps the one before, so none is masked."""
         with self.b.loop(self.first_channel, self.stop_channel, self.lanes) as start:
             channel = start.min(self.stop_channel - self.lanes)
-            yield Block(channel, self.coefficients(start), start // self.lanes)
+            yield ChannelBlock(channel, self.coefficients(start), start // self.lanes)
 
     def coefficients(self, start: Value) -> Pointer:
         """Of the vector that would start at this channel if it did not overlap."""
@@ -164,12 +164,12 @@ class Frame:
         slots = self.table("inputs" if is_input else "outputs") + (start - rows[0]) * width
         return Stretch(self.vector(name) + offset, length, slots, plane)
 
-    def affine(self, block: Block, first: int) -> Affine[Value]:
+    def affine(self, block: ChannelBlock, first: int) -> Affine[Value]:
         return Affine(
             *(block.coefficients[self.slot(first + i)] for i in range(len(Affine._fields)))
         )
 
-    def sums(self, block: Block, part: Value) -> Pointer:
+    def sums(self, block: ChannelBlock, part: Value) -> Pointer:
         first = (
             Pointer.at(self._shared, FLOAT64) + self._blocks * self._sizes.coefficients * self.lanes
         )
@@ -177,7 +177,7 @@ class Frame:
         sums: Pointer = first + offset * self.lanes
         return sums
 
-    def clear_sums(self, block: Block) -> None:
+    def clear_sums(self, block: ChannelBlock) -> None:
         sums = self.sums(block, self.part)
         with self.b.loop(0, self._sizes.sums) as i:
             sums[self.slot(i)] = 0
@@ -208,6 +208,6 @@ class Frame:
             yield Band(piece // t.bands, row), (piece == first) | ((t.bands > 1) & ~is_inside)
 
 
-def channels(frame: Any, at: Lanes) -> Channels:
-    """This frame has all that a plain norm's `Channels` ask of theirs."""
-    return Channels(frame, at)
+def channels(frame: Any, at: Lanes) -> SlabVectors:
+    """This frame has all that a plain norm's `SlabVectors` ask of theirs."""
+    return SlabVectors(frame, at)

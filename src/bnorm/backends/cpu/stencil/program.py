@@ -20,7 +20,7 @@ from bnorm.backends.cpu.tiling import is_even
 from bnorm.backends.cpu.vector import CACHE_LINE
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import depthwise, passes, sizes
-from bnorm.core.depthwise import Plan, Window
+from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.dtypes import FLOAT64, compute_dtype
 from bnorm.core.formulas import Moments
 from bnorm.core.layout import ceil_div
@@ -39,7 +39,7 @@ _FOR_REDUCE = operator.itemgetter(
 )
 
 
-def _lanes(plan: Plan, target: Target) -> int:
+def _lanes(plan: DepthwisePlan, target: Target) -> int:
     """One register's worth, or fewer if there are not that many channels."""
     itemsize, channels = compute_dtype(plan.dtypes["x"]).itemsize, plan.shape[1]
     lanes = target.register_bytes // itemsize
@@ -52,7 +52,7 @@ def _lanes(plan: Plan, target: Target) -> int:
     return lanes if lanes * itemsize >= _NARROWEST_VECTOR_BYTES else 1
 
 
-def _kernels(plan: Plan, lanes: int) -> list[Kernel]:
+def _kernels(plan: DepthwisePlan, lanes: int) -> list[Kernel]:
     def kernel(stage: Callable[..., None], names: tuple[str, ...], *options: Hashable) -> Kernel:
         dtypes = tuple((n, plan.dtypes[n]) for n in ("x", *names) if n in plan.dtypes)
         is_last = plan.is_channels_last and stage in _ON_EACH_PART
@@ -83,7 +83,7 @@ def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, l
     return start + sizes.pack(*tiles, *starts) + np.concatenate(scaled, dtype=np.int64).tobytes()
 
 
-def job_of(plan: Plan, allowed: int, are_lent: bool = False) -> Job:
+def job_of(plan: DepthwisePlan, allowed: int, are_lent: bool = False) -> Job:
     """On up to `allowed` threads. It leaves out the plain norm's "reduce"."""
     is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
     threads = thread_count(work, allowed, are_lent)
@@ -99,7 +99,7 @@ def job_of(plan: Plan, allowed: int, are_lent: bool = False) -> Job:
     keeps_slabs = len(stages) == job.MAX_STAGES and not plan.is_channels_last
     shared = scratch.coefficients + (0 if is_forward else tiles.parts * scratch.sums)
     local = CHUNK + scratch.buffer * (forward if is_forward else backward).BUFFERS
-    header = job.Header(
+    header = job.JobHeader(
         threads=sizes.minimum(threads, tiles.slabs * tiles.parts),
         by_slab=sizes.choose(tiles.parts == 1, 1, keeps_slabs and is_even(tiles.slabs, threads)),
         slabs=tiles.slabs,
@@ -120,7 +120,7 @@ def _with_moments(reduce: Runner, stencil: Runner, size: int, *operands: Any) ->
     stencil(*operands, moments)
 
 
-def bind(plan: Plan, host: Host) -> Runner:
+def bind(plan: DepthwisePlan, host: Host) -> Runner:
     """The result takes all the operands of the plan's step. All code is compiled by now."""
     stencil = job_of(plan, host.threads, host.executor is not None).bind(host)
     if plan.step == "backward" or plan.mode in (None, "given"):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnorm.core.depthwise import Plan, Window
+from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import ceil_div
 from bnorm.core.sizes import choose, maximum
@@ -93,7 +93,7 @@ def _even(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, maximum(most, 1)))
 
 
-def cut(plan: Plan, threads: int) -> Tiling:
+def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     samples, channels, rows, columns = plan.shape
     (vertical, across), (*_, output_rows, output_columns) = plan.windows, plan.output_shape
     shared_rows, shared_columns = (w.reach // w.stride for w in plan.windows)

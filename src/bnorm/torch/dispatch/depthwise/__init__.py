@@ -7,7 +7,13 @@ from torch import Tensor, is_autocast_enabled, is_grad_enabled
 
 from bnorm.torch.dispatch.depthwise import autograd, plans
 from bnorm.torch.dispatch.depthwise.convolution import Convolution
-from bnorm.torch.dispatch.depthwise.plans import AFTER, BEFORE, DIFFERENTIATED, INPUTS, Setup
+from bnorm.torch.dispatch.depthwise.plans import (
+    AFTER,
+    BEFORE,
+    DIFFERENTIATED,
+    INPUTS,
+    ChainSettings,
+)
 from bnorm.torch.options import Act, NormCall
 
 _differentiated = operator.itemgetter(*map(INPUTS.index, DIFFERENTIATED))
@@ -37,7 +43,7 @@ def forward(
         # PyTorch keeps a cast copy, and so lets the weight change before the backward pass.
         kernel = kernel.clone()
     steps = first.settings, activation, second.settings, after_activation
-    setup = Setup(geometry, *steps, has_gradients, autocast)
+    setup = ChainSettings(geometry, *steps, has_gradients, autocast)
     tensors = x, kernel, kernel_bias, *first.vectors, *second.vectors[: len(AFTER)]
     if (prepared := plans.forward(setup, tensors, first.counter)).call is None:
         return None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Geometry(NamedTuple):
+class ConvolutionGeometry(NamedTuple):
     """Each has one entry for every axis that is convolved."""
 
     stride: tuple[int, ...]
@@ -20,7 +20,7 @@ class Geometry(NamedTuple):
 class Convolution(NamedTuple):
     kernel: Tensor
     bias: Tensor | None
-    geometry: Geometry
+    geometry: ConvolutionGeometry
     pads_a_copy: bool = False
     """Whether the original code keeps a padded copy for backward, and not its input."""
 

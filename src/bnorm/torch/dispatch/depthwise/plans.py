@@ -12,13 +12,13 @@ from torch import Tensor, get_num_threads
 
 from bnorm.backends.cpu import stencil
 from bnorm.core import depthwise, sizes
-from bnorm.core.call import Spec
-from bnorm.core.depthwise import Plan, Window
+from bnorm.core.call import ArraySpec
+from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.layout import is_dense
 from bnorm.core.plan import Host
 from bnorm.torch.dispatch import calls, engine, facts, operands, standard, threads
-from bnorm.torch.dispatch.calls import DTYPES, Call, Calls
-from bnorm.torch.dispatch.depthwise.convolution import Geometry
+from bnorm.torch.dispatch.calls import DTYPES, TensorCall, TensorCalls
+from bnorm.torch.dispatch.depthwise.convolution import ConvolutionGeometry
 from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.options import Act, Settings
 from bnorm.torch.tensors import suggested_order
@@ -30,10 +30,10 @@ DIFFERENTIATED = ("x", "kernel", "kernel_bias", "weight", "bias")
 _CPU = torch.device("cpu")
 
 
-class Setup(NamedTuple):
+class ChainSettings(NamedTuple):
     """All that a call depends on, but for its tensors and scalars."""
 
-    geometry: Geometry
+    geometry: ConvolutionGeometry
     before: Settings | None
     activation: Act | None
     after: Settings | None
@@ -43,18 +43,18 @@ class Setup(NamedTuple):
 
 
 @dataclass(eq=False)
-class Kind:
+class ForwardKind:
     """What a backward pass knows of its forward pass. It holds no size."""
 
-    setup: Setup
+    setup: ChainSettings
     memory_format: torch.memory_format
-    plan: Plan
+    plan: DepthwisePlan
     """Without a shape."""
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
 
 
 class Prepared(NamedTuple):
-    call: Call | None
+    call: TensorCall | None
     """None if the kernels do not take these tensors, or would not be faster."""
     kind: Any = None
     needs_copy: bool = False
@@ -63,8 +63,8 @@ class Prepared(NamedTuple):
 
 
 _REFUSED = Prepared(None)
-_forwards: Calls[Prepared] = Calls(2 + len(INPUTS))
-_backwards: Calls[Call] = Calls(4)
+_forwards: TensorCalls[Prepared] = TensorCalls(2 + len(INPUTS))
+_backwards: TensorCalls[TensorCall] = TensorCalls(4)
 
 
 def forget() -> None:
@@ -77,16 +77,16 @@ def name_in_profiles(step: str, has_first_norm: bool, has_second_norm: bool) -> 
 
 
 def _call(
-    plan: Plan,
+    plan: DepthwisePlan,
     host_threads: int,
     given: Sequence[str],
     results: Mapping[str, Callable[[], Any]],
-    setup: Setup,
-) -> Call:
+    setup: ChainSettings,
+) -> TensorCall:
     fixed = {"absent": None, "constants": calls.constants_of(setup.activation)}
     fixed["after_constants"] = calls.constants_of(setup.after_activation)
     lined_up = [*given, *results, *fixed, "eps", "momentum", "after_eps"]
-    return Call(
+    return TensorCall(
         stencil.bind(plan, Host(host_threads, threads.executor)),
         tuple(results.values()),
         calls.picker(lined_up, depthwise.OPERANDS[plan.step]),
@@ -95,7 +95,7 @@ def _call(
     )
 
 
-def _suit_kernels(named: Mapping[str, Any], setup: Setup) -> bool:
+def _kernels_accept(named: Mapping[str, Any], setup: ChainSettings) -> bool:
     """What can be told without sizes. PyTorch refuses most of the rest, in its own words."""
     x, kernel, bias = named["x"], named["kernel"], named["kernel_bias"]
     dtypes = {t.dtype for t in (kernel, bias) if t is not None}
@@ -110,7 +110,7 @@ def _suit_kernels(named: Mapping[str, Any], setup: Setup) -> bool:
         and x.dim() == kernel.dim() == 2 + len(setup.geometry.stride)
         and all(t is None or t.is_cpu for t in named.values())
         and all(
-            operands.suit_kernels((x, None, None, *vectors), settings)
+            operands.kernels_accept((x, None, None, *vectors), settings)
             for settings, vectors in ((setup.before, first), (setup.after, second))
             if settings is not None
         )
@@ -121,11 +121,13 @@ def _as_planes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if len(shape) == 4 else (*shape, 1)
 
 
-def _tensor_allocator(shape: tuple[int, ...], rank: int, plan: Plan) -> Callable[[], Tensor]:
-    return calls.allocator(Spec.dense(shape[:rank], plan.dtypes["x"], plan.order[:rank]), _CPU)
+def _tensor_allocator(
+    shape: tuple[int, ...], rank: int, plan: DepthwisePlan
+) -> Callable[[], Tensor]:
+    return calls.allocator(ArraySpec.dense(shape[:rank], plan.dtypes["x"], plan.order[:rank]), _CPU)
 
 
-def _decide(setup: Setup, counter: Any, host_threads: int, *given: Any) -> Prepared:
+def _decide(setup: ChainSettings, counter: Any, host_threads: int, *given: Any) -> Prepared:
     named: dict[str, TensorSpec] = {n: t for n, t in zip(INPUTS, given, strict=False) if t}
     x, kernel = named["x"], named["kernel"]
     channels, rank = x.shape[1], len(x.shape)
@@ -142,7 +144,7 @@ def _decide(setup: Setup, counter: Any, host_threads: int, *given: Any) -> Prepa
     windows = [Window(int(size), step, gap, *pair) for size, step, gap, pair in per_axis]
     is_last = rank == 4 and any(suggested_order(t.shape, t.strides)[1] != 1 for t in (x, kernel))
     before = setup.before
-    plan = Plan(
+    plan = DepthwisePlan(
         "forward",
         _as_planes(x.shape),
         (windows[0], windows[1] if rank == 4 else Window()),
@@ -158,7 +160,7 @@ def _decide(setup: Setup, counter: Any, host_threads: int, *given: Any) -> Prepa
         return _REFUSED
     memory_format = torch.channels_last if is_last else torch.contiguous_format
     dtypes = {name: named[name].dtype for name in DIFFERENTIATED if name in named}
-    kind = Kind(setup, memory_format, replace(plan, shape=()), dtypes)
+    kind = ForwardKind(setup, memory_format, replace(plan, shape=()), dtypes)
     results = {
         "y": _tensor_allocator(plan.output_shape, rank, plan),
         "statistics": sizes.later(functools.partial, np.empty, plan.statistics_shape)
@@ -171,8 +173,8 @@ def _decide(setup: Setup, counter: Any, host_threads: int, *given: Any) -> Prepa
 
 
 def _decide_backward(
-    kind: Kind, needed: tuple[bool, ...], host_threads: int, *given: TensorSpec
-) -> Call:
+    kind: ForwardKind, needed: tuple[bool, ...], host_threads: int, *given: TensorSpec
+) -> TensorCall:
     x, kernel, _ = given
     forward, rank = kind.plan, len(x.shape)
     # DistributedDataParallel wants the weight's strides, even along its axis of length 1.
@@ -180,7 +182,7 @@ def _decide_backward(
         "kernel": kernel[:2]
     }
     wanted = {
-        f"d{name}": Spec(layouts[name][0], layouts[name][1], DTYPES[kind.dtypes[name]])
+        f"d{name}": ArraySpec(layouts[name][0], layouts[name][1], DTYPES[kind.dtypes[name]])
         for name, need in zip(DIFFERENTIATED[1:], needed[1:], strict=False)
         if need
     }
@@ -193,12 +195,12 @@ def _decide_backward(
     return _call(plan, host_threads, ("x", "kernel", "dy", "statistics"), results, kind.setup)
 
 
-def forward(setup: Setup, tensors: tuple[Any, ...], counter: Any) -> Prepared:
+def forward(setup: ChainSettings, tensors: tuple[Any, ...], counter: Any) -> Prepared:
     """`tensors` are in the order of `INPUTS`."""
     arguments = get_num_threads(), *tensors, counter
     if (prepared := _forwards.recall(setup, *arguments)) is not None:
         return prepared
-    if facts.read(*arguments) is None or not _suit_kernels(
+    if facts.read(*arguments) is None or not _kernels_accept(
         dict(zip(INPUTS, tensors, strict=True)), setup
     ):
         return _REFUSED
@@ -206,7 +208,9 @@ def forward(setup: Setup, tensors: tuple[Any, ...], counter: Any) -> Prepared:
     return _forwards.decide(setup, arguments, "cpu", decide) or _REFUSED
 
 
-def backward(kind: Kind, needed: tuple[bool, ...], tensors: tuple[Any, ...]) -> Call | None:
+def backward(
+    kind: ForwardKind, needed: tuple[bool, ...], tensors: tuple[Any, ...]
+) -> TensorCall | None:
     """For a dense x, kernel and dy. `needed` is in the order of `DIFFERENTIATED`."""
     key = kind, needed
     if (call := _backwards.recall(key, get_num_threads(), *tensors)) is not None:
