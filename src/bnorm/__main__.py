@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m bnorm`."""
+
 from bnorm.cli import main
 
 main()

@@ -155,7 +155,7 @@ _FACTORIES: tuple[Callable[[], Activation], ...] = (
 )
 _BY_NAME = {factory.__name__: factory() for factory in _FACTORIES}
 
-# By the name of their function, with default constants.
+# Every built-in activation with its default constants, by the name of its `Function`.
 BUILT_IN = _BY_NAME | {"gelu_tanh": gelu("tanh")}
 
 NAMES = tuple(_BY_NAME)
@@ -171,7 +171,7 @@ def trace(function: Callable[[Any], Any]) -> Activation:
 
 
 def restore(name: str, constants: tuple[float, ...], graph: Graph) -> Activation:
-    """From what a file holds. Only a custom activation has a graph there."""
+    """Rebuilds an activation from what a file holds, in which only a custom one has a graph."""
     if name == CUSTOM:
         function = Function(name, check_traced(graph))
     elif name in BUILT_IN and not graph:
@@ -181,7 +181,7 @@ def restore(name: str, constants: tuple[float, ...], graph: Graph) -> Activation
     if len(constants) != function.constants:
         raise ValueError(f"{name} has {len(constants)} constants, but needs {function.constants}")
     if constants and name != CUSTOM:
-        globals()[name](*constants)  # For its own checks.
+        globals()[name](*constants)  # The factory checks the constants.
     return Activation(function, constants)
 
 

@@ -31,7 +31,7 @@ __all__ = [
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """One of two values, and its derivative. The other may be infinite or NaN."""
+    """Selects one of two values, with its derivative. The other value may be infinite or NaN."""
     if isinstance(condition, bool | _np.bool_):
         return if_true if condition else if_false
     return _term.where(condition, if_true, if_false)

@@ -1,4 +1,4 @@
-"""Fresh dense arrays. NumPy itself asks for huge pages for the large ones."""
+"""Allocates dense arrays, aligned where that pays. NumPy asks for huge pages for large ones."""
 
 import functools
 import itertools
@@ -41,7 +41,7 @@ def allocator(
 
 
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
-    """For an array that lives long, so that aligning pays at any size. Its pages come on demand."""
+    """Zeros for a long-lived array, where aligning pays at any size. Its pages come on demand."""
     size = math.prod(shape) * dtype.itemsize
     start, period = (next(_starts), PAGE) if size >= ALIGN_FROM_BYTES else (0, CACHE_LINE)
     memory = np.zeros(size + period, np.uint8)

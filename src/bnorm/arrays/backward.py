@@ -1,4 +1,4 @@
-"""`backward`."""
+"""The public `backward`, which computes the gradients of a `forward` pass on NumPy's arrays."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from bnorm.core.activation import Function
 from bnorm.core.dtypes import Array, DType
 from bnorm.core.plan import OPERANDS, PARAMETERS
 
-# In the order of their operands.
+# What a pass can have gradients by, in the order that those have among the operands.
 _NAMES = ("x", "residual", *PARAMETERS)
 _BY_DEFAULT = ("x", "residual", "weight", "bias")
-_FIRST = OPERANDS["backward"].index("dx")
+_FIRST_GRADIENT = OPERANDS["backward"].index("dx")
 _ROLES = Roles(
     "backward",
     frozenset(f"d{name}" for name in _NAMES),
@@ -25,7 +25,7 @@ _ROLES = Roles(
 
 @dataclass(slots=True)
 class Gradients:
-    """Each has the shape of what it is the gradient by, or is None if it was not computed."""
+    """The gradients by a pass's inputs. Each has its input's shape, or is None if not computed."""
 
     x: Array | None = None
     residual: Array | None = None
@@ -82,6 +82,7 @@ _calls = ArrayCalls(_new_call)
 
 
 def _buffers(out: Any) -> list[Any]:
+    """The caller's buffers from `out`, in the order of `_NAMES`, with None for any absent."""
     if isinstance(out, Gradients):
         return [getattr(out, name) for name in _NAMES]
     if not isinstance(out, Mapping):
@@ -133,7 +134,7 @@ def backward(
     prepared = _calls.find(operands, _ROLES, backend, choices, shapes)
     operands += constants, checks.number("param_grad_scale", param_grad_scale)
     prepared.run(operands)
-    results = operands[_FIRST : _FIRST + len(_NAMES)]
+    results = operands[_FIRST_GRADIENT : _FIRST_GRADIENT + len(_NAMES)]
     if out is not None:
         results = [r if b is None else b for b, r in zip(buffers, results, strict=True)]
     return Gradients(*results)

@@ -1,4 +1,7 @@
-"""From NumPy's arrays to core's specs, and from core's decision to a call that can be repeated."""
+"""Describes NumPy's arrays to `bnorm.core.call`, and makes its decision a repeatable call.
+
+It also caches those calls, and checks before each run that the operands do not overlap.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,8 +25,8 @@ from bnorm.core.plan import OPERANDS, TENSORS, Host, Runner, Step
 
 T = TypeVar("T")
 
-# A copy of the first can be made in the second, if that is fresh: kernels may work in place.
-_HOSTS = {"x": "y", "dy": "dx"}
+# A copy of such an input can be made in its result, if that is fresh: kernels may work in place.
+_COPIED_INTO = {"x": "y", "dy": "dx"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +45,11 @@ class Roles:
 
 
 class Metadata(NamedTuple):
-    """All that a call takes from an array but its memory."""
+    """All that a call takes from an array, other than its memory."""
 
     shape: Shape
     strides: tuple[int, ...]
-    """In bytes."""
+    """They count bytes, as in NumPy."""
     dtype: DType
     is_writable: bool
     owns_memory: bool
@@ -58,12 +61,12 @@ class Metadata(NamedTuple):
 
 
 class CallMetadata(NamedTuple):
-    """A call as it is decided. Its numbers may be those of `bnorm.core.sizes`."""
+    """All that a call is decided from. Its numbers may be those of `bnorm.core.sizes`."""
 
     roles: Roles
     arrays: dict[str, Metadata]
     shapes: list[Shape]
-    """Any others that the decision depends on."""
+    """Any shapes beside the arrays' own that the decision depends on."""
     backend: str
     threads: int
 
@@ -86,6 +89,7 @@ class CallMetadata(NamedTuple):
         )
 
     def call(self, arranged: Arrangement, decision: Decision) -> "ArrayCall":
+        """Binds the decided plan to the back end, and returns a call that is ready to run."""
         plan, results, copies = decision
         runner = backends.bind(plan, self.backend, Host(self.threads))
         written, slot = self.roles.written, OPERANDS[plan.step].index
@@ -104,7 +108,7 @@ class CallMetadata(NamedTuple):
         if copies:
             hosts = {
                 name: slot(host)
-                for name, host in _HOSTS.items()
+                for name, host in _COPIED_INTO.items()
                 if host in results and plan.dtypes[host] == plan.dtypes[name]
             }
             staged = sizes.later(_Staged, self.roles, copies, arranged, plan.accumulate, hosts)
@@ -121,7 +125,7 @@ def _check_writable(label: str, array: Metadata) -> None:
 
 
 def metadata(operands: list[Any], roles: Roles) -> dict[str, Metadata]:
-    """Of the operands that are present. Each is first made an array, in the list."""
+    """The metadata of each operand that is present. Each is first made an array, in the list."""
     found = {}
     for slot, (name, operand) in enumerate(zip(OPERANDS[roles.step], operands, strict=False)):
         if operand is not None:
@@ -131,7 +135,7 @@ def metadata(operands: list[Any], roles: Roles) -> dict[str, Metadata]:
 
 
 class ArrayCalls(Generic[T]):
-    """What one public function has decided: for each set of shapes, and for each kind of call."""
+    """The calls that one public function has decided, cached by exact shapes and by kind."""
 
     def __init__(self, decide: Callable[..., T]) -> None:
         """`decide` takes a `CallMetadata`, and then the `choices` of `find`."""
@@ -148,7 +152,11 @@ class ArrayCalls(Generic[T]):
         shapes: Sequence[Shape] = (),
         writes: bool = True,
     ) -> T:
-        """The operands are made arrays, in the list. Flags matter if the call `writes` to any."""
+        """Returns the decided call for these operands, and decides it if it is new.
+
+        The operands are made arrays, in the list. Their flags are part of the key only if the call
+        `writes` to any of them.
+        """
         parts = [roles, backend, choices, settings.threads, *shapes]
         for a in operands:
             if a is None:
@@ -161,7 +169,7 @@ class ArrayCalls(Generic[T]):
         key = tuple(parts)
         try:
             found = self.known.get(key)
-        except TypeError:  # Deciding names the argument that cannot be hashed.
+        except TypeError:  # An argument cannot be hashed. Deciding raises an error that names it.
             arrays, name = metadata(operands, roles), backends.check(backend)
             return self._decide(
                 CallMetadata(roles, arrays, [*shapes], name, settings.threads), *choices
@@ -249,11 +257,12 @@ class ArrayCall(NamedTuple):
     pairs: list[tuple[int, int, bool]]
     """The positions of two operands that must not overlap, and whether either may be a view."""
     fresh: list[tuple[int, Callable[[], Array]]]
+    """The position of each result that has to be allocated, and the function that does so."""
     staged: _Staged | None
     runner: Runner
 
     def run(self, operands: list[Any]) -> None:
-        """Leaves the results in `operands`."""
+        """Checks for overlap and runs the call. The results are left in `operands`."""
         _, pairs, fresh, staged, runner = self
         for i, j, views in pairs:
             if operands[i] is operands[j] or (views and overlap(operands[i], operands[j])):

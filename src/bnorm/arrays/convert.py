@@ -1,4 +1,4 @@
-"""From whatever a caller passes to NumPy arrays, sharing memory wherever there is any."""
+"""Turns whatever a caller passes into NumPy arrays, sharing memory wherever there is any."""
 
 import sys
 from typing import Any
@@ -43,6 +43,7 @@ def as_mask(value: Any) -> Array:
 
 
 def as_tensor(array: Array) -> Any:
+    """A PyTorch tensor that shares the array's memory."""
     import torch
 
     if min(array.strides, default=0) < 0:

@@ -1,4 +1,4 @@
-"""`depthwise` and `depthwise_backward`: a convolution between two norms."""
+"""The public `depthwise` and `depthwise_backward`: a depthwise convolution between two norms."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -60,14 +60,15 @@ class DepthwiseSaved:
 
 @dataclass(slots=True)
 class DepthwiseGradients:
-    """Each has the shape of what it is the gradient by, or is None if that was not given."""
+    """The gradients by a call's inputs. Each has its input's shape, or is None if it was absent."""
 
     x: Array
     kernel: Array
     bias: Array | None
     before: Gradients | None
-    """Those of the first norm's `weight` and `bias`."""
+    """The gradients by the first norm's `weight` and `bias`."""
     after: Gradients | None
+    """The gradients by the second norm's `weight` and `bias`."""
 
 
 def _runner(plan: DepthwisePlan, operands: dict[str, Any], backend: str) -> Runner:
@@ -89,6 +90,7 @@ def _runner(plan: DepthwisePlan, operands: dict[str, Any], backend: str) -> Runn
 
 
 def forget() -> None:
+    """Empties the caches of decided calls."""
     _runners.clear()
     _kinds.clear()
 
@@ -105,13 +107,13 @@ def _dense(tensor: Array, plan: DepthwisePlan, dtype: DType) -> Array:
     return copy
 
 
-def _floats(name: str, value: Any) -> Array:
-    """A dense copy."""
+def _dense_floats(name: str, value: Any) -> Array:
+    """A dense copy of `value` as floats."""
     array = as_array(name, value)
     return np.array(array, native_float(name, array.dtype), order="C")
 
 
-def _layer_call(name: str, layer: Any, shape: Shape, axis: int) -> StagedLayer | None:
+def _staged_layer(name: str, layer: Any, shape: Shape, axis: int) -> StagedLayer | None:
     if layer is None:
         return None
     if not isinstance(layer, BatchNorm):
@@ -154,7 +156,7 @@ def depthwise(
             `(before, after)` for each axis, `"valid"` for none, or `"same"` for an output at
             every `stride` positions.
         before, after: Layers with their activations, or None.
-        axis: Of the channels, in x and in the layers.
+        axis: The axis of the channels, in x and in the layers.
         for_backward: With False nothing is saved, and an `after` in eval mode takes no pass of
             its own.
         backend: `"auto"`, the default, which is `"cpu"`; or `"reference"`.
@@ -173,14 +175,14 @@ def depthwise(
     if channel_axis == 0:
         raise ValueError(f"axis is {axis}, but the first axis of x holds its samples")
     axes = _Axes(array.ndim, channel_axis)
-    planes, filters = axes.inward(array), _floats("kernel", kernel)
+    planes, filters = axes.inward(array), _dense_floats("kernel", kernel)
     inner = np.moveaxis(array, channel_axis, 1)
     windows = windows_of(inner.shape, filters.shape, stride, padding, dilation)
     is_last = memory_order(inner.shape, inner.strides)[-1] == 1
     plan = DepthwisePlan("forward", planes.shape, windows, is_last, {})
     operands: dict[str, Any] = {"x": _dense(planes, plan, dtype), "kernel": filters}
     if bias is not None:
-        operands["kernel_bias"] = _floats("bias", bias)
+        operands["kernel_bias"] = _dense_floats("bias", bias)
         checks.parameter_shape(
             "bias", operands["kernel_bias"].shape, inner.shape, (1,), broadcast=False
         )
@@ -192,8 +194,8 @@ def depthwise(
             "before and after are the same layer, but each needs statistics of its own"
         )
     first, second = (
-        _layer_call("before", before, array.shape, channel_axis),
-        _layer_call("after", after, y.shape, channel_axis),
+        _staged_layer("before", before, array.shape, channel_axis),
+        _staged_layer("after", after, y.shape, channel_axis),
     )
     if first is not None:
         plan = replace(plan, mode=first.mode, activation=first.function, options=first.options)

@@ -1,4 +1,4 @@
-"""CPU arrays of other libraries, bfloat16 included, which NumPy's own import refuses."""
+"""Views other libraries' CPU arrays through DLPack, even in bfloat16, which NumPy refuses."""
 
 import ctypes
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from bnorm.core import checks
 from bnorm.core.dtypes import Array, array_bfloat16
 from bnorm.core.layout import extent
 
-# From dlpack.h. The offsets are those of `dl_tensor.dtype` in each kind of capsule.
+# These come from dlpack.h. `_DTYPE_AT` has the offset of `dl_tensor.dtype` in each kind of capsule.
 _HOST_DEVICES = (1, 3, 11)  # Ordinary, CUDA-pinned and ROCm-pinned memory.
 _UINT, _BFLOAT = 1, 4
 _VERSIONED = b"dltensor_versioned"
@@ -54,7 +54,10 @@ def _is_pytorch_tensor(source: Any) -> bool:
 
 
 def _check_pytorch_tensor(name: str, t: Any) -> None:
-    """PyTorch exports memory as it lies, and says nothing of what it has yet to do with it."""
+    """Checks that a tensor's memory holds its values.
+
+    PyTorch exports memory as it lies, and says nothing of a pending negation or a freed storage.
+    """
     if t.is_neg():
         raise TypeError(f"{name} is a tensor with a pending negation; pass {name}.resolve_neg()")
     if t.numel():
@@ -77,7 +80,7 @@ class Loan(NamedTuple):
 
 
 def loans(named: Mapping[str, Any]) -> dict[str, Loan]:
-    """For those that are PyTorch's tensors. Other arrays keep their memory while they are held."""
+    """A loan for each PyTorch tensor in `named`. Other arrays keep their memory while held."""
     return {
         name: Loan(name, source.detach(), source.data_ptr())
         for name, source in named.items()

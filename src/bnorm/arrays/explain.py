@@ -1,4 +1,4 @@
-"""`explain`."""
+"""The public `explain`, which decides a call as `forward` would and describes it as text."""
 
 import inspect
 import math
@@ -16,7 +16,7 @@ from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.options import KEYWORDS, checked
 
-_SOURCES = {
+_MODE_TITLES = {
     "batch": "training",
     "online": "online training",
     "given": "inference with given statistics",
@@ -38,39 +38,39 @@ def explain(x: Any, **options: Any) -> str:
     renamed.setdefault("training", roles is forward.EVALUATE and "inv_std" not in options)
     bound = inspect.signature(forward.forward).bind(x, **renamed)
     bound.apply_defaults()
-    o = bound.arguments
-    if checks.flag("training", o["training"]):
+    passed = bound.arguments
+    if checks.flag("training", passed["training"]):
         roles = forward.TRAIN
 
-    if o["saved"] is not None:
-        check_saved(o["saved"])
-    x, chosen = as_array("x", x), checked({name: o[name] for name in KEYWORDS}, "explain")
+    if passed["saved"] is not None:
+        check_saved(passed["saved"])
+    x, chosen = as_array("x", x), checked({name: passed[name] for name in KEYWORDS}, "explain")
     if roles is not forward.TRAIN or chosen.reading_running_statistics:
-        shape = [x.shape[axis] for axis in checks.channel_axes(o["axis"], x.shape)]
-        for name in ("running_mean", "running_var")[: 2 if o["inv_std"] is None else 1]:
-            if o[name] is None:
-                o[name] = np.ones(shape, np.float32)
+        shape = [x.shape[axis] for axis in checks.channel_axes(passed["axis"], x.shape)]
+        for name in ("running_mean", "running_var")[: 2 if passed["inv_std"] is None else 1]:
+            if passed[name] is None:
+                passed[name] = np.ones(shape, np.float32)
 
-    activation = resolve(o["activation"])
-    checks.eps(o["eps"])
-    checks.momentum(o["momentum"])
-    backend = backends.check(o["backend"])
-    mask = None if o["mask"] is None else as_mask(o["mask"])
-    arrays = metadata([x, mask, *(o[name] for name in _ARRAYS)], roles)
+    activation = resolve(passed["activation"])
+    checks.eps(passed["eps"])
+    checks.momentum(passed["momentum"])
+    backend = backends.check(passed["backend"])
+    mask = None if passed["mask"] is None else as_mask(passed["mask"])
+    arrays = metadata([x, mask, *(passed[name] for name in _ARRAYS)], roles)
     setup, (plan, _, stand_ins) = forward.decide(
         CallMetadata(roles, arrays, [], backend, 1),
-        o["axis"],
+        passed["axis"],
         activation.function if activation else None,
         chosen.as_attributes().items(),
     )
     layout = plan.layout
-    fused = [name for name in ("mask", "residual") if o[name] is not None]
+    fused = [name for name in ("mask", "residual") if passed[name] is not None]
     fused += ["renorm"] * (plan.options.renorm is not None)
     copies = [f"{roles.label(name)} ({s.reason})" for name, s in stand_ins.items()]
-    if o["mask"] is not None and as_array("mask", o["mask"]).dtype != bool:
+    if passed["mask"] is not None and as_array("mask", passed["mask"]).dtype != bool:
         copies.append("mask (it is not boolean)")
     lines = {
-        "call": f"{_SOURCES[setup.mode]} on {x.dtype} {x.shape}, {backend}",
+        "call": f"{_MODE_TITLES[setup.mode]} on {x.dtype} {x.shape}, {backend}",
         "fused": ", ".join([*fused, repr(activation)] if activation else fused) or "nothing",
         "layout": f"{layout.row_count} outer x {layout.channels_of_a_run} channels "
         + f"x {layout.inner} inner"

@@ -1,4 +1,4 @@
-"""`normalize` and `forward`."""
+"""The public `normalize` and `forward`, which run a forward pass on NumPy's arrays."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ _X, _MASK, _RESIDUAL, _Y, _STATISTICS = map(
 def decide(
     request: CallMetadata, axis: Any, activation: Function | None, keywords: Any = ()
 ) -> tuple[call.Arrangement, call.Decision]:
-    """`keywords` are the items of the options that the caller has named."""
+    """Checks a forward call and plans it. `keywords` has the caller's options as (name, value)."""
     roles, specs = request.roles, request.specs()
     chosen = options.checked(dict(keywords), "forward")
     x, dtypes = request.arrays["x"], {name: a.dtype for name, a in request.arrays.items()}
@@ -69,7 +69,7 @@ def _prepare(
     backend: Any,
     keywords: Any = (),
 ) -> tuple[ArrayCall, SavedPlan]:
-    """Check a call. `operands` comes with its arrays, and is completed for `Call.run`."""
+    """Checks a call. `operands` comes with its arrays, and is completed for `ArrayCall.run`."""
     if operands[_MASK] is not None:
         operands[_MASK] = as_mask(operands[_MASK])
     if type(axis) is not int:
@@ -108,7 +108,7 @@ def normalize(
         inv_std: In place of `var`, for which it is `1 / sqrt(var + eps)`.
         axis: The channel axis, or an ascending tuple of them.
         activation: A name, an object from `bnorm.activations`, or a function of one value.
-        residual: Of x's shape.
+        residual: An array of x's shape.
         mask: Boolean or 0/1, with length 1 on the channel axis. The output is 0 where it is false.
         out: Where the result goes. It may be exactly `x` or `residual`.
         backend: `"auto"`, the default, which is `"cpu"` for arrays; `"reference"` or `"gl"`.
@@ -156,7 +156,7 @@ def forward(
             values. The momentum is then at least this batch's share, so that the initial
             statistics leave no trace.
         out: Where the result goes. It may not overlap another argument.
-        saved: From an earlier call with as many channels, to be overwritten and returned.
+        saved: The `Saved` of an earlier call with as many channels, to overwrite and return.
 
     Returns:
         The output, and what `backward` needs.

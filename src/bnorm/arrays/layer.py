@@ -1,4 +1,4 @@
-"""`BatchNorm`: the functions, with their parameters kept for them."""
+"""The layer `BatchNorm`, which holds parameters and statistics and passes them to the functions."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -16,7 +16,7 @@ from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, na
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
 _COUNTER = "num_batches_tracked"
-# The attributes by the names of their operands.
+# These map the name of an operand to the layer's attribute that holds it.
 _AFFINE = {"weight": "weight", "bias": "bias"}
 _RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 
@@ -32,7 +32,7 @@ class BatchNorm:
         track_running_stats: If False, the layer uses the batch's statistics in both modes.
         online: The layer keeps float64 statistics and `running_count`, so that its initial values
             leave no trace.
-        dtype: Of weight and bias. The running statistics are never narrower than float32.
+        dtype: The dtype of weight and bias. The running statistics are never narrower than float32.
 
     The other options are those of `bnorm.forward`.
     """
@@ -91,7 +91,7 @@ class BatchNorm:
         return self.train(False)
 
     def __call__(self, x: Any, *, residual: Any = None, mask: Any = None, out: Any = None) -> Array:
-        """The output alone. With running statistics in eval mode, `out` may be `x`."""
+        """Returns only the output. With running statistics in eval mode, `out` may be `x`."""
         if self.training or self.running_mean is None:
             return self.forward(x, residual=residual, mask=mask, out=out)[0]
         return normalize(
@@ -149,7 +149,7 @@ class BatchNorm:
         return y, saved
 
     def backward(self, dy: Any, saved: Saved, **keywords: Any) -> Gradients:
-        """As `bnorm.backward`."""
+        """The gradients of a `forward` pass, as `bnorm.backward` computes them."""
         return backward(dy, saved, **keywords)
 
     def _next_momentum(self) -> float:
@@ -198,10 +198,10 @@ class BatchNorm:
 
 
 class StagedLayer:
-    """A layer's checked part in a larger call, which works on copies until `commit`."""
+    """A layer's checked operands for a depthwise call, which works on copies until `commit`."""
 
     def __init__(self, layer: BatchNorm, shape: Shape, name: str) -> None:
-        """`shape` is that of its input."""
+        """`shape` is that of the layer's input, and `name` is what errors call the layer."""
         self._layer, tracks = layer, layer.running_mean is not None
         chosen = options.checked(options.of_layer(layer), "BatchNorm")
         axes = checks.channel_axes(layer.axis, shape)
@@ -233,6 +233,7 @@ class StagedLayer:
         }
 
     def commit(self) -> None:
+        """Copies any updated running statistics back into the layer, and counts the batch."""
         for operand in self._updated.keys() & self.operands.keys():
             attribute = self._updated[operand]
             as_array(attribute, getattr(self._layer, attribute), written=True)[...] = self.operands[

@@ -1,4 +1,4 @@
-"""`moments`, and their merge."""
+"""The public `moments`, which measures each channel, and `Moments`, whose results can be merged."""
 
 from typing import Any
 

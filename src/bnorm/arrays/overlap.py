@@ -1,4 +1,4 @@
-"""Whether arrays share memory."""
+"""Tests whether arrays share memory, with each other or between their own elements."""
 
 import numpy as np
 

@@ -22,9 +22,9 @@ class SavedPlan(NamedTuple):
     arranged: Arrangement
     backend: str
     kind: Kind
-    """With `shapes`, it says the same as `arranged`, in the form that finds a backward call."""
+    """With `shapes`, this restates `arranged` in the form by which a backward call is looked up."""
     shapes: tuple[Shape, ...]
-    """Of x, and then of each parameter."""
+    """The shape of x, and then that of each parameter."""
 
 
 class Saved:
@@ -42,6 +42,7 @@ class Saved:
     _statistics: Array
 
     def _view(self, field: str, *given_as: str) -> Array:
+        """A read-only view of a saved field, shaped like the parameter in `given_as`, if any."""
         check_saved(self)
         setup = self._setup.arranged
         shape, lined_up = tuple(setup.shape[a] for a in setup.axes), setup.channels.kept
@@ -75,7 +76,10 @@ class Saved:
 
 
 def check_saved(saved: object, *, to_refill: bool = False) -> None:
-    """One that Ctrl-C has emptied still has its buffer, and can be filled again."""
+    """Checks that `saved` comes from a `forward` call that finished.
+
+    With `to_refill`, one that Ctrl-C has emptied passes too, since it still has its buffer.
+    """
     if not isinstance(saved, Saved):
         raise TypeError(f"saved is a {type(saved).__name__}, but must come from bnorm.forward")
     if not hasattr(saved, "_statistics" if to_refill else "_setup"):

@@ -1,4 +1,4 @@
-"""Filling and draining the stand-ins for arrays that a back end cannot take as they are."""
+"""Fills and drains the stand-ins for arrays that a back end cannot take as they are."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from bnorm.core.plan import PARAMETER_GRADIENTS, TENSORS
 class StandIn(NamedTuple):
     allocate: Callable[[], Array]
     fill: Callable[[Array, Array], None]
-    """(stand-in, operand), before the run."""
+    """Takes (stand-in, operand), and prepares the stand-in before the run."""
     drain: Callable[[Array, Array], None]
-    """(operand, stand-in), after the run, if the operand is written."""
+    """Takes (operand, stand-in), and copies back after the run, if the operand is written."""
 
 
 def _assign(target: Array, source: Array) -> None:

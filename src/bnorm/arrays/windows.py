@@ -1,4 +1,4 @@
-"""From the arguments of a convolution to how its kernel moves along each axis."""
+"""Checks a convolution's arguments, and turns them into a `Window` for each axis."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _pairs(padding: Any, axes: int) -> list[tuple[int, ...]]:
 def windows_of(
     shape: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any
 ) -> tuple[Window, Window]:
-    """For an x whose channels are its second axis. A sequence gets a second window of one tap."""
+    """The two windows for an x with channels on axis 1. A sequence's second window has one tap."""
     channels, lengths, axes = shape[1], shape[2:], len(shape) - 2
     if kernel[:-axes] not in ((channels,), (channels, 1)) or 0 in kernel:
         taps = "length" if axes == 1 else "rows, columns"

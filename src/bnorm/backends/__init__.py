@@ -1,4 +1,4 @@
-"""How a plan runs. Each back end offers `prepare(plan) -> Program`; see `bnorm.core.plan`."""
+"""Finds a back end by name. Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`."""
 
 import importlib
 from typing import Any
@@ -9,7 +9,7 @@ from bnorm.core.plan import Host, Plan, Program, Runner
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference", "gl")
 FOR_TENSORS = (*NAMES, "triton")
-# The default. It is the CPU's kernels for arrays and CPU tensors, and Triton's for GPU tensors.
+# The default back end, which means "cpu" for arrays and CPU tensors, and "triton" for GPU tensors.
 AUTO = "auto"
 # These cannot stop between the stages of a pass, as a synchronized norm has to.
 WHOLE_PASSES_ONLY = ("reference", "gl")

@@ -1,4 +1,7 @@
-"""Remembering what was decided for each kind of call, so that a new shape only fills in numbers."""
+"""Remembers what was decided for each kind of call, so that a new shape only fills in numbers.
+
+Calls of one kind differ only in numbers such as sizes and strides; see `bnorm.core.sizes`.
+"""
 
 from array import array
 from collections.abc import Callable, Hashable
@@ -14,18 +17,22 @@ T = TypeVar("T")
 # A kind has a recipe for each choice of kernels and each way in which its axes merge. They are
 # tried in turn, and the oldest one goes when there are more than this.
 MAX_RECIPES = 32
-# The other back ends are far slower than any deciding, and must run where no code can be generated.
+# Only these back ends get recipes. The others are far slower than any deciding, and must run where
+# no code can be generated.
 _RECORDED = ("cpu", "triton")
 
 
 class Kinds(Generic[T]):
-    """It takes no lock: two threads that miss together only do the same work twice."""
+    """The recipes for each kind of call.
+
+    It takes no lock: two threads that miss together only do the same work twice.
+    """
 
     def __init__(self) -> None:
         self._recipes: Cache[Hashable, tuple[sizes.Recipe[T], ...]] = Cache(REMEMBERED)
 
     def fill(self, kind: Hashable, numbers: bytes) -> T | None:
-        """What `decide` would give, if an earlier call of the kind went the same way."""
+        """What `decide` would return, or None if no earlier call of the kind went the same way."""
         for words, build in self._recipes.get(kind, ()):
             if (outputs := runtime.builtins().follow(words, numbers)) is not None:
                 return build(outputs)
@@ -34,7 +41,10 @@ class Kinds(Generic[T]):
     def decide(
         self, kind: Hashable, numbers: bytes, decide: Callable[[list[int]], T], backend: str
     ) -> T:
-        """`decide` of those 64-bit numbers. All else that it depends on has to be in `kind`."""
+        """Calls `decide` on those 64-bit numbers, and keeps a recipe for `fill`.
+
+        Everything else that the decision depends on has to be in `kind`.
+        """
         integers = array("q", numbers).tolist()
         if backend not in _RECORDED:
             return decide(integers)

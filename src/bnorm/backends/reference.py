@@ -150,6 +150,7 @@ class _Call:
 
 
 def _runs(plan: Plan, operands: tuple[Any, ...]) -> list[_Call]:
+    """Splits a call into the runs of a ghost batch. Without `ghost` there is one run."""
     named = zip(OPERANDS[plan.step], operands, strict=False)
     given = {name: operand for name, operand in named if operand is not None}
     shape, k = plan.layout.shape, plan.options.ghost
@@ -170,12 +171,12 @@ def _runs(plan: Plan, operands: tuple[Any, ...]) -> list[_Call]:
 
 
 def _mean_where(values: Array, counts: Array) -> Any:
-    """Over the runs."""
+    """The mean of `values` over those runs, along axis 0, for which `counts` is true."""
     return np.where(counts, values, 0).sum(axis=0) / counts.sum(axis=0)
 
 
 def _new_running(call: _Call, sizes: Array, means: Array, variances: Array) -> dict[str, Array]:
-    """From the moments of each run."""
+    """The new running statistics and count, from the moments of each run."""
     plan, n, m = call.plan, sizes.sum(axis=0), call.given["momentum"]
     old_mean, old_var, seen = call.vector("mean"), call.vector("var"), call.vector("count")
     pools = plan.mode == "online" or plan.options.pooled
@@ -213,7 +214,7 @@ def _moments(runs: list[_Call]) -> None:
 
 
 def _save(call: _Call, mean: Array, mean_low: Array, var: Array) -> None:
-    """With `renorm`, the weight and bias that it saves have the correction in them."""
+    """Stores a run's `statistics`. With `renorm`, their weight and bias include the correction."""
     eps = call.given["eps"]
     inv_std = call.vector("inv_std") if "inv_std" in call.given else 1 / np.sqrt(var + eps)
     if call.plan.mode != "given":
@@ -257,7 +258,7 @@ def _output(runs: list[_Call]) -> None:
 
 
 def _backward_of_a_run(call: _Call) -> dict[str, Array]:
-    """Stores the gradients of tensors, and returns its share of the others."""
+    """Stores a run's gradients of tensors, and returns its share of the parameters' gradients."""
     _, _, inv_std, weight, _, *correction = call.given["statistics"][:, :, None]
     r, d = correction or (1, 0)
     deviation, z = call.normalized()

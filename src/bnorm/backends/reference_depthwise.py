@@ -1,4 +1,4 @@
-"""A depthwise convolution's step by its definition, in float64 NumPy and the reference's norm."""
+"""The definition of a depthwise convolution's step, in float64 NumPy and the reference's norm."""
 
 import functools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def _norm(step: DepthwisePlan, **given: Any) -> None:
 
 
 def _normalized(step: DepthwisePlan, x: Array, given: dict[str, Any]) -> Array:
-    """Without a norm, one that changes nothing applies the activation."""
+    """Returns x after the norm and the activation. Without a norm, an identity stands in for it."""
     own = {name: given.get(name) for name in (*depthwise.VECTORS, "count", "constants", "momentum")}
     own |= {"eps": given.get("eps"), "statistics": given.get("statistics")}
     if step.mode is None:
@@ -45,7 +45,7 @@ def _taps(step: DepthwisePlan) -> Iterator[tuple[Any, Any]]:
 
 
 def _kernel(step: DepthwisePlan, given: dict[str, Any]) -> Array:
-    """Each tap broadcasts against a tensor."""
+    """The kernel in float64, shaped so that each tap broadcasts against a tensor."""
     shape = step.shape[1], *(window.size for window in step.windows), 1, 1
     return np.array(given["kernel"], np.float64).reshape(shape)
 
@@ -97,5 +97,5 @@ def _run(step: DepthwisePlan, *operands: Any) -> None:
 
 
 def bind(step: DepthwisePlan, host: Host) -> Runner:
-    """Its tensors are arrays with the plan's four axes."""
+    """Returns the function that runs the step. Its tensors are arrays with the plan's four axes."""
     return functools.partial(_run, step)

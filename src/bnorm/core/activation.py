@@ -13,7 +13,7 @@ _SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
 
 
 class Function:
-    """A named graph. Its first input is the value, and the others are constants."""
+    """An activation's named graph, whose first input is the value and the others constants."""
 
     __slots__ = ("_hash", "graph", "name")
 
@@ -33,11 +33,12 @@ class Function:
 
     @property
     def only_selects(self) -> bool:
-        """Whether it only chooses among its inputs and numbers, and so passes a gradient or 0."""
+        """Whether the result is always an input or a number, so that a gradient passes or is 0."""
         return {node.op for node in self.graph} <= _SELECTING
 
     @property
     def constants(self) -> int:
+        """How many constants the graph takes."""
         return max(int(node.value) for node in self.graph if node.op == "input")
 
 
@@ -65,7 +66,11 @@ class Activation:
         return Activation, (self.function, self.values)
 
     def _identity(self) -> tuple[Any, ...]:
-        """A built-in one that an earlier release pickled may have another formula."""
+        """What equality and the hash compare.
+
+        A built-in activation goes by its name, since a pickle from another release may hold another
+        formula for it.
+        """
         return self.function if self.function.name == CUSTOM else self.function.name, self.values
 
     def __eq__(self, other: object) -> bool:
@@ -81,7 +86,7 @@ class Activation:
 
 
 def record_callable(function: Callable[[Any], Any]) -> tuple[Graph, tuple[float, ...]]:
-    """The graph and the constants of a user's function."""
+    """Records a user's function so that NaN passes it, and returns its graph and its constants."""
 
     def keeping_nan(v: Any) -> Any:
         return where(v != v, v, function(v))
@@ -98,7 +103,7 @@ def record_callable(function: Callable[[Any], Any]) -> tuple[Graph, tuple[float,
 
 
 def check_traced(graph: Graph) -> Graph:
-    """That a graph from outside is one that `record_callable` could have made."""
+    """Checks that a graph from outside is one that `record_callable` could have made."""
     if not 3 <= len(graph) <= MAX_NODES:
         raise ValueError(f"an activation has {len(graph)} steps, but must have 3 to {MAX_NODES}")
     inputs = 0

@@ -1,4 +1,4 @@
-"""Bounded caches: of calls, whose hits cost no more than a dict's, and of compiled code."""
+"""Bounded caches for decided calls, whose hits are as fast as a dict's, and for compiled code."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -36,17 +36,17 @@ class Cache(dict[K, V]):
 
 
 def of_runners() -> Cache[Any, Any]:
-    """For calls that are bound to threads, which a forked child does not have."""
+    """A cache for calls that are bound to threads. A forked child lacks those, and empties it."""
     cache: Cache[Any, Any] = Cache(REMEMBERED)
     system.at_fork(after_in_child=cache.clear)
     return cache
 
 
 class CodeCache(Generic[K, V]):
-    """Compiles nothing that exists, since LLVM keeps some memory of every compile for good.
+    """Compiles no code that still exists, since LLVM keeps some memory of each compile for good.
 
-    Code is found for as long as any program holds it. That of recent kernels outlasts its
-    programs, which new shapes keep pushing out.
+    Code is found for as long as any program holds it. The code of recent kernels also outlasts its
+    programs, which new shapes keep pushing out of their caches.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
-"""From what is known of a call's operands to its plan, its results and the copies that it needs.
+"""Turns what is known of a call's operands into its plan, its results and the copies it needs.
 
-Every front end describes its arrays as `ArraySpec`s and comes here, where alone this is decided.
-The sizes may be those of `bnorm.core.sizes`, so that one decision serves a whole kind of call.
+Every front end describes its arrays as `ArraySpec`s and leaves these decisions to this module. The
+sizes may be those of `bnorm.core.sizes`, so that one decision serves a whole kind of call.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,14 +19,16 @@ from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Plan, Step
 # The operands that hold several float64 values for each channel, and how many.
 RECORDS = {"statistics": len(Statistics._fields), "moments": len(Moments._fields)}
 
-# Gives the name by which the caller knows an operand.
+# A function from an operand's name to the name by which the caller knows it, for error messages.
 Label = Callable[[str], str]
 
 
 class ArraySpec(NamedTuple):
+    """All that a decision needs to know of an array, whichever library it comes from."""
+
     shape: Shape
     strides: tuple[int, ...]
-    """In elements."""
+    """They count elements, not bytes."""
     dtype: DType
     unreadable: str | None = None
     """Why its memory does not hold values of that dtype at those strides, if it does not."""
@@ -41,15 +43,16 @@ class Arrangement(NamedTuple):
 
     mode: Mode
     shape: Shape
+    """The shape of x."""
     axes: tuple[int, ...]
-    """Those that the caller has named as the channels."""
+    """The axes that the caller has named as the channels."""
     channels: Channels
     given: dict[str, Shape]
-    """The shape of each parameter."""
+    """The shape of each parameter, as the caller gave it."""
     lined_up: dict[str, Shape]
-    """The same in x's rank."""
+    """The shape of each parameter, padded with ones to x's rank."""
     options: Options
-    """Each that has no effect has its default."""
+    """An option that has no effect on this call has its default here."""
 
     @property
     def runs(self) -> Runs | None:
@@ -75,7 +78,10 @@ def arrange(
     chosen: Options = options.DEFAULT,
     label: Label = str,
 ) -> Arrangement:
-    """`order` is that which the results' axes should have in memory, outermost first."""
+    """Checks `axis` and the parameters' shapes against x's `shape`, and lines them up with x.
+
+    `order` lists the axes as the results should have them in memory, outermost first.
+    """
     axes = checks.channel_axes(axis, shape)
     in_effect = chosen.in_effect(mode, "mean" in parameters)
     if in_effect.ghost is not None:
@@ -101,11 +107,11 @@ class Copy(NamedTuple):
 class Decision(NamedTuple):
     plan: Plan
     results: dict[str, ArraySpec]
-    """What the front end has to allocate."""
+    """The results that the front end has to allocate."""
     copies: dict[str, Copy]
 
 
-def _result(name: str, dtype: DType, arranged: Arrangement) -> ArraySpec:
+def _result_spec(name: str, dtype: DType, arranged: Arrangement) -> ArraySpec:
     channels = arranged.channels
     if name in TENSORS:
         return ArraySpec.dense(arranged.shape, dtype, channels.order)
@@ -137,7 +143,7 @@ def _check_shapes(
                 + " in all its runs" * (arranged.runs is not None)
             )
         elif name in results:
-            expected = _result(name, results[name], arranged).shape
+            expected = _result_spec(name, results[name], arranged).shape
             checks.same_shape(label(name), spec.shape, "the result", expected)
         # A parameter's gradient is computed in float64, so any buffer can take it.
         if name in TENSORS and results.get(name, spec.dtype) != spec.dtype:
@@ -146,8 +152,13 @@ def _check_shapes(
             )
 
 
-def _tensor(spec: ArraySpec, shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Copy | None]:
-    """The strides that the back end will see. `shape` is the tensor's own, in x's rank."""
+def _strides_and_copy(
+    spec: ArraySpec, shape: Shape, order: tuple[int, ...]
+) -> tuple[Shape, Copy | None]:
+    """The strides that the back end will see for a tensor, and the copy that it needs, if any.
+
+    `shape` is the tensor's own shape, padded to x's rank.
+    """
     strides, reason = (0,) * (len(shape) - len(spec.shape)) + spec.strides, spec.unreadable
     if not reason and not follows(shape, strides, order):
         reason = "its strides do not form contiguous rows in x's order"
@@ -156,7 +167,8 @@ def _tensor(spec: ArraySpec, shape: Shape, order: tuple[int, ...]) -> tuple[Shap
     return tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True)), copy
 
 
-def _vector(name: str, spec: ArraySpec, arranged: Arrangement) -> Copy | None:
+def _vector_copy(name: str, spec: ArraySpec, arranged: Arrangement) -> Copy | None:
+    """The copy that makes a parameter or its gradient a dense vector, or None if it is one."""
     is_gradient, channels = name in PARAMETER_GRADIENTS, arranged.channels
     lined_up, reason = arranged.lined_up[name.removeprefix("d")], spec.unreadable
     if lined_up != channels.kept:
@@ -179,10 +191,10 @@ def decide(
     label: Label = str,
     is_whole_batch: bool = True,
 ) -> Decision:
-    """Checks all that kernels take for granted of the shapes.
+    """Checks all that kernels take for granted of the shapes, and plans the call.
 
-    `results` has the dtype of each result. Those that are among the `operands` are the caller's
-    own buffers. Without `is_whole_batch`, the statistics also come from other tensors than x.
+    `results` has the dtype of each result. A result that is among the `operands` is the caller's
+    own buffer. Without `is_whole_batch`, the statistics also come from other tensors than x.
     """
     mode, shape, axes, channels, *_ = arranged
     _check_shapes(operands, results, arranged, label)
@@ -192,16 +204,18 @@ def decide(
     elif (step, mode) == ("forward", "batch") and is_whole_batch:
         checks.enough_to_train(shape, axes, arranged.options.ghost)
 
-    fresh = {n: _result(n, dtype, arranged) for n, dtype in results.items() if n not in operands}
+    fresh = {
+        n: _result_spec(n, dtype, arranged) for n, dtype in results.items() if n not in operands
+    }
     dtypes, strides, copies = {}, {}, {}
     for name in OPERANDS[step]:
         spec = operands.get(name) or fresh.get(name)
         if spec is None or name in RECORDS:
             continue
         if name in TENSORS:
-            strides[name], copy = _tensor(spec, shapes.get(name, shape), channels.order)
+            strides[name], copy = _strides_and_copy(spec, shapes.get(name, shape), channels.order)
         else:
-            copy = _vector(name, spec, arranged)
+            copy = _vector_copy(name, spec, arranged)
         dtypes[name] = in_plan((copy.spec if copy else spec).dtype)
         if copy:
             copies[name] = copy

@@ -1,4 +1,4 @@
-"""Parameters in the shapes that callers give, and as the vectors that back ends take."""
+"""Maps between parameters in the shapes that callers give and the vectors that back ends take."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class Channels(NamedTuple):
     """A channel is a position on all the axes along which any parameter may vary."""
 
     kept: Shape
-    """x's shape, with 1 on the other axes."""
+    """The shape of x, with 1 on every axis that does not hold channels."""
     axes: tuple[int, ...]
     order: tuple[int, ...]
     """All of x's axes, outermost in memory first."""
@@ -36,10 +36,10 @@ class Channels(NamedTuple):
         return lined_up == self.kept and moving == sorted(moving)
 
     def arranged(self, vector: Array) -> Array:
-        """A view of a vector with the shape `kept`."""
+        """A view of a back end's vector that has the shape `kept`, and so lines up with x."""
         in_memory = vector.reshape([self.kept[a] for a in self.order])
         return in_memory.transpose(np.argsort(self.order))
 
     def as_given(self, vector: Array, lined_up: Shape, shape: Shape) -> Array:
-        """The parameter that a vector was broadcast from."""
+        """Recovers the parameter of that `shape` from which a back end's vector was broadcast."""
         return self.arranged(vector)[tuple(slice(n) for n in lined_up)].reshape(shape)

@@ -1,4 +1,7 @@
-"""Checks of options and shapes, for every front end. Each returns its argument's plain form."""
+"""Checks of options and shapes, for every front end.
+
+A check of a single argument returns that argument in its plain form, such as a float or a tuple.
+"""
 
 import math
 import numbers
@@ -89,7 +92,7 @@ def raise_or_running(name: str, value: Any) -> str:
 
 
 def integers(name: str, value: Any) -> tuple[int, ...]:
-    """One integer or several, as a tuple."""
+    """Takes one integer or several, and returns a tuple."""
     if type(value) is int:
         return (value,)
     items = value if isinstance(value, tuple | list) else [value]
@@ -100,7 +103,7 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:
-    """One name or several, as a tuple."""
+    """Takes one name or several, and returns a tuple."""
     if isinstance(value, str):
         return (value,)
     if type(value) is tuple and not value:
@@ -127,7 +130,7 @@ def channel_axes(axis: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def broadcast_shape(name: str, shape: Shape, x_shape: Shape) -> Shape:
-    """`shape` with x's rank, if it broadcasts to x."""
+    """Checks that `shape` broadcasts to x, and returns it padded with ones to x's rank."""
     padded = (1,) * (len(x_shape) - len(shape)) + shape
     if len(padded) > len(x_shape) or any(
         size not in (1, full) for size, full in zip(padded, x_shape, strict=True)
@@ -167,7 +170,7 @@ def mask_shape(shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 
 def storage(name: str, needed_bytes: int, held_bytes: int) -> None:
-    """A PyTorch tensor keeps its shape when its storage is freed or shrunk."""
+    """Checks that a PyTorch tensor has its memory, which can be freed or shrunk under its shape."""
     if held_bytes < needed_bytes:
         raise ValueError(
             f"{name} needs {needed_bytes} bytes of storage for its shape, but has {held_bytes}; "
@@ -199,6 +202,7 @@ def enough_to_train(x_shape: Shape, axes: tuple[int, ...], ghost: int | None = N
 
 
 def has_samples(axes: tuple[int, ...]) -> None:
+    """Checks that axis 0 is not among the channel `axes`, since `ghost` splits it into runs."""
     if 0 in axes:
         raise ValueError("ghost takes runs of samples along axis 0, but that holds the channels")
 
@@ -209,7 +213,10 @@ def statistics(
     mean: str = "running_mean",
     var: str = "running_var",
 ) -> None:
-    """That a forward pass has the statistics that its mode needs. `dtypes` are of its operands."""
+    """Checks that a forward pass has the statistics that its mode needs.
+
+    `dtypes` holds the operands that are present. `mean` and `var` are the names for the messages.
+    """
     if dtypes.get("count", FLOAT64) != FLOAT64:
         raise TypeError(f"running_count has dtype {dtypes['count']}, but must be float64")
     if "count" in dtypes and "mean" not in dtypes:

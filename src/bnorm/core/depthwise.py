@@ -33,10 +33,10 @@ OPERANDS = {
 }
 
 
-# With fewer, most of a vector's lanes would be idle.
+# With fewer channels than this, most of a vector's lanes would be idle.
 MIN_CHANNELS = 8
-# With channels last, a few rows of more columns outgrow the cache. The more passes a call saves,
-# the more of that it can afford.
+# With channels last, a few rows of more columns than these outgrow the cache. The more passes a
+# call saves, the more columns it can afford.
 MAX_COLUMNS_IN_INFERENCE = 120
 MAX_COLUMNS_WITH_BACKWARD = 512
 MAX_COLUMNS_AFTER_A_NORM = 1024
@@ -65,7 +65,7 @@ class Window(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """From its first tap to its last."""
+        """The distance from the kernel's first tap to its last."""
         return (self.size - 1) * self.dilation
 
     def outputs(self, inputs: int) -> int:
@@ -76,13 +76,13 @@ class Window(NamedTuple):
 class DepthwisePlan:
     step: Literal["forward", "backward"]
     shape: Shape
-    """Of x: samples, channels, rows and columns. A sequence has one column."""
+    """The shape of x: samples, channels, rows and columns. A sequence has one column."""
     windows: tuple[Window, Window]
     is_channels_last: bool
     dtypes: Mapping[str, DType]
-    """Of the tensors and vectors that are present. All tensors have x's."""
+    """The dtype of each tensor and vector that is present. All tensors have x's dtype."""
     mode: Mode | None = None
-    """Of the norm before the convolution, if there is one."""
+    """The mode of the norm before the convolution, or None if there is no such norm."""
     activation: Function | None = None
     options: Options = DEFAULT
     after_activation: Function | None = None
@@ -94,7 +94,7 @@ class DepthwisePlan:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Of the tensors' axes in memory, outermost first."""
+        """The order of the tensors' axes in memory, outermost first."""
         return (0, 2, 3, 1) if self.is_channels_last else (0, 1, 2, 3)
 
     @property
@@ -106,7 +106,7 @@ class DepthwisePlan:
         return call.RECORDS["statistics"], self.shape[1]
 
     def fits(self) -> bool:
-        """Whether the padded input has room for the kernel, and for a norm's statistics."""
+        """Whether the padded input fits the kernel, and has enough values for batch statistics."""
         samples, _, *lengths = self.shape
         if self.mode == "batch" and samples * math.prod(lengths) == 1:
             return False
@@ -134,7 +134,7 @@ class DepthwisePlan:
         )
 
     def of_the_norm(self) -> plan.Plan:
-        """The same step of the norm before the convolution alone, without vectors or activation."""
+        """The plan of the same step for the first norm alone, without vectors or activation."""
         assert self.mode is not None
         arranged = call.arrange(self.mode, self.shape, 1, self.order, {})
         x = ArraySpec.dense(self.shape, self.dtypes["x"], self.order)

@@ -1,7 +1,7 @@
-"""Derivatives, carried forward beside the values.
+"""Differentiates a recorded graph, by carrying each derivative forward beside its value.
 
 Forward mode lets `where` select a derivative, so an infinity or NaN in the branch not taken never
-reaches the result. Kinks follow PyTorch.
+reaches the result. At kinks the derivatives follow PyTorch's.
 """
 
 import math
@@ -17,13 +17,13 @@ def _sigmoid_slope(v: Any) -> Any:
     return apply("sigmoid", abs(v)) * apply("sigmoid", -abs(v))
 
 
-def _of_larger(a: Any, b: Any, t: Any) -> Any:
+def _share_if_larger(a: Any, b: Any, t: Any) -> Any:
     """The share of the tangent `t` that `a` passes to `maximum(a, b)`: half at a tie."""
     return where(a < b, 0.0, where(a == b, t * 0.5, t))
 
 
-def _over(t: Any, divisor: Any) -> Any:
-    """A tangent that `where` has set to 0 stays 0 at a pole, as in `sqrt(maximum(v, 0))`."""
+def _divide_tangent(t: Any, divisor: Any) -> Any:
+    """`t / divisor`, except that a tangent of 0 stays 0 at a pole, as in `sqrt(maximum(v, 0))`."""
     if isinstance(divisor, float):
         return t / divisor
     return t / where((t == 0) & (divisor == 0), 1.0, divisor)
@@ -35,19 +35,25 @@ _RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "sub": (lambda t, y, a, b: t, lambda t, y, a, b: -t),
     "mul": (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
     "div": (
-        lambda t, y, a, b: _over(t, b),
-        lambda t, y, a, b: _over(t, b) * where((t == 0) & (b == 0), 0.0, -y),
+        lambda t, y, a, b: _divide_tangent(t, b),
+        lambda t, y, a, b: _divide_tangent(t, b) * where((t == 0) & (b == 0), 0.0, -y),
     ),
     "fma": (lambda t, y, a, b, c: t * b, lambda t, y, a, b, c: t * a, lambda t, y, a, b, c: t),
-    "maximum": (lambda t, y, a, b: _of_larger(a, b, t), lambda t, y, a, b: _of_larger(b, a, t)),
-    "minimum": (lambda t, y, a, b: _of_larger(b, a, t), lambda t, y, a, b: _of_larger(a, b, t)),
+    "maximum": (
+        lambda t, y, a, b: _share_if_larger(a, b, t),
+        lambda t, y, a, b: _share_if_larger(b, a, t),
+    ),
+    "minimum": (
+        lambda t, y, a, b: _share_if_larger(b, a, t),
+        lambda t, y, a, b: _share_if_larger(a, b, t),
+    ),
     "neg": (lambda t, y, v: -t,),
     "abs": (lambda t, y, v: where(v == 0, 0.0, where(v < 0, -t, t)),),
-    "sqrt": (lambda t, y, v: _over(t, y + y),),
+    "sqrt": (lambda t, y, v: _divide_tangent(t, y + y),),
     "exp": (lambda t, y, v: t * y,),
     "expm1": (lambda t, y, v: t * apply("exp", v),),
-    "log": (lambda t, y, v: _over(t, v),),
-    "log1p": (lambda t, y, v: _over(t, 1 + v),),
+    "log": (lambda t, y, v: _divide_tangent(t, v),),
+    "log1p": (lambda t, y, v: _divide_tangent(t, 1 + v),),
     "tanh": (lambda t, y, v: t * (4 * _sigmoid_slope(v * 2)),),
     "sigmoid": (lambda t, y, v: t * _sigmoid_slope(v),),
     "softplus": (lambda t, y, v: t * apply("sigmoid", v),),
@@ -84,6 +90,6 @@ class _Dual(Term):
 def chain(graph: Graph, inputs: Sequence[Any], factor: Any) -> Any:
     """`factor` times the derivative of `graph` by its first input, on which it must depend."""
     duals = [_Dual(inputs[0], factor), *map(_Dual, inputs[1:])]
-    # The guard's slope of 1 would hide a NaN that the formula's own derivative shows.
+    # The NaN guard's slope of 1 would hide a NaN that the formula's own derivative shows.
     tangent = replay(without_nan_guard(graph), duals).tangent
     return replay(graph, duals).tangent if tangent is None else tangent

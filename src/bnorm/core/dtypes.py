@@ -25,18 +25,19 @@ def array_bfloat16() -> DType:
 
 
 def named(dtype: Any) -> DType:
-    """`np.dtype`, which also knows "bfloat16" before ml_dtypes has been imported."""
+    """Works as `np.dtype` does, but also knows "bfloat16" before ml_dtypes has been imported."""
     if dtype is None:
         raise TypeError("dtype is None, but must be one such as 'float32'")
     return array_bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
 
 
 def in_plan(dtype: DType) -> DType:
+    """The dtype as a plan spells it, which differs only for bfloat16."""
     return BFLOAT16 if dtype.type.__name__ == "bfloat16" else dtype
 
 
 def is_float(dtype: DType) -> bool:
-    """In either byte order."""
+    """Whether this is one of the four supported float types, in either byte order."""
     return dtype.type.__name__ in ("float16", "bfloat16", "float32", "float64")
 
 

@@ -16,14 +16,15 @@ import numpy as np
 
 from bnorm.core.term import T, clip, fma, magnitude, where
 
-# erf is 1 in float64 from here on. The bend makes its remainder nearly polynomial.
+# erf is 1 in float64 from here on.
 _ERF_SATURATES = 6.0
+# With this bend in the variable of the fit `_ERF`, erf's remainder is nearly polynomial.
 _ERF_BEND = 2.5
-# A little more than half of ln 2.
+# The series for exp holds up to this magnitude, which is a little more than half of ln 2.
 EXP_SERIES_UP_TO = 0.35
 
 
-# In float32 erf is 1 from here on, and before that v P(v**2) / Q(v**2). The two were fitted for the
+# In float32 erf is 1 from here on, and before that v P(v**2) / Q(v**2). P and Q were fitted for the
 # least relative error, 2.5e-8, by reweighted least squares.
 _ERF32_SATURATES = 4.0
 _ERF32_P = (1.12837914, 0.193546311, 0.0531019178, 0.00388340051, 0.000284567689, 1.98677894e-6)
@@ -39,6 +40,8 @@ def _polynomial(coefficients: Sequence[float], v: T) -> T:
 
 
 class _Fit(NamedTuple):
+    """A polynomial that approximates `function` between `low` and `high`."""
+
     function: Callable[[float], float]
     low: float
     high: float
@@ -84,27 +87,28 @@ def log_near_one(s: T, wide: bool) -> T:
 
 
 def extreme(op: str, a: T, b: T) -> T:
-    """The "minimum" or "maximum"."""
+    """The minimum or the maximum of `a` and `b`, as `op` says. NaN passes."""
     return where((a < b if op == "minimum" else a > b) | (a != a), a, b)
 
 
 class Elementary(Generic[T]):
-    """The methods that are named like primitives, from a term's own `exp` and `log`.
+    """Builds primitives from a term's own `exp` and `log`, each in the method of its name.
 
-    A back end overrides the helpers where it can do them better. `wide` says that it is float64.
+    A back end overrides the helpers where it can do them better. `wide` means float64 terms.
     """
 
     def __init__(self, wide: bool) -> None:
         self.wide = wide
 
     def falling_exp(self, v: T) -> T:
-        """For a `v` that is not positive."""
+        """`exp(v)` for a `v` that is not positive."""
         return v.primitive("exp", v)
 
     def falling_expm1(self, v: T) -> T:
         return self.expm1(v)
 
     def with_sign(self, size: T, of: T) -> T:
+        """The magnitude of `size` with the sign of `of`."""
         return where(of < 0, -magnitude(size), magnitude(size))
 
     def expm1(self, v: T) -> T:

@@ -1,4 +1,4 @@
-"""Importing a library that only one of the extras installs."""
+"""Imports a library that only one of the extras installs, and names that extra if it is missing."""
 
 import importlib
 from typing import Any

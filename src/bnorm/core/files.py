@@ -1,4 +1,4 @@
-"""Output files that are either complete or untouched."""
+"""Writes output files so that each is either complete or untouched."""
 
 import errno
 import os
@@ -35,14 +35,17 @@ def _folder_beside(path: Path) -> Iterator[Path]:
 
 
 def check_writable(path: Path) -> None:
-    """Before long work whose result goes there."""
+    """Raises if `path` cannot be written, so that long work can fail before it starts."""
     with _folder_beside(path):
         pass
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place to write what becomes `path` if the block succeeds. A bad folder fails on entry."""
+    """Yields the path of a draft, which replaces `path` if the block succeeds.
+
+    A folder that cannot be written fails on entry.
+    """
     with _folder_beside(path) as folder:
         draft, usual = (Path(folder, name + path.suffix[:16]) for name in ("draft", "usual"))
         try:
@@ -62,7 +65,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def save_safetensors(path: Path, arrays: Mapping[str, Array], metadata: Any = None) -> None:
-    """With the system's own error, which the library only quotes."""
+    """Writes the file. A failure raises the system's own error, which the library only quotes."""
     try:
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         safetensors.numpy.save_file(dense, path, metadata)

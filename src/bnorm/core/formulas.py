@@ -16,7 +16,7 @@ from bnorm.core.term import T, clip, fma, magnitude, sqrt, where
 
 
 class Moments(NamedTuple, Generic[T]):
-    """Of some values of one channel. All four are 0 when there are none."""
+    """The count, mean and biased variance of some values of a channel. All are 0 without values."""
 
     size: T
     mean: T
@@ -61,7 +61,7 @@ class Affine(NamedTuple, Generic[T]):
 
 
 class Sums(NamedTuple, Generic[T]):
-    """Over a channel, with `g` the gradient by `z`: the count, and the sums of `g` and `g * u`."""
+    """A channel's count, and its sums of `g` and `g * u`, where `g` is the gradient by `z`."""
 
     size: T
     g: T
@@ -84,6 +84,7 @@ def is_finite(v: T) -> T:
 
 
 def _share(part: T, whole: T) -> T:
+    """`part / whole`, or 0 if `whole` is 0."""
     return where(whole == 0, 0.0, part / whole)
 
 
@@ -95,14 +96,14 @@ def _two_sum(a: T, b: T) -> tuple[T, T]:
 
 
 def moments_about(pivot: T, size: T, deviations: T, squares: T) -> Moments[T]:
-    """From the sums of `x - pivot` and of its square."""
+    """The moments of `size` values, from the sums of `x - pivot` and of its square."""
     offset = _share(deviations, size)
     var = _share(squares, size) - offset * offset
     return Moments(size, *_two_sum(pivot, offset), where(var < 0, 0.0, var))
 
 
 def center(x: Any, average: Callable[[Any], Any]) -> Any:
-    """The float nearest to the mean, on a framework's arrays that may have no float64.
+    """Finds the float nearest to the mean, on a framework's arrays that may have no float64.
 
     The first average can be several floats off, which is more than the spread of some data. No
     value is nearer to the mean than the center is, so `about_center` loses no digits.
@@ -112,13 +113,16 @@ def center(x: Any, average: Callable[[Any], Any]) -> Any:
 
 
 def about_center(deviation: Any, average: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """`mean_low` and the variance, from `x - center`."""
+    """Returns `mean_low` and the variance, from the deviation `x - center`."""
     low = average(deviation)
     return low, average(deviation * deviation) - low * low
 
 
 def is_far(pivot: T, m: Moments[T], variances: float) -> T:
-    """The square of a pivot's distance from the mean, in variances, multiplies its sums' error."""
+    """Whether the pivot's squared distance from the mean is more than that many variances.
+
+    That ratio multiplies the rounding error of the sums that were taken about the pivot.
+    """
     distance = (m.mean - pivot) + m.mean_low
     return distance * distance > m.var * variances
 
@@ -145,6 +149,7 @@ def inverse_std(var: T, eps: T | float, *, training: bool) -> T:
 
 
 def _averaged(old: Running[T], batch: Moments[T], momentum: T, unbiased: bool) -> Running[T]:
+    """The usual update, which averages the means and the variances separately."""
     var = batch.var * (batch.size / (batch.size - 1)) if unbiased else batch.var
     new_var = (1 - momentum) * old.var + momentum * var
     return Running(
@@ -154,7 +159,10 @@ def _averaged(old: Running[T], batch: Moments[T], momentum: T, unbiased: bool) -
 
 
 def _pooled(old: Running[T], batch: Moments[T], momentum: T) -> Running[T]:
-    """Momentum 1 leaves no trace of the old values."""
+    """The moments of the old values and the batch together, where the batch's share is `momentum`.
+
+    A momentum of 1 leaves no trace of the old values.
+    """
     step = (batch.mean - old.mean) + batch.mean_low
     var = (1 - momentum) * (old.var + momentum * step * step) + momentum * batch.var
     return Running(
@@ -203,6 +211,7 @@ def of_one_run(run: Moments[T], unbiased: bool) -> tuple[T, ...]:
     return run.size, has_values, run.mean, has_var, var
 
 
+# How many values `of_one_run` returns.
 RUN_TOTALS = 5
 
 
@@ -219,7 +228,10 @@ def mean_of_runs(totals: Sequence[T], unbiased: bool) -> Moments[T]:
 
 
 def correction(old: Running[T], batch: Moments[T], eps: T, r_max: T, d_max: T) -> Correction[T]:
-    """With eps 0, a channel that has no variance and is where it always was needs none."""
+    """Batch renormalization's `r` and `d`, clipped to their limits.
+
+    With eps 0, a channel that has no variance and has not moved needs no correction.
+    """
     spread, own = sqrt(old.var + eps), sqrt(batch.var + eps)
     step = (batch.mean - old.mean) + batch.mean_low
     return Correction(
@@ -229,11 +241,15 @@ def correction(old: Running[T], batch: Moments[T], eps: T, r_max: T, d_max: T) -
 
 
 def corrected(s: Statistics[T], by: Correction[T]) -> Statistics[T]:
-    """The correction is a constant to backward, and so only changes the weight and the bias."""
+    """The statistics with the correction folded into the weight and the bias.
+
+    Nothing else has to change, because backward treats the correction as a constant.
+    """
     return s._replace(weight=s.weight * by.r, bias=s.bias + s.weight * by.d)
 
 
 def _unit(s: Statistics[T], narrow: Narrow[T]) -> T:
+    """The power of two near inv_std that becomes `Affine.unit`."""
     size = magnitude(s.inv_std)
     # Added to 2**53 times itself, a number rounds up to a power of two, or to 0 if it is one.
     rounded = (size * 2.0**53 + size) - size * 2.0**53
@@ -244,7 +260,7 @@ def _unit(s: Statistics[T], narrow: Narrow[T]) -> T:
 
 
 def _off_center(s: Statistics[T], narrow: Narrow[T]) -> T:
-    """`mean - center`. No value of x is nearer to the mean than the center is."""
+    """Returns `mean - center`. No value of x is nearer to the mean than the center is."""
     return (s.mean - narrow(s.mean)) + s.mean_low
 
 
@@ -254,7 +270,8 @@ def affine(s: Statistics[T], narrow: Narrow[T]) -> Affine[T]:
     return Affine(
         -narrow(s.mean) * unit,
         unit,
-        where(is_finite(gain), narrow(gain), gain),  # It must not overflow, so that 0 stays 0.
+        # A finite gain must not overflow when it is narrowed, so that 0 stays 0.
+        where(is_finite(gain), narrow(gain), gain),
         where(off_center == 0, s.bias, s.bias - off_center * s.inv_std * s.weight),
     )
 
@@ -275,7 +292,7 @@ def _sum_of_g_times_deviation(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]
 def parameter_gradients(
     s: Statistics[T], sums: Sums[T], scale: T, narrow: Narrow[T], by: Correction[T] | None
 ) -> dict[str, T]:
-    """By operand name. The last three hold for given statistics only."""
+    """Each parameter's gradient, by operand name. The last three hold for given statistics only."""
     by_deviation = _sum_of_g_times_deviation(s, sums, narrow)
     by_weight = by_deviation * s.inv_std
     gradients = {

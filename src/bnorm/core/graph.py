@@ -1,4 +1,4 @@
-"""A function recorded as plain data, so that it can be compared, stored and replayed."""
+"""Records a function as plain data, so that it can be compared, stored and replayed."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -11,7 +11,10 @@ MAX_NODES = 1000
 
 
 class Node(NamedTuple):
-    """`op` on earlier nodes. An "input" holds its position in `value`, a "number" its value."""
+    """One step of a graph, which applies `op` to the earlier nodes at the positions `operands`.
+
+    An "input" node holds its position among the inputs in `value`, and a "number" node its number.
+    """
 
     op: str
     operands: tuple[int, ...] = ()
@@ -89,7 +92,7 @@ def record(
 
 
 def without_nan_guard(graph: Graph) -> Graph:
-    """The graph of `f`, if this is that of `where(v != v, v, f(v))`."""
+    """The graph of `f` if `graph` computes `where(v != v, v, f(v))`, and otherwise `graph`."""
     op, operands, _ = graph[-1]
     guarded = graph[1:2] == (Node("ne", (0, 0)),) and (op, operands[:2]) == ("where", (1, 0))
     return graph[: operands[2] + 1] if guarded else graph

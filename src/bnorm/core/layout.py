@@ -27,14 +27,15 @@ SHORT_PLANE = 256
 # a plane is short only up to this many elements for each row, or if it is a vector or two.
 SHORT_PLANE_PER_ROW = 8
 TINY_PLANE = 32
-# A mask may repeat with them, if one plane of it holds the widest vector.
+# A mask may repeat along such a row too, if a plane has this many elements and so holds the widest
+# vector.
 REPEATED_MASK_FROM = 16
 
 
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]
-    """In elements, one for each of the layout's operands."""
+    """The stride of each of the layout's operands, in elements."""
 
 
 class Runs(NamedTuple):
@@ -44,17 +45,17 @@ class Runs(NamedTuple):
     length: int
     """How many samples each run but the last has."""
     longest: int
-    """How many the last one has."""
+    """How many samples the last run has."""
 
     @staticmethod
     def of(shape: Shape, ghost: int | None) -> "Runs | None":
-        """None if the whole batch is one run."""
+        """The runs that `ghost` makes of a batch, or None if the whole batch is one run."""
         if ghost is None or 0 in shape or (number := shape[0] // ghost) <= 1:
             return None
         return Runs(number, ghost, shape[0] - (number - 1) * ghost)
 
     def shortened(self, count: int) -> int:
-        """From how many of something the last run has, how many the others have."""
+        """Scales a count for the last run, such as its rows, to the count for any other run."""
         return count * self.length // self.longest
 
 
@@ -62,7 +63,7 @@ class Runs(NamedTuple):
 class Layout:
     shape: Shape
     channel_axes: tuple[int, ...]
-    """Outermost first. Per-channel operands are dense vectors in this order."""
+    """The axes of x that hold channels, outermost first. Vectors are dense in this order."""
     operands: tuple[str, ...]
     family: Literal["planar", "interleaved"]
     """A planar row holds one channel. An interleaved row holds the whole `span`, back to back."""
@@ -73,11 +74,12 @@ class Layout:
     rows: tuple[Axis, ...]
     """The reduced axes outside a row, outermost first; never empty."""
     inner: int
+    """How many elements of one channel follow each other in memory."""
     mask_per_row: bool
     """Whether one value of the mask covers a whole row."""
     runs: Runs | None = None
-    """They are the first of the `groups`. The `rows` are the last run's, and the other runs stop
-    earlier along the first of those axes."""
+    """The runs of a ghost batch, which are the first of the `groups`. The `rows` are the last
+    run's, and the other runs stop earlier along the first of those axes."""
 
     @property
     def mask_repeats(self) -> bool:
@@ -92,7 +94,7 @@ class Layout:
 
     @property
     def channels_of_a_run(self) -> int:
-        """The length of a vector."""
+        """How many channels one run has, which is the length of a per-channel vector."""
         return self.channels if self.runs is None else self.channels // self.runs.number
 
     @property
@@ -117,17 +119,17 @@ def memory_order(shape: Shape, strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def samples_first(order: tuple[int, ...]) -> tuple[int, ...]:
-    """The order in which tensors are split into `Runs`."""
+    """Moves axis 0 to the front of `order`, as a tensor needs it to be split into `Runs`."""
     return (0, *[a for a in order if a != 0])
 
 
 def ceil_div(a: int, b: int) -> int:
-    """For a positive `b`."""
+    """`a / b` rounded up, for a positive `b`."""
     return (a + (b - 1)) // b
 
 
 def dense_strides(shape: Shape, order: tuple[int, ...]) -> tuple[int, ...]:
-    """In elements."""
+    """The strides, in elements, of a dense array whose axes lie in `order`, outermost first."""
     strides = [0] * len(shape)
     stride = 1
     for axis in reversed(order):
@@ -150,7 +152,7 @@ def extent(shape: Shape, strides: tuple[int, ...]) -> int:
 
 
 def pieces(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
-    """Contiguous parts of a C-ordered array, in order, each of at most that many elements."""
+    """Yields contiguous parts of a C-ordered array, in order, each of up to `most` elements."""
     axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= most)
     step, inner = most // math.prod(shape[axis + 1 :]), [slice(0, n) for n in shape[axis + 1 :]]
     for outer in np.ndindex(shape[:axis]):
@@ -173,6 +175,7 @@ def follows(shape: Shape, strides: tuple[int, ...], order: tuple[int, ...]) -> b
 
 
 def _continues(outer: Axis, inner: Axis) -> bool:
+    """Whether two axes can merge: in every operand, a step of `outer` spans all of `inner`."""
     return outer.strides == tuple(stride * inner.size for stride in inner.strides)
 
 
@@ -183,7 +186,11 @@ def classify(
     strides: Mapping[str, tuple[int, ...]],
     runs: Runs | None = None,
 ) -> Layout:
-    """`strides` holds every tensor operand's, in elements; the mask's are 0 where it broadcasts."""
+    """Merges the axes, taken in `order`, and chooses between the planar and interleaved families.
+
+    `strides` holds every tensor operand's strides in elements. The mask's are 0 where it
+    broadcasts.
+    """
     operands = tuple(strides)
     single = Axis(1, (0,) * len(operands))
     merged: list[tuple[bool, Axis]] = []

@@ -1,4 +1,4 @@
-"""The header of a `.npy` file, through NumPy's own parser."""
+"""Reads the header of a `.npy` file through NumPy's own parser."""
 
 import warnings
 from typing import IO
@@ -12,7 +12,7 @@ MAX_HEADER_BYTES = 10_000
 
 
 def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
-    """The shape, whether it is in Fortran order, and the dtype."""
+    """Returns the array's shape, whether it is in Fortran order, and its dtype."""
     major, _ = np.lib.format.read_magic(file)
     if major not in (1, 2, 3):
         raise ValueError(f"format version {major}")
@@ -28,5 +28,5 @@ def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
     )
     with warnings.catch_warnings(action="ignore"):
         shape, fortran_order, dtype = parse(file)
-    # This is all that NumPy can write for bfloat16.
+    # NumPy can only write bfloat16 as "V2", two bytes of no type.
     return shape, fortran_order, array_bfloat16() if dtype == np.dtype("V2") else dtype

@@ -19,21 +19,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 Mode: TypeAlias = Literal["batch", "online", "given"]
 
 # The limits of `renorm` reach the kernels as scalars, like eps. Wherever options identify a plan or
-# a kernel, these stand for all of them.
+# a kernel, this pair stands for any limits.
 ANY_LIMITS = 1.0, 0.0
 _NOT_WITH_ONLINE = ("ghost", "renorm", "on_single")
 
 
 class Row(NamedTuple):
+    """What the table of `Options` says of one option."""
+
     check: Callable[[str, Any], Any]
     """Takes the option's name and what the caller gave, and returns its plain form."""
     modes: tuple[Mode, ...]
-    """Those in which it has an effect."""
+    """The modes in which the option has an effect."""
     needs_running_statistics: bool
-    """Whether it has that effect only if there are running statistics to update."""
+    """Whether the option has that effect only if there are running statistics to update."""
     meaning: str
     is_keyword: bool = True
-    """If not, only bnorm's own tools set it."""
+    """Whether users can pass the option. If not, only bnorm's own tools set it."""
 
 
 class Options(NamedTuple):
@@ -95,7 +97,7 @@ class Options(NamedTuple):
             "statistics, and changes nothing.",
         ),
     ] = "raise"
-    # Those that are no keywords come last, so that they can be appended to a layer's.
+    # The options that are not keywords come last, so that they can be appended to a layer's.
     paused: Annotated[
         bool,
         Row(
@@ -123,16 +125,16 @@ class Options(NamedTuple):
 
     @property
     def counts_values(self) -> bool:
-        """Whether the running statistics are the moments of all values, which the count counts."""
+        """Whether the running statistics pool all values, and so count values, not batches."""
         return self.online or self.pooled
 
     def as_attributes(self) -> dict[str, Any]:
-        """Those that a layer holds."""
+        """The options that a layer holds as attributes, which are the keywords."""
         return {name: getattr(self, name) for name in KEYWORDS}
 
     @property
     def reading_running_statistics(self) -> str | None:
-        """The option by which the result of training depends on them, as a caller writes it."""
+        """The option, as a caller writes it, by which training reads the running statistics."""
         if self.online:
             return "online=True"
         if self.renorm is not None:
@@ -143,7 +145,7 @@ class Options(NamedTuple):
         return "given" if not training else "online" if self.online else "batch"
 
     def mode_for(self, training: bool, shape: Shape, axes: tuple[int, ...]) -> Mode:
-        """Of a call on a whole batch of that shape."""
+        """The mode of a call on a whole batch of that shape, which `on_single` can make "given"."""
         is_spared = training and self.on_single == "running" and checks.is_single(shape, axes)
         return self.mode(training and not is_spared)
 
@@ -151,10 +153,11 @@ class Options(NamedTuple):
         return self if self.renorm is None else self._replace(renorm=ANY_LIMITS)
 
     def for_backward(self) -> "Options":
+        """Keeps only the options that change a backward pass."""
         return Options(ghost=self.ghost, renorm=self.renorm).without_limits()
 
     def checked_again(self) -> "Options":
-        """A layer's attributes can be set at any time."""
+        """Checks the options, which a layer's user can set at any time, and returns plain forms."""
         chosen = Options(*[row.check(n, v) for n, row, v in zip(NAMES, ROWS, self, strict=True)])
         for name in _NOT_WITH_ONLINE if chosen.online else ():
             if name in chosen.changed():
@@ -165,7 +168,7 @@ class Options(NamedTuple):
         return chosen
 
     def check_running_statistics(self, are_present: bool) -> None:
-        """For training."""
+        """Raises if training with these options needs running statistics, and there are none."""
         if not are_present and (option := self.reading_running_statistics):
             raise ValueError(f"there are no running statistics, but {option} normalizes with them")
 
@@ -174,13 +177,13 @@ class Options(NamedTuple):
             raise ValueError("ghost splits a batch, and cannot go with sync, which joins batches")
 
     def changed(self) -> dict[str, Any]:
-        """Those that do not have their defaults."""
+        """The options that do not have their defaults, by name."""
         return {
             name: value for name, value in zip(NAMES, self, strict=True) if value != DEFAULTS[name]
         }
 
     def in_effect(self, mode: Mode, has_running_statistics: bool) -> "Options":
-        """With the default for each that has no effect, so that it causes no other kernel."""
+        """Resets each option that has no effect to its default, so that it needs no new kernel."""
         return Options._make(
             [
                 value
@@ -209,7 +212,7 @@ KEYWORDS = {name: row for name, row in zip(NAMES, ROWS, strict=True) if row.is_k
 
 
 def checked(keywords: Mapping[str, Any], function: str) -> Options:
-    """From the keywords that a public `function` has left over."""
+    """Checks the keywords that a public `function` has left over, and returns them as options."""
     if not keywords:
         return DEFAULT
     for name in keywords:
@@ -219,7 +222,7 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
 
 
 def of_layer(layer: object) -> dict[str, Any]:
-    """As keywords. A layer that was pickled before an option existed has its default."""
+    """A layer's options as keywords. One that is missing from an older pickle has its default."""
     return {name: getattr(layer, name, DEFAULTS[name]) for name in KEYWORDS}
 
 

@@ -18,39 +18,40 @@ SHARED_BY_RUNS = ("dweight", "dbias")
 
 
 class ChannelVectors(Protocol[T]):
-    """Some channels of a plan's vectors, in float64."""
+    """A back end's access to some channels of a plan's vectors, as float64 terms."""
 
     def has(self, name: str) -> bool: ...
 
     def __getitem__(self, name: str) -> T: ...
 
     def write(self, values: Mapping[str, T]) -> None:
-        """Comes after every read."""
+        """Stores into the vectors by name. A pass calls this only after its last read."""
 
-    def as_stored(self, name: str, value: T) -> T: ...
+    def as_stored(self, name: str, value: T) -> T:
+        """`value`, rounded as the vector `name` would store it."""
 
     def scalar(self, name: str) -> T: ...
 
     def number(self, value: float) -> T: ...
 
     def narrow(self, value: T) -> T:
-        """See `formulas.Narrow`."""
+        """Rounds `value` to the nearest finite value of the type of x's arithmetic."""
 
 
 class Elements(Protocol[T]):
-    """Some elements of a plan's tensors, in the type of x's arithmetic."""
+    """A back end's access to some elements of a plan's tensors, in the type of x's arithmetic."""
 
     def has(self, name: str) -> bool: ...
 
     def __getitem__(self, name: str) -> T: ...
 
     def store(self, name: str, value: T, *, add: bool = False) -> None:
-        """Masked positions get 0."""
+        """Writes or adds `value` to the tensor `name`. Masked positions get 0."""
 
     def gate(self) -> T: ...
 
     def store_gate(self, is_open: T) -> None:
-        """Masked positions are closed."""
+        """Writes the gate's bits. Masked positions are closed."""
 
 
 class Rule(NamedTuple):
@@ -61,17 +62,18 @@ class Rule(NamedTuple):
 
     @staticmethod
     def of(plan: Plan) -> "Rule":
-        """A ghost batch's runs are channels of their own, and leave the update to `joining`."""
+        """The plan's rule. A ghost batch's runs are channels, and leave the update to `joining`."""
         paused = plan.options.paused or plan.layout.runs is not None
         return Rule(plan.mode, plan.options._replace(ghost=None, paused=paused))
 
     @staticmethod
     def joining(plan: Plan) -> "Rule":
+        """The rule of the last stage, which makes one update from all runs of a ghost batch."""
         return Rule(plan.mode, plan.options._replace(ghost=None, renorm=None))
 
 
 def update(c: ChannelVectors[T], batch: Moments[T], rule: Rule) -> Running[T]:
-    """The new running statistics, which it also writes unless that is paused."""
+    """Returns the new running statistics, and writes them unless the rule is paused."""
     new, count = formulas.update(
         Running(c["mean"], c["var"]),
         batch,
@@ -86,7 +88,7 @@ def update(c: ChannelVectors[T], batch: Moments[T], rule: Rule) -> Running[T]:
 
 
 def statistics(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> Statistics[T]:
-    """Also writes the new running statistics."""
+    """Returns what the channels are normalized with, and writes any new running statistics."""
 
     def read(name: str, absent: float = 0) -> T:
         return c[name] if c.has(name) else c.number(absent)
@@ -124,7 +126,7 @@ class SavedChannel(NamedTuple, Generic[T]):
 
 
 def saved(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> SavedChannel[T]:
-    """`statistics`, with any correction by `renorm`."""
+    """Does what `statistics` does, and adds any correction by `renorm`."""
     if batch is None or rule.options.renorm is None:
         return SavedChannel(statistics(c, batch, rule), None)
     old = Running(c["mean"], c["var"])
@@ -133,7 +135,7 @@ def saved(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> SavedCh
 
 
 def _preactivation(e: Elements[T], affine: Affine[T]) -> tuple[T, T]:
-    """`u` and `z`. Backward forms them the same way, and so lands on the same side of a kink."""
+    """Returns `u` and `z`. Both passes form them here, and so land on the same side of a kink."""
     u = formulas.scaled_deviation(e["x"], affine)
     return u, formulas.preactivation(u, affine, e["residual"] if e.has("residual") else None)
 
@@ -150,8 +152,11 @@ def output(
 
 
 class Sweep(NamedTuple):
-    """One trip of a backward pass over the tensors. It forms `g`, the gradient by z, from `source`,
-    and does with it what is asked."""
+    """One trip of a backward pass over the tensors.
+
+    It forms `g`, the gradient by z, from the tensor `source`. It may then take the `Sums`, store
+    `g` in the tensor `g_into`, and write dx.
+    """
 
     source: str
     activation: Function | None
@@ -167,7 +172,7 @@ class Sweep(NamedTuple):
 
     @property
     def tensors(self) -> list[str]:
-        """Those that it uses if they are present, beside x and the mask."""
+        """The tensors that the sweep uses if they are present, beside x and the mask."""
         return [self.source, "gate", *(("residual", "z") if self.activation else ()), *self.written]
 
 
@@ -187,8 +192,8 @@ def _place_for_g(plan: Plan) -> str | None:
 def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sweep]:
     """The sweeps of a backward pass. `carriers` are the outputs that may hold g between two.
 
-    The residual's gradient then spares the second sweep a tensor. dx costs a store instead, which
-    may be less than a transcendental derivative.
+    With g in the residual's gradient, the second sweep reads a tensor less. Keeping g in dx costs a
+    store instead, which may be cheaper than computing a transcendental derivative again.
     """
     dresidual = "dresidual" if "dresidual" in plan.dtypes else None
     dx = "dx" in plan.dtypes

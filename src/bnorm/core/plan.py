@@ -13,7 +13,7 @@ that are absent. Back ends check nothing.
 - With `ghost`, each field of `statistics` has such a vector for each run. With `renorm`, the fields
   of a `Correction` follow the others, and forward takes the limits as scalars.
 - `z` is the activation's input. Forward can store it, and backward then needs no residual. The
-  operands from it on may be left off.
+  operands from `z` on may be left off.
 - `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
   memory, and backward then needs no activation. It is a tensor of bits: the element at offset `i`
   is bit `i % n` of byte `i // n`, for the back end's `n` in `GATE_BITS_IN_A_BYTE`.
@@ -63,7 +63,7 @@ GATE_BITS_IN_A_BYTE = {"cpu": 8, "triton": 4}
 
 
 def gate_bytes(elements: int, backend: str) -> int:
-    """Whole words, and one more, so that kernels can reach any bit through a word."""
+    """The size of a gate: whole words and one more, so that kernels can reach any bit by a word."""
     return (elements // (8 * GATE_BITS_IN_A_BYTE[backend]) + 2) * 8
 
 
@@ -73,10 +73,10 @@ class Plan:
     mode: Mode
     layout: Layout
     dtypes: Mapping[str, DType]
-    """Of the tensors and vectors that are present."""
+    """The dtype of each tensor and vector that is present."""
     activation: Function | None = None
     options: Options = DEFAULT
-    """Each that has no effect in this plan has its default."""
+    """An option that has no effect in this plan has its default here."""
     accumulate: frozenset[str] = frozenset()
     """The gradients that are added to their buffers."""
     part: Part = "whole"
@@ -103,9 +103,9 @@ class Host(NamedTuple):
     """What a front end lends to the kernels."""
 
     threads: int
-    """The most that a call may use."""
+    """The most threads that a call may use."""
     executor: Callable[[int], int] | None = None
-    """Gives the address of an executor for that many threads, if not bnorm's own pool."""
+    """Returns the address of an executor for that many threads. None means bnorm's own pool."""
     device: int = -1
     """The number of the GPU."""
 
@@ -114,10 +114,16 @@ Runner: TypeAlias = Callable[..., None]
 
 
 class Program(Protocol):
-    """On the CPU and Triton back ends, its plan may hold the sizes of `bnorm.core.sizes`."""
+    """A plan as a back end has prepared it.
+
+    On the CPU and Triton back ends, the plan may hold the sizes of `bnorm.core.sizes`.
+    """
 
     def bind(self, host: Host) -> Runner:
-        """All code is compiled by now, so that a failure comes before anything is written."""
+        """Returns the function that runs the plan.
+
+        All code is compiled by then, so that a failure comes before anything is written.
+        """
 
     def describe(self) -> dict[str, str]:
         """What a call would do now, as lines of `explain` by their headings."""

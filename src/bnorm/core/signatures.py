@@ -1,4 +1,4 @@
-"""Showing a framework's arguments in the signature of a layer that only passes them on."""
+"""Shows a framework's arguments in the signature of a layer that only passes them on."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def extending(inherited: Callable[..., Any]) -> Callable[[F], F]:
-    """The decorated function has `inherited`'s arguments, and its own keyword-only ones."""
+    """A decorator that shows `inherited`'s arguments, and the function's own keyword-only ones."""
 
     def decorate(function: F) -> F:
         theirs = inspect.signature(inherited).parameters

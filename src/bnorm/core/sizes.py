@@ -1,4 +1,4 @@
-"""Deciding once for a kind of call, with its sizes left open.
+"""Records the decisions for a kind of call once, with its sizes left open.
 
 The checks, the layout classifier and the tilers are ordinary Python over integers. `record` runs
 them once on `Size` objects instead, which carry the present call's numbers and note all that is
@@ -40,7 +40,7 @@ OPERATIONS: dict[str, Callable[..., int]] = {
 }
 _CODES = {name: code for code, name in enumerate(OPERATIONS)}
 _SYMMETRIC = ("add", "mul", "and", "equal", "minimum", "maximum", "gcd")
-# An operation with this as its second operand gives its first.
+# With this number as its second operand, an operation gives its first operand.
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0}
 
 # A step is one 64-bit word: its code, and the positions of its operands, in fields of this width.
@@ -89,7 +89,7 @@ class _Recording:
         return node[1] if node[0] == "constant" else None
 
     def step(self, name: str, operands: Sequence[Any], value: int) -> int:
-        """The position of the result. Steps that a person would not write down are left out."""
+        """Records a step and returns the position of its result. Trivial steps are folded away."""
         places = [self.position(operand) for operand in operands]
         if name in _SYMMETRIC:
             places.sort(key=lambda place: (self._constant(place) is not None, place))
@@ -104,6 +104,7 @@ class _Recording:
         return self.add(name, *places)
 
     def require(self, size: "Size") -> None:
+        """Makes it a condition that `size` is as true or false as in the present call."""
         position = self.position(size)
         name, *operands = self.nodes[position]
         if name == "constant":
@@ -117,7 +118,7 @@ class _Recording:
                 self._known_equal[earlier] = later
 
     def words(self, outputs: list[int]) -> list[int]:
-        """The conditions come first, so that a recipe which does not apply is left early."""
+        """Encodes the recipe. Its conditions come first, so that a mismatch is found early."""
         conditions = [i for i, node in enumerate(self.nodes) if node[0] == "require"]
         first = self._needed_for(conditions)
         ordered = sorted(first) + sorted(self._needed_for(outputs) - first)
@@ -214,7 +215,7 @@ class Size:
         return hash(self.__index__())
 
     def __repr__(self) -> str:
-        """For the message of an error, after which no recipe is kept."""
+        """Adds no condition, since it serves an error's message, after which no recipe is kept."""
         return repr(self.value)
 
 
@@ -249,7 +250,7 @@ class _Later:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    """What a recipe looks into. Any other object is kept as it is, and must hold no size."""
+    """The items of a container that a recipe looks into. Any other object must hold no size."""
     if isinstance(value, tuple | list):
         return value
     if isinstance(value, dict):
@@ -271,12 +272,12 @@ def later(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def pack(*numbers: int) -> bytes:
-    """As 64-bit words."""
+    """The numbers as 64-bit words."""
     return array("q", numbers).tobytes()
 
 
 def packed(numbers: Iterable[int]) -> bytes:
-    """`pack` for sizes. A recipe writes them in place, without making an integer of each."""
+    """Does `pack` for sizes. A recipe writes them in place, without making an integer of each."""
     return later(pack, *numbers)
 
 
@@ -328,7 +329,7 @@ class _Builder:
         return f"{self._object(type(value))}({parts})"
 
     def function(self, result: Any) -> Callable[[bytes], Any]:
-        """It takes the words of `in_words`, followed by those of `integers`."""
+        """Compiles the function. It takes the words of `in_words`, then those of `integers`."""
         returned = self._name(result)
         unpack = self._object(struct.Struct(f"{len(self.integers)}q").unpack_from)
         first = f"integers = {unpack}(outputs, {WORD * len(self.in_words)})"
@@ -342,11 +343,11 @@ class Recipe(NamedTuple, Generic[T]):
     words: bytes
     """The steps from a call's numbers to the outputs; see `RecipeHeader`."""
     build: Callable[[bytes], T]
-    """From the outputs to the result."""
+    """Makes the result from the outputs of those steps."""
 
 
 def record(decide: Callable[[list[int]], T], numbers: Sequence[int]) -> tuple[T, Recipe[T]]:
-    """`decide(numbers)`, and the recipe for it.
+    """Returns `decide(numbers)`, and the recipe that repeats the decision for other numbers.
 
     The result may hold sizes in tuples, lists, dicts and dataclasses, and through `later`.
     """

@@ -15,7 +15,7 @@ CACHE_LINE = 64
 # The smallest page of any system, and the period at which a core confuses addresses.
 PAGE = 4096
 
-# With it set, the frameworks' front ends run on their own operators alone.
+# With this environment variable set, the frameworks' front ends run on their own operators alone.
 DISABLING_VARIABLE = "BNORM_DISABLE"
 IS_DISABLED = os.environ.get(DISABLING_VARIABLE, "").lower() not in ("", "0", "false", "no", "off")
 
@@ -27,25 +27,25 @@ DRAFT_FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
 
 
 def error(code: int) -> OSError:
-    """From the system's own number for it."""
+    """The exception for one of the operating system's own error codes."""
     if sys.platform == "win32":
         return ctypes.WinError(code)
     return OSError(code, os.strerror(code))
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
-    """As `os.register_at_fork`, where there is a fork."""
+    """Calls `os.register_at_fork`, on the systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
 
 def is_own_file(status: os.stat_result) -> bool:
-    """Whether this user owns it, where files have owners."""
+    """Whether this user owns the file. It is always true where files have no owners."""
     return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
 
 
 def offer_core() -> None:
-    """To another thread."""
+    """Lets another thread run on this core."""
     if hasattr(os, "sched_yield"):
         os.sched_yield()
     else:
@@ -79,7 +79,7 @@ def python_api(name: str) -> int:
 
 
 def yield_function() -> int:
-    """The address of `offer_core` for compiled code."""
+    """The address of the system's function that does `offer_core`, for compiled code to call."""
     if sys.platform == "win32":
         return _address(ctypes.windll.kernel32.SwitchToThread)
     return _address(ctypes.CDLL(None).sched_yield)
@@ -108,7 +108,10 @@ def _madvise() -> Any:
 
 
 def advise_huge_pages(address: int, size: int) -> None:
-    """Fresh memory then faults once in 2 MB rather than once in 4 KB. It is only advice."""
+    """Asks for huge pages, so that fresh memory faults once in 2 MB rather than once in 4 KB.
+
+    The system is free to ignore the advice.
+    """
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

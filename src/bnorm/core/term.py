@@ -214,7 +214,7 @@ def fma(a: T, b: T | float, c: T | float) -> T:
 
 
 def magnitude(v: T) -> T:
-    """`abs`, with the type that mypy loses."""
+    """Returns `abs(v)`, typed as a term, which mypy does not infer for the built-in."""
     result: T = apply("abs", v)
     return result
 
@@ -225,6 +225,6 @@ def sqrt(v: T) -> T:
 
 
 def clip(v: T, low: T | float, high: T | float) -> T:
-    """NaN passes, and so does the derivative at both bounds."""
+    """Limits `v` to [low, high]. NaN passes, and so does the derivative at both bounds."""
     raised = where(v < low, low, v)
     return where(raised > high, high, raised)

@@ -26,8 +26,8 @@ class Tensor:
     shape: Shape
     dtype: DType
     initial: float | None = field(default=None, compare=False)
-    """What a workspace fills it with. Without one it starts at 0, and a tape that reads it will not
-    add it to a workspace unasked."""
+    """The value that a workspace fills the array with. With None the array starts at 0, and a tape
+    that reads it will not add it to a workspace unasked."""
 
     def __post_init__(self) -> None:
         name = self.name
@@ -61,7 +61,7 @@ class Tensor:
         return math.prod(self.shape)
 
     def like(self, name: str, initial: float | None = None) -> "Tensor":
-        """Another of the same shape and dtype."""
+        """Another tensor of the same shape and dtype."""
         return Tensor(name, self.shape, self.dtype, initial)
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class Tensor:
 
 
 class _Roles(NamedTuple):
-    """By their names in `core.plan`."""
+    """The operands that a command needs and those that it may have, named as in `core.plan`."""
 
     needed: tuple[str, ...]
     optional: tuple[str, ...] = ()
@@ -89,6 +89,7 @@ OPS = {
 }
 
 
+# The fields of a `Command` that each op may set, beside `activation` and `accumulate`.
 _OPTIONS = {
     "batch_norm": ("value", "mode", "axes", "eps", "options"),
     "batch_norm_backward": ("mode", "axes", "options"),
@@ -100,15 +101,15 @@ _OPTIONS = {
 class Command(NamedTuple):
     op: str
     operands: Mapping[str, Tensor]
-    """By role."""
+    """The tensors by their role, which is an operand's name in `core.plan`."""
     activation: Activation | None = None
     value: float = 0.0
-    """A norm's momentum, what is filled in, or the scale of an add."""
+    """A norm's momentum, the value of a fill, or the scale of a scaled add."""
     mode: Mode = "given"
     axes: tuple[int, ...] = ()
     eps: float = 0.0
     options: Options | None = None
-    """Of a norm. A backward pass has those that change it, or None if none do."""
+    """A norm's options. A backward command keeps those that change it, or None if none do."""
     accumulate: frozenset[str] = frozenset()
 
     @property
@@ -134,7 +135,7 @@ class Command(NamedTuple):
 
     @property
     def results(self) -> dict[str, Tensor]:
-        """What the command is run for, by role."""
+        """The tensors that the command is run for, by role. Statistics are not among them."""
         return {r: t for r, t in self.operands.items() if self._produces(r) and r != "statistics"}
 
     @property
@@ -173,6 +174,7 @@ def names_in(commands: Iterable[Command]) -> set[str]:
 def statistics_of(
     name: str, x: Tensor, axes: tuple[int, ...], mode: Mode, chosen: Options
 ) -> Tensor:
+    """Declares the tensor in which a norm of `x` saves its statistics."""
     parameters = {"mean": tuple(x.shape[a] for a in axes)}
     arranged = call.arrange(mode, x.shape, axes, tuple(range(len(x.shape))), parameters, chosen)
     return Tensor(name, arranged.statistics_shape, FLOAT64)
@@ -233,7 +235,7 @@ def _check_tensors(command: Command) -> None:
 
 
 def check(command: Command) -> None:
-    """All that the kernels take for granted."""
+    """Checks all that the kernels take for granted of a command."""
     (needed, optional), op = OPS[command.op], command.op
     if not {*needed} <= command.operands.keys() <= {*needed, *optional}:
         raise ValueError(f"{op} has {', '.join(command.operands)}, but needs {', '.join(needed)}")

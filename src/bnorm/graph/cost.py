@@ -1,4 +1,4 @@
-"""What commands cost, by counting."""
+"""Counts the arithmetic, memory traffic and parameters of commands, without running them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,20 +6,21 @@ from typing import NamedTuple
 from bnorm.core.plan import PARAMETERS, TENSORS
 from bnorm.graph.commands import Command, Tensor
 
-# For each element, with a fused multiply-add as two. Batch statistics add a sweep for their sums.
+# The operations for each element, with a fused multiply-add as two. Batch statistics add a sweep
+# for their sums.
 _OPERATIONS = {"batch_norm": 4, "batch_norm_backward": 7, "add": 1, "scaled_add": 2}
 _FOR_BATCH_STATISTICS = {"batch_norm": 4, "batch_norm_backward": 5}
 
 
 class Cost(NamedTuple):
-    """Of one run.
+    """What one run of a tape costs.
 
     Attributes:
         operations: Arithmetic on elements. Each primitive of an activation counts as one, and its
             derivative as one more.
-        bytes: Read and written, counting twice what batch statistics need twice.
+        bytes: The bytes read and written, counting twice what batch statistics need twice.
         parameters: The values in weights, biases and running or given statistics.
-        trainable: Those in weights and biases.
+        trainable: The values in weights and biases alone.
     """
 
     operations: int
@@ -29,12 +30,13 @@ class Cost(NamedTuple):
 
 
 def parameters(commands: Iterable[Command], roles: Iterable[str]) -> tuple[Tensor, ...]:
-    """Those that several commands share come once."""
+    """The tensors that have these roles. One that several commands share is listed once."""
     found = (command.operands.get(role) for command in commands for role in roles)
     return tuple(dict.fromkeys(tensor for tensor in found if tensor is not None))
 
 
 def _work(command: Command) -> tuple[int, int]:
+    """The operations and the bytes of one command."""
     operands, op = command.operands, command.op
     each = _OPERATIONS.get(op, 0) + len(command.accumulate.intersection(TENSORS))
     each += command.is_norm and "residual" in operands

@@ -1,4 +1,4 @@
-"""Workspaces as safetensors files."""
+"""Saves and loads a workspace's arrays as safetensors files."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +21,8 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
 def load(
     path: str | os.PathLike[str], names: Sequence[str] | None, declared: Callable[[str], Tensor]
 ) -> dict[str, Array]:
-    """Each array is checked against its declaration before any is read."""
-    Path(path).open("rb").close()  # Its errors name the path and the cause.
+    """Reads the named arrays, or all, once each has been checked against its declaration."""
+    Path(path).open("rb").close()  # Python's own errors name the path and the cause.
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             held = file.keys()

@@ -1,4 +1,4 @@
-"""Folding an add or an activation into the norm before it."""
+"""Fuses an add or an activation into the norm before it."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -7,6 +7,7 @@ from bnorm.graph.commands import Command
 
 
 def _joined(norm: Command, following: Command) -> Command | None:
+    """One command that does the work of `norm` and `following`, or None if they cannot be fused."""
     between, operands = norm.operands["y"], dict(norm.operands)
     # A mask zeroes the norm's output, and not what follows it.
     if norm.activation is not None or "mask" in operands:
@@ -23,9 +24,10 @@ def _joined(norm: Command, following: Command) -> Command | None:
 
 
 def fuse(commands: Sequence[Command], kept: Container[str]) -> list[Command]:
-    """A norm moves down to its follower, if nothing on the way shares a tensor that either writes.
+    """Returns the commands with each norm joined to the add and activation that read its output.
 
-    The tensors named in `kept` are still written.
+    The norm moves down to its follower, so no command on the way may write a tensor that the norm
+    reads, or use one that it writes. The tensors named in `kept` are still written.
     """
     uses = Counter(tensor.name for command in commands for tensor in command.operands.values())
     fused: list[Command | None] = []

@@ -1,4 +1,4 @@
-"""The commands of a backward pass."""
+"""Derives the commands of a backward pass from those of a forward pass."""
 
 from collections.abc import Collection, Sequence
 
@@ -37,7 +37,7 @@ class _Recorder:
         return tensor.like(tensor.name + GRAD, 0.0 if tensor in self._accumulate else None)
 
     def target(self, tensor: Tensor) -> tuple[Tensor, bool]:
-        """Where a contribution goes, and whether it is added."""
+        """The gradient that takes a contribution for `tensor`, and whether that is added to it."""
         if tensor == self._y:
             raise ValueError(f"{tensor.name} is written in place from itself; differentiate a copy")
         adds = tensor in self.started
@@ -45,6 +45,7 @@ class _Recorder:
         return self.gradient(tensor), adds
 
     def pass_on(self, g: Tensor, tensor: Tensor, scale: float = 1.0) -> None:
+        """Records that `scale * g` goes to the gradient by `tensor`."""
         target, adds = self.target(tensor)
         if not adds and scale != 1:
             self.commands.append(Command("fill", {"y": target}))
@@ -52,6 +53,7 @@ class _Recorder:
         self.commands.append(Command(op, {"x": g, "y": target}, value=scale * (op != "copy")))
 
     def through(self, command: Command, g: Tensor, wanted: dict[str, Tensor]) -> None:
+        """Records how `g`, the gradient by the command's output, reaches the `wanted` operands."""
         if command.op not in ("batch_norm", "activation"):
             for tensor in wanted.values():
                 self.pass_on(g, tensor, command.value if command.op == "scaled_add" else 1.0)
@@ -84,7 +86,10 @@ class _Recorder:
 def backward(
     commands: Sequence[Command], y: Tensor, wrt: Sequence[Tensor], accumulate: Collection[Tensor]
 ) -> list[Command]:
-    """`commands` are fused. A gradient is by the first value of its tensor that `y` depends on."""
+    """The commands that compute the gradients of `y` by `wrt`, from fused forward `commands`.
+
+    If a tensor is written several times, its gradient is by the first value that `y` depends on.
+    """
     produced = {command.operands["y"] for command in commands}
     for tensor in produced.intersection(accumulate):
         raise ValueError(f"accumulate names {tensor.name}, but the tape writes that tensor")

@@ -1,4 +1,4 @@
-"""A tape as text."""
+"""Shows a tape as text: as a list of commands, a table of costs or a tree."""
 
 from collections.abc import Sequence
 
@@ -72,7 +72,7 @@ def summary(fused: list[Command]) -> str:
 
 
 def tree(recorded: Sequence[Command], output: Tensor) -> str:
-    """A value that is used twice is unfolded once."""
+    """Draws what `output` depends on as a tree. A value that is used twice is unfolded once."""
     writer: dict[str, int] = {}
     sources: list[list[tuple[Tensor, int | None]]] = []
     for i, command in enumerate(recorded):

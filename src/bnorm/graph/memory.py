@@ -9,13 +9,15 @@ from bnorm.core.dtypes import Array, DType, Shape, named
 
 
 class HostMemory:
+    """Keeps arrays in NumPy. `DeviceMemory` has the same methods for PyTorch's tensors."""
+
     device: Any = None
 
     def zeros(self, shape: Shape, dtype: DType) -> Any:
         return aligned_zeros(shape, dtype)
 
     def adopt(self, name: str, value: Any) -> Any:
-        """A view of the caller's own memory."""
+        """Returns a view of the caller's own memory, for the workspace to hold."""
         if isinstance(value, list | tuple | float | int):
             kind = type(value).__name__
             raise TypeError(
@@ -24,7 +26,7 @@ class HostMemory:
         return as_array(name, value, written=True).view()
 
     def layout(self, array: Any) -> tuple[DType, Shape, bool]:
-        """The dtype, the strides in bytes, and whether it can be written."""
+        """The array's dtype, its strides in bytes, and whether it can be written."""
         return array.dtype, array.strides, array.flags.writeable
 
     def overlap(self, a: Any, b: Any) -> bool:
@@ -63,7 +65,7 @@ class DeviceMemory(HostMemory):
         return dtype, tuple(stride * dtype.itemsize for stride in array.stride()), True
 
     def overlap(self, a: Any, b: Any) -> bool:
-        """Of their extents."""
+        """Whether the two ranges of addresses overlap, even if the tensors share no element."""
 
         def end(t: Any) -> Any:
             last = sum(

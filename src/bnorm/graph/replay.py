@@ -1,4 +1,4 @@
-"""Fused commands on a workspace's arrays, as one function without arguments."""
+"""Binds fused commands to a workspace's arrays, as one function that takes no arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,7 +65,7 @@ def backend_for(ws: Workspace, backend: Any) -> str:
 
 
 def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.LoweredCommand]:
-    """Each with its arrays, in the form that the back end takes."""
+    """Lowers each command, and fills in its arrays in the form that the back end takes."""
     calls = [steps.lower(command, ws._strides, backend) for command in commands]
     names = names_in(commands)
     if backend != "triton":

@@ -1,6 +1,7 @@
-"""Commands as plans with their operands.
+"""Lowers a tape's commands to programs with their operands.
 
-The glue has no kernels of its own: it is a norm with one channel, whose statistics change nothing.
+The glue, which is every command but a norm, has no kernels of its own. It runs as a norm with one
+channel, whose statistics change nothing.
 """
 
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from bnorm.core.plan import LIMITS, OPERANDS, TENSORS, Program, Step
 from bnorm.graph.commands import Command
 
 _CONSTANT = Function("constant", (Node("input", value=0), Node("input", value=1)))
-# The fields of `formulas.Statistics`. Adding -0 keeps the sign of every zero.
+# The `formulas.Statistics` that change nothing. Adding -0 keeps the sign of every zero.
 _IDENTITY = {"mean": 0.0, "mean_low": 0.0, "inv_std": 1.0, "weight": 1.0, "bias": -0.0}
 
 _programs: Cache[tuple[Any, ...], Program] = Cache(REMEMBERED)
@@ -34,12 +35,13 @@ class Own(NamedTuple):
 class LoweredCommand(NamedTuple):
     program: Program
     operands: list[Any]
-    """In the plan's order, with the name of each array of the workspace."""
+    """The operands in the plan's order. An array of the workspace appears as its name."""
     written: list[int]
-    """Positions in `operands`."""
+    """The positions in `operands` that the program writes."""
 
 
-def _glue(command: Command) -> tuple[Command, dict[str, Own]]:
+def _glue_as_norm(command: Command) -> tuple[Command, dict[str, Own]]:
+    """Gives a glue command a norm's operands, and returns it with the arrays that it owns."""
     operands, own = (
         dict(command.operands),
         {"statistics": Own(tuple((v,) for v in _IDENTITY.values()))},
@@ -61,7 +63,7 @@ def _program(
     parameters: dict[str, Shape],
     backend: str,
 ) -> Program:
-    """A workspace only holds arrays that kernels take as they are, so there is nothing to copy."""
+    """Plans and prepares a command. A workspace's arrays suit the kernels, so none is copied."""
     shape = specs["x"].shape
     order = tuple(range(len(shape)))
     channels = Channels.of(shape, command.axes, order, {})
@@ -84,11 +86,11 @@ def _program(
 
 
 def lower(command: Command, strides: Mapping[str, Shape], backend: str) -> LoweredCommand:
-    """`strides` has those of every array, in elements."""
+    """The program and operands of a command. `strides` has every array's strides, in elements."""
     results = [role for role, tensor in command.operands.items() if tensor in command.writes]
     own: dict[str, Own] = {}
     if not command.is_norm:
-        command, own = _glue(command)
+        command, own = _glue_as_norm(command)
     step: Step = "backward" if command.is_backward else "forward"
     operands, activation = command.operands, command.activation
     specs = {role: call.ArraySpec.dense((1,), FLOAT64) for role in own if role != "statistics"}

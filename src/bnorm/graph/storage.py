@@ -68,7 +68,7 @@ def _activation(a: Activation) -> bytes:
 
 
 def _further_options(c: Command) -> str:
-    """Those that version 1 has no place for."""
+    """The options that version 1 has no place for, as JSON, or "" if there are none."""
     changed = {} if c.options is None else c.options.changed()
     further = {name: value for name, value in changed.items() if name not in ("online", *_FLAGGED)}
     return json.dumps(further) if further else ""
@@ -87,7 +87,7 @@ def _command(c: Command, tensors: dict[str, int], activation: int) -> bytes:
 
 
 def dump(tensors: Sequence[Tensor], commands: Sequence[Command]) -> bytes:
-    # By their bytes, since 0.0 and -0.0 are equal as constants.
+    # Activations are told apart by their bytes, since 0.0 and -0.0 are equal as constants.
     encoded = [_activation(c.activation) if c.activation else b"" for c in commands]
     numbers = {data: i for i, data in enumerate(dict.fromkeys([b"", *encoded]))}
     positions = {tensor.name: i for i, tensor in enumerate(tensors)}
@@ -128,6 +128,7 @@ class _Reader:
         return struct.unpack_from("<" + fields, self._body, start)
 
     def several(self, count: str, field: str) -> tuple[Any, ...]:
+        """Reads a count in the `struct` format `count`, and then that many of `field`."""
         return self.take(f"{self.take(count)[0]}{field}")
 
     def records(self, count: str) -> range:
@@ -201,7 +202,11 @@ class _Reader:
 
 
 def parse(data: bytes) -> Iterator[Tensor | Command]:
-    """Checks the envelope at once, and each record as it comes. Commands are left to the tape."""
+    """Yields a stored tape's tensors and commands.
+
+    It checks the header and the checksum at once, and each record as it comes. Whether a command
+    can run is left to the tape to check.
+    """
     if not MAGIC.startswith(data[: len(MAGIC)]):
         raise ValueError("these bytes are not a tape: they do not start with its magic number")
     if len(data) < _HEADER.size + _CHECKSUM.size:

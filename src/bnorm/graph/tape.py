@@ -1,4 +1,4 @@
-"""`Tape`."""
+"""`Tape`, on which users record commands. The other modules fuse, differentiate and run them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -44,7 +44,7 @@ class Tape:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """All that it declares or uses."""
+        """All tensors that the tape declares or uses."""
         return tuple(self._tensors.values())
 
     def _expected(self) -> Iterator[Tensor]:
@@ -72,7 +72,7 @@ class Tape:
         return name
 
     def _record(self, command: Command | None, new: Iterable[Tensor] = ()) -> None:
-        """All or nothing."""
+        """Checks and adds the command and the `new` tensors. An error changes nothing."""
         used: dict[str, Tensor] = {}
         for tensor in new:
             if tensor.name in self._tensors:
@@ -131,7 +131,7 @@ class Tape:
         running_count: Parameter = None,
         **keywords: Any,
     ) -> Tensor:
-        """`bnorm.forward`, with its options.
+        """Record a `bnorm.forward`, with its options, and return its output.
 
         Each parameter is a tensor of your own, None to go without, or True to declare
         `NAME/mean`, `NAME/var`, `NAME/weight`, `NAME/bias` or `NAME/count`. They start at 0, 1, 1,
@@ -230,7 +230,7 @@ class Tape:
         Args:
             wrt: The tensors to differentiate by. By default these are the inputs, weights and
                 biases that `y` depends on. Given statistics and values in between may be named too.
-            accumulate: Those whose gradient is added to instead of overwritten, or True for all.
+            accumulate: The tensors whose gradient is added to, not overwritten, or True for all.
         """
         if any(command.is_backward for command in self._commands):
             raise ValueError("a backward tape cannot be differentiated again")
@@ -276,6 +276,7 @@ class Tape:
         return ws
 
     def _fused_for(self, ws: Workspace) -> list[Command]:
+        """The commands as they run on `ws`, which gets any arrays that it lacks for them."""
         if not isinstance(ws, Workspace):
             raise TypeError(f"ws is a {type(ws).__name__}, but must come from tape.workspace()")
         tape = self
@@ -344,7 +345,7 @@ class Tape:
         return listing.summary(fuse(self._commands, ()))
 
     def tree(self, output: Tensor | str) -> str:
-        """What `output` depends on."""
+        """A drawing of what `output` depends on, as text."""
         return listing.tree(self._commands, self._find("output", *names_of("output", [output])))
 
     def __str__(self) -> str:
@@ -363,7 +364,7 @@ class Tape:
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Tape":
-        """Nothing in the bytes is executed. Whatever is wrong with them raises `ValueError`."""
+        """Read what `to_bytes` wrote. Nothing in it is executed; any fault raises `ValueError`."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"data is a {type(data).__name__}, but must be bytes")
         if (size := memoryview(data).nbytes) > storage.MAX_BYTES:

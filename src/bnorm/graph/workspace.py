@@ -1,4 +1,4 @@
-"""`Workspace`."""
+"""`Workspace`, which holds the arrays that tapes run on and checks that they suit those tapes."""
 
 import os
 import weakref
@@ -28,11 +28,11 @@ class Recording(Protocol):
     _commands: list[Command]
 
     def _expected(self) -> Iterable[Tensor]:
-        """Its tensors, those of its backward tapes, and the gradients that could start one."""
+        """The tensors of the tape and its backward tapes, and any gradient that could start one."""
 
 
 def names_of(argument: str, given: Any) -> list[str]:
-    """Of one tensor or name, or of several."""
+    """The names in an argument that is one tensor or name, or several of them."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     names = [item.name if isinstance(item, Tensor) else item for item in items]
     if not all(isinstance(name, str) for name in names):
@@ -59,13 +59,13 @@ class Workspace(Mapping[str, Any]):
         self._written: set[str] = set()
         self._fused_away: set[str] = set()
         self._stale: set[str] = set()
-        """What a run did not store, and no later run has."""
+        """The tensors that a run has fused away, and that no later run has stored."""
         self._tapes: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._replays: Cache[Hashable, Any] = Cache(_REPLAYS)
 
     @property
     def device(self) -> Any:
-        """That of its tensors, or None if it holds NumPy's arrays."""
+        """The device of the workspace's tensors, or None if it holds NumPy's arrays."""
         return self._memory.device
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class Workspace(Mapping[str, Any]):
         return f"Workspace({len(self)} arrays, align={self.align}, device={self.device})"
 
     def __getitem__(self, name: str | Tensor) -> Any:
-        """What a tape has declared since it was included is added on the spot."""
+        """The array of that name. One that an included tape has declared since is added here."""
         try:
             return self._arrays[name]  # type: ignore[index]
         except KeyError:
@@ -189,7 +189,7 @@ class Workspace(Mapping[str, Any]):
         if tensor.initial:
             array[...] = tensor.initial
         self._hold(tensor, array)
-        # A tape may have fused this tensor away.
+        # A prepared replay may have fused this tensor away, and would then never write it.
         self._replays.clear()
 
     def _check_use(self, name: str, array: Any, vector: bool, written: bool) -> None:
@@ -240,7 +240,7 @@ class Workspace(Mapping[str, Any]):
 
 
 def _has_rows(shape: Shape, strides: Shape) -> bool:
-    """In C order, and no two elements at one address."""
+    """Whether an array is in C order with contiguous rows, and no elements share an address."""
     return follows(shape, strides, tuple(range(len(shape)))) and not repeats(shape, strides, 1)
 
 
