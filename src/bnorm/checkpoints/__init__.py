@@ -1,4 +1,4 @@
-"""Batch norms in other frameworks' files."""
+"""Loads and saves batch norms in other frameworks' files."""
 
 from bnorm.checkpoints.conventions import CONVENTIONS, Convention
 from bnorm.checkpoints.loading import Checkpoint, CheckpointWarning, load

@@ -13,8 +13,8 @@ class Convention(NamedTuple):
     """A framework's defaults.
 
     Attributes:
-        names: Of the weight, bias, running mean and running variance.
-        momentum: As bnorm takes it, weighting the new batch.
+        names: Its names for the weight, bias, running mean and running variance.
+        momentum: Its default momentum as bnorm takes it, which is the weight of the new batch.
         weights_old: Whether the framework's own momentum weights the running value instead.
         unbiased: Whether its running variance divides by `n - 1`.
     """
@@ -35,13 +35,15 @@ CONVENTIONS = {
     ),
     "flax": Convention(("scale", "bias", "mean", "var"), "/", 1e-5, 0.01, True, False, -1),
     "onnx": Convention(("scale", "B", "input_mean", "input_var"), ".", 1e-5, 0.1, True, False, 1),
-    # Its op is only given statistics, so the last three say how bnorm goes on training.
+    # TensorFlow.js's op never computes statistics, so the momentum and `unbiased` here only say how
+    # bnorm goes on training.
     "tfjs": Convention(("scale", "offset", "mean", "variance"), "/", 1e-3, 0.01, True, False, -1),
     "paddle": Convention(("weight", "bias", "_mean", "_variance"), ".", 1e-5, 0.1, True, False, 1),
     "tape": Convention(("weight", "bias", "mean", "var"), "/", 1e-5, 0.1, False, True, 1),
 }
 # Flax keeps what trains and what does not in two trees of the same structure.
 FLAX_TREES = ("params", "params", "batch_stats", "batch_stats")
+# The names of a layer's number of batches, and of an online layer's number of values per channel.
 COUNTER = "num_batches_tracked"
 COUNT = "running_count"
 # The key under which `save` records the layers' settings.
@@ -56,5 +58,6 @@ def convention(framework: Any) -> Convention:
 
 
 def turned(momentum: float) -> float:
-    """From one direction to the other, without the noise of subtracting in binary."""
+    """Converts a momentum between the weight of the new batch and that of the running value.
+    Rounding removes the noise of subtracting in binary."""
     return round(1 - momentum, 12)

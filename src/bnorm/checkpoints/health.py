@@ -1,4 +1,4 @@
-"""What may be wrong with a trained norm."""
+"""Finds the channels of a trained norm whose values look faulty."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ DEAD_WEIGHT = 1e-6
 
 
 def vectors(layer: BatchNorm) -> dict[str, Array]:
-    """Those that it has, flat and in float64."""
+    """Whichever of mean, var, weight and bias the layer has, flat and in float64."""
     own = {"mean": layer.running_mean, "var": layer.running_var}
     own |= {"weight": layer.weight, "bias": layer.bias}
     return {name: np.asarray(a, FLOAT64).ravel() for name, a in own.items() if a is not None}

@@ -3,8 +3,8 @@
 import json
 from typing import IO, Any
 
-# JSON, a zip archive's directory, and any one key or text. The index of the largest public models
-# takes about 14 MB.
+# This bounds JSON and any one key or text. A zip archive's directory may take half as much. The
+# index of the largest public models takes about 14 MB.
 MAX_HEADER_BYTES = 32 << 20
 MAX_JSON_VALUES = 2_000_000
 MAX_NAMES = 500_000
@@ -15,13 +15,14 @@ MAX_VECTOR_BYTES = 256 << 20
 MAX_PICKLE_BYTES = 256 << 20
 MAX_PICKLE_READS = 5_000_000
 MAX_CLASSES = 10_000
-# All that is read or unpacked from a file may be this much, and so many times the file's size.
+# All that is read or unpacked from a file may add up to `SPARE_BYTES` plus `MAX_INFLATION` times
+# the file's size.
 SPARE_BYTES = 64 << 20
 MAX_INFLATION = 16
 
 
 class Refusal(ValueError):
-    """Its message says what is wrong with a file, and follows the file's name."""
+    """A file cannot be read. The message says why, and is worded to follow the file's name."""
 
 
 def check(what: str, found: int, limit: int) -> None:

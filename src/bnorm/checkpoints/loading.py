@@ -44,7 +44,8 @@ class Checkpoint(dict[str, BatchNorm]):
 
 
 def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
-    """An archive's comment may be anything, so what is not ours is passed over."""
+    """The settings that `save` has recorded, by layer. An archive's comment may hold anything, so
+    text that `save` did not write gives {}."""
     try:
         return {name: dict(own) for name, own in limits.parse_json(text or "")["layers"].items()}
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -56,7 +57,7 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
     several_axes = len(axes) > 1
     for role in arrays.keys() - {COUNTER}:
         array = arrays[role].astype(native_float(role, arrays[role].dtype))
-        # Some keep their vectors in the shape in which they broadcast.
+        # Some files keep their vectors in the shape in which they broadcast against x.
         if array.ndim > len(axes) > 1 and all(-array.ndim <= a < array.ndim for a in axes):
             array = array.reshape([array.shape[a] for a in axes])
         arrays[role] = (
@@ -90,6 +91,8 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
 def _settings(
     found: naming.FoundNorm, known: Mapping[str, Any], notes: list[str], needs_axis: bool
 ) -> dict[str, Any]:
+    """The settings in `known`, completed with the framework's defaults. An eps that is assumed adds
+    a note, and so does an axis if `needs_axis`."""
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
     assumed = {option: getattr(first, option) for option in ("eps", "axis") if option not in known}
     quietly = {} if needs_axis or "axis" in known else {"axis": assumed.pop("axis")}
@@ -111,7 +114,8 @@ def _settings(
 
 
 def _unstacked(found: naming.FoundNorm) -> list[naming.FoundNorm]:
-    """`scan`, `vmap` and `pmap` put their axes in front of a Flax layer's vectors."""
+    """Splits a stack of Flax layers into one norm each, and leaves any other norm whole. `scan`,
+    `vmap` and `pmap` put their axes in front of a Flax layer's vectors."""
     shape = found.arrays["running_mean"].shape
     if "flax" not in found.frameworks or math.prod(shape[:-1]) <= 1 or shape[-1] == 1:
         return [found]
@@ -127,8 +131,9 @@ def _unstacked(found: naming.FoundNorm) -> list[naming.FoundNorm]:
     ]
 
 
-def _meant(only: str, named: Mapping[str, naming.FoundNorm]) -> str | None:
-    """A name may be given with some of the wrappers that it has in the file."""
+def _matching_name(only: str, named: Mapping[str, naming.FoundNorm]) -> str | None:
+    """The key of `named` that the name `only` stands for, or None. A user may give a name with some
+    of the wrappers, such as "module.", that it has in the file."""
     if only in named:
         return only
     is_in_the_file = (n for n, found in named.items() if f".{found.name}".endswith(f".{only}"))
@@ -144,7 +149,11 @@ def read(
     only: str | None = None,
     needs_axis: bool = True,
 ) -> Checkpoint:
-    """`load` without its warnings. If a layer is called `only`, the others are passed over."""
+    """`load` without its warnings. If a layer is called `only`, the others are passed over.
+
+    `given` has the caller's settings, with None for one that is left open. `needs_axis=False` is
+    for a caller that only looks at the values: it gets flat vectors where the axis is unknown.
+    """
     path, result = Path(path), Checkpoint()
     if framework is not None:
         convention(framework)
@@ -163,7 +172,7 @@ def read(
     norms.sort(key=lambda found: positions.get(found.name, 0))
     names = [found.name for found in norms]
     named = dict(zip(names if recorded else naming.unwrapped(names), norms, strict=True))
-    if only is not None and (name := _meant(only, named)) is not None:
+    if only is not None and (name := _matching_name(only, named)) is not None:
         named = {only: named[name]}
 
     for name, found in named.items():

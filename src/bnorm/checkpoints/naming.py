@@ -1,4 +1,4 @@
-"""Finding the norms among a file's names."""
+"""Finds the norms in a file by the names of its arrays, whatever its format."""
 
 import functools
 import itertools
@@ -22,24 +22,27 @@ _OPTIMIZER = re.compile(r"(^|[./])(opt_state|param_states)[./]")
 _AFFINE = {name for convention in CONVENTIONS.values() for name in convention.names[:2]}
 _UNMISTAKABLE = {"running_mean", "running_var", "moving_mean", "moving_variance"}
 
+# For each key in a file, a function that reads its array.
 Readers = Mapping[str, Callable[[], Array]]
-# A layer's keys, by their last part.
+# One layer's keys in the file, by their last part, such as "running_mean".
 Keys = dict[str, str]
 
 
 class FoundNorm(NamedTuple):
     name: str
     frameworks: list[str]
-    """Those that the names fit equally well."""
+    """The frameworks whose conventions fit the arrays' names best. There are several in a tie."""
     arrays: dict[str, Array]
-    """By the names of `BatchNorm.state_dict`."""
+    """The norm's arrays, under their names in `BatchNorm.state_dict`."""
     settings: Mapping[str, Any] = {}
-    """What the file itself says."""
+    """The settings, such as eps, that the file itself states."""
     is_complete: bool = False
-    """Whether a weight or bias that is missing is known to be so in the model."""
+    """Whether a weight or bias that `arrays` lacks is known to be absent from the model too."""
 
 
 def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
+    """The file's keys, grouped by layer. With `in_trees`, a Flax layer's `params` and `batch_stats`
+    fall into one group."""
     groups: dict[str, Keys] = defaultdict(dict)
     for key in itertools.filterfalse(_OPTIMIZER.search, readers):
         path = _ENDING.sub("", _TREE.sub(r"\1", key, count=1) if in_trees else key)
@@ -48,7 +51,9 @@ def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
     return groups
 
 
-def _fitting(keys: Keys, in_trees: bool, framework: str | None) -> list[str]:
+def _best_frameworks(keys: Keys, in_trees: bool, framework: str | None) -> list[str]:
+    """The frameworks whose names fit a layer's keys best. None fits without both statistics."""
+
     def fit(name: str) -> int:
         present = [leaf in keys for leaf in CONVENTIONS[name].names]
         return sum(present) + (in_trees and name == "flax") if all(present[2:]) else 0
@@ -59,12 +64,12 @@ def _fitting(keys: Keys, in_trees: bool, framework: str | None) -> list[str]:
 
 
 def _steps(key: str) -> tuple[str, ...]:
-    """The way to the layer that a key belongs to."""
+    """The parts of a key that name its layer, which are all but the last."""
     return tuple(re.split("[./]", _ENDING.sub("", key))[:-1])
 
 
 class _OtherTrees:
-    """Flax layers' parameters, where they are not in a `params` beside the `batch_stats`."""
+    """Finds Flax layers' parameters where they are not in a `params` beside the `batch_stats`."""
 
     def __init__(self, groups: Mapping[str, Keys]) -> None:
         self._starts: set[tuple[str, ...]] = set()
@@ -77,6 +82,7 @@ class _OtherTrees:
                     self._by_ending[steps[cut:]][steps[:cut]] = keys
 
     def parameters(self, layer: str, mean: str) -> Keys:
+        """The keys of the scale and bias that go with the key `mean`, or {} if none are found."""
         steps = _steps(mean)
         trees = [i for i, step in enumerate(steps) if step.startswith(FLAX_TREES[-1])]
         trees = trees or [i for i, step in enumerate(steps) if "stat" in step][::-1]
@@ -95,17 +101,19 @@ class _OtherTrees:
 
 
 def _array(readers: Readers, keys: Keys, leaves: list[str]) -> Array | None:
+    """Reads the first of `leaves` that the layer has, or returns None if it has none of them."""
     for leaf in leaves:
         if leaf in keys:
             return readers[keys[leaf]]()
-        if {f"{leaf}_orig", f"{leaf}_mask"} <= keys.keys():  # As PyTorch's pruning leaves it.
+        # PyTorch's pruning splits an array into these two.
+        if {f"{leaf}_orig", f"{leaf}_mask"} <= keys.keys():
             pruned: Array = readers[keys[f"{leaf}_orig"]]() * readers[keys[f"{leaf}_mask"]]()
             return pruned
     return None
 
 
 def unwrapped(names: list[str]) -> list[str]:
-    """Without the wrappers that all of them share."""
+    """The names without the wrappers in front, such as "module.", that all of them share."""
     while names and (wrapper := names[0].partition(".")[0]) in _WRAPPERS:
         if not all(name.partition(".")[0] == wrapper for name in names):
             break
@@ -114,11 +122,13 @@ def unwrapped(names: list[str]) -> list[str]:
 
 
 def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[FoundNorm]:
+    """Yields the norms among the keys, and reads only their arrays. A layer that resembles a norm
+    but is left out adds to `notes`."""
     in_trees = any(FLAX_TREES[-1] in re.split("[./]", key) for key in readers)
     groups = _groups(readers, in_trees)
     other_trees = functools.cache(lambda: _OtherTrees(groups))
     for layer, keys in groups.items():
-        frameworks = _fitting(keys, in_trees, framework)
+        frameworks = _best_frameworks(keys, in_trees, framework)
         if not framework and frameworks == ["tfjs"] and "count" in keys:
             notes.append(f"{layer!r} is left out: it is Keras's Normalization, and no batch norm")
             continue

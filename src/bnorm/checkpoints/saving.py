@@ -38,6 +38,7 @@ def _arrays(name: str, layer: BatchNorm, framework: str) -> dict[str, Array]:
 
 
 def _plain(value: Any) -> Any:
+    """A NumPy scalar as Python's, which JSON can hold."""
     return value.item() if hasattr(value, "item") else value
 
 

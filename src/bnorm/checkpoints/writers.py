@@ -1,6 +1,6 @@
-"""Writing each format, through its own library.
+"""Writes the formats of `save`, each through its own library.
 
-Each has a place that other readers ignore, where `save` records the layers' settings.
+Each format has a place that other readers ignore, where the layers' settings are recorded.
 """
 
 import json
@@ -54,7 +54,7 @@ def _parameters(layer: BatchNorm) -> list[Array]:
 
 
 def onnx_file(path: Path, layers: Mapping[str, BatchNorm], settings: Any, rank: int) -> None:
-    """Each layer is a graph of its own, from the input `NAME.X` to the output `NAME.Y`."""
+    """Writes one graph in which each layer stands alone, from input `NAME.X` to output `NAME.Y`."""
     onnx = library("onnx", "an ONNX file", "onnx")
     helper = onnx.helper
     nodes, inputs, outputs = [], [], []

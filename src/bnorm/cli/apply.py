@@ -1,4 +1,4 @@
-"""`bnorm apply`."""
+"""`bnorm apply`, which normalizes a `.npy` file of any size, a piece at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from bnorm.core.files import replacing
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """It outruns the reads, and a spinning worker would take the writer's core."""
+    """Keeps the kernels to one thread. That already outruns the reads, and a spinning worker would
+    take the writer's core."""
     before = get_num_threads()
     set_num_threads(1)
     try:
@@ -31,10 +32,11 @@ def _one_thread() -> Iterator[None]:
         set_num_threads(before)
 
 
-def _results(
+def _normalized_pieces(
     x: npy.NpyHeader, layer: BatchNorm, axes: tuple[int, ...], dtype: DType
 ) -> Iterator[Array]:
-    """The bytes of each piece's result. They last until the next but one is asked for."""
+    """Yields the bytes of each normalized piece. Two buffers take turns, so a piece stays valid
+    until the next but one is asked for."""
     vectors = layer.running_mean, layer.running_var, layer.weight, layer.bias
     size = npy.PIECE_BYTES // x.dtype.itemsize * dtype.itemsize
     buffers = itertools.cycle([np.empty(size, np.uint8) for _ in range(2)])
@@ -112,7 +114,7 @@ def apply(
         npy.write_header(file, x, dtype)
         # One piece is written while the next is read and normalized.
         last: Any = writer.submit(file.flush)
-        for raw in _results(x, norm, axes, dtype):
+        for raw in _normalized_pieces(x, norm, axes, dtype):
             last.result()
             last = writer.submit(file.write, raw.data)
             advance(len(raw) // dtype.itemsize * x.dtype.itemsize)

@@ -1,4 +1,4 @@
-"""`bnorm bench`."""
+"""`bnorm bench`, which picks a benchmark of `bnorm.bench`, runs it and writes its results."""
 
 import importlib.util
 import json

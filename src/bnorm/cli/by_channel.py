@@ -1,4 +1,4 @@
-"""The statistics of a data set, as `stats` writes them: showing them, and what eps does to them."""
+"""Shows the statistics of a data set as `stats` writes them, and says what eps does to them."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from bnorm.cli import tables
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.wording import some_of
 
-# Of more channels than this, a table has only the first and the last ones.
+# With more channels than this, a table shows only the first and the last ones.
 MAX_ROWS = 64
 # A note names this many channels.
 SHOWN_CHANNELS = 8
@@ -23,7 +23,8 @@ _HEADINGS = ("channel", "count", "mean", "standard deviation")
 
 
 def holds_data_statistics(layer: BatchNorm) -> bool:
-    """Whether they are the moments of all values seen, and not what a network was trained with."""
+    """Whether the layer's statistics are the moments of all values seen, as `stats` writes them,
+    and not the moving averages of a trained network."""
     return bool(vars(layer)["online"] and layer.momentum is None)
 
 
@@ -33,14 +34,15 @@ def _label(position: int, shape: tuple[int, ...]) -> str:
 
 
 def named(chosen: Array) -> str:
-    """The channels where `chosen` is true."""
+    """Names the channels where `chosen` is true for a note, as in "channel 3"."""
     found = np.flatnonzero(chosen)
     labels = (_label(position, chosen.shape) for position in found[:SHOWN_CHANNELS])
     return f"channel{'s' * (len(found) > 1)} {some_of(labels, SHOWN_CHANNELS, len(found))}"
 
 
 def _columns(layer: BatchNorm) -> tuple[Array | None, Array, Array]:
-    """An ONNX file has no counts."""
+    """Each channel's count, mean and standard deviation. The counts are None if the layer has none,
+    as after loading an ONNX file."""
     own, count = health.vectors(layer), layer.running_count
     with np.errstate(invalid="ignore"):
         return (
@@ -80,7 +82,8 @@ def as_json(layer: BatchNorm) -> dict[str, Any]:
 
 
 def _are_constant(layer: BatchNorm) -> Array:
-    """By scikit-learn's rule: no more variance than the rounding of a sum could cause."""
+    """Whether each channel is constant by scikit-learn's rule: it has no more variance than the
+    rounding of a sum could cause."""
     mean, var = (np.asarray(v, FLOAT64) for v in (layer.running_mean, layer.running_var))
     error = np.finfo(FLOAT64).eps * (0 if layer.running_count is None else layer.running_count)
     with np.errstate(all="ignore"):
@@ -88,10 +91,12 @@ def _are_constant(layer: BatchNorm) -> Array:
 
 
 def standardize(layer: BatchNorm) -> None:
+    """Gives each constant channel a variance of 1, so that it is only centred."""
     layer.running_var = np.where(_are_constant(layer), 1, layer.running_var)  # type: ignore[arg-type]
 
 
 def notes_on_eps(layer: BatchNorm, way_out: str) -> list[str]:
+    """Notes on the channels for which eps is 0 or too large. `way_out` is the option to suggest."""
     var, notes = np.asarray(layer.running_var, FLOAT64), []
     if layer.eps == 0 and (var == 0).any():
         notes.append(

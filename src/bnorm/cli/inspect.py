@@ -1,4 +1,4 @@
-"""`bnorm inspect`."""
+"""`bnorm inspect`, which lists a checkpoint's norms with their faults, or prints a tape."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`.npy` files, a piece at a time."""
+"""Reads `.npy` files a piece at a time, and writes their headers."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from bnorm.core.layout import pieces
 
 # A piece and its result stay in the last-level cache from the read to the write.
 PIECE_BYTES = 4 << 20
-# By their first bytes: what other files are, and the way out.
+# For the first bytes of files that are no `.npy`: what such a file is, and what to do instead.
 _OTHER_KINDS = [
     (rb"\Z", ("is empty", "")),
     (rb"PK", ("is an archive", "unzip it, since an .npz is an archive of .npy files")),
@@ -31,8 +31,9 @@ _OTHER_KINDS = [
 
 class Piece(NamedTuple):
     values: Array
-    """With the file's axes."""
+    """The piece, with its axes in the order of the file's shape, also under `fortran_order`."""
     place: tuple[slice, ...]
+    """Where the piece lies in the whole array."""
 
 
 class NpyHeader(NamedTuple):
@@ -47,7 +48,7 @@ class NpyHeader(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def pieces(self) -> Iterator[Piece]:
-        """In the file's order. Each is overwritten by the next."""
+        """Yields the array in pieces, in the file's order. Each is overwritten by the next."""
         if not self.bytes:
             return
         turn = slice(None, None, -1 if self.fortran_order else 1)

@@ -1,4 +1,4 @@
-"""What several commands take, and how all of them fail."""
+"""The options that several commands share, the loading of a layer, and one-line errors."""
 
 import functools
 import re
@@ -24,12 +24,12 @@ SHOWN_NAMES = 5
 
 
 def as_text(text: object) -> str:
-    """With escapes for whatever a terminal would act on, line breaks included."""
+    """The text with escapes for whatever a terminal would act on, line breaks included."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def _with_options(text: str) -> str:
-    """The library names its keywords, which here are options."""
+    """Rewords a message of the library's for the command line: "pass eps=" becomes "pass --eps"."""
     return as_text(re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", text))
 
 
@@ -41,7 +41,7 @@ def note(*texts: str) -> None:
 def one_line_errors(command: Command) -> Command:
     @functools.wraps(command)
     def guarded(*arguments: Any, **options: Any) -> Any:
-        # Then a kill, like Ctrl-C, still removes what is half written.
+        # SIGTERM is made to act like Ctrl-C, so that a half-written file is still removed.
         on_main = threading.current_thread() is threading.main_thread()
         before = signal.signal(signal.SIGTERM, signal.default_int_handler) if on_main else None
         try:
@@ -62,7 +62,7 @@ def one_line_errors(command: Command) -> Command:
 
 
 def integers(text: str) -> tuple[int, ...]:
-    """As in 2,3,4 or 2x3x4. An empty text is the shape of a scalar."""
+    """Parses a list such as 2,3,4 or 2x3x4. An empty text gives (), the shape of a scalar."""
     try:
         inside = text.strip("()[] ").removesuffix(",")
         return tuple(map(int, re.split("[,x]", inside))) if inside else ()
@@ -91,7 +91,7 @@ def channel_axes(given: Any, shape: Shape, source: object) -> tuple[int, ...]:
 
 
 def activation(text: str) -> activations.Activation:
-    """A name, with any constants in brackets."""
+    """Parses an activation's name, with any constants in brackets, as in `leaky_relu(0.2)`."""
     parsed = re.fullmatch(r"(\w+)(?:\((.*)\))?", re.sub(r"\(\W*tanh\W*\)", "_tanh", text.strip()))
     if parsed is None or (name := parsed[1]) not in activations.BUILT_IN:
         raise ValueError(f"{text!r} is not one of {', '.join(activations.BUILT_IN)}")
@@ -123,7 +123,8 @@ ACTIVATION = click.option(
 
 
 def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int, ...]:
-    """The layer's axes in that shape."""
+    """Checks that the shape has the layer's channels, and returns the axes that they lie on.
+    `source` is what an error calls the array."""
     axes, channels = (
         channel_axes(layer.axis, shape, source),
         checks.integers("", layer.num_features),
@@ -137,6 +138,7 @@ def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int,
 
 
 def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, BatchNorm]:
+    """The layer that --layer names, with its name. Without --layer the file must hold only one."""
     if name is None and len(layers) == 1:
         (name,) = layers
     if name is None or name not in layers:
@@ -149,7 +151,7 @@ def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, Batch
 def load_layer(
     path: Path, name: str | None, framework: str | None, lacks: str | None, **given: Any
 ) -> tuple[str, BatchNorm, list[str]]:
-    """Its name, the layer, and the notes to show if the command succeeds."""
+    """Returns one layer's name, the layer, and the notes to show if the command succeeds."""
     layers = loading.read(path, framework, given, lacks=lacks, only=name)
     name, layer = chosen(layers, path, name)
     faults = health.flags(layer)

@@ -1,4 +1,4 @@
-"""Pictures, through Matplotlib."""
+"""Makes and saves figures through Matplotlib, and draws the chart of `bench --chart`."""
 
 import statistics
 import warnings
@@ -17,6 +17,7 @@ _PEERS = {"torch": "PyTorch", "onednn": "oneDNN", "compile": "torch.compile", "j
 
 
 def check(path: Path) -> None:
+    """Raises an error if no picture can be written to this path."""
     library("matplotlib", "a picture", "plot")
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"{path} must end in one of {', '.join(FORMATS)}")
@@ -25,14 +26,14 @@ def check(path: Path) -> None:
 
 @contextmanager
 def figure(path: Path, size: tuple[float, float]) -> Iterator[Any]:
-    """It is saved when the block ends."""
+    """Yields a figure of that size in inches, and saves it to `path` when the block ends."""
     check(path)
     import matplotlib
     from matplotlib.figure import Figure
 
     style: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "bnorm"}
     style |= {"axes.spines.top": False, "axes.spines.right": False}
-    # It warns of each letter that its font lacks.
+    # Matplotlib warns of each letter that its font lacks.
     with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):
         drawn = Figure(size, layout="constrained")
         yield drawn
@@ -41,7 +42,7 @@ def figure(path: Path, size: tuple[float, float]) -> Iterator[Any]:
 
 
 def headline(results: dict[str, Any], path: Path) -> None:
-    """A step's time for each contender against bnorm's, as a mean over the large cases."""
+    """Draws each contender's time for a step against bnorm's, as a mean over the large cases."""
     rows = [r for r in results["rows"] if r["task"] == "step" and r["bytes"] >= tables.LARGE_BYTES]
     rows = [row for row in rows if tables.regime(row) == tables.regime(rows[0])]
     titles = {"planar": "Channels first", "interleaved": "Channels last"}

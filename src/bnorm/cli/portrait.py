@@ -14,10 +14,11 @@ from bnorm.cli.options import as_text
 from bnorm.core.dtypes import Array
 
 MAX_ROWS_IN_A_BLOCK = 72
-# Of more norms than fit, those with the most flagged channels stay, and an even choice of others.
+# If the norms do not fit into this many blocks, those with the most flagged channels stay, and an
+# evenly spaced choice of the others.
 MAX_BLOCKS = 4
 MAX_LETTERS = 48
-# In inches.
+# The height of a row, and the widths of a letter and of a panel, in inches.
 _ROW, _LETTER, _PANEL = 0.165, 0.062, 1.7
 _FONT_SIZE = 8
 _ROLES = {"var": "running variance", "weight": "|weight|"}
@@ -28,13 +29,14 @@ _MAX_DECADES = 12
 class _Row(NamedTuple):
     name: str
     logs: dict[str, Array]
-    """For each role, the powers of ten of its finite values."""
+    """For each of `_ROLES`, the base-10 logarithms of the magnitudes of its finite values."""
     flagged: int
+    """The number of channels that have any fault."""
     flags: str
 
 
 def _shortened(names: list[str]) -> tuple[str, list[str]]:
-    """The start that all share, and what is left of each. A long one loses its middle."""
+    """The start that all names share, and what is left of each. A long rest loses its middle."""
     starts = [names[0][: cut.end()] for cut in re.finditer("[./]", names[0][: 4 * MAX_LETTERS])]
     starts = [start for start in starts if all(name.startswith(start) for name in names)]
     shared = starts[-1] if starts and len(names) > 1 else ""
@@ -61,7 +63,7 @@ def _that_fit(rows: list[_Row]) -> list[_Row]:
 
 
 def _span(rows: list[_Row], role: str) -> tuple[float, float]:
-    """All blocks share it."""
+    """The limits of the axis for this role, in powers of ten. All blocks share them."""
     logs = np.concatenate([[0.0], *(row.logs.get(role, []) for row in rows)])
     logs = logs[np.isfinite(logs)]
     middle = np.median(logs)

@@ -1,4 +1,4 @@
-"""The bar of a command that streams."""
+"""The progress bar of a command that streams through files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 @contextmanager
 def counting_bytes(verb: str, total: int) -> Iterator[Callable[[int], None]]:
-    """It shows only on a terminal."""
+    """Yields a function that advances a bar by some bytes. The bar shows only on a terminal."""
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
     with Progress(

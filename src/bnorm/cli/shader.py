@@ -1,4 +1,4 @@
-"""`bnorm shader`."""
+"""`bnorm shader`, which writes a GLSL program for one shape as files. `bnorm.glsl` generates it."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,6 +18,7 @@ from bnorm.glsl import export
 
 
 def _values(layer: BatchNorm) -> dict[str, Array]:
+    """The layer's vectors as the shader is to get them, by the names of its operands."""
     own = {"mean": layer.running_mean, "var": layer.running_var}
     own |= {"weight": layer.weight, "bias": layer.bias}
     values = {name: array for name, array in own.items() if array is not None}
@@ -30,7 +31,10 @@ def _values(layer: BatchNorm) -> dict[str, Array]:
     return values
 
 
-def _with_operands(shapes: dict[str, Any], operands: tuple[str, ...], x_shape: Shape) -> None:
+def _apply_operand_options(
+    shapes: dict[str, Any], operands: tuple[str, ...], x_shape: Shape
+) -> None:
+    """Adds, reshapes or drops entries of `shapes` in place, as each --operand says."""
     for operand in operands:
         name, has_shape, text = operand.partition("=")
         if not has_shape:
@@ -106,7 +110,7 @@ def shader(
     axes = options.channel_axes(axis, shape, "--shape")
     usual = dict.fromkeys(("mean", "var", "weight", "bias"), tuple(shape[a] for a in axes))
     shapes = {name: array.shape for name, array in values.items()} or usual
-    _with_operands(shapes, operands, shape)
+    _apply_operand_options(shapes, operands, shape)
     for operand, array in values.items():
         if shapes[operand] != array.shape:
             raise ValueError(f"--operand changes {operand}, which comes from {params}")

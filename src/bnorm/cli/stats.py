@@ -1,4 +1,4 @@
-"""`bnorm stats`."""
+"""`bnorm stats`, which takes each channel's mean and variance over `.npy` files of any size."""
 
 import tempfile
 from pathlib import Path
@@ -22,6 +22,7 @@ def _axes(header: npy.NpyHeader, axis: Any) -> tuple[int, ...]:
 
 
 def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
+    """The shape of the channels, on which all the files must agree."""
     first, *others = (tuple(h.shape[a] for a in _axes(h, axis)) for h in headers)
     for header, channels in zip(headers[1:], others, strict=True):
         if channels != first:
@@ -64,10 +65,10 @@ def stats(
     if npy.is_array(output):
         raise ValueError(f"{output} holds an array, which would be lost; -o names the statistics")
     kind, rank = KINDS.get(output.suffix.lower(), "safetensors"), max(len(headers[0].shape), 2)
-    # An online layer holds a count, and so can go on from here.
+    # An online layer holds a count, so whoever loads it can add more data to these statistics.
     layer = BatchNorm(channels, axis=axis, affine=False, online=True, momentum=None)
     with tempfile.TemporaryDirectory() as folder:
-        # Whatever the format cannot hold shows now, and not after the last file.
+        # A trial save shows at once what the format cannot hold, rather than after the last file.
         checkpoints.save(Path(folder, "trial"), layer, format=kind, rank=rank)
     totals = np.zeros((len(formulas.Moments._fields), *channels))
     with (

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-# Into a pipe, a row is never wrapped.
+# The width for output into a pipe, where a row must never be wrapped.
 UNLIMITED_WIDTH = 10_000
 
 

@@ -1,4 +1,4 @@
-"""From the attributes that both of Flax's layers have to a call of `bnorm.jax`."""
+"""Turns the attributes that the layers for `linen` and `nnx` share into a call of `bnorm.jax`."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from bnorm.jax import functional
 
 
 def feature_axes(x: Any, axis: int | Iterable[int]) -> tuple[int, ...]:
-    """Flax takes them in any order, and more than once."""
+    """The feature axes, ascending and distinct. Flax takes them in any order, and with repeats."""
     given = axis if isinstance(axis, Iterable) else (axis,)
     if not all(-x.ndim <= a < x.ndim for a in given):
         raise ValueError(f"axis is {axis}, but x has shape {x.shape}")
@@ -17,7 +17,8 @@ def feature_axes(x: Any, axis: int | Iterable[int]) -> tuple[int, ...]:
 
 
 def is_left_to_flax(layer: Any, x: Any, residual: Any) -> bool:
-    """bnorm has no complex numbers, and no statistics without a feature axis."""
+    """Whether Flax's own code has to run this call: bnorm has no complex numbers, and no statistics
+    without a feature axis."""
     is_left = bool(jnp.iscomplexobj(x)) or not feature_axes(x, layer.axis)
     if is_left and (layer.activation is not None or residual is not None):
         raise TypeError(
@@ -37,7 +38,8 @@ def normalize(
     residual: Any,
     axis_name: Hashable,
 ) -> tuple[Any, tuple[Any, Any]]:
-    """`vectors` are the running mean and variance, the scale and the bias."""
+    """Returns the output and the running statistics after this call. `vectors` are the running mean
+    and variance, the scale and the bias."""
     dtype = layer.dtype
     if dtype is None:
         dtype = jnp.result_type(float, *(a for a in (x, *vectors[2:], residual) if a is not None))

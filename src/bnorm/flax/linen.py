@@ -1,4 +1,4 @@
-"""`BatchNorm` for `flax.linen`."""
+"""A drop-in for `flax.linen.BatchNorm` that runs through `bnorm.jax`."""
 
 from typing import Any
 

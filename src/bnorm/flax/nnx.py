@@ -1,4 +1,4 @@
-"""`BatchNorm` for `flax.nnx`."""
+"""A drop-in for `flax.nnx.BatchNorm` that runs through `bnorm.jax`."""
 
 from typing import Any
 

@@ -1,4 +1,5 @@
-"""A program as files: its sources and their description, or an ES module and a page."""
+"""Turns a program into the text of files: GLSL with a JSON description, or an ES module with its
+types and a demo page."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`program`."""
+"""`program`, which checks a request for a shader and leaves writing it to `backends.gl.shaders`."""
 
 from collections.abc import Mapping
 from typing import Any

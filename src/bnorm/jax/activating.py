@@ -1,4 +1,4 @@
-"""JAX's own activations as bnorm's, and bnorm's formulas and activations in JAX's operators."""
+"""Turns JAX's activations into bnorm's, and computes bnorm's formulas in JAX's operators."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from bnorm.core.derivative import chain
 from bnorm.core.graph import replay
 from bnorm.core.term import ArrayTerm, primitives_of
 
-_OWN = {
+# From a function's name in `jax.nn` to its name in `bnorm.activations`.
+_BNORM_NAMES = {
     **{name: name for name in ("relu", "relu6", "leaky_relu", "elu", "selu", "tanh", "sigmoid")},
     "silu": "silu",
     "mish": "mish",
@@ -35,7 +36,7 @@ def resolve(activation: ActivationLike) -> Activation | None:
     function, given = activation, {}
     if isinstance(activation, functools.partial) and not activation.args:
         function, given = activation.func, activation.keywords
-    for theirs, ours in _OWN.items():
+    for theirs, ours in _BNORM_NAMES.items():
         if function is getattr(jax.nn, theirs) and theirs == "gelu":
             return activations.gelu("tanh" if given.get("approximate", True) else "none")
         if function is getattr(jax.nn, theirs):
@@ -46,18 +47,19 @@ def resolve(activation: ActivationLike) -> Activation | None:
     except TypeError as error:
         raise TypeError(
             f"activation is {getattr(function, '__name__', function)!r}, but must be one of "
-            f"jax.nn's {', '.join(_OWN)}, or a function written with bnorm.ops; "
+            f"jax.nn's {', '.join(_BNORM_NAMES)}, or a function written with bnorm.ops; "
             "apply any other after the norm"
         ) from error
 
 
 def _own_slope(function: Callable[[Any], Any], z: Any) -> Any:
+    """JAX's own derivative of an elementwise function at z."""
     return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
 
 
 def _with_slope(function: Callable[[Any], Any], slope: Callable[[Any], Any]) -> Any:
-    """Derivatives of every order are taken forwards. Taken backwards, an overflow in the branch
-    that a `where` does not choose would make them NaN."""
+    """`function` with `slope` as its derivative. Those of every order are taken in forward mode. In
+    reverse mode, an overflow in the branch that a `where` does not choose would make them NaN."""
     wrapped = jax.custom_jvp(function)
 
     def tangent(dot: Any, _: Any, z: Any) -> Any:
@@ -68,7 +70,7 @@ def _with_slope(function: Callable[[Any], Any], slope: Callable[[Any], Any]) -> 
 
 
 def activate(z: Any, activation: Activation | None) -> Any:
-    """With the kernels' derivatives, also at a kink."""
+    """Applies the activation to z. Its derivatives are those of the kernels, also at a kink."""
     if activation is None:
         return z
     graph = activation.function.graph

@@ -22,7 +22,8 @@ _run = jax.jit(primitives.run, static_argnums=0)
 
 @dataclass(frozen=True)
 class ConvolutionOperation:
-    """Its operands are "x" with four axes, "kernel" and any "kernel_bias", all of one dtype."""
+    """A convolution of "x", which has four axes, with "kernel" and an optional "kernel_bias". All
+    three have the same dtype."""
 
     windows: tuple[Window, Window]
     is_channels_last: bool

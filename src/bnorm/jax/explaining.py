@@ -1,4 +1,4 @@
-"""`explain`, which says what `batch_norm` would run."""
+"""`explain`, which says whether `batch_norm` would run the kernels or plain operators, and why."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ from bnorm.jax.settings import Operands, Settings
 
 
 def _destination(operands: Operands) -> paths.Destination:
-    """A tracer is on no device yet, and is taken to go to the default one."""
+    """Where a call on these arrays would run. A tracer is on no device yet, so without any concrete
+    array the call is taken to go to the default one."""
     devices = {
         device
         for array in operands.values()

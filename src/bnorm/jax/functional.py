@@ -1,4 +1,5 @@
-"""`batch_norm`: its checks, and the form in which its operands go on to either path."""
+"""`batch_norm` for JAX. It checks a call, prepares its operands, and hands them to `primitives` or,
+if tracing already rules out the kernels, to plain operators."""
 
 import functools
 import inspect
@@ -39,13 +40,14 @@ def _is_traced(name: str, value: Any) -> bool:
 
 
 def _concrete(value: Any) -> Any:
-    """A number that JAX holds, in the form that the checks take."""
+    """Turns a JAX array that is not traced into NumPy's, which the checks take."""
     is_known = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return np.asarray(value) if is_known else value
 
 
 def _numbers(eps: Any, momentum: Any, limits: Any) -> Any:
-    """The operand "numbers". No value that is traced can be checked, so 1 stands in for it."""
+    """Checks the scalars and packs them into the operand "numbers". A traced value cannot be
+    checked, so 1 stands in for it until the checks are done."""
     is_pair = isinstance(limits, tuple | list) and len(limits) == 2
     given = [momentum, *(limits if is_pair else options.ANY_LIMITS)]
     names = "momentum", "renorm's r_max", "renorm's d_max"
@@ -63,6 +65,7 @@ def _numbers(eps: Any, momentum: Any, limits: Any) -> Any:
 
 @functools.lru_cache(256)
 def _as_pairs(values: tuple[float, ...], dtype: Any) -> Any:
+    """Splits each value into its rounding to `dtype` and the remainder, a row for each."""
     with np.errstate(all="ignore"):
         high = np.array(values).astype(dtype)
         low = np.where(np.isfinite(high), np.array(values) - high, 0).astype(dtype)
@@ -108,6 +111,7 @@ def _checked(given: SimpleNamespace) -> tuple[Operands, Settings]:
 
 
 def _is_whole_batch(settings: Settings) -> bool:
+    """Whether no other batch along `axis_name` joins this one's statistics."""
     if settings.axis_index_groups is not None:
         return all(len(group) == 1 for group in settings.axis_index_groups)
     return settings.axis_name is None or bool(jax.lax.axis_size(settings.axis_name) == 1)
@@ -120,7 +124,8 @@ def _in_floats(name: str, array: Any) -> Any:
 
 
 def prepared(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
-    """Checked, with the mask in x's rank and with a value for each channel in every parameter."""
+    """Checks the arrays' dtypes and shapes, and returns the operands and settings as they will run.
+    The mask then has x's rank, and every parameter has a value for each channel."""
     operands = {name: _in_floats(name, array) for name, array in given.items()}
     shape, chosen, training = operands["x"].shape, settings.options, settings.training
     axes = checks.channel_axes(
@@ -149,7 +154,8 @@ def prepared(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
 
 
 def _broadcast(operands: Operands, arranged: call.Arrangement) -> dict[str, Any]:
-    """Given statistics and their weight and bias may each vary along other axes."""
+    """The parameters, broadcast to one shape, or {} if each already has the channels' shape. Given
+    statistics and their weight and bias may each vary along different axes."""
     channels = tuple(arranged.shape[a] for a in arranged.axes)
     if all(shape == channels for shape in arranged.given.values()):
         return {}
@@ -182,7 +188,8 @@ def _batch_norm(given: Operands, settings: Settings) -> Any:
 
 
 def run(operands: Operands, settings: Settings) -> tuple[Any, tuple[Any, Any]]:
-    if not isinstance(operands["x"], jax.core.Tracer):  # A transfer guard allows only this way.
+    # JAX's transfer guard allows only an explicit transfer to the device.
+    if not isinstance(operands["x"], jax.core.Tracer):
         operands = {**operands, "numbers": jax.device_put(operands["numbers"])}
     results = {**operands, **_batch_norm(operands, settings)}
     return results["y"], (results.get("mean"), results.get("var"))
@@ -232,7 +239,7 @@ options.as_keywords(batch_norm)
 
 
 def request(*arguments: Any, **keywords: Any) -> tuple[Operands, Settings]:
-    """What `batch_norm` would run for these arguments."""
+    """Checks arguments of `batch_norm`, and returns the operands and settings that it would run."""
     bound = _SIGNATURE.bind(*arguments, **keywords)
     bound.apply_defaults()
     return _checked(SimpleNamespace(**bound.arguments))

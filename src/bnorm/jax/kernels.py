@@ -21,13 +21,16 @@ _UNSCALED = Operand(OperandOrigin.WORD, int(np.float64(1).view(np.int64)))
 
 
 class Pass(NamedTuple):
+    """What `run` needs to know of a pass, apart from its arrays."""
+
     plan: Plan | depthwise.DepthwisePlan
     constants: Array | None
-    """The activation's."""
+    """The constants of the activation, if there is one."""
     read: Collection[str]
-    """The names of the operands that it takes."""
+    """The names of the operands that the kernels take. Any others are not passed."""
     unwanted: Mapping[str, str] = {}
-    """Results that it writes in any case, each with an operand of the same type."""
+    """Results that the kernels write although nobody asked for them. Each maps to the name of an
+    operand with the same shape and dtype."""
 
 
 @functools.cache
@@ -37,11 +40,13 @@ def _register_handler() -> None:
 
 
 def unmapped(arrays: Operands, mapped: int) -> dict[str, Any]:
-    """Their types without the leading axes of `vmap`."""
+    """The arrays' shapes and dtypes, without the `mapped` axes that `vmap` has put in front."""
     return {name: jax.ShapeDtypeStruct(a.shape[mapped:], a.dtype) for name, a in arrays.items()}
 
 
 def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
+    """Tells the handler each array's position among the call's arguments or results, and how many
+    bytes lie between two repeats of the pass under `vmap`."""
     return {
         name: Operand(source, position, stride=array.size * array.dtype.itemsize)
         for position, (name, array) in enumerate(types.items())
@@ -49,7 +54,8 @@ def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
 
 
 def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
-    """`results` are types. The handler repeats the pass along the first `mapped` axes."""
+    """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
+    handler repeats the pass along the first `mapped` axes."""
     _register_handler()
     plan, constants, read, unwanted = decided
     wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}

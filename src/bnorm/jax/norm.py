@@ -18,7 +18,8 @@ class NormOperation:
     settings: Settings
 
     def reason_against_kernels(self, operands: Operands) -> str | None:
-        """Of those that are known while JAX traces the call."""
+        """Why the call needs plain operators, or None if tracing shows no reason.
+        `paths.reason_when_lowered` may still find one later."""
         settings = self.settings
         if settings.backend == "plain":
             return "backend is 'plain'"

@@ -21,20 +21,21 @@ BACKENDS = ("auto", "plain")
 
 @functools.cache
 def ffi_version() -> tuple[int, ...]:
-    """Of the installed jaxlib. It is empty if its header does not say."""
+    """The version of XLA's FFI in the installed jaxlib, or () if its header does not say."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
     text = header.read_text("utf-8") if header.exists() else ""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
 
 
 def mesh_with_explicit_axes(operands: Operands) -> Any:
-    """Such a mesh makes the sharding part of an array's type. None if there is none."""
+    """The first of the operands' meshes that has explicit axes, or None if none has. Such a mesh
+    makes the sharding part of an array's type."""
     meshes = (jax.typeof(array).sharding.mesh for array in operands.values())
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def reason_when_traced(operands: Operands) -> str | None:
-    """Why no kernel can take these arrays, if none can."""
+    """Why the kernels cannot take these arrays, or None if tracing shows nothing against it."""
     x = operands["x"]
     reasons = {
         f"{system.DISABLING_VARIABLE} is set": system.IS_DISABLED,
@@ -46,9 +47,11 @@ def reason_when_traced(operands: Operands) -> str | None:
 
 
 class Destination(NamedTuple):
+    """Where a call is going to run."""
+
     platforms: Sequence[str]
     devices: int
-    """Over how many XLA may spread one array."""
+    """The number of devices over which XLA may spread one array."""
     is_export: bool = False
 
     @staticmethod
@@ -64,6 +67,7 @@ class Destination(NamedTuple):
 
 
 def reason_when_lowered(destination: Destination) -> str | None:
+    """Why the kernels cannot run at this destination, or None if they can."""
     if destination.is_export:
         return "an exported function has to run without bnorm"
     if [*destination.platforms] != ["cpu"]:

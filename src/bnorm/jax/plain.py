@@ -20,8 +20,8 @@ from bnorm.jax.settings import NUMBERS, Operands, Settings
 
 
 class _Batch:
-    """Averages over the values that share their statistics. They keep x's rank, and with `ghost`
-    its first axis too: each sample has the averages of its run."""
+    """Takes averages over the values that share their statistics. An average has x's rank. With
+    `ghost` it also keeps x's first axis, so that each sample has the average of its run."""
 
     def __init__(self, x: Any, mask: Any, settings: Settings) -> None:
         self._mask, self._settings, self._ghost = mask, settings, settings.options.ghost
@@ -34,32 +34,36 @@ class _Batch:
         self.size = self._joined(size)
 
     def _repeated(self, counted: Any) -> list[int]:
+        """The reduced axes along which `counted` is broadcast."""
         return [a for a in self._others if counted.shape[a] == 1]
 
     def _joined(self, own: Any) -> Any:
-        """From the sums of one device or one sample."""
+        """Adds up each device's sums over `axis_name`, or each sample's over its run."""
         if self._settings.axis_name is not None:
             groups = self._settings.axis_index_groups
             return lax.psum(own, self._settings.axis_name, axis_index_groups=groups)
         if self._ghost in (None, 1):
             return own
         if own.shape[0] % self._ghost == 0:
-            return _over_runs(own, self._ghost)
+            return _sum_over_runs(own, self._ghost)
         runs = Runs.of(own.shape, self._ghost)
         alike, last = jnp.split(own, [own.shape[0] - runs.longest if runs else 0])
-        return jnp.concatenate([_over_runs(alike, self._ghost), _over_runs(last, len(last))])
+        return jnp.concatenate(
+            [_sum_over_runs(alike, self._ghost), _sum_over_runs(last, len(last))]
+        )
 
     def average(self, values: Any) -> Any:
         values = values if self._mask is None else jnp.where(self._mask, values, 0)
         return self._joined(values.sum(self._others, keepdims=True)) / jnp.maximum(self.size, 1)
 
     def moments(self, x: Any) -> tuple[Moments[Any], Any]:
-        """Also the deviations from the mean."""
+        """The moments of x, and its deviations from the mean."""
         center = formulas.center(x, self.average)
         low, var = formulas.about_center(x - center, self.average)
         return Moments(jnp.broadcast_to(self.size, var.shape), center, low, var), (x - center) - low
 
     def for_the_update(self, moments: Moments[Any]) -> Moments[JaxTerm]:
+        """The moments for the running statistics. With `ghost` they are the mean over the runs."""
         if self._ghost is None:
             return Moments(*map(JaxTerm, moments))
         samples, unbiased = moments.size.shape[0], self._settings.options.unbiased
@@ -71,26 +75,27 @@ class _Batch:
         return formulas.mean_of_runs([JaxTerm(a.array.sum(0)) for a in addends], unbiased)
 
 
-def _over_runs(own: Any, length: int) -> Any:
+def _sum_over_runs(own: Any, length: int) -> Any:
+    """Gives each sample the sum over its run of `length` samples."""
     by_run = own.reshape(own.shape[0] // length, length, *own.shape[1:])
     return jnp.broadcast_to(by_run.sum(1, keepdims=True), by_run.shape).reshape(own.shape)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _depending_on(settings: Settings, x: Any, mask: Any, xhat: Any, inv_std: Any) -> Any:
+def _with_derivatives(settings: Settings, x: Any, mask: Any, xhat: Any, inv_std: Any) -> Any:
     """Gives `xhat` and `inv_std`, which are constants to JAX, their derivatives by x. JAX's own
     would go through the cube of `inv_std`, which leaves the range of floats early."""
     return xhat, inv_std
 
 
 def _tangents(settings: Settings, primals: Any, tangents: Any) -> Any:
-    xhat, inv_std = _depending_on(settings, *primals)
+    xhat, inv_std = _with_derivatives(settings, *primals)
     average, scaled = _Batch(primals[0], primals[1], settings).average, tangents[0] * inv_std
     tilt = average(xhat * scaled)
     return (xhat, inv_std), (scaled - average(scaled) - xhat * tilt, -inv_std * tilt)
 
 
-_depending_on.defjvp(_tangents)
+_with_derivatives.defjvp(_tangents)
 
 
 def _updated(
@@ -113,7 +118,7 @@ def _updated(
 
 
 def forward(operands: Operands, settings: Settings) -> dict[str, Any]:
-    """The output "y", and after any update the new "mean" and "var"."""
+    """Returns the output as "y", and the new "mean" and "var" if the call updates them."""
     dtype = functools.reduce(
         jnp.promote_types,
         [a.dtype for name, a in operands.items() if name not in ("mask", "numbers")],
@@ -133,7 +138,7 @@ def forward(operands: Operands, settings: Settings) -> dict[str, Any]:
         batch = _Batch(x, mask, settings)
         moments, deviation = batch.moments(lax.stop_gradient(x))
         inv_std = formulas.inverse_std(JaxTerm(moments.var), eps, training=True).array
-        z, _ = _depending_on(settings, x, mask, masked(deviation * inv_std), inv_std)
+        z, _ = _with_derivatives(settings, x, mask, masked(deviation * inv_std), inv_std)
         if settings.updates(operands):
             old = Running(*(JaxTerm(lax.stop_gradient(parameters[n])) for n in Running._fields))
             results = _updated(operands, old, batch.for_the_update(moments), momentum, settings)

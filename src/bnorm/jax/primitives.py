@@ -27,25 +27,26 @@ class Operation(Protocol):
     """A norm or a convolution, without its arrays. Its methods see no axes of `vmap`."""
 
     def results(self, operands: Operands) -> Operands:
-        """Their types: "y", then "statistics" for backward, then any that pass no gradient."""
+        """The shapes and dtypes of the results: "y", then "statistics" for backward, then any that
+        pass no gradient."""
 
     def plain(self, operands: Operands) -> Operands:
-        """The results but for the statistics, in plain operators."""
+        """Computes all results except "statistics" in plain operators."""
 
     def differentiable(self, operands: Operands) -> Collection[str]:
-        """The operands by which y has a derivative."""
+        """The names of the operands by which y has a derivative."""
 
     def mere_addend(self, operands: Operands) -> str | None:
-        """An operand that is only added to y, if there is one."""
+        """The name of an operand that is only added to y, or None if there is none."""
 
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
 
 
 class Application(NamedTuple):
-    """The parameter of all three primitives. They start with the same arguments, the primals.
+    """The static parameter `site` of all three primitives.
 
-    `tangent` goes on with the statistics and a tangent for each of `wrt`, and `backward` with the
-    statistics and dy.
+    Their arguments start with the same arrays, which `primals` names. `tangent` goes on with the
+    statistics and a tangent for each operand in `wrt`, and `backward` with the statistics and dy.
     """
 
     operation: Operation
@@ -55,9 +56,11 @@ class Application(NamedTuple):
     """How many axes `vmap` has put in front of every argument and result."""
 
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The primals among a primitive's arguments, by name."""
         return dict(zip(self.primals, arguments, strict=False))
 
     def linear(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """The arguments after the statistics, in which the primitive is linear."""
         return arguments[len(self.primals) + 1 :]
 
 
@@ -84,13 +87,14 @@ def _backward_types(site: Application, arguments: Sequence[Any]) -> dict[str, An
 def _plain_forward(site: Application, *arguments: Any) -> list[Any]:
     primals = site.named(arguments)
     y, *others = site.operation.plain(primals).values()
-    # These bits are NaN, so that kernels which were ever handed them would not go wrong unseen.
+    # Plain operators save no statistics. These bits are NaN, so that it would show if a kernel were
+    # ever handed them.
     shape = site.operation.results(primals)["statistics"].shape
     return [y, jnp.full(shape, np.uint32(0xFFFF_FFFF)), *others]
 
 
 def _output(site: Application, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """y as a function of the operands in `wrt`, and their values."""
+    """Returns y as a function of the operands in `wrt`, and the values of those operands."""
     primals = site.named(arguments)
 
     def output(*varied: Any) -> Any:
@@ -129,7 +133,8 @@ class _Primitive:
         ad.primitive_jvps[primitive] = self._differentiate
 
     def __call__(self, site: Application, *arguments: Any) -> list[Any]:
-        """Inside `shard_map`, all arguments are first made to vary over the same axes."""
+        """Binds the primitive. Inside `shard_map`, all arguments are first made to vary over the
+        same axes."""
         varying = [jax.typeof(a).manual_axis_type.varying for a in arguments]
         every = frozenset().union(*varying)
         alike = [
@@ -233,7 +238,7 @@ ad.primitive_transposes[backward.primitive] = _transposing_to(tangent)
 
 
 def run(operation: Operation, operands: Operands) -> Operands:
-    """As `operation.plain`."""
+    """Returns what `operation.plain` would, but through the primitives, so that kernels can run."""
     results = forward(Application(operation, tuple(operands)), *operands.values())
     named = zip(operation.results(operands), results, strict=True)
     return {name: result for name, result in named if name != "statistics"}

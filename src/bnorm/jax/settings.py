@@ -8,8 +8,8 @@ from bnorm.core.activation import Activation
 from bnorm.core.options import Mode, Options
 from bnorm.core.plan import LIMITS, PARAMETERS
 
-# Arrays or their types, by the names of `bnorm.core.plan`. "numbers" has a row for each of
-# `NUMBERS`, with two floats whose sum it is.
+# Operands are arrays, or their shapes and dtypes, under the names of `bnorm.core.plan`. The operand
+# "numbers" has a row for each of `NUMBERS`, with two floats whose sum is that number.
 Operands: TypeAlias = Mapping[str, Any]
 NUMBERS = ("eps", "momentum", *LIMITS)
 
@@ -17,6 +17,7 @@ _LABELS = {"mean": "running_mean", "var": "running_var"}
 
 
 def label(name: str) -> str:
+    """An operand's name among the parameters of `batch_norm`, which is also its name in errors."""
     return _LABELS.get(name, name)
 
 
@@ -29,18 +30,20 @@ class Settings(NamedTuple):
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
     backend: str = "auto"
     has_layer_rules: bool = False
-    """Whether the rules are those of Flax and Keras: one value is a batch, and a mask only chooses
-    what enters the statistics. It may then differ between channels, and sets no output to 0."""
+    """Whether the rules of Flax and Keras apply. There a single value can be a batch, and a mask
+    only chooses what enters the statistics: it may differ between channels, and zeroes no
+    output."""
 
     @property
     def mode(self) -> Mode:
         return self.options.mode(self.training)
 
     def updates(self, operands: Operands) -> bool:
+        """Whether the call updates the running statistics."""
         return self.training and "mean" in operands
 
     def arrange(self, operands: Operands) -> call.Arrangement:
-        """JAX hands every array to a kernel in the order of its axes."""
+        """How the parameters line up with x. JAX hands every array to a kernel in C order."""
         shape = operands["x"].shape
         parameters = {name: operands[name].shape for name in PARAMETERS if name in operands}
         order = tuple(range(len(shape)))

@@ -1,4 +1,4 @@
-"""Keras' activations as bnorm's, and bnorm's in Keras' operators and in a layer's config."""
+"""Turns Keras' activations into bnorm's, and bnorm's into Keras' operators or a layer's config."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,8 @@ from bnorm.core.activation import CUSTOM
 from bnorm.core.graph import Node, replay
 from bnorm.core.term import ArrayTerm, primitives_of
 
-# By their names in `keras.activations`.
-_OWN = {
+# bnorm's activations, by their names in `keras.activations`.
+_BY_KERAS_NAME = {
     **{n: BUILT_IN[n] for n in ("relu", "relu6", "elu", "selu", "tanh", "sigmoid", "silu", "gelu")},
     "mish": BUILT_IN["mish"],
     "hard_silu": BUILT_IN["hardswish"],
@@ -21,7 +21,8 @@ _OWN = {
     "leaky_relu": activations.leaky_relu(0.2),
 }
 _ALIASES = {"swish": "silu", "hard_swish": "hard_silu"}
-# By bnorm's names, where `keras.ops` does not have the same function under that name.
+# Keras' function for each of bnorm's activations that `keras.ops` does not have under bnorm's name
+# with the same meaning.
 _IN_KERAS: dict[str, Callable[..., Any]] = {
     "gelu": lambda z: ops.gelu(z, approximate=False),
     "gelu_tanh": lambda z: ops.gelu(z, approximate=True),
@@ -39,37 +40,42 @@ class _KerasTerm(ArrayTerm):
 def _of_function(function: Any) -> Activation | None:
     if function is ops.gelu:  # Its default is the approximation.
         return BUILT_IN["gelu_tanh"]
-    for name, activation in _OWN.items():
+    for name, activation in _BY_KERAS_NAME.items():
         if function is getattr(keras.activations, name) or function is getattr(ops, name, name):
             return activation
     return None
 
 
 def resolve(activation: Any) -> Activation | None:
-    """As `activations.resolve`. A name that Keras has means what it means there."""
+    """As `activations.resolve`, and also for Keras' functions and layers and for what `for_config`
+    returns. A name that Keras has means what it means there."""
     if isinstance(activation, dict):
         graph = tuple(Node(op, tuple(operands), v) for op, operands, v in activation["graph"])
         return activations.restore(activation["name"], tuple(activation["constants"]), graph)
     is_name = isinstance(activation, str)
     if activation is keras.activations.linear or (is_name and activation == "linear"):
         return None
-    known = _OWN.get(_ALIASES.get(activation, activation)) if is_name else _of_function(activation)
+    known = (
+        _BY_KERAS_NAME.get(_ALIASES.get(activation, activation))
+        if is_name
+        else _of_function(activation)
+    )
     try:
         return known or of_operation(activation) or activations.resolve(activation)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"activation is {getattr(activation, '__name__', activation)!r}, but must be one of "
-            f"Keras' {', '.join(_OWN)}, or a function written with bnorm.ops; "
+            f"Keras' {', '.join(_BY_KERAS_NAME)}, or a function written with bnorm.ops; "
             "any other takes a layer of its own"
         ) from error
 
 
 def keras_name(activation: Activation) -> str | None:
-    return next((name for name, own in _OWN.items() if own == activation), None)
+    return next((name for name, own in _BY_KERAS_NAME.items() if own == activation), None)
 
 
 def for_config(activation: Activation | None) -> Any:
-    """Plain data, from which `resolve` makes it again."""
+    """The activation as plain data for a layer's config, from which `resolve` makes it again."""
     if activation is None:
         return None
     name, graph = activation.function.name, activation.function.graph
@@ -82,6 +88,7 @@ def for_config(activation: Activation | None) -> Any:
 
 
 def apply(z: Any, activation: Activation | None) -> Any:
+    """Applies the activation to z in Keras' operators."""
     if activation is None:
         return z
     name = activation.function.name
@@ -100,7 +107,8 @@ def _of_relu(operation: Any) -> Activation | None:
     return activations.leaky_relu(slope) if slope else activations.relu()
 
 
-# By the name of a layer's class, or of the operation that a function of `keras.ops` leaves.
+# How to find the activation that a graph's node computes. A key is the class name of a layer, or of
+# the operation that a function of `keras.ops` leaves in a graph.
 _OF_OPERATION: dict[str, Callable[[Any], Activation | None]] = {
     "Activation": lambda layer: _of_function(layer.activation),
     "ReLU": _of_relu,
@@ -116,7 +124,8 @@ _OF_OPERATION: dict[str, Callable[[Any], Activation | None]] = {
 
 
 def class_name(operation: Any) -> str | None:
-    """Only of Keras' own classes: a subclass may do anything."""
+    """The name of the operation's class if that is Keras' own, and otherwise None, since a subclass
+    may do anything."""
     kind = type(operation)
     return kind.__name__ if kind.__module__.startswith("keras.") else None
 

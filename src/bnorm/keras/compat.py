@@ -12,12 +12,12 @@ _RUN = "_run_through_graph"
 
 
 def layers_within(layer: Any) -> list[Any]:
-    """At any depth, and with the layer itself. An operation such as `+` has none."""
+    """The layer and all layers inside it, at any depth. An operation such as `+` has none."""
     return [*layer._flatten_layers()] if isinstance(layer, keras.Layer) else []
 
 
 def graph_of(model: Any) -> Any:
-    """The functional model that runs when this is called, or None if there is none."""
+    """The functional model that runs when `model` is called, or None if there is none."""
     if isinstance(model, keras.Sequential):
         return model._functional
     return model if isinstance(model, keras.Function) else None
@@ -26,8 +26,9 @@ def graph_of(model: Any) -> Any:
 def run_graph(
     graph: Any, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **named: Any
 ) -> Any:
-    """Keras' own run. It asks `operation_fn` what to call for each operation, always in the same
-    order, and calls that through any `call_fn`."""
+    """Runs a graph with Keras' own method, even after `replace_run`. That method asks
+    `operation_fn` what to call for each operation, always in the same order, and calls it through
+    any `call_fn`."""
     return getattr(type(graph), _RUN)(graph, inputs, operation_fn, **named)
 
 
@@ -36,23 +37,26 @@ def replace_run(graph: Any, run: Callable[..., Any]) -> None:
 
 
 def replaced_run(graph: Any) -> Any:
+    """What `replace_run` has given this graph, or None."""
     return vars(graph).get(_RUN)
 
 
 def copy_trainable(source: Any, target: Any) -> None:
-    """Setting it in the usual way would also set it on all the variables and layers inside."""
+    """Copies only the layer's own flag. The usual setter would also set it on all the variables and
+    layers inside."""
     target._trainable = source.trainable
 
 
 def copy_compilation(source: Any, target: Any) -> None:
-    """With the very same optimizer, whose state belongs to the variables that both share."""
+    """Compiles `target` as `source` is compiled. It gets the very same optimizer, whose state
+    belongs to the variables that both models share."""
     if source.compiled and type(source).compile.__module__.startswith("keras."):
         now = {"optimizer": source.optimizer, "steps_per_execution": source.steps_per_execution}
         target.compile(**source._compile_config.config | now)
 
 
 def without_its_calls(layer: Any) -> Any:
-    """A layer with the same state that is in no graph yet. `output` is that of a layer's first
+    """A shallow copy of the layer that is in no graph yet. A layer's `output` is that of its first
     call, and would otherwise lead back into the original model."""
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), _inbound_nodes=[], _outbound_nodes=[])
@@ -60,8 +64,8 @@ def without_its_calls(layer: Any) -> Any:
 
 
 class SharingTrainable:
-    """A norm's `trainable` decides whether it updates its statistics. One that has taken the place
-    of another shares that flag, since both hold the same statistics."""
+    """Lets a norm share its `trainable` flag with the norm that it has replaced. The flag decides
+    whether a norm updates its statistics, and both hold the same statistics."""
 
     @property
     def _trainable(self) -> bool:

@@ -1,4 +1,5 @@
-"""`convert` and `revert`."""
+"""`convert` and `revert`, which exchange a model's norms between Keras' and bnorm's. They leave the
+copying of the graph to `rebuilding`, and the fusing to `fusion`."""
 
 import warnings
 from typing import Any
@@ -39,7 +40,8 @@ def convert(model: Any) -> Any:
 
 
 def _as_layer(activation: Activation, like: Any, shape: Any) -> Any:
-    """A layer that Keras can store."""
+    """The activation as a layer that Keras can save without bnorm, in the dtype of the layer
+    `like`."""
     if name := activating.keras_name(activation):
         return keras.layers.Activation(name, dtype=like.dtype_policy)
     z = keras.Input(batch_shape=shape, dtype=like.compute_dtype)
@@ -54,7 +56,8 @@ class _Reverting(rebuilding.Rebuilding):
             raise TypeError(f"the norm {old.name!r} is a {type(old).__name__}, which needs bnorm")
         config = old.get_config()
         del config["activation"]
-        config["synchronized"] &= keras.backend.backend() != "jax"  # There it changes nothing.
+        # Under JAX, `synchronized` changes nothing.
+        config["synchronized"] &= keras.backend.backend() != "jax"
         return rebuilding.sharing_weights(old, _KERAS_NORM, config)
 
     def in_a_sequence(self, old: Any) -> list[Any]:

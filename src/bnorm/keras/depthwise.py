@@ -10,7 +10,7 @@ from bnorm.keras import activating
 
 
 def suits(layer: Any) -> bool:
-    """Whether `run` does all that calling the layer would."""
+    """Whether this layer is a depthwise convolution for which `run` does all that Keras would."""
     return bool(
         keras.backend.backend() == "jax"
         and activating.class_name(layer) in ("DepthwiseConv1D", "DepthwiseConv2D")
@@ -26,7 +26,7 @@ def _window(layer: Any, axis: int, inputs: int) -> Window:
 
 
 def run(layer: Any, x: Any) -> Any:
-    """The layer's output, or None if Keras has to compute it, or to say what is wrong with x."""
+    """The layer's output, or None if Keras has to compute it or to raise its own error for x."""
     from bnorm.jax.convolution import ConvolutionOperation
 
     is_last, channels = layer.data_format == "channels_last", layer.kernel.shape[-2]

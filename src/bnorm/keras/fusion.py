@@ -20,13 +20,14 @@ from bnorm.keras.layer import BatchNormalization
 class _Node(NamedTuple):
     operation: Any
     inputs: list[Any]
-    """The tensors among its arguments."""
+    """The tensors among the operation's arguments."""
     keywords: dict[str, Any]
     output: Any
 
 
 class Fusion(NamedTuple):
-    """One call of a norm. Nodes are counted in the order in which Keras runs them."""
+    """One call of a norm, with the add and the activation that it takes over, if any. A node is
+    given by its position in the order in which Keras runs them."""
 
     layer: BatchNormalization
     norm_node: int
@@ -40,6 +41,8 @@ def _tensors(structure: Any) -> list[Any]:
 
 
 class _Graph:
+    """The nodes of a functional model, recorded from one run on symbolic tensors."""
+
     def __init__(self, graph: Any) -> None:
         self.nodes: list[_Node] = []
         self._outputs = _tensors(compat.run_graph(graph, graph.inputs, call_fn=self._record))
@@ -54,7 +57,8 @@ class _Graph:
         return output
 
     def _only_reader(self, position: int) -> int | None:
-        """The node that could take over from this one, if nothing else needs its output."""
+        """The one node that reads this one's output, or None if the two cannot be fused: something
+        else needs that output, either has an activity regularizer, or the dtypes differ."""
         node = self.nodes[position]
         readers = self._readers[id(node.output)]
         if len(readers) != 1 or any(node.output is output for output in self._outputs):
@@ -68,6 +72,7 @@ class _Graph:
         return readers[0] if dtypes == {own} else None
 
     def _is_add(self, norm: int, position: int) -> bool:
+        """Whether the node at `position` is an add that the norm can take as its residual."""
         node, layer = self.nodes[position], self.nodes[norm].operation
         # The norm waits for its residual, and a shared one must still update in the same order.
         between = (other.operation for other in self.nodes[norm + 1 : position])
@@ -90,7 +95,8 @@ class _Graph:
         return Fusion(layer, norm, add, reader if activation else None, activation)
 
     def fusions(self) -> list[Fusion]:
-        """Of two norms that meet in an add, the later one takes it."""
+        """A fusion for each call of a norm. Of two norms that meet in an add, the later takes
+        it."""
         fusions: list[Fusion] = []
         for position, node in reversed([*enumerate(self.nodes)]):
             if type(node.operation) is BatchNormalization:
@@ -98,7 +104,8 @@ class _Graph:
         return fusions[::-1]
 
     def convolutions(self) -> dict[int, Any]:
-        """The depthwise ones whose output goes to a norm, by their nodes."""
+        """The depthwise convolutions that bnorm can run and whose output goes to a norm, by the
+        positions of their nodes."""
         return {
             position: node.operation
             for position, node in enumerate(self.nodes)
@@ -204,5 +211,6 @@ class FusedRun:
 
 
 def fuse(model: Any) -> None:
+    """Makes the model run its graph through a `FusedRun`, if it has a graph."""
     if (graph := compat.graph_of(model)) is not None:
         compat.replace_run(graph, FusedRun(graph))

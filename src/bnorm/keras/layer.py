@@ -36,7 +36,8 @@ class BatchNormalization(compat.SharingTrainable, keras.layers.BatchNormalizatio
         self, *given: Any, synchronized: bool = False, activation: Any = None, **others: Any
     ) -> None:
         if synchronized and others.get("renorm"):
-            others["synchronized"] = True  # Keras' code runs, and so decides whether it can.
+            # With renorm Keras' own code runs, so Keras decides whether it can synchronize.
+            others["synchronized"] = True
         super().__init__(*given, **others)
         self.synchronized: bool = self.synchronized or synchronized
         self.activation = activating.resolve(activation)
@@ -54,8 +55,11 @@ class BatchNormalization(compat.SharingTrainable, keras.layers.BatchNormalizatio
         inputs_mask: Any = None,
         fused_activation: Activation | None = None,
     ) -> Any:
-        """Keras hands over the mask as `inputs_mask` if there is a residual. A converted model
-        passes the activation that follows this call as `fused_activation`."""
+        """Computes `activation(norm(inputs) + residual)`.
+
+        Keras hands over the mask as `inputs_mask` if there is a residual. A converted model passes
+        the activation that follows this call as `fused_activation`.
+        """
         mask = inputs_mask if mask is None else mask
         activation = self.activation or fused_activation
         if residual is not None:

@@ -1,4 +1,5 @@
-"""A layer's pass on each of Keras' back ends. Each returns the output and the moving statistics."""
+"""A layer's forward pass on each of Keras' back ends: through `bnorm.jax`, through `bnorm.torch`,
+or in Keras' operators. Each returns the output and, in training, the new moving statistics."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from bnorm.core import checks, formulas
 from bnorm.core.options import Options
 from bnorm.keras import activating
 
-# The rounding of this many additions in a row stays within the bound.
+# A float32 sum of this many values, added one after another, keeps the bound in docs/accuracy.md.
 _MAX_FLOAT32_SUM = 256
 
 
@@ -19,7 +20,8 @@ class LayerCall(NamedTuple):
     x: Any
     training: bool
     mask: Any
-    """Only in training. It has x's rank, and only chooses what enters the statistics."""
+    """The mask chooses only what enters the statistics, so it is None in inference. It has x's
+    rank."""
     residual: Any
     activation: Activation | None
 
@@ -39,7 +41,8 @@ class LayerCall(NamedTuple):
 
 
 def _over_replicas(own: Any) -> Any:
-    """Under JAX's `jit` an array is the whole batch, wherever its parts lie."""
+    """Sums a value over the replicas of a distributed run. JAX needs no such sum, since under `jit`
+    an array is the whole batch, wherever its parts lie."""
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
@@ -54,7 +57,8 @@ def _over_replicas(own: Any) -> Any:
 
 
 def _sum(values: Any, axis: int) -> Any:
-    """TensorFlow adds one value after another, so there a long or unknown axis takes float64."""
+    """Sums along one axis, which is kept. TensorFlow adds one value after another, so there a long
+    or unknown axis is summed in float64."""
     length = values.shape[axis]
     is_long = length is None or length > _MAX_FLOAT32_SUM
     if not (is_long and keras.backend.backend() == "tensorflow"):

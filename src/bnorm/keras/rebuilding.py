@@ -18,7 +18,7 @@ def is_norm(layer: Any) -> bool:
 
 
 def can_rebuild(layer: Any) -> bool:
-    """Whether it is a model that its graph describes completely."""
+    """Whether the layer is a model that its graph describes completely."""
     return isinstance(layer, keras.Model) and (
         isinstance(layer, keras.Sequential | keras.Function)
         and all(
@@ -30,6 +30,7 @@ def can_rebuild(layer: Any) -> bool:
 
 
 def _hidden_layers(layer: Any) -> Iterator[tuple[Any, Any]]:
+    """The layers that no graph shows, each with the outer layer whose own Python calls it."""
     if can_rebuild(layer):
         for inner in layer.layers:
             yield from _hidden_layers(inner)
@@ -43,7 +44,7 @@ def hidden_norms(layer: Any) -> list[tuple[Any, Any]]:
 
 
 def sharing_weights(old: Any, kind: Any, config: dict[str, Any]) -> Any:
-    """A norm of another class that holds the very same variables."""
+    """A norm of the class `kind` that holds the very same variables as `old`."""
     new = kind.from_config(config | {"trainable": True})
     variables = {name: v for name in _WEIGHTS if (v := getattr(old, name, None)) is not None}
     # A layer only ever trains a variable that was trainable when the layer took it.
@@ -62,7 +63,8 @@ def sharing_weights(old: Any, kind: Any, config: dict[str, Any]) -> Any:
 
 
 class Rebuilding:
-    """Called on a model or a layer, it gives what takes its place."""
+    """Rebuilds one model. Calling it with that model, or with any layer inside, returns what takes
+    the argument's place. A subclass says in `new_norm` what becomes of a norm."""
 
     def __init__(self, model: Any) -> None:
         if not isinstance(model, keras.Model):
@@ -77,7 +79,7 @@ class Rebuilding:
         self._done = {id(layer): layer for layer, _ in _hidden_layers(model)}
 
     def new_norm(self, old: Any) -> Any:
-        """What takes its place."""
+        """The layer that takes this norm's place, which may be the norm itself."""
         raise NotImplementedError
 
     def in_a_sequence(self, old: Any) -> list[Any]:
@@ -89,7 +91,7 @@ class Rebuilding:
         return self(old)(*given, **keywords)
 
     def finish(self, model: Any) -> None:
-        """Is given each new model."""
+        """A hook that is called with each rebuilt model, nested ones included."""
 
     def __call__(self, old: Any) -> Any:
         if id(old) not in self._done:
@@ -114,7 +116,8 @@ class Rebuilding:
             new = type(old)(old.input, outputs, name=old.name)
         compat.copy_trainable(old, new)
         compat.copy_compilation(old, new)
-        for name in vars(old).keys() - vars(new).keys():  # What a user has attached to it.
+        # These are attributes that a user has attached to the model.
+        for name in vars(old).keys() - vars(new).keys():
             if not name.startswith("_"):
                 setattr(new, name, vars(old)[name])
         if lost := {*map(id, old.weights)} - {*map(id, new.weights)}:

@@ -36,8 +36,8 @@ def left_to_keras(model: Any) -> list[tuple[Any, str]]:
 
 
 def report(model: Any) -> str:
-    """A line for each norm: whose code runs it, and what each of its calls has taken in. The
-    convolutions that bnorm runs follow."""
+    """A line for each norm, which says whose code runs it and what is fused into each of its calls.
+    The convolutions that bnorm runs follow."""
     fused, convolutions = defaultdict(list), dict[int, str]()
     for graph in map(compat.graph_of, compat.layers_within(model)):
         if graph is None or (run := compat.replaced_run(graph)) is None:

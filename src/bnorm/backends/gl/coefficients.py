@@ -1,4 +1,4 @@
-"""What is done once for a channel is float64, which shaders lack. So NumPy does it."""
+"""Computes each channel's coefficients in NumPy, since that takes float64, which shaders lack."""
 
 from collections.abc import Mapping
 from typing import Any

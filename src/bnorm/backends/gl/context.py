@@ -1,6 +1,6 @@
 """A headless GL context, on a thread of its own.
 
-A context is current for one thread, so this one never disturbs a caller's.
+A GL context is current for only one thread, so this one never disturbs a context of the caller's.
 """
 
 import functools

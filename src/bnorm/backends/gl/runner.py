@@ -1,4 +1,7 @@
-"""A plan as draws of a program, which gets an `Affine` as its mean, inv_std, weight and bias."""
+"""Runs a plan by drawing a shader program, a piece of the tensor at a time.
+
+The program's mean, inv_std, weight and bias hold each channel's `formulas.Affine`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,5 @@
-"""The program for some shapes."""
+"""Writes the GLSL program that normalizes operands of given shapes. `textures` decides how they are
+laid out, and `source` writes the functions that the program calls."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""GLSL functions, written by calling formulas on expressions."""
+"""Writes GLSL functions by calling formulas on `Expression`s, which record what is done to them."""
 
 from __future__ import annotations
 

@@ -62,7 +62,8 @@ _READERS: dict[str, Callable[[OpenFiles, Path], Contents]] = _SHARDS | {
 
 @contextmanager
 def _damage_as_errors(path: Path, kind: str) -> Iterator[None]:
-    """A library meets a damaged file with an exception of any type."""
+    """Turns a failure to read into a `ValueError` that names the file. A library may raise an
+    exception of any type for a damaged file."""
     try:
         yield
     except Refusal as refusal:
@@ -83,6 +84,8 @@ class FileNorms(NamedTuple):
 
 
 def read(path: Path, framework: str | None, lacks: str | None, notes: list[str]) -> FileNorms:
+    """Finds the norms in a file or folder of any kind, and adds to `notes` what it assumed or left
+    out. `loading` makes layers of them."""
     with _damage_as_errors(path, "a folder"):
         path = kinds.model_in(path, notes)
     with _damage_as_errors(path, "a checkpoint"):

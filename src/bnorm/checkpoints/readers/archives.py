@@ -19,7 +19,8 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class _Window(io.RawIOBase):
-    """A part of a file. Before Python 3.12, `zipfile` seeks in a member by reading all before."""
+    """A range of a file, as a file of its own. It stands in for `zipfile`'s members, which before
+    Python 3.12 seek by reading all that comes before."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self._start, self._size, self._position = file, start, size, 0
@@ -43,7 +44,8 @@ class _Window(io.RawIOBase):
 
 
 class _WithLimitedReads(io.BufferedReader):
-    """`zipfile` reads the whole directory at once, and then makes an object of every entry."""
+    """A file that refuses a large read, and so bounds an archive's directory. `zipfile` reads the
+    whole directory at once, and then makes an object of every entry."""
 
     def read(self, size: int | None = -1) -> bytes:
         limits.check("bytes in its directory", size or 0, limits.MAX_HEADER_BYTES // 2)
@@ -51,6 +53,7 @@ class _WithLimitedReads(io.BufferedReader):
 
 
 def names_in(path: Path) -> list[str]:
+    """The names of an archive's members. It also checks the directory's size and compression."""
     with _WithLimitedReads(io.FileIO(path)) as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -59,13 +62,14 @@ def names_in(path: Path) -> list[str]:
 
 
 class Archive:
-    """One that `names_in` has passed."""
+    """An open zip archive. `names_in` must have accepted it first."""
 
     def __init__(self, source: OpenFiles, path: Path) -> None:
         self._source, self._file = source, source.open(path)
         self.zip = source.enter_context(zipfile.ZipFile(self._file))
 
     def seekable(self, name: str) -> IO[bytes]:
+        """A member as a file that seeks quickly: a window into the archive, or an unpacked copy."""
         member = self.zip.getinfo(name)
         # PyTorch can be told to write no checksums.
         is_checked = member.file_size <= _SMALL_BYTES and member.CRC != 0

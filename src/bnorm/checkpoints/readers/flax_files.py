@@ -18,8 +18,8 @@ from bnorm.core import dtypes
 from bnorm.core.dtypes import Array
 from bnorm.core.extras import library
 
-# From msgpack's specification: the first bytes of maps and lists, the sizes of the extensions that
-# have a fixed one, and how many bytes the others, and binary data, take to state theirs.
+# These first bytes come from msgpack's specification. A fixed extension's byte maps to its size.
+# That of any other extension, or of binary data, maps to how many bytes state the size.
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _FIXED_EXTENSIONS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 _EXTENSIONS, _BINARY = {0xC7: 1, 0xC8: 2, 0xC9: 4}, {0xC4: 1, 0xC5: 2, 0xC6: 4}
@@ -33,7 +33,8 @@ AGGREGATE = "checkpoint"
 
 
 class _Msgpack:
-    """The library would hold an array in memory to skip it, so this seeks past arrays itself."""
+    """Walks a msgpack file. The library would hold an array in memory to skip it, so this class
+    seeks past arrays itself."""
 
     def __init__(self, source: OpenFiles, file: IO[bytes]) -> None:
         self._library = library("msgpack", "a Flax file", "msgpack")
@@ -42,6 +43,7 @@ class _Msgpack:
         file.seek(0)
 
     def _take(self, what: str = "unpack") -> Any:
+        """Calls the unpacker's method `what`, and moves the file past what that has read."""
         start, most = self._file.tell(), limits.MAX_HEADER_BYTES
         unpacker = self._library.Unpacker(
             self._file, read_size=64, max_buffer_size=most, max_array_len=limits.MAX_NAMES
@@ -103,7 +105,8 @@ def msgpack(source: OpenFiles, path: Path) -> Contents:
 
 
 def orbax(source: OpenFiles, folder: Path) -> Contents:
-    """Each array is a Zarr array, in a folder of its own or in one database of TensorStore's."""
+    """Reads an Orbax folder. Each array is a Zarr array, in a folder of its own or in one database
+    of TensorStore's."""
     tensorstore = library("tensorstore", "an Orbax folder", "orbax")
     for count, file in enumerate(folder.rglob("*")):
         limits.check("files", count, limits.MAX_NAMES)

@@ -1,4 +1,4 @@
-"""The arrays of an HDF5 file, without any that lie in other files."""
+"""Reads the arrays of an HDF5 file, but never any that lie in other files."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -15,7 +15,8 @@ def opened(source: OpenFiles, file: IO[bytes]) -> Any:
 
 
 def walk(root: Any) -> Iterator[tuple[str, Any]]:
-    """Every group and dataset once. HDF5's own walk follows no link to another place or file."""
+    """Every group and dataset once, with its path. HDF5's own walk, which this uses, follows no
+    link to another place or file."""
     names: list[str] = []
 
     def is_beyond_a_limit(name: str) -> bool | None:

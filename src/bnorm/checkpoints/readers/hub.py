@@ -10,15 +10,18 @@ from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order, named_file
 from bnorm.core.dtypes import Array
 
+# The names of Hugging Face's files of weights start with one of these.
 _WEIGHTS = ("model.", "model-", "pytorch_model", "flax_model", "tf_model")
-# Most models have no key for it, and these two give their batch norms that of a layer norm.
+# Most configs have no key for a batch norm's eps. These two types of model give their batch norms
+# the eps of a layer norm.
 _EPS_KEYS = {"mobilenet_v1": "layer_norm_eps", "mobilenet_v2": "layer_norm_eps"}
-# These do not follow the config.
+# The norms in these parts of a model do not take the config's eps.
 _HEADS = ("segmentation_head",)
 
 
 def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]) -> Contents:
-    """Only the shards that hold a part of a norm are opened."""
+    """The arrays of a sharded model, where `places` maps each to its shard. Only the shards that
+    hold a part of a norm are opened."""
     opened = functools.cache(lambda name: read(named_file(index, name)).readers)
 
     def array(name: str) -> Array:
@@ -32,7 +35,7 @@ def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]
 
 
 def settings_beside(source: OpenFiles, weights: Path, norms: Iterable[str]) -> dict[str, Any]:
-    """What the model's config says of each of these norms."""
+    """The eps, if any, that a `config.json` beside the weights gives each of these norms."""
     path = weights.with_name("config.json")
     if not weights.name.startswith(_WEIGHTS) or not path.is_file():
         return {}
@@ -40,7 +43,8 @@ def settings_beside(source: OpenFiles, weights: Path, norms: Iterable[str]) -> d
         config = limits.read_json(source.open(path))
         key = _EPS_KEYS.get(config["model_type"], "batch_norm_eps")
         eps = float(config.get("vision_config", config)[key])
-    except (ValueError, TypeError, KeyError, AttributeError):  # It is not theirs, or has no eps.
+    # The config is not Hugging Face's, or has no eps.
+    except (ValueError, TypeError, KeyError, AttributeError):
         return {}
     source.notes.append(f"taking eps={eps:g} from {key} in config.json, though a head may differ")
     return {name: {"eps": eps} for name in norms if not name.startswith(_HEADS)}

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import turned
 
-# A subclass has its own name, but these keys.
+# A norm is told by these keys in its config, since a subclass has a class name of its own.
 _KEYS = {"axis", "momentum", "epsilon", "center", "scale"}
 
 
 class Configured(NamedTuple):
+    """A norm as a model's config describes it."""
+
     names: tuple[str, ...]
-    """Of the nested models that hold it, and its own."""
+    """The names of the nested models that hold the norm, and then its own."""
     place: str
-    """Its group in a file of Keras 3."""
+    """The path of the norm's HDF5 group in a file of Keras 3."""
     config: dict[str, Any]
 
     @property
@@ -40,8 +42,9 @@ def _in_snake_case(class_name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
 
 
-def _within(config: Any, names: tuple[str, ...], place: str) -> Iterator[Configured]:
-    """A layer in a list is stored under its class, and a single one under its attribute."""
+def _norms_within(config: Any, names: tuple[str, ...], place: str) -> Iterator[Configured]:
+    """Yields the norms in a config, at any depth. Keras 3 stores a layer in a list under the name
+    of its class, and a single layer under that of its attribute, which gives each its `place`."""
     limits.check("levels of nesting", len(names), limits.MAX_DEPTH)
     # An early sequential model's config is only its list of layers.
     for key, value in (config if isinstance(config, dict) else {"layers": config}).items():
@@ -55,20 +58,22 @@ def _within(config: Any, names: tuple[str, ...], place: str) -> Iterator[Configu
             if isinstance(own, dict) and own.keys() >= _KEYS:
                 yield Configured(found[0], found[1].lstrip("/"), own)
             else:
-                yield from _within(own, *found)
+                yield from _norms_within(own, *found)
 
 
 class Norms:
+    """The norms in a model's config, in its order. There are none if `model` is no such config."""
+
     def __init__(self, model: Any) -> None:
-        self.listed = [*_within(model["config"], (), "")] if _is_layer(model) else []
+        self.listed = [*_norms_within(model["config"], (), "")] if _is_layer(model) else []
         self.by_place = {norm.place: norm for norm in self.listed}
         self._by_word = defaultdict(list)
         for norm in self.listed:
             self._by_word[norm.names[-1].rpartition("/")[2]].append(norm)
 
     def by_path(self, path: str) -> Configured | None:
-        """The norm whose weights' names start with this. Some writers leave out enclosing models
-        there, and some repeat them."""
+        """The norm whose weights' names start with `path`, or None if that is unknown or ambiguous.
+        Some writers leave the enclosing models out of a path, and some repeat them."""
 
         def fit(norm: Configured) -> int:
             return sum(f"/{name}/" in f"/{path}/" for name in norm.names) * 2 - len(norm.names)

@@ -1,4 +1,4 @@
-"""Keras' files. Keras 3 only numbers a layer's arrays; the older format names them."""
+"""Reads Keras' files. Keras 3 only numbers a layer's arrays; the older format names them."""
 
 import itertools
 import re
@@ -28,7 +28,8 @@ _SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 
 
 def _looks_like_a_norm(place: str, name: str, datasets: Sequence[Any]) -> bool:
-    """Layer and group norms also have two vectors, but no other layer of Keras' has more."""
+    """Whether a layer that no config describes seems to be a batch norm, by its vectors and name.
+    Layer and group norms also have two vectors, but no other layer of Keras' has more."""
     shapes = {dataset.shape for dataset in datasets}
     if len(shapes) != 1 or len(shapes.pop()) != 1:
         return False
@@ -40,7 +41,11 @@ def _looks_like_a_norm(place: str, name: str, datasets: Sequence[Any]) -> bool:
 
 
 def _lacks_by_its_values(vector: Array) -> str | None:
-    """A scale starts at 1 and stays positive. A centre starts at 0, and goes both ways."""
+    """Guesses from the first of a norm's three arrays whether it lacks its "scale" or its "center".
+
+    A scale starts at 1 and stays positive. A centre starts at 0, and goes both ways. The result is
+    None if the values look like neither.
+    """
     values = vector.astype(float)
     if not values.any() or np.mean(values < 0) >= 0.25:
         return "scale"
@@ -48,7 +53,8 @@ def _lacks_by_its_values(vector: Array) -> str | None:
 
 
 def _what_each_lacks(source: OpenFiles, first_arrays: dict[str, Array]) -> dict[str, str]:
-    """Of the norms with three arrays. One whose values are unclear goes with all the others."""
+    """Says of each norm with three arrays whether it lacks its "scale" or its "center". One whose
+    values are unclear follows the others if those all agree, and is otherwise left out."""
     if source.lacks:
         return dict.fromkeys(first_arrays, source.lacks)
     verdicts = {name: _lacks_by_its_values(array) for name, array in first_arrays.items()}
@@ -76,10 +82,11 @@ class _Numbered(NamedTuple):
 
     @property
     def count_of_arrays(self) -> int:
-        """Without those of `renorm`."""
+        """The number of arrays, without those of `renorm`."""
         return len(self.arrays) - _OF_RENORM * (len(self.arrays) > len(ROLES))
 
     def found(self, lacks: str | None) -> FoundNorm:
+        """Gives the arrays their roles. `lacks` decides for three arrays if there is no config."""
         own, count = self.configured, self.count_of_arrays
         has = (own.config[key] if own else count > 2 and key != lacks for key in LACKS)
         roles = [*itertools.compress(ROLES, [*has, True, True])]
@@ -91,8 +98,8 @@ class _Numbered(NamedTuple):
         )
 
 
-def _numbered(source: OpenFiles, roots: Iterable[Any], model: Any) -> Contents:
-    """`roots` are the shards of one file."""
+def _read_numbered(source: OpenFiles, roots: Iterable[Any], model: Any) -> Contents:
+    """Reads Keras 3's format. `roots` are the shards of one file, and `model` is any config."""
     numbered: dict[str, dict[int, Any]] = defaultdict(dict)
     names: dict[str, str] = {}
     for path, node in (pair for root in roots for pair in hdf5.walk(root)):
@@ -127,8 +134,8 @@ def _numbered(source: OpenFiles, roots: Iterable[Any], model: Any) -> Contents:
     return Contents(norms=[norm.found(lacks.get(norm.name)) for norm in clear])
 
 
-def _with_names(source: OpenFiles, root: Any) -> Contents:
-    """The format of Keras 2, or any other HDF5 file whose arrays have a framework's names."""
+def _read_named(source: OpenFiles, root: Any) -> Contents:
+    """Reads the format of Keras 2, or any other HDF5 file whose arrays have a framework's names."""
     stored = root.attrs.get("model_config")
     configured = keras_config.Norms(stored and limits.parse_json(hdf5.text(stored)))
     datasets = {
@@ -164,14 +171,15 @@ def _without_repeats(path: str) -> str:
 
 
 def shards(source: OpenFiles, paths: Sequence[Path]) -> Contents:
-    """A folder that Keras has saved has the config beside its weights."""
+    """Reads the HDF5 files that together hold one model's weights, in either format. A folder that
+    Keras has saved has the config beside its weights."""
     model, beside = None, paths[0].with_name(CONFIG)
     if paths[0].name == WEIGHTS and beside.is_file():
         model = limits.read_json(source.open(beside))
     roots = [hdf5.opened(source, source.open(path)) for path in paths]
     if any(name in ("vars", "layers") for name in roots[0]) and "layer_names" not in roots[0].attrs:
-        return _numbered(source, roots, model)
-    return _with_names(source, roots[0])
+        return _read_numbered(source, roots, model)
+    return _read_named(source, roots[0])
 
 
 def weights(source: OpenFiles, path: Path) -> Contents:
@@ -181,9 +189,10 @@ def weights(source: OpenFiles, path: Path) -> Contents:
 
 
 def archive(source: OpenFiles, path: Path) -> Contents:
+    """Reads a `.keras` file, which is a zip archive of the config and the weights."""
     opened = Archive(source, path)
     names = opened.zip.namelist()
     folder = next(n for n in names if n.rpartition("/")[2] == WEIGHTS).removesuffix(WEIGHTS)
     with opened.zip.open(folder + CONFIG) as config:
         model = limits.read_json(config)
-    return _numbered(source, [hdf5.opened(source, opened.seekable(folder + WEIGHTS))], model)
+    return _read_numbered(source, [hdf5.opened(source, opened.seekable(folder + WEIGHTS))], model)

@@ -1,4 +1,4 @@
-"""Telling a file's kind by its first bytes, and finding the model in a folder."""
+"""Tells a file's kind by its first bytes, and finds the model in a folder."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,17 +15,19 @@ _FROM_THE_SOURCE = "open the checkpoint that it was converted from"
 _UNPACK = "unpack it, and open what is inside"
 
 # Patterns for the first bytes of the kinds that are read. Their order matters.
-_READ = {
+_READ_BY_START = {
     rb"\x89HDF": "HDF5",
-    rb".{5}\0{3}\{": "safetensors",  # It starts with a length, which may look like any other mark.
+    # A safetensors file starts with a length, which may look like any other mark.
+    rb".{5}\0{3}\{": "safetensors",
     rb"PK": "zip",
     rb"\x80[\x02-\x05]": "old PyTorch",
     rb"\x08": "ONNX",
     rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{": "JSON",
     rb"([\x81-\x8f]|\xde..|\xdf....)[\0-\x09\xa1-\xbf\xd9]": "msgpack",
 }
-# What the others are, and the way out: by their names, their first bytes, and an archive's members.
-_BY_NAME = {
+# For the kinds that are not read, a refusal says what the file is and what to do instead. They are
+# told by a file's name, by its first bytes, or by a member of an archive.
+_REFUSED_BY_NAME = {
     r"saved_model\.pb|.*\.(index|data-\d+-of-\d+)": f"is in TensorFlow's format; {_THROUGH_KERAS}",
     r".*\.(mlmodel|caffemodel)": f"is a Core ML or Caffe model; {_FROM_THE_SOURCE}",
     r".*\.distcp|\.metadata": "is a distributed checkpoint; join it with dcp_to_torch_save",
@@ -33,7 +35,7 @@ _BY_NAME = {
     r".*\.onnx[._]data": "holds the arrays of an ONNX model; open the .onnx file beside it",
     r".*\.pb": f"is a TensorFlow graph; {_FROM_THE_SOURCE}, or convert it with tf2onnx",
 }
-_BY_START = {
+_REFUSED_BY_START = {
     rb"\Z": f"is empty, but must be {_KNOWN}",
     rb"\x93NUMPY": "is a single array, and no checkpoint; `bnorm stats` takes its statistics",
     rb"\x89BNTAPE": "is a tape, which holds no values; open the file that its workspace saved",
@@ -44,13 +46,13 @@ _BY_START = {
     rb"GGUF": f"is a GGUF model; {_FROM_THE_SOURCE}",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": f"is an archive; {_UNPACK}",
 }
-_BY_MEMBER = {
+_REFUSED_BY_MEMBER = {
     "constants.pkl": "is TorchScript, which holds code; save its state_dict()",
     "archive_format": "is an exported program of PyTorch's; save its state_dict with torch.save",
 }
 _READ_BY_MEMBER = {"data.pkl": "PyTorch", keras_files.WEIGHTS: "Keras"}
 
-# A folder's model, in the order of preference.
+# The usual names of the model in a folder, in the order of preference.
 _IN_A_FOLDER = (
     *("model.safetensors.index.json", "model.safetensors"),
     *("pytorch_model.bin.index.json", "pytorch_model.bin"),
@@ -66,7 +68,7 @@ _START_BYTES = 512
 
 def _refuse_by_name(names: Iterable[str]) -> None:
     for name in names:
-        for pattern, refusal in _BY_NAME.items():
+        for pattern, refusal in _REFUSED_BY_NAME.items():
             if re.fullmatch(pattern, name):
                 raise Refusal(refusal)
 
@@ -76,7 +78,7 @@ def _of_an_archive(path: Path) -> str:
     if all(name.endswith(".npy") for name in names):
         return "npz"
     leaves = {name.rpartition("/")[2] for name in names}
-    for member, refusal in _BY_MEMBER.items():
+    for member, refusal in _REFUSED_BY_MEMBER.items():
         if member in leaves:
             raise Refusal(refusal)
     for member, kind in _READ_BY_MEMBER.items():
@@ -89,7 +91,7 @@ def is_orbax(folder: Path) -> bool:
     if any((folder / mark).is_file() for mark in flax_files.ORBAX_MARKS):
         return True
     aggregate = folder / flax_files.AGGREGATE
-    return aggregate.is_file() and _by_its_start(aggregate, _READ) == "msgpack"
+    return aggregate.is_file() and _by_its_start(aggregate, _READ_BY_START) == "msgpack"
 
 
 def _by_its_start(path: Path, patterns: Mapping[bytes, str]) -> str | None:
@@ -99,14 +101,16 @@ def _by_its_start(path: Path, patterns: Mapping[bytes, str]) -> str | None:
 
 
 def kind_of(path: Path) -> str:
+    """The name of the path's format. One that is not read raises a `Refusal`. Any folder counts as
+    Orbax's, so `model_in` has to come first."""
     if path.is_dir():
         return "Orbax"
     if path.exists() and not path.is_file():
         raise Refusal("is a pipe or a device, but must be a file or a folder")
-    kind = _by_its_start(path, _READ)
-    # These have no mark of their own, so that other formats can start in the same way.
+    kind = _by_its_start(path, _READ_BY_START)
+    # These kinds have no mark of their own, so other formats can start in the same way.
     if kind in (None, "ONNX", "msgpack", "old PyTorch"):
-        if refusal := _by_its_start(path, _BY_START):
+        if refusal := _by_its_start(path, _REFUSED_BY_START):
             raise Refusal(refusal)
         if kind is None or path.name.endswith(("saved_model.pb", ".mlmodel")):
             _refuse_by_name([path.name])
@@ -116,8 +120,8 @@ def kind_of(path: Path) -> str:
 
 
 def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
-    """The file or the Orbax folder to read. A checkpoint manager has a folder for each step, and
-    in that one for each item."""
+    """The file or the Orbax folder to read for this path. A checkpoint manager has a folder for
+    each step, of which the last is taken, and in that a folder for each item."""
     if not path.is_dir() or is_orbax(path):
         return path
     if usual := next((name for name in _IN_A_FOLDER if (path / name).is_file()), None):
@@ -141,7 +145,7 @@ def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
         shown = some_of(describing or found, _SHOWN_NAMES)
         inside = f" in {path.name}" * bool(depth)
         raise Refusal(f"is a folder with {len(found)} checkpoints{inside}; open one of {shown}")
-    if not depth and (path / "checkpoints").is_dir():  # As Lightning keeps them.
+    if not depth and (path / "checkpoints").is_dir():  # Lightning keeps its files there.
         return model_in(path / "checkpoints", notes, depth + 1)
     _refuse_by_name(names)
     raise Refusal(f"is a folder without a model, which must be {_KNOWN}")

@@ -26,15 +26,16 @@ _GRAPH, _INITIALIZER, _NAME = 7, 5, 8
 
 class _Constant(NamedTuple):
     name: str
-    """In the outermost graph that has it."""
+    """The constant's name in the outermost graph that has it."""
     read: Callable[[], Array]
 
 
+# The values that a graph's nodes can name. One that is no constant is None or absent.
 Scope = MutableMapping[str, _Constant | None]
 
 
 def _decimal(value: float) -> float:
-    """What was written before it was rounded to a float32 attribute."""
+    """The decimal number that was written before it was rounded to a float32 attribute."""
     return float(str(np.float32(value)))
 
 
@@ -53,7 +54,8 @@ class _Model:
         self._functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
 
     def _read_graph(self, graph: Span) -> None:
-        """Of the initializers, which are nearly all of a file, it only reads the names."""
+        """Parses the graph. Of its initializers, which are nearly all of a file, only the names are
+        read."""
         self.proto.graph.SetInParent()
         for field in protobuf.fields(self._file, graph):
             if field.number != _INITIALIZER:
@@ -89,7 +91,8 @@ class _Model:
         return None
 
     def _name(self, node: Any, mean: str, caller: str) -> str:
-        """Exporters keep a layer's name in those of its arrays."""
+        """A name for the norm that no other has yet. Exporters keep a layer's name in those of its
+        arrays, so the name of the mean is tried before that of the node."""
         layer, _, leaf = mean.rpartition(".")
         is_named = leaf in ("running_mean", _ONNX.names[2]) and (layer or not node.name)
         own = [caller + name for name in (node.name or node.output[0], node.output[0])]
@@ -120,7 +123,8 @@ class _Model:
     def walk(
         self, nodes: Any, scope: Scope, given: Mapping[str, Any], caller: str = "", depth: int = 0
     ) -> None:
-        """`given` are the attributes of the function that these nodes are in."""
+        """Collects the norms among these nodes, their subgraphs and the functions that they call.
+        `given` has the attributes of the enclosing function, and `caller` prefixes names."""
         limits.check("levels of nesting", depth, limits.MAX_DEPTH)
         for node in nodes:
             self._visited += 1
@@ -146,7 +150,8 @@ class _Model:
                 scope[node.output[0]] = self._constant(node.output[0], attributes)
             elif operator in ("Identity", "Cast", "CastLike"):
                 constant = scope.get(node.input[0])
-                # An exporter keeps one of two equal arrays, and restores the other's name so.
+                # An exporter keeps one of two equal arrays, and restores the other's name with such
+                # a node.
                 is_renamed = constant and not depth and "." in node.output[0].rpartition("/")[2]
                 scope[node.output[0]] = (
                     constant._replace(name=node.output[0]) if constant and is_renamed else constant

@@ -1,4 +1,4 @@
-"""Reading a pickle as data. Nothing that it names is imported, and so none of its code can run."""
+"""Reads a pickle as data. Nothing that it names is imported, and so none of its code can run."""
 
 import pickle
 from collections.abc import Callable
@@ -40,8 +40,9 @@ class UnbuiltObject(dict[Any, Any]):
     __eq__ = object.__eq__
 
 
-class _Tuple(tuple[Any, ...]):
-    """Hashing a tuple by its content would go as deep as the pickle has nested it."""
+class _IdentityTuple(tuple[Any, ...]):
+    """A tuple that is hashed and compared by identity. Hashing by content would recurse as deep as
+    the pickle has nested it."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -67,23 +68,25 @@ class _Counted:
 
 
 def _then_sealed(step: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps a step of the unpickler that builds a tuple, so that it leaves an `_IdentityTuple`."""
+
     def sealing(unpickler: Any) -> None:
         step(unpickler)
-        unpickler.stack[-1] = _Tuple(unpickler.stack[-1])
+        unpickler.stack[-1] = _IdentityTuple(unpickler.stack[-1])
 
     return sealing
 
 
-# The one in C sizes a table by a number from the file.
-_InPython: Any = pickle._Unpickler
+# The unpickler in C sizes a table by a number from the file, so the one in Python is used.
+_PythonUnpickler: Any = pickle._Unpickler
 _TUPLES = b"".join((pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3))
 
 
-class Unpickler(_InPython):  # type: ignore[misc]
-    dispatch = _InPython.dispatch | {
-        **{code: _then_sealed(_InPython.dispatch[code]) for code in _TUPLES},
+class Unpickler(_PythonUnpickler):  # type: ignore[misc]
+    dispatch = _PythonUnpickler.dispatch | {
+        **{code: _then_sealed(_PythonUnpickler.dispatch[code]) for code in _TUPLES},
         # A bytearray would be allocated before it is read.
-        pickle.BYTEARRAY8[0]: _InPython.dispatch[pickle.BINBYTES8[0]],
+        pickle.BYTEARRAY8[0]: _PythonUnpickler.dispatch[pickle.BINBYTES8[0]],
     }
 
     def __init__(self, file: IO[bytes], persistent_load: Callable[[Any], Any] = tuple) -> None:

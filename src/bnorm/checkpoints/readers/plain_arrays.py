@@ -43,7 +43,7 @@ def tensors(source: OpenFiles, path: Path) -> Contents:
         bits = re.search(r"\d+", described.get_dtype())
         source.claim(name, described.get_shape(), int(bits[0]) // 8 if bits else 1)
         if described.get_dtype() == "BF16":
-            array_bfloat16()  # From then on NumPy knows it by name.
+            array_bfloat16()  # After this call NumPy knows bfloat16 by name.
         array: Array = file.get_tensor(name)
         return array
 

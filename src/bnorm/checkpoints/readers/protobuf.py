@@ -1,4 +1,4 @@
-"""Finding the fields of a protobuf message in a file. The library only parses whole messages."""
+"""Finds the fields of a protobuf message in a file. The library only parses whole messages."""
 
 from collections.abc import Iterator
 from typing import IO, NamedTuple

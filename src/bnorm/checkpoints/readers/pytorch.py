@@ -42,7 +42,7 @@ _DTYPES = {
     "Untyped": "uint8",
 }
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2")
-# Each takes the tensor that it wraps first.
+# Each of these functions takes the tensor that it wraps as its first argument.
 _WRAPPERS = (
     *("_rebuild_parameter", "_rebuild_parameter_with_state"),
     "_rebuild_device_tensor_from_cpu_tensor",
@@ -51,7 +51,7 @@ _IN_A_MODULE = ("_parameters", "_buffers", "_modules")
 # A model may lie inside a few objects of other kinds, such as one that keeps its moving average.
 _MAX_OBJECTS = 3
 
-# From a storage's key, its file and where it starts there.
+# Maps a storage's key to the file that holds it, and the offset there at which it starts.
 Locate = Callable[[str], tuple[IO[bytes], int]]
 
 
@@ -60,7 +60,7 @@ class _Storage(NamedTuple):
     dtype: DType
     length: int
     start: int
-    """In elements. Old versions could save a view of another storage."""
+    """The offset in elements. It is 0 unless an old version saved a view of another storage."""
 
 
 class _Tensor(NamedTuple):
@@ -71,6 +71,7 @@ class _Tensor(NamedTuple):
 
 
 def _persistent(storages: dict[str, _Storage], reference: Any) -> Any:
+    """Resolves a pickle's persistent id to a `_Storage`, which is also entered in `storages`."""
     if reference[0] == "module":  # The old format saved a class with its source.
         return reference[1]
     _, kind, key, _, length, *view = reference
@@ -80,6 +81,7 @@ def _persistent(storages: dict[str, _Storage], reference: Any) -> Any:
 
 
 def _tensor(value: Any) -> _Tensor | None:
+    """The tensor that an unpickled value stands for, inside any wrappers, or None if it is none."""
     for _ in range(limits.MAX_DEPTH):
         if not isinstance(value, UnbuiltObject):
             break
@@ -100,11 +102,13 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(value)
     if isinstance(value, UnbuiltObject):
         yield from enumerate(value.elements)
-        if value.name == "collections.OrderedDict" and value.arguments:  # As Python 2 saved it.
+        # Python 2 saved an OrderedDict's items as its argument.
+        if value.name == "collections.OrderedDict" and value.arguments:
             yield from value.arguments[0]
 
 
 def _attributes_of_a_module(value: Any) -> dict[str, Any]:
+    """The attributes of a pickled `nn.Module`, or {} if the value is no module."""
     state = value.state if isinstance(value, UnbuiltObject) else value
     return state if isinstance(state, dict) and all(n in state for n in _IN_A_MODULE) else {}
 
@@ -112,7 +116,8 @@ def _attributes_of_a_module(value: Any) -> dict[str, Any]:
 def _walk(
     value: Any, path: tuple[str, ...], seen: set[int], objects: int = 0, depth: int = 0
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors and the modules, by the names that `state_dict` would give them."""
+    """Yields each tensor, and each module's attributes, under the name that `state_dict` would use.
+    `objects` counts the enclosing objects that are neither modules nor containers."""
     if not isinstance(value, dict | list | tuple) or _class_name(value).startswith("InstanceNorm"):
         return
     if tensor := _tensor(value):
@@ -137,7 +142,8 @@ def _class_name(value: Any) -> str:
 
 
 def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
-    """bnorm's own layers, and converted ones, have more than PyTorch's."""
+    """The settings among a pickled module's attributes. bnorm's own layers, and converted ones,
+    have more of them than PyTorch's."""
     found = {"axis": 1} | {name: attributes[name] for name in RECORDED if name in attributes}
     plain = {name: tuple(v) if isinstance(v, tuple | list) else v for name, v in found.items()}
     return {name: value for name, value in plain.items() if not isinstance(value, UnbuiltObject)}
@@ -179,6 +185,7 @@ def _contents(
 
 
 def archive(source: OpenFiles, path: Path) -> Contents:
+    """Reads the zip format of PyTorch 1.6 and later, which has a member for each storage."""
     opened = Archive(source, path)
     names = opened.zip.namelist()
     pickled = next(name for name in names if name.rpartition("/")[2] == "data.pkl")
@@ -195,7 +202,8 @@ def archive(source: OpenFiles, path: Path) -> Contents:
 
 
 def old_format(source: OpenFiles, path: Path) -> Contents:
-    """Five pickles, of which the last lists the storages that follow, each after its length."""
+    """Reads the format from before PyTorch 1.6. It has five pickles, of which the last lists the
+    storages that follow, each after its length."""
     file, storages = source.open(path), dict[str, _Storage]()
     if Unpickler(file).load() != _OLD_MAGIC:
         raise Refusal(

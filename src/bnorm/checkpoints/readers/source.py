@@ -17,22 +17,25 @@ from bnorm.core.dtypes import Array, DType
 
 
 class Contents(NamedTuple):
+    """What a reader has found in a file."""
+
     readers: Mapping[str, Callable[[], Array]] = {}
-    """The arrays among whose names the norms are to be found. Only theirs are ever read."""
+    """A function to read each array, by its name. The norms are found among these names, and only
+    their arrays are ever read."""
     norms: Sequence[FoundNorm] = ()
-    """Those that the file itself calls norms."""
+    """The norms that the reader has identified itself, without a search among names."""
     settings: Mapping[str, Mapping[str, Any]] = {}
-    """What the file says of the layers among the `readers`."""
+    """The settings that the file states for the layers among `readers`, by layer."""
     recorded: str | bytes | None = None
-    """What `save` has recorded."""
+    """The JSON in which `save` has recorded the layers' settings, if the file has any."""
     framework: str | None = None
-    """The one that writes this format. It decides where the names fit several."""
+    """The framework that writes this format. It decides where the names fit several."""
     why_empty: str | None = None
-    """The likely cause, should there be no norm."""
+    """The likely cause to name in the error, should the file hold no norm."""
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """For formats that keep no order: layer 10 comes after layer 9."""
+    """Sorts names so that layer 10 comes after layer 9, for formats that keep no order."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
 
 
@@ -56,7 +59,8 @@ def named_file(naming: Path, name: str) -> Path:
 
 
 class OpenFiles(ExitStack):
-    """One load. It closes its files at the end, and counts the bytes that come out of them."""
+    """The state of one load. It closes its files at the end, and counts the bytes that come out of
+    them against a budget."""
 
     def __init__(self, lacks: str | None, notes: list[str]) -> None:
         super().__init__()
@@ -69,13 +73,16 @@ class OpenFiles(ExitStack):
         return file
 
     def allow(self, file_bytes: int) -> None:
+        """Raises the budget by what a file of this size may unpack to."""
         self._allowed += limits.MAX_INFLATION * file_bytes
 
     def allow_any_vector(self) -> None:
-        """For what `save` writes uncompressed: statistics can have a channel per pixel."""
+        """Lifts the limit on one array's size, for the uncompressed files that `save` writes. Their
+        statistics can have a channel per pixel."""
         self._largest = math.inf
 
     def unpack(self, size: int) -> None:
+        """Takes this many bytes from the budget, and refuses the file once that is spent."""
         self._allowed -= size
         if self._allowed < 0:
             raise Refusal(
@@ -83,7 +90,7 @@ class OpenFiles(ExitStack):
             )
 
     def claim(self, name: str, shape: Sequence[int], itemsize: int) -> int:
-        """Comes before an array is read, and returns its bytes."""
+        """Checks an array against the limits before it is read, and returns its size in bytes."""
         if not all(type(n) is int and n >= 0 for n in shape):
             raise Refusal(f"is damaged: {name[:100]} has no proper shape")
         if (size := math.prod(shape) * itemsize) > self._largest:

@@ -18,11 +18,13 @@ from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
 
 _DTYPES = ("float32", "int32", "bool", "complex64", "float16", "uint8", "uint16")
-# The default of TensorFlow's operation, which a graph may leave out.
+# The default eps of TensorFlow's FusedBatchNorm, which a graph may leave out.
 _FUSED_EPS = 1e-4
 
 
 class _Shards:
+    """The files of one group of weights, read as if they were one file."""
+
     def __init__(self, source: OpenFiles, model: Path, names: Sequence[str]) -> None:
         self._source, self._paths = source, [named_file(model, name) for name in names]
         self._sizes = [path.stat().st_size for path in self._paths]
@@ -54,7 +56,7 @@ def _readers(source: OpenFiles, path: Path, manifest: Any) -> Readers:
         shards, position = _Shards(source, path, group["paths"]), 0
         for weight in group["weights"]:
             stored, count = weight.get("quantization", weight)["dtype"], math.prod(weight["shape"])
-            if stored == "string":  # Each follows its length.
+            if stored == "string":  # Each string follows its length in four bytes.
                 for _ in range(min(count, shards.size // 4)):
                     position += 4 + int.from_bytes(shards.read(position, 4), "little")
                 continue
