@@ -13,12 +13,16 @@ from bnorm.torch.nn.recognition import is_norm
 
 @functools.lru_cache(4096)
 def _normalizes_by_hand(functions: tuple[FunctionType, ...]) -> bool:
+    """Whether the functions, between them, name both `running_mean` and `batch_norm`."""
     named = set[str]().union(*(names.names_in(function.__code__) for function in functions))
     return {"running_mean", "batch_norm"} <= named
 
 
 def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:
-    """Each with the last attribute on the way to it, since a container's items have none."""
+    """Yield each norm below the module, with the name of the last attribute on the way to it.
+
+    A container's items are no attributes, so they go by the container's name.
+    """
     for own_name, child in module.named_children():
         last = name if isinstance(module, CONTAINERS) and name else own_name
         if is_norm(child):
@@ -27,7 +31,7 @@ def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module,
 
 
 def of(model: nn.Module) -> dict[nn.Module, bool]:
-    """Each such norm, and whether that code also calls it."""
+    """Map each norm whose tensors may go to `F.batch_norm` to whether that code also calls it."""
     found = {}
     for owner in model.modules():
         if not is_norm(owner) and _normalizes_by_hand(code := names.reached_from_forward(owner)):

@@ -31,7 +31,10 @@ class FoundChain(NamedTuple):
 
 
 class _WithNeighbours(Traced):
-    """It remembers those beside the convolution that its chain does not run."""
+    """A box that also remembers the convolution's neighbours which its chain does not run.
+
+    These are what `fold` has left of a norm, or a second norm that leaves the chain for an add.
+    """
 
     first: nn.Module | None = None
     second: nn.Module | None = None
@@ -43,12 +46,16 @@ def _is_neighbour(module: nn.Module) -> bool:
     )
 
 
-def _is_taken(module: Any) -> bool:
+def _is_chainable(module: Any) -> bool:
+    """Whether the module is a depthwise convolution with enough channels for the kernels."""
     return is_depthwise(module) and bool(module.groups >= depthwise.MIN_CHANNELS)
 
 
 class Chains(Survey, ChainingRun):
-    """It goes as a run without gradients does, in which a convolution takes what follows it."""
+    """A survey that finds a model's chains.
+
+    It goes as a run without gradients does, in which a convolution takes what follows it.
+    """
 
     def __init__(self, model: nn.Module, *, assume_converted: bool) -> None:
         super().__init__(assume_converted)
@@ -56,7 +63,7 @@ class Chains(Survey, ChainingRun):
         self._called: set[int] = set()
         self._routes: list[list[Any]] = []
         self.found: list[FoundChain] = []
-        if any(map(_is_taken, model.modules())):
+        if any(map(_is_chainable, model.modules())):
             for module in model.modules():
                 if any(map(_is_neighbour, module.modules())) and not self._is_taken_apart(module):
                     self.start(module)
@@ -64,13 +71,13 @@ class Chains(Survey, ChainingRun):
 
     @property
     def members(self) -> list[nn.Module]:
-        """Those that have to be marked. A norm after a convolution is taken without."""
+        """The modules to be marked. An unfolded norm after a convolution needs no mark."""
         folded = [found.after for found in self.found if isinstance(found.after, Folded)]
         norms = [found.before for found in self.found if found.before is not None]
         return [*norms, *(found.layer for found in self.found), *folded]
 
     def _is_taken_apart(self, module: nn.Module) -> bool:
-        """Whether it is a sequence whose items other code calls, as for a pyramid of features."""
+        """Whether other code calls this sequence's items, as it does for a pyramid of features."""
         if not isinstance(module, nn.Sequential):
             return False
         return any(id(child) in self._called for child in module.children())
@@ -82,7 +89,7 @@ class Chains(Survey, ChainingRun):
     def _is_marked(self, module: Any) -> bool:
         if not self._assume_converted:
             return super()._is_marked(module)
-        return _is_neighbour(module) or _is_taken(module)
+        return _is_neighbour(module) or _is_chainable(module)
 
     def _note_left_out(self, module: Any) -> None:
         pass

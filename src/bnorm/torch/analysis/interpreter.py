@@ -15,7 +15,9 @@ from bnorm.torch.fusion.rewrite import RUN
 from bnorm.torch.fusion.run import is_inert
 
 _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
+# These nodes have no effects of their own, and are evaluated when their operands are known.
 _LOOKUPS = (ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
+# These methods only list a module's children, and are really called.
 _LISTINGS = [
     nn.Module.children,
     nn.Module.named_children,
@@ -33,7 +35,7 @@ UNKNOWN = Unknown()
 
 
 def attribute(owner: Any, name: Any, *default: Any) -> Any:
-    """`getattr`, unless that would run a property or give a tensor."""
+    """Do `getattr`, but return `UNKNOWN` where that would run a property or give a tensor."""
     found = inspect.getattr_static(type(owner), name, None)
     if owner is UNKNOWN or (hasattr(found, "__get__") and not callable(found)):
         return UNKNOWN
@@ -42,17 +44,20 @@ def attribute(owner: Any, name: Any, *default: Any) -> Any:
 
 
 def _truth(value: Any) -> Any:
+    """Return the value's truth, or `UNKNOWN` if finding it could run the model's code."""
     return bool(value) if is_inert(value) or isinstance(value, nn.Module) else UNKNOWN
 
 
-class _LeftError(Exception):
-    """The function has returned or raised."""
+class _FunctionExitError(Exception):
+    """The function that is being walked has returned or raised."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class Interpreter:
+    """One walk through a rewritten method. What depends on a tensor evaluates to `UNKNOWN`."""
+
     def __init__(
         self, run: Any, method: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
@@ -72,8 +77,8 @@ class Interpreter:
     def result(self) -> Any:
         try:
             self._block(self._body)
-        except _LeftError as left:
-            return left.value
+        except _FunctionExitError as ended:
+            return ended.value
         return UNKNOWN
 
     def _block(self, statements: list[Any]) -> None:
@@ -82,7 +87,7 @@ class Interpreter:
 
     def _statement(self, node: ast.AST) -> None:
         if isinstance(node, ast.Return | ast.Raise):
-            raise _LeftError(
+            raise _FunctionExitError(
                 self._value(node.value) if isinstance(node, ast.Return) and node.value else UNKNOWN
             )
         if isinstance(node, ast.Assign):
@@ -108,12 +113,12 @@ class Interpreter:
             self._value(node)
 
     def _perhaps(self, statements: list[Any]) -> None:
-        """Code that may or may not run. What it assigns is not known afterwards."""
+        """Walk code that may or may not run. What it assigns is unknown afterwards."""
         if not statements:
             return
         self._run.branch(enters=True)
         before = dict(self._names.maps[0])
-        with suppress(_LeftError):
+        with suppress(_FunctionExitError):
             self._block(statements)
         self._run.branch(enters=False)
         for name, value in self._names.maps[0].items():
@@ -196,11 +201,12 @@ class Interpreter:
 
         shallow = type(node)(**{field: named(part) for field, part in ast.iter_fields(node)})
         ops = getattr(node, "ops", None)
-        moves = isinstance(node, ast.Tuple) or (
+        ignores_contents = isinstance(node, ast.Tuple) or (
             ops and all(isinstance(o, ast.Is | ast.IsNot) for o in ops)
         )
         if not all(
-            value is not UNKNOWN and (moves or is_inert(value)) for value in operands.values()
+            value is not UNKNOWN and (ignores_contents or is_inert(value))
+            for value in operands.values()
         ):
             return UNKNOWN
         try:

@@ -13,7 +13,7 @@ from torch import nn
 from bnorm.torch.fusion import source
 from bnorm.torch.nn.foreign import forward_of, original_of
 
-# These make no use of a module that they are given.
+# These builtins make no use of a module that they are given.
 HARMLESS_BUILTINS = (
     "super",
     "isinstance",
@@ -31,9 +31,9 @@ _FRAMEWORKS = (
     "builtins",
     *(f"transformers.{m}" for m in ("modeling_utils", "utils", "integrations", "generation")),
 )
-# Words in the names of methods that set a model up, or save it.
+# A method with one of these words in its name is taken to set a model up, or to save it.
 _SETTING_UP = {"init", "initialize", "reset", "state"}
-# What may be read of a layer without its values.
+# Code may read these attributes of a layer without depending on the values of its parameters.
 _SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "groups"}
 _SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
 
@@ -43,14 +43,14 @@ class Use(enum.Enum):
 
     CALL = enum.auto()
     ATTRIBUTE = enum.auto()
-    """It reads an attribute of that in turn, such as its weight."""
+    """The code reads an attribute of the attribute, such as a layer's weight."""
     OTHER = enum.auto()
     FOREIGN = enum.auto()
-    """Any of those, on something else than the function's first argument."""
+    """The code makes any of those uses, but on another object than its first argument."""
 
 
 def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
-    """All but the framework's and the constructor."""
+    """Yield the module's methods and properties by name, except the framework's and `__init__`."""
     cls = original_of(module)
     bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
     for name, member in (item for base in bases for item in vars(base).items()):
@@ -60,22 +60,28 @@ def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
 
 
 def other_methods(module: nn.Module) -> list[tuple[str, FunctionType]]:
-    """Those that users could compute with."""
+    """Return the methods that users could compute with: all but those that set the module up."""
     return [(name, f) for name, f in _methods(module) if _SETTING_UP.isdisjoint(name.split("_"))]
 
 
 def setting_up_methods(module: nn.Module) -> list[FunctionType]:
-    """By their names. They may read and write a layer's tensors, but have no reason to call it."""
+    """Return the methods whose names say that they set the module up, or save it.
+
+    They may read and write a layer's tensors, but have no reason to call the layer.
+    """
     return [f for name, f in _methods(module) if not _SETTING_UP.isdisjoint(name.split("_"))]
 
 
 def computing_methods(module: nn.Module) -> set[FunctionType]:
-    """`other_methods`, and whatever `forward` reaches, however it is called."""
+    """Return `other_methods`, and every method that `forward` reaches, whatever its name."""
     return {*reached_methods(module), *(inspect.unwrap(f) for _, f in other_methods(module))}
 
 
 def uses(function: Any, name: str) -> tuple[Use, ...]:
-    """Each use of an attribute of that name, but for tests and reads of a layer's settings."""
+    """Return each use that the function makes of an attribute of that name.
+
+    Tests of the attribute and reads of a layer's settings do not count.
+    """
     function = inspect.unwrap(function)
     return _remembered_uses(function, function.__code__, name)
 
@@ -110,7 +116,10 @@ def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[Use]:
 
 
 def passed_on(tree: ast.AST) -> set[str]:
-    """The variables whose values it does more with than to call them or take an attribute."""
+    """Return the variables whose values the code may pass on.
+
+    Calling a variable, taking its attribute or giving it to a harmless builtin does not count.
+    """
     return {
         node.id
         for parent in ast.walk(tree)
@@ -122,7 +131,7 @@ def passed_on(tree: ast.AST) -> set[str]:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Of globals and attributes, also in the functions and comprehensions within it."""
+    """Return the globals and attributes that the code names, also in the functions within it."""
     inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*inner)
 
@@ -154,7 +163,7 @@ def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
 
 
 def _is_method(function: FunctionType, module: nn.Module) -> bool:
-    """Whether it takes the module as its first argument."""
+    """Whether the function is an ordinary method of the module, which takes it as `self`."""
     owner, _, name = function.__code__.co_qualname.rpartition(".")
     members = (vars(base).get(name) for base in type(module).__mro__ if base.__qualname__ == owner)
     return any(not isinstance(member, staticmethod | classmethod) for member in members)
@@ -165,7 +174,7 @@ def reached_methods(module: nn.Module) -> list[FunctionType]:
 
 
 def reached_helpers(module: nn.Module) -> list[FunctionType]:
-    """The global functions that its computing methods name, directly or not."""
+    """Return the global functions that the module's computing methods name, directly or not."""
     cls: Any = original_of(module)
     reached = _reached(cls, *computing_methods(module))
     return [f for f in reached if f.__code__.co_qualname == f.__name__ != "forward"]

@@ -1,6 +1,6 @@
-"""Whether code that `Pairs` has not followed could use a layer, or part it from its norm.
+"""Checks for `fold`: could code that `Pairs` did not follow use a layer, or part it from its norm?
 
-A path has each ancestor of a module from the model down, with the name of its child.
+A module's `Path` lists its ancestors from the model down, each with the name of its next child.
 """
 
 import dis
@@ -18,7 +18,7 @@ Path = list[tuple[nn.Module, str]]
 
 
 def _split_at_owner(path: Path) -> tuple[Path, list[nn.Module]]:
-    """Up to the last ancestor that is no container, and the containers below that one."""
+    """Return the path up to its last ancestor that is no container, and the containers below."""
     owners = (i + 1 for i, (module, _) in enumerate(path) if not isinstance(module, CONTAINERS))
     stop = max(owners, default=0)
     return path[:stop], [module for module, _ in path[stop:]]
@@ -29,7 +29,7 @@ def _uses(functions: Iterable[FunctionType], name: str) -> list[Use]:
 
 
 def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
-    """Whether the source of its ancestors names a module in more places than were followed.
+    """Whether the source of a module's ancestors names it in more places than were followed.
 
     A layer and its norm are `together` if they are in one sequence, so that a call runs both.
     """
@@ -53,12 +53,13 @@ def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
 
 
 def _is_branch_or_index(step: dis.Instruction) -> bool:
-    """From Python 3.14 on, an index is a binary operator."""
+    """Whether an instruction jumps or indexes. From Python 3.14 on, indexing is a `BINARY_OP`."""
     is_index = step.opname.endswith("SUBSCR") or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
     return is_index or step.opcode in dis.hasjrel
 
 
 def _has_choices(code: CodeType) -> bool:
+    """Whether the code, or any code within it, has a branch, a loop, an index or a `getattr`."""
     steps = dis.get_instructions(code)
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return (
@@ -79,6 +80,7 @@ def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
 
 
 def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
+    """Whether the owner's code may use the path's last module in a way that was not followed."""
     module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
     if not owners:
         return False
@@ -102,7 +104,7 @@ def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
 
 
 def may_part(layer_path: Path, norm_path: Path, pairs: Pairs) -> bool:
-    """For a pair that one run has shown to go together, whether another input could part them."""
+    """Whether another input could part a layer and a norm that one run has shown to go together."""
     layer, norm = getattr(*layer_path[-1]), getattr(*norm_path[-1])
     calls = pairs.calls
     if 0 < calls[norm] < calls[layer] or layer in pairs.across_branches:

@@ -1,4 +1,7 @@
-"""Which norms only ever take the output of one convolution or linear layer, and alone."""
+"""Finding from a model's code which norms are the only readers of the layer before them.
+
+The layer is a convolution or a linear one. `other_uses` checks the code that was not followed.
+"""
 
 import ast
 import builtins
@@ -22,21 +25,25 @@ from bnorm.torch.fusion.run import CONTAINERS, LINEAR
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm
 
-# Loops over a model's layers are written with these, and then followed.
+# A module that is given to one of these functions has not escaped. Loops over a model's layers are
+# written with them, and then followed.
 _HARMLESS = [vars(builtins)[name] for name in names.HARMLESS_BUILTINS]
 _HARMLESS += [enumerate, zip, reversed, list, checkpoint]
-# Methods that give a module's children, and those that give all that is below it.
+# These methods give a module's children, and the next ones give all that is below it.
 _CHILDREN = ("children", "named_children", "items", "values", "get")
 _DESCENDANTS = ("modules", "named_modules", "get_submodule", "get_parameter", "state_dict")
 _PARAMETERS = ("parameters", "named_parameters", "buffers", "named_buffers")
 
 
-def _is_norm(module: nn.Module) -> bool:
+def _is_norm_or_fused(module: nn.Module) -> bool:
     return is_norm(module) or isinstance(module, Fused)
 
 
 def _gives_descendants(name: Any, caller: Any) -> bool:
-    """`next(self.parameters())` is only the usual way to find a model's device and dtype."""
+    """Whether a module's method of that name gives the function `caller` all below the module.
+
+    `next(self.parameters())` does not count, as the usual way to find a model's device and dtype.
+    """
     named = set(caller.__code__.co_names)
     only_looks = "next" in named and not named.isdisjoint(("device", "dtype"))
     return name in _DESCENDANTS or (name in _PARAMETERS and not only_looks)
@@ -51,14 +58,14 @@ def _modules_in(value: Any) -> Iterator[nn.Module]:
 
 
 def _with_items(module: nn.Module) -> Iterator[nn.Module]:
-    """What code can get at through a module without naming an attribute."""
+    """Yield the module, and all that code can get from it without naming an attribute."""
     yield module
     for child in module.children() if isinstance(module, CONTAINERS) else ():
         yield from _with_items(child)
 
 
 class _Output(Box):
-    """That of a convolution or linear layer."""
+    """A box that stands for the output of a convolution or linear layer, to track who reads it."""
 
     def __init__(self, layer: nn.Module, branches: int, inside: list[int]) -> None:
         super().__init__(None, None, UNKNOWN)
@@ -68,7 +75,11 @@ class _Output(Box):
 
 
 class Pairs(Survey):
-    """Follows every method of a model's modules, or `only_forward`, whatever their arguments."""
+    """A survey that records which layer's output each norm reads, whatever the arguments.
+
+    It follows every method of the model's modules, or with `only_forward` those that `forward`
+    names.
+    """
 
     trusts_defaults = False
 
@@ -83,11 +94,11 @@ class Pairs(Survey):
         self.across_branches: set[nn.Module] = set()
         """The layers whose output enters or leaves a branch that the input decides."""
         self.escaped_in_branches: set[nn.Module] = set()
-        """Those that such a branch hands to other code, themselves or through their owner."""
+        """The modules that such a branch hands to other code, themselves or through their owner."""
         self.held = held
         self.calls: Counter[nn.Module] = Counter()
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
-        """For each call of a norm, the layer whose output it alone reads."""
+        """For each call of a norm, the layer whose output it alone reads, or else None."""
         self.ran_alone: set[nn.Module] = set()
         """The sequences that no followed code calls or loops over."""
         self.escaped = {part for module in held.modules for part in _with_items(module)}
@@ -96,7 +107,7 @@ class Pairs(Survey):
             if isinstance(module, fx.GraphModule):
                 read = (node.target for node in module.graph.find_nodes(op="get_attr"))
                 self.escaped.update(module.get_submodule(t.rpartition(".")[0]) for t in read)
-            if not _is_norm(module) and any(map(_is_norm, module.modules())):
+            if not _is_norm_or_fused(module) and any(map(_is_norm_or_fused, module.modules())):
                 is_sequence = isinstance(module, nn.Sequential)
                 if is_sequence and module not in self.calls:
                     if all(child in self.calls for child in module.children()):
@@ -172,7 +183,7 @@ class Pairs(Survey):
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_module = isinstance(callee, nn.Module)
-        if is_module and _is_norm(callee):
+        if is_module and _is_norm_or_fused(callee):
             is_output = isinstance(value, _Output) and value.branches == self._branches
             self.before[callee].append(value.layer if is_output and not value.is_read else None)
             self.calls[callee] += 1

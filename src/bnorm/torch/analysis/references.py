@@ -11,15 +11,18 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.names import names_in
 from bnorm.torch.nn.handles import Handle
 
-# A list of partial functions of bound methods is four references away from its modules.
+# The search follows this many references. A list of partial functions of bound methods is four
+# references away from its modules.
 _DEEPEST = 6
-_ENDS = (type, ModuleType, Tensor, Handle, str, int, float)
+# The search does not look into objects of these types.
+_LEAF_TYPES = (type, ModuleType, Tensor, Handle, str, int, float)
 
 
 class References(NamedTuple):
     modules: set[nn.Module]
+    """The modules that are held in another way than as a child."""
     names: set[str]
-    """Those that the functions which are held use, of attributes among others."""
+    """The names, of attributes among others, that the held functions use."""
 
 
 def _held_by(module: nn.Module) -> Iterator[Any]:
@@ -27,12 +30,13 @@ def _held_by(module: nn.Module) -> Iterator[Any]:
 
 
 def of(model: nn.Module) -> References:
+    """Search the attributes of the model's modules for other modules and for functions."""
     found, seen = References(set(), set()), set()
     level = [value for module in model.modules() for value in _held_by(module)]
     for _ in range(_DEEPEST):
         level, values = [], level
         for value in values:
-            if id(value) in seen or issubclass(type(value), _ENDS):
+            if id(value) in seen or issubclass(type(value), _LEAF_TYPES):
                 continue
             seen.add(id(value))
             if issubclass(type(value), nn.Module):

@@ -18,7 +18,7 @@ from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 
-# Loops over a model's layers are written with these.
+# These builtins are really called, since loops over a model's layers are written with them.
 _EVALUATED = (enumerate, zip, range, reversed, len, list)
 _MISSING = object()
 # A walk gives up after entering each module this many times on average, as recursion can make it.
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
     fused: bool
     detail: str
-    """What it is fused with, or why it is not."""
+    """What the norm is fused with, or why it is not fused."""
 
 
 class Traced(Box):
@@ -40,7 +40,7 @@ class Traced(Box):
     def __init__(self, norm: Any, module: Any, residual: Any, route: list[Any]) -> None:
         super().__init__(norm, module, UNKNOWN, residual)
         self.route = route
-        """The blocks whose code has run while it waited."""
+        """The blocks whose code has run while the box waited."""
 
     def as_tensor(self) -> Any:
         return UNKNOWN
@@ -51,6 +51,8 @@ def _name(callee: Any) -> str:
 
 
 class Survey(Run):
+    """A run without tensors, which records what each call of a norm would be fused with."""
+
     trusts_defaults = True
     """Whether the arguments that a method is not given are taken to have their default values."""
 
@@ -63,7 +65,7 @@ class Survey(Run):
         self._blocks: dict[int, nn.Module] = {}
         self._entered: set[tuple[int, int]] = set()
         self.sites: dict[int, list[Site]] = {}
-        """By the id of the norm."""
+        """The calls of each norm, by the id of the norm."""
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -75,17 +77,18 @@ class Survey(Run):
         ]
 
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
-        """Code that is not followed gets these values."""
+        """Note that code which is not followed gets these values. Only `Pairs` needs to know."""
 
     def branch(self, *, enters: bool) -> None:
+        """Note that the walk enters or leaves code that may or may not run."""
         self.settle("a branch that depends on the data comes before its result is used")
 
     def is_too_deep(self) -> bool:
         return len(self._stack) > _DEEPEST_CALL
 
     def start(self, module: nn.Module, more: Iterable[str] = ()) -> None:
-        """As if it were called by code that has not been rewritten."""
-        # Its other methods may be called from code that cannot be followed.
+        """Walk the module's methods, and any `more`, as if unconverted code had called them."""
+        # Code that cannot be followed may call a block's other methods too, not only `forward`.
         names = ["forward"] if norm_of(module) else self._methods_of(type(module))
         for name in dict.fromkeys([*names, *more]):
             is_property = isinstance(getattr(type(module), name, None), property)
@@ -186,7 +189,7 @@ class Survey(Run):
 
 
 def unconvertible(module: nn.Module) -> str | None:
-    """Why a block cannot be converted, or has no use for it."""
+    """Return why a block cannot be converted or would gain nothing, or None if it can be."""
     cls = type(module)
     if isinstance(module, fx.GraphModule):
         return None
@@ -200,7 +203,7 @@ def unconvertible(module: nn.Module) -> str | None:
 
 
 def survey(model: nn.Module, *, assume_converted: bool = False) -> Survey:
-    """Of the model as it is, or as it would be with every block converted."""
+    """Survey the model as it is, or with `assume_converted` as if every block were converted."""
     result = Survey(assume_converted)
     for module in model.modules():
         if any(norm_of(part) for part in module.modules()):

@@ -1,4 +1,4 @@
-"""Recognizing PyTorch's activations. They are known by the very function that would run."""
+"""Recognizing PyTorch's activations, by the identity of the function that would run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +10,21 @@ from torch import Tensor, nn
 from bnorm.torch.options import Act
 
 # For backward, PyTorch keeps the output of these.
-_OUTPUT = ("relu", "tanh", "sigmoid")
-_OUTPUT_IF_IN_PLACE = ("leaky_relu", "elu", "selu")
+_KEEP_OUTPUT = ("relu", "tanh", "sigmoid")
+_KEEP_OUTPUT_IF_IN_PLACE = ("leaky_relu", "elu", "selu")
 _NUMBERS = (int, float)
 _RELU6 = Act("relu6")
 
 
 def _act(name: str, *constants: Any, inplace: Any = False) -> Act | None:
+    """Return the activation of that name, or None if a constant is not a plain number."""
     if not all(type(c) in _NUMBERS for c in constants):
         return None
     # The output tells the side of the kink only if the constants are positive.
-    overwrites = name in _OUTPUT_IF_IN_PLACE and bool(inplace) and all(c > 0 for c in constants)
-    return Act(name, tuple(float(c) for c in constants), None, name in _OUTPUT or overwrites)
+    overwrites = (
+        name in _KEEP_OUTPUT_IF_IN_PLACE and bool(inplace) and all(c > 0 for c in constants)
+    )
+    return Act(name, tuple(float(c) for c in constants), None, name in _KEEP_OUTPUT or overwrites)
 
 
 def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Act | None:
@@ -49,11 +52,13 @@ def _gelu(*, approximate: Any = "none") -> Act | None:
 
 
 def _fixed(name: str) -> Callable[..., Act | None]:
+    """Return the entry of `_BY_FUNCTION` for an activation that has no constants."""
     usual, in_place = _act(name), _act(name, inplace=True)
     return lambda inplace=False: in_place if inplace else usual
 
 
 def _fixed_module(name: str) -> Callable[[Any], Act | None]:
+    """Return the entry of `BY_FORWARD` for an activation that has no constants."""
     usual, in_place = _act(name), _act(name, inplace=True)
     return (
         (lambda module: usual) if usual == in_place else lambda m: in_place if m.inplace else usual
@@ -61,9 +66,10 @@ def _fixed_module(name: str) -> Callable[[Any], Act | None]:
 
 
 _FIXED = ("relu", "relu6", "selu", "silu", "mish", "hardswish", "tanh", "sigmoid")
+# These activations are also methods of a tensor, as in `x.relu()`.
 METHODS = ("relu", "relu_", "tanh", "tanh_", "sigmoid", "sigmoid_")
 
-# From the arguments after the first.
+# Each entry takes the function's arguments after the first, and returns the activation or None.
 _BY_FUNCTION: dict[Any, Callable[..., Act | None]] = {
     **{getattr(F, name): _fixed(name) for name in _FIXED},
     **{
@@ -76,12 +82,12 @@ _BY_FUNCTION: dict[Any, Callable[..., Act | None]] = {
     F.elu: _elu,
     F.gelu: _gelu,
 }
-# A list, because a callee need not be hashable.
+# Callees are looked up in a list, because they need not be hashable.
 _FUNCTIONS = list(_BY_FUNCTION.items())
 _KEYWORDS = ("inplace", "min_val", "max_val", "negative_slope", "alpha", "approximate")
 
 _FIXED_MODULES = (nn.ReLU, nn.SELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Tanh, nn.Sigmoid)
-# From a module with that `forward`.
+# Each entry takes a module that has this `forward`, and returns its activation or None.
 BY_FORWARD: dict[Any, Callable[[Any], Act | None]] = {
     **{cls.forward: _fixed_module(cls.__name__.lower()) for cls in _FIXED_MODULES},
     nn.Hardtanh.forward: lambda m: _hardtanh(m.min_val, m.max_val),

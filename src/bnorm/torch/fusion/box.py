@@ -1,4 +1,4 @@
-"""What a variable of rewritten code holds in the place of a norm's result."""
+"""The `Box`, which a variable of rewritten code holds in the place of a norm's result."""
 
 import copy
 from collections.abc import Callable
@@ -15,19 +15,21 @@ class Box:
     """The result of a norm that may not have run yet.
 
     Rewritten code passes a box on only where its variable is used for the last time. So whoever
-    gets a waiting one is the only reader of the result. Only a debugger or a traceback can show a
+    gets a waiting box is the only reader of the result. Only a debugger or a traceback can show a
     box to anyone else, and to them it behaves as its tensor.
     """
 
     def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
         self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
+        # A box waits until its work is done or moves to another box. It was given once any code has
+        # asked for its tensor.
         self.waits, self.was_given = True, False
         self.result: Any = None
         self.may_overwrite = False
         """Whether the result may take the place of x, as far as is known; see `eager_run`."""
 
     def as_tensor(self) -> Any:
-        """A copy of the norm computes it, so that looking changes nothing."""
+        """Return the result. If there is none yet, a copy of the norm runs, so nothing changes."""
         if self.result is not None:
             return self.result
         with torch.no_grad():
@@ -47,17 +49,19 @@ _ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
 
 
 def owns_input(box: Box) -> bool:
-    """Whether no other code can reach its x."""
+    """Whether no other code can reach the box's input `x`, or the memory of that tensor."""
     return _references_to_input(box) == _ONLY_THE_BOX and compat.has_memory_to_itself(box.x)
 
 
 def _opened(value: Any) -> Any:
+    """Return the value with its boxes replaced by their tensors, also in tuples and lists."""
     if type(value) in (tuple, list):
         return type(value)(map(_opened, value))
     return value.as_tensor() if isinstance(value, Box) else value
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
+    """Return a method for `Box` that calls the method of that name on the box's tensor."""
     return lambda box, *others: getattr(box.as_tensor(), name)(*_opened(others))
 
 

@@ -17,21 +17,23 @@ from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.options import Act
 
-# The attribute that a marked module has.
+# A module is marked by having this attribute.
 MARK = "bnorm_chain"
-# For `report`, the convolutions and first norms that their latest call has left out of its chain.
+# `report` reads this set of the convolutions and leading norms that were left out of their chain in
+# their latest call.
 RAN_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
-# A norm that is part of a chain, and its module.
+# A norm that is part of a chain is given by its normalizer and its module.
 Link = tuple[Normalizer, Any]
 
 
 class Chain(Normalizer):
     """Steps that wait in a box as a norm does. An activation may follow them, but no add.
 
-    They are done in the order of the arguments, and any may be missing. `layer` is the convolution.
-    Once there is one, `convolution` has its weight, bias and geometry, and that has the `widths`.
+    The steps are a norm, an activation, padding by `widths`, the convolution `layer` and another
+    norm, in that order, and any may be missing. Once there is a layer, `convolution` has its
+    weight, bias and geometry, and the geometry includes the padding.
     """
 
     def __init__(
@@ -53,16 +55,19 @@ class Chain(Normalizer):
         return [link[1] for link in (self.before, self.after) if link is not None]
 
     def is_passed_over(self, module: Any, x: Any) -> bool:
-        """Whether it is what `fold` has left of a norm, and would return x."""
+        """Whether the module is what `fold` has left of a norm, and would return x unchanged."""
         raise NotImplementedError
 
     def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
-        """None if calling the layer is not known to be just a depthwise convolution."""
+        """Return this chain extended by the layer, for an input of this shape.
+
+        Return None if calling the layer is not known to be just a depthwise convolution.
+        """
         raise NotImplementedError
 
 
 def chain_in(value: Any) -> Chain | None:
-    """If it is a box in which one waits."""
+    """Return the chain that waits in the value, or None if the value is no such box."""
     is_chain = isinstance(value, Box) and value.waits and isinstance(value.normalizer, Chain)
     return value.normalizer if is_chain else None
 
@@ -72,10 +77,12 @@ def _has_hooks(callee: Any) -> bool:
 
 
 class ChainingRun(Run):
+    """A run in which a marked norm goes on waiting, to join a depthwise convolution."""
+
     empty: ClassVar[Chain]
-    """Every chain starts from it. `bnorm.torch.nn.chains`, which can run one, puts it here."""
+    """The chain without steps. `bnorm.torch.nn.chains`, which can run chains, puts it here."""
     _has_chains = False
-    """Whether any has been started."""
+    """Whether this run has started any chain."""
     _is_undisturbed = False
     """Whether `context.is_undisturbed()` is known to hold."""
 
@@ -108,7 +115,10 @@ class ChainingRun(Run):
         return self._extend(box, type(chain)(chain.before, activation))
 
     def _extend(self, value: Any, chain: Chain) -> Box:
-        """A new box, since a debugger may go on showing the old one."""
+        """Return a waiting box for the chain, which takes the place of a box or starts at a tensor.
+
+        The box is a new one, since a debugger may go on showing the old one.
+        """
         self._has_chains, module, x, source = True, None, value, None
         if isinstance(value, Box):
             self._stop_waiting(value)
@@ -128,6 +138,7 @@ class ChainingRun(Run):
         return type(self.empty)((value.normalizer, value.module))
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
+        """Return the box with the callee's padding added, or None unless the callee only pads."""
         if (chain := self._open_chain(box)) is None or (shape := self._shape(box.x)) is None:
             return None
         noted = self._note(callee, shape, chain.widths, args, kwargs)
@@ -136,7 +147,7 @@ class ChainingRun(Run):
         return self._extend(box, type(chain)(chain.before, chain.activation, noted.widths))
 
     def _call_marked(self, callee: Any, value: Any) -> Any:
-        """For a module without hooks. None if the call is not taken."""
+        """Take the call of a marked module without hooks into a chain, or else return None."""
         if not isinstance(callee, compat.LAYERS):
             return self._pass_over(callee, value)
         chain = self._open_chain(value)
@@ -154,7 +165,10 @@ class ChainingRun(Run):
         return box if self._can_wait() else self._finish(box, None, None)
 
     def _pass_over(self, callee: Any, value: Any) -> Any:
-        """What `fold` has left of a norm starts a chain as the norm did."""
+        """Skip what `fold` has left of a norm, which starts a chain as the norm did.
+
+        Return None if the callee cannot be skipped.
+        """
         if isinstance(value, Box):
             x = value.x if value.waits else value.result
             return value if self.empty.is_passed_over(callee, x) else None
@@ -163,7 +177,10 @@ class ChainingRun(Run):
         return self._extend(value, self.empty) if self._can_wait() and self._shape(value) else value
 
     def _for_add(self, value: Any) -> Any:
-        """An add is fused with the norm after the convolution, which so leaves the chain."""
+        """Prepare an operand of an add by running any chain that waits in it.
+
+        A norm after the convolution leaves the chain and goes on waiting, to be fused with the add.
+        """
         if (chain := chain_in(value)) is None:
             return value
         if chain.after is None:
@@ -173,7 +190,7 @@ class ChainingRun(Run):
         self._waiting.append(box)
         return box
 
-    # The survey replaces the methods below.
+    # `analysis.chains` overrides the methods below where they would need tensors.
 
     def _is_marked(self, module: Any) -> bool:
         return MARK in module.__dict__
@@ -183,16 +200,19 @@ class ChainingRun(Run):
             RAN_APART.add(module)
 
     def _shape(self, x: Any) -> tuple[int, ...] | None:
-        """None unless a chain can start from x."""
+        """Return the shape of x if a chain can start from it, or else None."""
         is_usual = type(x) is Tensor and x.is_cpu and not x.is_nested
         return x.shape if is_usual and (self._is_undisturbed or context.is_eager()) else None
 
     def _can_wait(self) -> bool:
-        """Whether a convolution can take what follows it. A backward pass would need its output."""
+        """Whether a convolution may wait for what follows it. Backward would need its output."""
         return not is_grad_enabled()
 
     def _may_keep_input(self, box: Box, chain: Chain) -> bool:
-        """Code may still change a tensor that the original would not have kept for backward."""
+        """Whether the chain may keep the box's input for backward.
+
+        Other code may still change a tensor that the original model would not have kept.
+        """
         is_kept_anyway = chain.before is not None and chain.before[0].is_pytorchs_operator
         return is_kept_anyway or self._can_wait() or owns_input(box)
 

@@ -1,4 +1,4 @@
-"""What a run knows of a converted module. `bnorm.torch.nn` fills it in for each kind."""
+"""The interfaces through which a run uses converted modules. `bnorm.torch.nn` implements them."""
 
 from collections.abc import Callable
 from sys import getrefcount
@@ -11,7 +11,7 @@ from bnorm.torch import compat
 from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.options import Act, NormCall
 
-# The attribute of a converted module that holds what its methods are bound to.
+# A converted module keeps its handle, to which its new methods are bound, in this attribute.
 HANDLE = "bnorm_handle"
 
 
@@ -19,20 +19,20 @@ class Normalizer:
     """How some kind of batch-norm module does its work together with an add and an activation."""
 
     then: tuple[str, ...] = ()
-    """The children that its `forward` applies to the result."""
+    """The names of the children that the module's `forward` applies to the norm's result."""
     fuses = True
-    """Whether its `forward` is no more than `flow`, so that a run may take that over."""
+    """Whether the module's `forward` does no more than `flow`, so that a run may take it over."""
     remembers_calls = False
-    """Whether it has `normalize_again`, and accepts every tensor."""
+    """Whether this kind of norm implements `normalize_again`, and accepts every tensor."""
     is_pytorchs_operator = False
-    """Whether its own code calls PyTorch's batch norm, which keeps its input for backward."""
+    """Whether the original code calls PyTorch's batch norm, which keeps its input for backward."""
 
     def accepts(self, module: Any, x: Any) -> bool:
         """Whether `normalize` does for this input what the module's own code would."""
         return True
 
     def modules(self, module: Any) -> list[Any]:
-        """The norms that a box of this kind and with that module will run."""
+        """Return the norm modules that a box with this normalizer and this module will run."""
         return [module]
 
     def keeps_input(self, module: Any) -> bool:
@@ -60,20 +60,26 @@ class Normalizer:
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        """`normalize` where `context.is_undisturbed()`. None unless such a call has been made.
+        """Do `normalize` faster by repeating an earlier call of its kind, or else return None.
 
-        With `may_overwrite`, nobody else can reach x, and so it may become the result.
+        Call it only while `context.is_undisturbed()` holds. With `may_overwrite`, nobody else can
+        reach x, and so x may become the result.
         """
         return None
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
-        """Its part in a chain whose tensors have x's rank and channels, if it can have one now."""
+        """Return the norm's call as a part of a depthwise chain, or None if it cannot join now.
+
+        The chain's tensors have the rank and the channels of x.
+        """
         return None
 
     def flow(self, run: Any, module: Any, value: Any) -> Any:
+        """Do the module's `forward` within a run: defer the norm, and then `follow`."""
         return self.follow(run, module, run.defer(self, module, value))
 
     def follow(self, run: Any, module: Any, value: Any) -> Any:
+        """Pass the norm's result through the children that `then` names."""
         for name in self.then:
             value = run.call(compat.child(module, name), value)
         return value
@@ -83,20 +89,23 @@ class Method:
     """A function of bnorm's in the place of a method. A `Run` can enter it, passing boxes."""
 
     norm: Normalizer | None = None
-    """If it is the `forward` of a norm."""
+    """How the module normalizes, if this method is the `forward` of a norm."""
     flow: Callable[..., Any]
-    """Takes the run, the module and the method's arguments."""
+    """Runs the method within a run. It takes the run, the module and the method's arguments."""
     function: Any
+    """The function that is bound to the module in the place of the original method."""
 
     def applies(self, module: Any) -> bool:
-        """Whether nobody has patched what it stands for."""
+        """Whether this can still stand for the module's own method, which nobody has patched."""
         return True
 
     def mark(self, function: Any) -> None:
+        """Make `function` this method's function, so that `method_of` leads back here from it."""
         self.function, function.bnorm_method = function, self
 
 
 def method_of(function: Any) -> Method | None:
+    """Return the `Method` that a function of bnorm's belongs to, or None for any other function."""
     method: Method | None = getattr(function, "bnorm_method", None)
     # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
     return method if method is not None and method.function is function else None

@@ -11,17 +11,19 @@ from typing import Any
 
 from bnorm.torch.fusion import source
 
-# What a wrapper may read of the function, since a stand-in has the same.
+# A wrapper may read these attributes of the function, since its stand-in has the same values.
 _SHARED_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__")
 _MOST_DECORATORS = 8
 
 
 @dataclass(frozen=True)
 class Wrapper:
+    """A function that a decorator has made, with its code and inner function as they were found."""
+
     function: Any
     code: Any
     cell: int
-    """Which cell of its closure holds `inner`."""
+    """The index of the closure cell that holds `inner`."""
     inner: Any
 
     def is_unchanged(self) -> bool:
@@ -31,6 +33,7 @@ class Wrapper:
         )
 
     def around(self, inner: Any) -> FunctionType:
+        """Return a copy of the wrapper that calls `inner` instead of its own inner function."""
         own, closure = self.function, list(self.function.__closure__ or ())
         closure[self.cell] = CellType(inner)
         copy = FunctionType(self.code, own.__globals__, None, own.__defaults__, tuple(closure))
@@ -41,7 +44,7 @@ class Wrapper:
 
 
 def _only_calls(wrapper: FunctionType, name: str) -> bool:
-    """Whether it could not tell the function of that name from a stand-in."""
+    """Whether the wrapper could not tell the function in its variable `name` from a stand-in."""
     tree = source.parse(wrapper.__code__)
     return all(
         (isinstance(parent, ast.Call) and parent.func is node and bool(parent.args))
@@ -57,7 +60,10 @@ def _contents(cell: CellType) -> Any:
 
 
 def _wrapper(function: FunctionType, name: str) -> Wrapper | None:
-    """None if it wraps nothing. Without `functools.wraps`, what it wraps is known by its name."""
+    """Describe the function as a wrapper of the method `name`, or return None if it wraps nothing.
+
+    Without `functools.wraps`, the wrapped function is recognized by its name.
+    """
     wrapped = getattr(function, "__wrapped__", None)
     if wrapped is None and function.__code__.co_name == name:
         return None
@@ -73,7 +79,7 @@ def _wrapper(function: FunctionType, name: str) -> Wrapper | None:
 
 
 def wrappers(function: FunctionType, name: str) -> list[Wrapper]:
-    """Outermost first. The last one's `inner` is the method as it was written."""
+    """Return a method's wrappers, outermost first. The last one's `inner` is the bare method."""
     found: list[Wrapper] = []
     while (wrapper := _wrapper(function, name)) is not None:
         if len(found) == _MOST_DECORATORS:

@@ -2,7 +2,7 @@
 
 Between two convolutions the interpreter's caches are cold, and each instruction costs far
 more than it does in a hot loop. `Run` says what every step means. This class gives the same
-results in fewer instructions, and leaves whatever is unusual to it.
+results in fewer instructions, and leaves whatever is unusual to `Run`.
 
 Without gradients, a norm writes its result over its input if all of these hold:
 
@@ -30,7 +30,10 @@ from bnorm.torch.options import Act
 
 
 class EagerRun(ChainingRun):
-    """It starts where `context.is_undisturbed()` holds, and asks again after other code has run."""
+    """A run that starts while `context.is_undisturbed()` holds.
+
+    It checks that condition again only after other code has run.
+    """
 
     _is_undisturbed = True
     _latest: Any = None
@@ -130,7 +133,11 @@ class EagerRun(ChainingRun):
 
 
 class RecomputingRun(EagerRun):
-    """Inside `recompute`. It tells which norms' results no other code can have written to yet."""
+    """The run inside a `recompute` block.
+
+    It keeps `context.saving.untouched` up to date: the autograd nodes of the norms whose results no
+    other code can have written to yet.
+    """
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
         y = super()._finish(box, activation, why)
@@ -138,22 +145,22 @@ class RecomputingRun(EagerRun):
             untouched.add(y.grad_fn)
         return y
 
-    def _let_go(self, result: Any = None) -> Any:
+    def _forget_untouched(self, result: Any = None) -> Any:
         if (untouched := context.saving.untouched) is not None:
             untouched.clear()
         return result
 
     def settle(self, *why: Any) -> None:
-        self._let_go(super().settle(*why))
+        self._forget_untouched(super().settle(*why))
 
     def done(self, value: Any) -> Any:
-        return self._let_go(super().done(value))
+        return self._forget_untouched(super().done(value))
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
-        self._let_go()
+        self._forget_untouched()
         return super()._invoke(callee, args, kwargs)
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
-        """It has hooks, or is watched."""
-        self._let_go()
+        """A harmless module comes here only with hooks or when watched, so other code may run."""
+        self._forget_untouched()
         return super()._call_harmless(callee, function, x)

@@ -1,6 +1,6 @@
-"""Showing from its source that a function has no effect beyond its result.
+"""Proving from its source that a function has no effect beyond its result.
 
-It may compute with numbers and shapes, pad, convolve, and call other such functions.
+Such a function may compute with numbers and shapes, pad, convolve, and call others like it.
 """
 
 import ast
@@ -25,7 +25,8 @@ _BUILTINS = "abs bool divmod float int isinstance len list max min range reverse
 _PURE = [*map(vars(builtins).get, _BUILTINS.split()), math.ceil, math.floor, torch.clamp]
 _PURE += [PAD, *CONVOLUTIONS]
 _PURE_METHODS = ("size", "dim", "ceil", "floor")
-_SYNTAX = (
+# A function with any other kind of syntax node is refused.
+_ALLOWED_SYNTAX = (
     *(ast.Assign, ast.AnnAssign, ast.Return, ast.If, ast.Expr, ast.Pass),
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.Constant, ast.Tuple, ast.List),
     *(
@@ -51,12 +52,13 @@ class _Proof(NamedTuple):
     """What has to stay as it is for a function to have no effects."""
 
     names: list[tuple[dict[str, Any], str, Any]]
-    """Each name that leads to a callee, with its namespace and its value there, or None."""
+    """The namespace, name and value of each name that leads to a callee. None means absent."""
     codes: list[tuple[FunctionType, Any]]
+    """Each function that was checked, with the code that it had then."""
     children: list[str]
-    """The attributes of its first argument that it calls."""
+    """The attributes that the function calls on its first argument."""
     super_classes: list[Any]
-    """The classes from which it calls `super().forward`."""
+    """The classes from which the function calls `super().forward`."""
 
     def holds(self, first_argument: Any) -> bool:
         return (
@@ -85,13 +87,16 @@ def _only_pads(module: Any) -> bool:
     )
 
 
-def _global(node: ast.expr, function: FunctionType, proof: _Proof) -> Any:
-    """What a name stands for, or a dotted name that leads through modules."""
+def _resolve_global(node: ast.expr, function: FunctionType, proof: _Proof) -> Any:
+    """Return the value of a global name, or of a dotted name that leads through Python modules.
+
+    Each lookup is recorded in the proof. Any other expression gives None.
+    """
     code = function.__code__
     if isinstance(node, ast.Name) and node.id not in (*code.co_varnames, *code.co_freevars):
         space, name, default = function.__globals__, node.id, vars(builtins).get(node.id)
     elif isinstance(node, ast.Attribute) and isinstance(
-        owner := _global(node.value, function, proof), ModuleType
+        owner := _resolve_global(node.value, function, proof), ModuleType
     ):
         space, name, default = vars(owner), node.attr, None
     else:
@@ -101,7 +106,7 @@ def _global(node: ast.expr, function: FunctionType, proof: _Proof) -> Any:
 
 
 def _check_call(callee: ast.expr, function: FunctionType, proof: _Proof, depth: int) -> None:
-    found, code = _global(callee, function, proof), function.__code__
+    found, code = _resolve_global(callee, function, proof), function.__code__
     if any(found is pure for pure in _PURE) or (found is super and depth == 0):
         return None
     if isinstance(found, FunctionType):
@@ -118,12 +123,13 @@ def _check_call(callee: ast.expr, function: FunctionType, proof: _Proof, depth: 
 
 
 def _check(function: FunctionType, proof: _Proof, depth: int) -> None:
+    """Raise `_RefusedError` if the function may have an effect, and otherwise extend the proof."""
     if depth > _DEEPEST_CALL:
         raise _RefusedError
     proof.codes.append((function, function.__code__))
     for node in (part for line in source.read(function).body for part in ast.walk(line)):
         is_store = isinstance(getattr(node, "ctx", None), ast.Store)
-        if not isinstance(node, _SYNTAX) or (
+        if not isinstance(node, _ALLOWED_SYNTAX) or (
             is_store and isinstance(node, ast.Attribute | ast.Subscript)
         ):
             raise _RefusedError
@@ -142,7 +148,7 @@ def _proof(function: FunctionType, code: Any) -> _Proof | None:
 
 
 def has_none(callee: Any) -> bool:
-    """Of a function, or of a module without hooks."""
+    """Whether a function, or a module without hooks, is known to have no effects."""
     if callee is PAD or _only_pads(callee):
         return True
     owner = None

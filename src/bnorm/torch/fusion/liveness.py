@@ -1,11 +1,11 @@
-"""Which variables code reads, and which it will read later."""
+"""Liveness analysis: which variables a piece of code reads, and which are read after it."""
 
 import ast
 from collections import Counter
 
 
 def reads(node: ast.AST) -> Counter[str]:
-    """How often each name is read, at the most."""
+    """Count how often the node reads each name, at the most."""
     if isinstance(node, ast.Name):
         return Counter([] if isinstance(node.ctx, ast.Store) else [node.id])
     if isinstance(node, ast.IfExp):
@@ -17,7 +17,7 @@ def reads(node: ast.AST) -> Counter[str]:
 
 
 def assigned_name(statement: ast.stmt) -> str | None:
-    """The target of `name = ...` or `name += ...`."""
+    """Return the target of `name = ...` or `name += ...`, or None for any other statement."""
     match statement:
         case (
             ast.Assign(targets=[ast.Name(id=name)])
@@ -28,12 +28,13 @@ def assigned_name(statement: ast.stmt) -> str | None:
 
 
 def is_plain_loop(statement: ast.stmt) -> bool:
+    """Whether the statement is a `for` loop without `break`, `continue` or `else`."""
     jumps = any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement))
     return isinstance(statement, ast.For) and not statement.orelse and not jumps
 
 
 def live_in_loop(loop: ast.For, after: set[str]) -> set[str]:
-    """At the end of its body."""
+    """Return the names that are live at the end of a loop's body, given those live after it."""
     return after | live_before(loop.body, after) | set(reads(loop.target))
 
 

@@ -1,4 +1,4 @@
-"""The methods that a converted block has in place of its own."""
+"""The methods that a converted block has in place of its own, and how they start a run."""
 
 import ast
 import functools
@@ -18,7 +18,7 @@ from bnorm.torch.fusion.run import Run
 
 
 class Replacement(Method):
-    """Stands for the function `original`, for as long as a module's class has that as `name`."""
+    """Stands for the function `original`, while that is the method `name` of a module's class."""
 
     def __init__(self, name: str, original: FunctionType) -> None:
         self.name, self.original = name, original
@@ -37,7 +37,7 @@ class Replacement(Method):
         )
 
     def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What `function` does."""
+        """Handle a call of the stand-in `function`, whose `self` is a module or its handle."""
         module = module_of(owner)
         # A wrapper of another tool's may still hold the function after the module is reverted.
         if HANDLE in module.__dict__ and self.applies(module):
@@ -64,13 +64,18 @@ class Replacement(Method):
 
 
 class Rewritten(Replacement):
+    """Stands for a method without decorators. Its `flow` is the rewritten code."""
+
     def __init__(self, name: str, original: FunctionType, tree: ast.FunctionDef) -> None:
         super().__init__(name, original)
         self.tree, self.flow = tree, source.define(tree, original)
 
 
 class _UnderDecorators(Rewritten):
-    """It runs wherever its decorators call it, whichever module they pass."""
+    """The rewritten function under a method's decorators.
+
+    It runs whenever they call it, whichever module they pass.
+    """
 
     def is_unchanged(self) -> bool:
         original = self.original
@@ -87,7 +92,10 @@ class _UnderDecorators(Rewritten):
 
 
 class Decorated(Replacement):
-    """The decorators run as they are, around the rewritten method. No box passes through them."""
+    """Stands for a method with decorators.
+
+    The decorators run as they are, around the rewritten method. No box passes through them.
+    """
 
     def __init__(
         self, name: str, wrappers: list[decorators.Wrapper], inner: _UnderDecorators
@@ -113,6 +121,7 @@ class Decorated(Replacement):
 
 @functools.lru_cache(4096)
 def _rewritten(name: str, function: FunctionType, *version: Any) -> Rewritten | Decorated | str:
+    """Do the work of `rewritten`. `version` only keys the cache, so that a reload is noticed."""
     try:
         wrappers = decorators.wrappers(function, name)
         inner = wrappers[-1].inner if wrappers else function
@@ -122,12 +131,12 @@ def _rewritten(name: str, function: FunctionType, *version: Any) -> Rewritten | 
         return Rewritten(name, function, tree)
     except source.UnreadableError as error:
         return str(error)
-    except (SyntaxError, ValueError):  # As for a local variable in a `match` pattern.
+    except (SyntaxError, ValueError):  # A local variable in a `match` pattern causes this.
         return "has syntax that cannot be rewritten"
 
 
 def rewritten(function: Any, name: str = "forward") -> Rewritten | Decorated | str:
-    """The function as it is now, or the reason why it cannot be."""
+    """Return the replacement for the function as it is now, or why it cannot be rewritten."""
     if not isinstance(function, FunctionType):
         return "is not written in Python"
     innermost = getattr(inspect.unwrap(function), "__code__", None)
@@ -136,7 +145,10 @@ def rewritten(function: Any, name: str = "forward") -> Rewritten | Decorated | s
 
 
 def reachable(cls: type[Any]) -> dict[str, Rewritten | Decorated]:
-    """`forward`, and the methods of the class that it names, directly or through each other."""
+    """Rewrite `forward` and the methods that it names, directly or not, and return them by name.
+
+    Methods that cannot be rewritten are left out.
+    """
     found: dict[str, Rewritten | Decorated] = {}
     names, seen = ["forward"], set()
     while names:

@@ -1,7 +1,7 @@
-"""Code that only pads with zeros, and perhaps convolves, as that of ported models does.
+"""Recognizing code that only pads with zeros and perhaps convolves, as ported models often do.
 
-Where it is known to have no effects, it runs on a stand-in for its input,
-which has a shape and no values, and notes what is asked of it.
+Where the code is known to have no effects, it runs on a stand-in for its input. The stand-in has a
+shape and no values, and notes what is asked of it.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 from bnorm.torch.fusion import effects
 from bnorm.torch.fusion.effects import CONVOLUTIONS, PAD
 
-# The zeros before and after, for the last axis first, as `F.pad` takes them.
+# These are the numbers of zeros before and after, for the last axis first, as `F.pad` takes them.
 Widths = tuple[int, ...]
 
 
@@ -30,6 +30,7 @@ class Noted(NamedTuple):
 
 
 def added(widths: Widths, more: Widths) -> Widths:
+    """Return the widths of two paddings that are applied one after the other."""
     longest = max(len(widths), len(more))
     return tuple(
         map(sum, zip(*((*w, *[0] * (longest - len(w))) for w in (widths, more)), strict=True))
@@ -42,6 +43,7 @@ def padded_shape(shape: tuple[int, ...], widths: Widths) -> tuple[int, ...]:
 
 
 def _widths(rank: int, pad: Any, mode: Any = "constant", value: Any = None) -> Widths:
+    """Return the widths of a call of `F.pad`. Refuse all but zeros added on the spatial axes."""
     is_zeros = mode == "constant" and (
         value is None or (type(value) in (int, float) and value == 0)
     )
@@ -52,7 +54,7 @@ def _widths(rank: int, pad: Any, mode: Any = "constant", value: Any = None) -> W
     return tuple(pad)
 
 
-def _arguments(
+def _convolution_arguments(
     weight: Any,
     bias: Any = None,
     stride: Any = 1,
@@ -64,7 +66,10 @@ def _arguments(
 
 
 class _StandIn(Tensor):
-    """It is a tensor, so that code which asks for its type goes the same way as for a real one."""
+    """An input that has a shape and no values, and notes how it is padded and convolved.
+
+    It is a tensor, so that code which asks for its type goes the same way as for a real one.
+    """
 
     noted: Noted
     unpadded: tuple[int, ...]
@@ -94,7 +99,9 @@ class _StandIn(Tensor):
             widths = _widths(x.ndim, *rest, **kwargs or {})
             return _stand_in(x.unpadded, Noted(added(x.noted.widths, widths)))
         if func is CONVOLUTIONS[x.ndim - 3]:
-            return _stand_in(x.unpadded, Noted(x.noted.widths, _arguments(*rest, **kwargs or {})))
+            return _stand_in(
+                x.unpadded, Noted(x.noted.widths, _convolution_arguments(*rest, **kwargs or {}))
+            )
         raise _RefusedError
 
 
@@ -111,9 +118,10 @@ def _stand_in(shape: tuple[int, ...], noted: Noted) -> _StandIn:
 def note(
     callee: Callable[..., Any], shape: tuple[int, ...], widths: Widths, args: Any, kwargs: Any
 ) -> Noted | None:
-    """What a function, or a module without hooks, does to a tensor that `widths` have padded.
+    """Find what a function, or a module without hooks, does to a tensor that is padded by `widths`.
 
-    None if it may do anything but pad it further and convolve it. `shape` is that before padding.
+    Return None if it may do anything but pad the tensor further and convolve it. `shape` is the
+    tensor's shape before any padding.
     """
     if len(shape) not in (3, 4) or not effects.has_none(callee):
         return None

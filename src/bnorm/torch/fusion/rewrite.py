@@ -18,6 +18,7 @@ from bnorm.torch.fusion.activations import METHODS
 from bnorm.torch.fusion.run import UPDATED
 from bnorm.torch.fusion.source import UnreadableError
 
+# Rewritten code gets its run as a parameter of this name.
 RUN = "bnorm_run"
 
 _SCOPES = (
@@ -47,7 +48,7 @@ def _operand(node: ast.expr) -> ast.expr:
 
 
 def _is_quiet(*nodes: ast.AST) -> bool:
-    """Whether it is the same to evaluate them before a waiting norm or after it."""
+    """Whether the nodes evaluate the same before a waiting norm has run and after it."""
     return not any(
         isinstance(part, (ast.Call, ast.NamedExpr, ast.Starred, *_SCOPES))
         or (isinstance(part, ast.Attribute) and part.attr in UPDATED)
@@ -57,7 +58,7 @@ def _is_quiet(*nodes: ast.AST) -> bool:
 
 
 def _is_step(node: ast.AST) -> bool:
-    """Whether it is a call that a `Run` can take: of one value, with settings at most."""
+    """Whether the node is a call that a `Run` can take: of one input, with settings at most."""
     if not isinstance(node, ast.Call):
         return False
     if not node.args:
@@ -101,7 +102,10 @@ class _Simplified(ast.NodeTransformer):
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`visit` gives code that sees no box. `flow` gives code that may yield one."""
+    """Rewrites the body of one method.
+
+    `visit` returns code that never evaluates to a box, and `flow` returns code that may.
+    """
 
     def __init__(self, function: ast.FunctionDef) -> None:
         parameters = [*function.args.posonlyargs, *function.args.args]
@@ -119,10 +123,11 @@ class _Rewriter(ast.NodeTransformer):
         self._assigned = assigned
         calls = (node.func for node in nodes if isinstance(node, ast.Call))
         self._callees = {part for callee in calls for part in ast.walk(callee)}
-        """These name a layer or a function, and are not worth asking about properties."""
+        """The nodes that name what is called. They are not worth a check for properties."""
         self._vanishing: ast.expr | None = None
-        """The argument of the statement's outermost call, if its variable does not outlast that."""
+        """The input of the statement's outermost call, if its variable does not outlast it."""
         self.boxed = {self.input, *assigned} - shared - {None}
+        """The names of the variables that may hold a box."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _SCOPES):
@@ -148,7 +153,10 @@ class _Rewriter(ast.NodeTransformer):
         return visited
 
     def with_operands(self, node: Any) -> Any:
-        """An operator could read a view of a waiting norm's statistics, or run any code."""
+        """Send an operator's operands through `Run.operand`, where a norm may be waiting.
+
+        The operator could read a view of that norm's statistics, or run any code.
+        """
         ops = getattr(node, "ops", None)
         if not self._among_waiting or (ops and all(type(op) in (ast.Is, ast.IsNot) for op in ops)):
             return node
@@ -158,17 +166,19 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def opened(self, name: str, place: ast.AST) -> ast.stmt:
+        """Return the statement `name = run.value(name)`."""
         value = _run("value", ast.Name(name, ast.Load()))
         return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), place)
 
     def quietly(self, node: Any) -> Any:
-        """`visit`, for code that no `settle` precedes."""
+        """Like `visit`, but for code that no `settle` precedes, so that norms may be waiting."""
         self._among_waiting = True
         visited = self.visit(node)
         self._among_waiting = False
         return visited
 
     def opaque(self, node: ast.expr, quiet: bool = True) -> ast.expr:
+        """Rewrite an expression that is no step of the run, after a `settle` unless it is quiet."""
         quiet = quiet and _is_quiet(node)
         visited = self.quietly(node) if quiet else self.visit(node)
         return (
@@ -178,7 +188,10 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def flow(self, node: ast.expr, last: set[str]) -> ast.expr:
-        """`last` holds the variables that are read here for the last time."""
+        """Rewrite an expression so that it may evaluate to a box.
+
+        `last` holds the variables that are read here for the last time.
+        """
         result: ast.expr
         if isinstance(node, ast.Name) and node.id in last:
             return node
@@ -208,7 +221,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(result, node)
 
     def argument(self, node: ast.expr, last: set[str]) -> ast.expr:
-        """`flow`, for what a step may consume."""
+        """Like `flow`, but for a step's input. A variable that outlasts it goes through `shown`."""
         flowing = self.flow(node, last)
         may_show_a_box = liveness.reads(node).keys() & self._assigned
         if (
@@ -220,7 +233,7 @@ class _Rewriter(ast.NodeTransformer):
         return flowing
 
     def statement(self, node: ast.stmt, live: set[str]) -> list[ast.stmt]:
-        """`live` holds the variables that are read after it."""
+        """Rewrite one statement. `live` holds the variables that are read after it."""
         target = liveness.assigned_name(node)
         once = {name for name, count in liveness.reads(node).items() if count == 1}
         last = once - (live - {target})
@@ -263,7 +276,10 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def rewrite(function: ast.FunctionDef, original: FunctionType) -> ast.FunctionDef:
-    """In place. The result takes the run as its first argument, and may get a box as its input."""
+    """Rewrite the tree in place, and return it.
+
+    The new function takes the run as its first argument, and may get a box as its input.
+    """
     rewriter = _Rewriter(_Simplified(original).visit(function))
     function.body = rewriter.block(function.body, set())
     if rewriter.input not in rewriter.boxed:

@@ -1,4 +1,8 @@
-"""What rewritten code calls. It is plain Python, so `torch.compile` traces through it."""
+"""The `Run`, through which rewritten code makes its calls and additions.
+
+It decides when a waiting norm runs, and with what. It is plain Python, so `torch.compile` traces
+through it.
+"""
 
 import itertools
 import weakref
@@ -18,30 +22,30 @@ from bnorm.torch.fusion.converted import HANDLE, Method, Normalizer, method_of, 
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
-# What a norm changes when it runs.
+# Through these attributes code can see what a norm changes when it runs.
 UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *compat.TABLES)
-# For `report`, the norms that have met an add whose other operand did not suit them.
+# `report` reads this set of the norms that have met an add whose other operand did not suit them.
 ADDED_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def _forwards(*names: str) -> dict[Any, None]:
-    """Of those classes of `torch.nn`, in every rank."""
+    """Return, as keys, the `forward` functions of these classes of `torch.nn` in every rank."""
     found = (getattr(nn, name + rank, None) for name in names for rank in ("", "1d", "2d", "3d"))
     return {cls.forward: None for cls in found if cls is not None}
 
 
-# These return a tensor that nothing else refers to.
+# These layers return a tensor that nothing else refers to.
 LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
-# These only read their input, and so may run while a norm waits.
+# These layers only read their input, and so may run while a norm waits.
 HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
 _DROPOUTS = _forwards("Dropout", "AlphaDropout", "FeatureAlphaDropout")
 _DROPOUT = nn.functional.dropout
 IDENTITY = nn.Identity.forward
-# Operators on these run no code that could see a tensor's values.
+# Operators on these types run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-# A block's input is among the inputs of this many latest convolutions.
-_KEPT = 8
+# A run remembers the inputs of this many recent layers, enough to have a block's input among them.
+_REMEMBERED_INPUTS = 8
 
 
 def does_nothing(forward: Any, module: Any) -> bool:
@@ -50,12 +54,12 @@ def does_nothing(forward: Any, module: Any) -> bool:
 
 
 def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
-    """From the arguments of `F.dropout` after the first."""
+    """Whether `F.dropout`, with these arguments after the first, returns its input."""
     return type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
 
 
 def is_inert(value: Any) -> bool:
-    """Whether it can be tested, compared, indexed and iterated without running the model's code."""
+    """Whether testing, comparing, indexing or iterating the value runs none of the model's code."""
     return type(value) in _INERT or isinstance(value, CONTAINERS)
 
 
@@ -68,13 +72,19 @@ def _call_method(value: Any, name: str) -> Any:
 
 
 def _keeps_input(layer: Any) -> bool:
-    """Other kinds of padding keep a padded copy instead."""
+    """Whether the layer is a convolution that is known to keep its very input for backward.
+
+    With any padding but a given number of zeros, it may keep a padded copy instead.
+    """
     plain = getattr(layer, "padding_mode", None) == "zeros" and not isinstance(layer.padding, str)
     return plain and layer.weight.requires_grad and runs_only_forward(layer)
 
 
 def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
-    """As the norm's result will have. Gaps, as in a slice of the channels, do not reach the sum."""
+    """Whether the residual has its axes in the memory order that the norm's result will have.
+
+    Gaps, as in a slice of the channels, do not matter, since they do not reach the sum.
+    """
     if x.is_contiguous():
         if residual.is_contiguous():
             return True
@@ -89,36 +99,45 @@ def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
 
 
 class Run:
-    """The state of one call of a rewritten method, and of those that it enters."""
+    """The state of one call of a rewritten method, and of the rewritten methods that it enters.
+
+    Throughout, `why` is the reason that `report` gives for a norm that is not fused.
+    """
 
     def __init__(self) -> None:
         self._waiting: list[Box] = []
         self._kept: list[tuple[Any, Any]] = []
-        """The latest convolutions and their inputs, which they may keep for backward."""
+        """The latest harmless layers and their inputs, which they may keep for backward."""
 
     def value(
         self, value: Any, why: Any = "its result is used in another way, or more than once"
     ) -> Any:
-        """What a variable stands for."""
+        """Return what a variable stands for. If it holds a waiting box, the norm runs now."""
         if not isinstance(value, Box):
             return value
         value.was_given = True
         return self._open(value, why) if value.waits else value.result
 
     def shown(self, value: Any) -> Any:
-        """For the last use of a variable that a debugger can go on showing."""
+        """Pass on a variable's value at its last use, when a debugger can go on showing it.
+
+        The norm must then not write over its input, from which the box would compute its value.
+        """
         if isinstance(value, Box):
             value.may_overwrite = False
         return value
 
     def operand(self, value: Any) -> Any:
-        """For a value that an operator or a test is about to look at."""
+        """Pass on a value that an operator is about to use, and settle if that could run code."""
         if self._waiting and not is_inert(value):
             self.settle()
         return value
 
     def owner(self, value: Any, name: str) -> Any:
-        """For a value whose attribute is about to be read. A property can read anything."""
+        """Pass on a value whose attribute `name` is about to be read.
+
+        If that is a property, which can read anything, the waiting norms run first.
+        """
         if self._waiting and isinstance(value, Module):
             found = getattr(type(value), name, None)
             if found is not None and isinstance(found, property | cached_property):
@@ -131,7 +150,7 @@ class Run:
             self._open(self._waiting[0], why)
 
     def done(self, value: Any) -> Any:
-        """For a value that leaves the rewritten code."""
+        """Unbox a value that leaves the rewritten code, and run all waiting norms."""
         if isinstance(value, Box):
             value = self.value(value, "no add or activation follows it in code that can be fused")
         if self._waiting:
@@ -139,6 +158,7 @@ class Run:
         return value
 
     def defer(self, norm: Normalizer, module: Any, value: Any) -> Box:
+        """Return a box in which this call of a norm waits for an add or an activation."""
         x = self.value(value, module) if isinstance(value, Box) else value
         if self._waiting:
             self._settle_if_shared(module)
@@ -147,7 +167,7 @@ class Run:
         return box
 
     def _settle_if_shared(self, module: Any) -> None:
-        """Two norms with the same statistics have to update them in their order."""
+        """Settle if a waiting norm has this module's statistics, to keep the updates in order."""
         mean = compat.buffer(module, "running_mean")
         for box in self._waiting:
             for other in box.normalizer.modules(box.module):
@@ -157,6 +177,7 @@ class Run:
         return None
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
+        """Do `left + right` or `left += right`. If it can, a waiting norm takes the add over."""
         if type(left) is int and left == 0 and isinstance(right, Box) and right.waits:
             return right  # A sum that starts from 0 would only copy it.
         # `left += right` changes a tensor that others may hold, unless nobody has been given it.
@@ -178,12 +199,13 @@ class Run:
         return self._sum(left, right, in_place)
 
     def method(self, value: Any, name: str) -> Any:
-        """`value.name()`, for one of `activations.METHODS`."""
+        """Do `value.name()`, where the name is one of `activations.METHODS`."""
         if isinstance(value, Box) and value.waits:
             return self.call(getattr(Tensor, name), value)
         return self._invoke(_call_method, (self.done(value), name), {})
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Do `callee(value, ...)`. The value may be a box, and so may the result."""
         if not isinstance(callee, Module):
             return self._call_function(callee, value, args, kwargs)
         bound: Any = callee.forward
@@ -226,7 +248,7 @@ class Run:
         return self.call_unknown(callee, value, args, kwargs)
 
     def call_unknown(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
-        """For code that could do anything."""
+        """Call code that could do anything, after running every waiting norm."""
         x = self.value(value, callee)
         if self._waiting:
             self.settle()
@@ -243,17 +265,21 @@ class Run:
             self._waiting = [other for other in self._waiting if other is not box]
 
     def _open(self, box: Box, why: Any) -> Any:
+        """Run the box's norm without an activation, and keep the result there for later reads."""
         result = box.result = self._finish(box, None, why)
         box.x = box.residual = None
         return result
 
-    # The survey replaces the methods below, which are all that touch tensors or run other code.
+    # Only the methods below touch tensors or run other code, so `analysis.survey` overrides them.
 
     def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
         return Box(norm, module, x, residual)
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
-        """`why` is a reason, or the callee that takes the result."""
+        """Run the box's norm, with its residual and this activation, and return the result.
+
+        `why` is a reason for not fusing more, or the callee that takes the result.
+        """
         self._stop_waiting(box)
         is_kept = box.residual is not None and self._keeps_anyway(box)
         return box.normalizer.normalize(
@@ -261,14 +287,17 @@ class Run:
         )
 
     def _keeps_anyway(self, box: Box) -> bool:
-        """Whether keeping its residual too costs no memory, and that must stay unchanged anyway."""
+        """Whether backward keeps both the box's input and its residual in any case.
+
+        Saving the residual then costs no memory, and other code has to leave it unchanged anyway.
+        """
         for layer, kept in self._kept:
             if kept is box.residual and _keeps_input(layer):
                 return bool(box.normalizer.keeps_input(box.module))
         return False
 
     def _note_kept(self, layer: Any, x: Any) -> None:
-        self._kept = [*self._kept[-_KEPT:], (layer, x)]
+        self._kept = [*self._kept[-_REMEMBERED_INPUTS:], (layer, x)]
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         if is_grad_enabled():
@@ -298,7 +327,7 @@ class Run:
         return left + right
 
     def _method(self, module: Any, function: Any, value: Any) -> Method | None:
-        """If this call of it can be entered."""
+        """Return the `Method` of a function if the run can enter this call of it, or else None."""
         method = method_of(function)
         if method is None or not method.applies(module):
             return None

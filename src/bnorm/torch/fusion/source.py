@@ -1,4 +1,4 @@
-"""From a function to its syntax tree and back."""
+"""Reading a function's source into a syntax tree, and compiling a tree into a function."""
 
 import ast
 import bisect
@@ -12,23 +12,26 @@ from typing import Any
 
 
 class UnreadableError(Exception):
-    """Says why a function cannot be rewritten."""
+    """A function cannot be rewritten. The message says why, to follow the function's name."""
 
 
-def _inner(code: CodeType) -> CodeType:
-    """That of the function within the function of a module."""
+def _nested_code(code: CodeType) -> CodeType:
+    """Return the code of the inner function, from a module's code that has one within another."""
     for _ in range(2):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code
 
 
 def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
-    """Inside a function that binds the free variables of `like`, so that they stay free."""
+    """Compile the tree inside a function that binds the free variables of `like`.
+
+    That way they stay free variables, and do not become globals.
+    """
     outer = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
     scope: Any = outer.body[0]
     scope.body = [tree] if tree.name in like.co_freevars else [ast.Global([tree.name]), tree]
     tree_of_module = ast.fix_missing_locations(outer)
-    return _inner(compile(tree_of_module, like.co_filename, "exec", dont_inherit=True))
+    return _nested_code(compile(tree_of_module, like.co_filename, "exec", dont_inherit=True))
 
 
 def _steps(code: CodeType) -> list[Any]:
@@ -52,7 +55,7 @@ def _steps(code: CodeType) -> list[Any]:
 
 
 def parse(code: CodeType) -> ast.FunctionDef:
-    """Its source, proved to be what it was compiled from.
+    """Return the syntax tree of the code's source, once it is proved to compile to the same code.
 
     The tree has no decorators, defaults and annotations, which have all had their effect.
     """
@@ -77,7 +80,7 @@ def parse(code: CodeType) -> ast.FunctionDef:
 
 
 def read(function: FunctionType) -> ast.FunctionDef:
-    """`parse`, for a function that is to be rewritten."""
+    """Like `parse`, but also refuse generators and functions that inspect their own variables."""
     code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise UnreadableError("is a generator")
@@ -89,7 +92,10 @@ def read(function: FunctionType) -> ast.FunctionDef:
 
 
 def define(tree: ast.FunctionDef, like: FunctionType) -> FunctionType:
-    """A function with the globals, closure and defaults of `like`, and its lines in tracebacks."""
+    """Compile the tree to a function with the globals, closure and defaults of `like`.
+
+    Tracebacks show the source lines of `like`.
+    """
     code = _compile(tree, like.__code__)
     cells = dict(zip(like.__code__.co_freevars, like.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)
@@ -122,7 +128,7 @@ def outer({", ".join(free)}):
             {", ".join(free)}
         return bnorm_method.call(bnorm_owner, bnorm_args, bnorm_kwargs)
 """
-    # Tracebacks and debuggers then find its lines.
+    # Tracebacks and debuggers find the generated lines in this cache.
     file = f"<bnorm {' '.join(free)}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    return _inner(compile(text, file, "exec"))
+    return _nested_code(compile(text, file, "exec"))

@@ -1,1 +1,1 @@
-"""What users call on a whole model."""
+"""The tools that users call on a whole model, such as `convert`, `report` and `fold`."""

@@ -11,25 +11,27 @@ from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.nn import foreign
 from bnorm.torch.nn.folded import Folded, FoldedFeatures, FoldedRank
 
-# Of the rounding error, where `FoldedFeatures` takes a fold back.
+# Rounding errors may grow by at most this factor where `FoldedFeatures` takes a fold back.
 MAX_ERROR_GROWTH = 100
 
 
 class Absorbed(NamedTuple):
+    """The layer's new parameters, and what is left of the norm."""
+
     weight: nn.Parameter
     bias: nn.Parameter
     stand_in: nn.Module
-    """What takes the norm's place."""
+    """The module that takes the norm's place."""
 
 
 def channels_of(layer: Any) -> int:
-    """Of its output. Pruning may have changed the weight, and left the attributes."""
+    """Return the layer's output channels, by its weight: pruning may leave attributes stale."""
     is_transposed = getattr(layer, "transposed", False)
     return int(layer.weight.shape[1] * layer.groups if is_transposed else len(layer.weight))
 
 
 def _affine(norm: Any, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """In float64: the norm's scale and shift, and the layer's new bias."""
+    """Return the norm's scale and shift, and the layer's new bias, all in float64."""
 
     def wide(t: Tensor | None, absent: float) -> Tensor:
         full = torch.full(norm.running_mean.shape, absent, dtype=torch.float64, device="cpu")
@@ -55,7 +57,7 @@ def _scaled_weight(layer: Any, scale: Tensor) -> Tensor:
 
 
 def absorbed(norm: Any, layer: Any, into: str) -> Absorbed | str:
-    """The layer's new parameters, or why there are none. `into` is its name."""
+    """Return the result of folding the norm into the layer named `into`, or why there is none."""
     scale, shift, bias = _affine(norm, layer)
     weight = _scaled_weight(layer, scale).to(layer.weight.dtype)
     bias = bias.to(layer.weight.dtype)

@@ -32,16 +32,17 @@ _MEGABYTE = 1e6
 
 @dataclass(frozen=True)
 class Side:
-    """The model before `convert`, or after it."""
+    """The measurements of the model before `convert`, or of the model after it."""
 
     seconds: tuple[float, ...]
-    """A step's, in each turn."""
+    """The median time of a step, in each turn."""
     first_step_seconds: float
     peak_bytes: int
-    """Beyond the model and the example."""
+    """The peak memory of a step, beyond that of the model and the example."""
     kernel_calls: int
+    """How many forward calls of a norm in one step ran on bnorm's kernels."""
     pytorch_calls: int
-    """Of `F.batch_norm`."""
+    """How many ran on `F.batch_norm` instead."""
 
 
 def _spread(values: Sequence[float]) -> tuple[float, float]:
@@ -58,13 +59,13 @@ class Comparison:
     before: Side
     after: Side
     output_difference: float
-    """The largest, as a share of the largest value."""
+    """The largest difference between the two copies' outputs, as a share of the largest output."""
     gradient_difference: float | None
-    """The same over all gradients. None if there were none."""
+    """The same measure over all gradients, or None if there were no gradients."""
     share_of_norms: float
-    """Of the step before `convert`, with the adds and activations that are fused."""
+    """The share of the step before `convert` in norms, and the adds and activations they fuse."""
     report: Report
-    """Of the converted copy."""
+    """The `report` of the converted copy."""
 
     @property
     def speedup(self) -> float:
@@ -139,7 +140,7 @@ class _Contender:
         self._directions: dict[Any, Tensor] = {}
 
     def _direction(self, output: Tensor) -> Tensor:
-        """The gradient of a plain sum would vanish in a norm."""
+        """Return a fixed random gradient for an output. A plain sum's would vanish in a norm."""
         if (key := (output.shape, output.stride(), output.dtype)) not in self._directions:
             generator = torch.Generator().manual_seed(len(self._directions))
             random = torch.randn(output.shape, generator=generator, device="cpu")
@@ -147,7 +148,7 @@ class _Contender:
         return self._directions[key]
 
     def prepare(self) -> Callable[[], list[Tensor]]:
-        """The step, with all that is not a part of it done."""
+        """Do all the setting up that should not be measured, and return the step."""
         self.model.zero_grad()
         example = examples.copied(self._example)
 
@@ -173,7 +174,10 @@ class _Contender:
         return time.perf_counter() - start, outputs
 
     def first_step(self) -> tuple[float, list[Tensor], list[Tensor]]:
-        """Its time, outputs and gradients. Both copies draw the same random numbers."""
+        """Return the first step's time, outputs and gradients.
+
+        Both copies draw the same random numbers.
+        """
         with examples.kept_random_state(self.model):
             seconds, outputs = self.timed()
         if not outputs:
@@ -184,6 +188,7 @@ class _Contender:
         return seconds, [t.detach() for t in outputs], gradients
 
     def turn(self) -> float:
+        """Run steps for the length of one turn, and return their median time."""
         times = [self.timed()[0]]
         while sum(times) < _TURN_SECONDS:
             times.append(self.timed()[0])
@@ -218,6 +223,7 @@ def _relative_difference(expected: list[Tensor], actual: list[Tensor]) -> float:
 def _take_turns(
     contenders: Sequence[_Contender], seconds: float, advance: Callable[[float], None]
 ) -> list[tuple[float, ...]]:
+    """Time the contenders in turns for about that long, and return each one's times."""
     turns: list[list[float]] = []
     start, done = time.perf_counter(), 0.0
     while done < 1:

@@ -34,9 +34,9 @@ def check_model(model: Any) -> None:
 def converted_norms(
     model: nn.Module, purpose: str, *, follows_mode: bool = False, stacklevel: int = 3
 ) -> dict[str, Any]:
-    """Every norm that runs on bnorm, once the model has been converted if some did not.
+    """Convert the norms that still can be, and return by name all that run on bnorm.
 
-    The others get an error or a warning. `follows_mode` is as for `coverage.gaps`.
+    Any other norm gets an error or a warning. `follows_mode` is as for `coverage.gaps`.
     """
     coverage.check_known(model, purpose)
     if unconverted := [m for m in model.modules() if _is_convertible(m)]:
@@ -67,7 +67,7 @@ def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: 
 def _check_options(
     model: nn.Module, sync: Any, statistics: str | None, chosen: dict[str, Any]
 ) -> None:
-    """That every norm can take them, before any has been changed."""
+    """Raise if any norm cannot take the options, before any norm has been changed."""
     for name, module in model.named_modules():
         if not isinstance(module, compat.BatchNormBase):
             continue
@@ -89,6 +89,7 @@ def _revert_blocks(model: nn.Module) -> None:
 
 
 def fuse_blocks(model: nn.Module) -> None:
+    """Choose anew which blocks are rewritten and which modules are marked for a chain."""
     _revert_blocks(model)
     chains = Chains(model, assume_converted=True)
     blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
@@ -105,7 +106,7 @@ def _convert(
     chosen: dict[str, Any],
     instance: bool = False,
 ) -> None:
-    """With `statistics` None, norms that are already converted keep their choice."""
+    """Do the work of `convert`. With `statistics` None, converted norms keep their choice."""
     check_model(model)
     if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
         sync = checks.flag("sync", sync)
@@ -172,7 +173,7 @@ def convert(
 
 
 def convert_keeping_choices(model: M, instance: bool = False) -> M:
-    """`convert`, but norms that have been converted keep their choice of `statistics`."""
+    """Like `convert`, but norms that are already converted keep their choice of `statistics`."""
     _convert(model, True, False, None, {}, instance)
     return model
 

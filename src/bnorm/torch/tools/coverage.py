@@ -17,12 +17,12 @@ BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 
 
 def label(name: str) -> str:
-    """Names are the user's text, and must not reach a terminal as control codes."""
+    """Return a module's name for a message, escaped so that no control code reaches a terminal."""
     return repr(name)[1:-1] or "the model"
 
 
 def why_not_as_converted(norm: nn.Module) -> str | None:
-    """Why a converted norm no longer runs on bnorm, or may not."""
+    """Return why a converted norm no longer runs on bnorm, or may not. None means that it does."""
     if "forward" not in vars(norm) or norms.norm_of(norm) is None:
         return None
     if (method := method_of(getattr(norm.forward, "__func__", None))) is None:
@@ -31,7 +31,10 @@ def why_not_as_converted(norm: nn.Module) -> str | None:
 
 
 def _is_only_wrapped(norm: nn.Module) -> bool:
-    """As tools do that move tensors or cast them on the way to the `forward` that they found."""
+    """Whether the norm's `forward` has been replaced by a wrapper that still holds bnorm's.
+
+    Some tools add one, to move or cast tensors on the way to the `forward` that they found.
+    """
     if "forward" not in vars(norm) or method_of(getattr(norm.forward, "__func__", None)):
         return False
     inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
@@ -45,7 +48,7 @@ def _is_only_wrapped(norm: nn.Module) -> bool:
 
 
 def _why_unconverted(norm: nn.Module) -> str | None:
-    """With the way out. None if nothing stands in the way."""
+    """Return why the norm cannot be converted and what to do about it, or None if it can be."""
     why = recognition.obstacle(norm, sync=True)
     if why == recognition.OWN_FORWARD:
         return f"it has a forward of its own; {recognition.way_to_register(norm)}"
@@ -53,7 +56,10 @@ def _why_unconverted(norm: nn.Module) -> str | None:
 
 
 def check_known(model: nn.Module, purpose: str) -> None:
-    """That every norm which derives from PyTorch's does what is expected of it."""
+    """Raise if a norm that derives from PyTorch's is unconverted and cannot be converted.
+
+    `purpose` completes the message after "cannot", as "be frozen" does.
+    """
     for name, module in model.named_modules():
         is_unconverted = isinstance(module, compat.BatchNormBase) and norms.norm_of(module) is None
         is_unknown = is_unconverted and type(module) is not nn.SyncBatchNorm
@@ -62,7 +68,7 @@ def check_known(model: nn.Module, purpose: str) -> None:
 
 
 def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
-    """By name, the norms that can train but whose work bnorm does not do, and the way out.
+    """Map the name of each trainable norm that does not run on bnorm to the reason and the remedy.
 
     With `follows_mode` it is enough that a norm's attribute `training` is in bnorm's hands.
     """
@@ -81,7 +87,7 @@ def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
 
 
 def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
-    """By name, with the way out."""
+    """Map the name of each unconverted instance norm to the reason and the remedy."""
     return {
         name: recognition.obstacle(module) or "it is an instance norm; convert with instance=True"
         for name, module in model.named_modules()
@@ -90,7 +96,7 @@ def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
 
 
 def warn(reasons: Mapping[str, str], purpose: str, stacklevel: int) -> None:
-    """Once for each reason, with the names of all the norms that it holds for."""
+    """Warn once for each reason, with the names of all the norms that it holds for."""
     by_reason = defaultdict(list)
     for name, why in reasons.items():
         by_reason[why].append(label(name))

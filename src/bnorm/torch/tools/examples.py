@@ -17,7 +17,7 @@ from bnorm.torch import compat
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """In order, through sequences, mappings and data classes."""
+    """Yield the value's tensors in order, looking into sequences, mappings and data classes."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | tuple | list):
@@ -36,7 +36,7 @@ def check(example: Any) -> None:
 
 
 def copied(example: Any) -> Any:
-    """A model may change its input in place."""
+    """Return a copy of the example, since a model may change its input in place."""
     return copy.deepcopy(example, {id(t): t.detach().clone() for t in tensors_in(example)})
 
 
@@ -48,7 +48,7 @@ def call(model: nn.Module, example: Any) -> Any:
 
 @contextmanager
 def kept_random_state(model: nn.Module) -> Iterator[None]:
-    """PyTorch's, NumPy's and Python's."""
+    """Restore the random state of PyTorch, NumPy and Python after the block."""
     gpus = {t.get_device() for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
     with torch.random.fork_rng(sorted(gpus)), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
@@ -58,7 +58,7 @@ def kept_random_state(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def kept_buffers(model: nn.Module) -> Iterator[None]:
-    """The model works on copies of them meanwhile."""
+    """Let the model work on copies of its buffers inside the block, so its own do not change."""
     own = [
         (module, name, buffer)
         for module in model.modules()
@@ -76,7 +76,7 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
 
 
 def difference(expected: Tensor, actual: Tensor) -> float:
-    """The largest, where equal infinities and NaNs count as none."""
+    """Return the largest absolute difference. Equal infinities, and two NaNs, differ by 0."""
     if expected.shape != actual.shape:
         return math.inf
     a, b = (t.detach().to_dense().cpu().to(_wide(t)) for t in (expected, actual))
@@ -85,7 +85,7 @@ def difference(expected: Tensor, actual: Tensor) -> float:
 
 
 def magnitude(t: Tensor) -> float:
-    """Of its largest finite value."""
+    """Return the tensor's largest finite absolute value."""
     sizes = t.detach().to_dense().cpu().to(_wide(t)).abs().nan_to_num(0, 0)
     return float(sizes.max()) if sizes.numel() else 0.0
 

@@ -1,6 +1,7 @@
 """Moving norms into the layers before them.
 
-`analysis.pairs` proves from the code where that is safe, and `watching` sees it in a real run.
+`analysis.pairs` proves from the code where that is safe, `watching` sees it in a real run, and
+`absorbing` does the arithmetic.
 """
 
 import functools
@@ -31,11 +32,12 @@ from bnorm.torch.tools.watching import READ_ELSEWHERE, USED_ALONE, Watch
 TOLERANCE = 3
 _OTHER_AXIS = "it normalizes another axis than the outputs of the layer before it"
 
-# Gives the layer that a norm alone reads, or the reason why there is none.
+# A finder takes a norm, and returns the layer that only this norm reads, or why there is none.
 Finder = Callable[[Any], nn.Module | str]
 
 
 def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
+    """Return the paths to each module. One that is in the model more than once has at least two."""
     found: dict[nn.Module, list[Path]] = {}
     pending: list[tuple[nn.Module, Path]] = [(model, [])]
     for module, path in pending:
@@ -46,6 +48,7 @@ def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
 
 
 def _as_called(norm: nn.Module, path: Path) -> tuple[nn.Module, Path]:
+    """Return the module that is called for this norm, which may be a `Fused`, and its path."""
     return (path[-1][0], path[:-1]) if path and isinstance(path[-1][0], Fused) else (norm, path)
 
 
@@ -53,7 +56,8 @@ def _axis(norm: Any) -> int:
     return norm.axis if norms.is_layer(norm) else 1
 
 
-def _why_not_alone(norm: Any) -> str | None:
+def _why_not_foldable(norm: Any) -> str | None:
+    """Return why the norm cannot be folded into any layer, or None if it can be."""
     described = foreign.describe(norm) or foreign.Description()
     is_converted = norms.norm_of(norm) is not None
     if why := why_not_as_converted(norm) if is_converted else obstacle(norm, sync=True):
@@ -72,6 +76,10 @@ def _address(parameter: Tensor) -> int:
 
 
 def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
+    """Return why the norm cannot be folded into this layer, or None if it can be.
+
+    `owners` counts the model's parameters at each address.
+    """
     own = [t for t in (layer.weight, layer.bias) if t is not None]
     if (
         any(type(t) is not nn.Parameter or t.is_meta for t in own)
@@ -92,6 +100,7 @@ def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
 
 
 def _proved(paths: dict[nn.Module, list[Path]], pairs: Pairs, norm: nn.Module) -> nn.Module | str:
+    """The `Finder` for a `fold` without an example, which relies on the model's code alone."""
     called, called_path = _as_called(norm, paths[norm][0])
     if not (sources := set(pairs.before.get(called, ()))):
         return "no code that can be read calls it"
@@ -115,6 +124,7 @@ def _proved(paths: dict[nn.Module, list[Path]], pairs: Pairs, norm: nn.Module) -
 def _observed(
     paths: dict[nn.Module, list[Path]], pairs: Pairs, watch: Watch, norm: nn.Module
 ) -> nn.Module | str:
+    """The `Finder` for a `fold` with an example, which checks the watched run against the code."""
     if isinstance(found := watch.layer_before(norm), str):
         return found
     layer, ranks = found
@@ -128,6 +138,7 @@ def _observed(
 
 
 def _replace(undo: ExitStack, module: nn.Module, name: str, value: Any) -> None:
+    """Set an attribute of the module, in a way that `undo` takes back."""
     if hasattr(module, name):
         undo.callback(setattr, module, name, getattr(module, name))
     else:
@@ -143,7 +154,7 @@ def _fold_each(paths: dict[nn.Module, list[Path]], find: Finder, undo: ExitStack
         for name, child in compat.children(module):
             places[child].append((module, name))
     for norm in filter(is_norm, paths):
-        outcome: Any = _why_not_alone(norm) or find(norm)
+        outcome: Any = _why_not_foldable(norm) or find(norm)
         if isinstance(layer := outcome, nn.Module):
             into = ".".join(name for _, name in paths[layer][0])
             outcome = _why_not_into(norm, layer, owners) or absorbed(norm, layer, into)

@@ -16,7 +16,7 @@ def _affine(layer: Any) -> dict[str, Any]:
 def freeze(model: M, *, affine: bool = True) -> M:
     """Hold a model's norms to their running statistics, through any later `train()`.
 
-    It works in place and returns the model. Norms that have not been converted are.
+    It works in place and returns the model. Norms that have not been converted are converted first.
 
     Args:
         affine: Whether weight and bias stop training too.
@@ -39,6 +39,7 @@ def freeze(model: M, *, affine: bool = True) -> M:
 
 
 def _release(layer: Any) -> None:
+    """Undo `freeze` for one layer, so that the parameters which it had stopped train again."""
     for name in layer.bnorm_frozen or ():
         if (parameter := _affine(layer).get(name)) is not None:
             parameter.requires_grad = True

@@ -39,8 +39,8 @@ def _padding(given: Any, dim: int) -> masks.Padding:
 def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[None]:
     """Inside the block every norm of the model acts as `norm(x, mask)`, also if it is run again.
 
-    Norms that have not been converted are, and stay so. A size that does not match a norm's input
-    raises when that norm is called.
+    Norms that have not been converted are converted first, and stay so. A size that does not match
+    a norm's input raises when that norm is called.
 
     Args:
         mask_or_lengths: `(N,)` integer lengths, or a boolean or 0/1 mask that is true where there

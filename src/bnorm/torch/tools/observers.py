@@ -19,6 +19,7 @@ from bnorm.torch.nn.norms import is_layer, norm_of
 
 
 def merged(records: Iterable[Tensor]) -> Tensor:
+    """Merge moments of the same channels. Each tensor has one row for each field of `Moments`."""
     total, *others = (formulas.Moments(*map(TensorTerm, record)) for record in records)
     for other in others:
         total = formulas.merge(total, other)
@@ -42,7 +43,7 @@ class _Watched(Tensor):
 
     @classmethod
     def _handed_on(cls, result: Any, source: Any) -> Any:
-        """Only views stay watched."""
+        """Keep watching the results that are views of `source`, and make others plain tensors."""
         if type(result) in (tuple, list):
             return type(result)(cls._handed_on(part, source) for part in result)
         if isinstance(result, cls) and not hasattr(result, "observer"):
@@ -53,7 +54,7 @@ class _Watched(Tensor):
 
 
 class Observer:
-    """The moments of all that one norm has been given."""
+    """Gathers the moments of all that one norm is given."""
 
     def __init__(self, norm: Any) -> None:
         self.norm, self.batches = norm, 0
@@ -62,7 +63,7 @@ class Observer:
 
     @property
     def moments(self) -> Tensor:
-        """A lazy norm has no channels before its first call."""
+        """The moments so far, with a column for each channel. A lazy norm has none until called."""
         mean = self._running[0]
         if self._moments is not None:
             return self._moments
@@ -74,7 +75,10 @@ class Observer:
         self._moments = moments
 
     def _see(self, x: Tensor, mask: Any, axis: int, channels: Tensor) -> tuple[Any, Any]:
-        """The statistics to normalize x with, which are None if they are to be its own."""
+        """Merge in the moments of x, and return the mean and variance to normalize x with.
+
+        Both are None if x is to be normalized with its own.
+        """
         norm = self.norm
         if x.shape[axis] != len(channels):
             raise ValueError(f"a norm of {len(channels)} channels is given {tuple(x.shape)}")
@@ -95,6 +99,7 @@ class Observer:
         return torch.arange(len(self._running[0]), device=self._running[0].device)
 
     def see_slice(self, x: Tensor, mean: Tensor) -> tuple[Any, Any]:
+        """Like `_see`, for the channels that `mean`, a view of the running mean, covers."""
         return self._see(
             x,
             None,
@@ -118,7 +123,7 @@ class Observer:
         self.norm.running_mean, self.norm.running_var = running
 
     def _watch_tensors(self, *_: Any) -> None:
-        """Copies stand in for the buffers, so that no code around the norm can change those."""
+        """Give the norm copies of its buffers, so that code around it cannot change its own."""
         if not is_lazy(self._running[0]):
             mean, var = (t.clone(memory_format=torch.contiguous_format) for t in self._running)
             watched = mean.as_subclass(_Watched)
@@ -126,7 +131,7 @@ class Observer:
             self._set((watched, var))
 
     def _normalize(self, input: Tensor) -> Any:
-        """In the place of `super().forward`, for a subclass whose own code runs around that."""
+        """Stand in for `super().forward`, in a subclass whose own code runs around that call."""
         norm, training = self.norm, self.norm.training
         self._before_call(norm, (input,), {})
         norm.training = False
@@ -161,16 +166,16 @@ class Observer:
             yield
 
     def results(self) -> Iterator[tuple[Tensor, Any]]:
-        """Each buffer, and its new value."""
+        """Yield each of the norm's buffers with its new value, if the norm has seen any values."""
         norm, (size, mean, _, var) = self.norm, self.moments
         if not size.any():
             return
         online = is_layer(norm) and norm.online
-        lost = int(not is_layer(norm) or (norm.unbiased and not online))
+        correction = int(not is_layer(norm) or (norm.unbiased and not online))
         yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
         yield (
             norm.running_var,
-            torch.where(size > lost, var * size / (size - lost), norm.running_var),
+            torch.where(size > correction, var * size / (size - correction), norm.running_var),
         )
         if norm.num_batches_tracked is not None:
             yield norm.num_batches_tracked, self.batches

@@ -13,7 +13,7 @@ from bnorm.torch import compat
 from bnorm.torch.dispatch.depthwise.plans import name_in_profiles
 
 _PYTORCHS_FORWARD_NORM = "aten::batch_norm"
-# How many norms each of bnorm's forward calls stands for.
+# Each of bnorm's forward calls, by its name in a profile, stands for this many norms.
 _KERNELS = {"bnorm::forward": 1} | {
     name_in_profiles("forward", *norms): sum(norms)
     for norms in itertools.product((False, True), repeat=2)
@@ -26,15 +26,19 @@ class Profile(NamedTuple):
     kernel_calls: int
     """How many forward calls of a norm ran on bnorm's kernels."""
     pytorch_calls: int
-    """And how many on PyTorch's batch norm."""
+    """How many forward calls of a norm ran on PyTorch's batch norm."""
     calls: Counter[str]
-    """Of each outermost operator, by its name and its first operand's shape."""
+    """How often each outermost operator ran, by its name and its first operand's shape."""
     microseconds: Counter[str]
+    """How long those operators took, by the same keys."""
 
 
 @contextmanager
 def _recording(**settings: Any) -> Iterator[Any]:
-    """Unless it is told otherwise at its first use, the profiler logs each start and stop."""
+    """Profile the block without log lines.
+
+    Unless it is told otherwise at its first use, the profiler logs each start and stop.
+    """
     with ExitStack() as stack:
         if _LOG_LEVEL not in os.environ:
             os.environ[_LOG_LEVEL] = _SILENT
@@ -43,14 +47,14 @@ def _recording(**settings: Any) -> Iterator[Any]:
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
-    """The most that tensors which the step makes hold at one time."""
+    """Run the step, and return the most memory that the tensors it makes hold at one time."""
     with _recording(profile_memory=True) as recorded:
         step()
     return max(itertools.accumulate(compat.allocations(recorded), initial=0))
 
 
 def _outermost(events: list[Any]) -> list[Any]:
-    """Operators, and the nodes of the backward pass. A user's own ranges are looked into."""
+    """Return the outermost operators and backward nodes, looking into a user's own ranges."""
     found = []
     for event in events:
         if event.name.startswith(_BACKWARD_NODE):
@@ -76,7 +80,10 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
 
 
 def share_of_norms(before: Profile, after: Profile) -> float:
-    """Of the time in operators: the norms', and that of all that is fused with them."""
+    """Return the share of operator time in `before` that norms and what is fused with them take.
+
+    An operator counts as fused to the extent that `after` has fewer calls of it.
+    """
 
     def part(key: str) -> float:
         is_norm = any(

@@ -23,7 +23,10 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """DistributedDataParallel would make every batch a collective."""
+    """Return the model inside any parallel or compiled wrappers.
+
+    DistributedDataParallel would make every batch a collective.
+    """
     inner = model.module if isinstance(model, _WRAPPERS) else compat.uncompiled(model)
     return model if inner is model else _unwrapped(inner)
 
@@ -39,6 +42,7 @@ def _call(model: nn.Module, batch: Any) -> Any:
 
 
 def _join_ranks(observers: list[Observer], process_group: Any) -> None:
+    """Give each observer the moments and the count of batches of all the ranks in its group."""
     groups: dict[tuple[str, int], list[Observer]] = {}
     for observer in observers:
         own = getattr(observer.norm, "process_group", None)
@@ -63,6 +67,7 @@ def _holds_norms(module: nn.Module) -> bool:
 
 
 def _unreached(model: nn.Module, observers: list[Observer], training: bool) -> dict[str, str]:
+    """Map the name of each norm that will not be recalibrated to the reason and the remedy."""
     way_out = "use batches, or a forward=, that reach it"
     why = f"it was not called; {way_out}"
     if not training:

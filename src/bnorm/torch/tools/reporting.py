@@ -10,8 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from bnorm import backends
 from bnorm.core import depthwise, options
 from bnorm.torch import compat, switch
-from bnorm.torch.analysis import bypasses
-from bnorm.torch.analysis import survey as fusion
+from bnorm.torch.analysis import bypasses, survey
 from bnorm.torch.analysis.chains import Chains, FoundChain
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
@@ -28,11 +27,13 @@ from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
 
 
 class Entry(NamedTuple):
+    """What `report` says of one norm."""
+
     name: str
     status: str
-    """"fused", "plain" (on bnorm's kernels, alone), "skipped" (still the original) or "folded"."""
+    """One of "fused", "plain" (alone on bnorm's kernels), "skipped" (the original) or "folded"."""
     detail: str
-    """What it is fused with, or why it is not. It also names any back end but the CPU's."""
+    """What the norm is fused with, or why it is not. This also names any back end but the CPU's."""
 
 
 class Report(tuple[Entry, ...]):
@@ -40,7 +41,7 @@ class Report(tuple[Entry, ...]):
 
     @property
     def counts(self) -> Counter[str]:
-        """By status."""
+        """How many norms have each status."""
         return Counter(entry.status for entry in self)
 
     def __str__(self) -> str:
@@ -65,14 +66,15 @@ class Report(tuple[Entry, ...]):
 
 
 def _unreadable(block: nn.Module) -> str | None:
+    """Return why the block's `forward` cannot be rewritten, or None if it can be."""
     cls = type(block)
     rewritten = methods.rewritten(getattr(cls, "forward", None))
-    if why := fusion.unconvertible(block):
+    if why := survey.unconvertible(block):
         return f"{cls.__name__} {why}"
     return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
 
 
-def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[fusion.Site]) -> str:
+def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.Site]) -> str:
     if any(site.fused for site in possible):
         return "the code around it has not been converted, or has changed since"
     if isinstance(norm, LazyModuleMixin):
@@ -94,8 +96,12 @@ def _devices(norm: nn.Module) -> set[torch.device]:
 
 
 def _outcome(
-    norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+    norm: nn.Module, parent: nn.Module | None, sites: list[survey.Site], possible: list[survey.Site]
 ) -> tuple[str, str]:
+    """Return a norm's status and detail, leaving chains aside.
+
+    `sites` are its calls as the model is, and `possible` those with every block converted.
+    """
     if switch.reasons:
         return "skipped", f"bnorm is off, since {switch.reasons[0]}"
     if why := why_not_as_converted(norm):
@@ -105,7 +111,7 @@ def _outcome(
     for device in _devices(norm):
         if why := devices.obstacle(device, getattr(norm, "backend", backends.AUTO)):
             return "skipped", f"{why}, so PyTorch's operator runs"
-    status, detail = _fusion(norm, parent, sites, possible)
+    status, detail = _fused_or_plain(norm, parent, sites, possible)
     asked = getattr(norm, "backend", backends.AUTO)
     used = {devices.backend_for(device, asked) for device in _devices(norm)} or {
         devices.serving(torch.device("cpu"), asked)
@@ -117,8 +123,8 @@ def _share(calls: int, total: int) -> str:
     return f" in {calls} of its {total} calls" if calls < total else ""
 
 
-def _fusion(
-    norm: nn.Module, parent: nn.Module | None, sites: list[fusion.Site], possible: list[fusion.Site]
+def _fused_or_plain(
+    norm: nn.Module, parent: nn.Module | None, sites: list[survey.Site], possible: list[survey.Site]
 ) -> tuple[str, str]:
     if isinstance(parent, Fused) and parent.fusing_norm() is not None:
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
@@ -133,7 +139,7 @@ def _activation(act: Act | None) -> list[str]:
 
 
 def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]:
-    """For each norm, the convolutions that it runs as one with, and those that it follows."""
+    """Map each norm to labels of the convolutions that it leads into, and of those it follows."""
     names = {module: repr(name)[1:-1] for name, module in model.named_modules()}
     found: dict[nn.Module, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for chain in filter(_runs_as_one, Chains(model, assume_converted=False).found):
@@ -151,7 +157,7 @@ def _runs_as_one(chain: FoundChain) -> bool:
 
 
 def _may_join(norm: nn.Module) -> bool:
-    """What is not known before a call is learned from the latest one."""
+    """Whether the norm can lead a chain. What only a call can show is taken from the latest one."""
     is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
     synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
     if is_layer(norm):
@@ -180,7 +186,7 @@ def report(model: nn.Module) -> Report:
     chain whose latest call ran apart, as it does on shapes for which PyTorch is faster.
     """
     check_model(model)
-    surveys = [fusion.survey(model, assume_converted=assume).sites for assume in (False, True)]
+    surveys = [survey.survey(model, assume_converted=assume).sites for assume in (False, True)]
     parents = {id(child): module for module in model.modules() for child in module.children()}
     bypassed, chains = bypasses.of(model), _in_chains(model)
 

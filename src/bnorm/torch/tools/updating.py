@@ -19,7 +19,8 @@ from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
 
-def _tracking(model: nn.Module, purpose: str) -> list[Any]:
+def _tracking_norms(model: nn.Module, purpose: str) -> list[Any]:
+    """Convert the model's norms, and return those that have running statistics to update."""
     norms = converted_norms(model, purpose, stacklevel=5).values()
     left = coverage.unconverted_instance_norms(model).items()
     tracking = {n: why for n, why in left if model.get_submodule(n).running_mean is not None}
@@ -29,6 +30,7 @@ def _tracking(model: nn.Module, purpose: str) -> list[Any]:
 
 @contextmanager
 def _redirected(targets: Mapping[Any, Any]) -> Iterator[None]:
+    """Inside the block, send each layer's updates to its target, which is a pool or `PAUSED`."""
     before = {layer: layer.bnorm_updates for layer in targets}
     try:
         for layer, target in targets.items():
@@ -45,15 +47,15 @@ def pause_updates(model: nn.Module) -> Iterator[None]:
     """Inside the block norms compute what they would, but running statistics and counters stay.
 
     That also lets `torch.func` transform a model in training mode. Norms that have not been
-    converted are, and stay so.
+    converted are converted first, and stay so.
     """
     check_model(model)
-    with _redirected(dict.fromkeys(_tracking(model, "be paused"), PAUSED)):
+    with _redirected(dict.fromkeys(_tracking_norms(model, "be paused"), PAUSED)):
         yield
 
 
 def _empty_pool(layer: Any) -> tuple[Tensor, ...]:
-    """The mean, the variance and the count of no values."""
+    """Return a pool that has seen no values: zeros for the mean, the variance and the count."""
     mean = layer.running_mean
     with torch.inference_mode(False):
         dtype = standard.widest(mean.device)
@@ -61,7 +63,7 @@ def _empty_pool(layer: Any) -> tuple[Tensor, ...]:
 
 
 def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each buffer and its value after one update, which a norm that saw no values does not make.
+    """Yield each buffer with its value after one update. A norm that saw no values makes none.
 
     The layers' channels are put end to end, since an update takes some sixty operators.
     """
@@ -89,6 +91,7 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
 
 
 def _update(pools: Mapping[Any, tuple[Tensor, ...]]) -> None:
+    """Update each layer from its pool. Layers with the same rule, dtypes and device go together."""
     alike: dict[Any, dict[Any, tuple[Tensor, ...]]] = defaultdict(dict)
     for layer, pool in pools.items():
         if is_layer(layer):  # It may have been reverted inside the block.
@@ -104,7 +107,8 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
     """On leaving the block each norm makes one update, from the exact moments of all its batches.
 
     Every batch is still normalized with its own statistics, so the gradients are not those of one
-    large batch. After an error there is no update. Norms that have not been converted are.
+    large batch. After an error there is no update. Norms that have not been converted are
+    converted first.
     """
     check_model(model)
     for name, module in model.named_modules():
@@ -115,8 +119,8 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
             raise ValueError(f"{label} cannot be pooled: it is lazy; call the model once first")
         if is_layer(module) and module.online and module.training:
             raise ValueError(f"{label} cannot be pooled: online=True normalizes with each update")
-    # Inside another block, that one decides.
-    layers = (layer for layer in _tracking(model, "be pooled") if layer.bnorm_updates is None)
+    # A layer that an outer block has paused or pooled is left to that block.
+    layers = (layer for layer in _tracking_norms(model, "be pooled") if layer.bnorm_updates is None)
     pools = {layer: _empty_pool(layer) for layer in layers if not layer.online}
     with _redirected(pools):
         yield

@@ -1,4 +1,4 @@
-"""Finding in a real run which norms alone read a convolution or a linear layer, for `fold`."""
+"""Finding in a real run which norms are the only readers of the layer before them, for `fold`."""
 
 import gc
 import weakref
@@ -19,7 +19,7 @@ from bnorm.torch.tools.examples import tensors_in
 
 _PRODUCTS = [getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"]
 _PRODUCTS.append(F.linear)
-# These tell nothing of a tensor's values. The last stands for attributes such as `shape`.
+# These functions tell nothing of a tensor's values. The last stands for attributes such as `shape`.
 _METADATA = (
     "size",
     "dim",
@@ -61,10 +61,12 @@ class _Product:
 
 
 class Watch(TorchFunctionMode):
+    """Sees every operation of a run, and notes who uses the tensors of its layers and norms."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         modules: list[Any] = [*model.modules()]
-        self._layers = [m for m in modules if isinstance(m, compat.LAYERS) and _is_plain(m)]
+        self._layers = [m for m in modules if isinstance(m, compat.LAYERS) and _has_plain_weight(m)]
         self._norms = [*filter(is_norm, modules)]
         self._owners: dict[int, nn.Module] = {}
         self._running: list[nn.Module] = []
@@ -72,6 +74,7 @@ class Watch(TorchFunctionMode):
         self._by_tensor: dict[int, _Product] = {}
         self._inputs: dict[nn.Module, list[_Product | None]] = defaultdict(list)
         self._spoiled: dict[nn.Module, str] = {}
+        """The layers and norms that must not be folded, each with the reason."""
 
     def _product_in(self, t: Any) -> _Product | None:
         product = self._by_tensor.get(id(t))
@@ -119,10 +122,13 @@ class Watch(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The model's result has to outlive the block, so that a product within it is noticed."""
+        """Watch the model inside the block.
+
+        The model's result has to outlive the block, so that a layer's output within it is noticed.
+        """
         with ExitStack() as undo:
             for layer in self._layers:
-                # This shows whether its code would use the bias that folding gives it.
+                # A zero bias shows whether the layer's code would use the one that folding gives.
                 if layer.bias is None:
                     layer.bias = nn.Parameter(layer.weight.new_zeros(channels_of(layer)))
                     undo.callback(setattr, layer, "bias", None)
@@ -141,7 +147,7 @@ class Watch(TorchFunctionMode):
                 self._spoiled[product.layer] = READ_ELSEWHERE
 
     def layer_before(self, norm: nn.Module) -> tuple[nn.Module, set[int]] | str:
-        """With the ranks of what it gave the norm. Or else the reason why there is none."""
+        """Return the layer that only this norm reads and its output ranks, or why it has none."""
         if not (products := self._inputs[norm]):
             return "the example does not call it"
         layer, *others = {None if product is None else product.layer for product in products}
@@ -154,6 +160,6 @@ class Watch(TorchFunctionMode):
         return layer, {product.rank for product in own}
 
 
-def _is_plain(layer: Any) -> bool:
+def _has_plain_weight(layer: Any) -> bool:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     return type(weight) is nn.Parameter and weight.is_floating_point()
