@@ -1,4 +1,4 @@
-"""Pickles of converted modules name this module."""
+"""Keeps `restore` importable from here, because pickles of converted modules name this module."""
 
 from bnorm.torch.nn.converting import restore
 

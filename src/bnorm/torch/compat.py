@@ -27,7 +27,7 @@ missing: list[str] = []
 
 
 def _private(path: str, fallback: Any = None) -> Any:
-    """`path` is a module and an attribute within it, joined by a colon."""
+    """Look up `path`, as in "module:attribute", or note it as missing and return `fallback`."""
     try:
         if not PUBLIC_ONLY:
             return pkgutil.resolve_name(path)
@@ -38,6 +38,7 @@ def _private(path: str, fallback: Any = None) -> Any:
 
 
 def _has(owner: object, *names: str) -> bool:
+    """Whether `owner` has all these private attributes. Any that it lacks are noted as missing."""
     absent = [name for name in names if PUBLIC_ONLY or not hasattr(owner, name)]
     missing.extend(f"{type(owner).__name__}.{name}" for name in absent)
     return not absent
@@ -58,7 +59,7 @@ with torch.inference_mode(False):
 
 
 class _WithoutTransforms(torch.autograd.Function):
-    """`torch.func` refuses a function that has no `setup_context`."""
+    """A probe: `torch.func` refuses to apply a function that has no `setup_context`."""
 
     @staticmethod
     def forward(ctx: Any) -> None:
@@ -70,7 +71,7 @@ has_transforms: Callable[[], bool] = _private(
     "torch._C:_are_functorch_transforms_active",
     lambda: not torch.compiler.is_compiling() and _raises(_WithoutTransforms.apply),
 )
-# If there is no telling, every call goes through the dispatcher, where a mode would see it.
+# The fallback cannot tell, and so sends every call through the dispatcher, where a mode sees it.
 has_dispatch_modes: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 has_function_modes: Callable[[], int] = _private(
     "torch._C:_len_torch_function_stack", lambda: torch.overrides.has_torch_function((_SAMPLE,))
@@ -107,7 +108,7 @@ def has_dual_level() -> bool:
 
 
 def is_exporting() -> bool:
-    # In 2.11 the compiler takes `is_exporting()` for true, whatever this flag of its says.
+    # PyTorch 2.11's compiler takes `is_exporting()` for true, whatever the flag behind it says.
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
@@ -116,7 +117,7 @@ def may_be_profiling() -> bool:
 
 
 def allocations(recorded: Any) -> list[int]:
-    """The bytes that were taken, or with a minus given back, in their order, from a profile."""
+    """A profile's allocations in bytes, in their order. A release is a negative number."""
     events = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
@@ -130,7 +131,10 @@ def constant_under_compile(function: F) -> F:
 
 
 def without_compiled_code() -> AbstractContextManager[Any]:
-    """A compiled graph would pass over new hooks. Dynamo takes seconds to import."""
+    """A block in which compiled code runs eagerly, since a compiled graph would skip new hooks.
+
+    Dynamo takes seconds to import, so the block does nothing unless that is imported already.
+    """
     is_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
@@ -146,12 +150,15 @@ COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
 
 
 def next_node_number() -> int:
-    """Autograd counts the nodes that each thread makes."""
+    """The number that autograd will give to this thread's next node, or 0 if that is not known."""
     return int(_next_node_number()) if NUMBERS_NODES else 0
 
 
 def recomputed_node_number() -> int | None:
-    """Of the node whose backward pass has started this forward pass, directly or through others."""
+    """The number of the node whose backward pass has started this forward pass, directly or not.
+
+    It is -1 outside any backward pass, and None if this PyTorch does not show the numbers.
+    """
     if not NUMBERS_NODES:
         return None
     node = _current_node()
@@ -163,7 +170,10 @@ def recomputed_node_number() -> int | None:
 
 
 def saved_tensors_hooks() -> Any:
-    """The pair that is in force, or None. `NotImplemented` if there is one that cannot be had."""
+    """The pack and unpack hooks on saved tensors that are in force, or None.
+
+    It returns `NotImplemented` if there are some, but this PyTorch does not hand them out.
+    """
     if _top_hooks is not None:
         return _top_hooks(True)
     try:
@@ -174,7 +184,7 @@ def saved_tensors_hooks() -> Any:
 
 
 def all_saved_tensors_hooks() -> list[Any]:
-    """Every pair that is in force and can be had, also those that an inner one hides."""
+    """Every pair of hooks that PyTorch hands out, including those that an inner pair hides."""
     with ExitStack() as put_back:
         found = []
         while (pair := saved_tensors_hooks()) not in (None, NotImplemented):
@@ -203,9 +213,10 @@ def is_checkpoint_hook(hook: Any) -> bool:
 
 
 def running_again(checkpoints: list[Any]) -> Any:
-    """The innermost of them whose backward pass has led to this call, if `NUMBERS_NODES`.
+    """The innermost of `checkpoints` whose backward pass has led to this call, or None.
 
-    Each is the context of a `Function`, or a checkpoint's hook that unpacks saved tensors.
+    Each is the context of a `Function`, or a checkpoint's hook that unpacks saved tensors. Call
+    this only if `NUMBERS_NODES`.
     """
     for frame, _ in traceback.walk_stack(None):
         code = frame.f_code
@@ -221,17 +232,20 @@ def running_again(checkpoints: list[Any]) -> Any:
 
 
 def version(t: Tensor) -> int:
-    """How often it has been changed in place. Only if `COUNTS_VERSIONS`, as is `base`."""
+    """How often `t` has been changed in place. This and `base` need `COUNTS_VERSIONS`."""
     return t._version
 
 
 def base(t: Tensor) -> Tensor:
-    """The tensor that it is a view of, or else itself."""
+    """The tensor that `t` is a view of, or else `t` itself."""
     return t if t._base is None else t._base
 
 
 def constant_padding(t: Tensor) -> tuple[Any, list[int]]:
-    """If `F.pad` is known to have made `t` from a node's first output, that node and the widths."""
+    """The node whose first output `F.pad` has padded to make `t`, and the widths of the padding.
+
+    The node is None unless `t` is known to have been made in that way.
+    """
     node: Any = t.grad_fn
     if type(node).__name__ != "ConstantPadNdBackward0" or node.next_functions[0][1]:
         return None, []
@@ -251,7 +265,7 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 
 find_process_group = _private("torch._C:_distributed_c10d._resolve_process_group")
-"""By its name. None if PyTorch has no way to."""
+"""Finds a process group by its name. It is None if this PyTorch has no such function."""
 
 # Tensors.
 
@@ -259,11 +273,11 @@ empty_on_cpu: Callable[..., Tensor] = _private(
     "torch._C:_dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
-"""Takes the shape, the strides and the dtype. The compiler's own spares the dispatcher."""
+"""Allocates a tensor from a shape, strides and a dtype. The compiler's own skips the dispatcher."""
 _dispatch_keys = _private("torch._C:_dispatch_keys")
 without_dispatch_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
 SHOWS_TENSORS = _has(_SAMPLE, "_cdata") and None not in (_dispatch_keys, without_dispatch_modes)
-"""Whether the two functions below work, so that generated code can be shown how to read one."""
+"""Whether the two functions below work. Generated code needs them to learn how to read a tensor."""
 LIBRARY: str | None = _private("torch._C:__file__")
 """A shared library that links to all of PyTorch's, and to its OpenMP runtime."""
 
@@ -282,12 +296,12 @@ _COUNTS_USERS = _has(_SAMPLE, "_use_count") and None not in (_storage_address, _
 
 
 def users(t: Any) -> int:
-    """How many references C++ has to it, of which one is its Python object's. 0 if not known."""
+    """How many C++ references `t` has, counting that of its Python object, or 0 if not known."""
     return int(t._use_count()) if _COUNTS_USERS else 0
 
 
 def has_storage_to_itself(t: Any) -> bool:
-    """Whether its memory is known to be PyTorch's own, on the CPU, and held by no other tensor."""
+    """Whether `t`'s memory is known to be PyTorch's own, on the CPU, and in no other tensor."""
     if not (_COUNTS_USERS and t.is_cpu):
         return False
     # Memory that belongs to NumPy or to a file cannot be resized.
@@ -295,7 +309,7 @@ def has_storage_to_itself(t: Any) -> bool:
 
 
 def has_memory_to_itself(t: Any) -> bool:
-    """Whether, beyond that, only Python refers to the tensor."""
+    """Whether `t` has its storage to itself, and only Python refers to `t`."""
     return users(t) == 1 and has_storage_to_itself(t)
 
 
@@ -317,7 +331,7 @@ BatchNormBase: Any = nn.BatchNorm2d.__base__
 """What the batch norms of all ranks derive from, and most other libraries' too."""
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
 LAYERS: Any = nn.Conv2d.__base__, nn.Linear
-"""What the layers derive from that a norm can be folded into."""
+"""The base classes of the layers that a norm can be folded into."""
 CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 """The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""
 
@@ -328,18 +342,18 @@ SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, "_call_impl") and None n
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
-# From a call of a method down to where bnorm looks for its module.
+# At most this many frames lie between PyTorch's call of a method and `calling_modules`.
 _NEAREST_FRAMES = 6
 CHILDREN = "_modules"
-"""The attribute in which a module has its children. Were it another, `fold` would prove less."""
+"""The attribute that holds a module's children. If PyTorch renamed it, `fold` would prove less."""
 TABLES = ("_buffers",)
 """The attributes through which code can reach a module's buffers without naming them."""
 
 
 hooks_in: Callable[[dict[str, Any]], Any] = operator.itemgetter(*_HOOKS)
-"""From a module's `__dict__`, its tables of hooks. Only unless `are_modules_watched`."""
+"""Gets the tables of hooks from a module's `__dict__`. Use it only if not `are_modules_watched`."""
 calls_of = operator.attrgetter("__call__", "_call_impl")
-"""From a module's class, the methods that lead to `forward`."""
+"""Gets the methods that lead from a call to `forward`, from a module's class."""
 USUAL_CALLS: Any = SHOWS_HOOKS and calls_of(nn.Module)
 _global_hooks_in = operator.itemgetter(*(f"_global{name}" for name in _HOOKS))
 
@@ -355,7 +369,7 @@ def are_modules_watched() -> bool:
 
 
 def calling_modules() -> list[nn.Module]:
-    """Those whose methods PyTorch's own code may be calling just now, the likeliest first."""
+    """The modules whose methods PyTorch's own code may be calling now, the likeliest first."""
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _NEAREST_FRAMES):
         if frame.f_globals is vars(_modules):
             found = (frame.f_locals.get(name) for name in ("module", "self"))
@@ -381,7 +395,7 @@ def runs_only_forward(module: Any) -> bool:
 
 
 def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
-    """Its running mean and variance, weight, bias, running count and batch counter."""
+    """A norm's running mean and variance, weight, bias, running count and batch counter."""
     # `Module.__getattr__` takes a microsecond each. Pruning and sharding make them attributes.
     if _HAS_TABLES and "weight" not in norm.__dict__:
         buffers, parameters = norm._buffers, norm._parameters
@@ -416,12 +430,12 @@ def tensors_of_layer(layer: Any) -> tuple[Any, Any]:
 
 
 def buffer(module: Any, name: str) -> Any:
-    """Or None."""
+    """The module's buffer of that name, or None if it has none."""
     return module._buffers.get(name) if _HAS_TABLES else getattr(module, name, None)
 
 
 def put_buffer(module: Any, name: str, tensor: Tensor) -> None:
-    """In the place of one that it has, past whatever the module does to new ones."""
+    """Replace an existing buffer, bypassing whatever the module does to newly assigned ones."""
     if _HAS_TABLES:
         module._buffers[name] = tensor
     else:
@@ -429,14 +443,14 @@ def put_buffer(module: Any, name: str, tensor: Tensor) -> None:
 
 
 def child(module: Any, name: str) -> Any:
-    """`getattr`, which finds a submodule only after an ordinary lookup has failed."""
+    """A faster `getattr` for submodules, which that finds only after a failed lookup."""
     if _HAS_TABLES and name in module._modules and name not in module.__dict__:
         return module._modules[name]
     return getattr(module, name)
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """With their names. One that is there twice is listed twice."""
+    """A module's children with their names. One that is registered twice is listed twice."""
     if _HAS_TABLES:
         return [(name, child) for name, child in module._modules.items() if child is not None]
     named = module.named_modules(remove_duplicate=False)
@@ -444,7 +458,7 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def check_rank(norm: Any, x: Tensor) -> None:
-    """As the norm's own class does."""
+    """Raise if `x` has a rank that the norm's own class refuses."""
     if _CHECKS_RANK:
         norm._check_input_dim(x)
         return
@@ -455,14 +469,17 @@ def check_rank(norm: Any, x: Tensor) -> None:
 
 
 def normalizes_instances_as_usual(norm: Any) -> bool:
-    """A subclass can keep `forward`, and still replace what that calls."""
+    """Whether an instance norm keeps the methods that `forward` calls. A subclass may not."""
     own = (vars(cls) for cls in type(norm).__mro__ if cls.__module__ != InstanceNormBase.__module__)
     inner = {name for name in vars(InstanceNormBase) if "instance" in name or "batch" in name}
     return all(inner.isdisjoint(names) for names in (vars(norm), *own))
 
 
 def convolves_as_usual(layer: Any) -> bool:
-    """A subclass can keep `forward`, and still change its weight on the way."""
+    """Whether a convolution keeps the method that `forward` calls.
+
+    A subclass can keep `forward`, and still change its weight in that method.
+    """
     method = None if PUBLIC_ONLY else getattr(layer, "_conv_forward", None)
     return bool((method or type(layer)).__module__ == nn.Conv2d.__module__)
 

@@ -1,4 +1,4 @@
-"""What PyTorch is doing around a call, and so which road the call can take."""
+"""What PyTorch is doing around a call, which decides whether and how the kernels can run it."""
 
 import operator
 import threading
@@ -29,6 +29,7 @@ saving = _Saving()
 
 
 def is_disabled() -> bool:
+    """Whether bnorm is off. A recomputed forward pass gets the answer of its first run."""
     return switch.was_off_in_first_run() if is_recomputing() else bool(switch.reasons)
 
 

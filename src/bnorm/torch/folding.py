@@ -1,4 +1,4 @@
-"""Pickles of folded models name this module."""
+"""Keeps the `Folded` classes importable from here, because pickles name this module."""
 
 from bnorm.torch.nn.folded import Folded, FoldedFeatures, FoldedRank
 

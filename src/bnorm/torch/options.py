@@ -34,13 +34,16 @@ class Act(NamedTuple):
 
     @property
     def keeps_zero(self) -> bool:
-        """Whether it is known to take 0 to 0."""
+        """Whether the activation is known to take 0 to 0."""
         if self.name == "hardtanh":
             return self.constants[0] <= 0 <= self.constants[1]
         return self.graph is None and self.name in _KEEP_ZERO
 
     def of_output(self) -> "Act":
-        """A function whose slope at this one's output is this one's slope at its input."""
+        """The activation that backward uses when it has kept the output rather than the input.
+
+        Its slope at `y = f(z)` equals the slope of this activation `f` at `z`.
+        """
         name = f"{self.name} of output"
         return Act(name if name in _GRAPHS else self.name, self.constants)
 
@@ -52,7 +55,7 @@ class Act(NamedTuple):
 _GRAPHS = {name: a.function.graph for name, a in activations.BUILT_IN.items()}
 _KEEP_ZERO = tuple(name for name, a in activations.BUILT_IN.items() if a(0.0) == 0)
 _SELU = activations.SELU_SCALE, activations.SELU_SCALE * activations.SELU_ALPHA
-# Those that are missing have a slope that depends on the sign alone.
+# The graphs for `Act.of_output`. An activation whose slope depends on the sign alone needs none.
 _GRAPHS |= {
     "tanh of output": record(lambda y: y - y * y * y / 3, 1)[0],
     "sigmoid of output": record(lambda y: y * y * (0.5 - y / 3), 1)[0],
@@ -63,10 +66,11 @@ _NAMED = {name: Act.of(activations.BUILT_IN[name]) for name in activations.NAMES
 
 
 def as_act(activation: Any) -> Act | None:
+    """Turn whatever a caller may pass as `activation` into an `Act`, or None for no activation."""
     if isinstance(activation, str) and activation in _NAMED:
         return _NAMED[activation]
     if isinstance(activation, FunctionType) and activation.__module__ != activations.__name__:
-        # This way there is no array, which `torch.compile` could not follow.
+        # `activations.resolve` would make an array, which `torch.compile` could not follow.
         graph, constants = record_callable(activation)
         return Act(CUSTOM, constants, graph)
     resolved = activations.resolve(activation)
@@ -101,13 +105,13 @@ class Settings(NamedTuple):
         return self._replace(options=self.options._replace(**changes))
 
     def without_limits(self) -> "Settings":
-        """As they identify a kind of call."""
+        """These settings with fixed limits for `renorm`, so that other limits are the same kind."""
         return self._replace(options=self.options.without_limits())
 
     def for_input(self, x: Any) -> "Settings":
-        """Out of training, and marked as paused, if `on_single` applies to this batch.
+        """The settings for `x`. If `on_single` applies to it, they are out of training and paused.
 
-        A synchronized batch is joined with the other ranks' instead.
+        That never holds for a synchronized batch, which is joined with the other ranks' instead.
         """
         if self.options.on_single != "running" or self.ranks > 1 or not isinstance(x, Tensor):
             return self
@@ -118,7 +122,10 @@ class Settings(NamedTuple):
 
     @property
     def needs_first_run(self) -> bool:
-        """Whether it is part of training, and reads running statistics that later calls change."""
+        """Whether a recomputation of the call needs the running statistics of its first run.
+
+        It does if the call is part of training and reads them, since later calls change them.
+        """
         return self.options.renorm is not None if self.training else self.options.paused
 
 
@@ -126,8 +133,9 @@ class NormCall(NamedTuple):
     """All that a layer brings to a call."""
 
     vectors: tuple[Any, ...]
-    """The call's tensors from `MEAN` on."""
+    """The running mean and variance, the weight, the bias and the running count."""
     counter: Any
+    """The layer's `num_batches_tracked`, or None if this call is not counted."""
     momentum: Any
     eps: float
     settings: Settings

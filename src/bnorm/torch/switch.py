@@ -12,7 +12,7 @@ from bnorm.torch import compat
 _REMEMBERED_BLOCKS = 256
 
 reasons: list[str] = []
-"""Why bnorm is off, once for each block that is open in any thread. It is empty while it is on."""
+"""Why bnorm is off, with an entry for each `disabled` block in any thread. Empty means on."""
 if system.IS_DISABLED:
     reasons.append(f"{system.DISABLING_VARIABLE} is set")
 # The numbers of autograd's nodes at the start and the end of each block.
@@ -20,7 +20,10 @@ _spans: deque[list[float]] = deque(maxlen=_REMEMBERED_BLOCKS)
 
 
 def was_off_in_first_run() -> bool:
-    """Checkpointing has to run code again as it ran the first time, wherever backward is called."""
+    """Whether bnorm was off when the code that is being recomputed ran for the first time.
+
+    Checkpointing has to run it again in the same way, wherever backward is called.
+    """
     if system.IS_DISABLED or not _spans or (node := compat.recomputed_node_number()) is None:
         return bool(reasons)
     return any(start <= node < stop for start, stop in [*_spans])

@@ -24,7 +24,7 @@ _only_carries_metadata: Cache[type, bool] = Cache(REMEMBERED)
 
 
 def is_plain(t: Any) -> bool:
-    """Whether it may be nothing but its memory, as far as `torch.compile` can tell too."""
+    """Whether `t` looks like an ordinary strided tensor, by tests that `torch.compile` follows."""
     return (
         type(t) in PLAIN_TYPES
         and t.device.type in DEVICES
@@ -33,8 +33,8 @@ def is_plain(t: Any) -> bool:
     )
 
 
-class _Watch(TorchFunctionMode):
-    """Answers one function with a tensor that is ready, if it is called on the one expected."""
+class _Interceptor(TorchFunctionMode):
+    """A mode that returns `answer` for a call of `function` on `given`, and runs all others."""
 
     def __init__(self, function: Callable[..., Any], given: Tensor, answer: Tensor) -> None:
         super().__init__()
@@ -49,18 +49,18 @@ class _Watch(TorchFunctionMode):
 
 
 def _passes_on(t: Tensor, function: Callable[..., Any], *rest: Any) -> bool:
-    """Whether the subclass hands that function to PyTorch, and returns the values it gets."""
+    """Whether `t`'s subclass hands `function` to PyTorch, and returns the values that it gets."""
     plain = t.as_subclass(Tensor)
     answer = torch.empty_like(plain)
-    with _Watch(function, plain, answer):
+    with _Interceptor(function, plain, answer):
         result = t.__torch_function__(function, (type(t),), (t, *rest), {})  # type: ignore[no-untyped-call]
     return bool(result.as_subclass(Tensor).data_ptr() == answer.data_ptr())
 
 
 def only_carries_metadata(t: Any) -> bool:
-    """Whether it is of a subclass that leaves all computing to PyTorch.
+    """Whether `t` is of a subclass that leaves all computing to PyTorch.
 
-    The first tensor of each class is asked for every function that a fused norm stands for.
+    The first tensor of each class is tried on every function that a fused norm stands for.
     """
     cls = type(t)
     if cls in PLAIN_TYPES or not isinstance(t, Tensor) or context.is_compiling():
@@ -78,7 +78,7 @@ def only_carries_metadata(t: Any) -> bool:
                 and all(_passes_on(t, function, t) for function in _ADDITIONS)
                 and all(_passes_on(t, function) for function in _ACTIVATIONS)
             )
-    except Exception:  # Its own way with one of them has refused these arguments.
+    except Exception:  # The subclass's own version of a function has refused the arguments.
         known = False
     return _only_carries_metadata.keep(cls, known)
 
@@ -96,7 +96,7 @@ def _is_nearly_in_order(shape: Shape, strides: Shape, order: tuple[int, ...]) ->
 
 
 def suggested_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
-    """Channels first or last, by the strides of every axis, as a convolution of PyTorch's asks."""
+    """The order of axes, channels first or last, that a PyTorch convolution infers from strides."""
     plain = tuple(range(len(shape)))
     last = (0, *plain[2:], 1)
     return last if _is_nearly_in_order(shape, strides, last) else plain

@@ -1,1 +1,1 @@
-"""One call of a norm: `functional` picks its road, which is `eager`, `library` or `standard`."""
+"""Running one call of a norm. `functional` hands it to `eager`, `library` or `standard`."""

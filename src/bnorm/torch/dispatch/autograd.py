@@ -10,15 +10,18 @@ from bnorm.torch import context, switch
 from bnorm.torch.dispatch import engine, ownership, second_order
 from bnorm.torch.dispatch.keeping import Keeping
 
-# Takes what `engine.backward` does. It gives None if it cannot serve those tensors.
+# A kernel takes the arguments of `engine.backward`, and returns None if it cannot serve them.
 Kernel = Callable[[tuple[Any, ...], engine.BackwardRequest], list[Any] | None]
 
 
 def _request(
     keeping: Keeping, needed: tuple[bool, ...]
 ) -> tuple[engine.BackwardRequest, Any, bool]:
-    """What a kernel has to compute, the same with leave to write over dy if that may be of use,
-    and whether dy is passed on as the residual's gradient."""
+    """Work out, and remember in `keeping`, what a kernel has to compute for the `needed` inputs.
+
+    It returns the request, a variant that may write dx over dy (or None if that is of no use), and
+    whether dy is passed on as the residual's gradient.
+    """
     dtypes = [dtype if need else None for dtype, need in zip(keeping.dtypes, needed, strict=False)]
     passes_dy = keeping.is_linear and dtypes[1] is not None
     dtypes[1] = None if passes_dy else dtypes[1]
@@ -38,7 +41,8 @@ def backward(
 ) -> list[Any]:
     """The gradients by x, residual, weight and bias. Only higher derivatives have a `dz`.
 
-    With the `references` to dy, it finds out whether it may write over that.
+    `references` are dy's counts from `ownership.references`. If they show that only autograd holds
+    dy, the kernel may write over it.
     """
     keeping, statistics, eps = ctx.kept
     if dy is None:

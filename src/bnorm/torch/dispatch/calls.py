@@ -1,4 +1,4 @@
-"""From core's decision to a call on tensors, and how calls are remembered."""
+"""Turning core's decision into a call that runs on tensors, and remembering such calls."""
 
 import functools
 import math
@@ -77,6 +77,7 @@ def _on_arrays(runner: Runner, *operands: Any) -> None:
 def _with_copies(
     runner: Runner, copies: list[tuple[int, Callable[[], Tensor], bool]], *operands: Any
 ) -> None:
+    """Run on copies of the operands that the kernels cannot take, and copy updates back."""
     staged = [*operands]
     for slot, allocate, _ in copies:
         staged[slot] = stand_in = allocate()
@@ -94,24 +95,30 @@ def _across_ranks(
     join: Callable[[Tensor], Tensor],
     *operands: Any,
 ) -> None:
-    """Running statistics are written only once the collective has succeeded."""
+    """Reduce this rank's batch, `join` the result with the other ranks', and finish the pass.
+
+    Running statistics are written only once the collective has succeeded.
+    """
     own = allocate()
     reduce(*operands[:-1], own)
     finish(*operands[:-1], join(own))
 
 
 def picker(lined_up: Sequence[str], wanted: Sequence[str]) -> Callable[[Any], Any]:
-    """From values in the order `lined_up`, one of them called "absent", those that are wanted."""
+    """A function that picks the `wanted` values from a tuple whose entries `lined_up` names.
+
+    A name that is not in `lined_up` gets the entry that is called "absent".
+    """
     return operator.itemgetter(*(lined_up.index(n if n in lined_up else "absent") for n in wanted))
 
 
 class TensorCall(NamedTuple):
-    """A step on tensors of certain shapes, strides and dtypes."""
+    """A plan's step, ready to run on tensors of certain shapes, strides and dtypes."""
 
     runner: Runner
     allocators: tuple[Callable[[], Any], ...]
     pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-    """From the inputs, results, `fixed` and scalars, the operands in the plan's order."""
+    """Puts the inputs, results, `fixed` values and scalars in the order of the plan's operands."""
     fixed: tuple[Any, ...]
     name: str
 
@@ -127,7 +134,7 @@ class TensorCall(NamedTuple):
         return results
 
     def in_place(self, inputs: Sequence[str], decision: Decision) -> "TensorCall":
-        """Of a forward call on the CPU. It writes y over x, and keeps no statistics."""
+        """A variant of this CPU forward call that writes y over x, and discards the statistics."""
         wanted = ["x" if name == "y" else name for name in OPERANDS["forward"]]
         statistics = decision.results["statistics"]
         size = math.prod(statistics.shape) * statistics.dtype.itemsize
@@ -138,7 +145,7 @@ class TensorCall(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where a call runs."""
+    """The device, back end and number of threads with which a call runs."""
 
     device: torch.device
     backend: str
@@ -186,7 +193,7 @@ class Placement(NamedTuple):
         settings: Settings,
         part: Part = "whole",
     ) -> TensorCall:
-        """`inputs` and `results` name what `run` takes and gives, present or not."""
+        """Build the call. `inputs` and `results` name all that `run` takes and gives, even None."""
         plan, names = decision.plan, OPERANDS[decision.plan.step]
         runner = self._runner(plan, settings, part)
         if self.backend not in ("cpu", "triton"):
@@ -214,9 +221,10 @@ def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, ArraySpec]:
 
 
 class TensorCalls(Generic[T]):
-    """What has been decided for one use of the kernels: for each set of shapes, and for each kind.
+    """A cache of the calls for one use of the kernels, by exact shapes and by kind of call.
 
-    A `key` has all that a decision depends on, beyond the facts of a fixed number of arguments.
+    A `key` has all that a decision depends on, beyond what `facts.read` finds in a fixed number of
+    arguments.
     """
 
     def __init__(self, arguments: int) -> None:
@@ -225,20 +233,27 @@ class TensorCalls(Generic[T]):
         self._kind_bytes = arguments * sizes.WORD
 
     def fill(self, key: Hashable, found: bytes | None) -> T | None:
-        """For shapes that are not `known`. None unless a call of their kind is."""
+        """The call for shapes that are not `known`, derived from an earlier one of its kind.
+
+        `found` comes from `facts.read`. The result is None if no earlier call of the kind fits.
+        """
         if found is None:
             return None
         result = self._kinds.fill((key, found[: self._kind_bytes]), found)
         return result and self.known.keep((key, found), result)
 
     def recall(self, key: Hashable, *arguments: Any) -> T | None:
+        """The call for these arguments, or None if it has yet to be decided."""
         found = facts.read(*arguments)
         return self.known.get((key, found)) or self.fill(key, found)
 
     def decide(
         self, key: Hashable, arguments: Sequence[Any], backend: str, decide: Callable[..., T]
     ) -> T | None:
-        """`decide` takes the arguments with specs for tensors. None unless those are plain."""
+        """The call for these arguments, from the cache or else from `decide`.
+
+        `decide` gets a `TensorSpec` for each tensor. The result is None if a tensor is not plain.
+        """
         facts.renew(backend)
         if (found := facts.read(*arguments)) is None:
             return None

@@ -12,32 +12,33 @@ from bnorm.core import formulas, system
 from bnorm.torch import compat
 from bnorm.torch.dispatch.terms import TensorTerm
 
-# Gathering takes 32 bytes a channel from every rank. Beyond this many, a second round of latency
-# costs less than that.
+# Gathering takes 32 bytes a channel from every rank. Beyond this many ranks, a second round of
+# latency costs less than that.
 MAX_GATHERED_RANKS = 64
 # A core that has gone to sleep takes longer to wake than a small collective takes to finish.
 SPIN_SECONDS = 0.005
 
 
-_described: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_groups_by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def _process_group(name: str) -> Any:
-    return (compat.find_process_group or _described.__getitem__)(name)
+    return (compat.find_process_group or _groups_by_name.__getitem__)(name)
 
 
 def describe(group: Any) -> tuple[str, int]:
-    """The name and size of a group, or of the default one. A process on its own has no name."""
+    """The name and size of a group, where None is the default one. A lone process has no name."""
     if not (dist.is_available() and dist.is_initialized()):
         return "", 1
     group = dist.group.WORLD if group is None else group
     ranks = dist.get_world_size(group)
     if compat.find_process_group is None and ranks > 1:
-        _described[group.group_name] = group
+        _groups_by_name[group.group_name] = group
     return (group.group_name, ranks) if ranks > 1 else ("", 1)
 
 
 def _wait(work: Any) -> None:
+    """Wait for a collective, spinning for `SPIN_SECONDS` before going to sleep."""
     deadline = time.perf_counter() + SPIN_SECONDS
     while not work.is_completed() and time.perf_counter() < deadline:
         system.offer_core()
@@ -60,7 +61,7 @@ def _gather(t: Tensor, group: str, ranks: int) -> Tensor:
 
 
 def add_up(t: Tensor, group: str) -> Tensor:
-    """The same bits on every rank. It may overwrite `t`."""
+    """The sum of `t` over the group, with the same bits on every rank. It may overwrite `t`."""
     members = _process_group(group)
     if t.is_cpu and (ranks := members.size()) <= MAX_GATHERED_RANKS:
         return _gather(t, group, ranks).sum(0)
@@ -74,7 +75,10 @@ def records(ranks: int) -> int:
 
 
 def exchange(moments: Tensor, group: str, ranks: int) -> Tensor:
-    """From this rank's `formulas.Moments`, records that merge into everyone's. All get the same."""
+    """Exchange this rank's `formulas.Moments` for records that merge into those of all ranks.
+
+    Every rank gets the same records.
+    """
     if records(ranks) == ranks:
         return _gather(moments, group, ranks)
     size, mean, mean_low, var = moments

@@ -14,13 +14,13 @@ _ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in plac
 
 # Why Triton cannot serve each GPU that has been tried, or None where it can.
 _triton_obstacles: dict[torch.device, str | None] = {}
-# Why a kernel then failed to build all the same.
+# Why a kernel failed to build on a GPU that had passed that trial.
 _later_failures: dict[torch.device, str] = {}
 _warned_of: set[str] = set()
 
 
 def is_default(backend: str) -> bool:
-    """Programs and pickles that say "cpu" mean the default, which takes GPU tensors too."""
+    """Whether `backend` means the default. "cpu" does too, and so also takes GPU tensors."""
     return backend in (backends.AUTO, "cpu")
 
 
@@ -59,7 +59,7 @@ def _try_triton(device: torch.device) -> str | None:
 
 
 def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
-    """Why no kernel runs on a device."""
+    """Why no kernel can run on the device, or None if one can."""
     if not _is_gpu(device):
         return (
             None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
@@ -75,13 +75,16 @@ def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
 
 
 def serving(device: torch.device, backend: str) -> str:
-    """The back end whose kernels are meant."""
+    """The name of the back end whose kernels `backend` stands for on this device."""
     return "triton" if _is_gpu(device) else "cpu" if is_default(backend) else backend
 
 
 @compat.constant_under_compile
 def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
-    """None if standard operators have to serve. Where that was not asked for, it warns once."""
+    """The back end that will run a call, or None if standard operators have to.
+
+    It warns once for each reason why the default back end cannot serve a GPU.
+    """
     why = obstacle(device, backend, ranks)
     on_cpu = device.type == "cpu" and not _is_gpu(device)
     if backend == "triton" and on_cpu and not (_HAS_TRITON and _interprets()):
@@ -97,7 +100,10 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
 
 
 def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unavailable) -> None:
-    """After one kernel has failed to build, new kinds of call go to standard operators."""
+    """After a kernel has failed to build, send new kinds of call to standard operators.
+
+    It raises instead if Triton was asked for by name, or if the norm is synchronized.
+    """
     if backend == "triton":
         raise ValueError(f"backend is 'triton', but {error}") from error
     if ranks > 1:

@@ -1,4 +1,4 @@
-"""Ordinary calls, with as little Python as can be between the caller and the kernel."""
+"""Running eager calls, with as little Python as possible between the caller and the kernel."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _RENORM = options.NAMES.index("renorm")
 
 
 def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> PreparedForward | None:
-    """For plain tensors, whose statistics need no gradient. None if no kernel suits them."""
+    """Prepare a call for `repeat`, or return None if no kernel suits the tensors.
+
+    They must be plain, and the running statistics must need no gradient.
+    """
     settings = settings.without_limits()
 
     def keep(order: tuple[int, ...], backend: str) -> keeping.Keeping | None:
@@ -56,7 +59,10 @@ def repeat(
     may_overwrite: bool = False,
     prepared: PreparedForward | None = None,
 ) -> Tensor | None:
-    """None unless a call of this kind has been prepared. `settings` may be a plain tuple."""
+    """Run a call and return y, or None if no call of this kind has been prepared.
+
+    `settings` may be a plain tuple. With `may_overwrite`, y may be written over x.
+    """
     if (limits := settings[-1][_RENORM]) is not None:
         limits = checks.limits("renorm", limits)
         settings = *settings[:-1], options.Options(*settings[-1]).without_limits()

@@ -1,4 +1,7 @@
-"""Each use of the kernels, checked and remembered. Nothing here knows of autograd's graph."""
+"""Checking, planning and caching each use of the kernels: forward, backward, output and moments.
+
+Nothing here knows of autograd's graph.
+"""
 
 import ctypes
 import functools
@@ -34,13 +37,13 @@ _LABELS = {"x": "input", **{name: f"running_{name}" for name in ("mean", "var", 
 
 
 def check_storage(named: dict[str, Any]) -> None:
-    """Raises for the first that does not hold what its shape claims."""
+    """Raise for the first of the tensors whose storage is smaller than its shape claims."""
     for name, t in named.items():
         if found := facts.storage(t):
             checks.storage(_LABELS.get(name, name), *found)
 
 
-def _decided(
+def _find_or_decide(
     table: TensorCalls[T],
     key: Hashable,
     named: dict[str, Any],
@@ -48,7 +51,10 @@ def _decided(
     decide: Callable[..., T],
     *numbers: int,
 ) -> T | None:
-    """`decide(place, specs, *numbers)`. None if standard operators have to serve instead."""
+    """Find the call in `table`, or else make it with `decide(placement, specs, *numbers)`.
+
+    The result is None if standard operators have to serve instead.
+    """
     device = named["x"].device
     if (backend := devices.backend_for(device, settings.backend, settings.ranks)) is None:
         return None
@@ -77,7 +83,7 @@ def _as_vector(name: str, spec: ArraySpec, shape: tuple[int, ...]) -> ArraySpec:
 
 
 def _add_one_in_place(counter: Tensor) -> None:
-    """After a convolution has emptied the caches, `add_` takes as long as a small norm."""
+    """Write to memory directly: with cold caches, `add_` takes as long as a small norm."""
     ctypes.c_int64.from_address(counter.data_ptr()).value += 1
 
 
@@ -86,7 +92,7 @@ def _add_one(counter: Tensor) -> None:
 
 
 def counting(counter: Any) -> Callable[[Tensor], None]:
-    """What adds 1 to a layer's counter of this kind."""
+    """The fastest function that can add 1 to a batch counter like this one."""
     is_plain = (
         type(counter) is Tensor
         and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
@@ -99,15 +105,15 @@ class PreparedForward(NamedTuple):
     call: TensorCall
     """Its `run(tensors, eps, momentum, *limits)` gives y, z, the gate and the statistics."""
     in_place: TensorCall | None
-    """The same with y written over x, if they are laid out alike and nothing will read x again."""
+    """A call that writes y over x, if they are laid out alike and no backward pass will read x."""
     keeping: Keeping | None
-    """If there will be a backward pass."""
+    """What to keep for the backward pass, or None if there will be none."""
     add_one: Callable[[Tensor], None]
     """Adds 1 to the layer's counter."""
     on_gpu: bool
 
     def momentum(self, given: Any, x: Tensor) -> Any:
-        """As `run` takes it. One that is on a GPU stays there, so that the host need not wait."""
+        """The momentum as `run` takes it. One on a GPU stays there, so the host need not wait."""
         if self.on_gpu and isinstance(given, Tensor) and given.device == x.device:
             return given.detach().double() if given.numel() == 1 else float(given)
         return float(given)
@@ -124,9 +130,10 @@ def forward(
     keep: Callable[[tuple[int, ...], str], Keeping | None],
     extras: tuple[bool, bool] | None = None,
 ) -> PreparedForward | None:
-    """None if no kernel suits. `keep(order, backend)` says what a backward pass will need.
+    """The prepared forward call for these tensors, or None if no kernel suits them.
 
-    `extras` say whether z and the gate are stored, where that is not left to the `Keeping`.
+    `keep(order, backend)` says what a backward pass will need. `extras` say whether z and the gate
+    are stored, where that is not left to the `Keeping`.
     """
     if found := forwards.recall(key, get_num_threads(), *tensors, counter):
         return found
@@ -171,15 +178,15 @@ def forward(
         )
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
-    return _decided(forwards, key, named, settings, decide)
+    return _find_or_decide(forwards, key, named, settings, decide)
 
 
 @dataclass(frozen=True, eq=False)
 class BackwardRequest:
-    """Equal requests are one object, which is quick to look up."""
+    """What backward asks of the kernels. `request` interns these, so they are quick to look up."""
 
     dtypes: tuple[torch.dtype | None, ...]
-    """Of the gradients by x, residual, weight and bias, or None for those that are not wanted."""
+    """The dtypes of the gradients by x, residual, weight and bias, or None for unwanted ones."""
     order: tuple[int, ...]
     settings: Settings
     may_overwrite_dy: bool = False
@@ -191,16 +198,17 @@ _outputs: TensorCalls[TensorCall] = TensorCalls(2 + len(_OUTPUT_INPUTS))
 _moments: TensorCalls[TensorCall] = TensorCalls(3)
 
 
-def _with_statistics(
+def _decide_with_statistics(
     table: TensorCalls[TensorCall],
     names: tuple[str, ...],
     inputs: tuple[Any, ...],
     asked: BackwardRequest,
     decide: Any,
 ) -> TensorCall | None:
-    """For `inputs` that end with the statistics, of which only the shape matters.
+    """Check and decide a call whose last input is the statistics, of which only the shape matters.
 
-    Hooks on saved tensors, and callers of the operators, can hand back anything.
+    Hooks on saved tensors, and callers of the operators, can hand back anything. The result is None
+    if no kernel suits the inputs.
     """
     named = dict(zip(names[:-1], inputs, strict=False))
     present = {name: t for name, t in named.items() if t is not None}
@@ -214,15 +222,15 @@ def _with_statistics(
             name, operands.FLOATS
         ):
             raise TypeError(f"{name} has dtype {t.dtype}, which the forward pass did not leave")
-    return _decided(table, asked, named, asked.settings, decide, *inputs[-1].shape)
+    return _find_or_decide(table, asked, named, asked.settings, decide, *inputs[-1].shape)
 
 
 def backward(inputs: tuple[Any, ...], asked: BackwardRequest) -> list[Any] | None:
-    """The gradients, from x, mask, residual, z, the gate, dy and the statistics."""
+    """The gradients by x, residual, weight and bias, or None if no kernel suits the inputs."""
     x, mask, residual, z, gate, dy, statistics = inputs
     found = facts.read(get_num_threads(), *statistics.shape, x, mask, residual, z, gate, dy)
     prepared = _backwards.known.get((asked, found)) or _backwards.fill(asked, found)
-    prepared = prepared or _with_statistics(
+    prepared = prepared or _decide_with_statistics(
         _backwards, _BACKWARD_INPUTS, inputs, asked, functools.partial(_decide_backward, asked)
     )
     gradients = prepared and prepared.run(inputs, 1.0)
@@ -257,7 +265,7 @@ def _decide_backward(
 
 
 def output(inputs: tuple[Any, ...], asked: BackwardRequest) -> Tensor:
-    """The output of the first of the request's dtypes, from x, mask, residual and statistics."""
+    """Compute y again from x, mask, residual and statistics, in the request's only dtype."""
     settings, (dtype,) = asked.settings, asked.dtypes
     assert dtype is not None
 
@@ -281,7 +289,7 @@ def output(inputs: tuple[Any, ...], asked: BackwardRequest) -> Tensor:
         return place.call(decision, _OUTPUT_INPUTS, ["y"], settings, "output")
 
     prepared = _outputs.recall(asked, get_num_threads(), *inputs[-1].shape, *inputs[:-1])
-    prepared = prepared or _with_statistics(_outputs, _OUTPUT_INPUTS, inputs, asked, decide)
+    prepared = prepared or _decide_with_statistics(_outputs, _OUTPUT_INPUTS, inputs, asked, decide)
     if prepared is None:
         raise RuntimeError("a hook on saved tensors has returned something else than it was given")
     y: Tensor = prepared.run(inputs, 0.0, 0.0)[0]
@@ -289,7 +297,7 @@ def output(inputs: tuple[Any, ...], asked: BackwardRequest) -> Tensor:
 
 
 def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
-    """The fields of `formulas.Moments`. None if no kernel suits."""
+    """The `formulas.Moments` of x, with a row for each field, or None if no kernel suits."""
     settings = Settings(training=True, axis=(axis,))
 
     def decide(place: Placement, named: dict[str, Any]) -> TensorCall:
@@ -303,11 +311,11 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
         return None
     if mask is not None and mask.device != x.device:
         raise RuntimeError(f"expected all tensors to be on the same device as x, {x.device}")
-    prepared = _decided(_moments, axis, {"x": x, "mask": mask}, settings, decide)
+    prepared = _find_or_decide(_moments, axis, {"x": x, "mask": mask}, settings, decide)
     return None if prepared is None else prepared.run((x, mask))[0]
 
 
 def forget(*, kinds: bool = True) -> None:
-    """What was filled in for each shape, and with `kinds` what was decided too."""
+    """Clear the calls that are cached for each shape, and with `kinds` those for each kind too."""
     for table in (forwards, _backwards, _outputs, _moments):
         (table if kinds else table.known).clear()

@@ -37,7 +37,7 @@ from bnorm.torch import compat, tensors
 
 _MAX_ARGUMENTS = 16
 _NONE, _INTEGER, _TENSOR = range(3)
-# Each takes a tensor's handle and a place for its result, and returns 0 unless it fails.
+# Each getter takes a tensor's handle and a place for its result, and returns 0 unless it fails.
 _GETTERS = ("dim", "sizes", "strides", "storage_offset", "storage_size", "dtype", "device_index")
 _FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in _GETTERS), "aoti_torch_dtype_element_size")
 # The dispatch keys lie within this many words of the start of a tensor's implementation.
@@ -54,7 +54,7 @@ class TensorSpec(NamedTuple):
 
 
 def with_numbers(arguments: Sequence[Any], numbers: list[int]) -> list[Any]:
-    """The arguments that `read` was given, with a `TensorSpec` for each tensor, from its words."""
+    """The arguments of `read` rebuilt from the words that it gave, with specs for the tensors."""
     rest = iter(numbers[len(arguments) :])
 
     def described(argument: Any) -> Any:
@@ -67,7 +67,7 @@ def with_numbers(arguments: Sequence[Any], numbers: list[int]) -> list[Any]:
 
 
 def storage(t: Tensor) -> tuple[int, int] | None:
-    """The bytes that it needs and those that it has. None if it has no memory of its own."""
+    """The bytes that `t` needs and those that its storage has, or None if it is not plain."""
     if not tensors.is_plain(t) or t.is_neg() or t.is_conj():
         return None
     try:
@@ -96,7 +96,10 @@ def _read_in_python(*arguments: Any) -> bytes | None:
 
 
 def _read_tensor(b: Builder, tensor: Value, numbers: Pointer) -> tuple[Value, Value]:
-    """Its kind and its rank. The code returns None from here for one that is not plain."""
+    """Emit code that stores a tensor's sizes and strides in `numbers`, and gives its kind and rank.
+
+    That code returns None to Python if the tensor is not plain.
+    """
     handle = tensor + b.symbol("handle offset")
     keys = Pointer.at(Pointer.at(handle, INT)[0] + b.symbol("keys offset"), INT)[0]
     with b.when((keys & ~b.symbol("plain keys")) != 0):
@@ -130,6 +133,7 @@ def _read_tensor(b: Builder, tensor: Value, numbers: Pointer) -> tuple[Value, Va
 
 
 def build(target: Target) -> Module:
+    """Generate the native `read`, which does the work of `_read_in_python`."""
     module = Module(target)
     with module.function("read", 3) as b:
         _, arguments, count = python.arguments(b)
@@ -153,7 +157,7 @@ def build(target: Target) -> Module:
 
 
 def _offset_of(found: list[tuple[int, int]], words: int) -> int:
-    """Where each of some objects, by address, holds its value. 0 if there is no such place."""
+    """The offset at which each object holds its value, from (address, value) pairs, or else 0."""
     for offset in range(WORD, words * WORD, WORD):
         if all(ctypes.c_uint64.from_address(at + offset).value == value for at, value in found):
             return offset
@@ -192,7 +196,10 @@ def _reader(with_gpu: bool) -> Callable[..., bytes | None]:
 
 
 def renew(backend: str) -> None:
-    """Before deciding a call. A GPU's tensors can only be looked at once it is in use."""
+    """Point `read` at the fastest reader. Call this before deciding a call.
+
+    Generated code learns what a GPU's tensors look like only once a GPU is in use.
+    """
     global read
     if backend in ("cpu", "triton"):
         read = _reader(_gpu_is_in_use())

@@ -26,10 +26,12 @@ class _FirstRun(NamedTuple):
 
 @dataclass
 class _FirstRuns:
+    """What each norm in one checkpoint saw in its first run, in the order of the calls."""
+
     first_runs: list[_FirstRun] = field(default_factory=list)
     backward_pass: int = -1
     repeated: int = 0
-    """How many of them that backward pass has run again."""
+    """How many of those calls `backward_pass` has run again so far."""
 
     def next(self) -> _FirstRun | None:
         if self.backward_pass != compat.graph_task():
@@ -38,16 +40,19 @@ class _FirstRuns:
         return self.first_runs[self.repeated - 1] if self.repeated <= len(self.first_runs) else None
 
 
-# By what autograd keeps for as long as it can run a checkpointed function again.
-_calls: weakref.WeakKeyDictionary[Any, _FirstRuns] = weakref.WeakKeyDictionary()
-# By the context of a compiled graph, and then by the address of a running mean.
+# Each key is an object that autograd keeps for as long as it can run a checkpoint again.
+_in_checkpoints: weakref.WeakKeyDictionary[Any, _FirstRuns] = weakref.WeakKeyDictionary()
+# The keys are the context of a compiled graph, and then the address of a running mean.
 _in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def copies(*vectors: Tensor | None) -> list[Any]:
-    """Selective checkpointing wants the same operators in both runs, and so must not see these."""
+    """Clone the vectors, unseen by dispatch modes.
+
+    Selective checkpointing wants the same operators in both runs, and so must not see these.
+    """
     is_watched = compat.has_dispatch_modes() and not context.is_recording()
     hiding = compat.without_dispatch_modes if is_watched else None
     with (hiding or nullcontext)():
@@ -55,6 +60,7 @@ def copies(*vectors: Tensor | None) -> list[Any]:
 
 
 def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
+    """Give every checkpoint around this call a copy of the running statistics that it reads."""
     checkpoints = [
         hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoint_hook(hook)
     ]
@@ -63,16 +69,20 @@ def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
         mean, var = copies(tensors[MEAN], tensors[VAR])
         for checkpoint in checkpoints:
             first_run = _FirstRun(mean, var, settings.options)
-            _calls.setdefault(checkpoint, _FirstRuns()).first_runs.append(first_run)
+            _in_checkpoints.setdefault(checkpoint, _FirstRuns()).first_runs.append(first_run)
 
 
 def as_in_first_run(
     tensors: tuple[Any, ...], settings: Settings
 ) -> tuple[tuple[Any, ...], Settings]:
-    """For every call whose settings `needs_first_run`, outside a graph."""
+    """The tensors and settings to use, which in a recomputation are those of the first run.
+
+    Every call outside a graph comes here if its settings have `needs_first_run`, so that a first
+    run is remembered too.
+    """
     if context.is_recomputing():
-        checkpoint = compat.running_again([*_calls]) if compat.NUMBERS_NODES else None
-        if (first := None if checkpoint is None else _calls[checkpoint].next()) is None:
+        checkpoint = compat.running_again([*_in_checkpoints]) if compat.NUMBERS_NODES else None
+        if (first := None if checkpoint is None else _in_checkpoints[checkpoint].next()) is None:
             raise RuntimeError(
                 f"a norm with {settings.options.reading_running_statistics} runs inside a backward "
                 "pass, and cannot find the running statistics of its first run; checkpoint it with "
@@ -85,12 +95,12 @@ def as_in_first_run(
 
 
 def may_be_checkpointed() -> bool:
-    """A quick test for a call outside any backward pass."""
+    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
     return not torch.is_grad_enabled() or compat.saved_tensors_hooks() is not None
 
 
 def in_compiled_code(running: list[Any], settings: Settings) -> list[Any]:
-    """The running statistics that an operator should read in the place of those that it is given.
+    """The running statistics that the custom operator should read in the place of `running`.
 
     A compiled backward pass may run the operator again, with buffers that have changed since.
     """

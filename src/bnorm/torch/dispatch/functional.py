@@ -1,4 +1,4 @@
-"""`batch_norm`, and the choice of what runs it."""
+"""`batch_norm`, and the choice between the eager kernels, the custom operator and standard ones."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ _NUMBERS = (float, int, Tensor, np.floating)
 
 
 def as_mask(mask: Any) -> Any:
+    """Check a caller's mask, and return it as a boolean tensor."""
     if not isinstance(mask, Tensor):
         if isinstance(mask, torch.fx.Proxy):
             raise TypeError("torch.fx cannot trace a mask; torch.export can")
@@ -41,6 +42,7 @@ def _counted(y: Tensor, counter: Any) -> Tensor:
 def _unfused(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
+    """Run the norm alone, and then the add and the activation as standard operators."""
     operands.check(tensors, settings)
     x, mask, residual, *vectors = tensors
     alone = settings._replace(activation=None)
@@ -49,14 +51,17 @@ def _unfused(
 
 
 def _through_subclass(tensors: tuple[Any, ...], *rest: Any) -> Tensor:
-    """The subclass sees one function, and gives its result the class and metadata that it likes."""
+    """Run the call as one function that a tensor subclass sees through `__torch_function__`.
+
+    So the subclass gives the result the class and metadata that it likes.
+    """
 
     def batch_norm(*given: Any) -> Tensor:
         plain = (t.as_subclass(Tensor) if only_carries_metadata(t) else t for t in given)
         return _dispatched(tuple(plain), *rest)
 
     x, _, residual, *vectors = tensors
-    # PyTorch's batch norm does not see the mask, and so that has no say in the result.
+    # PyTorch's batch norm does not see the mask, so the mask's class has no say in the result.
     asked = [t for t in (x, *vectors, residual) if torch.overrides.has_torch_function((t,))]
     if not asked:
         return batch_norm(*tensors)
@@ -67,6 +72,7 @@ def _through_subclass(tensors: tuple[Any, ...], *rest: Any) -> Tensor:
 def _on_kernels(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor | None:
+    """Run the call on the kernels, or return None if standard operators have to serve."""
     x, _, residual, mean, var, *_ = tensors
     rest = counter, momentum, eps, settings
     if context.needs_standard_operators() or context.is_transforming():
@@ -102,7 +108,10 @@ def _on_kernels(
 
 
 def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any) -> Tensor:
-    """It works if the statistics are among the transformed function's own arguments."""
+    """Run a call that updates the running statistics inside `torch.func`, or explain its failure.
+
+    It works only if the statistics are among the transformed function's own arguments.
+    """
     try:
         if counter is not None:
             counter.add_(0)  # If this is refused, nothing has changed yet.
@@ -117,7 +126,10 @@ def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any)
 
 
 def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For a checkpoint's second run. Copies keep the two runs alike in what they save."""
+    """The vectors for a checkpoint's second run, which must not update the statistics again.
+
+    Copies of them, rather than None, keep the two runs alike in what they save.
+    """
     mean, var, weight, bias, _ = vectors
     return *first_runs.copies(mean, var), weight, bias, None
 
@@ -125,7 +137,10 @@ def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
 def normalize(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
-    """`tensors` are in the order of `bnorm.torch.options`. Any `counter` grows by 1 afterwards."""
+    """Run one call of a norm, and afterwards add 1 to `counter` if there is one.
+
+    `tensors` are in the order of the positions in `bnorm.torch.options`.
+    """
     if settings.training and context.is_recomputing():
         tensors = *tensors[:MEAN], *without_update(tensors[MEAN:])
         counter, momentum = None, 0.0
@@ -137,7 +152,7 @@ def normalize(
 def _dispatched(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
-    # PyTorch refuses other scalars.
+    # Any other momentum or eps is an error, which PyTorch raises itself where it can.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
         given = tensors, counter, momentum, eps, settings
         y = eager.repeat(*given) if context.is_eager() else None

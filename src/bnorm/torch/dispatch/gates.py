@@ -1,4 +1,7 @@
-"""Where a ReLU was open, in a bit for each element. The kernels write and read the bits."""
+"""Gates: a bit for each element that says whether a ReLU let it through.
+
+The kernels write and read the bits. This module allocates, checks and unpacks them.
+"""
 
 import functools
 import math
@@ -22,14 +25,14 @@ def allocator(shape: Shape, device: torch.device, backend: str) -> Callable[[], 
 
 
 def spec(gate: TensorSpec, shape: Shape, order: tuple[int, ...], backend: str) -> ArraySpec:
-    """As a plan sees a gate that a forward pass has left."""
+    """Check the size of a gate that a forward pass has left, and describe it as a plan sees it."""
     expected = (gate_bytes(math.prod(shape), backend),), (1,)
     checks.same_shape("the gate", (*gate.shape, *gate.strides), "that of x", sum(expected, ()))
     return ArraySpec.dense(shape, BOOL, order)
 
 
 def unpack(gate: Tensor, shape: Shape, order: tuple[int, ...], backend: str) -> Tensor:
-    """As a mask, for standard operators."""
+    """The gate as a boolean tensor of x's shape, which standard operators can use as a mask."""
     bits = GATE_BITS_IN_A_BYTE[devices.serving(gate.device, backend)]
     places = torch.arange(bits, dtype=torch.uint8, device=gate.device)
     return (gate[:, None] >> places & 1).bool().as_strided(shape, dense_strides(shape, order))

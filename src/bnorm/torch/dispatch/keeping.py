@@ -7,17 +7,18 @@ import torch
 
 from bnorm.torch.options import BIAS, COUNT, MASK, RESIDUAL, WEIGHT, Settings, X
 
-# The positions of what follows a call's tensors.
+# The positions of y, z, the gate and None, which `Keeping.keep` appends to a call's tensors.
 _Y, _Z, _GATE, _NOTHING = range(COUNT + 1, COUNT + 5)
 
 
 def differentiates(tensors: tuple[Any, ...]) -> bool:
+    """Whether autograd will record the call, so that there can be a backward pass."""
     inputs = (tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS))
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
 def _needs_x(tensors: tuple[Any, ...], settings: Settings) -> bool:
-    """Whether the norm's own gradients do."""
+    """Whether the norm's own gradients need x, whatever the activation needs."""
     weight = tensors[WEIGHT]
     return settings.mode == "batch" or (weight is not None and weight.requires_grad)
 
@@ -32,8 +33,8 @@ def _reads_z(tensors: tuple[Any, ...], settings: Settings) -> bool:
 def extras(tensors: tuple[Any, ...], settings: Settings, backend: str) -> tuple[bool, bool]:
     """Whether the forward pass stores z, and whether it stores a gate.
 
-    With nothing to sum, all that backward needs of a ReLU is where it was open. Where PyTorch
-    would keep the output instead of z, so does this.
+    If backward has nothing to sum, all that it needs of a ReLU is the gate. Where PyTorch would
+    keep the activation's output instead of z, so does bnorm.
     """
     if settings.activation is None or not differentiates(tensors):
         return False, False
@@ -44,7 +45,10 @@ def extras(tensors: tuple[Any, ...], settings: Settings, backend: str) -> tuple[
 
 
 class Keeping:
-    """Running statistics are not kept, and so may change before the backward pass."""
+    """Which tensors one kind of call saves for backward, and with which settings that runs.
+
+    Running statistics are not saved, and so may change before the backward pass.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,7 @@ class Keeping:
         settings: Settings,
         stored: tuple[bool, bool],
     ) -> None:
-        """`stored` is what `extras` has said."""
+        """`stored` is the result of `extras`, and `order` that of the output's axes in memory."""
         self.has_z, self.has_gate = stored
         self.order, self.forward_settings = order, settings
         inputs = [tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS)]
@@ -64,7 +68,7 @@ class Keeping:
         self.is_linear = settings.activation is None and tensors[MASK] is None
         """Whether the gradient by the residual is dy itself."""
         self.requests: dict[tuple[bool, ...], Any] = {}
-        """For the backward pass to remember what it asks of the kernels."""
+        """The backward pass caches its requests here, by which gradients are needed."""
 
         activation = None if self.has_gate else settings.activation
         reads_z = activation is not None and _reads_z(tensors, settings)
@@ -72,7 +76,7 @@ class Keeping:
         if activation is not None and reads_z and not self.has_z:
             activation = activation.of_output()
         self.settings = settings._replace(activation=activation)
-        """Those of the backward pass."""
+        """The settings of the backward pass, whose activation may differ from the forward one."""
         weight, bias = (t is not None and t.requires_grad for t in inputs[2:])
         self.pick = itemgetter(
             X if forms_z or _needs_x(tensors, settings) else _NOTHING,

@@ -48,14 +48,15 @@ _MOMENTUM_TENSOR, _MOMENTUM, _EPS, _LIMITS = range(8, 12)
 _STORES_Z, _STORES_GATE, _FORWARD_SETTINGS = range(12, 15)
 
 
-def _flat(s: Settings) -> tuple[Any, ...]:
+def _flatten_settings(s: Settings) -> tuple[Any, ...]:
+    """The settings as the operators' arguments, in the order of `_SETTINGS`."""
     name, constants, _, keeps_output = s.activation or Act("")
     own = s.backend, s.saves_like_pytorch, s.group, s.ranks
     chosen = [list(v) if isinstance(v, tuple) else v for v in s.options.without_limits()]
     return s.training, list(s.axis), name, list(constants), keeps_output, *own, *chosen
 
 
-def _settings(
+def _unflatten_settings(
     training: bool,
     axis: Any,
     name: str,
@@ -67,17 +68,18 @@ def _settings(
     ranks: int,
     *chosen: Any,
 ) -> Settings:
+    """Rebuild the settings from the arguments that `_flatten_settings` has made of them."""
     activation = Act(name, tuple(constants), None, keeps_output) if name else None
     own = backend, saves_like_pytorch, group, ranks
     plain: list[Any] = [tuple(value) if isinstance(value, list) else value for value in chosen]
     return Settings(training, tuple(axis), activation, *own, Options(*plain))
 
 
-def _present(results: Any, x: Tensor) -> tuple[Tensor, ...]:
+def _none_as_empty(results: Any, x: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(0) if result is None else result for result in results)
 
 
-def _like(x: Tensor, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _empty_like(x: Tensor, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(x.shape, dense_strides(tuple(x.shape), order), dtype=dtype)
 
 
@@ -85,7 +87,8 @@ def _order(x: Tensor, settings: Settings) -> tuple[int, ...]:
     return operands.output_order(tuple(x.shape), x.stride(), settings)
 
 
-def _with_own_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+def _with_cloned_statistics(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+    """The call's tensors, with clones of the running statistics if the kernel will update them."""
     return tuple(
         t.clone(memory_format=torch.contiguous_format)
         if settings.training and i in _RUNNING and t is not None
@@ -94,7 +97,8 @@ def _with_own_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[A
     )
 
 
-def _with_first_running(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+def _with_first_run_statistics(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+    """The arguments, with the running statistics of the first run if the result depends on them."""
     reads = settings.mode == "online" or settings.in_effect.renorm is not None
     if not reads or arguments[MEAN] is None:
         return arguments
@@ -109,11 +113,11 @@ def _updated(tensors: tuple[Any, ...], settings: Settings) -> list[Any]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     settings, stored = (
-        _settings(*arguments[_FORWARD_SETTINGS:]),
+        _unflatten_settings(*arguments[_FORWARD_SETTINGS:]),
         arguments[_STORES_Z:_FORWARD_SETTINGS],
     )
     engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
-    tensors = _with_own_running(_with_first_running(arguments, settings), settings)
+    tensors = _with_cloned_statistics(_with_first_run_statistics(arguments, settings), settings)
     if tensors[MASK] is None:
         masks.check_unmasked(arguments[MEAN:COUNT])
     prepared = engine.forward((settings, stored), tensors, None, settings, lambda *_: None, stored)
@@ -131,13 +135,13 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         )
     y, z, gate, statistics = prepared.call.run(tensors, arguments[_EPS], momentum, *limits or ())
     statistics = torch.as_tensor(statistics, device=y.device)
-    return _present([y, z, gate, statistics, *_updated(tensors, settings)], y)
+    return _none_as_empty([y, z, gate, statistics, *_updated(tensors, settings)], y)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, settings = arguments[X], _settings(*arguments[_FORWARD_SETTINGS:])
+    x, settings = arguments[X], _unflatten_settings(*arguments[_FORWARD_SETTINGS:])
     order, dtype = _order(x, settings), operands.output_dtype(x, arguments[RESIDUAL])
-    z = _like(x, order, dtype) if arguments[_STORES_Z] else None
+    z = _empty_like(x, order, dtype) if arguments[_STORES_Z] else None
     gate = None
     if arguments[_STORES_GATE]:
         size = gate_bytes(x.numel(), devices.serving(x.device, settings.backend))
@@ -146,15 +150,15 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     if (ghost := settings.in_effect.ghost) is not None:
         channels *= torch.sym_max(x.shape[0] // ghost, 1)  # type: ignore[no-untyped-call]
     statistics = x.new_empty((saved_fields(settings.in_effect), channels), dtype=torch.float64)
-    running = _updated(_with_own_running(arguments, settings), settings)
-    return _present([_like(x, order, dtype), z, gate, statistics, *running], x)
+    running = _updated(_with_cloned_statistics(arguments, settings), settings)
+    return _none_as_empty([_empty_like(x, order, dtype), z, gate, statistics, *running], x)
 
 
 def _request(wanted: Any, *rest: Any) -> engine.BackwardRequest:
-    """From the backward operator's arguments that follow its tensors."""
+    """Build the request from those arguments of the backward operator that follow its tensors."""
     dtypes = tuple(dtype if want else None for dtype, want in zip(rest, wanted, strict=False))
     order, *settings = rest[len(wanted) :]
-    return engine.request(dtypes, tuple(order), _settings(*settings))
+    return engine.request(dtypes, tuple(order), _unflatten_settings(*settings))
 
 
 def _backward(
@@ -173,7 +177,7 @@ def _backward(
         why = devices.obstacle(device, request.settings.backend)
         problem = f"has no kernel: {why}" if why else "takes only plain tensors on one device"
         raise ValueError(f"bnorm::batch_norm_backward {problem}")
-    return _present(results, x)
+    return _none_as_empty(results, x)
 
 
 def _fake_backward(
@@ -181,9 +185,9 @@ def _fake_backward(
 ) -> tuple[Tensor, ...]:
     request = _request(*rest)
     channels = [dy.shape[axis] for axis in request.settings.axis]
-    tensors = [dtype and _like(dy, request.order, dtype) for dtype in request.dtypes[:2]]
+    tensors = [dtype and _empty_like(dy, request.order, dtype) for dtype in request.dtypes[:2]]
     vectors = [dtype and dy.new_empty(channels, dtype=dtype) for dtype in request.dtypes[2:]]
-    return _present(tensors + vectors, x)
+    return _none_as_empty(tensors + vectors, x)
 
 
 forward_op = torch.library.custom_op(
@@ -197,7 +201,7 @@ backward_op.register_fake(_fake_backward)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    settings, tensors = _settings(*inputs[_FORWARD_SETTINGS:]), inputs[:_MOMENTUM_TENSOR]
+    settings, tensors = _unflatten_settings(*inputs[_FORWARD_SETTINGS:]), inputs[:_MOMENTUM_TENSOR]
     y, z, gate, statistics, *running = output
     ctx.mark_non_differentiable(gate, statistics, *running, *([] if inputs[_STORES_Z] else [z]))
     stored = inputs[_STORES_Z], inputs[_STORES_GATE]
@@ -209,7 +213,9 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 def _through_op(tensors: tuple[Any, ...], request: engine.BackwardRequest) -> list[Any]:
     wanted = [dtype is not None for dtype in request.dtypes]
     dtypes = [dtype or torch.float32 for dtype in request.dtypes]
-    results = backward_op(*tensors, wanted, *dtypes, list(request.order), *_flat(request.settings))
+    results = backward_op(
+        *tensors, wanted, *dtypes, list(request.order), *_flatten_settings(request.settings)
+    )
     return [result if want else None for result, want in zip(results, wanted, strict=True)]
 
 
@@ -226,17 +232,18 @@ forward_op.register_autograd(_gradients, setup_context=_setup)
 def arguments(
     tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings
 ) -> tuple[Any, ...]:
-    """Of `forward_op`."""
+    """The arguments that `forward_op` takes for this call."""
     momenta = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
     stored = keeping.extras(tensors, settings, devices.serving(tensors[X].device, settings.backend))
     limits = None
     if (pair := settings.options.renorm) is not None:
         # As factors of a tensor they stay variables of a compiled graph.
         limits = torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * v for v in pair])
-    return *tensors, *momenta, eps, limits, *stored, *_flat(settings)
+    return *tensors, *momenta, eps, limits, *stored, *_flatten_settings(settings)
 
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
+    """Run the call through `forward_op`, and copy the new running statistics to their buffers."""
     y, _, _, _, *running = forward_op(*arguments(tensors, momentum, eps, settings))
     for i, updated in zip(_RUNNING, running, strict=True):
         if settings.training and not settings.options.paused and tensors[i] is not None:

@@ -19,16 +19,17 @@ REMEMBERED_BLOCKS = 256
 
 @dataclass(eq=False)
 class Padding:
-    """A boolean mask, or lengths."""
+    """What a `mask` block was given: a boolean mask, or the length of each sample."""
 
     values: Tensor
     longest: int | None
-    """Of lengths."""
+    """The greatest of the lengths, or None if `values` is a mask."""
     dim: int
     names: Mapping[int, str] = field(default_factory=dict)
-    """Of the norms that it is for, by their ids."""
+    """The names of the norms that the padding is for, by their ids."""
 
     def lined_up(self, x: Tensor, axis: int) -> Tensor:
+        """The padding as a boolean mask that broadcasts to `x`, whose channels are on `axis`."""
         values, others = (
             self.values.to(x.device),
             [a for a in range(x.dim()) if a != axis % x.dim()],
@@ -57,7 +58,7 @@ class Padding:
 
 @dataclass(eq=False)
 class MaskBlock:
-    """Autograd's nodes with the numbers from `start` to `stop` were made inside it."""
+    """A `mask` block, in which autograd made the nodes numbered from `start` up to `stop`."""
 
     padding: "weakref.ref[Padding]"
     start: int
@@ -66,13 +67,16 @@ class MaskBlock:
 
 _blocks: weakref.WeakKeyDictionary[nn.Module, deque[MaskBlock]] = weakref.WeakKeyDictionary()
 _open: list[Padding] = []
-# By what autograd keeps for as long as it can run a checkpointed function again.
+# Keeps paddings alive. Autograd holds each key for as long as it can run a checkpoint again.
 _held: weakref.WeakKeyDictionary[Any, list[Padding]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
 def remembered(layers: Sequence[nn.Module], padding: Padding) -> Iterator[None]:
-    """Around a `mask` block. Its padding outlives it only where a layer was checkpointed."""
+    """Record a `mask` block while it is open, so that `current` can find it afterwards.
+
+    Its padding outlives the block only where a layer was checkpointed.
+    """
     block = MaskBlock(weakref.ref(padding), compat.next_node_number())
     histories = [_blocks.setdefault(layer, deque(maxlen=REMEMBERED_BLOCKS)) for layer in layers]
     for history in histories:
@@ -90,15 +94,21 @@ def remembered(layers: Sequence[nn.Module], padding: Padding) -> Iterator[None]:
 
 
 def _hold_for_checkpoints() -> None:
-    """One kind of checkpoint sets hooks on saved tensors, and the other is a `Function`."""
+    """Keep the open blocks' paddings alive for as long as a surrounding checkpoint can run again.
+
+    One kind of checkpoint sets hooks on saved tensors, and the other is a `Function`.
+    """
     owners = [unpack for _, unpack in compat.all_saved_tensors_hooks()]
     for owner in (*owners, *compat.running_functions()):
-        with suppress(TypeError):  # A hook that has no weak references is no checkpoint's.
+        with suppress(TypeError):  # A hook that allows no weak reference is not a checkpoint's.
             _held[owner] = [*_open]
 
 
 def current(layer: Any) -> Padding | None:
-    """Checkpointing runs a layer again when its block has long ended, or inside a later one."""
+    """The padding for this call of the layer, which in a recomputation is that of its first run.
+
+    Checkpointing runs a layer again when its block has long ended, or inside a later one.
+    """
     padding: Padding | None = layer.bnorm_padding[0]
     from_backward = layer.bnorm_padding[1]
     if not context.is_recomputing():
@@ -107,7 +117,7 @@ def current(layer: Any) -> Padding | None:
         return padding
     if from_backward or layer not in _blocks:
         return padding
-    if (block := _of_first_run(layer)) is not None and block.padding() is None:
+    if (block := _block_of_first_run(layer)) is not None and block.padding() is None:
         raise RuntimeError(
             "a norm that is run again during backward has lost its mask; "
             "enter the mask block inside the function that is checkpointed"
@@ -116,19 +126,23 @@ def current(layer: Any) -> Padding | None:
 
 
 def check_unmasked(vectors: Iterable[Tensor | None]) -> None:
-    """Compiled code cannot tell that it runs again, but its operator can."""
+    """Raise if the norm with these vectors is recomputed without the mask of its first run.
+
+    Compiled code cannot tell that it runs again, but the custom operator, which calls this, can.
+    """
     if _blocks and context.is_recomputing():
         addresses = {t.data_ptr() for t in vectors if t is not None}
         for layer in list(_blocks):
             own = (*layer.parameters(False), *layer.buffers(False))
-            if any(t.data_ptr() in addresses for t in own) and _of_first_run(layer):
+            if any(t.data_ptr() in addresses for t in own) and _block_of_first_run(layer):
                 raise RuntimeError(
                     "a compiled norm is checkpointed from outside, and cannot find its mask again; "
                     "call backward inside the mask block"
                 )
 
 
-def _of_first_run(layer: nn.Module) -> MaskBlock | None:
+def _block_of_first_run(layer: nn.Module) -> MaskBlock | None:
+    """The `mask` block in which a layer that is being recomputed first ran, if there was one."""
     blocks, node = _blocks[layer], compat.recomputed_node_number()
     if node is None:
         raise RuntimeError(

@@ -1,5 +1,6 @@
-"""What a forward call's tensors must be, and what its results are like. Only metadata is read, so
-all of this also holds under `torch.compile`.
+"""Checks of a forward call's tensors, and the dtype and memory order of its results.
+
+Only metadata is read, so all of this also works under `torch.compile`.
 """
 
 from types import NoneType
@@ -21,7 +22,7 @@ _VECTORS = ("running_mean", "running_var", "weight", "bias", "running_count")
 
 
 def check(tensors: tuple[Any, ...], settings: Settings) -> None:
-    """Of what `F.batch_norm` does not know, and so cannot refuse in its own words."""
+    """Check what `F.batch_norm` does not know of, and so cannot refuse in its own words."""
     x, mask, residual, mean, var, *_ = tensors
     if isinstance(x, Tensor) and isinstance(residual, Tensor):
         torch.broadcast_shapes(x.shape, residual.shape)  # type: ignore[no-untyped-call]
@@ -57,7 +58,7 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
 
 
 def _dtypes_agree(x: Tensor, pairs: list[list[Tensor]]) -> bool:
-    """PyTorch's rule, except that float32 statistics may go with 16-bit weights."""
+    """Whether the dtypes obey PyTorch's rule, or are float32 statistics with 16-bit weights."""
     statistics, affine = [[t.dtype for t in pair] for pair in pairs]
     allowed = (x.dtype, torch.float32) if x.dtype in standard.NARROW else (x.dtype,)
     return all(
@@ -66,7 +67,11 @@ def _dtypes_agree(x: Tensor, pairs: list[list[Tensor]]) -> bool:
 
 
 def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
-    """Whether the kernels accept these tensors. The others are empty, or PyTorch refuses them."""
+    """Whether the kernels accept these tensors.
+
+    Those that they refuse go to standard operators, which handle an empty input and raise PyTorch's
+    own errors.
+    """
     x, mask, _, mean, var, weight, bias, count = tensors
     rank = x.dim()
     if x.dtype not in FLOATS or (x.numel() == 0 and settings.ranks == 1) or rank > checks.MAX_RANK:

@@ -14,14 +14,17 @@ from torch import Tensor
 
 from bnorm.torch import compat, context
 
-# Below this, asking takes longer than it saves.
+# For a smaller gradient, the test takes longer than writing over it saves.
 FROM_BYTES = 256 << 10
-# Those of the tensor's Python object, and of autograd's list of inputs.
+# Two C++ references are expected: from the Python object, and from autograd's list of inputs.
 _MOST_USERS = 2
 
 
 def references(dy: Tensor) -> tuple[int, int]:
-    """From Python and from C++. A function's `backward` has to call this itself."""
+    """Count the references to `dy` from Python and from C++.
+
+    A function's `backward` has to call this itself, since each call in between adds a reference.
+    """
     return getrefcount(dy), compat.users(dy)
 
 
@@ -41,7 +44,8 @@ _apply_probe = compat.direct_apply(_Probe)
 
 
 @functools.cache
-def _of_autograd_alone() -> tuple[int, int] | None:
+def _references_of_autograd_alone() -> tuple[int, int] | None:
+    """What `references` gives when only autograd holds dy, or None if that looks wrong."""
     found: list[tuple[int, int]] = []
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(2, device="cpu", requires_grad=True)
@@ -50,8 +54,12 @@ def _of_autograd_alone() -> tuple[int, int] | None:
 
 
 def is_held_only_by_autograd(dy: Tensor, counted: tuple[int, int]) -> bool:
-    """`counted` is what `references` has given."""
+    """Whether nobody else can see dy's memory. `counted` is what `references` gave for it."""
     is_watched = not context.is_eager() or compat.may_be_profiling() or torch.is_anomaly_enabled()
     # A debugger's view of a frame adds references, and would spoil the probe.
     is_watched = is_watched or bool(gettrace() or getprofile())
-    return not is_watched and compat.has_storage_to_itself(dy) and counted == _of_autograd_alone()
+    return (
+        not is_watched
+        and compat.has_storage_to_itself(dy)
+        and counted == _references_of_autograd_alone()
+    )

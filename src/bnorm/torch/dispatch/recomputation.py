@@ -14,7 +14,7 @@ from bnorm.torch import compat, context
 from bnorm.torch.dispatch import engine
 from bnorm.torch.options import MASK, RESIDUAL, X
 
-# Returns the tensor that was saved.
+# The hooks pack a saved tensor as a function that returns it.
 Packed = Callable[[], Tensor]
 
 
@@ -22,8 +22,8 @@ class _ChangedError(RuntimeError):
     """A saved tensor has been written to."""
 
 
-def _as_it_is(t: Tensor) -> Packed:
-    """Autograd does not check what passes through hooks."""
+def _with_version_check(t: Tensor) -> Packed:
+    """Keep `t` itself and check its version, which autograd does not do for what hooks pack."""
     kept, version = t.detach(), compat.version(t)
 
     def unpack() -> Tensor:
@@ -38,7 +38,10 @@ def _as_it_is(t: Tensor) -> Packed:
 
 
 class _Recipe(NamedTuple):
-    """On a norm's node, which outlives backward. So it holds on to no tensor."""
+    """How to compute a norm's output again from what the norm has saved.
+
+    It is stored on the norm's node, which outlives backward, and so holds on to no tensor's data.
+    """
 
     inputs: list["weakref.ref[Packed] | None"]
     statistics: Any
@@ -49,6 +52,7 @@ class _Recipe(NamedTuple):
     version: int
 
     def packed(self) -> Packed | None:
+        """A function that rebuilds the output, or None if that has changed or an input is gone."""
         inputs: list[Any] = [reference and reference() for reference in self.inputs]
         lost = any(r is not None and i is None for r, i in zip(self.inputs, inputs, strict=True))
         if lost or compat.version(self.counter) != self.version:
@@ -66,7 +70,7 @@ class _Recipe(NamedTuple):
 
 
 def _padded(inner: Packed, t: Tensor, widths: list[int]) -> Packed:
-    """`widths` are as `F.pad` takes them."""
+    """A function that rebuilds `t` by padding what `inner` returns, with `F.pad`'s `widths`."""
     pairs = [(0, 0)] * (t.dim() - len(widths) // 2) + [
         *zip(widths[::2], widths[1::2], strict=True)
     ][::-1]
@@ -96,8 +100,11 @@ def _has_the_same_bits(t: Tensor, rebuilt: Tensor) -> bool:
     return torch.equal(*(u.detach().as_strided([u.numel()], [1]).view(words) for u in (t, rebuilt)))
 
 
-def _rebuilt(t: Tensor) -> Packed | None:
-    """A write through `.data` or NumPy leaves no trace, so an output in doubt is compared."""
+def _rebuilder(t: Tensor) -> Packed | None:
+    """A function that rebuilds `t`, if it is a norm's output or a padded copy of one, or None.
+
+    A write through `.data` or NumPy leaves no trace, so an output in doubt is rebuilt and compared.
+    """
     if (recipe := getattr(t.grad_fn, "recipe", None)) is not None:
         packed: Packed | None = None if t.output_nr else recipe.packed()
         if t.grad_fn in (context.saving.untouched or ()):
@@ -115,6 +122,8 @@ def _rebuilt(t: Tensor) -> Packed | None:
 
 
 class _Hooks:
+    """The hooks of one `recompute` block. What they cannot rebuild goes to any outer hooks."""
+
     def __init__(self) -> None:
         self._outer = compat.saved_tensors_hooks()
         self.recent: dict[int, Packed] | None = None
@@ -128,7 +137,7 @@ class _Hooks:
 
     def _as_usual(self, t: Tensor) -> Packed:
         if self._outer is None:
-            return _as_it_is(t)
+            return _with_version_check(t)
         pack, unpack = self._outer
         held = pack(t)
         return lambda: unpack(held)
@@ -138,7 +147,7 @@ class _Hooks:
         base = compat.base(t)
         if base.dtype != t.dtype or not t.requires_grad:
             return None
-        if (whole := _rebuilt(base)) is None:
+        if (whole := _rebuilder(base)) is None:
             return None
         geometry = t.shape, t.stride(), t.storage_offset()
         return lambda: whole().as_strided(*geometry)

@@ -8,9 +8,9 @@ a few more runs of the same kernels. With `g` the gradient by z, `n` values in a
 the first gradients are `dx = weight * inv_std * P(g)`, `dweight = sum(g * xhat)`, `dbias = sum(g)`
 and `dresidual = g`. With given statistics P changes nothing.
 
-`_second` differentiates these. It is given `v`, `vw` and `vb`, the gradients by dx, dweight and
-dbias. Its other names are means over a channel: `v1` of v, `vx` of v * xhat, `vg` of v * g, and
-`g1` and `gx` alike. With `c = vg - v1 * g1 - vx * gx`, the gradients are
+`_second_gradients` differentiates these. It is given `v`, `vw` and `vb`, the gradients by dx,
+dweight and dbias. Its other names are means over a channel: `v1` of v, `vx` of v * xhat, `vg` of
+v * g, and `g1` and `gx` alike. With `c = vg - v1 * g1 - vx * gx`, the gradients are
 
     by g:       weight * inv_std * P(v) + vw * xhat + vb, plus the one by dresidual
     by weight:  inv_std * n * c
@@ -49,7 +49,7 @@ class _NoKernelError(Exception):
 def on_standard_operators(
     dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any]:
-    """Slow, but right for any tensors and for derivatives of any order."""
+    """The four gradients on PyTorch's operators: slow, but right for any tensors and any order."""
     x, mask, residual, z, gate, weight, bias = saved
     if not context.is_compiling():
         engine.check_storage(dict(zip(_INPUTS, (dy, dz, *saved), strict=True)))
@@ -71,7 +71,7 @@ def _slope(activation: Act) -> Act:
 
 
 class _Norm:
-    """The kernels on one forward pass's tensors."""
+    """Runs the kernels in several ways on the tensors that one forward pass has saved."""
 
     def __init__(self, dy: Tensor, saved: Any, statistics: Any, request: BackwardRequest) -> None:
         x, self.mask, self._residual, self._z, self._gate, _, _ = saved
@@ -104,7 +104,7 @@ class _Norm:
         return self._backward(inputs, dtypes, activation=None)
 
     def sum_of_products(self, a: Tensor, b: Tensor) -> Any:
-        """It is the weight's gradient in a norm that changes nothing."""
+        """Each channel's sum of `a * b`, found as the weight's gradient in an identity norm."""
         zeros = torch.zeros_like(self.used.mean)
         identity = self._like_statistics([zeros, zeros, zeros + 1, zeros + 1, zeros])
         inputs = a, self.mask, None, None, None, b, identity
@@ -112,7 +112,7 @@ class _Norm:
         return self._backward(inputs, dtypes, activation=None)[2].flatten()
 
     def scaled(self, weight: Tensor, bias: Tensor, added: Tensor | None) -> Tensor:
-        """`xhat * weight + bias + added`."""
+        """Compute `xhat * weight + bias + added` with the forward kernel."""
         statistics = self._like_statistics(self.used._replace(weight=weight, bias=bias))
         dtype = self._x.dtype if added is None else added.dtype
         request = engine.request((dtype,), self._order, self._settings._replace(activation=None))
@@ -126,7 +126,7 @@ def _plus(total: Any, more: Any) -> Any:
     return more if total is None else total if more is None else total + more
 
 
-def _second(
+def _second_gradients(
     dy: Tensor,
     dz: Any,
     saved: Any,
@@ -135,7 +135,7 @@ def _second(
     given: Any,
     needed: Any,
 ) -> list[Any]:
-    """From the gradients `given` by the four first ones, those by the inputs of `_Gradients`."""
+    """The gradients by the inputs of `_Gradients`, from those `given` by its four results."""
     x, _, residual, z, gate, _, _ = saved
     v, by_residual, by_weight, by_bias = given
     needs_dy, needs_dz, needs_x, _, needs_residual, needs_z, _, needs_weight, needs_bias = needed
@@ -205,7 +205,7 @@ def _second(
 
 
 def _by_autograd(inputs: Any, rest: Any, given: Any, needed: Any) -> list[Any]:
-    """As `_second`, in a form that can be differentiated further, or batched."""
+    """As `_second_gradients`, in a form that can be differentiated further, or batched."""
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
         # Some inputs depend on others. Views of them have no paths but those that are made here.
@@ -225,14 +225,17 @@ def _by_autograd(inputs: Any, rest: Any, given: Any, needed: Any) -> list[Any]:
 
 
 class _Gradients(torch.autograd.Function):
-    """Takes the statistics, eps and the request, then dy, dz and what the forward pass has kept."""
+    """The backward pass as a function that autograd can differentiate.
+
+    It takes a tuple of the statistics, eps and the request, then dy, dz and the saved tensors.
+    """
 
     @staticmethod
     def forward(ctx: Any, rest: Any, dy: Tensor, dz: Tensor | None, *saved: Any) -> Any:
         statistics, _, request = ctx.rest = rest
         ctx.save_for_backward(dy, dz, *saved)
         ctx.set_materialize_grads(False)
-        return tuple(_first(dy, dz, saved, statistics, request))
+        return tuple(_first_gradients(dy, dz, saved, statistics, request))
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
@@ -242,11 +245,11 @@ class _Gradients(torch.autograd.Function):
             return None, *[None] * len(inputs)
         if not torch.is_grad_enabled() and context.is_eager() and facts.read(*given) is not None:
             with suppress(_NoKernelError):
-                return None, *_second(dy, dz, saved, statistics, request, given, needed)
+                return None, *_second_gradients(dy, dz, saved, statistics, request, given, needed)
         return None, *_by_autograd(inputs, ctx.rest, given, needed)
 
 
-def _first(
+def _first_gradients(
     dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: BackwardRequest
 ) -> Any:
     norm, activation = _Norm(dy, saved, statistics, request), request.settings.activation
@@ -259,7 +262,10 @@ def _first(
 def _of_instances(
     dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any] | None:
-    """An instance norm is a plain one whose samples are channels too, and share the parameters."""
+    """`gradients` for an instance norm, as a plain norm whose samples are channels too.
+
+    The samples share the parameters, so the parameters' gradients are summed over them.
+    """
     *tensors, weight, bias = saved
     settings = request.settings.with_options(ghost=None)
     axes = 0, *(axis % dy.dim() for axis in settings.axis)
@@ -276,7 +282,7 @@ def _of_instances(
 def gradients(
     dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, eps: float, request: BackwardRequest
 ) -> list[Any] | None:
-    """By x, residual, weight and bias. None if the kernels cannot serve these tensors."""
+    """Differentiable gradients by x, residual, weight and bias, or None if no kernel can serve."""
     if request.settings.ranks > 1 or not context.is_eager() or facts.read(dy, dz, *saved) is None:
         return None
     ghost, renorm = request.settings.in_effect.ghost, request.settings.in_effect.renorm

@@ -25,14 +25,14 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def _run_of_each_sample(x: Tensor, ghost: int) -> Tensor:
-    """In operators alone, so that a graph holds for any size of batch."""
+    """The index of each sample's run, in operators alone, so that a graph fits any batch size."""
     samples = torch.arange(x.shape[0], device=x.device)
     last = ((samples[-1:] + 1) // ghost - 1).clamp(min=0)
     return torch.minimum(samples // ghost, last)
 
 
 class _Channels:
-    """Sums and broadcasts in the widest type that the device has.
+    """Sums over the channels of x, and broadcasts back, in the widest dtype that the device has.
 
     With `ghost`, sums have a row for each run, followed by empty ones up to the size of the batch.
     """
@@ -59,7 +59,7 @@ class _Channels:
         return vector.to(self.dtype).reshape(self._kept)
 
     def of_statistics(self, field: Tensor) -> Tensor:
-        """From what the kernels have saved."""
+        """Line up one field of the statistics that the kernels have saved with x."""
         if self._runs is None:
             return self.lined_up(field)
         return self.by_sample(field.to(self.dtype).reshape([-1, *self._kept[1:]]))
@@ -87,7 +87,7 @@ class _Channels:
         return self.by_sample(self._mean(t))
 
     def moments(self) -> tuple[Any, Tensor]:
-        """`formulas.Moments` of tensors, and the deviations from the mean."""
+        """The batch's `formulas.Moments`, and each value's deviation from the mean."""
         mean = self._mean(self.x)
         deviation = self.x - self.by_sample(mean)
         mean_low = self._mean(deviation)
@@ -97,7 +97,7 @@ class _Channels:
 
 
 def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
-    """The fields of `formulas.Moments`."""
+    """The `formulas.Moments` of x, with a row for each field."""
     return torch.stack(_Channels(x, (axis,), mask).moments()[0]).flatten(1)
 
 
@@ -111,7 +111,10 @@ def _inverse_std(var: Tensor, eps: float, training: bool) -> Tensor:
 
 
 def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -> list[Tensor]:
-    """The new mean, variance and any count. `batch` has `formulas.Moments` of their shape."""
+    """The running mean, variance and any count after an update with `batch`, without writing them.
+
+    `batch` is a `formulas.Moments` whose fields have the shape of the running statistics.
+    """
     dtype = batch.mean.dtype
     old = [TensorTerm(buffer.to(dtype)) for buffer in running]
     new, count = formulas.update(
@@ -128,7 +131,7 @@ def updated(batch: Any, running: list[Tensor], momentum: Any, chosen: Options) -
 def _update(
     batch: Any, tensors: tuple[Any, ...], momentum: Any, settings: Settings
 ) -> list[Tensor]:
-    """The new running statistics, which it also writes unless that is paused."""
+    """Return the new running statistics, and write them to their buffers unless that is paused."""
     chosen, running = (
         settings.options,
         [tensors[i] for i in (MEAN, VAR, COUNT) if tensors[i] is not None],
@@ -148,7 +151,7 @@ def _update(
 
 
 def _correction(batch: Any, old: list[Tensor], eps: float, limits: Any) -> list[Tensor]:
-    """The r and d of `renorm`."""
+    """The factor r and the shift d with which `renorm` corrects the normalized values."""
     limits = limits if torch.compiler.is_compiling() else checks.limits("renorm", limits)
     scalars = _terms([torch.ones_like(old[0]) * value for value in (eps, *limits)])
     found = formulas.correction(
@@ -158,6 +161,7 @@ def _correction(batch: Any, old: list[Tensor], eps: float, limits: Any) -> list[
 
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
+    """The norm alone, in elementary operators, for what `F.batch_norm` cannot express."""
     x, mask, _, mean, var, weight, bias, _ = tensors
     channels = _Channels(x, settings.axis, mask, settings.group, settings.in_effect.ghost)
     correction = None
@@ -181,7 +185,10 @@ def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Set
     return z.to(x.dtype)
 
 
-def _pytorchs(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
+def _by_pytorchs_norm(
+    tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    """The norm alone, by `F.batch_norm`, or by `F.instance_norm` for `ghost=1`."""
     x, _, _, mean, var, weight, bias, _ = tensors
     if getattr(mean, "dtype", None) == torch.float32:
         weight, bias = [
@@ -216,7 +223,7 @@ def f_batch_norm_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
 
 
 def _is_instance_norm(tensors: tuple[Any, ...], settings: Settings) -> bool:
-    """Whether `F.instance_norm` can do it. That fills in an empty batch's statistics with NaN."""
+    """Whether `F.instance_norm` can do the norm. For an empty batch its statistics would be NaN."""
     return (
         settings.in_effect.ghost == 1
         and f_batch_norm_supports(tensors, settings.with_options(ghost=None))
@@ -225,7 +232,7 @@ def _is_instance_norm(tensors: tuple[Any, ...], settings: Settings) -> bool:
 
 
 def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | None) -> Tensor:
-    """All that follows the norm."""
+    """Apply all that follows the norm to its output `z`: the add, the activation and the mask."""
     z = z if residual is None else z + residual
     if mask is None:
         return activate(z, act)
@@ -233,8 +240,10 @@ def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | N
 
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
-    is_pytorchs = f_batch_norm_supports(tensors, settings) or _is_instance_norm(tensors, settings)
-    norm = _pytorchs if is_pytorchs else _composed
+    pytorch_supports = f_batch_norm_supports(tensors, settings) or _is_instance_norm(
+        tensors, settings
+    )
+    norm = _by_pytorchs_norm if pytorch_supports else _composed
     return finish(
         norm(tensors, momentum, eps, settings),
         tensors[RESIDUAL],
@@ -271,7 +280,7 @@ def backward(
     g = channels.masked(dy.to(channels.dtype))
     if settings.activation is not None:
         if z is None:
-            # The saved bias has the values of both parameters, and these add their derivatives.
+            # `used.bias` already has the parameters' values, so the loop adds only derivatives.
             z = xhat * gain + used.bias
             for parameter, factor in ((bias, 1), (weight if correction else None, d)):
                 if parameter is not None:

@@ -11,7 +11,8 @@ from bnorm.core.graph import replay
 from bnorm.core.term import ArrayTerm, primitives_of
 from bnorm.torch.options import Act
 
-# PyTorch's own, so that an exported graph holds the operators that runtimes know.
+# Built-in activations run as PyTorch's own functions, so that an exported graph holds operators
+# that runtimes know. Those not listed here have the same name in `torch.nn.functional`.
 _STANDARD: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
     "tanh": torch.tanh,

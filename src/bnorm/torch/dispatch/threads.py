@@ -31,10 +31,11 @@ def _openmp() -> int | None:
 
 
 def uses_openmp() -> bool:
-    """In a forked child OpenMP would wait for threads that are gone."""
+    """Whether PyTorch's threads can be used. A forked child would wait for ones that are gone."""
     return not _forked and _openmp() is not None
 
 
 @functools.cache
 def executor(threads: int) -> int:
+    """The address of the executor that runs a program: OpenMP's, or else that of bnorm's pool."""
     return (uses_openmp() and _openmp()) or pool.executor(threads)

@@ -13,7 +13,7 @@ import torch
 
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
 _NAMES = {*_VECTORS, "eps", "torch", "reshape", "view", "unsqueeze", "sqrt", "rsqrt"}
-_STEPS = (
+_OPCODE_PREFIXES = (
     "LOAD_",
     "STORE_FAST",
     "CALL",
@@ -28,7 +28,7 @@ _STEPS = (
     "NOP",
 )
 _OPERATORS = ("+", "-", "*", "/", "**", "[]")
-# Any value that no code has as a constant.
+# The probe's `self.eps`. Any value will do that no `forward` has as a constant.
 _ATTRIBUTE_EPS = 0.0371
 _TOLERANCE = 1e-11
 
@@ -42,13 +42,14 @@ def _is_formula(code: CodeType) -> bool:
         and all(
             step.argrepr in _OPERATORS
             if step.opname == "BINARY_OP"
-            else step.opname.startswith(_STEPS)
+            else step.opname.startswith(_OPCODE_PREFIXES)
             for step in dis.get_instructions(code)
         )
     )
 
 
 def _normalizes(forward: FunctionType, eps: float) -> bool:
+    """Whether `forward` computes a frozen norm with this `eps`, on one random input."""
     generator = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=generator, dtype=torch.float64, device="cpu")
     x, (mean, spread, weight, bias) = draw(2, 7, 3, 5), draw(4, 7)
@@ -65,6 +66,10 @@ def _normalizes(forward: FunctionType, eps: float) -> bool:
 
 @functools.lru_cache(1024)
 def _eps_of(forward: FunctionType, code: CodeType) -> float | None:
+    """The eps with which `forward` normalizes, or None if it is no frozen norm.
+
+    `_ATTRIBUTE_EPS` means that it reads `self.eps`. `code` keeps the cache right after a reload.
+    """
     if not _is_formula(code):
         return None
     constants = [value for value in code.co_consts if type(value) is float and value > 0]
@@ -73,6 +78,6 @@ def _eps_of(forward: FunctionType, code: CodeType) -> float | None:
 
 
 def frozen_norm(forward: Any) -> tuple[bool, float | None]:
-    """Whether it normalizes 4-D input with fixed statistics, and any eps that it has built in."""
+    """Whether `forward` normalizes 4-D input with fixed statistics, and any eps built into it."""
     eps = _eps_of(forward, forward.__code__) if isinstance(forward, FunctionType) else None
     return eps is not None, None if eps == _ATTRIBUTE_EPS else eps

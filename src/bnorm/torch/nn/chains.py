@@ -30,7 +30,7 @@ _FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
 
 
 def is_depthwise(module: Any) -> bool:
-    """Whether it has one filter for each channel, in one or two dimensions."""
+    """Whether the module is a 1-D or 2-D convolution with one filter for each channel."""
     return (
         isinstance(module, nn.Conv1d | nn.Conv2d)
         and not hasattr(module, "parametrizations")
@@ -40,7 +40,10 @@ def is_depthwise(module: Any) -> bool:
 
 
 def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
-    """Empty if there are too many or too few. It raises `TypeError` unless they are integers."""
+    """A setting with one integer for each axis, or () if it has too many or too few.
+
+    It raises `TypeError` unless they are integers.
+    """
     values = tuple(map(operator.index, value if type(value) is tuple else (value,)))
     values *= axes if len(values) == 1 else 1
     return values if len(values) == axes else ()
@@ -50,9 +53,10 @@ def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
 def _geometry(
     kernel: tuple[int, ...], stride: Any, zeros: Any, dilation: Any, widths: Any
 ) -> tuple[ConvolutionGeometry, bool] | None:
-    """From the arguments of `F.conv2d`, and those of an `F.pad` before it.
+    """The geometry of a convolution, and whether PyTorch would convolve a padded copy.
 
-    It also tells whether PyTorch would convolve a padded copy.
+    It takes the kernel's shape, the arguments of `F.conv2d`, and the widths of an `F.pad` before
+    that. The result is None if they are not valid.
     """
     axes = len(kernel) - 2
     stride, dilation = _per_axis(stride, axes), _per_axis(dilation, axes)
@@ -72,6 +76,8 @@ def _geometry(
 
 
 class RunnableChain(Chain):
+    """The `Chain` that can be run. `fusion`, which builds chains, may not import this module."""
+
     def is_passed_over(self, module: Any, x: Any) -> bool:
         forward = getattr(module.forward, "__func__", None)
         if forward is FoldedRank.forward and isinstance(x, Tensor):
@@ -120,6 +126,7 @@ class RunnableChain(Chain):
 
 
 def _at_once(chain: Chain, x: Tensor, last: Act | None) -> Tensor | None:
+    """Run the chain and the activation `last` as one call, or return None if no kernel can."""
     before = after = None
     if chain.before and (before := chain.before[0].as_link(chain.before[1], x)) is None:
         return None
@@ -129,7 +136,7 @@ def _at_once(chain: Chain, x: Tensor, last: Act | None) -> Tensor | None:
             return None
     convolution = chain.convolution
     if convolution.pads_a_copy and before is None and is_grad_enabled():
-        # Code may go on to change x in place.
+        # Backward must keep a copy, as the original did, since code may change x in place.
         zeros = convolution.geometry.padding
         x = F.pad(x, as_widths(zeros))
         unpadded = convolution.geometry._replace(padding=((0, 0),) * len(zeros))
@@ -138,7 +145,7 @@ def _at_once(chain: Chain, x: Tensor, last: Act | None) -> Tensor | None:
 
 
 def _run(chain: Chain, x: Tensor, last: Act | None) -> Tensor:
-    """As much of it at once as the kernels take, and the rest step by step."""
+    """Run as much of the chain at once as the kernels take, and the rest step by step."""
     if chain.layer is not None and (y := _at_once(chain, x, last)) is not None:
         if RAN_APART:
             RAN_APART.discard(chain.layer)

@@ -1,4 +1,7 @@
-"""How one module is converted. It keeps its class, unless it is to be synchronized."""
+"""Converting one module, which keeps its class unless it is to be synchronized.
+
+Choosing the modules of a model is left to `bnorm.torch.tools.conversion`.
+"""
 
 import functools
 import types
@@ -27,7 +30,7 @@ from bnorm.torch.nn.handles import Conversion
 from bnorm.torch.nn.layers import DROP_INS, SyncBatchNorm
 from bnorm.torch.nn.recognition import is_norm, obstacle
 
-# What no module uses any more is small, and is made anew if it is needed again.
+# How many conversions and classes are cached. They are small, and are made anew if needed again.
 _REMEMBERED = 1024
 
 
@@ -47,7 +50,7 @@ def _cast(owner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _register_buffer(owner: Any, name: str, tensor: Any, persistent: bool = True) -> None:
-    """Assigning to a buffer comes here too."""
+    """Register a buffer, widening a running statistic first. Assignments come here too."""
     layer = module_of(owner)
     if norms.is_layer(layer):
         tensor = statistics.admitted(layer, name, tensor)
@@ -60,7 +63,10 @@ def _reset(owner: Any) -> None:
 
 
 def _scriptable(owner: Any) -> Any:
-    """`jit.script` compiles the class's own code, which cannot take mixed dtypes or options."""
+    """The module that `jit.script` should compile: the layer, or a twin with PyTorch's dtypes.
+
+    It compiles the class's own code, which cannot take mixed dtypes or options.
+    """
     layer = module_of(owner)
     if used := norms.choices(layer):
         raise TypeError(f"torch.jit.script cannot compile a norm with the option {min(used)}")
@@ -70,6 +76,7 @@ def _scriptable(owner: Any) -> Any:
 
 @functools.lru_cache(_REMEMBERED)
 def _for_norms(forward: Any, kind: str, description: Description) -> Conversion:
+    """The conversion for a norm whose `kind` is "layer", "instance", "trainable" or "frozen"."""
     recipe = kind, tuple(description)
     if kind == "layer":
         method = forwards.NormForward(forward, norms.Trainable(), takes_mask=True)
@@ -92,6 +99,7 @@ def _for_blocks(cls: type[Any]) -> Conversion:
 
 
 def _reduce_synchronized(self: Any, protocol: int) -> tuple[Any, ...]:
+    """Pickle through `restore`, since a class from `_synchronized_class` cannot be imported."""
     cls = type(self)
     reduced: tuple[Any, ...] = cls.bnorm_original.__reduce_ex__(self, max(protocol, 2))
     return (restore, cls.bnorm_recipe, *reduced[2:]) if "bnorm_recipe" in vars(cls) else reduced
@@ -99,7 +107,7 @@ def _reduce_synchronized(self: Any, protocol: int) -> tuple[Any, ...]:
 
 @functools.lru_cache(_REMEMBERED)
 def _synchronized_class(original: Any, kind: str, description: Description) -> type[nn.Module]:
-    """A subclass of the original with its name."""
+    """A subclass of `SyncBatchNorm`, and if need be of `original`, with the original's name."""
     namespace = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
@@ -119,13 +127,17 @@ def _synchronized_class(original: Any, kind: str, description: Description) -> t
 
 
 def _needs_base(original: Any, description: Description) -> bool:
-    """DistributedDataParallel refuses anything derived from `nn.SyncBatchNorm` on the CPU."""
+    """Whether the synchronized class has to derive from the original too.
+
+    That is avoided where possible, since DistributedDataParallel refuses anything derived from
+    `nn.SyncBatchNorm` on the CPU.
+    """
     own = [name for name in vars(original) if name != "forward" and not name.startswith("__")]
     return original.__bases__ != (nn.SyncBatchNorm,) or description.calls_super or bool(own)
 
 
 def restore(original: Any, kind: str, description: tuple[Any, ...]) -> nn.Module:
-    """What pickles of converted modules call. Its name and arguments must not change."""
+    """Make an empty converted module. Pickles call this, so its name and arguments must stay."""
     described = Description(*description)
     is_synchronized = kind.startswith("synchronized")
     cls: Any = _synchronized_class(original, kind, described) if is_synchronized else original
@@ -141,7 +153,7 @@ restore.__module__ = "bnorm.torch.classes"
 
 
 def _own_forward(cls: Any, kind: str) -> Any:
-    """The one that the conversion stands for. If the class has another by now, that one runs."""
+    """The `forward` that a conversion stands for. If the class has another by then, that runs."""
     return forwards.PYTORCHS_FORWARD if kind == "layer" or foreign.is_patched(cls) else cls.forward
 
 
@@ -150,7 +162,7 @@ def _kind(described: Description | None) -> str:
 
 
 def convert_norm(module: nn.Module) -> None:
-    """Any other module is left alone."""
+    """Convert a batch norm in place. Any other module, or one with an obstacle, is left alone."""
     if not is_norm(module) or norms.norm_of(module) is not None or obstacle(module) is not None:
         return
     kind = _kind(described := foreign.describe(module))
@@ -159,7 +171,7 @@ def convert_norm(module: nn.Module) -> None:
 
 
 def convert_instance_norm(module: nn.Module) -> None:
-    """Any other module is left alone."""
+    """Convert an instance norm in place. Any other module, or one with an obstacle, stays as is."""
     if (
         layer_calls.is_instance_norm(module)
         and norms.norm_of(module) is None
@@ -169,7 +181,10 @@ def convert_instance_norm(module: nn.Module) -> None:
 
 
 def synchronize(module: Any, process_group: Any) -> None:
-    """For one that `convert_norm` has seen. True leaves the group that it has."""
+    """Make a norm that has been through `convert_norm` a `SyncBatchNorm`, by changing its class.
+
+    If `process_group` is True, the norm keeps the group that it has.
+    """
     cls = type(module)
     is_pytorchs = isinstance(module, nn.SyncBatchNorm) and obstacle(module, sync=True) is None
     if is_pytorchs and cls is nn.SyncBatchNorm:
@@ -191,6 +206,7 @@ def synchronize(module: Any, process_group: Any) -> None:
 
 
 def convert_blocks(blocks: list[nn.Module]) -> None:
+    """Give each block the rewritten methods that fuse its norms with their neighbours."""
     conversion_for: Any = functools.cache(_for_blocks)
     for block in blocks:
         if isinstance(block, fx.GraphModule):

@@ -1,4 +1,4 @@
-"""Subclasses whose own `forward` leaves the norm itself to `super().forward`."""
+"""Rewriting a subclass's `forward`, so that its call of `super().forward` reaches bnorm."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 from bnorm.torch.fusion import source
 
 BASE = "bnorm_base"
-"""The keyword through which the redirected method is given what to call instead."""
+"""The keyword argument that the redirected method calls in the place of `super().forward`."""
 
 
 class _Redirected(ast.NodeTransformer):
@@ -40,7 +40,7 @@ def _redirected(forward: FunctionType, version: Any) -> Callable[..., Any] | str
 
 
 def redirected(forward: Any) -> Callable[..., Any] | str:
-    """The method with `BASE` in the place of `super().forward`, or the reason why there is none."""
+    """`forward` with `BASE` in the place of `super().forward`, or the reason why it cannot be."""
     if not isinstance(forward, FunctionType):
         return "its forward is not written in Python"
     return _redirected(forward, forward.__code__)

@@ -18,7 +18,7 @@ class Folded(nn.Identity):
 
 
 class FoldedRank(Folded):
-    """After a layer whose output can have another rank, where the norm acted on another axis."""
+    """A `Folded` that checks the rank, since with another the norm acted on another axis."""
 
     def __init__(self, into: str, rank: int) -> None:
         super().__init__(into)
@@ -31,7 +31,7 @@ class FoldedRank(Folded):
 
 
 class FoldedFeatures(FoldedRank):
-    """After a linear layer. On more axes it takes the fold back, and applies the norm as it was."""
+    """Follows a linear layer. On more than two axes it undoes the fold and applies the norm."""
 
     scale: Tensor
     shift: Tensor

@@ -11,21 +11,24 @@ from bnorm.torch.nn import arithmetic
 
 
 class Description(NamedTuple):
+    """What a class's own `forward` does. The fields are the arguments of `register`."""
+
     frozen: bool = False
     eps: float | None = None
     then: tuple[str, ...] = ()
     calls_super: bool = False
 
 
-# By top-level package and class name, so that nothing has to be imported. These apply the children
-# that they have. A frozen norm that is only a formula needs no entry.
+# The keys are a top-level package and a class name, so that nothing has to be imported. These norms
+# apply only those children in `then` that they have. A frozen norm that is only a formula needs
+# no entry.
 _KNOWN = {
     ("timm", "BatchNormAct2d"): Description(then=("drop", "act")),
     ("timm", "SyncBatchNormAct"): Description(then=("drop", "act")),
     ("timm", "SplitBatchNorm2d"): Description(calls_super=True),
     ("timm", "FrozenBatchNormAct2d"): Description(frozen=True, then=("drop", "act")),
 }
-# With the `forward` that was described.
+# Each registered class's description, and the `forward` that the class had at the time.
 _registered: dict[type[Any], tuple[Description, Any]] = {}
 
 
@@ -64,19 +67,19 @@ def register(
 
 
 def original_of(module: nn.Module) -> type[nn.Module]:
-    """Its class, or the one that a synchronized class was made from."""
+    """The module's class, or for a synchronized class the one that it was made from."""
     cls = type(module)
     original: type[nn.Module] = vars(cls).get("bnorm_recipe", [cls])[0]
     return original
 
 
 def forward_of(cls: type[Any]) -> Any:
-    """As it stands in the class. That of a scripted module cannot be looked up without one."""
+    """A class's `forward` as it is stored. On a scripted class, `cls.forward` would fail."""
     return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 
 def _entry(cls: type[Any]) -> tuple[Description | None, bool]:
-    """What is said of the class's `forward`, and whether another has been put in its place."""
+    """The description of the class's `forward`, and whether that has since been replaced."""
     base: Any
     for base in cls.__mro__:
         if base in _registered:
@@ -95,7 +98,10 @@ def is_patched(cls: type[Any]) -> bool:
 
 
 def describe(module: nn.Module) -> Description | None:
-    """A subclass is known as long as it has the `forward` of a known class."""
+    """What the module's own `forward` does, or None if that is not known.
+
+    A subclass is known as long as it has the `forward` of a known class.
+    """
     cls = original_of(module)
     description, patched = _entry(cls)
     if description is None:

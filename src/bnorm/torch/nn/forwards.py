@@ -18,6 +18,7 @@ from bnorm.torch.nn.foreign import Description
 
 
 def is_pytorchs_own(function: Any, module: str) -> bool:
+    """Whether `function` was defined in that module of PyTorch's, and so is no patch or wrapper."""
     code = getattr(function, "__code__", None)
     return (
         code is not None
@@ -26,9 +27,9 @@ def is_pytorchs_own(function: Any, module: str) -> bool:
     )
 
 
-# None if it had been patched before this import.
+# PyTorch's own `F.batch_norm`, or None if that had been patched before this import.
 _BATCH_NORM = F.batch_norm if is_pytorchs_own(F.batch_norm, F.__name__) else None
-# That of PyTorch's batch norms, whatever is put in its place later.
+# The `forward` of PyTorch's batch norms, whatever is put in its place later.
 PYTORCHS_FORWARD = compat.BatchNormBase.forward
 
 
@@ -38,7 +39,7 @@ def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tu
 
 
 class NormForward(methods.Replacement):
-    """It gives way to whoever patches the class's, or `F.batch_norm`."""
+    """A converted norm's `forward`. It gives way to a patch on the class or on `F.batch_norm`."""
 
     norm: Normalizer
 
@@ -81,6 +82,8 @@ class NormForward(methods.Replacement):
 
 
 class _FrozenForward(NormForward):
+    """The `forward` of a frozen norm, which runs the class's own for input that bnorm refuses."""
+
     def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get("x")
         if self.norm.accepts(module, x) and not context.needs_standard_operators():
@@ -89,7 +92,7 @@ class _FrozenForward(NormForward):
 
 
 class _DelegatingForward(NormForward):
-    """The subclass's own code, which reaches bnorm where it would have reached PyTorch."""
+    """Runs the subclass's own code, which reaches bnorm where it would have reached PyTorch."""
 
     def __init__(self, original: Any, norm: Normalizer) -> None:
         super().__init__(original, norm)
@@ -112,7 +115,7 @@ class _DelegatingForward(NormForward):
 
 
 class _SynchronizedForward(NormForward):
-    """That of a synchronized class, which is no patch on an instance and so gives way to none."""
+    """The `forward` of a synchronized class. It is not set on an instance, and never gives way."""
 
     def applies(self, module: Any) -> bool:
         return True
@@ -131,7 +134,7 @@ class _SynchronizedDelegatingForward(_SynchronizedForward, _DelegatingForward):
 def described(
     original: Any, description: Description, *, synchronized: bool = False
 ) -> NormForward:
-    """For a class with a `forward` of its own."""
+    """The replacement for `original`, a class's own `forward` that does what `description` says."""
     if description.frozen:
         return _FrozenForward(original, norms.Frozen(description.then, description.eps))
     if description.calls_super:

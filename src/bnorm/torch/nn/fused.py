@@ -47,7 +47,7 @@ class Fused(nn.Module):
         return None if self._act is None else self._act.resolved()
 
     def fusing_norm(self) -> Normalizer | None:
-        """How the norm runs, if calling it would be normalizing and nothing more."""
+        """The norm's `Normalizer` if calling the norm would only normalize, or else None."""
         method = method_of(getattr(self.norm.forward, "__func__", None))
         if method is None or method.norm is None or method.norm.then or not method.norm.fuses:
             return None

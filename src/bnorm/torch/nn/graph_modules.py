@@ -21,7 +21,7 @@ def convert(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def _reverted(owner: Any) -> Iterator[Any]:
-    """Afterwards it is converted again, with the code that it has then."""
+    """Revert the module for the block, and then convert it again with the code that it has then."""
     module = module_of(owner)
     was_converted = handles.handle_of(module) is not None
     handles.detach(module)
@@ -33,6 +33,8 @@ def _reverted(owner: Any) -> Iterator[Any]:
 
 
 def _as_reverted(name: str) -> Callable[..., Any]:
+    """A method that calls the module's own method `name` while the module is reverted."""
+
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
         with _reverted(owner) as module:
             return getattr(module, name)(*args, **kwargs)
@@ -52,5 +54,5 @@ def _reduce(owner: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def restore(rebuild: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
-    """Pickles name this function."""
+    """Rebuild a pickled graph module and convert it. Pickles name this function."""
     return convert(rebuild(*arguments))

@@ -26,9 +26,9 @@ class Conversion(NamedTuple):
     """What is done to the modules of one class."""
 
     functions: Mapping[str, Callable[..., Any]]
-    """By the names of the methods that they replace. Each takes a handle or the module first."""
+    """The new methods, by the names that they get. Each takes a handle or the module first."""
     attributes: Mapping[str, Any]
-    """Those that are added, with their first values."""
+    """The attributes that are added, with their initial values."""
     restore: Callable[..., nn.Module]
     """Makes an empty module that is converted in this way, from its class and `recipe`."""
     recipe: tuple[Any, ...]
@@ -41,7 +41,7 @@ def _revived(cls: type[nn.Module], state: dict[str, Any]) -> nn.Module:
 
 
 class Handle:
-    """To any code that looks at the `__self__` of a method, it passes for the module."""
+    """The `__self__` of a converted module's new methods, which passes for the module itself."""
 
     def __init__(self, module: nn.Module, conversion: Conversion) -> None:
         self.bnorm_conversion = conversion
@@ -49,13 +49,14 @@ class Handle:
         self.bnorm_module: Callable[[], Any] = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
         self.bnorm_token = vars(module)[_TOKEN] = []
-        """More references to it than at first show that the `__dict__` has been copied."""
+        """If this list gains references, the module's `__dict__` has been copied."""
         self.bnorm_token_references = sys.getrefcount(self.bnorm_token)
 
     def _outlive(self, _: object) -> None:
-        """Someone may hold a method after the module has gone, as in `convert(Net()).forward(x)`.
+        """Take over the attributes of a module that has been freed, so that its methods still work.
 
-        The handle then has the module's attributes, which must no longer refer to the handle.
+        Someone may hold one, as in `convert(Net()).forward(x)`. The attributes must then stop
+        referring to the handle.
         """
         for name, value in [*self._state.items()]:
             if self.is_bound(value):
@@ -76,7 +77,7 @@ class Handle:
         return own
 
     def remove_from(self, state: dict[str, Any]) -> None:
-        """What `attach` has put there. A method that a tool keeps under another name stays."""
+        """Remove this handle and its methods from `state`, but for any kept under another name."""
         for name in (*_COPYING, *self.bnorm_conversion.functions):
             if self.is_bound(state.get(name)):
                 del state[name]
@@ -88,7 +89,7 @@ class Handle:
         return type(value) is MethodType and value.__self__ is self
 
     def release(self, module: nn.Module) -> None:
-        """A method that another tool has kept goes on to the class's own from now on."""
+        """Take the handle off the module. A method that a tool kept then calls the class's own."""
         self.remove_from(vars(module))
         self.bnorm_module, self._state = weakref.ref(module, self._outlive), {}
 
@@ -102,7 +103,7 @@ class Handle:
         return getattr(self.bnorm_module(), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a module that copies its attributes in a way of its own."""
+        """Pickle the handle itself, for a module that copies its attributes in a way of its own."""
         conversion = self.bnorm_conversion
         return handle_for, (self.bnorm_module(), conversion.restore, conversion.recipe)
 
@@ -112,7 +113,7 @@ def handle_of(module: nn.Module) -> Handle | None:
 
 
 def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any) -> Handle:
-    """Pickles name this function."""
+    """The module's handle, which it is given first if it has none. Pickles name this function."""
     if HANDLE not in vars(module):
         # The sample loses its handle when it is freed.
         sample = restore(type(module), *recipe)
@@ -122,7 +123,7 @@ def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any
 
 
 def outside_blocks(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy is in no block of `mask`, `pause_updates` or `pool_updates`."""
+    """The state for a copy, which is in no block of `mask`, `pause_updates` or `pool_updates`."""
     return {n: v for n, v in state.items() if n not in ("bnorm_padding", "bnorm_updates")}
 
 
@@ -156,7 +157,7 @@ _COPYING: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, compat.REPL
 
 
 def attach(module: nn.Module, conversion: Conversion) -> None:
-    """Whatever the module already has under one of the names stays."""
+    """Give the module a conversion's methods and attributes, but for those it already has."""
     handle, state = Handle(module, conversion), vars(module)
     functions = {**_COPYING, **conversion.functions}
     methods = {name: MethodType(function, handle) for name, function in functions.items()}
@@ -165,6 +166,7 @@ def attach(module: nn.Module, conversion: Conversion) -> None:
 
 
 def detach(module: nn.Module) -> None:
+    """Undo `attach`. A method that a tool keeps under another name becomes the class's own."""
     if (handle := handle_of(module)) is not None:
         handle.release(module)
         own_names = {f: name for name, f in handle.bnorm_conversion.functions.items()}

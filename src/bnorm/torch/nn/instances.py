@@ -11,23 +11,23 @@ from bnorm.torch.dispatch import eager, masks, standard
 from bnorm.torch.nn import forwards, layer_calls, norms, statistics
 from bnorm.torch.options import Act
 
-# The others would make it another kind of norm.
+# The options that an instance norm takes. The others would make it another kind of norm.
 OPTIONS = ("unbiased", "skip_nonfinite")
 
 _PYTORCHS_FORWARD = compat.InstanceNormBase.forward
-# None if it had been patched before this import.
+# PyTorch's own `F.instance_norm`, or None if that had been patched before this import.
 _INSTANCE_NORM = F.instance_norm if forwards.is_pytorchs_own(F.instance_norm, F.__name__) else None
 
 
 def _rank(module: Any) -> int:
-    """Of a batch."""
+    """The rank of a batched input to this instance norm."""
     if isinstance(module, nn.InstanceNorm1d):
         return 3
     return 4 if isinstance(module, nn.InstanceNorm2d) else 5
 
 
 def _is_usual(module: Any, shape: tuple[int, ...]) -> bool:
-    """PyTorch has an error, a warning or a rule of its own for each of the other cases."""
+    """Whether bnorm takes this input. PyTorch has an error, warning or rule for each other one."""
     uses_batch = module.training or not module.track_running_stats
     return bool(
         len(shape) == _rank(module)

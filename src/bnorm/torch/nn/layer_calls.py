@@ -16,21 +16,26 @@ from bnorm.torch.options import Act, NormCall, Settings
 PAUSED = "paused"
 # The process group and the number of ranks of a norm that is not synchronized.
 ALONE = "", 1
-# The options that follow a layer's own, outside and inside the blocks that set them.
-_OWN = len(options.KEYWORDS)
-UPDATING = Options()[_OWN:]
-_PAUSING, _POOLING = Options(paused=True)[_OWN:], Options(pooled=True)[_OWN:]
+# A layer holds only the options that are keywords. These tuples have the values of the rest:
+# outside any block, inside `pause_updates`, and inside `pool_updates`.
+_KEYWORD_COUNT = len(options.KEYWORDS)
+UPDATING = Options()[_KEYWORD_COUNT:]
+_PAUSING, _POOLING = Options(paused=True)[_KEYWORD_COUNT:], Options(pooled=True)[_KEYWORD_COUNT:]
 
 
 def redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> tuple[Any, ...]:
-    """What stands in for those in a block that holds updates back, and the options that it sets."""
+    """The mean, variance, count and momentum to use inside `pause_updates` or `pool_updates`.
+
+    A fifth result has the values of the options that the block sets.
+    """
     if module.bnorm_updates is PAUSED:
         if Options.of(module).reading_running_statistics:
             return mean, var, count, momentum, _PAUSING
         return None, None, None, 0.0, UPDATING
     if module.renorm is None:
         return *module.bnorm_updates, 0.0, _POOLING
-    # It reads the running statistics. With a count of 0, it leaves its batch's moments in copies.
+    # `renorm` reads the running statistics, so the call gets copies of them. With a count of 0, it
+    # leaves its batch's moments there.
     *_, pooled_count = module.bnorm_updates
     copies = [t.to(pooled_count.dtype, copy=True) for t in (mean, var)]
     return *copies, torch.zeros_like(pooled_count), 0.0, _POOLING
@@ -42,7 +47,7 @@ def _moments(mean: Tensor, var: Tensor, count: Tensor) -> formulas.Moments[Tenso
 
 
 def add_to_pool(pool: tuple[Tensor, ...], vectors: tuple[Any, ...]) -> None:
-    """After a call with `renorm`, from the copies that `redirected` has made for it."""
+    """After a call with `renorm`, merge its moments into the pool from `redirected`'s copies."""
     mean, var, _, _, count = vectors
     joined = formulas.merge(_moments(*pool), _moments(mean, var, count))
     for target, field in zip(pool, (joined.mean, joined.var, joined.size), strict=True):
@@ -54,13 +59,13 @@ def is_instance_norm(module: nn.Module) -> bool:
 
 
 def tensors_of(layer: Any) -> tuple[Any, ...]:
-    """As `compat.tensors_of_norm`. An instance norm has a counter, but does not use it."""
+    """As `compat.tensors_of_norm`, but without an instance norm's counter, which is never used."""
     *vectors, count, counter = compat.tensors_of_norm(layer)
     return (*vectors, None, None) if is_instance_norm(layer) else (*vectors, count, counter)
 
 
 def call_of(module: Any, x: Any, activation: Act | None, saves_like_pytorch: bool) -> NormCall:
-    """Without `x`, it is taken to have several values for each channel."""
+    """Describe the layer's call on `x`. None stands for an input with several values a channel."""
     mean, var, weight, bias, count, counter = tensors_of(module)
     training, chosen, ranks = module.training, Options.of(module), ALONE
     if is_instance_norm(module):
@@ -81,5 +86,8 @@ def call_of(module: Any, x: Any, activation: Act | None, saves_like_pytorch: boo
     momentum = statistics.momentum_of(module, count, counter)
     if settings.training and mean is not None and module.bnorm_updates is not None:
         mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
-        settings, counter = settings._replace(options=Options._make(chosen[:_OWN] + held)), None
+        settings, counter = (
+            settings._replace(options=Options._make(chosen[:_KEYWORD_COUNT] + held)),
+            None,
+        )
     return NormCall((mean, var, weight, bias, count), counter, momentum, module.eps, settings)

@@ -1,4 +1,4 @@
-"""The drop-in layers."""
+"""The drop-in layers: `BatchNorm1d`, `2d`, `3d` and `SyncBatchNorm`. `norms` runs their calls."""
 
 from abc import ABCMeta
 from collections.abc import Callable

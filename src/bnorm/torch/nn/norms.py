@@ -30,13 +30,13 @@ NO_PADDING = None, False
 CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
 ATTRIBUTES = {
     **CHOICES,
-    # If it is frozen, the names of the parameters that were made to stop training.
+    # If the layer is frozen, the names of the parameters that were made to stop training.
     "bnorm_frozen": None,
     # The padding of a `mask` block, and whether the block was entered in a backward pass.
     "bnorm_padding": NO_PADDING,
     # `layer_calls.PAUSED`, or the mean, variance and count of a `pool_updates` block.
     "bnorm_updates": None,
-    # Its momentum and its buffers, if they have been reset while it was frozen.
+    # The layer's earlier momentum and buffers, if it has been reset while it was frozen.
     "bnorm_before_reset": None,
     "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,
@@ -50,7 +50,7 @@ _DEFAULTS = _options_of(options.DEFAULT)
 
 
 class Trainable(Normalizer):
-    """A module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
+    """Normalizes for a module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
     remembers_calls = is_pytorchs_operator = True
 
@@ -70,22 +70,22 @@ class Trainable(Normalizer):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, padding, is_joined, was_reset, target = (
+        training, tracks, momentum, eps, axis, backend, padding, is_synced, was_reset, updates = (
             _attributes_of(module)
         )
-        if padding[0] or was_reset or (training and (is_joined or type(momentum) is not float)):
+        if padding[0] or was_reset or (training and (is_synced or type(momentum) is not float)):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         chosen, held = _options_of(module), UPDATING
-        if training and chosen != _DEFAULTS and _is_more_than_a_kernel(module, x):
+        if training and chosen != _DEFAULTS and _needs_extra_steps(module, x):
             return None
         if not training:
             count, counter, momentum = None, None, 0.0
             training = mean is None and var is None
         elif not tracks:
             mean = var = count = counter = None
-        elif target is not None:
+        elif updates is not None:
             mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
             counter = None
         elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
@@ -148,6 +148,7 @@ class Trainable(Normalizer):
 
 
 def _can_be_a_link(settings: Settings, rank: int) -> bool:
+    """Whether a norm with these settings can be part of a depthwise chain."""
     is_on_channels = settings.axis in ((1,), (1 - rank,))
     is_plain = settings.options == options.DEFAULT or not depthwise.refused_option(
         settings.in_effect
@@ -157,8 +158,8 @@ def _can_be_a_link(settings: Settings, rank: int) -> bool:
     )
 
 
-def _is_more_than_a_kernel(module: Any, x: Tensor) -> bool:
-    """Whether its options may ask for other steps around this call in training."""
+def _needs_extra_steps(module: Any, x: Tensor) -> bool:
+    """Whether the layer's options may need steps around the kernel in this training call."""
     is_pooled = type(module.bnorm_updates) is tuple
     if module.renorm is not None and (is_pooled or first_runs.may_be_checkpointed()):
         return True
@@ -167,6 +168,7 @@ def _is_more_than_a_kernel(module: Any, x: Tensor) -> bool:
 
 
 def _prepare(module: Any, x: Tensor) -> None:
+    """Check the input's rank, and put the layer's running statistics in order before a call."""
     compat.check_rank(module, x)
     if module.bnorm_before_reset is not None:
         resets.undo_if_mistaken(module)
@@ -175,16 +177,16 @@ def _prepare(module: Any, x: Tensor) -> None:
 
 
 class Delegating(Trainable):
-    """One whose class's own code runs around `normalize`."""
+    """Normalizes for a subclass whose own code runs around `normalize`. Nothing is fused."""
 
     remembers_calls = fuses = False
 
 
 class Frozen(Normalizer):
-    """Another library's norm with fixed statistics.
+    """Normalizes for another library's norm with fixed statistics.
 
-    Its own code runs wherever that would promote or broadcast the input or differentiate the
-    statistics, and inside a `mask` block.
+    The norm's own code runs instead wherever that would promote or broadcast the input or
+    differentiate the statistics, and inside a `mask` block.
     """
 
     def __init__(self, then: tuple[str, ...], eps: float | None) -> None:
@@ -244,19 +246,19 @@ def without_padding(frozen: Any, y: Any) -> Any:
 
 
 def norm_of(module: nn.Module) -> Normalizer | None:
-    """How it normalizes, if it is one of bnorm's layers or has been converted."""
+    """The `Normalizer` of one of bnorm's layers or of a converted norm. Other modules have None."""
     if (handle := handle_of(module)) is None:
         return getattr(type(module), "bnorm_norm", None)
     return None if handle.bnorm_forward is None else handle.bnorm_forward.norm
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether it runs on bnorm, and can train."""
+    """Whether the module is a norm that runs on bnorm and can train."""
     return isinstance(norm_of(module), Trainable)
 
 
 def choices(layer: nn.Module) -> dict[str, Any]:
-    """Those in use that PyTorch's layer does not have."""
+    """The layer's axis, options and back end, where they differ from what PyTorch's layer does."""
     found = {name: getattr(layer, name) for name in CHOICES}
     if devices.is_default(found["backend"]):
         del found["backend"]
@@ -264,7 +266,7 @@ def choices(layer: nn.Module) -> dict[str, Any]:
 
 
 def keep_frozen(layer: Any) -> None:
-    """After `train`."""
+    """After `train`, put a frozen layer back in eval mode, and undo a mistaken reset."""
     if layer.bnorm_frozen is not None:
         layer.training = False
     if layer.bnorm_before_reset is not None and layer.momentum is None:

@@ -12,7 +12,7 @@ OWN_FORWARD = "it has a forward of its own; see register"
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Whether it is a batch norm of any kind, or at least looks like one."""
+    """Whether the module is a batch norm of any kind, or at least looks like one."""
     if isinstance(module, compat.BatchNormBase):
         return True
     if type(module).__module__.startswith("torch.nn.") or isinstance(
@@ -26,6 +26,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _why_not_delegating(cls: Any) -> str | None:
+    """Why the class's call of `super().forward` cannot be redirected, or None if it can."""
     _, inherited, *_ = (vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
     if inherited not in (forwards.PYTORCHS_FORWARD, nn.SyncBatchNorm.forward):
         return "its base class has a forward of its own too"
@@ -33,7 +34,7 @@ def _why_not_delegating(cls: Any) -> str | None:
 
 
 def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
-    """Why a norm cannot be converted."""
+    """Why a norm cannot be converted, or None if it can."""
     cls, described = type(module), foreign.describe(module)
     if not isinstance(foreign.forward_of(cls), types.FunctionType):
         return "its forward is not written in Python; use the model that was not scripted"
@@ -62,7 +63,7 @@ def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
 
 
 def way_to_register(module: nn.Module) -> str:
-    """For a norm whose obstacle is `OWN_FORWARD`."""
+    """Advice on how to `register` a norm whose obstacle is `OWN_FORWARD`."""
     name = type(module).__name__
     call = f"call register({name}, calls_super=True) first"
     if not isinstance(module, compat.BatchNormBase):

@@ -19,7 +19,7 @@ def _are_initial(layer: Any) -> bool:
 
 
 def note_before(layer: Any, *names: str) -> None:
-    """Before a frozen layer's statistics are changed, in case that proves to be a mistake."""
+    """Save these buffers of a frozen layer, in case the coming change proves to be a mistake."""
     if layer.bnorm_frozen is not None:
         _, noted = layer.bnorm_before_reset or (None, {})
         buffers = layer.named_buffers(recurse=False)

@@ -12,7 +12,7 @@ from bnorm.torch.nn import handles, norms, statistics
 
 
 def revert_module(module: Any) -> None:
-    """A layer that uses an option which PyTorch's do not have stays as it is."""
+    """Undo one module's conversion, unless it is a layer with an option that PyTorch's lack."""
     is_layer = norms.is_layer(module)
     vars(module).pop(MARK, None)
     # A synchronized class names what it was made from, and that may be one of bnorm's again.
@@ -30,7 +30,7 @@ def revert_module(module: Any) -> None:
 
 
 def twin(module: Any) -> Any:
-    """A reverted copy over the same tensors."""
+    """A reverted copy of the module and its children, which shares their tensors."""
     if isinstance(module, torch.jit.ScriptModule):
         return module
     copied = copy.copy(module)

@@ -22,11 +22,12 @@ FLOAT32, MODEL = "float32", "model"
 
 
 def of(layer: Any) -> dict[str, Any]:
+    """The layer's running statistics by their names, with None for any that it lacks."""
     return {name: compat.buffer(layer, name) for name in NAMES}
 
 
 def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
-    """None if the buffer may stay as it is."""
+    """The dtype to which the buffer has to be widened, or None if it may stay as it is."""
     if name not in NAMES or not isinstance(buffer, Tensor) or is_lazy(buffer):
         return None
     if layer.online or name == "running_count":
@@ -35,7 +36,10 @@ def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
 
 
 def widen(layer: Any, before: dict[str, Any] | None = None) -> None:
-    """Where a running statistic has become too narrow, take it from `before` instead."""
+    """Widen the running statistics that are too narrow.
+
+    `before` has the buffers from before a cast, which are used so that no digits are lost.
+    """
     for name, now in of(layer).items():
         if wide := _wider_dtype(layer, name, now):
             source = now if before is None or before[name].is_meta else before[name]
@@ -43,9 +47,9 @@ def widen(layer: Any, before: dict[str, Any] | None = None) -> None:
 
 
 def widen_in_place(layer: Any) -> None:
-    """Before an update, for buffers that came in past the module's methods, as through `.data`.
+    """Before an update, widen buffers that bypassed the module's methods, as through `.data`.
 
-    Whoever put them there may hold them still, and expects to see the update.
+    They stay the same tensors, since whoever put them there may expect to see the update.
     """
     for name, buffer in of(layer).items():
         if wide := _wider_dtype(layer, name, buffer):
@@ -54,7 +58,7 @@ def widen_in_place(layer: Any) -> None:
 
 
 def fit_to_options(layer: Any) -> None:
-    """After they have been set. Some need a count for each channel, or wider statistics."""
+    """Give the layer the count for each channel, or the wider statistics, that its options need."""
     if _needs_count(layer) and compat.buffer(layer, "running_count") is None:
         # An online layer counts values, and with none it starts from the first that it sees.
         seen = 0 if layer.online else layer.num_batches_tracked
@@ -63,7 +67,7 @@ def fit_to_options(layer: Any) -> None:
 
 
 def check_options(norm: Any, chosen: options.Options, statistics: str | None) -> None:
-    """For a norm that may have yet to be converted."""
+    """Raise if a norm, which may have yet to be converted, cannot take these options."""
     needs_count = chosen.keeps_count(norm.track_running_stats, norm.momentum)
     if chosen.online and statistics == MODEL:
         raise ValueError("online=True needs float64 statistics, but statistics is 'model'")
@@ -87,7 +91,7 @@ def choose(layer: Any, statistics: str | None, chosen: dict[str, Any]) -> None:
 
 
 def store(results: list[tuple[Tensor, Any]]) -> None:
-    """Each buffer gets its value, or after an error or an interrupt none does."""
+    """Copy each value into its buffer. After an error or an interrupt, no buffer has changed."""
     before = [buffer.clone() for buffer, _ in results]
     try:
         for buffer, value in results:
@@ -99,7 +103,11 @@ def store(results: list[tuple[Tensor, Any]]) -> None:
 
 
 def momentum_of(layer: Any, count: Any, counter: Any) -> Any:
-    """Of its next update, which goes by those of its counts that are given."""
+    """The momentum of the layer's next update, given the counts that the update will use.
+
+    For `momentum=None` it follows from the batch `counter`. It is 0 without one, and with a `count`
+    for each channel, which the update then goes by.
+    """
     if layer.momentum is not None:
         return layer.momentum
     return 1 / (counter + 1).double() if counter is not None and count is None else 0.0
@@ -118,7 +126,10 @@ def _cast(layer: Any, dtype: torch.dtype) -> None:
 
 @contextmanager
 def narrow_meanwhile(layer: Any) -> Iterator[None]:
-    """For code that expects PyTorch's dtypes. What it changes in the statistics is taken over."""
+    """Inside the block the statistics have the weight's dtype, for code that expects PyTorch's.
+
+    What that code changes in them is copied back to the wide ones.
+    """
     dtype = getattr(layer.weight, "dtype", None)
     wide = {name: compat.buffer(layer, name) for name in resets.INITIAL if dtype in NARROW}
     copies = {name: t.to(dtype) for name, t in wide.items() if t is not None and t.dtype != dtype}
@@ -134,7 +145,7 @@ def narrow_meanwhile(layer: Any) -> Iterator[None]:
 
 
 def narrow(layer: Any) -> None:
-    """PyTorch's own layers want them in the dtype of their weight."""
+    """Cast the running statistics to the dtype of a 16-bit weight, as PyTorch's layers want."""
     # Under `torch.fx` the attribute is a proxy.
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dtype in NARROW:
@@ -142,7 +153,7 @@ def narrow(layer: Any) -> None:
 
 
 def admitted(layer: Any, name: str, buffer: Any) -> Any:
-    """What is stored when that buffer is registered or assigned."""
+    """The tensor to store when `buffer` is registered or assigned, which may be a wider copy."""
     if name in resets.INITIAL:
         resets.note_before(layer, name)
     wide = _wider_dtype(layer, name, buffer)

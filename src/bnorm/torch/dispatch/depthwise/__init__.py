@@ -28,9 +28,10 @@ def forward(
     after: NormCall | None,
     after_activation: Act | None,
 ) -> Tensor | None:
-    """None, with nothing changed, if the kernels cannot take all of it at once.
+    """Run the chain as one call. If the kernels cannot, change nothing and return None.
 
-    What follows the convolution, or an activation alone before it, they take without gradients.
+    Steps after the convolution, and an activation without a norm before it, can be part of the call
+    only without gradients.
     """
     kernel, kernel_bias, geometry, _ = convolution
     first, second, has_gradients = before or _ABSENT, after or _ABSENT, is_grad_enabled()

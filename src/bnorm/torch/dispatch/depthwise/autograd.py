@@ -1,4 +1,4 @@
-"""The node of a convolution and the norm before it in autograd's graph."""
+"""The autograd function of a depthwise convolution together with the norm before it."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def _on_standard_operators(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> list
     setup, needed = kind.setup, dict(zip(plans.DIFFERENTIATED, ctx.needs_input_grad, strict=False))
     is_differentiated_again = is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # An alias is reached only from here, also if one of these was computed from another.
+        # One saved tensor may depend on another. Views have no paths but those that are made here.
         aliases: list[Any] = [t if t is None else t.view_as(t) for t in saved]
         x, kernel, weight, bias = aliases
         z = x

@@ -1,4 +1,4 @@
-"""A depthwise convolution as a value, and as PyTorch's own operators."""
+"""The description of a depthwise convolution, and how to run it on PyTorch's own operators."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 class ConvolutionGeometry(NamedTuple):
-    """Each has one entry for every axis that is convolved."""
+    """How a kernel moves over its input. Each field has an entry for every convolved axis."""
 
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
-    """The zeros at its start and at its end."""
+    """How many zeros are put at the start and at the end of each axis."""
 
 
 class Convolution(NamedTuple):
@@ -26,7 +26,7 @@ class Convolution(NamedTuple):
 
 
 def as_widths(pairs: Iterable[tuple[int, int]]) -> tuple[int, ...]:
-    """As `F.pad` takes them, for the last axis first."""
+    """Flatten each axis' (start, end) padding into the widths of `F.pad`, last axis first."""
     return tuple(side for pair in reversed([*pairs]) for side in pair)
 
 

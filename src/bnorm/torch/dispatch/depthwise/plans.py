@@ -49,13 +49,13 @@ class ForwardKind:
     setup: ChainSettings
     memory_format: torch.memory_format
     plan: DepthwisePlan
-    """Without a shape."""
+    """The forward plan, with its shape left empty."""
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
 
 
 class Prepared(NamedTuple):
     call: TensorCall | None
-    """None if the kernels do not take these tensors, or would not be faster."""
+    """The forward call, or None if the kernels do not take these tensors or would not be faster."""
     kind: Any = None
     needs_copy: bool = False
     """Whether x first has to be made dense, in the order that the result will have."""
@@ -96,7 +96,10 @@ def _call(
 
 
 def _kernels_accept(named: Mapping[str, Any], setup: ChainSettings) -> bool:
-    """What can be told without sizes. PyTorch refuses most of the rest, in its own words."""
+    """Whether the kernels accept these tensors, as far as that can be told without their sizes.
+
+    PyTorch refuses most of the others, in its own words.
+    """
     x, kernel, bias = named["x"], named["kernel"], named["kernel_bias"]
     dtypes = {t.dtype for t in (kernel, bias) if t is not None}
     takes = {torch.float32, *standard.NARROW} if x.dtype == setup.autocast else {x.dtype}
@@ -196,7 +199,7 @@ def _decide_backward(
 
 
 def forward(setup: ChainSettings, tensors: tuple[Any, ...], counter: Any) -> Prepared:
-    """`tensors` are in the order of `INPUTS`."""
+    """The prepared forward call for `tensors`, which are in the order of `INPUTS`."""
     arguments = get_num_threads(), *tensors, counter
     if (prepared := _forwards.recall(setup, *arguments)) is not None:
         return prepared
@@ -211,7 +214,10 @@ def forward(setup: ChainSettings, tensors: tuple[Any, ...], counter: Any) -> Pre
 def backward(
     kind: ForwardKind, needed: tuple[bool, ...], tensors: tuple[Any, ...]
 ) -> TensorCall | None:
-    """For a dense x, kernel and dy. `needed` is in the order of `DIFFERENTIATED`."""
+    """The backward call for a dense x, kernel and dy, or None if one of them is not plain.
+
+    `needed` says which gradients are wanted, in the order of `DIFFERENTIATED`.
+    """
     key = kind, needed
     if (call := _backwards.recall(key, get_num_threads(), *tensors)) is not None:
         return call
