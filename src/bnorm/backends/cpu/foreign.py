@@ -27,26 +27,28 @@ _registering = threading.Lock()
 _jobs: dict[int, Job] = {}
 
 
-def _lasting(content: Any) -> Array:
+def _permanent_copy(content: Any) -> Array:
     """A copy of a buffer, in memory that is never freed."""
     copy = np.frombuffer(content, np.uint8).copy()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
     return copy
 
 
-_buckets = _lasting(np.zeros(xla.BUCKETS, np.int64)).view(np.int64)
+_buckets = _permanent_copy(np.zeros(xla.BUCKETS, np.int64)).view(np.int64)
 
 
 @functools.cache
 def handler() -> int:
-    """Its address."""
-    messages = {name: _lasting(text + b"\0").ctypes.data for name, text in xla.MESSAGES.items()}
+    """The address of the handler that XLA calls, which is loaded on first use."""
+    messages = {
+        name: _permanent_copy(text + b"\0").ctypes.data for name, text in xla.MESSAGES.items()
+    }
     symbols = {"buckets": _buckets.ctypes.data, **messages, **job.SYMBOLS}
     return load_forever("xla", xla.build, symbols)["handle"]
 
 
 def _key(plan: Plan | depthwise.DepthwisePlan, *others: object) -> int:
-    """The same in every process, whatever its threads and its instruction set."""
+    """A 63-bit hash that is the same in every process, whatever its threads and instruction set."""
     fields = vars(plan) | {"activation": plan.activation and plan.activation.graph}
     return int.from_bytes(hashlib.sha256(repr((fields, others)).encode()).digest()[:8]) >> 1
 
@@ -57,7 +59,10 @@ def register(
     constants: Array | None,
     repeats: int,
 ) -> int:
-    """Returns the key by which the handler finds the job. `constants` are the activation's."""
+    """Compiles the plan as a job, and returns the key by which the handler finds it.
+
+    `constants` are the activation's. The handler runs the job `repeats` times, as `vmap` needs.
+    """
     if isinstance(plan, Plan):
         names, new = OPERANDS[plan.step], CpuProgram(plan).as_job(settings.threads)
     else:
@@ -71,12 +76,12 @@ def register(
             code.keep_forever()
         operands = {
             **operands,
-            "constants": Operand(OperandOrigin.WORD, _lasting(values).ctypes.data),
+            "constants": Operand(OperandOrigin.WORD, _permanent_copy(values).ctypes.data),
         }
         listed = [operands.get(name, Operand(OperandOrigin.WORD)) for name in names]
-        bucket, table = key % xla.BUCKETS, _lasting(new.table).ctypes.data
+        bucket, table = key % xla.BUCKETS, _permanent_copy(new.table).ctypes.data
         entry = JobEntry(_buckets[bucket], key, table, new.scratch_bytes, repeats, len(listed))
         words = np.array([*entry, *(field for operand in listed for field in operand)], np.int64)
-        _buckets[bucket] = _lasting(words).ctypes.data
+        _buckets[bucket] = _permanent_copy(words).ctypes.data
         _jobs[key] = new
     return key

@@ -17,9 +17,10 @@ from bnorm.core.layout import Layout
 from bnorm.core.plan import Host, Plan, Runner
 from bnorm.core.sizes import choose, maximum, minimum
 
-# Less than this takes a thread no longer than it takes to wake one.
+# A thread gets at least this many elements. Fewer take no longer than it takes to wake the thread.
 MIN_ELEMENTS_PER_THREAD = 32 << 10
-# A framework's threads are still spinning after its last operation, and hold its result in cache.
+# A thread that a framework lends pays sooner. It is still spinning after the framework's last
+# operation, and holds that operation's result in cache.
 MIN_ELEMENTS_PER_LENT_THREAD = 4 << 10
 # What is done once for each channel takes about as long as this many elements.
 CHANNEL_ELEMENTS = 32
@@ -51,12 +52,12 @@ def _runner(
     scratch_bytes: int,
 ) -> Runner:
     bound = functools.partial(launch, executor(threads) if threads > 1 else 0, table, scratch_bytes)
-    bound.code = code  # type: ignore[attr-defined]  # The table points into it.
+    bound.code = code  # type: ignore[attr-defined]  # The table points into the code.
     return bound
 
 
 class Job(NamedTuple):
-    """All that it takes to run some stages, but for the operands and an executor."""
+    """Everything that it takes to run some stages, except the operands and an executor."""
 
     code: list[Code]
     threads: int
@@ -83,6 +84,7 @@ class CpuProgram:
         ]
 
     def _columns(self, tiles: tiling.Tiling) -> int:
+        """How many entries a slab needs in each of the tables of `kernels.columns`."""
         layout = self.plan.layout
         return tiles.slab_channels * (1 if layout.family == "planar" else layout.inner * tiles.fold)
 
@@ -98,6 +100,7 @@ class CpuProgram:
         return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
     def schedule(self, allowed: int, are_lent: bool = False) -> Schedule:
+        """Shares the tiles among up to `allowed` threads, which `are_lent` if a framework's."""
         layout, stages, tiles = self.plan.layout, self.stages, self.stages.tiles
         work = layout.channels * (layout.row_count * layout.inner + CHANNEL_ELEMENTS)
         threads = thread_count(work, allowed, are_lent)
@@ -125,7 +128,10 @@ class CpuProgram:
         return Job(self._code, header.threads, table, scratch_bytes)
 
     def bind(self, host: Host) -> Runner:
-        """An array may also be given by its address. After a fork, a program is bound again."""
+        """Returns the function that runs the plan on arrays, or on their addresses.
+
+        After a fork the program has to be bound again, since the child has none of the workers.
+        """
         return self.as_job(host.threads, host.executor is not None).bind(host)
 
     def describe(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How long a program takes, from a sample of its tiles.
+"""Estimates how long a program takes, by timing a sample of its tiles.
 
 The sample runs the program's own kernels on the caller's inputs, and writes to arrays of its own.
 """
@@ -20,7 +20,7 @@ from bnorm.core.layout import Axis, dense_strides, memory_order
 from bnorm.core.plan import OPERANDS
 from bnorm.core.system import PAGE
 
-# Below this a sample would time little but its own start.
+# A tensor below this size is timed whole, since a sample would time little but its own start.
 SAMPLE_FROM_BYTES = 4 << 20
 # Jobs that are timed whole are repeated for about this many bytes, to hide the cost of a call.
 REPEAT_BYTES = 64 << 10
@@ -30,7 +30,8 @@ _places = (i * 0.618034 % 1 for i in itertools.count())
 
 
 class _Window(NamedTuple):
-    """The first `size` steps of one of the layout's axes, and only one of those in `single`."""
+    """The part of a layout that a sample covers: the first `size` steps along `axis`, one step
+    along each axis in `single`, and all of the other axes."""
 
     axis: int
     size: int
@@ -44,7 +45,7 @@ def _timed(jobs: sequence.Jobs) -> float:
 
 
 def _resident(size: int, like: Array) -> Array:
-    """Memory with its pages in place, aligned as `like` is."""
+    """Bytes for `size` elements, with their pages mapped, at the same place in a page as `like`."""
     memory = np.empty(size * like.itemsize + PAGE, np.uint8)
     memory[::PAGE] = 0
     return memory[(like.ctypes.data - memory.ctypes.data) % PAGE :]
@@ -79,8 +80,9 @@ class _Sampler:
         rows = -(-count // tiles.pieces) * tiles.part_rows
         return _Window(self._span + 1, -(-rows * layout.rows[0].size // layout.row_count))
 
-    def _placed(self, window: _Window, used: set[str]) -> tuple[list[Any], list[Axis]]:
-        """Inputs that start at some place along the window's axis, and outputs of its size."""
+    def _place_operands(self, window: _Window, used: set[str]) -> tuple[list[Any], list[Axis]]:
+        """Returns the operands for a sample, and the axes with their strides. Inputs start at some
+        place along the window's axis, and outputs are new arrays of the window's size."""
         sizes = [1 if i in window.single else axis.size for i, axis in enumerate(self._axes)]
         room = max(sizes[window.axis] - window.size, 0)
         sizes[window.axis] -= room
@@ -99,12 +101,12 @@ class _Sampler:
         return operands, [Axis(axis.size, steps) for axis, steps in along]
 
     def run(self, header: job.JobHeader, stages: dict[int, int], window: _Window | None) -> float:
-        """Of these stages, on that many parts each."""
+        """Returns the seconds that `stages` take, which maps a stage's index to its part count."""
         program, operands, layout = self._program, self._operands, self._layout
         if window is not None:
             kernels = (program.stages.kernels[i] for i in stages)
             used = {name for kernel in kernels for name, _ in kernel.signature.dtypes}
-            operands, axes = self._placed(window, used)
+            operands, axes = self._place_operands(window, used)
             span = self._span
             layout = dataclasses.replace(
                 layout, groups=tuple(axes[:span]), span=axes[span], rows=tuple(axes[span + 1 : -1])
@@ -125,8 +127,8 @@ class _Sampler:
         return _timed(sample)
 
 
-def _whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> float:
-    """With all that it writes put back."""
+def _time_whole(program: CpuProgram, operands: list[Any], written: Sequence[int]) -> float:
+    """Times the whole program, and then restores the operands that it has written."""
     kept = [(operands[slot], operands[slot].copy()) for slot in written]
     repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
     schedule = program.schedule(settings.threads)
@@ -146,9 +148,12 @@ def _sample_size(total: int, share: float, multiple: int) -> int:
 def seconds(
     program: CpuProgram, operands: list[Any], written: Sequence[int], share: float
 ) -> float:
-    """`written` are the positions of the operands that the program writes."""
+    """Estimates the time of one run of the program, from about that `share` of its tiles.
+
+    `written` are the positions of the operands that the program writes.
+    """
     if program.stages.bytes < SAMPLE_FROM_BYTES:
-        return _whole(program, operands, written)
+        return _time_whole(program, operands, written)
     sampler = _Sampler(program, operands, written)
     # A closing stage touches no tensor, and is left out.
     header = sampler.header

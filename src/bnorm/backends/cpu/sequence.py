@@ -1,4 +1,4 @@
-"""Several programs on fixed arrays, as one foreign call that allocates nothing."""
+"""Runs several programs on fixed arrays, as one foreign call that allocates nothing."""
 
 import struct
 import threading
@@ -13,7 +13,7 @@ from bnorm.core.dtypes import Array
 
 
 def _word(operand: Any) -> int:
-    """As `entry` makes it."""
+    """The 64-bit word that stands for an operand, the same as `runtime.entry` makes of it."""
     if isinstance(operand, bytes):
         operand = np.frombuffer(operand, np.uint8)
     if isinstance(operand, float):
@@ -22,7 +22,10 @@ def _word(operand: Any) -> int:
 
 
 class Jobs:
-    """Tables of `job` with their operands. Each run asks for the workers, which a fork loses."""
+    """Jobs that run in turn, each given as its table (see `runtime.job`) and its operands.
+
+    Every run asks the pool for its workers anew, because a fork loses them.
+    """
 
     def __init__(self, jobs: list[tuple[bytes, list[Any]]], scratch: Array, threads: int) -> None:
         words = [len(jobs)]
@@ -37,11 +40,13 @@ class Jobs:
 
 
 class Sequence:
+    """Programs with their operands, which are scheduled again if the number of threads changes."""
+
     def __init__(self, calls: list[tuple[CpuProgram, list[Any]]]) -> None:
         self._calls = calls
         self._link()
         # The jobs share one scratch, whose counters a second thread would upset. A signal handler
-        # runs only between two jobs, and so may enter.
+        # never runs in the middle of a job, so the lock lets it re-enter.
         self._lock = threading.RLock()
 
     def _link(self) -> None:

@@ -14,8 +14,8 @@ from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
 from bnorm.core.system import CACHE_LINE
 
-# Float32 runs need a pivot from a sample, which pays from about this many values per channel and
-# in all. Below that, and for `moments`, sums are float64 from the start.
+# Summing short runs in float32 needs a pivot from a sample, which pays from about this many values
+# per channel and in all. Below that, and for the step "moments", sums are float64 from the start.
 FLOAT32_RUNS_FROM_VALUES = 128
 FLOAT32_RUNS_FROM_ELEMENTS = 1 << 16
 # The mean of this many normal values is off by a standard deviation once in 16,000 times.
@@ -42,7 +42,7 @@ class Stages:
         self.streams = bool(
             self.bytes >= (STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES)
         )
-        # A choice that a model makes both ways is left to run time, and causes no second kernel.
+        # A model's layers differ in `float32_runs`, so kernels read it at run time and serve both.
         self._has_float32_runs = plan.step == "forward" and compute_dtype(dtype) == FLOAT32
         self.float32_runs = (
             (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
@@ -57,9 +57,9 @@ class Stages:
         scattered = (layout.inner > 1) & (self.reduces or layout.family == "interleaved")
         self.fetches_slabs = scattered & (self._slab_bytes <= MAX_CACHED_SLAB_BYTES)
         self.kernels = self._backward() if plan.step == "backward" else self._forward()
-        """In order. Those with a family run on each tile, the others on each slab."""
+        """The stages in order. Those with a family run on each tile, the others on each slab."""
         self.closing = [self._joining_runs()] if plan.joins_runs else []
-        """It runs on the slabs of one run, after all the others have finished."""
+        """The stage that joins a ghost batch's runs, if any. It runs last, on one run's slabs."""
 
     def _joining_runs(self) -> Kernel:
         plan = self._plan
@@ -102,7 +102,10 @@ class Stages:
         return Kernel(stage, signature, (option,))
 
     def _fills_lines(self, signature: Signature) -> bool:
-        """Interleaved rows take turns, so half a streamed line would leave before the rest."""
+        """Whether one vector fills a cache line of x, which streaming interleaved rows needs.
+
+        Those rows take turns, so half of a streamed line would leave the core before the rest.
+        """
         return signature.lanes(settings.target()) * self._plan.dtypes["x"].itemsize >= CACHE_LINE
 
     def _forward(self) -> list[Kernel]:

@@ -23,36 +23,39 @@ TILES = 4 * MANY_THREADS
 MIN_TILE_BYTES = 128 << 10
 MAX_TILE_BYTES = 512 << 10
 
-# The busiest thread should have at most this much of its share.
+# The busiest thread should get at most this percentage of an even share of the work.
 MAX_LOAD_PERCENT = 110
-# A cut in rows of channels costs about as much as an uneven load of this size.
+# Where a row has one value for each channel, cutting it costs about as much as this uneven a load.
 MAX_LOAD_PERCENT_OF_WHOLE_ROWS = 125
 
-# The most channels in a slab. A cut in an interleaved row breaks memory's streams.
+# A slab has at most this many channels. The limit is high, because a cut in an interleaved row
+# breaks memory's streams.
 MAX_COLUMNS = 2048
-# Not even for idle threads is such a row cut into fewer vectors.
+# An interleaved row is never cut into pieces of fewer vectors, even if threads would be idle.
 MIN_CUT_VECTORS = 4
 # Rows of short planes are cut anyway. Their slabs should fit L2, and their tables L1.
 MAX_PATTERN_VECTORS = 64
-# Shorter rows are joined, which spreads the set-up of a block over more vectors, as long as this
-# many joined rows remain to spread the set-up of the tables over.
+# Rows shorter than `MIN_COLUMNS` are joined, which spreads the set-up of a block over more vectors,
+# as long as `MIN_JOINED_ROWS` remain to spread the set-up of the tables over.
 MIN_COLUMNS = 128
 MIN_JOINED_ROWS = 16
-# Joined rows cannot be cut, so longer ones are left apart.
+# Joined rows cannot be cut for the threads, so rows with more columns than this are left apart.
 MAX_JOINED_COLUMNS = 256
-# A part leaves 32 bytes of sums for each channel, which this much of it keeps under 1%.
+# A part leaves 32 bytes of sums for each channel. If it covers this many bytes of the channel, the
+# sums are under 1% of that.
 MIN_SUMMED_BYTES = 4096
 # Without sums, a part only has to outweigh its tables.
 MIN_PART_ROWS = 128
-# Neither matters in a tensor that would otherwise have fewer parts than this.
+# Neither of those two minimums applies to a tensor that would then have fewer parts than this.
 FEW_PARTS = 4
+# Even such a part covers at least this many values of each channel.
 MIN_SHORT_PART = 64
 # One task merges about this many sums, so that the other threads do not wait long for it.
 MERGED_SUMS = 4096
 
 
 def line_elements(dtype: DType) -> int:
-    """A vector is at most one cache line of x, on any target."""
+    """How many elements fill a cache line. No target's vector holds more elements of x."""
     return CACHE_LINE // dtype.itemsize
 
 
@@ -85,13 +88,15 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 
 def _even_size(total: int, most: int, multiple: int = 1) -> int:
-    """The size of even shares of `total`, about `most` at most, and a multiple where they split."""
+    """The size of even shares of `total`, each at most about `most`. If there are several shares,
+    the size is rounded up to a `multiple`."""
     total = maximum(total, 1)
     size = ceil_div(total, ceil_div(total, maximum(most, 1)))
     return minimum(_rounded_up(size, multiple), total)
 
 
 def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
+    """The `slab_channels`, `part_rows`, `piece` and `fold` of tiles with about `elements`."""
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
     piece = _even_size(inner, elements, vector)
     if reduces:
@@ -104,6 +109,7 @@ def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[
 
 
 def _fold(rows: int, width: int, vector: int) -> int:
+    """How many rows of `width` columns to join, making whole vectors if that is possible."""
     most = minimum(rows // MIN_JOINED_ROWS, MAX_COLUMNS // width)
     wanted = ceil_div(MIN_COLUMNS, width)
     whole_vectors = vector // gcd(width, vector)
@@ -112,6 +118,7 @@ def _fold(rows: int, width: int, vector: int) -> int:
 
 
 def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
+    """Returns the same four numbers as `_planar`, for an interleaved layout."""
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
     most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_VECTORS * vector // inner
     whole_vectors = vector // gcd(inner, vector)
@@ -124,7 +131,8 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     parts = minimum(ceil_div(rows * width, elements), rows // fewest)
     few = minimum(FEW_PARTS, minimum(rows * width // elements, rows * inner // MIN_SHORT_PART))
     parts = maximum(maximum(parts, choose(channels == span, few, 0)), 1)
-    # The usual numbers of threads then need no cut in the rows.
+    # The parts are rounded down to a power of two or a multiple of `MANY_THREADS`, so that the
+    # usual numbers of threads need no cut in the rows.
     parts -= parts % minimum(1 << parts.bit_length() - 1, MANY_THREADS)
     return channels, _even_size(rows, ceil_div(rows, parts), fold), inner, fold
 
@@ -148,7 +156,8 @@ def is_even(tasks: int, threads: int) -> bool:
 
 
 def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Tiling:
-    """With the widest slabs that keep that many threads evenly busy, or come closest to it."""
+    """Returns `tiles` with the widest slabs that keep that many threads evenly busy, or that come
+    closest to it."""
     span, vector, least, multiple = maximum(layout.span.size, 1), line_elements(dtype), 1, 1
     if layout.family == "interleaved":
         least = ceil_div(MIN_CUT_VECTORS * vector, layout.inner)
@@ -158,7 +167,7 @@ def for_threads(tiles: Tiling, layout: Layout, dtype: DType, threads: int) -> Ti
     enough = span * tasks_per_slab * percent // (100 * threads)
 
     def load(channels: int) -> int:
-        """How many parts of channels the busiest thread takes. All that is even enough is alike."""
+        """The busiest thread's tasks times their channels. Loads up to `enough` count as equal."""
         return maximum(
             ceil_div(ceil_div(span, channels) * tasks_per_slab, threads) * channels, enough
         )

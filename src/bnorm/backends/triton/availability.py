@@ -21,7 +21,8 @@ _MOST_QUOTED = 200
 
 
 def _cause(error: Exception) -> str:
-    """Triton builds its launcher in C, and reports no more than that the compiler failed."""
+    """Words an error of Triton's for the user. Triton builds its launcher in C, and if that goes
+    wrong it reports no more than that the compiler failed."""
     command = error.cmd if isinstance(error, subprocess.CalledProcessError) else []
     if includes := [word[2:] for word in map(str, command) if word.startswith("-I")]:
         if not any(Path(folder, "Python.h").exists() for folder in includes):
@@ -38,13 +39,14 @@ def _cause(error: Exception) -> str:
 
 @contextmanager
 def building(device: int) -> Iterator[None]:
-    """Triton compiles and loads for the current device. A failure becomes `Unavailable`."""
+    """Makes `device` current, since Triton compiles and loads for that one. A failure in the block
+    becomes `Unavailable`, unless it is a lack of memory."""
     try:
         with torch.cuda.device(device):
             yield
     except Exception as error:
         if "out of memory" in str(error):
-            # That may pass, and programs catch it to try again with less.
+            # A lack of memory may pass, and programs catch this error to try again with less.
             raise torch.OutOfMemoryError(str(error)) from error
         raise Unavailable(_cause(error)) from error
 
@@ -54,7 +56,8 @@ def _probe(frame: Frame) -> None:
 
 
 def check(device: int) -> None:
-    """Takes the smallest of kernels through every tool that a real one needs, short of a launch."""
+    """Raises `Unavailable` unless Triton works on `device`. It takes the smallest of kernels
+    through every tool that a real one needs, short of a launch."""
     with building(device):
         target = triton.runtime.driver.active.get_current_target()
     if target.backend == "cuda" and target.arch < _OLDEST_CAPABILITY:

@@ -38,7 +38,7 @@ def _leave_coefficients(channels: SlabVectors, used: Statistics[Value], sums: Su
 
 
 class Parameters(NamedTuple):
-    """How their gradients are formed, and where they go."""
+    """How the gradients of the norm's parameters are formed, and where they go."""
 
     accumulate: frozenset[str]
     saved_fields: int
@@ -97,7 +97,7 @@ def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
 
 
 def resume(frame: Frame) -> None:
-    """Finishes from the sums of all ranks."""
+    """Leaves the coefficients for `apply`, from the sums of all ranks."""
     channels = Records(frame).channels
     _leave_coefficients(channels, channels.statistics(), Sums(*channels.read_record("sums", _SUMS)))
 

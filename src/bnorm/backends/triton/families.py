@@ -1,4 +1,4 @@
-"""The tile of a kernel's family."""
+"""Picks the planar or the interleaved `Tile`, so that no stage has to know its layout."""
 
 from bnorm.backends.triton.frame import Frame
 from bnorm.backends.triton.interleaved import Interleaved

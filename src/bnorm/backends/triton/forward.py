@@ -21,6 +21,7 @@ def _output(tile: Tile, affine: Affine[Value], activation: Function | None) -> N
 def _saved(
     channels: SlabVectors, batch: Moments[Value] | None, rule: passes.Rule, leaves_moments: bool
 ) -> Affine[Value]:
+    """Finds and saves the channels' statistics, and returns the coefficients of the output."""
     saved = passes.saved(channels, batch, rule)
     channels.write_record("statistics", saved.fields)
     if batch is not None and leaves_moments:
@@ -43,7 +44,7 @@ def finish(frame: Frame, rule: passes.Rule, leaves_moments: bool, from_ranks: bo
 
 
 def join_runs(frame: Frame, rule: passes.Rule) -> None:
-    """The one update of a ghost batch."""
+    """Updates the running statistics once, from all runs of a ghost batch."""
     records, unbiased = Records(frame, "runs"), rule.options.unbiased
 
     def addends(values: list[Value]) -> Sequence[Value]:

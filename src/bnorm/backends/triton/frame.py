@@ -18,11 +18,11 @@ from bnorm.core.term import clip, where
 
 class Signature(NamedTuple):
     dtypes: tuple[tuple[str, DType], ...]
-    """Of x, and of the other tensors and vectors that the kernel uses."""
+    """The names and dtypes of x, and of the other tensors and vectors that the kernel uses."""
     form: Form
 
     def alignment(self, name: str) -> int:
-        """What the kernel takes for granted of an operand's address, in bytes."""
+        """The alignment in bytes that the kernel assumes of an operand's address, or 0 for none."""
         if name not in TENSORS or name in ("mask", "gate") or self.form.vector == 1:
             return 0
         return min(self.form.vector * dict(self.dtypes)[name].itemsize, VECTOR_BYTES)
@@ -42,11 +42,11 @@ class Frame:
         return name in self.dtypes
 
     def size(self, name: str) -> Value:
-        """One of `Tiling.sizes`."""
+        """The kernel's argument for the size of that name, which is one of the launch's `sizes`."""
         return self.k.scalar(name, self.index)
 
     def divide(self, value: Value, name: str) -> tuple[Value, Value]:
-        """The quotient and remainder by the size of that name, of a value that is not negative."""
+        """Divides a `value` that is not negative by a size, and returns quotient and remainder."""
         divisor = self.size(name)
         if self.form.wide:
             quotient = value // divisor
@@ -71,7 +71,7 @@ class Frame:
 
 
 class SlabVectors:
-    """The channels `index`, as `passes.ChannelVectors`.
+    """The per-channel operands and records of the channels `index`, as `passes.ChannelVectors`.
 
     Several programs may read a channel, and the one that `owns` it writes it.
     """
@@ -112,11 +112,11 @@ class SlabVectors:
         return value if real == FLOAT64 else clip(value.to(real), -largest, largest).to(FLOAT64)
 
     def affine(self, used: Statistics[Value]) -> Affine[Value]:
-        """In the type of x's arithmetic."""
+        """The channels' `Affine` coefficients, in the type of x's arithmetic."""
         return Affine(*(v.to(self._frame.real) for v in formulas.affine(used, self.narrow)))
 
     def slope(self, used: Statistics[Value], sums: Sums[Value]) -> Slope[Value]:
-        """In the type of x's arithmetic."""
+        """The channels' `Slope` coefficients, in the type of x's arithmetic."""
         return Slope(*(v.to(self._frame.real) for v in formulas.slope(used, sums, self.narrow)))
 
     def _field(self, name: str, record: Value | int, field: int) -> tuple[Pointer, Value]:
@@ -139,15 +139,16 @@ class SlabVectors:
             pointer.store(offsets, inside, value)
 
     def write_record(self, name: str, values: Iterable[Value]) -> None:
-        """The channel's owner writes these, at the start of the operand."""
+        """Writes `values` as the first fields of an operand, in the program that owns a channel."""
         self._write(name, values, 0, self._owns)
 
     def write_own_record(self, values: Iterable[Value], record: Value) -> None:
-        """Every tile writes these, into its own place in the scratch."""
+        """Writes `values` to a tile's own record in the scratch, as every tile does."""
         self._write("scratch", values, record + COEFFICIENT_RECORDS, self.exists)
 
     def write_run_record(self, values: Iterable[Value]) -> None:
-        """The channel's owner leaves these in its run's record, for the kernel that joins runs."""
+        """Writes `values` to the record of a channel's run, for the kernel that joins runs. Only
+        the channel's owner writes."""
         frame, channels = self._frame, self._frame.size("channels_of_a_run")
         offsets = (self.index - self._in_vectors) * RECORD_FIELDS + self._in_vectors
         for i, value in enumerate(values):

@@ -1,4 +1,4 @@
-"""A slab is a run of columns, and a step one row of it.
+"""The tile of an interleaved layout. A slab is a run of columns, and a step is one row of it.
 
 Short planes, and rows that were joined to make whole vectors, put a channel in several columns.
 Each column then leaves its own record.

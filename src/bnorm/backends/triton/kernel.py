@@ -1,4 +1,4 @@
-"""A kernel's source, and what Triton makes of it."""
+"""Writes a stage as Triton source, and compiles, loads and launches that."""
 
 import hashlib
 import linecache
@@ -18,7 +18,7 @@ from bnorm.backends.triton.source import Argument
 from bnorm.core.cache import CodeCache
 from bnorm.core.layout import ceil_div
 
-# The versions with which the tests call a compiled kernel's launcher directly.
+# A kernel's launcher is private to Triton, so it is called directly only in tested versions.
 _KNOWS_THE_LAUNCHER = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 # The interpreter keeps its state in globals.
 _interpreting = threading.RLock()
@@ -30,13 +30,14 @@ def is_interpreted() -> bool:
 
 
 def _has_hooks(knobs: Any) -> bool:
-    """Each is a chain of functions, unless someone has put a function or None in its place."""
+    """Whether a launch hook, such as a profiler's, is installed. Each of Triton's two hooks is a
+    chain of functions, unless someone has put a function or None in its place."""
     before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 class Kernel(NamedTuple):
-    """All that enters a kernel's code. Sizes, strides and constants do not."""
+    """A stage with everything that enters its code. Sizes, strides and constants do not."""
 
     stage: Callable[..., None]
     signature: Signature
@@ -75,7 +76,7 @@ class Code:
         return type(triton.language.sum)(names[self._name])
 
     def compile(self, target: Any = None) -> Any:
-        """For a `GPUTarget`, or else for the current device.
+        """Compiles the kernel for a `GPUTarget`, or else for the current device.
 
         Calling the function instead would compile it anew for sizes of 1 or multiples of 16, and
         spend more time on finding that out than on the launch.
@@ -94,8 +95,10 @@ class Code:
         return triton.compile(source, target, options)
 
     def launcher(self, device: int) -> Callable[..., None]:
-        """It takes the number of programs and then the arguments, and launches on the current
-        stream of `device`, which has to be the current one."""
+        """Returns a function that takes the number of programs and then the kernel's arguments.
+
+        It launches on the current stream of `device`, which has to be the current device.
+        """
         if is_interpreted():
             self._compiled = self._compiled or self._function("interpreter")
             return self._interpret

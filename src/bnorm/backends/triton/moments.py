@@ -17,14 +17,14 @@ from bnorm.core.dtypes import FLOAT64, DType
 from bnorm.core.formulas import Moments
 from bnorm.core.term import where
 
-# The limit of `formulas.is_far`.
+# A pivot may be this far from the mean, as `formulas.is_far` measures it.
 NEAR = 1.0
 # Each attempt brings the pivot at least five digits closer, until it is the nearest float.
 ATTEMPTS = 4
 
 
 class About(NamedTuple):
-    """The arguments of `formulas.moments_about`. This is a tile's record."""
+    """Sums about a pivot, as `formulas.moments_about` takes them. This is a tile's record."""
 
     pivot: Value
     size: Value
@@ -41,7 +41,10 @@ FIELDS = len(About._fields)
 def _settled(
     guess: Value, dtype: DType, sums: Callable[[Value], Sequence[Value]]
 ) -> tuple[About, Moments[Value]]:
-    """`sums` takes a pivot, and gives the other fields in `dtype`."""
+    """Sums again until the pivot is near the mean, and returns the last sums and their moments.
+
+    The first pivot is `guess`. `sums` takes a pivot, and gives `About`'s other fields in `dtype`.
+    """
     k = guess.k
     next_pivot = Variable(guess)
     fields = [Variable(k.number(0, dtype).like(guess)) for _ in About._fields + Moments._fields]

@@ -1,4 +1,4 @@
-"""A slab is one channel, and a step one aligned vector of it.
+"""The tile of a planar layout. A slab is one channel, and a step is one aligned vector of it.
 
 Steps run on from one row to the next, so planes of any size fill the blocks. A row that does not
 start or end on a vector's boundary leaves a few values before its first vector and after its last.

@@ -19,12 +19,12 @@ from bnorm.core.plan import OPERANDS, Host, Plan, Runner
 _WRITTEN = ("y", "z", "dx", "dresidual")
 _ADDED = ("scratch", "runs", "momentum_on_device", "momentum_is_on_device")
 
-# A CUDA graph points into the code that it has captured, for as long as it likes.
+# A CUDA graph points into the code that it has captured for as long as it lives, so that is kept.
 _captured: set[Code] = set()
 
 
 def _realigned(t: Tensor) -> Tensor:
-    """A copy with the same strides."""
+    """A copy with the same strides, in new memory and so at an aligned address."""
     memory = t.detach().as_strided((extent(t.shape, t.stride()),), (1,))
     return memory.clone().as_strided(t.shape, t.stride())
 
@@ -61,7 +61,11 @@ class _Launches:
                 self._launches.append((code.launcher(device), pick))
 
     def run(self, scratch: int, run_records: int, numbers: list[int], *operands: Any) -> None:
-        """On the current stream of the device. The host never waits."""
+        """Launches the kernels on the device's current stream. The host never waits.
+
+        `scratch` and `run_records` are the lengths of the two buffers that it allocates. `numbers`
+        holds each launch's number of programs and its sizes.
+        """
         device, slots = self._device, self._slots
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):

@@ -1,4 +1,4 @@
-"""The records that the tiles of an earlier launch have left, summed for a few channels."""
+"""Reads and sums the records that an earlier launch has left, for a few channels at a time."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,10 @@ from bnorm.core.dtypes import FLOAT64
 
 
 class Records:
-    """The frame's block is of records by channels.
+    """The records of one program's channels. The frame's block is records by channels.
 
-    They lie in the scratch, unless they are `given` in float64: as the "moments" of the ranks, or
-    for each of the "runs".
+    The records lie in the scratch, unless `given` names a float64 operand that has them: "moments"
+    with one for each rank, or "runs" with one for each run of a ghost batch.
     """
 
     def __init__(self, frame: Frame, given: str | None = None) -> None:
@@ -29,9 +29,10 @@ class Records:
     def sums(
         self, fields: int, addends: Callable[[list[Value]], Sequence[Value]], count: int
     ) -> list[Value]:
-        """The sums of `count` addends, in float64. The first addend is a number of values.
+        """Sums the `count` values that `addends` makes of each record's `fields`, into float64.
 
-        One block is summed as a tree, in the records' own type. Absent records hold zeros.
+        The first addend is a number of values, and is summed as an integer. One block is summed as
+        a tree, in the records' own type. Absent records hold zeros.
         """
         frame, k, (height, width) = self._frame, self._frame.k, self._frame.form.block
         dtypes = [INT64, *[FLOAT64] * (count - 1)]

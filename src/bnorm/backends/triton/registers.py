@@ -9,13 +9,13 @@ from bnorm.core.activation import CUSTOM
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import TRANSCENDENTALS
 
-# With the first, a multiprocessor holds 32 warps. The last is all that a thread can have.
+# With `USUAL` registers a thread, a multiprocessor holds 32 warps. No thread can exceed `ALL`.
 USUAL, MORE, ALL = 64, 128, 255
-# An H100 has this many, on its 132 multiprocessors.
+# An H100 has this many registers in all, on its 132 multiprocessors.
 ON_THE_CHIP = 2**23
 
-# A thread's share of each tensor in a block. With 32 warps it keeps 32 KB of a tensor in flight on
-# a multiprocessor, which hides the latency of memory.
+# A thread takes this many bytes of each tensor in a block. With 32 warps that keeps 32 KB of a
+# tensor in flight on a multiprocessor, which hides the latency of memory.
 THREAD_BYTES = 32
 # A value that is loaded alone needs an address of its own, so a thread takes at most this many.
 THREAD_SINGLE_VALUES = 8
@@ -27,13 +27,15 @@ def _is_transcendental(work: KernelDemands) -> bool:
 
 
 def _has_costly_activation(work: KernelDemands) -> bool:
-    """Backward holds an activation's derivative too, which is trivial only for ReLU."""
+    """Whether the activation needs many registers. In backward that includes its derivative, which
+    is trivial only for ReLU."""
     is_trivial = work.activation is None or work.activation.name == "relu"
     return _is_transcendental(work) or (work.backward and not is_trivial)
 
 
 def _sums_half_vectors(slabs: Slabs, work: KernelDemands) -> bool:
-    """Backward reads 16-bit columns that way, so its sums need twice the addresses."""
+    """Whether the kernel sums vectors narrower than a full access, and so needs twice the
+    addresses. Backward reads 16-bit columns that way."""
     return work.reduces and 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
 
 
@@ -52,6 +54,7 @@ def thread_values(slabs: Slabs, work: KernelDemands) -> int:
 
 
 def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int:
+    """The most registers that a thread of this kernel may have. `wide` means 64-bit offsets."""
     is_custom = work.activation is not None and work.activation.name == CUSTOM
     is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
     if is_custom or wide or (is_float64 and _is_transcendental(work)):

@@ -11,7 +11,7 @@ from bnorm.core.dtypes import DType
 from bnorm.core.layout import Axis, Layout, ceil_div
 from bnorm.core.sizes import gcd, maximum
 
-# The widest access of a thread.
+# One load or store of a thread moves at most this many bytes.
 VECTOR_BYTES = 16
 # Memory moves in sectors of this size. A shorter plane is read along with its neighbours.
 SECTOR_BYTES = 32
@@ -19,17 +19,20 @@ WARP = 32
 AMD_WARP = 64
 USUAL_WARPS = 8
 
-# One program walks this many values a thread, twice, in less time than two more launches take.
+# Up to this many values for each thread, one program walks a slab twice in less time than two more
+# launches take.
 MAX_VALUES_IN_ONE_LAUNCH = 128
 # Up to this many values a thread, one warp takes a channel alone. It needs no barrier, and every
 # further warp would repeat the channel's float64 arithmetic.
 MAX_VALUES_FOR_ONE_WARP = 64
 
-# The widths of interleaved blocks. From the second on a program has a thread for each column, so
-# that the compiler works out a column's coefficients once, and not in every thread that needs them.
+# Interleaved blocks have one of these widths. From `MEDIUM` on, a program has a thread for each
+# column, so that the compiler works out a column's coefficients once, and not in every thread that
+# needs them.
 NARROW, MEDIUM, WIDE = 8, 32, 128
+# Wide blocks are used if a row has this many columns for each that its last block leaves idle.
 MIN_COLUMNS_PER_IDLE_ONE = 8
-# In backward, a thread holds six coefficients for each of its columns, and has room for this many.
+# In backward, a thread holds six coefficients for each column, and has room for this many columns.
 BACKWARD_COLUMNS = 4
 # A single launch reads interleaved values one at a time, which pays only for a tensor up to this
 # many values. It spreads the rows over the threads of a block of this width, unless they are few.
@@ -76,7 +79,7 @@ class Slabs(NamedTuple):
 
 
 def _strides(layout: Layout, axes: list[Axis]) -> list[list[int]]:
-    """For each axis, those of the operands that are read in vectors, which a mask is not."""
+    """For each axis, the strides of the operands that are read in vectors: all but the mask."""
     return [
         [s for name, s in zip(layout.operands, axis.strides, strict=True) if name != "mask"]
         for axis in axes
@@ -84,7 +87,8 @@ def _strides(layout: Layout, axes: list[Axis]) -> list[list[int]]:
 
 
 def _planar(layout: Layout, work: KernelDemands) -> Slabs:
-    """Vectors start at the first aligned place of each row, if all operands agree where that is."""
+    """Slabs of one channel each. Their vectors start at the first aligned place of each row, if all
+    operands agree where that is, and otherwise values are read one at a time."""
     groups, rows, inner = [*layout.groups, layout.span], list(layout.rows), layout.inner
     vector, strides = VECTOR_BYTES // work.dtype.itemsize, _strides(layout, groups + rows)
     agree = all((stride - first) % vector == 0 for first, *others in strides for stride in others)
@@ -111,7 +115,7 @@ def _planar(layout: Layout, work: KernelDemands) -> Slabs:
 
 
 def _columns(layout: Layout, joined: int, vector: int, width: int, warps: int) -> Slabs:
-    """Interleaved slabs, of rows that are each `joined` of the layout's."""
+    """Interleaved slabs, in which each row is `joined` of the layout's rows."""
     *outer, (size, strides) = layout.rows
     rows = [*outer, Axis(size // joined, tuple(stride * joined for stride in strides))]
     columns, repeats = layout.span.size * layout.inner * joined, layout.inner * joined
@@ -131,7 +135,10 @@ def _columns(layout: Layout, joined: int, vector: int, width: int, warps: int) -
 
 
 def _in_one_launch(layout: Layout) -> Slabs | None:
-    """A thread works out the statistics of every column that it loads, so it gets only one."""
+    """Interleaved slabs that one program can take whole, or None if the layout does not suit.
+
+    A thread works out the statistics of every column that it loads, so it gets only one column.
+    """
     rows = layout.row_count
     width, warps = (WIDE, WIDE // WARP) if rows <= FEW_ROWS else (ONE_LAUNCH_WIDTH, USUAL_WARPS)
     is_small = rows <= FEW_ROWS or rows * layout.channels <= MAX_INTERLEAVED_IN_ONE_LAUNCH
@@ -145,7 +152,8 @@ def _fills_wide_blocks(columns: int) -> bool:
 
 
 def _interleaved(layout: Layout, work: KernelDemands) -> Slabs:
-    """Rows that adjoin are joined until they make whole vectors and fill wide blocks."""
+    """The usual interleaved slabs. Rows that adjoin are joined until they make whole vectors and
+    fill wide blocks."""
     vector = VECTOR_BYTES // work.dtype.itemsize
     vector = min(vector, BACKWARD_COLUMNS) if work.backward else vector
     columns, joined = layout.span.size * layout.inner, 1

@@ -19,7 +19,7 @@ INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
 
-# In `triton.language`, and in a kernel's signature.
+# Each dtype has one name in `triton.language`, and another in a kernel's signature.
 _TYPES = {
     BOOL: ("int1", "u1"),
     BYTE: ("uint8", "u8"),
@@ -45,7 +45,8 @@ _FORMS = {
 
 
 class Value(Term):
-    """A scalar or a block. Triton broadcasts them against each other."""
+    """A scalar or a block, whose operators each write a line of the kernel `k`. Triton broadcasts
+    scalars and blocks against each other."""
 
     __slots__ = ("dtype", "k", "name")
 
@@ -78,7 +79,8 @@ class Value(Term):
         return type(self)(self.k, name, BOOL if op in COMPARISONS else dtype)
 
     def _is_wider_than_x(self, dtype: DType) -> bool:
-        """Such a value has digits to spare, and most GPUs compute it 32 or 64 times slower."""
+        """Whether `dtype` is float64 while x's arithmetic is not. Such a value has digits to spare,
+        and most GPUs compute it 32 or 64 times slower."""
         return dtype == FLOAT64 and self.k.real != FLOAT64
 
     def __pow__(self, exponent: Self | float) -> Self:
@@ -105,10 +107,11 @@ class Value(Term):
         return self.k.emit(f"{self}[:, None]", self.dtype)
 
     def with_last_axis(self) -> Value:
-        """Of a block."""
+        """This two-dimensional block with a third axis, of length 1."""
         return self.k.emit(f"{self}[:, :, None]", self.dtype)
 
     def like(self, other: Value) -> Value:
+        """This value broadcast against `other`."""
         return self.k.emit(f"tl.broadcast({self}, {other})[0]", self.dtype)
 
     def reshaped(self, *shape: int) -> Value:
@@ -131,7 +134,8 @@ class Value(Term):
         return self.k.emit(f"{self}.to(tl.{_TYPES[dtype][0]})", dtype)
 
     def _by_bits(self, dtype: DType) -> Value:
-        """The interpreter's own conversion truncates, where a GPU rounds to even."""
+        """Converts between bfloat16 and float32 in integer arithmetic. The interpreter's own
+        conversion truncates, where a GPU rounds to even."""
         if dtype == FLOAT32:
             bits = f"({self}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16)"
             return self.k.emit(f"{bits}.to(tl.float32, bitcast=True)", dtype)
@@ -160,7 +164,7 @@ class Variable:
 class Argument(NamedTuple):
     type: str
     alignment: int = 0
-    """In bytes, of a pointer. The caller guarantees it."""
+    """The alignment in bytes that the caller guarantees for a pointer, or 0 for none."""
 
 
 class Source:
@@ -184,12 +188,13 @@ class Source:
         self._lines.append((defines, "    " * self._depth + text))
 
     def read(self, expression: str, dtype: DType) -> Value:
-        """Of memory or a variable, which may have changed since the last time."""
+        """Writes an expression anew, for a read of memory or a variable that may have changed."""
         name = self.fresh_name("v")
         self.statement(f"{name} = {expression}", name)
         return Value(self, name, dtype)
 
     def emit(self, expression: str, dtype: DType) -> Value:
+        """Writes a pure expression, or returns its earlier value if that is still in scope."""
         if expression not in self._known:
             self._known[expression] = self.read(expression, dtype)
         return self._known[expression]
@@ -200,7 +205,7 @@ class Source:
         return self._entry[expression]
 
     def number(self, value: float, dtype: DType, shape: tuple[int, ...] = ()) -> Value:
-        """Typed, because Triton would take a bare Python float for float32."""
+        """A constant with a dtype, because Triton would take a bare Python float for float32."""
         text = repr(float(value) if dtype.kind == "f" else int(value))
         literal = text if math.isfinite(value) else f"float({text!r})"
         return self._at_entry(f"tl.full({list(shape)}, {literal}, tl.{_TYPES[dtype][0]})", dtype)
@@ -218,7 +223,7 @@ class Source:
         return self.emit(f"tl.arange(0, {size})", INT32).to(dtype)
 
     def any(self, conditions: Value) -> Value:
-        """Of a scalar or a row."""
+        """Whether any of `conditions` holds, which are a scalar or a one-dimensional block."""
         return (conditions.to(INT32) + self.number(0, INT32, (1,))).sum(0) > 0
 
     def barrier(self) -> None:
@@ -226,7 +231,8 @@ class Source:
 
     @contextmanager
     def loop_while(self, counter: Variable, below: Value) -> Iterator[Value]:
-        """The body moves the counter. Triton 3.6's interpreter cannot take a run-time `range`."""
+        """Loops while `counter` is less than `below`, and leaves it to the body to move it. Triton
+        3.6's interpreter cannot take a run-time `range`."""
         self.statement(f"while {counter._name} < {below}:")
         outside = self._depth, self._known.copy()
         self._depth += 1
@@ -241,7 +247,7 @@ class Source:
             counter.set(index + step)
 
     def finish(self, name: str) -> tuple[str, dict[str, Argument]]:
-        """The function's text, and its arguments in order."""
+        """Returns the function's text, and its arguments in order."""
         entry = [(v.name, f"    {v} = {expression}") for expression, v in self._entry.items()]
         used: set[str] = set()
         kept = []
@@ -259,11 +265,11 @@ class Pointer(NamedTuple):
     dtype: DType
 
     def moved(self, offset: Value) -> Pointer:
-        """By a scalar, which then is added once and not in every lane."""
+        """The pointer moved by a scalar `offset`, which is added once and not in every lane."""
         return self._replace(name=self.k.emit(f"{self.name} + {offset}", self.dtype).name)
 
     def load(self, offsets: Value, inside: Value) -> Value:
-        """0 where not `inside`."""
+        """Loads the elements at `offsets`. Lanes that are not `inside` read as 0."""
         return self.k.read(f"tl.load({self.name} + {offsets}, mask={inside}, other=0)", self.dtype)
 
     def store(self, offsets: Value, inside: Value, value: Value) -> None:
@@ -272,6 +278,6 @@ class Pointer(NamedTuple):
         )
 
     def set_bits(self, words: Value, inside: Value, bits: Value) -> None:
-        """Atomically, in the 32-bit words at those offsets."""
+        """Sets `bits` atomically, in the 32-bit words at the offsets `words`."""
         places = f"{self.name}.to(tl.pointer_type(tl.int32)) + {words}"
         self.k.statement(f"tl.atomic_or({places}, {bits}, mask={inside}, sem='relaxed')")

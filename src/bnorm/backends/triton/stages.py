@@ -59,9 +59,9 @@ class Stages:
         of_tiles = tiles.parts * tiles.repeats * (plan.part in ("whole", "reduce"))
         records = tiling.COEFFICIENT_RECORDS + of_tiles
         self.scratch = self._split * records * tiling.RECORD_FIELDS * plan.layout.channels
-        """In values of the type of x's arithmetic."""
+        """The length of the scratch, in values of the type of x's arithmetic."""
         self.run_records = tiling.RECORD_FIELDS * plan.layout.channels if plan.joins_runs else 0
-        """In float64 values."""
+        """The length of the buffer for the records of a ghost batch's runs, in float64 values."""
 
     def _kernel(
         self, stage: Callable[..., None], used: Iterable[str], form: tiling.Form, *options: Hashable
@@ -121,7 +121,7 @@ class Stages:
         fields = saved_fields(self._plan.options)
         parameters = backward.Parameters(added, fields, self._plan.joins_runs)
         if not self._split:
-            # The second sweep finds its inputs on the chip.
+            # No output has to carry g, because the second sweep finds its inputs on the chip.
             jobs = passes.sweeps(self._plan, [])
             used = ["mask", *PARAMETER_GRADIENTS, *(name for job in jobs for name in job.tensors)]
             return [self._per_tile(backward.whole, used, tuple(jobs), parameters)] if jobs else []

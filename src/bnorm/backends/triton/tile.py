@@ -1,4 +1,5 @@
-"""What a kernel and a family of layouts know of each other."""
+"""The interface between a kernel and a family of layouts. The kernel walks a `Tile` in `Block`s,
+and `planar` and `interleaved` say where those lie."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +16,15 @@ SAMPLES = 16
 _GOLDEN = 633
 _GATE_BITS = GATE_BITS_IN_A_BYTE["triton"]
 
-# Gives the offsets of a block in the tensor of that name.
+# Such a function takes a tensor's name, and gives the offsets of a block in that tensor.
 Offsets = Callable[[str], Value]
 
 
 class Block:
-    """A block of every tensor, as `passes.Elements`. Each is loaded once."""
+    """A block of every tensor, as `passes.Elements`. Each tensor is loaded at most once."""
 
     def __init__(self, frame: Frame, offsets: Offsets, inside: Value, vector: int) -> None:
-        """Each row of it is made of aligned runs of `vector` elements."""
+        """Each row of the block is made of aligned runs of `vector` elements."""
         self._has_whole_bytes = vector % _GATE_BITS == 0
         self._frame, self._offsets, self._inside = frame, offsets, inside
         self._loaded: dict[str, Value] = {}
@@ -52,7 +53,7 @@ class Block:
         return values.like(self._offsets("gate")).reshaped(height, width // _GATE_BITS, _GATE_BITS)
 
     def _bytes(self) -> tuple[Value, Value]:
-        """Their offsets in the gate, and which of them exist."""
+        """Returns the offsets of the block's bytes in the gate, and which of those bytes exist."""
         is_first = self._frame.arange(_GATE_BITS) == 0
         offsets = where(is_first, self._by_byte(self._offsets("gate")), 0).sum(2)
         exist = where(is_first, self._by_byte(self._inside).to(INT32), 0).sum(2) != 0
@@ -82,7 +83,7 @@ class Block:
         frame.pointer("gate").set_bits(*(each.like(offsets).flattened() for each in operands))
 
     def counted(self, value: Value | float) -> Value:
-        """0 in the lanes that are masked or do not exist, whatever they hold."""
+        """Returns `value` with 0 in the lanes that are masked or do not exist."""
         return where(self._counts, value, 0.0)
 
 
@@ -94,7 +95,7 @@ class Walk(NamedTuple):
     step_size: int
     """How many values of a channel a step holds."""
     block: Callable[[Value, Value], Block]
-    """Takes a column of steps, and one that says which of them exist."""
+    """Makes a block from a column of steps, and a column that says which of them exist."""
 
 
 class Tile(ABC):
@@ -104,7 +105,7 @@ class Tile(ABC):
     record: Value
     """The number of this tile's record among those of each of `channels`."""
     _first_channel: Value
-    """Of the slab, or of any other in the same run."""
+    """The first channel of this slab, or of any other slab in the same run."""
     _walks: list[Walk]
     _thread_sums_shape: tuple[int, ...]
 
@@ -147,7 +148,7 @@ class Tile(ABC):
             yield position * self.frame.size(f"{kind}{i}_{name}")
 
     def _row_start(self, name: str, group: Value, row: Value) -> Value:
-        """In the unit of the tensor's strides."""
+        """The offset of a row in the tensor `name`, in the unit of that tensor's strides."""
         first, *others = (
             *self._along("group", self.frame.form.group_axes, group, name),
             *self._along("row", self.frame.form.row_axes, row, name),
@@ -178,7 +179,7 @@ class Tile(ABC):
         return [size] * (not masked) + [self.total(total.get()) for total in totals]
 
     def sample(self) -> Block:
-        """A few steps from all over the tile."""
+        """A block of a few steps from all over the tile, for a first guess at the mean."""
         start, stop, _, block = self._walks[0]
         spread = self.frame.arange(SAMPLES).as_column() * _GOLDEN & 1023
         steps = start + (spread * (stop - start) >> 10)

@@ -23,7 +23,7 @@ from bnorm.core.sizes import maximum, minimum
 
 # Filling the chip several times over keeps a last, half-empty wave of programs short.
 WAVES = 3
-# How many blocks a lane adds up in a row: in float32 they lose 2e-6 at the very worst.
+# A lane adds up at most this many blocks in a row. In float32 they lose 2e-6 at the very worst.
 MAX_RUN = 64
 # The next two count the values that one thread takes of a tile.
 # A tile's sums have to outweigh its sample, its reduction across threads and its record.
@@ -35,9 +35,9 @@ MAX_VALUES_WITHOUT_SUMS = 128
 # coefficients of the second sweep, and then comes one for each part and repeat.
 RECORD_FIELDS = 4
 COEFFICIENT_RECORDS = 2
-# The blocks that merge float32 records: how many records, how many channels, and on how many warps.
+# Each block for merging float32 records is given as its numbers of records, channels and warps.
 _SHORT, _TALL, _TALLEST = (8, 16, 1), (256, 4, USUAL_WARPS), (2048, 1, USUAL_WARPS)
-# The squares of 2**26 values fit float32. The tallest block of planar tiles would stand for more.
+# The squares of 2**26 values fit float32. `_TALLEST` records of planar tiles would stand for more.
 MERGING_BLOCKS = {"planar": (_SHORT, _TALL), "interleaved": (_SHORT, _TALL, _TALLEST)}
 # The first block that needs no more rounds than this is taken, or else the last.
 MERGING_ROUNDS = 4
@@ -47,16 +47,16 @@ MAX_INT32_OFFSET = 2**31 - 2**20
 
 
 class Form(NamedTuple):
-    """All of a tiling that enters a kernel's code."""
+    """The part of a tiling that enters a kernel's code."""
 
     family: Family
     block: tuple[int, int]
-    """Planar: vectors, and their elements. Interleaved: rows and columns."""
+    """A block's shape: vectors by their elements if planar, and rows by columns if interleaved."""
     vector: int
     """How many elements one aligned access takes."""
     warps: int
     registers: int
-    """The most that a thread may have."""
+    """The most registers that a thread may have."""
     wide: bool
     """Whether offsets are 64-bit."""
     group_axes: int = 0
@@ -99,7 +99,10 @@ def _run(blocks: int, s: Slabs, work: KernelDemands, warps_to_fill: int) -> int:
 
 
 def _divisor(name: str, value: int) -> dict[str, int]:
-    """`n // value` is `n * multiplier >> shift` for every n below 2**31."""
+    """The sizes with which `Frame.divide` divides by `value`, without a division.
+
+    `n // value` is `n * multiplier >> shift` for every n below 2**31.
+    """
     # Only kernels with 32-bit offsets use the multiplier, and it has to fit 64 bits for all.
     small = minimum(maximum(value, 1), 2**31 - 1)
     shift = 31 + (small - 1).bit_length()
@@ -108,7 +111,8 @@ def _divisor(name: str, value: int) -> dict[str, int]:
 
 
 def _axis_sizes(layout: Layout, kind: str, axes: list[Axis], unit: int) -> dict[str, int]:
-    """From the innermost axis on. All strides but the mask's count `unit` elements."""
+    """The sizes and strides of "group" or "row" axes by name, numbered from the innermost. All
+    strides but the mask's are in multiples of `unit` elements."""
     sizes: dict[str, int] = {}
     for i, axis in enumerate(reversed(axes)):
         sizes |= _divisor(f"{kind}{i}", axis.size) if i < len(axes) - 1 else {}

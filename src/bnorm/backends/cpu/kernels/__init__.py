@@ -16,25 +16,25 @@ from bnorm.core.activation import Function
 from bnorm.core.cache import CodeCache
 
 
-def _text(value: object) -> str:
-    """A part of a kernel, spelled the same way in every process."""
+def _key_text(value: object) -> str:
+    """Spells a kernel, or a field of one, the same way in every process, for the disk cache."""
     if isinstance(value, FunctionType):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, Function):
         return repr(value.graph)
     if isinstance(value, frozenset):
         return repr(sorted(value))
-    return f"({', '.join(map(_text, value))})" if isinstance(value, tuple) else repr(value)
+    return f"({', '.join(map(_key_text, value))})" if isinstance(value, tuple) else repr(value)
 
 
 class Kernel(NamedTuple):
-    """All that enters a stage's code. Sizes, strides and constants do not."""
+    """A stage with everything that enters its code. Sizes, strides and constants do not."""
 
     stage: Callable[..., None]
     signature: Any
     options: tuple[Hashable, ...] = ()
     frame: Callable[[Builder, Any], Any] = Frame
-    """Makes what the stage sees, from the signature."""
+    """Makes the frame that the stage is called with, from a builder and the signature."""
 
     def build(self, target: Target) -> Module:
         module = Module(target)
@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
         return module
 
     def compile(self, target: Target) -> Code:
-        return _compiled.get((self, target.name), lambda: load(_text(self), target, self.build))
+        return _compiled.get((self, target.name), lambda: load(_key_text(self), target, self.build))
 
 
 _compiled: CodeCache[tuple[Kernel, str], Code] = CodeCache()

@@ -24,15 +24,17 @@ _AFFINE = len(Affine._fields)
 
 
 def _slopes(frame: Frame) -> Record:
-    """They take the place of the first part's sums."""
+    """The record of each channel's `Slope`, which takes the place of the first part's sums."""
     return frame.scratch(0, len(Slope._fields))
 
 
 def _shares(record: Record) -> dict[str, Pointer]:
+    """The fields after the slopes, where a run leaves its shares of the parameters' gradients."""
     return dict(zip(passes.SHARED_BY_RUNS, record.fields[len(Slope._fields) :], strict=True))
 
 
 def gradient(frame: Frame, job: Sweep) -> None:
+    """The stage that makes one sweep over a tile, and leaves any sums in its part's record."""
     b, tile, statistics = frame.b, Tile(frame), frame.statistics()
     constants = frame.constants(job.activation.constants) if job.activation else []
     size, *sums = frame.scratch(frame.part, _SUMS).fields
@@ -65,9 +67,10 @@ def finish(
     saved_fields: int,
     leaves_shares: bool,
 ) -> None:
-    """The parameters' gradients, and `then` what the second sweep or the other ranks need.
+    """The stage that adds up the parts' sums, and forms the parameters' gradients.
 
-    A run's shares of the gradients are left for `join_runs`, behind its slopes.
+    `then` says what else it leaves: the slope for the second sweep, or the sums for other ranks.
+    With `leaves_shares`, the gradients are one run's shares, and are left for `join_runs`.
     """
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
@@ -93,6 +96,7 @@ def finish(
 
 
 def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
+    """The stage that writes the parameters' gradients, from the shares of a ghost batch's runs."""
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         totals = {name: b.variable(b.value(0, FLOAT64, at.width)) for name in passes.SHARED_BY_RUNS}
@@ -104,7 +108,7 @@ def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
 
 
 def resume(frame: Frame) -> None:
-    """From the sums of all ranks."""
+    """The stage that finds the slopes for the second sweep, from the sums of all ranks."""
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         sums, statistics = (
             Sums(*frame.record("sums", _SUMS)[at]),

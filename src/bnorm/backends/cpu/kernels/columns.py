@@ -7,13 +7,13 @@ from bnorm.backends.cpu.vector import Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64, DType
 from bnorm.core.term import where
 
-# The most that any stage needs: six coefficients, before and after they are spread. Each sum takes
-# two tables, but comes with fewer coefficients.
+# No stage needs more tables than for six coefficients, before and after they are spread to columns.
+# Each sum takes two tables, but comes with fewer coefficients.
 TABLES = 12
 
 
 class Columns:
-    """Each table has a spare vector at its end, so that whole vectors can be read and written."""
+    """The tables of one slab. Each ends in a spare vector, so that whole vectors can be used."""
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
@@ -24,14 +24,18 @@ class Columns:
         return Pointer.at(self._frame.local + self._frame.geometry.table_bytes * index, dtype)
 
     def spare(self, count: int, dtype: DType) -> list[Pointer]:
-        """Those that a sweep of either family, with one coefficient and `count` sums, leaves."""
+        """Returns `count` tables that a sweep with one coefficient and `count` sums leaves free."""
         assert 1 + 3 * count <= TABLES
         return [self.table(i, dtype) for i in range(TABLES - count, TABLES)]
 
     def of_channels(
         self, compute: Callable[[Lanes], Sequence[Value]], dtype: DType, aside: Value | None = None
     ) -> list[Pointer]:
-        """The first tables, with an entry for each channel. Where `aside`, as many later ones."""
+        """Fills a table for each value of `compute`, by channel, and returns the first tables.
+
+        If `aside` is true at run time, the values go to the tables after the returned ones instead,
+        for `spread` to read.
+        """
         b = self._frame.b
         with b.masked_vectors(self._frame.channels, CHANNEL_LANES) as at:
             values = compute(at)
@@ -41,7 +45,8 @@ class Columns:
         return [self.table(index, dtype) for index in range(len(values))]
 
     def spread(self, sources: list[Pointer], tables: list[Pointer]) -> None:
-        """From tables of channels. What a vector writes too far, the next channel's overwrites."""
+        """Copies each channel's entry in `sources` to its `inner` columns in `tables`. What a
+        vector writes too far, the next channel overwrites."""
         b, inner, lanes = self._frame.b, self._frame.geometry.inner, self._frame.lanes
         with b.loop(0, self._frame.channels) as channel:
             values = [source[channel] for source in sources]
@@ -50,7 +55,7 @@ class Columns:
                     table[Lanes(column, lanes)] = value
 
     def repeat(self, table: Pointer) -> None:
-        """For each of the joined rows, and clear the spare vector."""
+        """Repeats the columns once for each of the joined rows, and clears the spare vector."""
         b, lanes = self._frame.b, self._frame.lanes
         filled = b.variable(self.width)
         with b.loop_while(lambda: filled.value < self.folded_width):

@@ -1,4 +1,5 @@
-"""What a stage and a family of layouts know of each other."""
+"""The interface between a stage and a family of layouts. The stage describes its `Work`, and the
+family calls it with a `Cursor` at each vector. The loops that both families use are here too."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +14,16 @@ from bnorm.core.term import fma, where
 # How many additions in a row a lane makes in the work's own type before its sum moves to float64.
 # In float32 that many can lose 1e-6 of the magnitudes added, at the very worst.
 RUN = 16
-# Aligning a row's stores takes one more masked vector, which a row of this many earns back.
+# Aligning a row's stores takes one more masked vector, which pays in a row of this many vectors.
 ALIGN_FROM_VECTORS = 4
 # Rows that lie a multiple of this apart share their cache sets, and streaming them then stalls.
 SAME_SETS_BYTES = 16 << 10
 
-# The one way for a signalling NaN to reach the rounding to bfloat16, which takes only quiet ones.
-_PASSED_ON = FLOAT32, BFLOAT16
+# With these dtypes of dy and dresidual, dy's NaNs are made quiet as they are loaded. It is the one
+# way for a signalling NaN to reach the rounding to bfloat16, which takes only quiet ones.
+_NAN_QUIETING_DTYPES = FLOAT32, BFLOAT16
 
+# Where the current row starts in each tensor, by the tensor's name.
 Starts = dict[str, Pointer]
 
 
@@ -31,9 +34,9 @@ class Place(NamedTuple):
     streams: bool = False
     """Whether its outputs are aligned, and are to be stored past the caches."""
     phase: Value | None = None
-    """Where it starts in a repeating mask."""
+    """Where the vector starts within a repeating mask, or None if the mask does not repeat."""
     wraps: bool = False
-    """Whether it passes the end of that mask."""
+    """Whether the vector passes the end of that mask, and goes on at its start."""
 
 
 class Cursor:
@@ -67,7 +70,7 @@ class Cursor:
         if (
             name == "dy"
             and frame.has("dresidual")
-            and (frame.dtypes["dy"], frame.dtypes["dresidual"]) == _PASSED_ON
+            and (frame.dtypes["dy"], frame.dtypes["dresidual"]) == _NAN_QUIETING_DTYPES
         ):
             loaded = where(loaded != loaded, math.nan, loaded)
         return loaded.to(frame.real)
@@ -94,7 +97,7 @@ class Cursor:
         self._frame.gate().set(self._gate_bits(), is_open)
 
     def counted(self, value: Value) -> Value:
-        """0 in the lanes that are masked or do not exist, whatever they hold."""
+        """Returns `value` with 0 in the lanes that are masked or do not exist."""
         for condition in (self.mask, self._at.valid):
             if condition is not None:
                 value = where(condition, value, 0.0)
@@ -106,19 +109,19 @@ Addend = Value | tuple[Value, Value]
 
 
 class Work(NamedTuple):
-    """What is done with a tile."""
+    """What a stage does with a tile. The family decides in which order the vectors come."""
 
     coefficients: Callable[[Lanes], Sequence[Value]]
-    """For some channels of the slab, in float64."""
+    """Computes the coefficients of some channels of the slab, in float64."""
     vector: Callable[[Cursor, list[Value]], Sequence[Addend]]
-    """Given the coefficients of its lanes, in `dtype`. Returns an addend for each sum."""
+    """Processes one vector, given its lanes' coefficients in `dtype`. Returns each sum's addend."""
     dtype: DType
     sums: Sequence[Pointer] = ()
     """Where the sums of each channel go."""
 
 
 class ShortSums:
-    """Short sums in the work's own type, which stay in registers."""
+    """The sums of a short run of vectors, kept in registers in the work's own type."""
 
     def __init__(self, frame: Frame, work: Work) -> None:
         self._sums = [Variable(frame.b.value(0, work.dtype, frame.lanes)) for _ in work.sums]
@@ -170,7 +173,11 @@ def stretches(
 def places(
     frame: Frame, starts: Starts, start: Value, stop: Value, strides: dict[str, Value] | None = None
 ) -> Iterator[Place]:
-    """Yields for each kind of vector in a stretch of one row, or of rows `strides` bytes apart."""
+    """Emits the loops over a stretch of one row, or of rows that are `strides` bytes apart.
+
+    It yields once for each kind of vector: streamed, whole, and the masked tail. The caller emits
+    its loop body each time.
+    """
     b, lanes = frame.b, frame.lanes
     aligned = b.value(True, BOOL)
     for name in frame.signature.streamed:

@@ -1,4 +1,4 @@
-"""The one place where a stage meets its layout."""
+"""Sweeps a tile as planar or as interleaved, so that no stage has to know its layout."""
 
 from bnorm.backends.cpu.kernels import interleaved, planar
 from bnorm.backends.cpu.kernels.cursor import Work

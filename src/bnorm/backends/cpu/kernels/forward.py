@@ -17,7 +17,10 @@ from bnorm.core.formulas import Affine, Moments, Statistics
 
 
 def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bool) -> None:
-    """The moments that it leaves for `join_runs` take the place of the first part's."""
+    """The stage that saves each channel's statistics, and updates the running ones.
+
+    With `leaves_moments`, the merged moments replace the first part's record, for `join_runs`.
+    """
     statistics = frame.statistics(saved_fields(rule.options))
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         batch = None if rule.mode == "given" else moments.merged(frame, at, given=from_ranks)
@@ -27,7 +30,10 @@ def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bo
 
 
 def join_runs(frame: Frame, rule: passes.Rule) -> None:
-    """The one update of a ghost batch. Totals lie in tables, so that records are read in order."""
+    """The stage that updates the running statistics once, from all runs of a ghost batch.
+
+    The totals lie in tables, so that the runs' records are read in the order of memory.
+    """
     b, pools, unbiased = frame.b, rule.options.pooled, rule.options.unbiased
     count = moments.FIELDS if pools else formulas.RUN_TOTALS
     totals = Columns(frame).of_channels(lambda at: [b.value(0, FLOAT64, at.width)] * count, FLOAT64)

@@ -21,7 +21,8 @@ CHANNEL_LANES = tiling.line_elements(FLOAT64)
 # The shared scratch holds this many per-channel vectors for each part.
 RECORD_FIELDS = 4
 
-# How far ahead a sweep fetches for itself: in a later row, or within one this many times as long.
+# A sweep that prefetches for itself looks about this many bytes ahead. It looks within the same row
+# if that is over `LONG_ROW` times as long, and otherwise into a later row.
 PREFETCH_BYTES = 1024
 LONG_ROW = 16
 
@@ -29,10 +30,13 @@ OUTPUTS = ("y", "dx", "dresidual")
 
 
 class Signature(NamedTuple):
+    """What a stage's code is specialized for, apart from the stage's own options."""
+
     step: Step
     dtypes: tuple[tuple[str, DType], ...]
-    """Of x, and of the other tensors and vectors that the stage uses."""
+    """The names and dtypes of x, and of the other tensors and vectors that the stage uses."""
     family: str | None = None
+    """The layout's family, "planar" or "interleaved", or None for a stage that sweeps no tile."""
     mask_per_row: bool = False
     mask_repeats: bool = False
     streamed: tuple[str, ...] = ()
@@ -40,21 +44,26 @@ class Signature(NamedTuple):
     prefetched: tuple[str, ...] = ()
     """The tensors that are fetched ahead of their use."""
     share: tuple[int, int] = (0, 1)
-    """Which of one or two sweeps this is, in case they share the fetching of the next slab."""
+    """This sweep's index, and how many sweeps (one or two) share the fetching of the next slab."""
 
     def share_of(self, name: str) -> tuple[int, int]:
-        """The first sweep of a forward pass knows nothing of the residual."""
+        """The `share` for one tensor. Forward's first sweep knows nothing of the residual, so the
+        second fetches all of it."""
         return (0, 1) if (self.step, name) == ("forward", "residual") else self.share
 
     def lanes(self, target: Target) -> int:
-        """A cache line of x. Widened from 16 bits, that fits only AVX-512's registers."""
+        """How many elements a vector has: a cache line of x, or of float32 for a 16-bit x.
+
+        Only AVX-512's registers have room to widen a whole line of 16-bit values, and they do so
+        unless the mask repeats.
+        """
         x = dict(self.dtypes)["x"]
         roomy = "avx512f" in target.features and not self.mask_repeats
         return tiling.line_elements(x if roomy else compute_dtype(x))
 
 
 def narrowed(value: Value, real: DType) -> Value:
-    """See `formulas.Narrow`."""
+    """Rounds float64 to the nearest finite value of `real`. This is a `formulas.Narrow`."""
     largest = float(np.finfo(real).max)
     return clip(value, -largest, largest).to(real).to(FLOAT64)
 
@@ -74,7 +83,7 @@ class Record:
 
 
 class Frame:
-    """Vectors and records start at the slab's first channel.
+    """What one call of a stage works on. Its vectors and records start at its first channel.
 
     A stage without a family sweeps no tile. Its `part` is some of the slab's channels.
     """
@@ -141,14 +150,15 @@ class Frame:
         return self.record("statistics", fields)
 
     def scratch(self, part: Value | int, fields: int, skipped: Value | int = 0) -> Record:
-        """It starts `skipped` channels after the slab."""
+        """A part's record in the shared scratch, from `skipped` channels after the first."""
         channels = self.geometry.channels
         first = self._shared + (channels * part * RECORD_FIELDS + self._first_channel + skipped)
         return Record(first, channels, fields)
 
     @contextmanager
     def each_run(self) -> Iterator[Record]:
-        """From a slab of the first run, loops over the first part's record in every run."""
+        """Loops over a ghost batch's runs, and yields the first part's record in each. The frame
+        must be that of a slab of the first run."""
         with self.b.loop(0, self.geometry.channels, self.geometry.channels_of_a_run) as skipped:
             yield self.scratch(0, RECORD_FIELDS, skipped)
 
@@ -211,7 +221,8 @@ class Tile:
         }
 
     def locate(self, row: Value) -> tuple[dict[str, Pointer], Value]:
-        """Where the tile's `row`-th row starts, and how many rows lie evenly spaced from there."""
+        """Returns where the tile's `row`-th row starts in each tensor, and how many rows lie evenly
+        spaced from there."""
         g, index = self._geometry, self.first_row + row
         within = index % g.size("row")
         outer = g.offsets("outer_rows", index // g.size("row"), self.tensors)

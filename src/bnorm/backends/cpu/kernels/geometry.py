@@ -1,4 +1,5 @@
-"""The table of sizes and strides that kernels read at run time: who writes it, and who reads it."""
+"""The table of sizes and strides that kernels read at run time. `table` writes it in Python, and
+`Geometry` reads it in generated code."""
 
 import functools
 from typing import NamedTuple
@@ -57,7 +58,7 @@ class Words:
     """A table as generated code sees it. Each word is loaded once, on entry."""
 
     def __init__(self, words: Pointer, names: tuple[str, ...]) -> None:
-        """`names` are those of its first words."""
+        """`names` name the table's first words, which can then be read as attributes."""
         self._words, self._names = words, names
         self.word = functools.cache(self._load)
 
@@ -78,7 +79,7 @@ class Geometry(Words):
         return len(_SCALARS) + _FIXED_AXES.index(axis) * _AXIS
 
     def size(self, axis: str) -> Value:
-        """Of the axis "span", or of "row", the innermost axis of rows."""
+        """The size of the axis "span", or of "row", which is the innermost axis of rows."""
         return self.word(self._start(axis))
 
     def stride(self, axis: str, tensor: str) -> Value:

@@ -1,4 +1,4 @@
-"""Tiles whose rows hold many channels.
+"""Sweeps a tile whose rows hold many channels.
 
 Coefficients and sums lie in tables of columns. A block of rows is taken one vector of columns at a
 time, so that each entry is loaded once for the block. The rows of a block lie far apart, and the
@@ -26,9 +26,10 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.system import PAGE
 from bnorm.core.term import where
 
-# With three tensors, more streams than this a tensor outnumber the hardware's prefetchers.
+# Each row of a block is a stream in each tensor. With three tensors, more rows than this would
+# outnumber the hardware's prefetchers.
 BLOCK_ROWS = 4
-# Processors without AVX-512 have smaller caches, and are faster with fewer where one is written.
+# Processors without AVX-512 have smaller caches, and write dx faster with fewer rows in a block.
 BLOCK_ROWS_FOR_DX = 2
 # A block's sums have been through BLOCK_ROWS additions; this many blocks complete a run.
 BLOCKS_PER_RUN = RUN - BLOCK_ROWS
@@ -95,6 +96,7 @@ def _block(
 
 
 def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:
+    """Adds the short sums to the float64 totals, and clears them for the next run."""
     with frame.b.loop(0, width, frame.lanes) as column:
         at = Lanes(column, frame.lanes)
         for total, run in zip(tables.totals, tables.runs, strict=True):
@@ -102,18 +104,21 @@ def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:
             run[at] = 0
 
 
-def _aligning(frame: Frame, strides: dict[str, Value], blocks: Value, count: Value) -> Value:
-    """A few more blocks, so that the rows of each lie whole cache lines apart and can stream."""
+def _aligned_block_count(
+    frame: Frame, strides: dict[str, Value], blocks: Value, count: Value
+) -> Value:
+    """Rounds `blocks` up so that a block's rows lie whole cache lines apart, and can stream."""
     stride = strides[frame.signature.streamed[0]] | CACHE_LINE
     period = frame.b.value(CACHE_LINE) // (stride & -stride)
     return where(blocks >= period, count.min(blocks + (-blocks & period - 1)), blocks)
 
 
-def _apart_in_a_page(frame: Frame, strides: dict[str, Value], most: int) -> Value:
+def _rows_apart_in_a_page(frame: Frame, strides: dict[str, Value], most: int) -> Value:
     """How many rows a block can have that all start at different places in a page.
 
-    A core takes a load for one of a streamed store at the same place in another page, and waits
-    for memory. Allocators give large tensors the same place, so one row would stall the next.
+    A core mistakes a load for a read of what was just streamed to the same place in another page,
+    and waits for memory. Allocators give large tensors the same place in a page, so one row would
+    stall the next.
     """
     stride = strides[frame.signature.streamed[0]] | PAGE
     return (frame.b.value(PAGE) // (stride & -stride)).min(most)
@@ -133,12 +138,16 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         fold = available.min(g.fold)
         count, width = available // fold, columns.width * fold
         streams = bool(frame.signature.streamed) and not work.sums
-        most = _apart_in_a_page(frame, tile.row_bytes(fold), block_rows) if streams else block_rows
+        most = (
+            _rows_apart_in_a_page(frame, tile.row_bytes(fold), block_rows)
+            if streams
+            else block_rows
+        )
         blocks = (count + (most - 1)) // most
         # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > (1 if streams else BLOCKS_PER_RUN), blocks | 1, blocks)
         if streams:
-            blocks = _aligning(frame, tile.row_bytes(fold), blocks, count)
+            blocks = _aligned_block_count(frame, tile.row_bytes(fold), blocks, count)
         strides = tile.row_bytes(fold * blocks)
         least, longer = count // blocks, count % blocks
         with b.loop(0, blocks, BLOCKS_PER_RUN) as start:

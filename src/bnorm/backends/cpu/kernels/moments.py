@@ -18,7 +18,8 @@ from bnorm.core.term import where
 
 FIELDS = len(Moments._fields)
 
-# Limits of `formulas.is_far`, for sums in the type of the data's arithmetic and in a wider one.
+# A pivot may be this far from the mean, as `formulas.is_far` measures it. The first limit is for
+# sums in the type of the data's arithmetic, and the second for sums in a wider type.
 NEAR = 1.0
 NEAR_ENOUGH_WHEN_WIDER = 1e4
 # Each attempt brings the pivot some twelve digits closer, so the third starts at the nearest float.
@@ -26,7 +27,7 @@ ATTEMPTS = 3
 # Float32 squares below 1e-38 lose digits, which shows unless the variance or eps is far larger.
 SMALLEST_SAFE_VARIANCE = 1e-30
 
-# The size in a record that holds only a pivot.
+# A record has this as its size while it holds only a pivot, and no moments yet.
 _UNSETTLED = -1
 
 # 2**16 over the golden ratio: its multiples spread evenly, and follow no period of an image.
@@ -34,7 +35,7 @@ _GOLDEN = 40503
 
 
 def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
-    """The mean of a few values from all over the tile."""
+    """Sets each channel's pivot to the mean of a few values from all over the tile."""
     b, g = frame.b, frame.geometry
     size, total, _, _ = pivots.fields
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
@@ -60,7 +61,7 @@ def _sample_pivots(frame: Frame, tile: Tile, pivots: Record) -> None:
 
 
 def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType, last: Value) -> Value:
-    """Replace the pivots in `record` by moments, summing in `dtype`. True if any fall short.
+    """Sums in `dtype`, replaces the pivots in `record` by moments, and returns whether to retry.
 
     A channel keeps its first good result, so that its bits do not depend on its neighbours.
     """
@@ -99,6 +100,7 @@ def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType, last: Value
 
 
 def reduce(frame: Frame, has_float32_runs: bool) -> None:
+    """The stage that leaves a tile's moments in its part's record of the shared scratch."""
     b, tile = frame.b, Tile(frame)
     record = frame.scratch(frame.part, FIELDS)
     _sample_pivots(frame, tile, record)
@@ -116,7 +118,8 @@ def reduce(frame: Frame, has_float32_runs: bool) -> None:
 
 
 def merged(frame: Frame, at: Lanes, *, given: bool = False) -> Moments[Value]:
-    """Of all parts in their order, or of the records that are `given` as an operand."""
+    """Merges the moments of all parts in their order. If `given`, it merges the ranks' records in
+    the operand "moments" instead."""
     b, parts = frame.b, frame.geometry.records if given else frame.geometry.parts
     fields = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(FIELDS)]
     with b.loop(0, parts) as part:
@@ -129,6 +132,7 @@ def merged(frame: Frame, at: Lanes, *, given: bool = False) -> Moments[Value]:
 
 
 def finish(frame: Frame) -> None:
+    """The stage that writes the merged moments to the operand "moments"."""
     result = frame.record("moments", FIELDS)
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         result[at] = merged(frame, at)

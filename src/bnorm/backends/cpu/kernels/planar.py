@@ -1,4 +1,4 @@
-"""Tiles whose rows hold one channel each. Coefficients and sums stay in registers."""
+"""Sweeps a tile whose rows hold one channel each. Coefficients and sums stay in registers."""
 
 from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import (
@@ -18,7 +18,8 @@ from bnorm.core.dtypes import FLOAT64
 
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
-    # A small plane takes less time than one channel's coefficients, or the divisions of `locate`.
+    # Both of these are done once for all channels, because a small plane takes less time than one
+    # channel's coefficients, or than the divisions of `locate`.
     tables = Columns(frame).of_channels(work.coefficients, work.dtype)
     origins, evenly_spaced = tile.locate(b.value(0))
     with b.loop(0, frame.channels) as channel:

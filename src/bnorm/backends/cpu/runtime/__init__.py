@@ -10,7 +10,7 @@ from bnorm.backends.cpu.vector.target import Target
 
 
 class Builtins(NamedTuple):
-    """See `entry.define` and `recipes.define`."""
+    """The generated functions that Python calls. See `entry.define` and `recipes.define`."""
 
     launch: Callable[..., None]
     replay: Callable[[int, int], None]

@@ -1,16 +1,16 @@
-"""The one foreign call of a pass."""
+"""The builtins through which Python starts jobs, so that a whole pass is one foreign call."""
 
 from bnorm.backends.cpu.runtime import job, python
 from bnorm.backends.cpu.vector import INT, INT32, Builder, Module, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
 
 _EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)
-# More than any step has operands.
+# No step has as many as 32 operands.
 _MAX_ARGUMENTS = _OPERANDS + 32
 
 # From CPython's stable ABI.
 _PYBUF_STRIDES = 0x18
-_BUFFER_WORDS = 10  # A Py_buffer, which starts with its address.
+_BUFFER_WORDS = 10  # The size of a Py_buffer, whose first word is the data's address.
 
 
 def _launch(b: Builder) -> None:
@@ -83,10 +83,11 @@ def define(module: Module) -> None:
     """Defines `launch(executor, table, scratch_bytes, *operands)`, to run a job without the GIL.
 
     Each argument becomes one word: an array's address, an int, a float's bits, or 0 for None. An
-    array has either a buffer, or the method whose name the builtin is bound to.
+    array without a buffer is asked for its address by the method whose name the builtin is bound
+    to.
 
-    `replay(executor, address)` runs many jobs, from words that are ready: their number, and for
-    each the number of its own, its table, its scratch and its operands.
+    Also defines `replay(executor, address)`, which runs many jobs from prepared words: the number
+    of jobs, and then for each job the number of its words, its table, its scratch and its operands.
     """
     job.define(module)
     with module.function("replay", 3) as b:

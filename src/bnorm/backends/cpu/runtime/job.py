@@ -15,11 +15,11 @@ from bnorm.core.term import where
 
 MAX_STAGES = 4
 
-# Some 100 us of `pause` on current x86: longer than the Python between two calls, so that workers
-# are awake for the next one, and too short to matter once they are idle.
+# This many `pause`s take some 100 us on current x86. That is longer than the Python between two
+# calls, so that workers are awake for the next one, and too short to matter once they are idle.
 SPINS = 3000
 
-# What `wait_while` needs from outside.
+# The outside addresses that `wait_while` needs. Code that uses it must be loaded with these.
 SYMBOLS = {"offer_core": system.yield_function()}
 
 
@@ -51,13 +51,18 @@ def table(header: JobHeader, stages: list[Stage], geometry: list[int]) -> list[i
 
 
 def scratch_bytes(header: JobHeader) -> int:
-    """Room to align, a line of counters for the job and one for each thread, then the stages'."""
+    """The size of a job's scratch.
+
+    It has a cache line for alignment, a line of counters for the job and one for each thread, and
+    then the stages' shared memory and each thread's local memory.
+    """
     threads = header.threads
     return (2 + threads) * CACHE_LINE + header.shared_bytes + threads * header.local_bytes
 
 
 class _Job:
-    """A job as generated code sees it. Its `context` is the table, scratch and operands."""
+    """A job as generated code sees it. `context` points to a row of words: the table's address, the
+    scratch's address, and then the operands."""
 
     def __init__(self, context: Value) -> None:
         words = Pointer.at(context, INT)
@@ -69,7 +74,7 @@ class _Job:
         self.shared = self.tickets(self.threads).address
 
     def tickets(self, thread: Value) -> Pointer:
-        """How many tasks have been taken from a thread's share, for each phase."""
+        """The counters of the tasks taken from a thread's share, one for each phase."""
         return self.finished + (thread + 1) * (CACHE_LINE // WORD)
 
     def stage(self, index: Value) -> tuple[Value, Value]:
@@ -78,7 +83,8 @@ class _Job:
 
 
 def wait_while(b: Builder, condition: Callable[[], Value]) -> None:
-    """A long wait gives the core away, in case the thread being waited for needs it."""
+    """Spins while `condition` holds. A long wait gives the core away, in case the thread that is
+    being waited for needs it."""
     spins = b.variable(0)
     with b.loop_while(condition):
         b.pause()
@@ -130,7 +136,7 @@ def _work(b: Builder) -> None:
 
             def take() -> Value:
                 ticket = tickets.fetch_add(1)
-                # The last stage goes back the way that the others came, over what is in cache.
+                # The last stage takes its tasks in reverse, to start with what is still in cache.
                 goes_back = (phase > 0) & (phase == header["stages"] - 1)
                 task.value = where(goes_back, stop - 1 - ticket, first + ticket)
                 return first + ticket < stop

@@ -25,6 +25,7 @@ def build(target: Target) -> Module:
 
 
 def executor(library: str) -> int | None:
-    """The executor's address, for the runtime that the shared library links to, if any."""
+    """The address of an executor on the OpenMP runtime that the shared `library` links to, or None
+    if it links to none."""
     found = {name: system.symbol(library, name) or 0 for name in _SYMBOLS}
     return load_forever("openmp", build, found)["execute"] if all(found.values()) else None

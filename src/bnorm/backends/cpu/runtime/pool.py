@@ -31,7 +31,7 @@ from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.system import at_fork, python_api
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
-# It has 32 bits on Windows.
+# `PyThread_start_new_thread` returns a C long, which has 32 bits on Windows.
 _C_LONG = np.dtype(f"i{ctypes.sizeof(ctypes.c_long)}")
 
 # The pool's memory is one cache line for itself, then a mailbox for each worker from 1 on.
@@ -41,6 +41,7 @@ _STATE, _LOCK, _THREAD, _WORK, _CONTEXT = range(5)
 
 
 def _serve(b: Builder) -> None:
+    """The endless loop of a worker, which does the work that its mailbox offers."""
     mailbox = Pointer.at(b.arguments[0], INT)
     state = mailbox + _STATE
     spins = b.variable(0)
@@ -108,13 +109,13 @@ def build(target: Target) -> Module:
 
 
 def _call(address: int, *arguments: int) -> int:
-    """Holds the GIL throughout."""
+    """Calls the C function at `address`, and holds the GIL throughout."""
     signature = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * len(arguments))
     return int(signature(address)(*arguments))
 
 
 class _Pool:
-    """Its memory and code are never freed, since workers outlive the interpreter."""
+    """The process's workers. Their memory and code are never freed, as they outlive Python."""
 
     def __init__(self) -> None:
         memory = _call(python_api("PyMem_RawCalloc"), MAX_THREADS + 1, CACHE_LINE)

@@ -1,4 +1,5 @@
-"""Generated functions that Python calls directly, some 40 times cheaper than through ctypes."""
+"""Makes generated functions into Python builtins, which are some 40 times cheaper to call than
+through ctypes, and lets them read their arguments."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,7 +14,7 @@ _TYPE_AT = object.__basicsize__ // WORD - 1
 
 
 def arguments(b: Builder) -> tuple[Value, Pointer, Value]:
-    """Of a builtin: the object that it is bound to, its arguments, and their number."""
+    """Inside a builtin, returns the object that it is bound to, its arguments, and their number."""
     bound, first, count = b.arguments
     return bound, Pointer.at(first, INT), count
 
@@ -43,7 +44,10 @@ class _MethodDef(ctypes.Structure):
 
 
 def as_builtin(name: str, address: int, bound: object = None) -> Callable[..., Any]:
-    """Of a generated function with three arguments, which reads them with `arguments`."""
+    """Wraps the generated function at `address` as a Python builtin that is bound to `bound`.
+
+    The function must be defined with three arguments, and read them with `arguments`.
+    """
     definition = _MethodDef(name.encode(), address, _METH_FASTCALL, None)
     # The function keeps a bare pointer to its definition, and reads it even while being freed.
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(python_api("Py_IncRef"))(definition)

@@ -8,7 +8,8 @@ from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Value
 from bnorm.core.sizes import FIELD_BITS, OPERATIONS, RecipeHeader
 from bnorm.core.term import where
 
-# Room for a recipe's values. It is only used while the GIL is held. A forward pass takes about 400.
+# A recipe may have this many values, and a forward pass takes about 400. They lie in one static
+# array, which is only used while the GIL is held.
 MAX_VALUES = 4096
 _FIELD = (1 << FIELD_BITS) - 1
 
@@ -23,7 +24,8 @@ def _magnitude(value: Value) -> Value:
 
 
 def _floor_quotient(a: Value, b: Value) -> Value:
-    """A recipe's conditions keep zero away, but the processor would end the process for one."""
+    """Python's `a // b`, but a zero divisor counts as 1. A recipe's conditions rule zero out, but
+    the processor would end the process if one got through."""
     b = where(b == 0, 1, b)
     quotient, remainder = a.primitive("sdiv", a, b), a.primitive("srem", a, b)
     return quotient - ((remainder != 0) & ((remainder < 0) != (b < 0))).to(INT)
@@ -62,7 +64,7 @@ def _follow(b: Builder) -> None:
         x, y, z = (values[place] for place in places)
         with b.when((code == 0) & ((x != 0) != (y != 0))):
             python.return_none(b)
-        # Working out all the quick ones and picking one is faster than a mispredicted branch.
+        # Computing every quick operation and picking one is faster than a mispredicted branch.
         quick = {
             "add": x + y,
             "sub": x - y,
@@ -98,6 +100,7 @@ def _follow(b: Builder) -> None:
 
 
 def define(module: Module) -> None:
-    """Defines `follow(recipe, numbers)`: the outputs, or None if a condition is not met."""
+    """Defines `follow(recipe, numbers)`, which returns the recipe's outputs as bytes, or None if
+    the numbers fail one of its conditions."""
     with module.function("follow", 3) as b:
         _follow(b)

@@ -66,8 +66,8 @@ class JobEntry(NamedTuple):
     operands: int
 
 
-# What a job's threads share. A helper may start after the handler has returned, so this lives on
-# the heap until its last user has let go.
+# A team is the words that a job's threads share. A helper may start after the handler has returned,
+# so the team lives on the heap until its last user has released it.
 _USERS, _ACTIVE, _CLOSED, _ARRIVED, _WORK, _CONTEXT = range(6)
 _TEAM_WORDS = 6
 
@@ -77,25 +77,27 @@ def _words(address: Value) -> Pointer:
 
 
 def _call_xla(b: Builder, frame: Pointer, function: int, *fields: Value | int) -> Value:
-    """Each function takes one structure, which starts with its size and a list of extensions."""
+    """Calls a function of XLA's API. Each takes one structure, which holds its own size, a list of
+    extensions, and then `fields`."""
     given = b.stack(2 + len(fields))
     for position, word in enumerate(((2 + len(fields)) * WORD, 0, *fields)):
         given[position] = word
     return b.call(_words(frame[_FRAME_API])[function], given.address)
 
 
-def _let_go(b: Builder, team: Pointer) -> None:
+def _release_team(b: Builder, team: Pointer) -> None:
     with b.when((team + _USERS).fetch_add(-1) == 1):
         b.call("PyMem_RawFree", team.address)
 
 
 def _help(b: Builder) -> None:
+    """The task of one of XLA's threads. It joins the job, unless that is already closed."""
     team = _words(b.arguments[0])
     (team + _ACTIVE).fetch_add(1)
     with b.when((team + _CLOSED).fetch_add(0) == 0):
         b.call(team[_WORK], team[_CONTEXT], (team + _ARRIVED).fetch_add(1) + 1)
     (team + _ACTIVE).fetch_add(-1)
-    _let_go(b, team)
+    _release_team(b, team)
 
 
 def _execute(b: Builder) -> None:
@@ -112,15 +114,15 @@ def _execute(b: Builder) -> None:
         error = _call_xla(b, frame, _API_SCHEDULE, *task)
         with b.when(error != 0):  # XLA has no pool, and this thread does that share too.
             _call_xla(b, frame, _API_DESTROY_ERROR, error)
-            _let_go(b, team)
+            _release_team(b, team)
     b.call(work, context, 0)
     (team + _CLOSED).exchange(1)
     job.wait_while(b, lambda: (team + _ACTIVE).fetch_add(0) != 0)
-    _let_go(b, team)
+    _release_team(b, team)
 
 
 def _answer_a_query(b: Builder, frame: Pointer) -> None:
-    """XLA calls a new handler once, to ask for the version that it speaks."""
+    """Returns from the handler with `VERSION` if XLA asks for it, as it does once at first."""
     extension = _words(frame[_FRAME_EXTENSION])
     with (
         b.when(extension.address != 0),
@@ -149,6 +151,7 @@ def _find_entry(b: Builder, frame: Pointer) -> Pointer:
 
 
 def _operand(b: Builder, frame: Pointer, fields: Pointer, repeat: Value) -> Value:
+    """The word that the kernels get for the `Operand` at `fields`, in that repeat of the job."""
     source, value, offset, stride = (fields[i] for i in range(len(Operand._fields)))
     word = b.variable(value)
     with b.when(source != OperandOrigin.WORD):

@@ -23,13 +23,19 @@ _TENSORS = ("x", "dy", "dx")
 
 
 class _Pass:
+    """A thread's buffers for backward, and the steps that move a band into and out of them.
+
+    They hold the convolution's inputs, dy, the gradient by those inputs, the norm's `u`, and the
+    activation's slopes.
+    """
+
     def __init__(self, frame: Frame, activation: Function | None, is_given: bool) -> None:
         self._frame, self._activation, self._is_given = frame, activation, is_given
         self._constants = frame.constants(activation.constants) if activation else []
         self.inputs, self.dy, self.by_inputs, self._us, self._slopes = map(
             frame.buffer, range(BUFFERS)
         )
-        # A costly activation shares most of its work with its slope.
+        # A costly activation shares most of its work with its slope, so `read_x` keeps the slope.
         nodes = activation.graph if activation else ()
         self._keeps_slopes = any(node.op in TRANSCENDENTALS for node in nodes)
 
@@ -37,7 +43,8 @@ class _Pass:
         return Variable(self._frame.b.value(0, self._frame.real, self._frame.lanes))
 
     def read_dy(self, dy: Stretch, shared: Value, sums: Pointer) -> None:
-        """The first `shared` positions are the band's before."""
+        """Brings dy into its buffer, and sums it for the bias's gradient. The first `shared`
+        positions belong to the band before, and are left out of the sum."""
         frame = self._frame
         with transfer.chunks(frame, dy, inward=True) as chunk:
             total = self._zero()
@@ -124,6 +131,8 @@ def differentiate(frame: Frame, activation: Function | None, is_given: bool) -> 
 
 
 def finish(frame: Frame, is_given: bool) -> None:
+    """The stage that adds up the parts' sums, and writes the gradients of the kernel and the norm.
+    Unless the statistics are given, it leaves the slopes for `correction`."""
     b, t = frame.b, frame.tiles
     with frame.blocks() as block:
 

@@ -31,7 +31,8 @@ def _find_statistics(frame: Frame, rule: passes.Rule) -> None:
 
 
 def prepare(frame: Frame, rule: passes.Rule | None) -> None:
-    """With a `rule` it finds the norm's statistics, and updates the running ones."""
+    """The stage that fills in the coefficients of a slab. With a `rule` it first finds the norm's
+    statistics, and updates the running ones."""
     b, t = frame.b, frame.tiles
     after = Frame(b, frame.signature, "after_")
     if rule is not None:

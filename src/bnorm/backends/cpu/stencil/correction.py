@@ -12,7 +12,7 @@ from bnorm.core.formulas import Affine, Slope
 
 # The hardware's own prefetching starts anew on every page.
 _FETCH_BYTES_AHEAD = 1024
-# Gives a channel's coefficient by its slot, in as many lanes as it has channels.
+# Such a function takes a slot, and gives that coefficient of one channel or of a vector of them.
 _Coefficients = Callable[[int], Value]
 
 
@@ -22,12 +22,13 @@ def _gradient(x: Pointer, dx: Pointer, at: Lanes, coefficient: _Coefficients) ->
     return formulas.input_gradient(dx[at], formulas.scaled_deviation(x[at], affine), affine, slope)
 
 
-def _run(
+def _correct_run(
     frame: Frame, x: Pointer, dx: Pointer, length: Value, find: Callable[[Value], _Coefficients]
 ) -> None:
-    """Over at least a vector. The last overlaps the one before, and so is computed first.
+    """Corrects `length` consecutive elements of dx, which must be at least a vector.
 
-    `find` takes the place where a vector would start if it did not overlap.
+    The last vector overlaps the one before, and so is computed first. `find` gives a vector's
+    coefficients, from the place where the vector would start if it did not overlap.
     """
     lanes = frame.lanes
     last, start_of_last = Lanes(length - lanes, lanes), (length - 1) & -lanes
@@ -49,11 +50,12 @@ def _along_channels(frame: Frame, band: Band) -> None:
             own = frame.coefficients(first + start)
             return lambda slot: own[frame.slot(slot)]
 
-        _run(frame, source, target, frame.stop_channel - first, coefficients)
+        _correct_run(frame, source, target, frame.stop_channel - first, coefficients)
 
 
 def _along_planes(frame: Frame, band: Band) -> None:
-    """In place of its rows, a band takes its share of the sample's whole planes."""
+    """Corrects dx with channels first, where a band takes a share of the sample's whole planes in
+    place of its own rows."""
     b, t, lanes = frame.b, frame.tiles, frame.lanes
     first, stop, number = frame.first_channel, frame.stop_channel, band.row // t.band_rows
     plane = t.rows * t.columns
@@ -66,7 +68,7 @@ def _along_planes(frame: Frame, band: Band) -> None:
         )
         for fills_vectors in b.either(plane >= lanes):
             if fills_vectors:
-                _run(frame, x, dx, plane, lambda _, values=values: values.__getitem__)  # type: ignore[misc]
+                _correct_run(frame, x, dx, plane, lambda _, values=values: values.__getitem__)  # type: ignore[misc]
                 continue
             with b.loop(0, plane) as i:
                 dx[i] = _gradient(x, dx, Lanes(i), values.__getitem__)

@@ -21,7 +21,10 @@ def correlate(
     taps: tuple[Value | int, Value],
     fetcher: Fetcher,
 ) -> None:
-    """Each of the `slots` of the target gets the sum over those `taps`. A few more get written."""
+    """Sets each slot of `target` to the sum, over the taps, of a weight times a slot of `source`.
+
+    `slots` and `taps` are each a start and a stop. A few slots past the stop are written too.
+    """
     b, lanes, width = frame.b, frame.lanes, frame.register_lanes
     with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
         fetcher.keep_pace(first, OUTPUTS_AT_ONCE)
@@ -40,7 +43,7 @@ def correlate(
 def add_tap_gradients(
     frame: Frame, inputs: Pointer, dy: Pointer, slots: tuple[Value, Value], totals: Pointer
 ) -> None:
-    """To each tap's total, dy at those `slots` times the inputs that the tap has read for them."""
+    """Adds to each tap's total the sum, over `slots`, of dy times the input that the tap read."""
     b, lanes, width, offsets = frame.b, frame.lanes, frame.register_lanes, frame.table("offsets")
     with (
         b.loop(*slots, RUN) as start,

@@ -13,15 +13,15 @@ _LINES_AT_ONCE = 4
 
 
 class Fetcher:
-    """Walks the stretch of a tensor that comes after a block's own."""
+    """Prefetches, a few cache lines at a time, the stretch of a tensor that follows a block's."""
 
     def __init__(self, frame: Frame, name: str, block: ChannelBlock, band: Band) -> None:
-        self._b, t, is_last = frame.b, frame.tiles, frame.signature.is_channels_last
+        self._b, t, is_channels_last = frame.b, frame.tiles, frame.signature.is_channels_last
         line = CACHE_LINE // frame.dtypes["x"].itemsize
-        # With channels last these many blocks share each line, and each fetches some of the next.
-        sharing = max(line // frame.lanes, 1) if is_last else 1
-        ahead = _later(frame, name, block, band, sharing)
-        if is_last:
+        # With channels last, several blocks share a cache line, and each fetches some of the next.
+        sharing = max(line // frame.lanes, 1) if is_channels_last else 1
+        ahead = _later_stretch(frame, name, block, band, sharing)
+        if is_channels_last:
             own = (ahead.length + (sharing - 1)) // sharing * t.channels
             self._first, self._span = ahead.first + block.number % sharing * own, own
             self._lines, self._between = _LINES_AT_ONCE, t.channels
@@ -34,7 +34,8 @@ class Fetcher:
         self._done = self._b.variable(0)
 
     def keep_pace(self, position: Value, step: int = 1) -> None:
-        """For a loop over about as many positions as the stretch has, `step` at a time."""
+        """Prefetches a little more. It is called in each turn of a loop that covers about as many
+        positions as the stretch has, `step` at a time."""
         for _ in range(max(step // self._period, 1)):
             with self._b.when(position % max(self._period, step) < step):
                 self._advance()
@@ -49,8 +50,10 @@ class Fetcher:
             self._done.value = done + self._step
 
 
-def _later(frame: Frame, name: str, block: ChannelBlock, band: Band, blocks: int) -> Stretch:
-    """So many blocks on, which may be in the next band. It need not exist."""
+def _later_stretch(
+    frame: Frame, name: str, block: ChannelBlock, band: Band, blocks: int
+) -> Stretch:
+    """The stretch that comes `blocks` blocks later. It may be in the next band, or past the end."""
     t = frame.tiles
     channel = (block.number + blocks) * frame.lanes
     is_in_next_band = channel >= frame.stop_channel

@@ -1,4 +1,4 @@
-"""The forward pass over one part of a slab."""
+"""The convolution's forward pass over one part of a slab."""
 
 from bnorm.backends.cpu.stencil import correlation, transfer
 from bnorm.backends.cpu.stencil.fetching import Fetcher
@@ -9,6 +9,7 @@ from bnorm.core.activation import Function
 from bnorm.core.formulas import Affine
 from bnorm.core.graph import replay
 
+# A thread has one buffer for the convolution's inputs, and one for its outputs.
 BUFFERS = 2
 
 

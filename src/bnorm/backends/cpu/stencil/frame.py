@@ -13,14 +13,15 @@ from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.formulas import Affine, Statistics
 from bnorm.core.term import where
 
-# A plain norm's pass finds the batch's moments first.
+# Forward takes one more operand: the batch's moments, which a plain norm's "reduce" finds first.
 OPERANDS = depthwise.OPERANDS | {"forward": (*depthwise.OPERANDS["forward"], "moments")}
 
-# A vector of channels has these coefficients, and after them one weight for each tap.
+# These are the slots of the coefficients of a vector of channels: the `Affine` of the norm before
+# the convolution and of the one after it, the kernel's bias, and then one weight for each tap.
 BEFORE, AFTER, KERNEL_BIAS, WEIGHTS = 0, len(Affine._fields), 2 * len(Affine._fields), 9
-# A backward pass has no second norm.
+# A backward pass has no second norm, so the `Slope` takes that norm's slots.
 SLOPE = AFTER
-# And in each part it has these sums, and after them one for each tap.
+# These are the slots of its sums in each part. From `TAP_SUMS` on there is one for each tap.
 SUM_G, SUM_GU, SUM_DY, TAP_SUMS = range(4)
 # Positions are brought in and out this many at a time, and so no sum over them is longer.
 CHUNK = 64
@@ -35,14 +36,14 @@ class Signature(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Sizes in vectors. A kernel computes them from the tiling as its program does."""
+    """The scratch's sizes, in vectors. Kernels and their program both compute them with `of`."""
 
     coefficients: Any
-    """For each vector of channels."""
+    """How many coefficients each vector of channels has."""
     sums: Any
-    """For each vector of channels and each part."""
+    """How many sums each vector of channels has in each part."""
     buffer: Any
-    """For each of a thread's buffers."""
+    """How many slots each of a thread's buffers has."""
 
     @staticmethod
     def of(tiles: Any) -> "Scratch":
@@ -61,7 +62,7 @@ class ChannelBlock(NamedTuple):
 class Band(NamedTuple):
     sample: Value
     row: Value
-    """Its first row of a plane, and so of the output."""
+    """The band's first row in a plane of the buffer, which is also its first row of the output."""
 
 
 class Stretch(NamedTuple):
@@ -69,15 +70,18 @@ class Stretch(NamedTuple):
 
     first: Pointer
     length: Value
-    """In positions."""
+    """How many positions the rows have."""
     slots: Pointer
-    """Where each lies in a buffer."""
+    """Where each position lies in a buffer."""
     plane: Value
-    """The positions of a whole sample."""
+    """How many positions a whole sample has."""
 
 
 class Frame:
-    """Vectors start at the first channel of all. With a `prefix` they are the second norm's."""
+    """What one call of a stage works on. Its vectors start at channel 0, and not at the slab.
+
+    With the `prefix` "after_", the operands are those of the norm after the convolution.
+    """
 
     def __init__(self, b: Builder, signature: Signature, prefix: str = "") -> None:
         self.b, self.signature, self._prefix = b, signature, prefix
@@ -120,7 +124,7 @@ class Frame:
         return narrowed(value, self.real)
 
     def table(self, name: str) -> Pointer:
-        """One of `Tables`. Those of slots count elements."""
+        """The list of that name in `Tables`. Its slots and offsets are scaled to count elements."""
         return self._geometry + self.tiles.word(len(Tiling._fields) + Tables._fields.index(name))
 
     def slot(self, index: Value | int) -> Lanes:
@@ -133,18 +137,19 @@ class Frame:
 
     @contextmanager
     def blocks(self) -> Iterator[ChannelBlock]:
-        """Loops over the slab. Its last vector overlaps the one before, so none is masked."""
+        """Loops over the slab's vectors of channels. The last overlaps the one before it, so that
+        none is masked."""
         with self.b.loop(self.first_channel, self.stop_channel, self.lanes) as start:
             channel = start.min(self.stop_channel - self.lanes)
             yield ChannelBlock(channel, self.coefficients(start), start // self.lanes)
 
     def coefficients(self, start: Value) -> Pointer:
-        """Of the vector that would start at this channel if it did not overlap."""
+        """The coefficients of the vector that would start at `start` if it did not overlap."""
         offset: Value = start * self._sizes.coefficients
         return Pointer.at(self._shared, self.real) + offset
 
     def _rows(self, name: str, row: Value) -> tuple[Value, Value]:
-        """The start and the stop, which may reach into the padding."""
+        """The start and stop of a tensor's rows for the band at `row`. They may lie in padding."""
         t, stop = self.tiles, row + self.tiles.band_rows
         if name in ("y", "dy"):
             return row - t.shared_rows if name == "dy" else row, stop
@@ -183,10 +188,11 @@ class Frame:
             sums[self.slot(i)] = 0
 
     def chunk(self) -> Pointer:
+        """The thread's room for `CHUNK` transposed positions, which comes before its buffers."""
         return Pointer.at(self._local, self.real)
 
     def buffer(self, number: int) -> Pointer:
-        """Its first plane, which `lead` slots precede."""
+        """The start of the first plane of one of the thread's buffers. `lead` slots precede it."""
         offset: Value = self._sizes.buffer * number + self.tiles.lead + CHUNK
         return self.chunk() + offset * self.lanes
 
@@ -197,7 +203,8 @@ class Frame:
 
     @contextmanager
     def pieces(self) -> Iterator[tuple[Band, Value]]:
-        """Loops over the part. Also tells whether the buffers may hold values in its padding."""
+        """Loops over the part's bands. It yields each band, and whether the buffers may hold stale
+        values where that band has padding."""
         t = self.tiles
         first = self.part * t.part_pieces
         with self.b.loop(first, t.pieces.min(first + t.part_pieces)) as piece:
@@ -209,5 +216,5 @@ class Frame:
 
 
 def channels(frame: Any, at: Lanes) -> SlabVectors:
-    """This frame has all that a plain norm's `SlabVectors` ask of theirs."""
+    """The channels `at` as a plain norm's `SlabVectors`, which work with a stencil's frame too."""
     return SlabVectors(frame, at)

@@ -30,8 +30,8 @@ _NARROWEST_VECTOR_BYTES = 16
 # A convolution does about this many times a norm's work on an element.
 _WORK_PER_ELEMENT = 2
 _ON_EACH_PART = (forward.convolve, backward.differentiate, correction.correct)
-# From the convolution's operands, with the moments and None after them, the plain norm's.
-_FOR_REDUCE = operator.itemgetter(
+# This picks the plain norm's operands out of the convolution's, which the moments and None follow.
+_pick_reduce_operands = operator.itemgetter(
     *(
         frame.OPERANDS["forward"].index(name) if name in ("x", "eps", "moments") else -1
         for name in OPERANDS["forward"]
@@ -40,7 +40,7 @@ _FOR_REDUCE = operator.itemgetter(
 
 
 def _lanes(plan: DepthwisePlan, target: Target) -> int:
-    """One register's worth, or fewer if there are not that many channels."""
+    """How many channels a vector holds: usually a register's worth, and fewer if x has fewer."""
     itemsize, channels = compute_dtype(plan.dtypes["x"]).itemsize, plan.shape[1]
     lanes = target.register_bytes // itemsize
     # With channels last, two registers visit each cache line once, unless that wastes many lanes.
@@ -55,8 +55,8 @@ def _lanes(plan: DepthwisePlan, target: Target) -> int:
 def _kernels(plan: DepthwisePlan, lanes: int) -> list[Kernel]:
     def kernel(stage: Callable[..., None], names: tuple[str, ...], *options: Hashable) -> Kernel:
         dtypes = tuple((n, plan.dtypes[n]) for n in ("x", *names) if n in plan.dtypes)
-        is_last = plan.is_channels_last and stage in _ON_EACH_PART
-        signature = Signature(plan.step, dtypes, is_last, lanes, plan.mode is not None)
+        is_channels_last = plan.is_channels_last and stage in _ON_EACH_PART
+        signature = Signature(plan.step, dtypes, is_channels_last, lanes, plan.mode is not None)
         return Kernel(stage, signature, options, Frame)
 
     if plan.step == "forward":
@@ -76,7 +76,8 @@ def _kernels(plan: DepthwisePlan, lanes: int) -> list[Kernel]:
 
 
 def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, lanes: int) -> bytes:
-    """After the job's own words come the tiling, where each list starts, and the lists."""
+    """The job's whole table. After the job's own words in `start` come the tiling, the position of
+    each list of `Tables`, and the lists."""
     tables = tiling.tables(windows, tiles)
     scaled = [*(slots * lanes for slots in tables[:4]), *tables[4:]]
     starts = itertools.accumulate(map(len, tables[:-1]), initial=len(tiles) + len(tables))
@@ -84,7 +85,7 @@ def _table(start: bytes, windows: tuple[Window, Window], tiles: tiling.Tiling, l
 
 
 def job_of(plan: DepthwisePlan, allowed: int, are_lent: bool = False) -> Job:
-    """On up to `allowed` threads. It leaves out the plain norm's "reduce"."""
+    """The plan as a job on up to `allowed` threads, without the plain norm's "reduce"."""
     is_forward, work = plan.step == "forward", _WORK_PER_ELEMENT * math.prod(plan.shape)
     threads = thread_count(work, allowed, are_lent)
     target, tiles = settings.target(), tiling.cut(plan, threads)
@@ -116,12 +117,12 @@ def job_of(plan: DepthwisePlan, allowed: int, are_lent: bool = False) -> Job:
 
 def _with_moments(reduce: Runner, stencil: Runner, size: int, *operands: Any) -> None:
     moments = bytearray(size)
-    reduce(*_FOR_REDUCE((*operands, moments, None)))
+    reduce(*_pick_reduce_operands((*operands, moments, None)))
     stencil(*operands, moments)
 
 
 def bind(plan: DepthwisePlan, host: Host) -> Runner:
-    """The result takes all the operands of the plan's step. All code is compiled by now."""
+    """Compiles the plan, and returns a function that takes all the operands of the plan's step."""
     stencil = job_of(plan, host.threads, host.executor is not None).bind(host)
     if plan.step == "backward" or plan.mode in (None, "given"):
         return stencil

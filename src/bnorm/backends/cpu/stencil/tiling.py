@@ -19,7 +19,7 @@ from bnorm.core.sizes import choose, maximum
 
 # Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
 OUTPUTS_AT_ONCE = 8
-# The same for the taps whose gradients are summed, so that a 3x3 kernel takes one sweep.
+# For the same reasons, this many taps' gradients are summed at once. A 3x3 kernel takes one sweep.
 TAPS_AT_ONCE = 9
 # A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
 BAND_SLOTS = 1024
@@ -27,19 +27,20 @@ MIN_ROWS_PER_SHARED_ROW = 4
 # With channels last the hardware fetches a position's other channels too, which should stay in L2
 # until their turn. So a band is smaller by this factor, and half as tall at the least.
 CHANNELS_LAST_SHRINKS = 4
-# The widest vector of any target. Narrower ones give the same bits.
+# Slabs start at multiples of this, the most lanes of any target. Fewer lanes give the same bits.
 SLAB_MULTIPLE = 16
-# With channels last, slabs are as wide as leaves each thread this many tasks, and no narrower than
-# a few cache lines.
+# With channels last, slabs are as wide as they can be while each thread gets this many tasks, and
+# no narrower than a few cache lines.
 TASKS_PER_THREAD = 4
 MIN_CHANNELS_LAST_SLAB = 64
+# The pieces are gathered into parts that make about this many tasks.
 TASKS = 64
 # A part leaves float64 sums for every tap, which should be small beside its values.
 MIN_PART_POSITIONS = 1024
 
 
 class Tiling(NamedTuple):
-    """The numbers that kernels read at run time. Those of buffers count slots."""
+    """The numbers that kernels read at run time. Distances within a buffer are counted in slots."""
 
     channels: int
     rows: int
@@ -47,11 +48,11 @@ class Tiling(NamedTuple):
     output_rows: int
     output_columns: int
     stride: int
-    """Between rows."""
+    """The convolution's stride between rows."""
     top: int
-    """The rows of padding."""
+    """How many rows of padding lie above x."""
     shared_rows: int
-    """How many more rows of a plane than of outputs a band has."""
+    """How many more rows a band reads of each plane than it has rows of outputs."""
     band_rows: int
     bands: int
     pieces: int
@@ -61,9 +62,9 @@ class Tiling(NamedTuple):
     slabs: int
     pitch: int
     lead: int
-    """The zeros before a plane, as far as any tap reaches."""
+    """How many zeros come before a plane, which is as far as any tap reaches."""
     plane: int
-    """From the start of one plane to that of the next."""
+    """The distance from the start of one plane to the start of the next."""
     planes: int
     taps: int
 
@@ -76,20 +77,20 @@ class Tables(NamedTuple):
     """The lists that kernels read at run time. Taps are sorted by the plane that they read."""
 
     inputs: Array
-    """The slot of each position of a band of x, counted from its first row, be that padding."""
+    """The slot of each position in a band of x, from the band's first row even if it is padding."""
     outputs: Array
-    """The same for a band of y."""
+    """The slot of each position in a band of y."""
     offsets: Array
     """How far after an output's slot each tap reads."""
     reversed_offsets: Array
-    """How far before an input's slot in its plane the output lies that the tap takes it to."""
+    """For backward, the offset from an input's slot in its plane to the output of each tap."""
     places: Array
     """Where each tap lies in a channel's kernel."""
     first_taps: Array
-    """Of each plane, and after the last."""
+    """The index of each plane's first tap, and then the number of taps."""
 
 
-def _even(total: int, most: int) -> int:
+def _even_size(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, maximum(most, 1)))
 
 
@@ -107,7 +108,7 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     slots, least_rows = BAND_SLOTS, MIN_ROWS_PER_SHARED_ROW * shared_rows
     if plan.is_channels_last:
         slots, least_rows = slots // CHANNELS_LAST_SHRINKS, least_rows // 2
-    band_rows = _even(covered, maximum(slots // (pitch * planes), least_rows))
+    band_rows = _even_size(covered, maximum(slots // (pitch * planes), least_rows))
     bands = ceil_div(covered, band_rows)
 
     pieces, least = samples * bands, 1
@@ -115,7 +116,7 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
         least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
     narrowest = MIN_CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
     side_by_side = 1 if plan.is_channels_last else ceil_div(channels, narrowest)
-    part_pieces = _even(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
+    part_pieces = _even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
     parts, slab_channels = ceil_div(pieces, part_pieces), narrowest
     if plan.is_channels_last:
         wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
@@ -139,7 +140,7 @@ def tables(windows: tuple[Window, Window], tiles: Tiling) -> Tables:
     vertical, across = windows
 
     def slots(rows: Array, columns: Array) -> tuple[Array, Array]:
-        """The plane of each position, and its slot there."""
+        """Returns the plane of each position, and its slot within that plane."""
         planes = np.add.outer(rows % vertical.stride * across.stride, columns % across.stride)
         within = np.add.outer(rows // vertical.stride * tiles.pitch, columns // across.stride)
         return planes.ravel(), within.ravel()

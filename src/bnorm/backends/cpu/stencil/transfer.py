@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
 
     @contextmanager
     def positions(self, fetcher: Fetcher | None = None) -> Iterator[tuple[Value, Lanes]]:
-        """Loops over them. Gives each one's number in the stretch, and its place in `values`."""
+        """Loops over the positions. Yields each one's index in the stretch and in `values`."""
         place = self.frame.b.variable(0)
         with self.frame.b.loop(self.start, self.stop) as position:
             if fetcher is not None:
@@ -33,6 +33,7 @@ class Chunk(NamedTuple):
 
 
 def _transpose(frame: Frame, stretch: Stretch, start: Value, stop: Value, inward: bool) -> None:
+    """Copies positions from the channels' planes to the frame's chunk if `inward`, or else back."""
     b, lanes, chunk, planes = frame.b, frame.lanes, frame.chunk(), stretch.first + start
     count = stop - start
     for fills_vectors in b.either(count >= lanes):
@@ -65,7 +66,7 @@ def chunks(frame: Frame, stretch: Stretch, *, inward: bool) -> Iterator[Chunk]:
     b, start = frame.b, frame.b.variable(0)
     with b.loop_while(lambda: start.value < stretch.length):
         first = start.value
-        # A last chunk that would not fill a square takes one from the chunk before.
+        # If the last chunk would not fill a square, the chunk before it leaves it a square more.
         left = stretch.length - first
         stop = first + where(left > CHUNK, (left - SLAB_MULTIPLE & -SLAB_MULTIPLE).min(CHUNK), left)
         if frame.signature.is_channels_last:

@@ -12,7 +12,7 @@ from bnorm.backends.cpu.vector.types import INT, INT32, POINTER, llvm_type
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.dtypes import DType
 
-# Round to nearest, keep subnormals, trap on nothing.
+# These control words for x86 and Arm round to nearest, keep subnormals and trap on nothing.
 _DEFAULT_MXCSR = 0x1F80
 _DEFAULT_FPCR = 0
 
@@ -113,11 +113,11 @@ class Builder:
             counter.value = index + step
 
     def positions(self, lanes: int) -> Value:
-        """Each lane holds its own number."""
+        """The vector 0, 1, 2, ..., in which each lane holds its own index."""
         return Value(self, llvm_type(INT32, lanes)([*range(lanes)]), INT32, lanes)
 
     def partial(self, start: Value, stop: Value, lanes: int) -> Lanes:
-        """The vector at `start`, without any lanes from `stop` on. That is not before `start`."""
+        """The vector at `start`, with the lanes from `stop` on masked. Needs `start <= stop`."""
         present = (stop - start).min(lanes)
         return Lanes(start, lanes, self.positions(lanes) < present.to(INT32), present)
 
@@ -135,7 +135,8 @@ class Builder:
 
     @contextmanager
     def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
-        """As `whole_vectors` and `tail`, in half the code, for loops that are not hot."""
+        """Loops over `count` elements, with a mask on every vector. That takes half the code of
+        `whole_vectors` and `tail`, and suits loops that are not hot."""
         with self.loop(0, count, lanes) as start:
             yield self.partial(start, count, lanes)
 
@@ -163,7 +164,7 @@ class Builder:
         self.ir.ret(self.value(result).ir)
 
     def pause(self) -> None:
-        """One turn of a spin loop."""
+        """Tells the processor that this is one turn of a spin loop."""
         if self.target.is_x86:
             self.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
         else:

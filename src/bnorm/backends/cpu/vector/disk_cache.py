@@ -25,13 +25,13 @@ MAX_ENTRY_BYTES = 4 << 20
 WRITES_BETWEEN_TRIMS = 64
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-# Only these are ever removed: entries, and the drafts of processes that were killed.
+# Only files with these names are ever removed: entries, and the drafts of killed processes.
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.draft)")
 _writes = itertools.count()
 
 
 def _source_digest() -> bytes | None:
-    """Of all the source that generates code. None if the package is installed without it."""
+    """A hash of the source that generates code, or None if the package is installed without it."""
     package = Path(__file__).parents[3]
     files = sorted(
         path for part in ("core", "backends/cpu") for path in (package / part).rglob("*.py")
@@ -42,12 +42,12 @@ def _source_digest() -> bytes | None:
     return digest.digest() if files else None
 
 
-# It is read on import, because an upgrade may replace the files under a running process.
+# The source is read on import, because an upgrade may replace the files under a running process.
 _SOURCE = _source_digest()
 
 
 def folder() -> Path | None:
-    """None if the cache is turned off."""
+    """The cache's folder, or None if the cache is turned off."""
     setting = os.environ.get(VARIABLE, "")
     if setting.lower() in ("0", "off") or _SOURCE is None:
         return None
@@ -83,7 +83,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    """Other processes see the whole entry or none of it."""
+    """Stores an entry atomically, so that other processes see all of it or none of it."""
     if (place := folder()) is None:
         return
     name = _name(key)

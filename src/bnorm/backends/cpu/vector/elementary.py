@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.value import Value
 
 _LN2 = math.log(2)
-# A leading part of ln 2 with so few bits that its product with any exponent is exact, and the rest.
+# ln 2 is split in two. The high part has so few bits that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
@@ -27,7 +27,7 @@ def _exponent_bias(v: Value) -> int:
 
 
 def _split_exp(v: Value) -> tuple[Value, Value]:
-    """`scale` and `rest` with `exp(v) = scale * (1 + rest)`, for a `v` that does not overflow.
+    """Returns `scale` and `rest` with `exp(v) = scale * (1 + rest)`, if that does not overflow.
 
     Where the result would be subnormal, `scale` is 0.
     """
@@ -53,7 +53,7 @@ def _finite_expm1(v: Value) -> Value:
     return fma(scale, rest, scale - 1)
 
 
-def _overflowing(function: Callable[[Value], Value], v: Value) -> Value:
+def _with_overflow(function: Callable[[Value], Value], v: Value) -> Value:
     return where(v > (_exponent_bias(v) + 0.499) * _LN2, math.inf, function(v))
 
 
@@ -83,10 +83,10 @@ class _Functions(Elementary["Value"]):
         return size.with_sign_of(of)
 
     def exp(self, v: Value) -> Value:
-        return _overflowing(_finite_exp, v)
+        return _with_overflow(_finite_exp, v)
 
     def expm1(self, v: Value) -> Value:
-        return _overflowing(_finite_expm1, v)
+        return _with_overflow(_finite_expm1, v)
 
     def log1p(self, v: Value) -> Value:
         total = 1 + v

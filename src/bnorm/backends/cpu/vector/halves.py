@@ -30,7 +30,7 @@ def widen(half: Value, dtype: DType) -> Value:
 
 
 def narrow(value: Value, dtype: DType) -> Value:
-    """A NaN must be quiet."""
+    """Rounds a float32 value to the bits of the 16-bit `dtype`. A NaN in it must be quiet."""
     bits = value.view(INT32)
     if dtype == BFLOAT16:
         low, high = bits.halves()
@@ -42,7 +42,7 @@ def narrow(value: Value, dtype: DType) -> Value:
         return value.to(FLOAT16).view(INT16)
     magnitude = abs(value)
     normal = _round_off(magnitude.view(INT32) - _REBIAS, _DROPPED_BITS).min(0x7C00)
-    # Beside 0.5, float32 has the spacing of float16's subnormals.
+    # Adding 0.5 does the rounding, since float32 then has the spacing of float16's subnormals.
     subnormal = (magnitude + 0.5).view(INT32) & 0x07FF
     unsigned = where(value != value, 0x7E00, where(magnitude < 2.0**-14, subnormal, normal))
     return (unsigned | ((bits >> 16) & 0x8000)).to(INT16)

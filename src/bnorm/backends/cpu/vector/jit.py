@@ -29,10 +29,10 @@ _libraries = itertools.count()
 
 
 def _uninterrupted(work: Callable[[], T]) -> T:
-    """Calls into LLVM on a thread of their own, where no signal handler runs.
+    """Runs `work`, which calls LLVM, on a thread of its own, where no signal handler runs.
 
     An exception such as Ctrl-C's between two of llvmlite's calls leaves its objects to be freed in
-    the wrong order, or twice. This way the caller is interrupted, and the work ends in peace.
+    the wrong order, or twice. This way only the caller is interrupted, and the work finishes.
     """
     results: list[T] = []
     errors: list[BaseException] = []
@@ -64,7 +64,7 @@ def _uninterrupted(work: Callable[[], T]) -> T:
 class Binary(NamedTuple):
     functions: list[str]
     symbols: list[str]
-    """What the entries of its `SYMBOL_TABLE` stand for."""
+    """The names of the outside addresses that the code reads from its `SYMBOL_TABLE`, in order."""
     object_file: bytes
 
 
@@ -77,7 +77,7 @@ class Code:
         weakref.finalize(self, _unreferenced.append, library).atexit = False
 
     def keep_forever(self) -> None:
-        """For code that threads may still be inside while the interpreter shuts down."""
+        """Never unmaps the code, because threads may be inside it while the interpreter exits."""
         self._library.detach()
 
 
@@ -102,7 +102,7 @@ def widest_target() -> Target:
 
 
 def describe(target: Target) -> str:
-    """All that decides what machine code is made of some IR."""
+    """A cache key with everything beside the IR that decides what machine code is made."""
     compiler = llvmlite.__version__, llvm.llvm_version_info, system.HAS_JIT_LINK
     return repr((target.triple, target.cpu, *compiler))
 
@@ -153,7 +153,7 @@ def _optimized(ir: str, target: Target, context: Any) -> Any:
 
 
 def translate(ir: str, target: Target, form: Literal["assembly", "object"]) -> Any:
-    """For any target, whether or not this machine can run it."""
+    """Compiles IR to assembly or an object file, even for a target that this machine can't run."""
 
     def work() -> Any:
         with llvm.create_context() as context, _optimized(ir, target, context) as module:
@@ -163,7 +163,10 @@ def translate(ir: str, target: Target, form: Literal["assembly", "object"]) -> A
 
 
 def load(binary: Binary, symbols: Mapping[str, int]) -> Code:
-    """Nothing else is linked in, so code that calls a library function fails here."""
+    """Maps a binary into this process, and fills its table from `symbols` or CPython's API.
+
+    Nothing else is linked in, so code that calls a library function fails here.
+    """
 
     def work() -> Code:
         while _unreferenced:

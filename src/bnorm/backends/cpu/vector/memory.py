@@ -20,13 +20,16 @@ _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 
 
 class Lanes(NamedTuple):
-    """`width` consecutive elements from `start`. With `valid`, only the first few exist."""
+    """The index of a vector: `width` consecutive elements from `start`.
+
+    In a tail only the first few elements exist, and the mask `valid` is true for those.
+    """
 
     start: Value | int
     width: int = 1
     valid: Value | None = None
     present: Value | None = None
-    """How many of `valid` are true."""
+    """How many lanes of `valid` are true."""
 
     @property
     def whole(self) -> Lanes:
@@ -59,7 +62,10 @@ def _fenced(b: Builder, loaded: Any, size: int) -> Any:
 
 
 class Pointer:
-    """Indexed by an integer for a scalar, or by `Lanes`. 16-bit floats load as float32."""
+    """A typed address, indexed by an integer for a scalar or by `Lanes` for a vector.
+
+    16-bit floats are loaded as float32.
+    """
 
     def __init__(self, b: Builder, pointer: Any, dtype: DType) -> None:
         self.b = b
@@ -112,11 +118,13 @@ class Pointer:
             b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
 
     def _masks_pairs(self, lanes: Lanes) -> bool:
-        """AVX2 masks nothing under 32 bits, and LLVM would branch for each 16-bit lane."""
+        """Whether 16-bit lanes are masked in pairs. AVX2 masks nothing under 32 bits, and LLVM
+        would branch for each lane."""
         return self._stored == INT16 and self.b.target.register_bytes == 32 and lanes.width >= 8
 
     def _pairs(self, lanes: Lanes) -> tuple[Pointer, Lanes, Value]:
-        """The elements as 32-bit pairs, the pairs that exist whole, and how many elements do."""
+        """Returns a pointer to 32-bit pairs, the lanes of the whole pairs, and the number of 16-bit
+        elements that exist."""
         assert lanes.present is not None
         whole = self.b.partial(self.b.value(0), lanes.present >> 1, lanes.width // 2)
         return (self + lanes.start).view(INT32), whole, lanes.present
@@ -139,7 +147,10 @@ class Pointer:
             pairs.view(INT16)[last] = Value(b, b.ir.extract_element(stored.ir, last.ir), INT16)
 
     def wrapping(self, start: Value, period: Value, width: int) -> Value:
-        """Of booleans: `width` from `start`, going on at 0 after `period`, which is no shorter."""
+        """Loads `width` booleans from `start`, and wraps around to index 0 at `period`.
+
+        `period` must be at least `width`.
+        """
         b, bits = self.b, ir.IntType(width)
 
         def packed(at: Value | int) -> Value:
@@ -166,7 +177,7 @@ class Pointer:
         return _decode(_encode(value, self.dtype), self.dtype).to(value.dtype)
 
     def prefetch(self, level: int) -> None:
-        """Into that level of cache. Safe at any address."""
+        """Fetches this address into that level of the cache. It is safe at any address."""
         flags = (llvm_type(INT32)(flag) for flag in (0, 4 - level, 1))  # Reading, locality, data.
         self.b.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *flags)
 
@@ -193,7 +204,10 @@ class Pointer:
 
 
 class Bits:
-    """Booleans in a bit each, up to 32 at a time. A word of memory follows the last one."""
+    """An array of booleans in one bit each, read or set up to 32 at a time.
+
+    Bits are reached through whole words, so a spare word of memory must follow the last one.
+    """
 
     def __init__(self, address: Value) -> None:
         self._bytes = Pointer.at(address, BYTE)
@@ -206,7 +220,7 @@ class Bits:
         return Value(b, b.ir.bitcast(bits, llvm_type(BOOL, at.width)), BOOL, at.width)
 
     def set(self, at: Lanes, values: Value) -> None:
-        """The bits must be 0 so far. Other threads may be setting their neighbours."""
+        """Writes `values` to bits that are still 0. Other threads may set neighbouring bits."""
         b = self._bytes.b
         start = b.value(at.start)
         values = values if at.valid is None else values & at.valid

@@ -18,8 +18,11 @@ _MAX_SYMBOLS = 64
 
 
 class Module:
-    """Its code holds no address, so that it serves any process. What it needs from outside it
-    reads from a table of symbols, which is filled in when the code is loaded."""
+    """A set of generated functions that are compiled together.
+
+    The code holds no address, so that it serves any process. It reads outside addresses from a
+    table of symbols, which is filled in when the code is loaded.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -67,8 +70,10 @@ class Module:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """The IR is many short-lived objects. They would set off full collections, each of which takes
-    longer than a compile in a process that has imported a framework."""
+    """Pauses the garbage collector, which the IR's many short-lived objects would set off.
+
+    In a process that has imported a framework, a full collection takes longer than a compile.
+    """
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -105,7 +110,10 @@ def load(
 def load_forever(
     description: str, build: Callable[[Target], Module], symbols: Mapping[str, int] = {}
 ) -> dict[str, int]:
-    """The addresses of code that is never freed, since threads may be in it even at exit."""
+    """Loads code for the widest target, and returns its functions' addresses by name.
+
+    The code is never freed, since threads may be in it even at exit.
+    """
     code = load(description, jit.widest_target(), build, symbols)
     code.keep_forever()
     return code.addresses

@@ -9,7 +9,7 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
-    """All that the code may use, by LLVM's names."""
+    """The instruction set extensions that the code may use, by LLVM's names."""
 
     @property
     def is_x86(self) -> bool:
@@ -29,7 +29,8 @@ _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _X86 = "x86_64-unknown-linux-gnu"
 
-# Widest first. The host's own triple replaces these when the code is to run.
+# The widest target comes first. For code that is to run here, `jit.host_targets` replaces these
+# triples with the host's own.
 TARGETS = {
     target.name: target
     for target in (

@@ -2,12 +2,13 @@
 
 from bnorm.backends.cpu.vector.value import Value
 
-# Shuffles are cheapest within lanes of this many bytes, or of whole such lanes.
+# A group is this many bytes of a vector. Shuffles are cheapest if they stay within groups, or move
+# whole groups.
 _GROUP_BYTES = 16
 
 
-def _within_groups(rows: list[Value]) -> list[Value]:
-    """Transposes each square of one group's width. There are as many rows as that."""
+def _transpose_within_groups(rows: list[Value]) -> list[Value]:
+    """Transposes the square in each group. `rows` has one vector for each lane of a group."""
     size, lanes = len(rows), rows[0].lanes
     half = size // 2
     orders = [
@@ -24,8 +25,8 @@ def _within_groups(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _of_groups(rows: list[Value]) -> list[Value]:
-    """Transposes whole groups. There are as many rows as each has groups."""
+def _transpose_whole_groups(rows: list[Value]) -> list[Value]:
+    """Transposes with groups as the elements. `rows` has one vector for each group of a vector."""
     lanes = rows[0].lanes
     size = lanes // len(rows)
     orders = [
@@ -41,6 +42,6 @@ def _of_groups(rows: list[Value]) -> list[Value]:
 
 def transposed(rows: list[Value]) -> list[Value]:
     size = min(_GROUP_BYTES // rows[0].dtype.itemsize, len(rows))
-    squares = [_within_groups(rows[i : i + size]) for i in range(0, len(rows), size)]
-    columns = [_of_groups([square[i] for square in squares]) for i in range(size)]
+    squares = [_transpose_within_groups(rows[i : i + size]) for i in range(0, len(rows), size)]
+    columns = [_transpose_whole_groups([square[i] for square in squares]) for i in range(size)]
     return [column[group] for group in range(len(squares)) for column in columns]

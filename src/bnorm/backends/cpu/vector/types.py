@@ -1,4 +1,4 @@
-"""NumPy dtypes as LLVM types."""
+"""The integer dtypes of generated code, and the LLVM types that NumPy dtypes stand for."""
 
 from typing import Any
 

@@ -37,7 +37,10 @@ _INTRINSICS = {
 
 
 class Value(Term):
-    """`lanes` elements of `dtype`. Numbers and scalars are repeated to match a vector."""
+    """A scalar, or a vector of `lanes` elements, whose operators emit code.
+
+    A Python number or a scalar that is combined with a vector is repeated in every lane.
+    """
 
     __slots__ = ("b", "dtype", "ir", "lanes")
 
@@ -127,7 +130,7 @@ class Value(Term):
         return Value(self.b, first, self.dtype, lanes).pick([0] * lanes)
 
     def pick(self, indices: list[int], other: Value | None = None) -> Value:
-        """Those lanes, where the lanes of `other` are counted after its own."""
+        """The lanes at `indices`, where the lanes of `other` are numbered after this vector's."""
         if len(indices) == 1:
             picked = self.b.ir.extract_element(self.ir, llvm_type(INT32)(indices[0]))
         else:
@@ -142,7 +145,7 @@ class Value(Term):
         return both.pick([*range(0, lanes, 2)]), both.pick([*range(1, lanes, 2)])
 
     def sum(self) -> Value:
-        """Of the lanes, halving them in a fixed order."""
+        """The sum of the lanes. It adds halves, so the order of the additions is fixed."""
         if self.lanes == 1:
             return self
         half = self.lanes // 2
