@@ -57,7 +57,7 @@ def norm_inputs(original):
 def kernel_calls(converted):
     """Collects the calls of each norm that reach bnorm's kernels. Hooks would prevent fusion."""
     names = {norm.running_mean.data_ptr(): name for name, norm in norms_of(converted).items()}
-    calls, repeat, chain = defaultdict(list), eager.repeat, depthwise.forward
+    calls, repeat, chain = defaultdict(list), eager.run, depthwise.forward
 
     def watched(tensors, counter, momentum, eps, settings, *rest, **keywords):
         y = repeat(tensors, counter, momentum, eps, settings, *rest, **keywords)

@@ -47,6 +47,7 @@ REFUSALS = [
     (lambda t: t.batch_norm("x", training=True, axis=2), ValueError, "axis is 2"),
     (lambda t: t.batch_norm("x", training=True, weight="x"), ValueError, r"weight \(x\) has shape"),
     (lambda t: t.batch_norm("x", training=True, mask="x"), TypeError, "must hold bool"),
+    (lambda t: t.batch_norm("x", training=True, running_count=np.ones(3)), TypeError, "ndarray"),
     (lambda t: t.batch_norm("x", None, training=True), ValueError, "updated together"),
     (lambda t: t.batch_norm("bn/mean", training=True, axis=0), ValueError, "online=True"),
     (lambda t: t.batch_norm("x", training=True, momentum=2), ValueError, "momentum is 2"),

@@ -126,6 +126,28 @@ def test_axis_and_mask():
     assert not y[~mask].any()
 
 
+def test_fused_says_that_a_norm_with_its_own_forward_takes_no_mask():
+    class NormAct(nn.BatchNorm1d):
+        def forward(self, x):
+            return self.act(super().forward(x))
+
+    bt.register(NormAct, then=["act"])
+    (norm := NormAct(3)).act = nn.ReLU()
+    with pytest.raises(TypeError, match=r"NormAct\.forward takes none"):
+        bt.Fused(norm)(torch.randn(4, 3), mask=torch.ones(4, 1, dtype=torch.bool))
+
+
+def test_a_count_that_is_no_tensor_is_refused():
+    with pytest.raises(TypeError, match="running_count is a int"):
+        bt.batch_norm(torch.randn(4, 3), None, None, training=True, running_count=3)
+
+
+def test_freeze_escapes_a_name():
+    model = nn.ModuleDict({"a\x1b[2J": nn.BatchNorm1d(2, track_running_stats=False)})
+    with pytest.raises(ValueError, match=r"a\\x1b\[2J tracks no"):
+        bt.freeze(model)
+
+
 def test_two_forwards_then_one_backward():
     layers, x = [randomized(cls(4)) for cls in (nn.BatchNorm2d, bt.BatchNorm2d)], images()
     for layer in layers:

@@ -45,7 +45,7 @@ def explain(x: Any, **options: Any) -> str:
     if passed["saved"] is not None:
         check_saved(passed["saved"])
     x, chosen = as_array("x", x), checked({name: passed[name] for name in KEYWORDS}, "explain")
-    if roles is not forward.TRAIN or chosen.reading_running_statistics:
+    if roles is not forward.TRAIN or chosen.option_reading_statistics:
         shape = [x.shape[axis] for axis in checks.channel_axes(passed["axis"], x.shape)]
         for name in ("running_mean", "running_var")[: 2 if passed["inv_std"] is None else 1]:
             if passed[name] is None:

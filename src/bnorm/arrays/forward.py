@@ -6,20 +6,19 @@ from bnorm.activations import ActivationLike, resolve
 from bnorm.arrays import dlpack
 from bnorm.arrays.call import ArrayCall, ArrayCalls, CallMetadata, Roles
 from bnorm.arrays.convert import as_mask
-from bnorm.arrays.saved import Saved, SavedPlan, check_saved
+from bnorm.arrays.saved import ForwardSetup, Saved, check_saved
 from bnorm.core import call, checks, options
 from bnorm.core.activation import Activation, Function
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.layout import memory_order
-from bnorm.core.plan import OPERANDS, PARAMETERS
+from bnorm.core.plan import OPERANDS, PARAMETERS, RUNNING
 
 Axis = int | tuple[int, ...]
 
 _LABELS = {"y": "out", "statistics": "saved"}
-_RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 NORMALIZE = Roles("forward", frozenset({"y"}), _LABELS, frozenset({("y", "x"), ("y", "residual")}))
-EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | _RUNNING)
-TRAIN = Roles("forward", frozenset(_LABELS | _RUNNING), _LABELS | _RUNNING)
+EVALUATE = Roles("forward", frozenset(_LABELS), _LABELS | RUNNING)
+TRAIN = Roles("forward", frozenset(_LABELS | RUNNING), _LABELS | RUNNING)
 
 _X, _MASK, _RESIDUAL, _Y, _STATISTICS = map(
     OPERANDS["forward"].index, ("x", "mask", "residual", "y", "statistics")
@@ -46,13 +45,13 @@ def decide(
     )
 
 
-def _new_call(request: CallMetadata, *choices: Any) -> tuple[ArrayCall, SavedPlan]:
+def _new_call(request: CallMetadata, *choices: Any) -> tuple[ArrayCall, ForwardSetup]:
     arranged, decision = decide(request, *choices)
     specs, shapes = request.specs(), arranged.given
     parameters = tuple((name, specs[name].dtype) for name in shapes)
     chosen = arranged.options.for_backward()
     kind = arranged.mode, arranged.axes, arranged.channels.order, parameters, chosen
-    setup = SavedPlan(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
+    setup = ForwardSetup(arranged, request.backend, kind, (arranged.shape, *shapes.values()))
     return request.call(arranged, decision), setup
 
 
@@ -68,7 +67,7 @@ def _prepare(
     activation: Activation | None,
     backend: Any,
     keywords: Any = (),
-) -> tuple[ArrayCall, SavedPlan]:
+) -> tuple[ArrayCall, ForwardSetup]:
     """Checks a call. `operands` comes with its arrays, and is completed for `ArrayCall.run`."""
     if operands[_MASK] is not None:
         operands[_MASK] = as_mask(operands[_MASK])

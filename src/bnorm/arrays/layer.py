@@ -13,12 +13,12 @@ from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
 from bnorm.core import checks, depthwise, options
 from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, named, native_float
+from bnorm.core.plan import RUNNING
 
 _ARRAYS = ("weight", "bias", "running_mean", "running_var", "running_count")
 _COUNTER = "num_batches_tracked"
 # These map the name of an operand to the layer's attribute that holds it.
 _AFFINE = {"weight": "weight", "bias": "bias"}
-_RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 
 
 class BatchNorm:
@@ -209,11 +209,11 @@ class StagedLayer:
         self.options = chosen.in_effect(self.mode, tracks)
         if option := depthwise.refused_option(self.options):
             raise ValueError(f"{name} has {option}, which a chain cannot train with; call it apart")
-        self._updated = _RUNNING if self.mode != "given" else {}
+        self._updated = RUNNING if self.mode != "given" else {}
         if self.mode == "batch":
             checks.enough_to_train(shape, axes)
         self.operands: dict[str, Any] = {}
-        for operand, attribute in (_AFFINE | _RUNNING).items():
+        for operand, attribute in (_AFFINE | RUNNING).items():
             value = getattr(layer, attribute)
             if value is None or (operand, self.mode) == ("count", "given"):
                 continue

@@ -16,7 +16,7 @@ Kind: TypeAlias = tuple[
 ]
 
 
-class SavedPlan(NamedTuple):
+class ForwardSetup(NamedTuple):
     """What stays the same from one forward call to the next with the same shapes."""
 
     arranged: Arrangement
@@ -38,7 +38,7 @@ class Saved:
     _activation: Activation | None
     _borrowed: list[Array | None]
     _loans: Iterable[Loan]
-    _setup: SavedPlan
+    _setup: ForwardSetup
     _statistics: Array
 
     def _view(self, field: str, *given_as: str) -> Array:

@@ -44,8 +44,8 @@ CONVENTIONS = {
 # Flax keeps what trains and what does not in two trees of the same structure.
 FLAX_TREES = ("params", "params", "batch_stats", "batch_stats")
 # The names of a layer's number of batches, and of an online layer's number of values per channel.
-COUNTER = "num_batches_tracked"
-COUNT = "running_count"
+BATCHES_TRACKED = "num_batches_tracked"
+RUNNING_COUNT = "running_count"
 # The key under which `save` records the layers' settings.
 SETTINGS = "bnorm"
 RECORDED = ("eps", "axis", "momentum", *KEYWORDS)
@@ -57,7 +57,7 @@ def convention(framework: Any) -> Convention:
     return CONVENTIONS[framework]
 
 
-def turned(momentum: float) -> float:
+def flipped_momentum(momentum: float) -> float:
     """Converts a momentum between the weight of the new batch and that of the running value.
     Rounding removes the noise of subtracting in binary."""
     return round(1 - momentum, 12)

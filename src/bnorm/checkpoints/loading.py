@@ -12,12 +12,12 @@ import numpy as np
 from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import limits, naming, readers
 from bnorm.checkpoints.conventions import (
+    BATCHES_TRACKED,
     CONVENTIONS,
-    COUNT,
-    COUNTER,
     LACKS,
     RECORDED,
     ROLES,
+    RUNNING_COUNT,
     convention,
 )
 from bnorm.core import checks
@@ -55,7 +55,7 @@ def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
 def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
     arrays, axes = dict(found.arrays), checks.integers("axis", settings["axis"])
     several_axes = len(axes) > 1
-    for role in arrays.keys() - {COUNTER}:
+    for role in arrays.keys() - {BATCHES_TRACKED}:
         array = arrays[role].astype(native_float(role, arrays[role].dtype))
         # Some files keep their vectors in the shape in which they broadcast against x.
         if array.ndim > len(axes) > 1 and all(-array.ndim <= a < array.ndim for a in axes):
@@ -69,7 +69,7 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
             f"its mean has shape {mean.shape}; pass axis= with the axes that it lies on, "
             "or with one axis if it is a stack of layers or of replicas"
         )
-    for role in arrays.keys() - {COUNTER}:
+    for role in arrays.keys() - {BATCHES_TRACKED}:
         checks.same_shape(role, arrays[role].shape, "running_mean", mean.shape)
     layer = BatchNorm(mean.shape if several_axes else len(mean), affine=False, **settings)
     layer.weight, layer.bias = (arrays.get(role) for role in ROLES[:2])
@@ -80,10 +80,13 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
         setattr(
             layer, role, arrays[role].astype(FLOAT64 if is_wide else getattr(layer, role).dtype)
         )
-    if layer.running_count is not None and COUNT in arrays:
-        layer.running_count[...] = arrays[COUNT]
+    if layer.running_count is not None and RUNNING_COUNT in arrays:
+        layer.running_count[...] = arrays[RUNNING_COUNT]
     # Casting a whole state_dict to float16 makes a large counter infinite.
-    if COUNTER in arrays and 0 <= (counter := float(arrays[COUNTER].reshape(()))) < math.inf:
+    if (
+        BATCHES_TRACKED in arrays
+        and 0 <= (counter := float(arrays[BATCHES_TRACKED].reshape(()))) < math.inf
+    ):
         layer.num_batches_tracked = int(counter)
     return layer.eval()
 

@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bnorm.checkpoints import limits
-from bnorm.checkpoints.conventions import CONVENTIONS, COUNT, COUNTER, FLAX_TREES, ROLES
+from bnorm.checkpoints.conventions import (
+    BATCHES_TRACKED,
+    CONVENTIONS,
+    FLAX_TREES,
+    ROLES,
+    RUNNING_COUNT,
+)
 from bnorm.checkpoints.limits import Refusal
 from bnorm.core.dtypes import Array
 
@@ -23,7 +29,7 @@ _AFFINE = {name for convention in CONVENTIONS.values() for name in convention.na
 _UNMISTAKABLE = {"running_mean", "running_var", "moving_mean", "moving_variance"}
 
 # For each key in a file, a function that reads its array.
-Readers = Mapping[str, Callable[[], Array]]
+LazyArrays = Mapping[str, Callable[[], Array]]
 # One layer's keys in the file, by their last part, such as "running_mean".
 Keys = dict[str, str]
 
@@ -40,7 +46,7 @@ class FoundNorm(NamedTuple):
     """Whether a weight or bias that `arrays` lacks is known to be absent from the model too."""
 
 
-def _groups(readers: Readers, in_trees: bool) -> dict[str, Keys]:
+def _groups(readers: LazyArrays, in_trees: bool) -> dict[str, Keys]:
     """The file's keys, grouped by layer. With `in_trees`, a Flax layer's `params` and `batch_stats`
     fall into one group."""
     groups: dict[str, Keys] = defaultdict(dict)
@@ -100,7 +106,7 @@ class _OtherTrees:
         return twins[0] if twins else {}
 
 
-def _array(readers: Readers, keys: Keys, leaves: list[str]) -> Array | None:
+def _array(readers: LazyArrays, keys: Keys, leaves: list[str]) -> Array | None:
     """Reads the first of `leaves` that the layer has, or returns None if it has none of them."""
     for leaf in leaves:
         if leaf in keys:
@@ -121,7 +127,7 @@ def unwrapped(names: list[str]) -> list[str]:
     return names
 
 
-def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[FoundNorm]:
+def find(readers: LazyArrays, framework: str | None, notes: list[str]) -> Iterator[FoundNorm]:
     """Yields the norms among the keys, and reads only their arrays. A layer that resembles a norm
     but is left out adds to `notes`."""
     in_trees = any(FLAX_TREES[-1] in re.split("[./]", key) for key in readers)
@@ -147,6 +153,9 @@ def find(readers: Readers, framework: str | None, notes: list[str]) -> Iterator[
         # A weight under another framework's name is still the weight.
         everyone = [*candidates, *(convention.names for convention in CONVENTIONS.values())]
         leaves = {role: [names[i] for names in everyone] for i, role in enumerate(ROLES)}
-        leaves |= {COUNTER: [COUNTER], COUNT: [COUNT, "count"] if "tape" in frameworks else [COUNT]}
+        leaves |= {
+            BATCHES_TRACKED: [BATCHES_TRACKED],
+            RUNNING_COUNT: [RUNNING_COUNT, "count"] if "tape" in frameworks else [RUNNING_COUNT],
+        }
         arrays = {role: _array(readers, keys, own) for role, own in leaves.items()}
         yield FoundNorm(layer, frameworks, {role: a for role, a in arrays.items() if a is not None})

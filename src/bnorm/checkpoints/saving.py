@@ -9,14 +9,14 @@ from typing import Any
 from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import writers
 from bnorm.checkpoints.conventions import (
+    BATCHES_TRACKED,
     CONVENTIONS,
-    COUNT,
-    COUNTER,
     FLAX_TREES,
     RECORDED,
     ROLES,
+    RUNNING_COUNT,
     convention,
-    turned,
+    flipped_momentum,
 )
 from bnorm.checkpoints.loading import CheckpointWarning
 from bnorm.core import checks
@@ -31,9 +31,9 @@ def _arrays(name: str, layer: BatchNorm, framework: str) -> dict[str, Array]:
     own, state = CONVENTIONS[framework], layer.state_dict()
     trees = FLAX_TREES if framework == "flax" else ("",) * len(ROLES)
     paths = {r: (tree, name, leaf) for r, tree, leaf in zip(ROLES, trees, own.names, strict=True)}
-    paths[COUNT] = trees[-1], name, "count" if framework == "tape" else COUNT
+    paths[RUNNING_COUNT] = trees[-1], name, "count" if framework == "tape" else RUNNING_COUNT
     if framework == "pytorch" or layer.momentum is None:
-        paths[COUNTER] = trees[-1], name, COUNTER
+        paths[BATCHES_TRACKED] = trees[-1], name, BATCHES_TRACKED
     return {own.separator.join(filter(None, paths[r])): a for r, a in state.items() if r in paths}
 
 
@@ -103,7 +103,9 @@ def save(
         name: {
             "eps": layer.eps,
             "axis": layer.axis,
-            "momentum": turned(m) if (m := layer.momentum) is not None and own.weights_old else m,
+            "momentum": flipped_momentum(m)
+            if (m := layer.momentum) is not None and own.weights_old
+            else m,
         }
         for name, layer in named.items()
     }

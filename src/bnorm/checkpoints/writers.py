@@ -14,7 +14,7 @@ import numpy as np
 
 from bnorm.arrays.convert import as_tensor
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, turned
+from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, flipped_momentum
 from bnorm.core import checks
 from bnorm.core.dtypes import Array, compute_dtype
 from bnorm.core.extras import library
@@ -72,7 +72,7 @@ def onnx_file(path: Path, layers: Mapping[str, BatchNorm], settings: Any, rank: 
         outputs.append(helper.make_tensor_value_info(y, kind, shape))
         constants += map(onnx.numpy_helper.from_array, arrays, names)
         momentum = _ONNX.momentum if layer.momentum is None else layer.momentum
-        attributes = {"epsilon": layer.eps, "momentum": turned(momentum), "name": name}
+        attributes = {"epsilon": layer.eps, "momentum": flipped_momentum(momentum), "name": name}
         if axis == 1:
             nodes.append(helper.make_node("BatchNormalization", [x, *names], [y], **attributes))
             continue

@@ -11,6 +11,7 @@ from rich.text import Text
 from bnorm.checkpoints import Checkpoint, health, loading
 from bnorm.cli import by_channel, options, portrait, tables
 from bnorm.core.dtypes import Array
+from bnorm.core.wording import escaped
 from bnorm.graph import Tape, storage
 
 
@@ -46,7 +47,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
         ranges = (row["ranges"].get(role) for role in ("mean", "var", "weight"))
         flags = ", ".join(f"{len(found)} {flag}" for flag, found in row["flags"].items() if found)
         table.add_row(
-            Text(options.as_text(row["name"]) or "(unnamed)"),
+            Text(escaped(row["name"]) or "(unnamed)"),
             str(row["channels"]),
             *("{:.2g} to {:.2g}".format(*both) if both else "-" for both in ranges),
             Text(flags, "yellow"),

@@ -15,7 +15,7 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import CONVENTIONS, Checkpoint, conventions, health, loading
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
-from bnorm.core.wording import some_of
+from bnorm.core.wording import escaped, some_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)
@@ -23,14 +23,9 @@ PATH = click.Path(readable=False, path_type=Path)
 SHOWN_NAMES = 5
 
 
-def as_text(text: object) -> str:
-    """The text with escapes for whatever a terminal would act on, line breaks included."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
 def _with_options(text: str) -> str:
     """Rewords a message of the library's for the command line: "pass eps=" becomes "pass --eps"."""
-    return as_text(re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", text))
+    return escaped(re.sub(r"(pass| or) (\w+)=(?=\s|$)", r"\1 --\2", text))
 
 
 def note(*texts: str) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from bnorm.checkpoints import Checkpoint, health
 from bnorm.cli import plots
-from bnorm.cli.options import as_text
 from bnorm.core.dtypes import Array
+from bnorm.core.wording import escaped
 
 MAX_ROWS_IN_A_BLOCK = 72
 # If the norms do not fit into this many blocks, those with the most flagged channels stay, and an
@@ -104,7 +104,7 @@ def _draw_block(panels: Any, rows: list[_Row], height: int) -> None:
 
 
 def draw(layers: Checkpoint, path: Path) -> None:
-    shared, names = _shortened([*map(as_text, layers)])
+    shared, names = _shortened([*map(escaped, layers)])
     every = [*map(_row, names, layers.values())]
     rows = _that_fit(every)
     height = math.ceil(len(rows) / math.ceil(len(rows) / MAX_ROWS_IN_A_BLOCK))

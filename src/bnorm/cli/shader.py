@@ -14,6 +14,7 @@ from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.cli import by_channel, options
 from bnorm.core.dtypes import FLOAT32, Array, Shape
 from bnorm.core.files import replacing
+from bnorm.core.wording import escaped
 from bnorm.glsl import export
 
 
@@ -132,4 +133,4 @@ def shader(
             stack.enter_context(replacing(output / file)).write_text(text, encoding="utf-8")
     options.note(*notes)
     for file in files:
-        click.echo(options.as_text(output / file))
+        click.echo(escaped(output / file))

@@ -51,7 +51,7 @@ def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
     type=options.PATH,
     metavar="FILE",
     required=True,
-    help="In safetensors, unless it ends in .npz, .pt or .onnx.",
+    help="In safetensors, unless it ends in .npz, .onnx, or .pt, .pth or .bin for PyTorch.",
 )
 @click.option("--skip-nan", is_flag=True, help="Take NaN for a missing value, and leave it out.")
 @options.one_line_errors

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bnorm.core.graph import MAX_NODES, Graph, record, replay, without_nan_guard
-from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, where
+from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, conditions_of, where
 
 CUSTOM = "custom"
 _SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
@@ -109,7 +109,7 @@ def check_traced(graph: Graph) -> Graph:
     inputs = 0
     is_condition: list[bool] = []
     for op, operands, value in graph:
-        conditions = len(operands) if op in CONNECTIVES else int(op == "where")
+        conditions = conditions_of(op)
         if (
             len(operands) != (0 if op == "input" else arity(op))
             or max(operands, default=-1) >= len(is_condition)

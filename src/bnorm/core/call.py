@@ -85,7 +85,7 @@ def arrange(
     axes = checks.channel_axes(axis, shape)
     in_effect = chosen.in_effect(mode, "mean" in parameters)
     if in_effect.ghost is not None:
-        checks.has_samples(axes)
+        checks.samples_on_axis_0(axes)
         order = samples_first(order)
     lined_up = {
         name: checks.parameter_shape(label(name), given, shape, axes, broadcast=mode == "given")

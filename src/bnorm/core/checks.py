@@ -201,7 +201,7 @@ def enough_to_train(x_shape: Shape, axes: tuple[int, ...], ghost: int | None = N
         )
 
 
-def has_samples(axes: tuple[int, ...]) -> None:
+def samples_on_axis_0(axes: tuple[int, ...]) -> None:
     """Checks that axis 0 is not among the channel `axes`, since `ghost` splits it into runs."""
     if 0 in axes:
         raise ValueError("ghost takes runs of samples along axis 0, but that holds the channels")

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, apply
+from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, apply, conditions_of
 
 # Compile time grows with a function's length; this many steps take a few seconds.
 MAX_NODES = 1000
@@ -72,7 +72,7 @@ class _Traced(Term):
 
     def primitive(self, op: str, *operands: Any) -> Self:
         recorder = self.recorder
-        conditions = len(operands) if op in CONNECTIVES else int(op == "where")
+        conditions = conditions_of(op)
         traced = [recorder.condition(operand) for operand in operands[:conditions]]
         traced += [recorder.number(operand) for operand in operands[conditions:]]
         return type(self)(recorder, recorder.add(Node(op, tuple(t.index for t in traced))).index)

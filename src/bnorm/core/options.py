@@ -133,7 +133,7 @@ class Options(NamedTuple):
         return {name: getattr(self, name) for name in KEYWORDS}
 
     @property
-    def reading_running_statistics(self) -> str | None:
+    def option_reading_statistics(self) -> str | None:
         """The option, as a caller writes it, by which training reads the running statistics."""
         if self.online:
             return "online=True"
@@ -156,7 +156,7 @@ class Options(NamedTuple):
         """Keeps only the options that change a backward pass."""
         return Options(ghost=self.ghost, renorm=self.renorm).without_limits()
 
-    def checked_again(self) -> "Options":
+    def validated(self) -> "Options":
         """Checks the options, which a layer's user can set at any time, and returns plain forms."""
         chosen = Options(*[row.check(n, v) for n, row, v in zip(NAMES, ROWS, self, strict=True)])
         for name in _NOT_WITH_ONLINE if chosen.online else ():
@@ -169,7 +169,7 @@ class Options(NamedTuple):
 
     def check_running_statistics(self, are_present: bool) -> None:
         """Raises if training with these options needs running statistics, and there are none."""
-        if not are_present and (option := self.reading_running_statistics):
+        if not are_present and (option := self.option_reading_statistics):
             raise ValueError(f"there are no running statistics, but {option} normalizes with them")
 
     def check_synchronized(self) -> None:
@@ -196,7 +196,7 @@ class Options(NamedTuple):
 
     def keeps_count(self, tracks: bool, momentum: float | None) -> bool:
         """Whether a layer needs a `running_count`: channels that skip batches count their own."""
-        if not tracks and (option := self.reading_running_statistics):
+        if not tracks and (option := self.option_reading_statistics):
             raise ValueError(f"track_running_stats is False, but {option} normalizes with them")
         return self.online or (tracks and momentum is None and self.skip_nonfinite)
 
@@ -218,7 +218,7 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
     for name in keywords:
         if name not in KEYWORDS:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    return Options(**keywords).checked_again()
+    return Options(**keywords).validated()
 
 
 def of_layer(layer: object) -> dict[str, Any]:

@@ -37,6 +37,8 @@ Part: TypeAlias = Literal["whole", "reduce", "finish", "output"]
 
 TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z", "gate")
 PARAMETERS = ("mean", "var", "inv_std", "weight", "bias")
+# The names by which callers know the operands that training updates.
+RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 PARAMETER_GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
 LIMITS = ("r_max", "d_max")
 

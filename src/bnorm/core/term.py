@@ -64,6 +64,11 @@ def arity(op: str) -> int:
     return 1 if single else 3 if op in ("fma", "where") else 2
 
 
+def conditions_of(op: str) -> int:
+    """How many of the primitive's first operands are conditions. The others are numbers."""
+    return arity(op) if op in CONNECTIVES else int(op == "where")
+
+
 def apply(op: str, *operands: Any) -> Any:
     """The primitive `op`, done by the first term among the operands, or else by NumPy."""
     for operand in operands:

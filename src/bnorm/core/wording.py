@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 
 
+def escaped(text: object) -> str:
+    """The text with escapes for whatever a terminal would act on, line breaks included."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def some_of(names: Iterable[str], shown: int, total: int | None = None) -> str:
     """Lists the first names, as in "a, b and 3 more". `total` also counts names not passed."""
     listed = [*names]

@@ -191,7 +191,7 @@ def _check_norm(command: Command) -> None:
         raise ValueError(f"axis is {command.axes}, but a tape counts axes from 0")
     checks.eps(command.eps)
     checks.momentum(command.value)
-    chosen = (command.options or DEFAULT).checked_again()
+    chosen = (command.options or DEFAULT).validated()
     if command.is_backward and command.options != command.options_for_backward:
         raise ValueError(f"{command.op} takes no options but those that change it")
     for role, tensor in operands.items():

@@ -6,6 +6,7 @@ from bnorm.arrays.allocate import aligned_zeros
 from bnorm.arrays.convert import as_array, as_tensor
 from bnorm.arrays.overlap import overlap
 from bnorm.core.dtypes import Array, DType, Shape, named
+from bnorm.core.layout import extent
 
 
 class HostMemory:
@@ -68,10 +69,7 @@ class DeviceMemory(HostMemory):
         """Whether the two ranges of addresses overlap, even if the tensors share no element."""
 
         def end(t: Any) -> Any:
-            last = sum(
-                (size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)
-            )
-            return t.data_ptr() + (last + 1) * t.element_size() * (t.numel() > 0)
+            return t.data_ptr() + extent(t.shape, t.stride()) * t.element_size()
 
         return bool(a.data_ptr() < end(b) and b.data_ptr() < end(a))
 

@@ -61,7 +61,7 @@ class ConvolutionOperation:
     def differentiable(self, operands: Operands) -> Collection[str]:
         return operands.keys()
 
-    def mere_addend(self, operands: Operands) -> str | None:
+    def additive_operand(self, operands: Operands) -> str | None:
         return None
 
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass:

@@ -41,7 +41,7 @@ def explain(x: Any, *arrays: Any, training: bool = True, **keywords: Any) -> str
 
     Statistics may be left out. The devices are those of the arrays, so call it outside `jit`.
     """
-    operands, settings = functional.request(x, *arrays, training=training, **keywords)
+    operands, settings = functional.checked_call(x, *arrays, training=training, **keywords)
     destination, lines = _destination(operands), {}
 
     def trace(given: Operands) -> None:

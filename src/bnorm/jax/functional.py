@@ -238,7 +238,7 @@ _SIGNATURE = inspect.signature(batch_norm)  # Here it still has `**keywords`.
 options.as_keywords(batch_norm)
 
 
-def request(*arguments: Any, **keywords: Any) -> tuple[Operands, Settings]:
+def checked_call(*arguments: Any, **keywords: Any) -> tuple[Operands, Settings]:
     """Checks arguments of `batch_norm`, and returns the operands and settings that it would run."""
     bound = _SIGNATURE.bind(*arguments, **keywords)
     bound.apply_defaults()
@@ -249,7 +249,7 @@ def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: A
     """`batch_norm` under the rules of Flax and Keras, whose `decay` weighs the old statistics."""
     if training and not _is_traced("momentum", decay):
         checks.momentum(_concrete(decay))
-    operands, settings = request(
+    operands, settings = checked_call(
         *arrays,
         training=training,
         momentum=1 - decay if training else 0.0,

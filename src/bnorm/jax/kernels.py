@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnorm.backends.cpu import foreign
+from bnorm.backends.cpu import xla_jobs
 from bnorm.backends.cpu.runtime.xla import Operand, OperandOrigin
 from bnorm.core import depthwise
 from bnorm.core.dtypes import FLOAT64, Array
@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 
 @functools.cache
 def _register_handler() -> None:
-    capsule = jax.ffi.pycapsule(ctypes.c_void_p(foreign.handler()))
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(xla_jobs.handler()))
     jax.ffi.register_ffi_target(TARGET, capsule, platform="cpu")
 
 
@@ -69,7 +69,7 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
         )
         for row, name in enumerate(NUMBERS):
             located[name] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
-    key = foreign.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
+    key = xla_jobs.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)

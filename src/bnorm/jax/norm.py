@@ -49,7 +49,7 @@ class NormOperation:
             *(() if self.settings.training else ("mean", "var")),
         )
 
-    def mere_addend(self, operands: Operands) -> str | None:
+    def additive_operand(self, operands: Operands) -> str | None:
         is_last = self.settings.activation is None and "mask" not in operands
         return "residual" if is_last and "residual" in operands else None
 

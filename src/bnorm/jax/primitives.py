@@ -36,13 +36,13 @@ class Operation(Protocol):
     def differentiable(self, operands: Operands) -> Collection[str]:
         """The names of the operands by which y has a derivative."""
 
-    def mere_addend(self, operands: Operands) -> str | None:
+    def additive_operand(self, operands: Operands) -> str | None:
         """The name of an operand that is only added to y, or None if there is none."""
 
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
 
 
-class Application(NamedTuple):
+class Site(NamedTuple):
     """The static parameter `site` of all three primitives.
 
     Their arguments start with the same arrays, which `primals` names. `tangent` goes on with the
@@ -70,21 +70,21 @@ def _like(x: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return x.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
 
-def _forward_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
+def _forward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
     primals = site.named(arguments)
     x, results = primals["x"], site.operation.results(kernels.unmapped(primals, site.mapped))
     return {n: _like(x, x.shape[: site.mapped] + r.shape, r.dtype) for n, r in results.items()}
 
 
-def _tangent_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
+def _tangent_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
     return {"dy": _forward_types(site, arguments)["y"]}
 
 
-def _backward_types(site: Application, arguments: Sequence[Any]) -> dict[str, Any]:
+def _backward_types(site: Site, arguments: Sequence[Any]) -> dict[str, Any]:
     return {f"d{name}": site.named(arguments)[name].update(weak_type=False) for name in site.wrt}
 
 
-def _plain_forward(site: Application, *arguments: Any) -> list[Any]:
+def _plain_forward(site: Site, *arguments: Any) -> list[Any]:
     primals = site.named(arguments)
     y, *others = site.operation.plain(primals).values()
     # Plain operators save no statistics. These bits are NaN, so that it would show if a kernel were
@@ -93,7 +93,7 @@ def _plain_forward(site: Application, *arguments: Any) -> list[Any]:
     return [y, jnp.full(shape, np.uint32(0xFFFF_FFFF)), *others]
 
 
-def _output(site: Application, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+def _output(site: Site, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
     """Returns y as a function of the operands in `wrt`, and the values of those operands."""
     primals = site.named(arguments)
 
@@ -103,11 +103,11 @@ def _output(site: Application, arguments: Sequence[Any]) -> tuple[Callable[..., 
     return output, [primals[name] for name in site.wrt]
 
 
-def _plain_tangent(site: Application, *arguments: Any) -> list[Any]:
+def _plain_tangent(site: Site, *arguments: Any) -> list[Any]:
     return [jax.jvp(*_output(site, arguments), [*site.linear(arguments)])[1]]
 
 
-def _plain_backward(site: Application, *arguments: Any) -> list[Any]:
+def _plain_backward(site: Site, *arguments: Any) -> list[Any]:
     output, values = _output(site, arguments)
     return [*jax.vjp(output, *values)[1](*site.linear(arguments))]
 
@@ -119,7 +119,7 @@ class _Primitive:
         self,
         name: str,
         step: Step | None,
-        types: Callable[[Application, Sequence[Any]], dict[str, Any]],
+        types: Callable[[Site, Sequence[Any]], dict[str, Any]],
         in_plain_operators: Callable[..., list[Any]],
     ) -> None:
         self._step, self._types, self._plain = step, types, in_plain_operators
@@ -132,7 +132,7 @@ class _Primitive:
         batching.primitive_batchers[primitive] = self._map
         ad.primitive_jvps[primitive] = self._differentiate
 
-    def __call__(self, site: Application, *arguments: Any) -> list[Any]:
+    def __call__(self, site: Site, *arguments: Any) -> list[Any]:
         """Binds the primitive. Inside `shard_map`, all arguments are first made to vary over the
         same axes."""
         varying = [jax.typeof(a).manual_axis_type.varying for a in arguments]
@@ -143,17 +143,17 @@ class _Primitive:
         ]
         return [*self.primitive.bind(*alike, site=site)]
 
-    def _run_eagerly(self, *arguments: Any, site: Application) -> Any:
+    def _run_eagerly(self, *arguments: Any, site: Site) -> Any:
         with jax.disable_jit(False):
             return self._compiled(*arguments, site=site)
 
-    def _mapped_plain(self, site: Application) -> Any:
+    def _mapped_plain(self, site: Site) -> Any:
         function = functools.partial(self._plain, site)
         for _ in range(site.mapped):
             function = jax.vmap(function)
         return function
 
-    def _lower(self, context: Any, *values: Any, site: Application) -> Any:
+    def _lower(self, context: Any, *values: Any, site: Site) -> Any:
         step, destination = self._step, paths.Destination.of_lowering(context.module_context)
         if step is None or paths.reason_when_lowered(destination):
             return mlir.lower_fun(self._mapped_plain(site))(context, *values)
@@ -168,9 +168,7 @@ class _Primitive:
 
         return mlir.lower_fun(on_kernels)(context, *values)
 
-    def _map(
-        self, arguments: Sequence[Any], axes: Sequence[int | None], *, site: Application
-    ) -> Any:
+    def _map(self, arguments: Sequence[Any], axes: Sequence[int | None], *, site: Site) -> Any:
         pairs = [*zip(arguments, axes, strict=True)]
         size = next(a.shape[axis] for a, axis in pairs if axis is not None)
         moved = [
@@ -180,9 +178,7 @@ class _Primitive:
         results = self(site._replace(mapped=site.mapped + 1), *moved)
         return results, [0] * len(results)
 
-    def _differentiate(
-        self, arguments: Sequence[Any], dots: Sequence[Any], *, site: Application
-    ) -> Any:
+    def _differentiate(self, arguments: Sequence[Any], dots: Sequence[Any], *, site: Site) -> Any:
         moving = [i for i, dot in enumerate(dots) if type(dot) is not ad.Zero]
 
         def function(*varied: Any) -> Any:
@@ -201,7 +197,7 @@ def _zero(value: Any) -> Any:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Application) -> Any:
+def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     results = y, statistics, *_ = forward(site, *arguments)
     primals = site.named(arguments)
     dots = {
@@ -210,7 +206,7 @@ def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: App
         if type(dot) is not ad.Zero and name in site.operation.differentiable(primals)
     }
     terms = []
-    if (added := site.operation.mere_addend(primals)) is not None:
+    if (added := site.operation.additive_operand(primals)) is not None:
         # Its gradient is dy itself, which backward then need not write again.
         del primals[added]
         terms += [dots.pop(added).astype(y.dtype)] if added in dots else []
@@ -221,7 +217,7 @@ def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: App
 
 
 def _transposing_to(other: _Primitive) -> Callable[..., list[Any]]:
-    def transpose(cotangents: Sequence[Any], *arguments: Any, site: Application) -> list[Any]:
+    def transpose(cotangents: Sequence[Any], *arguments: Any, site: Site) -> list[Any]:
         fixed = arguments[: len(site.primals) + 1]
         found = other(site, *fixed, *map(ad.instantiate_zeros, cotangents))
         return [None] * len(fixed) + [
@@ -239,6 +235,6 @@ ad.primitive_transposes[backward.primitive] = _transposing_to(tangent)
 
 def run(operation: Operation, operands: Operands) -> Operands:
     """Returns what `operation.plain` would, but through the primitives, so that kernels can run."""
-    results = forward(Application(operation, tuple(operands)), *operands.values())
+    results = forward(Site(operation, tuple(operands)), *operands.values())
     named = zip(operation.results(operands), results, strict=True)
     return {name: result for name, result in named if name != "statistics"}

@@ -6,19 +6,17 @@ from typing import Any, NamedTuple, TypeAlias
 from bnorm.core import call
 from bnorm.core.activation import Activation
 from bnorm.core.options import Mode, Options
-from bnorm.core.plan import LIMITS, PARAMETERS
+from bnorm.core.plan import LIMITS, PARAMETERS, RUNNING
 
 # Operands are arrays, or their shapes and dtypes, under the names of `bnorm.core.plan`. The operand
 # "numbers" has a row for each of `NUMBERS`, with two floats whose sum is that number.
 Operands: TypeAlias = Mapping[str, Any]
 NUMBERS = ("eps", "momentum", *LIMITS)
 
-_LABELS = {"mean": "running_mean", "var": "running_var"}
-
 
 def label(name: str) -> str:
     """An operand's name among the parameters of `batch_norm`, which is also its name in errors."""
-    return _LABELS.get(name, name)
+    return RUNNING.get(name, name)
 
 
 class Settings(NamedTuple):

@@ -9,7 +9,7 @@ from bnorm.core.depthwise import MIN_CHANNELS, Window, same_padding
 from bnorm.keras import activating
 
 
-def suits(layer: Any) -> bool:
+def supports(layer: Any) -> bool:
     """Whether this layer is a depthwise convolution for which `run` does all that Keras would."""
     return bool(
         keras.backend.backend() == "jax"

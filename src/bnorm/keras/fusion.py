@@ -109,7 +109,7 @@ class _Graph:
         return {
             position: node.operation
             for position, node in enumerate(self.nodes)
-            if depthwise.suits(node.operation)
+            if depthwise.supports(node.operation)
             and any(
                 type(self.nodes[reader].operation) is BatchNormalization
                 for reader in self._readers[id(node.output)]

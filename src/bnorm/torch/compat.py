@@ -308,7 +308,7 @@ def has_storage_to_itself(t: Any) -> bool:
     return bool(_storage_users(_storage_address(t)) == 1 and t.untyped_storage().resizable())
 
 
-def has_memory_to_itself(t: Any) -> bool:
+def is_held_only_by_python(t: Any) -> bool:
     """Whether `t` has its storage to itself, and only Python refers to `t`."""
     return users(t) == 1 and has_storage_to_itself(t)
 
@@ -330,7 +330,7 @@ _assert = _private("torch:_assert", _plain_assert)
 BatchNormBase: Any = nn.BatchNorm2d.__base__
 """What the batch norms of all ranks derive from, and most other libraries' too."""
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
-LAYERS: Any = nn.Conv2d.__base__, nn.Linear
+FOLDABLE_LAYERS: Any = nn.Conv2d.__base__, nn.Linear
 """The base classes of the layers that a norm can be folded into."""
 CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
 """The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""

@@ -95,7 +95,7 @@ class CpuProgram:
     def table(
         self, header: job.JobHeader, stages: list[job.Stage], layout: Layout, tiles: tiling.Tiling
     ) -> bytes:
-        chosen = self.stages.samples, self.stages.float32_runs, self.stages.fetches_slabs
+        chosen = self.stages.samples, self.stages.float32_sums, self.stages.fetches_slabs
         given = geometry.KernelSettings(self._table_bytes(tiles), *chosen, self.plan.records)
         return sizes.packed(job.table(header, stages, geometry.table(layout, tiles, given)))
 
@@ -110,7 +110,7 @@ class CpuProgram:
         header = job.JobHeader(
             threads=threads,
             by_slab=choose(
-                tiles.parts <= 1, 1, stages.reduces and tiling.is_even(tiles.slabs, threads)
+                tiles.parts <= 1, 1, stages.reduces and tiling.is_balanced(tiles.slabs, threads)
             ),
             slabs=tiles.slabs,
             stages=len(stages.kernels),

@@ -42,14 +42,14 @@ class Stages:
         self.streams = bool(
             self.bytes >= (STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES)
         )
-        # A model's layers differ in `float32_runs`, so kernels read it at run time and serve both.
+        # A model's layers differ in `float32_sums`, so kernels read it at run time and serve both.
         self._has_float32_runs = plan.step == "forward" and compute_dtype(dtype) == FLOAT32
-        self.float32_runs = (
+        self.float32_sums = (
             (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
             & (math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS)
             & self._has_float32_runs
         )
-        self.samples = choose(self.float32_runs + (dtype == FLOAT64), PIVOT_SAMPLES, 1)
+        self.samples = choose(self.float32_sums + (dtype == FLOAT64), PIVOT_SAMPLES, 1)
         # Without sums, planar tiles follow memory, and need no help while they come from a cache.
         self._prefetches = self.reduces or self.streams or layout.family == "interleaved"
         # A slab of planes is scattered over memory, in stretches too short for the hardware to

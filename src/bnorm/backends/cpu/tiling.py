@@ -87,7 +87,7 @@ def _rounded_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def _even_size(total: int, most: int, multiple: int = 1) -> int:
+def even_size(total: int, most: int, multiple: int = 1) -> int:
     """The size of even shares of `total`, each at most about `most`. If there are several shares,
     the size is rounded up to a `multiple`."""
     total = maximum(total, 1)
@@ -98,14 +98,14 @@ def _even_size(total: int, most: int, multiple: int = 1) -> int:
 def _planar(layout: Layout, elements: int, vector: int, reduces: bool) -> tuple[int, ...]:
     """The `slab_channels`, `part_rows`, `piece` and `fold` of tiles with about `elements`."""
     span, rows, inner = layout.span.size, layout.row_count, layout.inner
-    piece = _even_size(inner, elements, vector)
+    piece = even_size(inner, elements, vector)
     if reduces:
-        part_rows = _even_size(rows, elements // piece)
-        channels = _even_size(span, minimum(elements // maximum(rows * inner, 1), MAX_COLUMNS))
+        part_rows = even_size(rows, elements // piece)
+        channels = even_size(span, minimum(elements // maximum(rows * inner, 1), MAX_COLUMNS))
         return channels, part_rows, piece, 1
     # Nothing is read twice, so the tiles follow memory.
-    channels = _even_size(span, elements // inner)
-    return channels, _even_size(rows, elements // (channels * piece)), piece, 1
+    channels = even_size(span, elements // inner)
+    return channels, even_size(rows, elements // (channels * piece)), piece, 1
 
 
 def _fold(rows: int, width: int, vector: int) -> int:
@@ -123,7 +123,7 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     most = MAX_COLUMNS if inner == 1 else MAX_PATTERN_VECTORS * vector // inner
     whole_vectors = vector // gcd(inner, vector)
     whole_vectors = choose(most < whole_vectors, 1, whole_vectors)
-    channels = _even_size(span, most // whole_vectors * whole_vectors, whole_vectors)
+    channels = even_size(span, most // whole_vectors * whole_vectors, whole_vectors)
     width = channels * inner
     joins = (channels == span) & layout.rows_adjoin & (width <= MAX_JOINED_COLUMNS)
     fold = choose(joins, _fold(rows, width, vector), 1)
@@ -134,7 +134,7 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     # The parts are rounded down to a power of two or a multiple of `MANY_THREADS`, so that the
     # usual numbers of threads need no cut in the rows.
     parts -= parts % minimum(1 << parts.bit_length() - 1, MANY_THREADS)
-    return channels, _even_size(rows, ceil_div(rows, parts), fold), inner, fold
+    return channels, even_size(rows, ceil_div(rows, parts), fold), inner, fold
 
 
 def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
@@ -150,7 +150,7 @@ def cut(layout: Layout, dtype: DType, *, reduces: bool) -> Tiling:
     return tiles.with_slabs_of(channels, layout)
 
 
-def is_even(tasks: int, threads: int) -> bool:
+def is_balanced(tasks: int, threads: int) -> bool:
     """Whether that many tasks of one size keep the threads evenly busy."""
     return _rounded_up(tasks, threads) * 100 <= tasks * MAX_LOAD_PERCENT
 

@@ -46,7 +46,7 @@ def _json(source: OpenFiles, path: Path) -> Contents:
     places = described["weight_map"]
     files = {name for own in places.values() for name in ([own] if isinstance(own, str) else own)}
     if any(name.endswith(".h5") for name in files):
-        return keras_files.shards(source, [named_file(path, name) for name in sorted(files)])
+        return keras_files.read_hdf5(source, [named_file(path, name) for name in sorted(files)])
     return hub.shards(path, places, lambda shard: _shard(source, shard))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bnorm.checkpoints import limits
-from bnorm.checkpoints.conventions import turned
+from bnorm.checkpoints.conventions import flipped_momentum
 
 # A norm is told by these keys in its config, since a subclass has a class name of its own.
 _KEYS = {"axis", "momentum", "epsilon", "center", "scale"}
@@ -29,7 +29,7 @@ class Configured(NamedTuple):
     def settings(self) -> dict[str, Any]:
         axis = self.config["axis"]
         axis = (axis[0] if len(axis) == 1 else tuple(axis)) if isinstance(axis, list) else axis
-        momentum = turned(self.config["momentum"])
+        momentum = flipped_momentum(self.config["momentum"])
         return {"eps": self.config["epsilon"], "axis": axis, "momentum": momentum}
 
 

@@ -170,7 +170,7 @@ def _without_repeats(path: str) -> str:
     return path
 
 
-def shards(source: OpenFiles, paths: Sequence[Path]) -> Contents:
+def read_hdf5(source: OpenFiles, paths: Sequence[Path]) -> Contents:
     """Reads the HDF5 files that together hold one model's weights, in either format. A folder that
     Keras has saved has the config beside its weights."""
     model, beside = None, paths[0].with_name(CONFIG)
@@ -185,7 +185,7 @@ def shards(source: OpenFiles, paths: Sequence[Path]) -> Contents:
 def weights(source: OpenFiles, path: Path) -> Contents:
     if _SHARD.fullmatch(path.name):
         source.notes.append("this is only one shard; open the .weights.json beside it for all")
-    return shards(source, [path])
+    return read_hdf5(source, [path])
 
 
 def archive(source: OpenFiles, path: Path) -> Contents:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnorm.checkpoints import limits
-from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, turned
+from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, flipped_momentum
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.naming import FoundNorm
 from bnorm.checkpoints.readers import protobuf
@@ -116,7 +116,7 @@ class _Model:
         settings = {
             "eps": given.get("epsilon", _ONNX.eps),
             "axis": _ONNX.axis if rank == 1 else tuple(range(1, rank + 1)),
-            "momentum": turned(given.get("momentum", turned(_ONNX.momentum))),
+            "momentum": flipped_momentum(given.get("momentum", flipped_momentum(_ONNX.momentum))),
         }
         self.norms[name] = FoundNorm(name, ["onnx"], arrays, settings)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bnorm.checkpoints.conventions import ROLES
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import FoundNorm, Readers
+from bnorm.checkpoints.naming import FoundNorm, LazyArrays
 from bnorm.checkpoints.readers import keras_config
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
@@ -50,7 +50,7 @@ class _Shards:
         return array.astype(np.float32)
 
 
-def _readers(source: OpenFiles, path: Path, manifest: Any) -> Readers:
+def _readers(source: OpenFiles, path: Path, manifest: Any) -> LazyArrays:
     readers = {}
     for group in manifest:
         shards, position = _Shards(source, path, group["paths"]), 0
@@ -70,7 +70,7 @@ def _readers(source: OpenFiles, path: Path, manifest: Any) -> Readers:
     return readers
 
 
-def _of_a_graph(source: OpenFiles, nodes: Any, readers: Readers) -> Contents:
+def _of_a_graph(source: OpenFiles, nodes: Any, readers: LazyArrays) -> Contents:
     norms, aliases = [], {n["name"]: n["input"][0] for n in nodes if n["op"] == "Identity"}
     for node in (node for node in nodes if node["op"].startswith("FusedBatchNorm")):
         inputs, attributes = [aliases.get(n, n) for n in node["input"][1:5]], node.get("attr", {})

@@ -6,7 +6,7 @@ from torch import nn
 
 from bnorm.core import depthwise
 from bnorm.torch.analysis.interpreter import UNKNOWN
-from bnorm.torch.analysis.survey import Survey, Traced
+from bnorm.torch.analysis.survey import Survey, SurveyBox
 from bnorm.torch.fusion import effects, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
@@ -30,7 +30,7 @@ class FoundChain(NamedTuple):
     after: nn.Module | None
 
 
-class _WithNeighbours(Traced):
+class _WithNeighbours(SurveyBox):
     """A box that also remembers the convolution's neighbours which its chain does not run.
 
     These are what `fold` has left of a norm, or a second norm that leaves the chain for an add.
@@ -51,7 +51,7 @@ def _is_chainable(module: Any) -> bool:
     return is_depthwise(module) and bool(module.groups >= depthwise.MIN_CHANNELS)
 
 
-class Chains(Survey, ChainingRun):
+class ChainSurvey(Survey, ChainingRun):
     """A survey that finds a model's chains.
 
     It goes as a run without gradients does, in which a convolution takes what follows it.
@@ -123,11 +123,11 @@ class Chains(Survey, ChainingRun):
     def _can_wait(self) -> bool:
         return True
 
-    def _note(self, *arguments: Any) -> padding.Noted | None:
+    def _note(self, *arguments: Any) -> padding.PaddingTrace | None:
         callee, shape, widths, args, kwargs = arguments
         if callee is effects.PAD and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
             args = (0, 0), *args[1:]
-        return padding.note(callee, shape, widths, args, kwargs)
+        return padding.trace(callee, shape, widths, args, kwargs)
 
     def _for_add(self, value: Any) -> Any:
         if (chain := chain_in(value)) is not None and chain.after is not None:

@@ -59,7 +59,7 @@ def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
             yield name, function
 
 
-def other_methods(module: nn.Module) -> list[tuple[str, FunctionType]]:
+def non_setup_methods(module: nn.Module) -> list[tuple[str, FunctionType]]:
     """Return the methods that users could compute with: all but those that set the module up."""
     return [(name, f) for name, f in _methods(module) if _SETTING_UP.isdisjoint(name.split("_"))]
 
@@ -73,8 +73,8 @@ def setting_up_methods(module: nn.Module) -> list[FunctionType]:
 
 
 def computing_methods(module: nn.Module) -> set[FunctionType]:
-    """Return `other_methods`, and every method that `forward` reaches, whatever its name."""
-    return {*reached_methods(module), *(inspect.unwrap(f) for _, f in other_methods(module))}
+    """Return `non_setup_methods`, and every method that `forward` reaches, whatever its name."""
+    return {*reached_methods(module), *(inspect.unwrap(f) for _, f in non_setup_methods(module))}
 
 
 def uses(function: Any, name: str) -> tuple[Use, ...]:

@@ -1,4 +1,4 @@
-"""Checks for `fold`: could code that `Pairs` did not follow use a layer, or part it from its norm?
+"""Checks for `fold`: could code that was not followed use a layer, or part it from its norm?
 
 A module's `Path` lists its ancestors from the model down, each with the name of its next child.
 """
@@ -11,7 +11,7 @@ from torch import nn
 
 from bnorm.torch.analysis import names
 from bnorm.torch.analysis.names import Use
-from bnorm.torch.analysis.pairs import Pairs
+from bnorm.torch.analysis.pairs import PairSurvey
 from bnorm.torch.fusion.run import CONTAINERS
 
 Path = list[tuple[nn.Module, str]]
@@ -28,7 +28,7 @@ def _uses(functions: Iterable[FunctionType], name: str) -> list[Use]:
     return [use for function in functions for use in names.uses(function, name)]
 
 
-def has_other_uses(path: Path, pairs: Pairs, together: bool) -> bool:
+def has_other_uses(path: Path, pairs: PairSurvey, together: bool) -> bool:
     """Whether the source of a module's ancestors names it in more places than were followed.
 
     A layer and its norm are `together` if they are in one sequence, so that a call runs both.
@@ -79,7 +79,7 @@ def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
     return any(_has_choices(f.__code__) for m in modules for f in names.reached_from_forward(m))
 
 
-def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
+def _may_be_used_apart(path: Path, pairs: PairSurvey) -> bool:
     """Whether the owner's code may use the path's last module in a way that was not followed."""
     module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
     if not owners:
@@ -103,7 +103,7 @@ def _may_be_used_apart(path: Path, pairs: Pairs) -> bool:
     )
 
 
-def may_part(layer_path: Path, norm_path: Path, pairs: Pairs) -> bool:
+def may_part(layer_path: Path, norm_path: Path, pairs: PairSurvey) -> bool:
     """Whether another input could part a layer and a norm that one run has shown to go together."""
     layer, norm = getattr(*layer_path[-1]), getattr(*norm_path[-1])
     calls = pairs.calls

@@ -74,7 +74,7 @@ class _Output(Box):
         self.is_read = False
 
 
-class Pairs(Survey):
+class PairSurvey(Survey):
     """A survey that records which layer's output each norm reads, whatever the arguments.
 
     It follows every method of the model's modules, or with `only_forward` those that `forward`
@@ -113,7 +113,7 @@ class Pairs(Survey):
                     if all(child in self.calls for child in module.children()):
                         continue  # Its owner loops over it.
                     self.ran_alone.add(module)
-                more = () if only_forward else names.other_methods(module)
+                more = () if only_forward else names.non_setup_methods(module)
                 self.start(module, [name for name, _ in more])
                 if any(self._passes_itself_on(f) for f in names.reached_methods(module)):
                     self.escaped.update(module.modules())
@@ -189,7 +189,7 @@ class Pairs(Survey):
             self.calls[callee] += 1
             self.value(value)
             return UNKNOWN
-        if self._takes_subclasses and isinstance(callee, compat.LAYERS):
+        if self._takes_subclasses and isinstance(callee, compat.FOLDABLE_LAYERS):
             # What a subclass does with its weight is left to the run that is watched.
             self.value(value)
             result = self._output_of(callee)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from bnorm.core.wording import escaped
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
@@ -26,7 +27,7 @@ _ENTRIES_PER_MODULE = 100
 _DEEPEST_CALL = 40
 
 
-class Site(NamedTuple):
+class NormSite(NamedTuple):
     """One call of a norm."""
 
     fused: bool
@@ -34,7 +35,7 @@ class Site(NamedTuple):
     """What the norm is fused with, or why it is not fused."""
 
 
-class Traced(Box):
+class SurveyBox(Box):
     """A box without tensors."""
 
     def __init__(self, norm: Any, module: Any, residual: Any, route: list[Any]) -> None:
@@ -47,7 +48,7 @@ class Traced(Box):
 
 
 def _name(callee: Any) -> str:
-    return repr(str(getattr(callee, "__name__", type(callee).__name__)))[1:-1]
+    return escaped(str(getattr(callee, "__name__", type(callee).__name__)))
 
 
 class Survey(Run):
@@ -64,7 +65,7 @@ class Survey(Run):
         self._stack: list[Any] = []
         self._blocks: dict[int, nn.Module] = {}
         self._entered: set[tuple[int, int]] = set()
-        self.sites: dict[int, list[Site]] = {}
+        self.sites: dict[int, list[NormSite]] = {}
         """The calls of each norm, by the id of the norm."""
 
     @property
@@ -111,7 +112,9 @@ class Survey(Run):
         return super().call(callee, value, *args, **kwargs)
 
     def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
-        return Traced(norm, module, residual, self._stack[-1:] if source is None else source.route)
+        return SurveyBox(
+            norm, module, residual, self._stack[-1:] if source is None else source.route
+        )
 
     def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:
         self._stop_waiting(box)
@@ -123,7 +126,7 @@ class Survey(Run):
             why = f"the {_name(why)} that follows it has hooks"
         elif not isinstance(why, str):
             why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
-        site = Site(bool(parts), " + ".join(parts) or why)
+        site = NormSite(bool(parts), " + ".join(parts) or why)
         self.sites.setdefault(id(box.module), []).append(site)
         return UNKNOWN
 
@@ -168,7 +171,7 @@ class Survey(Run):
 
     def _note_route(self, *modules: Any) -> None:
         for box in self._waiting:
-            assert isinstance(box, Traced)
+            assert isinstance(box, SurveyBox)
             box.route += modules
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:

@@ -16,7 +16,7 @@ _RENORM = options.NAMES.index("renorm")
 
 
 def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> PreparedForward | None:
-    """Prepare a call for `repeat`, or return None if no kernel suits the tensors.
+    """Prepare a call for `run`, or return None if no kernel suits the tensors.
 
     They must be plain, and the running statistics must need no gradient.
     """
@@ -25,7 +25,9 @@ def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Prepa
     def keep(order: tuple[int, ...], backend: str) -> keeping.Keeping | None:
         if not keeping.differentiates(tensors):
             return None
-        return keeping.Keeping(tensors, order, settings, keeping.extras(tensors, settings, backend))
+        return keeping.Keeping(
+            tensors, order, settings, keeping.stores_z_and_gate(tensors, settings, backend)
+        )
 
     return engine.forward((settings, is_grad_enabled()), tensors, counter, settings, keep)
 
@@ -50,7 +52,7 @@ class FusedBatchNorm(torch.autograd.Function):
 _apply = compat.direct_apply(FusedBatchNorm)
 
 
-def repeat(
+def run(
     tensors: tuple[Any, ...],
     counter: Any,
     momentum: Any,

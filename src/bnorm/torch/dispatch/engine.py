@@ -18,6 +18,7 @@ from bnorm.core import call, checks, dtypes
 from bnorm.core.cache import REMEMBERED
 from bnorm.core.call import ArraySpec
 from bnorm.core.layout import is_dense, memory_order
+from bnorm.core.plan import RUNNING
 from bnorm.torch import tensors as torch_tensors
 from bnorm.torch.dispatch import calls, devices, facts, gates, operands
 from bnorm.torch.dispatch.calls import DTYPES, Placement, TensorCall, TensorCalls
@@ -33,7 +34,7 @@ _FORWARD_RESULTS = ("y", "z", "gate", "statistics")
 _BACKWARD_INPUTS = ("x", "mask", "residual", "z", "gate", "dy", "statistics")
 _GRADIENTS = ("dx", "dresidual", "dweight", "dbias")
 _OUTPUT_INPUTS = ("x", "mask", "residual", "statistics")
-_LABELS = {"x": "input", **{name: f"running_{name}" for name in ("mean", "var", "count")}}
+_LABELS = {"x": "input", **RUNNING}
 
 
 def check_storage(named: dict[str, Any]) -> None:
@@ -91,7 +92,7 @@ def _add_one(counter: Tensor) -> None:
     counter.add_(1)
 
 
-def counting(counter: Any) -> Callable[[Tensor], None]:
+def counter_increment(counter: Any) -> Callable[[Tensor], None]:
     """The fastest function that can add 1 to a batch counter like this one."""
     is_plain = (
         type(counter) is Tensor
@@ -174,7 +175,7 @@ def forward(
             if y.dtype == specs["x"].dtype and y.strides == strides:
                 in_place = prepared.in_place(FORWARD_INPUTS, decision)
         return PreparedForward(
-            prepared, in_place, keeping, counting(counter), place.backend == "triton"
+            prepared, in_place, keeping, counter_increment(counter), place.backend == "triton"
         )
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}

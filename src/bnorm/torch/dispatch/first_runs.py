@@ -84,7 +84,7 @@ def as_in_first_run(
         checkpoint = compat.running_again([*_in_checkpoints]) if compat.NUMBERS_NODES else None
         if (first := None if checkpoint is None else _in_checkpoints[checkpoint].next()) is None:
             raise RuntimeError(
-                f"a norm with {settings.options.reading_running_statistics} runs inside a backward "
+                f"a norm with {settings.options.option_reading_statistics} runs inside a backward "
                 "pass, and cannot find the running statistics of its first run; checkpoint it with "
                 "torch.utils.checkpoint, or with a Function whose forward takes ctx"
             )

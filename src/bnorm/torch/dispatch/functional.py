@@ -95,7 +95,7 @@ def _on_kernels(
     compiling = context.is_compiling()
     if not compiling and not compat.has_dispatch_modes():
         prepared = eager.prepare(tensors, counter, settings)
-        return prepared and eager.repeat(tensors, *rest, prepared=prepared)
+        return prepared and eager.run(tensors, *rest, prepared=prepared)
     # With given statistics the norm is pointwise, and the compiler can fuse it further than that.
     if compiling and not settings.training:
         return None
@@ -155,7 +155,7 @@ def _dispatched(
     # Any other momentum or eps is an error, which PyTorch raises itself where it can.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
         given = tensors, counter, momentum, eps, settings
-        y = eager.repeat(*given) if context.is_eager() else None
+        y = eager.run(*given) if context.is_eager() else None
         if y is not None or (y := _on_kernels(*given)) is not None:
             return y
     elif not standard.f_batch_norm_supports(tensors, settings):
@@ -195,6 +195,8 @@ def batch_norm(
 
     The keyword-only arguments are those of `bnorm.forward`.
     """
+    if not isinstance(running_count, Tensor | torch.fx.Proxy | None):
+        raise TypeError(f"running_count is a {type(running_count).__name__}, but must be a tensor")
     if running_count is not None and running_count.dtype != torch.float64:
         raise TypeError(f"running_count has dtype {running_count.dtype}, but must be float64")
     settings = Settings(

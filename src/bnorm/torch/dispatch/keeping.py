@@ -30,7 +30,9 @@ def _reads_z(tensors: tuple[Any, ...], settings: Settings) -> bool:
     return tensors[RESIDUAL] is not None or not _needs_x(tensors, settings)
 
 
-def extras(tensors: tuple[Any, ...], settings: Settings, backend: str) -> tuple[bool, bool]:
+def stores_z_and_gate(
+    tensors: tuple[Any, ...], settings: Settings, backend: str
+) -> tuple[bool, bool]:
     """Whether the forward pass stores z, and whether it stores a gate.
 
     If backward has nothing to sum, all that it needs of a ReLU is the gate. Where PyTorch would
@@ -57,7 +59,7 @@ class Keeping:
         settings: Settings,
         stored: tuple[bool, bool],
     ) -> None:
-        """`stored` is the result of `extras`, and `order` that of the output's axes in memory."""
+        """`stored` comes from `stores_z_and_gate`. `order` is that of the output's axes."""
         self.has_z, self.has_gate = stored
         self.order, self.forward_settings = order, settings
         inputs = [tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS)]

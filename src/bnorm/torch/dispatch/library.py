@@ -234,7 +234,9 @@ def arguments(
 ) -> tuple[Any, ...]:
     """The arguments that `forward_op` takes for this call."""
     momenta = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
-    stored = keeping.extras(tensors, settings, devices.serving(tensors[X].device, settings.backend))
+    stored = keeping.stores_z_and_gate(
+        tensors, settings, devices.serving(tensors[X].device, settings.backend)
+    )
     limits = None
     if (pair := settings.options.renorm) is not None:
         # As factors of a tensor they stay variables of a compiled graph.

@@ -18,7 +18,7 @@ REMEMBERED_BLOCKS = 256
 
 
 @dataclass(eq=False)
-class Padding:
+class BlockMask:
     """What a `mask` block was given: a boolean mask, or the length of each sample."""
 
     values: Tensor
@@ -60,19 +60,19 @@ class Padding:
 class MaskBlock:
     """A `mask` block, in which autograd made the nodes numbered from `start` up to `stop`."""
 
-    padding: "weakref.ref[Padding]"
+    padding: "weakref.ref[BlockMask]"
     start: int
     stop: float = math.inf
 
 
 _blocks: weakref.WeakKeyDictionary[nn.Module, deque[MaskBlock]] = weakref.WeakKeyDictionary()
-_open: list[Padding] = []
+_open: list[BlockMask] = []
 # Keeps paddings alive. Autograd holds each key for as long as it can run a checkpoint again.
-_held: weakref.WeakKeyDictionary[Any, list[Padding]] = weakref.WeakKeyDictionary()
+_held: weakref.WeakKeyDictionary[Any, list[BlockMask]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
-def remembered(layers: Sequence[nn.Module], padding: Padding) -> Iterator[None]:
+def remembered(layers: Sequence[nn.Module], padding: BlockMask) -> Iterator[None]:
     """Record a `mask` block while it is open, so that `current` can find it afterwards.
 
     Its padding outlives the block only where a layer was checkpointed.
@@ -104,12 +104,12 @@ def _hold_for_checkpoints() -> None:
             _held[owner] = [*_open]
 
 
-def current(layer: Any) -> Padding | None:
+def current(layer: Any) -> BlockMask | None:
     """The padding for this call of the layer, which in a recomputation is that of its first run.
 
     Checkpointing runs a layer again when its block has long ended, or inside a later one.
     """
-    padding: Padding | None = layer.bnorm_padding[0]
+    padding: BlockMask | None = layer.bnorm_padding[0]
     from_backward = layer.bnorm_padding[1]
     if not context.is_recomputing():
         if padding is not None and not context.is_compiling():

@@ -17,7 +17,7 @@ from bnorm.torch import tensors as torch_tensors
 from bnorm.torch.dispatch import standard
 from bnorm.torch.options import MEAN, Settings
 
-FLOATS = (*standard.NARROW, torch.float32, torch.float64)
+FLOATS = (*standard.HALF_DTYPES, torch.float32, torch.float64)
 _VECTORS = ("running_mean", "running_var", "weight", "bias", "running_count")
 
 
@@ -30,7 +30,7 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
         raise TypeError(f"residual is a {type(residual).__name__}, but must be a tensor")
     chosen = settings.options
     if chosen != DEFAULT:
-        chosen.without_limits().checked_again()
+        chosen.without_limits().validated()
         chosen.check_running_statistics(not settings.training or mean is not None)
     if settings.ranks > 1:
         chosen.check_synchronized()
@@ -43,7 +43,7 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
     if x.dtype not in FLOATS:
         raise TypeError(f"input has dtype {x.dtype}, but must hold floats")
     if settings.in_effect.ghost is not None:
-        checks.has_samples(axes)
+        checks.samples_on_axis_0(axes)
     if mask is not None:
         checks.mask_shape(tuple(mask.shape), shape, axes)
     elif settings.mode == "batch" and settings.ranks == 1:
@@ -60,7 +60,7 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
 def _dtypes_agree(x: Tensor, pairs: list[list[Tensor]]) -> bool:
     """Whether the dtypes obey PyTorch's rule, or are float32 statistics with 16-bit weights."""
     statistics, affine = [[t.dtype for t in pair] for pair in pairs]
-    allowed = (x.dtype, torch.float32) if x.dtype in standard.NARROW else (x.dtype,)
+    allowed = (x.dtype, torch.float32) if x.dtype in standard.HALF_DTYPES else (x.dtype,)
     return all(
         dtype in allowed and dtype == group[0] for group in (statistics, affine) for dtype in group
     ) and not (statistics and affine and statistics[0] != torch.float32 == affine[0])

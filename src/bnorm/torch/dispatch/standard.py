@@ -17,7 +17,7 @@ from bnorm.torch.dispatch import collectives
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
 from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, VAR, Act, Settings, X
 
-NARROW = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -192,7 +192,9 @@ def _by_pytorchs_norm(
     x, _, _, mean, var, weight, bias, _ = tensors
     if getattr(mean, "dtype", None) == torch.float32:
         weight, bias = [
-            p.float() if isinstance(p, Tensor) and p.dtype in NARROW and x.dtype == p.dtype else p
+            p.float()
+            if isinstance(p, Tensor) and p.dtype in HALF_DTYPES and x.dtype == p.dtype
+            else p
             for p in (weight, bias)
         ]
     (axis,) = settings.axis

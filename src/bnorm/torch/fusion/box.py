@@ -50,7 +50,7 @@ _ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
 
 def owns_input(box: Box) -> bool:
     """Whether no other code can reach the box's input `x`, or the memory of that tensor."""
-    return _references_to_input(box) == _ONLY_THE_BOX and compat.has_memory_to_itself(box.x)
+    return _references_to_input(box) == _ONLY_THE_BOX and compat.is_held_only_by_python(box.x)
 
 
 def _opened(value: Any) -> Any:

@@ -148,7 +148,7 @@ class ChainingRun(Run):
 
     def _call_marked(self, callee: Any, value: Any) -> Any:
         """Take the call of a marked module without hooks into a chain, or else return None."""
-        if not isinstance(callee, compat.LAYERS):
+        if not isinstance(callee, compat.FOLDABLE_LAYERS):
             return self._pass_over(callee, value)
         chain = self._open_chain(value)
         if chain is not None and self._may_keep_input(value, chain):
@@ -213,8 +213,8 @@ class ChainingRun(Run):
 
         Other code may still change a tensor that the original model would not have kept.
         """
-        is_kept_anyway = chain.before is not None and chain.before[0].is_pytorchs_operator
+        is_kept_anyway = chain.before is not None and chain.before[0].original_keeps_input
         return is_kept_anyway or self._can_wait() or owns_input(box)
 
-    def _note(self, *arguments: Any) -> padding.Noted | None:
-        return padding.note(*arguments)
+    def _note(self, *arguments: Any) -> padding.PaddingTrace | None:
+        return padding.trace(*arguments)

@@ -24,7 +24,7 @@ class Normalizer:
     """Whether the module's `forward` does no more than `flow`, so that a run may take it over."""
     remembers_calls = False
     """Whether this kind of norm implements `normalize_again`, and accepts every tensor."""
-    is_pytorchs_operator = False
+    original_keeps_input = False
     """Whether the original code calls PyTorch's batch norm, which keeps its input for backward."""
 
     def accepts(self, module: Any, x: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from bnorm.core.cache import REMEMBERED
 from bnorm.torch import compat
 from bnorm.torch.fusion import source
 
@@ -137,7 +138,7 @@ def _check(function: FunctionType, proof: _Proof, depth: int) -> None:
             _check_call(node.func, function, proof, depth)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(REMEMBERED)
 def _proof(function: FunctionType, code: Any) -> _Proof | None:
     proof = _Proof([], [], [], [])
     try:
@@ -147,7 +148,7 @@ def _proof(function: FunctionType, code: Any) -> _Proof | None:
     return proof
 
 
-def has_none(callee: Any) -> bool:
+def is_pure(callee: Any) -> bool:
     """Whether a function, or a module without hooks, is known to have no effects."""
     if callee is PAD or _only_pads(callee):
         return True

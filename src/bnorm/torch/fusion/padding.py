@@ -21,7 +21,7 @@ class _RefusedError(Exception):
     """The code does more than pad and convolve."""
 
 
-class Noted(NamedTuple):
+class PaddingTrace(NamedTuple):
     """What has been asked of a stand-in."""
 
     widths: Widths = ()
@@ -71,7 +71,7 @@ class _StandIn(Tensor):
     It is a tensor, so that code which asks for its type goes the same way as for a real one.
     """
 
-    noted: Noted
+    noted: PaddingTrace
     unpadded: tuple[int, ...]
 
     @property
@@ -97,10 +97,11 @@ class _StandIn(Tensor):
             raise _RefusedError
         if func is PAD:
             widths = _widths(x.ndim, *rest, **kwargs or {})
-            return _stand_in(x.unpadded, Noted(added(x.noted.widths, widths)))
+            return _stand_in(x.unpadded, PaddingTrace(added(x.noted.widths, widths)))
         if func is CONVOLUTIONS[x.ndim - 3]:
             return _stand_in(
-                x.unpadded, Noted(x.noted.widths, _convolution_arguments(*rest, **kwargs or {}))
+                x.unpadded,
+                PaddingTrace(x.noted.widths, _convolution_arguments(*rest, **kwargs or {})),
             )
         raise _RefusedError
 
@@ -109,24 +110,24 @@ with torch.inference_mode(False):
     _EMPTY = torch.empty(0, device="cpu")
 
 
-def _stand_in(shape: tuple[int, ...], noted: Noted) -> _StandIn:
+def _stand_in(shape: tuple[int, ...], noted: PaddingTrace) -> _StandIn:
     result = _EMPTY.as_subclass(_StandIn)
     result.unpadded, result.noted = shape, noted
     return result
 
 
-def note(
+def trace(
     callee: Callable[..., Any], shape: tuple[int, ...], widths: Widths, args: Any, kwargs: Any
-) -> Noted | None:
+) -> PaddingTrace | None:
     """Find what a function, or a module without hooks, does to a tensor that is padded by `widths`.
 
     Return None if it may do anything but pad the tensor further and convolve it. `shape` is the
     tensor's shape before any padding.
     """
-    if len(shape) not in (3, 4) or not effects.has_none(callee):
+    if len(shape) not in (3, 4) or not effects.is_pure(callee):
         return None
     try:
-        result = callee(_stand_in(shape, Noted(widths)), *args, **kwargs)
+        result = callee(_stand_in(shape, PaddingTrace(widths)), *args, **kwargs)
     except Exception:  # If it is an error of the code's own, the real call will raise it again.
         return None
     return result.noted if type(result) is _StandIn else None

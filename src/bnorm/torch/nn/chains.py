@@ -15,6 +15,7 @@ from bnorm.torch.dispatch import depthwise
 from bnorm.torch.dispatch.depthwise.convolution import (
     Convolution,
     ConvolutionGeometry,
+    as_pairs,
     as_widths,
     convolve,
 )
@@ -70,8 +71,7 @@ def _geometry(
         return None
     pads_a_copy = bool(widths) or any(before != after for before, after in pairs)
     if widths:
-        total = padding.added(as_widths(pairs), widths)
-        pairs = [*zip(total[::2], total[1::2], strict=True)][::-1]
+        pairs = as_pairs(padding.added(as_widths(pairs), widths))
     return ConvolutionGeometry(stride, dilation, tuple(pairs)), pads_a_copy
 
 
@@ -96,7 +96,7 @@ class RunnableChain(Chain):
                 return None
             given: Any = weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups
         else:
-            widths, given = padding.note(layer, shape, widths, (), {}) or ((), None)
+            widths, given = padding.trace(layer, shape, widths, (), {}) or ((), None)
             if given is None or given[0] is not weight:
                 return None
         _, bias, stride, zeros, dilation, groups = given

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from bnorm.core.cache import REMEMBERED
 from bnorm.torch import compat
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import module_of
@@ -31,7 +32,6 @@ from bnorm.torch.nn.layers import DROP_INS, SyncBatchNorm
 from bnorm.torch.nn.recognition import is_norm, obstacle
 
 # How many conversions and classes are cached. They are small, and are made anew if needed again.
-_REMEMBERED = 1024
 
 
 def _train(owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ def _cast(owner: Any, *args: Any, **kwargs: Any) -> Any:
 def _register_buffer(owner: Any, name: str, tensor: Any, persistent: bool = True) -> None:
     """Register a buffer, widening a running statistic first. Assignments come here too."""
     layer = module_of(owner)
-    if norms.is_layer(layer):
+    if norms.is_trainable_norm(layer):
         tensor = statistics.admitted(layer, name, tensor)
     type(layer).register_buffer(layer, name, tensor, persistent)
 
@@ -74,7 +74,7 @@ def _scriptable(owner: Any) -> Any:
     return reverting.twin(layer) if len(dtypes) > 1 else layer
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(REMEMBERED)
 def _for_norms(forward: Any, kind: str, description: Description) -> Conversion:
     """The conversion for a norm whose `kind` is "layer", "instance", "trainable" or "frozen"."""
     recipe = kind, tuple(description)
@@ -105,7 +105,7 @@ def _reduce_synchronized(self: Any, protocol: int) -> tuple[Any, ...]:
     return (restore, cls.bnorm_recipe, *reduced[2:]) if "bnorm_recipe" in vars(cls) else reduced
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(REMEMBERED)
 def _synchronized_class(original: Any, kind: str, description: Description) -> type[nn.Module]:
     """A subclass of `SyncBatchNorm`, and if need be of `original`, with the original's name."""
     namespace = {
@@ -189,7 +189,7 @@ def synchronize(module: Any, process_group: Any) -> None:
     is_pytorchs = isinstance(module, nn.SyncBatchNorm) and obstacle(module, sync=True) is None
     if is_pytorchs and cls is nn.SyncBatchNorm:
         module.__class__ = SyncBatchNorm
-    elif is_pytorchs or (norms.is_layer(module) and not isinstance(module, SyncBatchNorm)):
+    elif is_pytorchs or (norms.is_trainable_norm(module) and not isinstance(module, SyncBatchNorm)):
         described = foreign.describe(module) if is_pytorchs else None
         kind = _kind(described)
         description: Any = described or ()

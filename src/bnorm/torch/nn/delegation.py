@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from bnorm.core.cache import REMEMBERED
 from bnorm.torch.fusion import source
 
 BASE = "bnorm_base"
@@ -23,7 +24,7 @@ class _Redirected(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(REMEMBERED)
 def _redirected(forward: FunctionType, version: Any) -> Callable[..., Any] | str:
     if hasattr(forward, "__wrapped__"):
         return "its forward is decorated"

@@ -7,7 +7,7 @@ from torch import nn
 
 from bnorm.core import checks
 from bnorm.torch import compat
-from bnorm.torch.nn import arithmetic
+from bnorm.torch.nn import frozen_formulas
 
 
 class Description(NamedTuple):
@@ -105,7 +105,7 @@ def describe(module: nn.Module) -> Description | None:
     cls = original_of(module)
     description, patched = _entry(cls)
     if description is None:
-        is_frozen, eps = arithmetic.frozen_norm(forward_of(cls))
+        is_frozen, eps = frozen_formulas.frozen_norm(forward_of(cls))
         return Description(frozen=True, eps=eps) if is_frozen else None
     if any(description is known for known in _KNOWN.values()):
         present = tuple(name for name in description.then if hasattr(module, name))

@@ -45,7 +45,7 @@ class NormForward(methods.Replacement):
 
     def __init__(self, original: Any, norm: Normalizer, takes_mask: bool = False) -> None:
         super().__init__("forward", original)
-        self.norm, self.flow, self._takes_mask = norm, norm.flow, takes_mask
+        self.norm, self.flow, self.takes_mask = norm, norm.flow, takes_mask
 
     def applies(self, module: Any) -> bool:
         return (
@@ -55,7 +55,11 @@ class NormForward(methods.Replacement):
         )
 
     def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if handles.handle_of(module) is None or not norms.is_layer(module) or self.applies(module):
+        if (
+            handles.handle_of(module) is None
+            or not norms.is_trainable_norm(module)
+            or self.applies(module)
+        ):
             return super().call_original(module, args, kwargs)
         if used := norms.choices(module):
             why = "its class or F.batch_norm has been patched"
@@ -67,7 +71,7 @@ class NormForward(methods.Replacement):
         x, mask = (
             (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
         )
-        if (mask is not None and not self._takes_mask) or not isinstance(x, Tensor):
+        if (mask is not None and not self.takes_mask) or not isinstance(x, Tensor):
             return self.call_original(module, args, kwargs)
         if self.norm.then and context.is_undisturbed():
             run: Run = EagerRun()

@@ -53,7 +53,7 @@ class InstanceNorm(norms.Trainable):
         if not (is_simple and _is_usual(module, x.shape)):
             return None
         vectors, *rest = layer_calls.call_of(module, x, activation, saves_like_pytorch)
-        return eager.repeat((x, mask, residual, *vectors), *rest, may_overwrite)  # type: ignore[arg-type, call-arg]
+        return eager.run((x, mask, residual, *vectors), *rest, may_overwrite)  # type: ignore[arg-type, call-arg]
 
     def normalize(
         self,

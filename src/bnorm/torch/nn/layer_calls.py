@@ -29,7 +29,7 @@ def redirected(module: Any, mean: Any, var: Any, count: Any, momentum: Any) -> t
     A fifth result has the values of the options that the block sets.
     """
     if module.bnorm_updates is PAUSED:
-        if Options.of(module).reading_running_statistics:
+        if Options.of(module).option_reading_statistics:
             return mean, var, count, momentum, _PAUSING
         return None, None, None, 0.0, UPDATING
     if module.renorm is None:

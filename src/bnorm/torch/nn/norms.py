@@ -18,7 +18,7 @@ from bnorm.torch.dispatch import (
     masks,
     standard,
 )
-from bnorm.torch.dispatch.standard import NARROW
+from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.nn import resets, statistics
 from bnorm.torch.nn.handles import handle_of
@@ -52,7 +52,7 @@ _DEFAULTS = _options_of(options.DEFAULT)
 class Trainable(Normalizer):
     """Normalizes for a module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
-    remembers_calls = is_pytorchs_operator = True
+    remembers_calls = original_keeps_input = True
 
     def __init__(self, then: tuple[str, ...] = ()) -> None:
         self.then = then
@@ -88,7 +88,10 @@ class Trainable(Normalizer):
         elif updates is not None:
             mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
             counter = None
-        elif getattr(mean, "dtype", None) in NARROW and module.bnorm_statistics != statistics.MODEL:
+        elif (
+            getattr(mean, "dtype", None) in HALF_DTYPES
+            and module.bnorm_statistics != statistics.MODEL
+        ):
             return None
         # A plain tuple finds the same call as `Settings`, which take twice as long to build.
         fields = (
@@ -101,7 +104,7 @@ class Trainable(Normalizer):
             chosen + held,
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
-        return eager.repeat(tensors, counter, momentum, eps, fields, may_overwrite)
+        return eager.run(tensors, counter, momentum, eps, fields, may_overwrite)
 
     def normalize(
         self,
@@ -252,7 +255,7 @@ def norm_of(module: nn.Module) -> Normalizer | None:
     return None if handle.bnorm_forward is None else handle.bnorm_forward.norm
 
 
-def is_layer(module: nn.Module) -> bool:
+def is_trainable_norm(module: nn.Module) -> bool:
     """Whether the module is a norm that runs on bnorm and can train."""
     return isinstance(norm_of(module), Trainable)
 

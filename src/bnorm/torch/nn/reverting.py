@@ -13,17 +13,17 @@ from bnorm.torch.nn import handles, norms, statistics
 
 def revert_module(module: Any) -> None:
     """Undo one module's conversion, unless it is a layer with an option that PyTorch's lack."""
-    is_layer = norms.is_layer(module)
+    is_trainable_norm = norms.is_trainable_norm(module)
     vars(module).pop(MARK, None)
     # A synchronized class names what it was made from, and that may be one of bnorm's again.
     while (original := vars(type(module)).get("bnorm_original")) is not None:
         if "bnorm_recipe" not in vars(type(module)) and norms.choices(module):
             return
         module.__class__ = original
-    if handles.handle_of(module) is not None and is_layer and norms.choices(module):
+    if handles.handle_of(module) is not None and is_trainable_norm and norms.choices(module):
         return
     handles.detach(module)
-    if is_layer and not norms.is_layer(module):
+    if is_trainable_norm and not norms.is_trainable_norm(module):
         for name in norms.ATTRIBUTES:
             vars(module).pop(name, None)
         statistics.narrow(module)

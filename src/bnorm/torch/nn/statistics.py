@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import options
 from bnorm.torch import compat
-from bnorm.torch.dispatch.standard import NARROW
+from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.nn import resets
 
 NAMES = ("running_mean", "running_var", "running_count")
@@ -32,7 +32,9 @@ def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
         return None
     if layer.online or name == "running_count":
         return None if buffer.dtype == torch.float64 else torch.float64
-    return torch.float32 if buffer.dtype in NARROW and layer.bnorm_statistics != MODEL else None
+    return (
+        torch.float32 if buffer.dtype in HALF_DTYPES and layer.bnorm_statistics != MODEL else None
+    )
 
 
 def widen(layer: Any, before: dict[str, Any] | None = None) -> None:
@@ -131,7 +133,7 @@ def narrow_meanwhile(layer: Any) -> Iterator[None]:
     What that code changes in them is copied back to the wide ones.
     """
     dtype = getattr(layer.weight, "dtype", None)
-    wide = {name: compat.buffer(layer, name) for name in resets.INITIAL if dtype in NARROW}
+    wide = {name: compat.buffer(layer, name) for name in resets.INITIAL if dtype in HALF_DTYPES}
     copies = {name: t.to(dtype) for name, t in wide.items() if t is not None and t.dtype != dtype}
     try:
         for name, copy in copies.items():
@@ -148,7 +150,7 @@ def narrow(layer: Any) -> None:
     """Cast the running statistics to the dtype of a 16-bit weight, as PyTorch's layers want."""
     # Under `torch.fx` the attribute is a proxy.
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    if weight is not None and weight.dtype in NARROW:
+    if weight is not None and weight.dtype in HALF_DTYPES:
         _cast(layer, weight.dtype)
 
 

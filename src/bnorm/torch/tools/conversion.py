@@ -7,7 +7,7 @@ from torch import nn
 
 from bnorm.core import checks, options
 from bnorm.torch import compat
-from bnorm.torch.analysis.chains import Chains
+from bnorm.torch.analysis.chains import ChainSurvey
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.nn import (
@@ -38,9 +38,9 @@ def converted_norms(
 
     Any other norm gets an error or a warning. `follows_mode` is as for `coverage.gaps`.
     """
-    coverage.check_known(model, purpose)
+    coverage.check_convertible(model, purpose)
     if unconverted := [m for m in model.modules() if _is_convertible(m)]:
-        layers = filter(norms.is_layer, model.modules())
+        layers = filter(norms.is_trainable_norm, model.modules())
         wanted: Any = next((layer.bnorm_statistics for layer in layers), running_statistics.FLOAT32)
         for module in unconverted:
             _convert_norm(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
@@ -60,7 +60,7 @@ def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: 
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
         converting.synchronize(module, sync)
-    if norms.is_layer(module):
+    if norms.is_trainable_norm(module):
         running_statistics.choose(module, statistics, chosen)
 
 
@@ -71,9 +71,9 @@ def _check_options(
     for name, module in model.named_modules():
         if not isinstance(module, compat.BatchNormBase):
             continue
-        own = options.of_layer(module) if norms.is_layer(module) else {}
+        own = options.of_layer(module) if norms.is_trainable_norm(module) else {}
         try:
-            joined = options.Options(**own | chosen).checked_again()
+            joined = options.Options(**own | chosen).validated()
             running_statistics.check_options(module, joined, statistics)
             if sync is not False or isinstance(module, SyncBatchNorm):
                 joined.check_synchronized()
@@ -91,7 +91,7 @@ def _revert_blocks(model: nn.Module) -> None:
 def fuse_blocks(model: nn.Module) -> None:
     """Choose anew which blocks are rewritten and which modules are marked for a chain."""
     _revert_blocks(model)
-    chains = Chains(model, assume_converted=True)
+    chains = ChainSurvey(model, assume_converted=True)
     blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
     converting.convert_blocks([*{id(block): block for block in blocks}.values()])
     for module in chains.members:
@@ -122,7 +122,7 @@ def _convert(
     if instance:
         coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=3)
     if refused := [n for n in options.Options(**chosen).changed() if n not in instances.OPTIONS]:
-        named = (item for item in model.named_modules() if norms.is_layer(item[1]))
+        named = (item for item in model.named_modules() if norms.is_trainable_norm(item[1]))
         reasons = {
             n: "it stays an instance norm" for n, m in named if layer_calls.is_instance_norm(m)
         }

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from bnorm.core.wording import escaped
 from bnorm.torch import compat
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.fusion.converted import method_of
@@ -18,7 +19,7 @@ BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 
 def label(name: str) -> str:
     """Return a module's name for a message, escaped so that no control code reaches a terminal."""
-    return repr(name)[1:-1] or "the model"
+    return escaped(name) or "the model"
 
 
 def why_not_as_converted(norm: nn.Module) -> str | None:
@@ -55,7 +56,7 @@ def _why_unconverted(norm: nn.Module) -> str | None:
     return why
 
 
-def check_known(model: nn.Module, purpose: str) -> None:
+def check_convertible(model: nn.Module, purpose: str) -> None:
     """Raise if a norm that derives from PyTorch's is unconverted and cannot be converted.
 
     `purpose` completes the message after "cannot", as "be frozen" does.

@@ -1,7 +1,7 @@
 """Moving norms into the layers before them.
 
-`analysis.pairs` proves from the code where that is safe, `watching` sees it in a real run, and
-`absorbing` does the arithmetic.
+`analysis.pairs` proves from the code where that is safe, `folding_example` sees it in a real run,
+and `folding_weights` does the arithmetic.
 """
 
 import functools
@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from bnorm.torch import compat
 from bnorm.torch.analysis import references
 from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
-from bnorm.torch.analysis.pairs import Pairs
+from bnorm.torch.analysis.pairs import PairSurvey
 from bnorm.torch.nn import foreign, norms
 from bnorm.torch.nn.converting import is_converted_block
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples
-from bnorm.torch.tools.absorbing import absorbed, channels_of
 from bnorm.torch.tools.conversion import M, check_model, fuse_blocks
 from bnorm.torch.tools.coverage import why_not_as_converted
-from bnorm.torch.tools.watching import READ_ELSEWHERE, USED_ALONE, Watch
+from bnorm.torch.tools.folding_example import READ_ELSEWHERE, USED_ALONE, Watch
+from bnorm.torch.tools.folding_weights import absorbed, channels_of
 
 # An output may move by this many times the square root of its dtype's eps, relative to its largest
 # value. Rounding in deep networks stays well below that, and a norm that is missed does not.
@@ -53,7 +53,7 @@ def _as_called(norm: nn.Module, path: Path) -> tuple[nn.Module, Path]:
 
 
 def _axis(norm: Any) -> int:
-    return norm.axis if norms.is_layer(norm) else 1
+    return norm.axis if norms.is_trainable_norm(norm) else 1
 
 
 def _why_not_foldable(norm: Any) -> str | None:
@@ -99,7 +99,9 @@ def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
     return None
 
 
-def _proved(paths: dict[nn.Module, list[Path]], pairs: Pairs, norm: nn.Module) -> nn.Module | str:
+def _proved(
+    paths: dict[nn.Module, list[Path]], pairs: PairSurvey, norm: nn.Module
+) -> nn.Module | str:
     """The `Finder` for a `fold` without an example, which relies on the model's code alone."""
     called, called_path = _as_called(norm, paths[norm][0])
     if not (sources := set(pairs.before.get(called, ()))):
@@ -122,7 +124,7 @@ def _proved(paths: dict[nn.Module, list[Path]], pairs: Pairs, norm: nn.Module) -
 
 
 def _observed(
-    paths: dict[nn.Module, list[Path]], pairs: Pairs, watch: Watch, norm: nn.Module
+    paths: dict[nn.Module, list[Path]], pairs: PairSurvey, watch: Watch, norm: nn.Module
 ) -> nn.Module | str:
     """The `Finder` for a `fold` with an example, which checks the watched run against the code."""
     if isinstance(found := watch.layer_before(norm), str):
@@ -219,7 +221,7 @@ def fold(model: M, example: Any = None) -> M:
             if not (expected := _output(model, example)):
                 raise ValueError("the model returns no tensor, so a fold cannot be checked")
         paths = _paths(model)
-        pairs = Pairs(model, references.of(model), only_forward=expected is not None)
+        pairs = PairSurvey(model, references.of(model), only_forward=expected is not None)
         find: Finder = functools.partial(_proved, paths, pairs)
         if expected is not None:
             _output(model, example, watch := Watch(model))

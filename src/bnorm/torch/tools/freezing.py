@@ -4,9 +4,10 @@ from typing import Any
 
 from bnorm.core import checks
 from bnorm.torch.nn.layer_calls import is_instance_norm
-from bnorm.torch.nn.norms import is_layer
+from bnorm.torch.nn.norms import is_trainable_norm
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools.conversion import M, check_model, converted_norms
+from bnorm.torch.tools.coverage import label
 
 
 def _affine(layer: Any) -> dict[str, Any]:
@@ -25,8 +26,10 @@ def freeze(model: M, *, affine: bool = True) -> M:
     affine = checks.flag("affine", affine)
     for name, module in model.named_modules():
         if is_norm(module) and getattr(module, "running_mean", None) is None:
-            raise ValueError(f"{name or 'the model'} tracks no statistics, so it cannot be frozen")
-    for layer in filter(is_layer, converted_norms(model, "be frozen", follows_mode=True).values()):
+            raise ValueError(f"{label(name)} tracks no statistics, so it cannot be frozen")
+    for layer in filter(
+        is_trainable_norm, converted_norms(model, "be frozen", follows_mode=True).values()
+    ):
         if is_instance_norm(layer) and layer.running_mean is None:
             continue
         _release(layer)
@@ -50,6 +53,6 @@ def unfreeze(model: M) -> M:
     """Undo `freeze`, in place. The norms stay in eval mode until the next `train()`."""
     check_model(model)
     for module in model.modules():
-        if is_layer(module):
+        if is_trainable_norm(module):
             _release(module)
     return model

@@ -15,7 +15,7 @@ from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
 
-def _padding(given: Any, dim: int) -> masks.Padding:
+def _padding(given: Any, dim: int) -> masks.BlockMask:
     try:
         values = torch.as_tensor(given)
     except (RuntimeError, TypeError, ValueError):
@@ -26,13 +26,13 @@ def _padding(given: Any, dim: int) -> masks.Padding:
     if values.dim() == 0:
         raise ValueError(f"mask_or_lengths is {values.item()}, but needs an axis for the batch")
     if values.dim() > 1 or values.dtype == torch.bool:
-        return masks.Padding(functional.as_mask(values).clone(), None, dim)
+        return masks.BlockMask(functional.as_mask(values).clone(), None, dim)
     if values.is_floating_point() and len(values):
         raise TypeError(f"the lengths have dtype {values.dtype}, but must be integers")
     shortest, longest = torch.stack(values.aminmax()).tolist() if len(values) else (0, 0)
     if shortest < 0:
         raise ValueError(f"a length is {shortest}, but none may be negative")
-    return masks.Padding(values.clone(), longest, dim)
+    return masks.BlockMask(values.clone(), longest, dim)
 
 
 @contextmanager

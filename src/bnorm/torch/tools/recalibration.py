@@ -15,8 +15,8 @@ from bnorm.torch.nn import statistics
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import M, check_model
-from bnorm.torch.tools.observers import Observer, merged
 from bnorm.torch.tools.progress import progress_bar
+from bnorm.torch.tools.recalibration_observers import Observer, merged
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -108,7 +108,7 @@ def recalibrate(
     """
     check_model(model)
     training = checks.flag("training", training)
-    coverage.check_known(model, "be recalibrated")
+    coverage.check_convertible(model, "be recalibrated")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"batches is a {kind}, but must yield batches; one batch is [batch]")

@@ -9,9 +9,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
 from bnorm.core import depthwise, options
+from bnorm.core.wording import escaped
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses, survey
-from bnorm.torch.analysis.chains import Chains, FoundChain
+from bnorm.torch.analysis.chains import ChainSurvey, FoundChain
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.chaining import RAN_APART
@@ -19,7 +20,7 @@ from bnorm.torch.nn.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.layers import SyncBatchNorm
-from bnorm.torch.nn.norms import Delegating, is_layer, norm_of
+from bnorm.torch.nn.norms import Delegating, is_trainable_norm, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model
@@ -46,7 +47,7 @@ class Report(tuple[Entry, ...]):
 
     def __str__(self) -> str:
         # Names are the user's text, and must not reach a terminal as control codes.
-        labels = [repr(entry.name)[1:-1] or "(the model)" for entry in self]
+        labels = [escaped(entry.name) or "(the model)" for entry in self]
         width = max(map(len, labels), default=0)
         lines = [
             f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(labels, self, strict=True)
@@ -74,7 +75,7 @@ def _unreadable(block: nn.Module) -> str | None:
     return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
 
 
-def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.Site]) -> str:
+def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.NormSite]) -> str:
     if any(site.fused for site in possible):
         return "the code around it has not been converted, or has changed since"
     if isinstance(norm, LazyModuleMixin):
@@ -96,7 +97,10 @@ def _devices(norm: nn.Module) -> set[torch.device]:
 
 
 def _outcome(
-    norm: nn.Module, parent: nn.Module | None, sites: list[survey.Site], possible: list[survey.Site]
+    norm: nn.Module,
+    parent: nn.Module | None,
+    sites: list[survey.NormSite],
+    possible: list[survey.NormSite],
 ) -> tuple[str, str]:
     """Return a norm's status and detail, leaving chains aside.
 
@@ -124,7 +128,10 @@ def _share(calls: int, total: int) -> str:
 
 
 def _fused_or_plain(
-    norm: nn.Module, parent: nn.Module | None, sites: list[survey.Site], possible: list[survey.Site]
+    norm: nn.Module,
+    parent: nn.Module | None,
+    sites: list[survey.NormSite],
+    possible: list[survey.NormSite],
 ) -> tuple[str, str]:
     if isinstance(parent, Fused) and parent.fusing_norm() is not None:
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
@@ -140,9 +147,9 @@ def _activation(act: Act | None) -> list[str]:
 
 def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]:
     """Map each norm to labels of the convolutions that it leads into, and of those it follows."""
-    names = {module: repr(name)[1:-1] for name, module in model.named_modules()}
+    names = {module: escaped(name) for name, module in model.named_modules()}
     found: dict[nn.Module, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for chain in filter(_runs_as_one, Chains(model, assume_converted=False).found):
+    for chain in filter(_runs_as_one, ChainSurvey(model, assume_converted=False).found):
         layer = f"depthwise convolution {names.get(chain.layer, '')}"
         if chain.before is not None and _may_join(chain.before):
             found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
@@ -160,7 +167,7 @@ def _may_join(norm: nn.Module) -> bool:
     """Whether the norm can lead a chain. What only a call can show is taken from the latest one."""
     is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
     synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
-    if is_layer(norm):
+    if is_trainable_norm(norm):
         chosen = options.Options.of(norm)
         if norm.training and depthwise.refused_option(chosen):
             return False
@@ -169,7 +176,7 @@ def _may_join(norm: nn.Module) -> bool:
 
 def _remarks(norm: nn.Module) -> str:
     remarks = ["synchronized"] * isinstance(norm, SyncBatchNorm)
-    if is_layer(norm):
+    if is_trainable_norm(norm):
         remarks += [
             f"{name}={value!r}" for name, value in options.Options.of(norm).changed().items()
         ]
@@ -195,7 +202,7 @@ def report(model: nn.Module) -> Report:
         follows = f"; in a chain after {after}" if after else ""
         if isinstance(m, Folded):
             leads = f"; without gradients, in a chain with {into}" if into else ""
-            return Entry(name, "folded", f"into {repr(m.into)[1:-1]}{leads}{follows}")
+            return Entry(name, "folded", f"into {escaped(m.into)}{leads}{follows}")
         status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
         if status != "skipped":
             if into:

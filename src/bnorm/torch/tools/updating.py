@@ -14,7 +14,7 @@ from bnorm.torch import compat
 from bnorm.torch.dispatch import standard
 from bnorm.torch.nn import statistics
 from bnorm.torch.nn.layer_calls import PAUSED, tensors_of
-from bnorm.torch.nn.norms import is_layer
+from bnorm.torch.nn.norms import is_trainable_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
@@ -25,7 +25,7 @@ def _tracking_norms(model: nn.Module, purpose: str) -> list[Any]:
     left = coverage.unconverted_instance_norms(model).items()
     tracking = {n: why for n, why in left if model.get_submodule(n).running_mean is not None}
     coverage.warn(tracking, purpose, stacklevel=4)
-    return [norm for norm in norms if is_layer(norm) and norm.running_mean is not None]
+    return [norm for norm in norms if is_trainable_norm(norm) and norm.running_mean is not None]
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def _redirected(targets: Mapping[Any, Any]) -> Iterator[None]:
         yield
     finally:
         for layer, outer in before.items():
-            if is_layer(layer):  # It may have been reverted inside the block.
+            if is_trainable_norm(layer):  # It may have been reverted inside the block.
                 vars(layer)["bnorm_updates"] = outer
 
 
@@ -94,7 +94,7 @@ def _update(pools: Mapping[Any, tuple[Tensor, ...]]) -> None:
     """Update each layer from its pool. Layers with the same rule, dtypes and device go together."""
     alike: dict[Any, dict[Any, tuple[Tensor, ...]]] = defaultdict(dict)
     for layer, pool in pools.items():
-        if is_layer(layer):  # It may have been reverted inside the block.
+        if is_trainable_norm(layer):  # It may have been reverted inside the block.
             statistics.widen_in_place(layer)
             mean, var, _, _, count, _ = tensors_of(layer)
             rule = layer.unbiased, layer.skip_nonfinite, count is None
@@ -113,11 +113,11 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
     check_model(model)
     for name, module in model.named_modules():
         label = coverage.label(name)
-        if (is_layer(module) or isinstance(module, compat.BatchNormBase)) and is_lazy(
+        if (is_trainable_norm(module) or isinstance(module, compat.BatchNormBase)) and is_lazy(
             module.running_mean
         ):
             raise ValueError(f"{label} cannot be pooled: it is lazy; call the model once first")
-        if is_layer(module) and module.online and module.training:
+        if is_trainable_norm(module) and module.online and module.training:
             raise ValueError(f"{label} cannot be pooled: online=True normalizes with each update")
     # A layer that an outer block has paused or pooled is left to that block.
     layers = (layer for layer in _tracking_norms(model, "be pooled") if layer.bnorm_updates is None)

@@ -17,7 +17,7 @@ class KernelSettings(NamedTuple):
     """The distance between the per-column tables in a thread's scratch."""
     samples: int
     """How many values of a channel its pivot is averaged from."""
-    float32_runs: int
+    float32_sums: int
     """Whether the moments are first tried in float32."""
     fetches_slabs: int
     """Whether a sweep fetches its share of the next slab, rather than what it will soon need."""

@@ -106,7 +106,7 @@ def reduce(frame: Frame, has_float32_runs: bool) -> None:
     _sample_pivots(frame, tile, record)
     if has_float32_runs:
         with (
-            b.when(frame.geometry.float32_runs != 0),
+            b.when(frame.geometry.float32_sums != 0),
             b.when(~_attempt(frame, tile, record, FLOAT32, b.value(False, BOOL))),
         ):
             b.leave()

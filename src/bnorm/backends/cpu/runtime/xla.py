@@ -1,7 +1,7 @@
 """A handler for XLA's foreign function interface, which runs jobs on XLA's own threads.
 
 A compiled XLA program names its job by a key and holds no address, so it can be cached on disk.
-The handler looks the key up in a hash table of this process, which `bnorm.backends.cpu.foreign`
+The handler looks the key up in a hash table of this process, which `bnorm.backends.cpu.xla_jobs`
 fills. The positions below are those of 64-bit words in the structures of `xla/ffi/api/c_api.h`.
 """
 

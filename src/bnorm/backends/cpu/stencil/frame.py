@@ -18,7 +18,8 @@ OPERANDS = depthwise.OPERANDS | {"forward": (*depthwise.OPERANDS["forward"], "mo
 
 # These are the slots of the coefficients of a vector of channels: the `Affine` of the norm before
 # the convolution and of the one after it, the kernel's bias, and then one weight for each tap.
-BEFORE, AFTER, KERNEL_BIAS, WEIGHTS = 0, len(Affine._fields), 2 * len(Affine._fields), 9
+BEFORE, AFTER, KERNEL_BIAS = 0, len(Affine._fields), 2 * len(Affine._fields)
+WEIGHTS = KERNEL_BIAS + 1
 # A backward pass has no second norm, so the `Slope` takes that norm's slots.
 SLOPE = AFTER
 # These are the slots of its sums in each part. From `TAP_SUMS` on there is one for each tap.

@@ -16,7 +16,7 @@ from bnorm.backends.cpu.program import CpuProgram, Job, thread_count, whole_line
 from bnorm.backends.cpu.runtime import job
 from bnorm.backends.cpu.stencil import backward, coefficients, correction, forward, frame, tiling
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
-from bnorm.backends.cpu.tiling import is_even
+from bnorm.backends.cpu.tiling import is_balanced
 from bnorm.backends.cpu.vector import CACHE_LINE
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import depthwise, passes, sizes
@@ -102,7 +102,9 @@ def job_of(plan: DepthwisePlan, allowed: int, are_lent: bool = False) -> Job:
     local = CHUNK + scratch.buffer * (forward if is_forward else backward).BUFFERS
     header = job.JobHeader(
         threads=sizes.minimum(threads, tiles.slabs * tiles.parts),
-        by_slab=sizes.choose(tiles.parts == 1, 1, keeps_slabs and is_even(tiles.slabs, threads)),
+        by_slab=sizes.choose(
+            tiles.parts == 1, 1, keeps_slabs and is_balanced(tiles.slabs, threads)
+        ),
         slabs=tiles.slabs,
         stages=len(stages),
         shared_bytes=whole_lines(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnorm.backends.cpu.tiling import even_size
 from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import ceil_div
@@ -90,10 +91,6 @@ class Tables(NamedTuple):
     """The index of each plane's first tap, and then the number of taps."""
 
 
-def _even_size(total: int, most: int) -> int:
-    return ceil_div(total, ceil_div(total, maximum(most, 1)))
-
-
 def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     samples, channels, rows, columns = plan.shape
     (vertical, across), (*_, output_rows, output_columns) = plan.windows, plan.output_shape
@@ -108,7 +105,7 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     slots, least_rows = BAND_SLOTS, MIN_ROWS_PER_SHARED_ROW * shared_rows
     if plan.is_channels_last:
         slots, least_rows = slots // CHANNELS_LAST_SHRINKS, least_rows // 2
-    band_rows = _even_size(covered, maximum(slots // (pitch * planes), least_rows))
+    band_rows = even_size(covered, maximum(slots // (pitch * planes), least_rows))
     bands = ceil_div(covered, band_rows)
 
     pieces, least = samples * bands, 1
@@ -116,7 +113,7 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
         least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
     narrowest = MIN_CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
     side_by_side = 1 if plan.is_channels_last else ceil_div(channels, narrowest)
-    part_pieces = _even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
+    part_pieces = even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
     parts, slab_channels = ceil_div(pieces, part_pieces), narrowest
     if plan.is_channels_last:
         wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))

@@ -1,6 +1,6 @@
 """The description of a depthwise convolution, and how to run it on PyTorch's own operators."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,11 @@ class Convolution(NamedTuple):
 def as_widths(pairs: Iterable[tuple[int, int]]) -> tuple[int, ...]:
     """Flatten each axis' (start, end) padding into the widths of `F.pad`, last axis first."""
     return tuple(side for pair in reversed([*pairs]) for side in pair)
+
+
+def as_pairs(widths: Sequence[int]) -> list[tuple[int, int]]:
+    """The inverse of `as_widths`."""
+    return [*zip(widths[::2], widths[1::2], strict=True)][::-1]
 
 
 def convolve(x: Tensor, convolution: Convolution) -> Tensor:

@@ -102,7 +102,7 @@ def _kernels_accept(named: Mapping[str, Any], setup: ChainSettings) -> bool:
     """
     x, kernel, bias = named["x"], named["kernel"], named["kernel_bias"]
     dtypes = {t.dtype for t in (kernel, bias) if t is not None}
-    takes = {torch.float32, *standard.NARROW} if x.dtype == setup.autocast else {x.dtype}
+    takes = {torch.float32, *standard.HALF_DTYPES} if x.dtype == setup.autocast else {x.dtype}
     first, second = [*map(named.get, BEFORE)], [*map(named.get, AFTER), None]
     trains_statistics = any(t is not None and t.requires_grad for t in first[:2])
     return (
@@ -172,7 +172,7 @@ def _decide(setup: ChainSettings, counter: Any, host_threads: int, *given: Any) 
     }
     call = _call(plan, host_threads, INPUTS, results, setup)
     needs_copy = not is_dense(x.shape, x.strides, plan.order[:rank])
-    return Prepared(call, kind, needs_copy, engine.counting(counter))
+    return Prepared(call, kind, needs_copy, engine.counter_increment(counter))
 
 
 def _decide_backward(

@@ -15,7 +15,7 @@ from bnorm.torch import compat, context
 from bnorm.torch.dispatch import engine, functional, masks, standard
 from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.nn import delegation, foreign, forwards
-from bnorm.torch.nn.norms import is_layer, norm_of
+from bnorm.torch.nn.norms import is_trainable_norm, norm_of
 
 
 def merged(records: Iterable[Tensor]) -> Tensor:
@@ -84,7 +84,7 @@ class Observer:
             raise ValueError(f"a norm of {len(channels)} channels is given {tuple(x.shape)}")
         found = None if context.is_disabled() else engine.moments(x, mask, axis)
         found = standard.moments(x, mask, axis) if found is None else found
-        if is_layer(norm) and norm.skip_nonfinite:
+        if is_trainable_norm(norm) and norm.skip_nonfinite:
             found = torch.where(found.isfinite().all(0), found, 0)
         self.moments = moments = self.moments
         moments[:, channels] = merged([moments[:, channels], found])
@@ -110,10 +110,10 @@ class Observer:
     def _before_call(self, norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         x, mask, *_ = (*arguments, *(t for name, t in keywords.items() if name != "mask"), None)
         mask = keywords.get("mask", mask)
-        axis = norm.axis if is_layer(norm) else 1
+        axis = norm.axis if is_trainable_norm(norm) else 1
         compat.check_rank(norm, x)
-        if not is_layer(norm) or mask is None:
-            padding = masks.current(norm) if is_layer(norm) else None
+        if not is_trainable_norm(norm) or mask is None:
+            padding = masks.current(norm) if is_trainable_norm(norm) else None
             mask = padding and padding.lined_up(x, axis)
         mask = None if mask is None else functional.as_mask(mask)
         # In eval mode a norm without statistics takes the batch's, and neither updates nor syncs.
@@ -170,8 +170,8 @@ class Observer:
         norm, (size, mean, _, var) = self.norm, self.moments
         if not size.any():
             return
-        online = is_layer(norm) and norm.online
-        correction = int(not is_layer(norm) or (norm.unbiased and not online))
+        online = is_trainable_norm(norm) and norm.online
+        correction = int(not is_trainable_norm(norm) or (norm.unbiased and not online))
         yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
         yield (
             norm.running_var,

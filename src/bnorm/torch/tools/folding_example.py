@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from bnorm.torch import compat
 from bnorm.torch.nn.recognition import is_norm
-from bnorm.torch.tools.absorbing import channels_of
 from bnorm.torch.tools.examples import tensors_in
+from bnorm.torch.tools.folding_weights import channels_of
 
 _PRODUCTS = [getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"]
 _PRODUCTS.append(F.linear)
@@ -66,7 +66,9 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         modules: list[Any] = [*model.modules()]
-        self._layers = [m for m in modules if isinstance(m, compat.LAYERS) and _has_plain_weight(m)]
+        self._layers = [
+            m for m in modules if isinstance(m, compat.FOLDABLE_LAYERS) and _has_plain_weight(m)
+        ]
         self._norms = [*filter(is_norm, modules)]
         self._owners: dict[int, nn.Module] = {}
         self._running: list[nn.Module] = []
@@ -89,7 +91,7 @@ class Watch(TorchFunctionMode):
         weight, bias = (*args, None, None, None)[1:3]
         is_product = (
             func in _PRODUCTS
-            and isinstance(module, compat.LAYERS)
+            and isinstance(module, compat.FOLDABLE_LAYERS)
             and kwargs.get("weight", weight) is module.weight
             and kwargs.get("bias", bias) is module.bias
         )
@@ -98,7 +100,9 @@ class Watch(TorchFunctionMode):
             is_passed = name in _PASSING and result is t
             if product and not is_passed and (module is None or product.reader is not module):
                 self._spoiled[product.layer] = READ_ELSEWHERE
-            is_own_use = owner is module and (is_product or not isinstance(module, compat.LAYERS))
+            is_own_use = owner is module and (
+                is_product or not isinstance(module, compat.FOLDABLE_LAYERS)
+            )
             if owner is not None and not (is_own_use or is_passed):
                 self._spoiled[owner] = _TENSORS_USED
         if is_product:
@@ -108,7 +112,7 @@ class Watch(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running.append(module)
-        if not isinstance(module, compat.LAYERS):
+        if not isinstance(module, compat.FOLDABLE_LAYERS):
             given = [*tensors_in((args, kwargs))]
             product = self._product_in(given[0]) if len(given) == 1 else None
             self._inputs[module].append(product)

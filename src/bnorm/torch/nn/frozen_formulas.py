@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from bnorm.core.cache import REMEMBERED
+
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
 _NAMES = {*_VECTORS, "eps", "torch", "reshape", "view", "unsqueeze", "sqrt", "rsqrt"}
 _OPCODE_PREFIXES = (
@@ -64,7 +66,7 @@ def _normalizes(forward: FunctionType, eps: float) -> bool:
         return False
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(REMEMBERED)
 def _eps_of(forward: FunctionType, code: CodeType) -> float | None:
     """The eps with which `forward` normalizes, or None if it is no frozen norm.
 
