@@ -21,7 +21,8 @@ PAIRS = [
     (activations.gelu("tanh"), lambda z: F.gelu(z, approximate="tanh")),
     (lambda v: ops.maximum(v, 0), lambda z: torch.maximum(z, z.new_zeros(()))),
     (lambda v: ops.minimum(3, v), lambda z: torch.minimum(z, z.new_tensor(3))),
-    (lambda v: ops.clip(v, -1, 1), lambda z: z.clamp(-1, 1)),
+    # This is `clamp` in PyTorch 2.13. In 2.16, that has the slope 0 at its bounds.
+    (lambda v: ops.clip(v, -1, 1), lambda z: torch.where(z.abs() <= 1, z, z.sign())),
     (abs, torch.abs),
 ]
 

@@ -9,7 +9,6 @@ import zipfile
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import safetensors.numpy
 import torch
@@ -281,7 +280,11 @@ def test_onnx_runtime_agrees(tmp_path, rng, axis, rank):
     layer(x := x.astype(np.float32))
     checkpoints.save(tmp_path / "a.onnx", {"bn": layer}, rank=rank)
     onnx.checker.check_model(tmp_path / "a.onnx", full_check=True)
-    (y,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"bn.X": x})
+    (y,) = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession(tmp_path / "a.onnx")
+        .run(None, {"bn.X": x})
+    )
     assert_allclose(y, layer.eval()(x), atol=1e-6)
 
 

@@ -93,7 +93,8 @@ TOO_MUCH = {
         {f"f{i}": (f"f{i + 1}", 2) for i in range(60)}, calling("f0", 1)
     ),
     "names: msgpack": lambda: b"\xdf\xff\xff\xff\xff\xa1a",
-    "bytes of pickle": lambda: pickled(b"\x96" + struct.pack("<Q", 1 << 40)),
+    # Python 3.15 reads in pieces, and so finds the end of the file first.
+    "bytes of pickle|EOFError": lambda: pickled(b"\x96" + struct.pack("<Q", 1 << 40)),
     "steps in its pickle": lambda: pickled(b"N0" * 100_000),
     "claims the shape: PyTorch": lambda: saved({n: torch.ones(1).expand(1 << 40) for n in NAMES}),
     "claims the shape: HDF5": lambda: hdf5(

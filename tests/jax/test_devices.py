@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import bnorm
 import bnorm.jax as bj
-from bnorm.jax import paths
-from support import engines
+from bnorm.jax import kernels, paths
+from support import engines, promise, through_jax
 from support.jax_checks import assert_close, draw, kernel_calls
 
 P = jax.P
@@ -148,13 +148,37 @@ def test_an_unknown_version_of_the_ffi(operands, monkeypatch):
     x, weight, _ = operands
     expected = step(x, weight)
     assert "kernels" in bj.explain(x)
-    monkeypatch.setattr(paths, "ffi_version", lambda: (1, 0))
-    with pytest.warns(UserWarning, match="FFI has version 1.0, and bnorm knows only 0.3"):
+    monkeypatch.setattr(kernels, "_ffi_version", lambda: (1, 0))
+    monkeypatch.setattr(kernels, "register_handler", kernels.register_handler.__wrapped__)
+    with pytest.warns(UserWarning, match="FFI has version 1.0, and bnorm knows 0.3 to"):
         assert kernel_calls(lambda *a: step(*a), x, weight) == 0
     with pytest.warns(UserWarning, match="FFI"):
         assert_close(jax.jit(lambda *a: step(*a))(x, weight), expected)
     with pytest.warns(UserWarning, match="FFI"):
         assert "plain JAX operators, because XLA's FFI" in bj.explain(x)
+
+
+@pytest.mark.parametrize(
+    ("newest", "path"), [((0, 3), "CPU kernels"), ((0, 99), "has refused bnorm's handler")]
+)
+def test_a_later_minor_version_of_the_ffi_is_for_xla_to_accept(newest, path):
+    code = f"""
+        import numpy as np, bnorm.jax as bj
+        bj.kernels._ffi_version, bj.kernels.xla.NEWEST_VERSION = lambda: (0, 99), {newest}
+        x = np.float32([[1], [3]])
+        print(bj.explain(x), bj.batch_norm(x, training=True, eps=0)[0].tolist())
+    """
+    printed = engines.run_python(code)
+    assert path in printed
+    assert printed.endswith("[[-1.0], [1.0]]")
+
+
+def test_renorm_on_the_plain_operators_that_stand_in_for_kernels(rng, monkeypatch):
+    monkeypatch.setattr(paths, "reason_when_lowered", lambda _: "the platform is another")
+    monkeypatch.setattr(promise, "FLOAT32_TOLERANCE", 1e-5)
+    x = rng.normal(1, 2, (13, 3, 11)).astype(np.float32)
+    with through_jax.in_place_of_numpy("auto"):
+        promise.check(x, *promise.operands(rng, x), training=True, renorm=(1.5, 2.0))
 
 
 def test_explain():

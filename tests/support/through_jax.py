@@ -23,7 +23,8 @@ class _Saved(NamedTuple):
 
 def _forward(path, x, mean=None, var=None, weight=None, bias=None, *, residual=None, **options):
     given = {"x": x, "mean": mean, "var": var, "weight": weight, "bias": bias, "residual": residual}
-    arrays = {name: np.asarray(a) for name, a in given.items() if a is not None}
+    # JAX keeps the arrays themselves for backward, and the running ones are about to be written.
+    arrays = {name: np.array(a) for name, a in given.items() if a is not None}
     arrays = {n: a.astype("f4") if a.dtype.kind == "i" else a for n, a in arrays.items()}
     options = {"axis": 1} | options | {"backend": path}
 

@@ -19,6 +19,7 @@ import bnorm.torch as bt
 from bnorm.bench.models import build, kept_bytes
 from bnorm.torch.dispatch import calls
 from bnorm.torch.dispatch.depthwise import plans
+from support import torchscript
 
 C = 16
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -548,7 +549,7 @@ def test_graphs_hold_pytorchs_convolution():
     for graph in (
         torch.export.export(converted.eval(), (x,)).module(),
         torch.fx.symbolic_trace(converted),
-        torch.jit.script(converted),
+        torchscript.script(converted),
     ):
         torch.testing.assert_close(graph(x), expected)
 

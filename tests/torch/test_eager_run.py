@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bnorm.torch as bt
-from support import blocks
+from support import blocks, torchscript
 
 
 class Block(nn.Module):
@@ -207,8 +207,8 @@ def with_forward(module, forward):
 
 
 UNUSUAL = {
-    "traced": lambda: torch.jit.trace(nn.Conv2d(4, 4, 1).double(), blocks.images()),
-    "scripted": lambda: torch.jit.script(nn.ReLU()),
+    "traced": lambda: torchscript.trace(nn.Conv2d(4, 4, 1).double(), blocks.images()),
+    "scripted": lambda: torchscript.script(nn.ReLU()),
     "own call": lambda: OwnCall(4, 4, 1),
     "a function for forward": lambda: with_forward(nn.ReLU(), torch.neg),
     "another's forward": lambda: with_forward(nn.ReLU(), nn.Softplus().forward),

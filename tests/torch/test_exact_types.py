@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bnorm.torch as bt
-from support import blocks
+from support import blocks, torchscript
 
 
 def saved_and_loaded(model):
@@ -81,7 +81,7 @@ def test_isinstance_with_the_public_classes():
     assert not isinstance(bt.revert(norm), bt.BatchNorm2d)
 
 
-@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("tool", [torchscript.script, torch.fx.symbolic_trace])
 def test_tools_that_read_the_class(tool):
     original, converted = (m.eval() for m in blocks.pair(blocks.small_resnet()))
     x = blocks.images()

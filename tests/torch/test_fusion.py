@@ -1,7 +1,6 @@
 """What `convert` fuses, what it must not, and that the model computes the same either way."""
 
 import importlib.util
-import itertools
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm.bench.models import kept_bytes
+from support import torchscript
 from support.blocks import Bottleneck, assert_same, images, operators, pair
 
 
@@ -297,7 +297,12 @@ class Awkward(Parts):
     def __init__(self):
         super().__init__()
         self.register_buffer("step", torch.zeros(()))
-        self.height, self.scales, self.reads, self.table = None, itertools.count(1), 0, np.ones(2)
+        self.height, self.scales, self.reads, self.table = (
+            None,
+            iter(range(1, 10**18)),
+            0,
+            np.ones(2),
+        )
 
     @property
     def center(self):
@@ -448,7 +453,7 @@ def patch_instance(block):
 
 
 def script_child(block):
-    block.relu = torch.jit.script(nn.Tanh())
+    block.relu = torchscript.script(nn.Tanh())
 
 
 def hook_norm(block):

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 import bnorm.torch as bt
-from support import blocks
+from support import blocks, torchscript
 
 
 def assert_fused(original, converted, run=None):
@@ -37,7 +37,7 @@ def test_a_graph_module_that_is_edited_compiled_scripted_and_folded():
     assert bt.report(converted)[0].detail == "tanh"
     assert_fused(original, converted, torch.compile(converted, backend="eager", fullgraph=True))
     x = blocks.images()
-    torch.testing.assert_close(torch.jit.script(converted)(x), original(x))
+    torch.testing.assert_close(torchscript.script(converted)(x), original(x))
     assert bt.report(bt.fold(converted)).counts == {"folded": 8}
     torch.testing.assert_close(converted(x), original(x))
 

@@ -3,7 +3,6 @@
 import io
 import pickle
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import bnorm.torch as bt
 from bnorm import activations, ops
 from bnorm.torch import compat
+from support import torchscript
 from support.blocks import assert_same, images, outcome, pair, small_resnet
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -100,7 +100,7 @@ def export(model, x, strict):
 
 def script(model, x, trace):
     scripted, buffer = (
-        torch.jit.trace(model, x, check_trace=False) if trace else torch.jit.script(model),
+        torchscript.trace(model, x, check_trace=False) if trace else torchscript.script(model),
         io.BytesIO(),
     )
     torch.jit.save(scripted, buffer)
@@ -154,7 +154,7 @@ def test_script_never_drops_the_forward_of_a_subclass():
             return super().forward(x) * 2
 
     with pytest.raises(RuntimeError):
-        torch.jit.script(Doubled(4))
+        torchscript.script(Doubled(4))
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
@@ -166,5 +166,5 @@ def test_onnx(dynamo, tmp_path):
     )
     x, path = images().float(), tmp_path / "model.onnx"
     torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo, verbose=False)
-    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    (y,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(y), model(x), rtol=1e-4, atol=1e-4)

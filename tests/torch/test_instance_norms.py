@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import bnorm.torch as bt
+from support import torchscript
 
 RANKS = {nn.InstanceNorm1d: (7,), nn.InstanceNorm2d: (5, 6), nn.InstanceNorm3d: (3, 4, 5)}
 
@@ -91,8 +92,8 @@ def test_it_keeps_channels_last_and_takes_half_precision():
     "tool",
     [
         lambda model, x: pickle.loads(pickle.dumps(model)),
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torchscript.script(model),
+        lambda model, x: torchscript.trace(model, x),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),

@@ -3,13 +3,16 @@
 import ctypes
 import functools
 import math
+import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bnorm.backends.cpu import xla_jobs
+from bnorm.backends.cpu.runtime import xla
 from bnorm.backends.cpu.runtime.xla import Operand, OperandOrigin
 from bnorm.core import depthwise
 from bnorm.core.dtypes import FLOAT64, Array
@@ -33,10 +36,26 @@ class Pass(NamedTuple):
     operand with the same shape and dtype."""
 
 
+def _ffi_version() -> tuple[int, ...]:
+    """The version of XLA's FFI in the installed jaxlib, or () if its header does not say."""
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    text = header.read_text("utf-8") if header.exists() else ""
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
+
+
 @functools.cache
-def _register_handler() -> None:
-    capsule = jax.ffi.pycapsule(ctypes.c_void_p(xla_jobs.handler()))
-    jax.ffi.register_ffi_target(TARGET, capsule, platform="cpu")
+def register_handler() -> str | None:
+    """Gives the handler to XLA. Returns why XLA cannot have it, or None once it has."""
+    found, oldest, newest = _ffi_version(), xla.OLDEST_VERSION, xla.NEWEST_VERSION
+    if found < oldest or found[0] != newest[0]:
+        shown = [".".join(map(str, version)) or "unknown" for version in (found, oldest, newest)]
+        return "XLA's FFI has version {}, and bnorm knows {} to {}".format(*shown)
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(xla_jobs.handler(min(found, newest))))
+    try:
+        jax.ffi.register_ffi_target(TARGET, capsule, platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        return f"XLA's FFI has refused bnorm's handler ({error})"
+    return None
 
 
 def unmapped(arrays: Operands, mapped: int) -> dict[str, Any]:
@@ -56,7 +75,6 @@ def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
 def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
     """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
     handler repeats the pass along the first `mapped` axes."""
-    _register_handler()
     plan, constants, read, unwanted = decided
     wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}
     arguments = {name: array for name, array in operands.items() if name in read}

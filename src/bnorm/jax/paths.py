@@ -3,28 +3,17 @@
 Some reasons are known while JAX traces the call, and the others only once it lowers it for devices.
 """
 
-import functools
-import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from bnorm.backends.cpu.runtime import xla
 from bnorm.core import system
+from bnorm.jax import kernels
 from bnorm.jax.settings import Operands
 
 BACKENDS = ("auto", "plain")
-
-
-@functools.cache
-def ffi_version() -> tuple[int, ...]:
-    """The version of XLA's FFI in the installed jaxlib, or () if its header does not say."""
-    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
-    text = header.read_text("utf-8") if header.exists() else ""
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
 
 
 def mesh_with_explicit_axes(operands: Operands) -> Any:
@@ -75,9 +64,6 @@ def reason_when_lowered(destination: Destination) -> str | None:
     if destination.devices > 1:
         # A rule for partitioning a foreign call is a Python callback, which JAX cannot cache.
         return f"the arrays may be sharded over {destination.devices} devices"
-    if ffi_version() != xla.VERSION:
-        found, known = (".".join(map(str, v)) or "unknown" for v in (ffi_version(), xla.VERSION))
-        reason = f"XLA's FFI has version {found}, and bnorm knows only {known}"
+    if reason := kernels.register_handler():
         warnings.warn(f"bnorm.jax runs on plain operators: {reason}", stacklevel=1)
-        return reason
-    return None
+    return reason

@@ -88,7 +88,7 @@ is_fx_tracing: Callable[[], bool] = _private(
     "torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: nn.Module.__call__ is not MODULE_CALL
 )
 _HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad:_current_level") is not None
-_HAS_EXPORT_FLAG = _private("torch.compiler:_is_exporting_flag") is not None
+_HAS_EXPORT_FLAG = not PUBLIC_ONLY and hasattr(torch.compiler, "_is_exporting_flag")
 _HAS_PROFILER_FLAG = _private("torch.autograd.profiler:_is_profiler_enabled") is not None
 _profiler: Any = torch.autograd.profiler
 

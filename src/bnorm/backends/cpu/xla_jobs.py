@@ -38,12 +38,13 @@ _buckets = _permanent_copy(np.zeros(xla.BUCKETS, np.int64)).view(np.int64)
 
 
 @functools.cache
-def handler() -> int:
-    """The address of the handler that XLA calls, which is loaded on first use."""
+def handler(version: tuple[int, ...]) -> int:
+    """The address of the handler that XLA calls, which claims that version of the FFI."""
     messages = {
         name: _permanent_copy(text + b"\0").ctypes.data for name, text in xla.MESSAGES.items()
     }
     symbols = {"buckets": _buckets.ctypes.data, **messages, **job.SYMBOLS}
+    symbols["version"] = version[0] | version[1] << 32
     return load_forever("xla", xla.build, symbols)["handle"]
 
 

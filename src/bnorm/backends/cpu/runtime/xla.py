@@ -13,8 +13,10 @@ from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.dtypes import FLOAT32, FLOAT64
 
-# The version of the header that this was written against.
-VERSION = 0, 3
+# The oldest and the newest header that the positions below have been checked against. A new minor
+# version only adds fields. The handler claims the installed version, but none beyond the newest, so
+# that XLA refuses it once it has stopped supporting that one.
+OLDEST_VERSION, NEWEST_VERSION = (0, 3), (0, 6)
 BUCKETS = 4096
 MAX_OPERANDS = 32
 
@@ -122,15 +124,15 @@ def _execute(b: Builder) -> None:
 
 
 def _answer_a_query(b: Builder, frame: Pointer) -> None:
-    """Returns from the handler with `VERSION` if XLA asks for it, as it does once at first."""
+    """Returns from the handler with its version if XLA asks for it, as it does once at first."""
     extension = _words(frame[_FRAME_EXTENSION])
     with (
         b.when(extension.address != 0),
         b.when(extension[_EXTENSION_TYPE] & 0xFFFF_FFFF == _IS_METADATA),
     ):
         metadata = _words(extension[_EXTENSION_METADATA])
-        for position, word in enumerate((3 * WORD, 0, VERSION[0] | VERSION[1] << 32)):
-            metadata[_METADATA_VERSION + position] = word
+        version = metadata + _METADATA_VERSION
+        version[0], version[1], version[2] = 3 * WORD, 0, b.symbol("version")
         metadata[_METADATA_TRAITS] = 0
         b.leave()
 
