@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint site pytest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint site pytest test-quick test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -21,8 +21,16 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 # The workers share the cores, where PyTorch's idle threads would spin in each other's way.
+PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 pytest: .venv-test/ready build/web/ready
-	OMP_WAIT_POLICY=passive .venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# For daily work: one case of each test, without those that start compilers, browsers or ranks.
+QUICK := $(addprefix tests/,core arrays contract graph cli checkpoints flax torch jax/test_refusals.py)
+SLOW := $(addprefix --ignore=tests/,contract/test_properties.py \
+	$(addprefix torch/test_,compat.py conversion.py graphs.py synchronized.py))
+test-quick: .venv-test/ready
+	$(PYTEST) --first-case $(QUICK) $(SLOW)
 
 build/web/ready: tests/web/package.json
 	mkdir -p build/web && cp $< build/web

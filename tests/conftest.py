@@ -25,6 +25,7 @@ _TRITON = [pytest.param(engine, marks=pytest.mark.triton) for engine in engines.
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="see support/turns.py")
+    parser.addoption("--first-case", action="store_true", help="run one case of each test")
 
 
 def pytest_configure(config):
@@ -37,6 +38,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     wanted = turns.wanted(items, config.getoption("--every-case"))
+    if config.getoption("--first-case"):
+        wanted = turns.first_cases(item for item in items if item in wanted)
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
     items[:] = [item for item in items if item in wanted]
 

@@ -44,3 +44,12 @@ def wanted(items, every_case):
             chosen.add(item)
         seen[key] += 1
     return chosen
+
+
+def first_cases(items):
+    """One case of each test function, and none that needs Triton."""
+    first = {}
+    for item in items:
+        if not item.get_closest_marker("triton"):
+            first.setdefault((item.path, item.originalname), item)
+    return set(first.values())
