@@ -138,7 +138,7 @@ class Builder:
         """Loops over `count` elements, with a mask on every vector. That takes half the code of
         `whole_vectors` and `tail`, and suits loops that are not hot."""
         with self.loop(0, count, lanes) as start:
-            yield self.partial(start, count, lanes)
+            yield self.partial(start, count, lanes)._replace(is_full=start + lanes <= count)
 
     def symbol(self, name: str) -> Value:
         """The address of an earlier function of the module, or of something outside it."""
