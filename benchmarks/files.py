@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.pages import Row, print_parts
-from bnorm.core import system
+from bnorm.utilities import system
 
 # Just under the 2 GiB of one protobuf message.
 LAYERS, WIDTH = 120, 2048

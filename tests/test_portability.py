@@ -27,7 +27,7 @@ def test_every_fallback_at_once():
         for name in names:
             delattr(globals()[module], name)
     import bnorm, bnorm.torch as bt
-    from bnorm.core import system
+    from bnorm.utilities import system
     from bnorm.torch.dispatch import threads
     system.HAS_JIT_LINK = False
     system.symbol = lambda library, name, find=system.symbol: find(library, "absent_" + name)

@@ -16,7 +16,7 @@ from benchmarks.frameworks import flax_steps, keras_steps
 from benchmarks.pages import Row, print_parts
 from bnorm.backends.cpu import settings
 from bnorm.bench.runner import ALLOCATORS
-from bnorm.core import system
+from bnorm.utilities import system
 
 
 def _layers(train: bool, rounds: int) -> Iterator[Row]:

@@ -16,7 +16,7 @@ import torch
 
 import bnorm.torch as bt
 from bnorm.bench.models import LOSS_TOLERANCE, build
-from bnorm.core.files import replacing
+from bnorm.utilities.files import replacing
 
 ROUNDS = 7
 STEPS_IN_A_TURN = 4

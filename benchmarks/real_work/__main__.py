@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks.pages import Part, Row, print_parts
 from benchmarks.real_work import chains, family, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
-from bnorm.core import system
+from bnorm.utilities import system
 
 
 def _ms(seconds: float) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 import triton
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, include_dirs
 
-from bnorm.core.files import replacing
 from bnorm.core.layout import extent
+from bnorm.utilities.files import replacing
 from executor import instructions, ptx
 
 _HERE = Path(__file__).parent

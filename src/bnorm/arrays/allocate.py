@@ -9,7 +9,7 @@ import numpy as np
 
 from bnorm.core.dtypes import Array, DType, Shape
 from bnorm.core.layout import dense_strides
-from bnorm.core.system import CACHE_LINE, PAGE
+from bnorm.utilities.system import CACHE_LINE, PAGE
 
 # A store that straddles two cache lines costs double, and cannot stream. Aligning takes about a
 # microsecond, which arrays below this size would not earn back.

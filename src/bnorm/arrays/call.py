@@ -18,10 +18,11 @@ from bnorm.arrays.convert import as_array
 from bnorm.arrays.overlap import identical, overlap, repeats
 from bnorm.backends.cpu import settings
 from bnorm.backends.kinds import Kinds
-from bnorm.core import cache, sizes
+from bnorm.core import sizes
 from bnorm.core.call import Arrangement, ArraySpec, Copy, Decision
 from bnorm.core.dtypes import BOOL, Array, DType, Shape, is_float, native_float
 from bnorm.core.plan import OPERANDS, TENSORS, Host, Runner, Step
+from bnorm.utilities import cache
 
 T = TypeVar("T")
 

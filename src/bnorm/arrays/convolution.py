@@ -17,11 +17,12 @@ from bnorm.arrays.windows import windows_of
 from bnorm.backends import reference_depthwise
 from bnorm.backends.cpu import settings, stencil
 from bnorm.backends.kinds import Kinds
-from bnorm.core import cache, checks, sizes
+from bnorm.core import checks, sizes
 from bnorm.core.depthwise import OPERANDS, VECTORS, DepthwisePlan
 from bnorm.core.dtypes import Array, DType, Shape, in_plan, native_float
 from bnorm.core.layout import memory_order
 from bnorm.core.plan import Host, Runner
+from bnorm.utilities import cache
 
 _BINDERS = {"cpu": stencil.bind, "reference": reference_depthwise.bind}
 _runners: cache.Cache[Any, Runner] = cache.of_runners()

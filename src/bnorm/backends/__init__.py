@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from bnorm.core import forks  # noqa: F401  (It has to be watching before the first fork.)
 from bnorm.core.plan import Host, Plan, Program, Runner
+from bnorm.utilities import forks  # noqa: F401  (It has to be watching before the first fork.)
 
 # The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
 NAMES = ("cpu", "reference", "gl")

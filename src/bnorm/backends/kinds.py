@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.runtime import recipes
 from bnorm.core import sizes
-from bnorm.core.cache import REMEMBERED, Cache
+from bnorm.utilities.cache import REMEMBERED, Cache
 
 T = TypeVar("T")
 

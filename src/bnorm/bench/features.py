@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from bnorm.bench import timing
-from bnorm.core import system
+from bnorm.utilities import system
 
 SYNCHRONIZED = "synchronized 16x128x28x28, two ranks of one thread"
 # The shape, and its channel axis.

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from bnorm.backends.cpu import settings
 from bnorm.bench import cases, contenders, features, models, sweep, tables, tapes
-from bnorm.core import system
+from bnorm.utilities import system
 
 # A fresh large array costs more in page faults than in arithmetic. "reused" has glibc keep what is
 # freed, which removes them for every contender.

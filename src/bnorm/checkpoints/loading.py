@@ -22,7 +22,7 @@ from bnorm.checkpoints.conventions import (
 )
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT64, native_float
-from bnorm.core.wording import some_of
+from bnorm.utilities.wording import some_of
 
 
 class CheckpointWarning(UserWarning):

@@ -21,7 +21,7 @@ from bnorm.checkpoints.conventions import (
 from bnorm.checkpoints.loading import CheckpointWarning
 from bnorm.core import checks
 from bnorm.core.dtypes import Array
-from bnorm.core.files import replacing
+from bnorm.utilities.files import replacing
 
 KINDS = {".safetensors": "safetensors", ".npz": "npz", ".onnx": "onnx"}
 KINDS |= dict.fromkeys((".pt", ".pth", ".bin"), "torch")

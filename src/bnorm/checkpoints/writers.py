@@ -17,8 +17,8 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, flipped_momentum
 from bnorm.core import checks
 from bnorm.core.dtypes import Array, compute_dtype
-from bnorm.core.extras import library
-from bnorm.core.files import save_safetensors
+from bnorm.utilities.extras import library
+from bnorm.utilities.files import save_safetensors
 
 OPSET = 15
 _ONNX = CONVENTIONS["onnx"]

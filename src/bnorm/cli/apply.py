@@ -17,7 +17,7 @@ from bnorm.backends.cpu import get_num_threads, set_num_threads
 from bnorm.cli import by_channel, npy, options
 from bnorm.cli.progress import counting_bytes
 from bnorm.core.dtypes import Array, DType, native_float
-from bnorm.core.files import replacing
+from bnorm.utilities.files import replacing
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from bnorm.bench import cases, contenders, report, runner, webgl
 from bnorm.cli import plots
 from bnorm.cli.options import PATH, one_line_errors
-from bnorm.core.files import replacing
+from bnorm.utilities.files import replacing
 
 
 def _gpu_run(quick: bool, only: str, rehearse: bool) -> Any:

@@ -10,7 +10,7 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import health
 from bnorm.cli import tables
 from bnorm.core.dtypes import FLOAT64, Array
-from bnorm.core.wording import some_of
+from bnorm.utilities.wording import some_of
 
 # With more channels than this, a table shows only the first and the last ones.
 MAX_ROWS = 64

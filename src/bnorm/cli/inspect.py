@@ -11,8 +11,8 @@ from rich.text import Text
 from bnorm.checkpoints import Checkpoint, health, loading
 from bnorm.cli import by_channel, options, portrait, tables
 from bnorm.core.dtypes import Array
-from bnorm.core.wording import escaped
 from bnorm.graph import Tape, storage
+from bnorm.utilities.wording import escaped
 
 
 def _range(values: Array) -> list[float] | None:

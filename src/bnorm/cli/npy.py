@@ -10,9 +10,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from bnorm.core import checks, npy
+from bnorm.core import checks
 from bnorm.core.dtypes import Array, DType, Shape, native_float
 from bnorm.core.layout import pieces
+from bnorm.utilities import npy
 
 # A piece and its result stay in the last-level cache from the read to the write.
 PIECE_BYTES = 4 << 20

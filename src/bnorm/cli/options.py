@@ -15,7 +15,7 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.checkpoints import CONVENTIONS, Checkpoint, conventions, health, loading
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
-from bnorm.core.wording import escaped, some_of
+from bnorm.utilities.wording import escaped, some_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bnorm.bench import tables
-from bnorm.core.extras import library
-from bnorm.core.files import check_writable, replacing
+from bnorm.utilities.extras import library
+from bnorm.utilities.files import check_writable, replacing
 
 FORMATS = (".png", ".svg", ".pdf")
 BLUE, GREY, RED = "#1f6feb", "#9aa4af", "#d1242f"

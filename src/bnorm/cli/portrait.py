@@ -11,7 +11,7 @@ import numpy as np
 from bnorm.checkpoints import Checkpoint, health
 from bnorm.cli import plots
 from bnorm.core.dtypes import Array
-from bnorm.core.wording import escaped
+from bnorm.utilities.wording import escaped
 
 MAX_ROWS_IN_A_BLOCK = 72
 # If the norms do not fit into this many blocks, those with the most flagged channels stay, and an

@@ -13,9 +13,9 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.gl.coefficients import float32_parameters
 from bnorm.cli import by_channel, options
 from bnorm.core.dtypes import FLOAT32, Array, Shape
-from bnorm.core.files import replacing
-from bnorm.core.wording import escaped
 from bnorm.glsl import export
+from bnorm.utilities.files import replacing
+from bnorm.utilities.wording import escaped
 
 
 def _values(layer: BatchNorm) -> dict[str, Array]:

@@ -5,9 +5,9 @@ from typing import Any
 from flax import nnx
 
 from bnorm.activations import ActivationLike
-from bnorm.core.signatures import extending
 from bnorm.flax import calling
 from bnorm.jax.activating import resolve
+from bnorm.utilities.signatures import extending
 
 __all__ = ["BatchNorm"]
 

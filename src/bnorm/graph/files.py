@@ -7,8 +7,8 @@ from pathlib import Path
 import safetensors
 
 from bnorm.core.dtypes import Array
-from bnorm.core.files import replacing, save_safetensors
 from bnorm.graph.commands import Tensor
+from bnorm.utilities.files import replacing, save_safetensors
 
 _CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 

@@ -12,12 +12,12 @@ import numpy as np
 from bnorm import backends
 from bnorm.core import call, options
 from bnorm.core.activation import Activation, Function
-from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.channels import Channels
 from bnorm.core.dtypes import FLOAT64, Shape
 from bnorm.core.graph import Node
 from bnorm.core.plan import LIMITS, OPERANDS, TENSORS, Program, Step
 from bnorm.graph.commands import Command
+from bnorm.utilities.cache import REMEMBERED, Cache
 
 _CONSTANT = Function("constant", (Node("input", value=0), Node("input", value=1)))
 # The `formulas.Statistics` that change nothing. Adding -0 keeps the sign of every zero.

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from bnorm.arrays import dlpack
 from bnorm.arrays.overlap import repeats
 from bnorm.core import checks
-from bnorm.core.cache import Cache
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import dense_strides, follows
 from bnorm.graph import files
 from bnorm.graph.commands import GRAD, Command, Tensor, first_reads, names_in
 from bnorm.graph.fusion import fuse
 from bnorm.graph.memory import DeviceMemory, HostMemory
+from bnorm.utilities.cache import Cache
 
 MAX_ALIGN = 4096
 # How many pairs of a tape and a back end stay ready to run.

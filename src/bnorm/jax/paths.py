@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bnorm.core import system
 from bnorm.jax import kernels
 from bnorm.jax.settings import Operands
+from bnorm.utilities import system
 
 BACKENDS = ("auto", "plain")
 

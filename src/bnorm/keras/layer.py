@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from bnorm.activations import Activation
-from bnorm.core.signatures import extending
 from bnorm.keras import activating, compat, passes
+from bnorm.utilities.signatures import extending
 
 
 def _check_residual(residual: Any, inputs: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from bnorm.core import system
 from bnorm.keras import compat, passes, rebuilding
 from bnorm.keras.layer import BatchNormalization
+from bnorm.utilities import system
 
 
 def _norms(model: Any) -> list[Any]:

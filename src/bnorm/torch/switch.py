@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bnorm.core import system
 from bnorm.torch import compat
+from bnorm.utilities import system
 
 # A checkpointed backward pass can come this many blocks after its forward pass.
 _REMEMBERED_BLOCKS = 256

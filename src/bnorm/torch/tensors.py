@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnorm.activations import NAMES
-from bnorm.core.cache import REMEMBERED, Cache
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import is_dense, memory_order
 from bnorm.torch import context
+from bnorm.utilities.cache import REMEMBERED, Cache
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 DEVICES = ("cpu", "cuda")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bnorm.backends.cpu.vector import Module, disk_cache, jit, load
-from bnorm.core import system
+from bnorm.utilities import system
 from support.engines import run_python
 
 STEP = """

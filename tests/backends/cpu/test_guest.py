@@ -15,7 +15,7 @@ import pytest
 import bnorm
 from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
-from bnorm.core.cache import Cache
+from bnorm.utilities.cache import Cache
 from support import engines
 from support.engines import run_python
 from support.tensors import same_bits

@@ -12,7 +12,7 @@ import torch
 
 import bnorm.torch as bt
 from bnorm.backends.triton import frame, kernel, source
-from bnorm.core.cache import CodeCache
+from bnorm.utilities.cache import CodeCache
 from executor import instructions, ptx
 from support import engines, gpu, promise
 from support.tensors import BFLOAT16, channels_last

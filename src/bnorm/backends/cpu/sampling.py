@@ -18,7 +18,7 @@ from bnorm.backends.cpu.runtime import job
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import Axis, dense_strides, memory_order
 from bnorm.core.plan import OPERANDS
-from bnorm.core.system import PAGE
+from bnorm.utilities.system import PAGE
 
 # A tensor below this size is timed whole, since a sample would time little but its own start.
 SAMPLE_FROM_BYTES = 4 << 20

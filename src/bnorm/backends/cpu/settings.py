@@ -4,7 +4,8 @@ import os
 
 from bnorm.backends.cpu.vector import jit
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core import checks, system
+from bnorm.core import checks
+from bnorm.utilities import system
 
 MAX_THREADS = 1024
 

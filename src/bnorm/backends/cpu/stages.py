@@ -12,12 +12,12 @@ from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
-from bnorm.core.system import CACHE_LINE
+from bnorm.utilities.system import CACHE_LINE
 
 # Summing short runs in float32 needs a pivot from a sample, which pays from about this many values
 # per channel and in all. Below that, and for the step "moments", sums are float64 from the start.
-FLOAT32_RUNS_FROM_VALUES = 128
-FLOAT32_RUNS_FROM_ELEMENTS = 1 << 16
+FLOAT32_SUMS_FROM_VALUES = 128
+FLOAT32_SUMS_FROM_ELEMENTS = 1 << 16
 # The mean of this many normal values is off by a standard deviation once in 16,000 times.
 PIVOT_SAMPLES = 16
 
@@ -43,11 +43,11 @@ class Stages:
             self.bytes >= (STREAM_IN_TRAINING_FROM_BYTES if self.reduces else STREAM_FROM_BYTES)
         )
         # A model's layers differ in `float32_sums`, so kernels read it at run time and serve both.
-        self._has_float32_runs = plan.step == "forward" and compute_dtype(dtype) == FLOAT32
+        self._has_float32_sums = plan.step == "forward" and compute_dtype(dtype) == FLOAT32
         self.float32_sums = (
-            (layout.row_count * layout.inner >= FLOAT32_RUNS_FROM_VALUES)
-            & (math.prod(layout.shape) >= FLOAT32_RUNS_FROM_ELEMENTS)
-            & self._has_float32_runs
+            (layout.row_count * layout.inner >= FLOAT32_SUMS_FROM_VALUES)
+            & (math.prod(layout.shape) >= FLOAT32_SUMS_FROM_ELEMENTS)
+            & self._has_float32_sums
         )
         self.samples = choose(self.float32_sums + (dtype == FLOAT64), PIVOT_SAMPLES, 1)
         # Without sums, planar tiles follow memory, and need no help while they come from a cache.
@@ -110,7 +110,7 @@ class Stages:
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan
-        reduce = partial(self._per_tile, moments.reduce, self._has_float32_runs, [])
+        reduce = partial(self._per_tile, moments.reduce, self._has_float32_sums, [])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
         options = (passes.Rule.of(plan), plan.part == "finish", plan.joins_runs)

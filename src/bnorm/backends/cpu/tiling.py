@@ -14,7 +14,7 @@ from typing import NamedTuple
 from bnorm.core.dtypes import DType
 from bnorm.core.layout import Layout, ceil_div
 from bnorm.core.sizes import choose, gcd, maximum, minimum
-from bnorm.core.system import CACHE_LINE
+from bnorm.utilities.system import CACHE_LINE
 
 # A tile should outweigh its set-up, yet leave many workers even shares, and fit L2 in case its sums
 # have to be redone.

@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from bnorm.backends.gl.shaders import Program
-from bnorm.core import forks
 from bnorm.core.dtypes import Array
+from bnorm.utilities import forks
 
 MAX_PROGRAMS = 128
 _INSTEAD = "or use backend='cpu'"

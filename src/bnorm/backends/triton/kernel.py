@@ -15,8 +15,8 @@ from bnorm.backends.triton import helpers
 from bnorm.backends.triton.frame import Frame, Signature
 from bnorm.backends.triton.slabs import WARP
 from bnorm.backends.triton.source import Argument
-from bnorm.core.cache import CodeCache
 from bnorm.core.layout import ceil_div
+from bnorm.utilities.cache import CodeCache
 
 # A kernel's launcher is private to Triton, so it is called directly only in tested versions.
 _KNOWS_THE_LAUNCHER = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))

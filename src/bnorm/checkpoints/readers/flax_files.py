@@ -16,7 +16,7 @@ from bnorm.checkpoints.readers.source import (
 )
 from bnorm.core import dtypes
 from bnorm.core.dtypes import Array
-from bnorm.core.extras import library
+from bnorm.utilities.extras import library
 
 # These first bytes come from msgpack's specification. A fixed extension's byte maps to its size.
 # That of any other extension, or of binary data, maps to how many bytes state the size.

@@ -7,7 +7,7 @@ from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers.source import OpenFiles
 from bnorm.core.dtypes import Array, array_bfloat16
-from bnorm.core.extras import library
+from bnorm.utilities.extras import library
 
 
 def opened(source: OpenFiles, file: IO[bytes]) -> Any:

@@ -18,7 +18,7 @@ from bnorm.checkpoints.readers import hdf5, keras_config
 from bnorm.checkpoints.readers.archives import Archive
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order
 from bnorm.core.dtypes import Array
-from bnorm.core.wording import some_of
+from bnorm.utilities.wording import some_of
 
 WEIGHTS, CONFIG = "model.weights.h5", "config.json"
 # With `renorm`, this many more arrays follow the usual ones.

@@ -7,7 +7,7 @@ from pathlib import Path
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers import archives, flax_files, keras_files
 from bnorm.checkpoints.readers.source import in_natural_order
-from bnorm.core.wording import some_of
+from bnorm.utilities.wording import some_of
 
 _KNOWN = "a file of PyTorch, Keras, Flax, ONNX, TensorFlow.js, safetensors or NumPy's npz"
 _THROUGH_KERAS = "load it in Keras or TensorFlow, and save it as .keras or .h5"

@@ -17,7 +17,7 @@ from bnorm.checkpoints.readers import protobuf
 from bnorm.checkpoints.readers.protobuf import Span
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
-from bnorm.core.extras import library
+from bnorm.utilities.extras import library
 
 _ONNX = CONVENTIONS["onnx"]
 # The numbers of three fields in onnx.proto: a model's graph, its initializers, and their names.

@@ -12,8 +12,8 @@ from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import SETTINGS
 from bnorm.checkpoints.readers.archives import Archive
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order
-from bnorm.core import npy
 from bnorm.core.dtypes import Array, array_bfloat16
+from bnorm.utilities import npy
 
 
 def npz(source: OpenFiles, path: Path) -> Contents:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from bnorm.core.wording import escaped
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
@@ -18,6 +17,7 @@ from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
 from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
+from bnorm.utilities.wording import escaped
 
 # These builtins are really called, since loops over a model's layers are written with them.
 _EVALUATED = (enumerate, zip, range, reversed, len, list)

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from bnorm import backends
 from bnorm.backends.kinds import Kinds
-from bnorm.core import cache, dtypes, sizes, system
+from bnorm.core import dtypes, sizes
 from bnorm.core.call import ArraySpec, Decision
 from bnorm.core.formulas import Moments, Sums
 from bnorm.core.plan import OPERANDS, Host, Part, Plan, Runner
 from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives, facts, gates, threads
 from bnorm.torch.options import Act, Settings
+from bnorm.utilities import cache, system
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bnorm.core import formulas, system
+from bnorm.core import formulas
 from bnorm.torch import compat
 from bnorm.torch.dispatch.terms import TensorTerm
+from bnorm.utilities import system
 
 # Gathering takes 32 bytes a channel from every rank. Beyond this many ranks, a second round of
 # latency costs less than that.

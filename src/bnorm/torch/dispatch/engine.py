@@ -15,7 +15,6 @@ from torch import Tensor, get_num_threads
 
 from bnorm import backends
 from bnorm.core import call, checks, dtypes
-from bnorm.core.cache import REMEMBERED
 from bnorm.core.call import ArraySpec
 from bnorm.core.layout import is_dense, memory_order
 from bnorm.core.plan import RUNNING
@@ -25,6 +24,7 @@ from bnorm.torch.dispatch.calls import DTYPES, Placement, TensorCall, TensorCall
 from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.keeping import Keeping
 from bnorm.torch.options import RESIDUAL, Settings, X
+from bnorm.utilities.cache import REMEMBERED
 
 T = TypeVar("T")
 

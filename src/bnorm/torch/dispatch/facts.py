@@ -30,10 +30,11 @@ from bnorm.backends.cpu.vector import (
     load_forever,
 )
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core import checks, sizes, system
+from bnorm.core import checks, sizes
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import extent
 from bnorm.torch import compat, tensors
+from bnorm.utilities import system
 
 _MAX_ARGUMENTS = 16
 _NONE, _INTEGER, _TENSOR = range(3)

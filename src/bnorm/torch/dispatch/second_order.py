@@ -29,7 +29,6 @@ import torch
 from torch import Tensor
 
 from bnorm.core.activation import CUSTOM
-from bnorm.core.cache import REMEMBERED
 from bnorm.core.derivative import chain
 from bnorm.core.formulas import Statistics
 from bnorm.core.graph import record
@@ -37,6 +36,7 @@ from bnorm.torch import context
 from bnorm.torch.dispatch import engine, facts, gates, standard
 from bnorm.torch.dispatch.engine import BackwardRequest
 from bnorm.torch.options import Act
+from bnorm.utilities.cache import REMEMBERED
 
 _INPUTS = ("dy", "dz", "x", "mask", "residual", "z", "gate", "weight", "bias")
 _PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu", "hardtanh")

@@ -9,8 +9,8 @@ import functools
 import torch
 
 from bnorm.backends.cpu.runtime import openmp, pool
-from bnorm.core import system
 from bnorm.torch import compat
+from bnorm.utilities import system
 
 _forked = False
 

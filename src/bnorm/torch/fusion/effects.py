@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bnorm.core.cache import REMEMBERED
 from bnorm.torch import compat
 from bnorm.torch.fusion import source
+from bnorm.utilities.cache import REMEMBERED
 
 PAD = F.pad
 CONVOLUTIONS = (torch.conv1d, torch.conv2d)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
-from bnorm.core.cache import REMEMBERED
 from bnorm.core.depthwise import same_padding
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import depthwise
@@ -26,6 +25,7 @@ from bnorm.torch.fusion.effects import CONVOLUTION_FORWARDS
 from bnorm.torch.nn.folded import Folded, FoldedRank
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
+from bnorm.utilities.cache import REMEMBERED
 
 _FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
 

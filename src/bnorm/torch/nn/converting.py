@@ -10,7 +10,6 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from bnorm.core.cache import REMEMBERED
 from bnorm.torch import compat
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import module_of
@@ -30,6 +29,7 @@ from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.handles import Conversion
 from bnorm.torch.nn.layers import DROP_INS, SyncBatchNorm
 from bnorm.torch.nn.recognition import is_norm, obstacle
+from bnorm.utilities.cache import REMEMBERED
 
 # How many conversions and classes are cached. They are small, and are made anew if needed again.
 

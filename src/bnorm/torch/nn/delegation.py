@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from bnorm.core.cache import REMEMBERED
 from bnorm.torch.fusion import source
+from bnorm.utilities.cache import REMEMBERED
 
 BASE = "bnorm_base"
 """The keyword argument that the redirected method calls in the place of `super().forward`."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bnorm.core.cache import REMEMBERED
+from bnorm.utilities.cache import REMEMBERED
 
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
 _NAMES = {*_VECTORS, "eps", "torch", "reshape", "view", "unsqueeze", "sqrt", "rsqrt"}

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from bnorm.core.wording import escaped
 from bnorm.torch import compat
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.fusion.converted import method_of
 from bnorm.torch.nn import foreign, handles, layer_calls, norms, recognition
+from bnorm.utilities.wording import escaped
 
 BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 

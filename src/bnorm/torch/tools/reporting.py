@@ -9,7 +9,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
 from bnorm.core import depthwise, options
-from bnorm.core.wording import escaped
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses, survey
 from bnorm.torch.analysis.chains import ChainSurvey, FoundChain
@@ -25,6 +24,7 @@ from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model
 from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
+from bnorm.utilities.wording import escaped
 
 
 class Entry(NamedTuple):

@@ -13,7 +13,7 @@ from bnorm.backends.cpu.vector import Builder, Module, load
 from bnorm.backends.cpu.vector.jit import Code
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core.activation import Function
-from bnorm.core.cache import CodeCache
+from bnorm.utilities.cache import CodeCache
 
 
 def _key_text(value: object) -> str:

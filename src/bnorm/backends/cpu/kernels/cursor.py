@@ -13,7 +13,7 @@ from bnorm.core.term import fma, where
 
 # How many additions in a row a lane makes in the work's own type before its sum moves to float64.
 # In float32 that many can lose 1e-6 of the magnitudes added, at the very worst.
-RUN = 16
+SHORT_SUM = 16
 # Aligning a row's stores takes one more masked vector, which pays in a row of this many vectors.
 ALIGN_FROM_VECTORS = 4
 # Rows that lie a multiple of this apart share their cache sets, and streaming them then stalls.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.columns import TABLES, Columns
 from bnorm.backends.cpu.kernels.cursor import (
-    RUN,
+    SHORT_SUM,
     Cursor,
     Place,
     ShortSums,
@@ -23,21 +23,21 @@ from bnorm.backends.cpu.kernels.cursor import (
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.system import PAGE
 from bnorm.core.term import where
+from bnorm.utilities.system import PAGE
 
 # Each row of a block is a stream in each tensor. With three tensors, more rows than this would
 # outnumber the hardware's prefetchers.
 BLOCK_ROWS = 4
 # Processors without AVX-512 have smaller caches, and write dx faster with fewer rows in a block.
 BLOCK_ROWS_FOR_DX = 2
-# A block's sums have been through BLOCK_ROWS additions; this many blocks complete a run.
-BLOCKS_PER_RUN = RUN - BLOCK_ROWS
+# A block's sums have been through BLOCK_ROWS additions; this many blocks complete a short sum.
+BLOCKS_PER_SHORT_SUM = SHORT_SUM - BLOCK_ROWS
 
 
 class _Tables(NamedTuple):
     coefficients: list[Pointer]
-    runs: list[Pointer]
+    short_sums: list[Pointer]
     totals: list[Pointer]
 
 
@@ -58,7 +58,7 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     with b.loop(0, used) as each:
         columns.repeat(columns.table(each, work.dtype))
     with b.loop(0, columns.folded_width, frame.lanes) as column:
-        for table in tables.runs + tables.totals:
+        for table in tables.short_sums + tables.totals:
             table[Lanes(column, frame.lanes)] = 0
     return tables
 
@@ -91,15 +91,15 @@ def _block(
                 run = ShortSums(frame, work)
                 with rows(first, strides, count) as starts:
                     run.add(work.vector(Cursor(frame, starts, place), coefficients))
-                for table, part in zip(tables.runs, run.sums(), strict=True):
+                for table, part in zip(tables.short_sums, run.sums(), strict=True):
                     table[at.whole] += part
 
 
-def _close_runs(frame: Frame, tables: _Tables, width: Value) -> None:
-    """Adds the short sums to the float64 totals, and clears them for the next run."""
+def _close_short_sums(frame: Frame, tables: _Tables, width: Value) -> None:
+    """Adds the short sums to the float64 totals, and clears them for the next blocks."""
     with frame.b.loop(0, width, frame.lanes) as column:
         at = Lanes(column, frame.lanes)
-        for total, run in zip(tables.totals, tables.runs, strict=True):
+        for total, run in zip(tables.totals, tables.short_sums, strict=True):
             total[at] += run[at].to(FLOAT64)
             run[at] = 0
 
@@ -145,17 +145,17 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         )
         blocks = (count + (most - 1)) // most
         # An odd distance keeps the streams out of each other's cache sets.
-        blocks = where(blocks > (1 if streams else BLOCKS_PER_RUN), blocks | 1, blocks)
+        blocks = where(blocks > (1 if streams else BLOCKS_PER_SHORT_SUM), blocks | 1, blocks)
         if streams:
             blocks = _aligned_block_count(frame, tile.row_bytes(fold), blocks, count)
         strides = tile.row_bytes(fold * blocks)
         least, longer = count // blocks, count % blocks
-        with b.loop(0, blocks, BLOCKS_PER_RUN) as start:
-            with b.loop(start, blocks.min(start + BLOCKS_PER_RUN)) as row:
+        with b.loop(0, blocks, BLOCKS_PER_SHORT_SUM) as start:
+            with b.loop(start, blocks.min(start + BLOCKS_PER_SHORT_SUM)) as row:
                 starts = {name: p + row * fold * g.stride("row", name) for name, p in first.items()}
                 height = where(row < longer, least + 1, least)
                 _block(frame, work, tables, starts, strides, height, width)
-            _close_runs(frame, tables, width)
+            _close_short_sums(frame, tables, width)
         done.value += count * fold
 
     for total, destination in zip(tables.totals, work.sums, strict=True):

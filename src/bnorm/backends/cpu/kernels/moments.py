@@ -99,12 +99,12 @@ def _attempt(frame: Frame, tile: Tile, record: Record, dtype: DType, last: Value
     return failed.value.any()
 
 
-def reduce(frame: Frame, has_float32_runs: bool) -> None:
+def reduce(frame: Frame, has_float32_sums: bool) -> None:
     """The stage that leaves a tile's moments in its part's record of the shared scratch."""
     b, tile = frame.b, Tile(frame)
     record = frame.scratch(frame.part, FIELDS)
     _sample_pivots(frame, tile, record)
-    if has_float32_runs:
+    if has_float32_sums:
         with (
             b.when(frame.geometry.float32_sums != 0),
             b.when(~_attempt(frame, tile, record, FLOAT32, b.value(False, BOOL))),

@@ -2,7 +2,7 @@
 
 from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import (
-    RUN,
+    SHORT_SUM,
     Cursor,
     ShortSums,
     Starts,
@@ -53,7 +53,7 @@ def _row(
 ) -> None:
     b, lanes = frame.b, frame.lanes
     with stretches(frame, work, starts, length) as (start, stop):
-        span = RUN * lanes if work.sums else length
+        span = SHORT_SUM * lanes if work.sums else length
         with b.loop(start, stop, span) as first:
             run = ShortSums(frame, work)
             for place in places(frame, starts, first, stop.min(first + span)):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
-from bnorm.core import system
 from bnorm.core.term import where
+from bnorm.utilities import system
 
 MAX_STAGES = 4
 

@@ -2,7 +2,7 @@
 
 from bnorm.backends.cpu.vector import INT, INT32, Module, Pointer, load_forever
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core import system
+from bnorm.utilities import system
 
 _WORK, _CONTEXT, _THREADS = range(3)
 _SYMBOLS = ("GOMP_parallel", "omp_get_thread_num")

@@ -28,7 +28,7 @@ from bnorm.backends.cpu.vector import (
     load_forever,
 )
 from bnorm.backends.cpu.vector.target import Target
-from bnorm.core.system import at_fork, python_api
+from bnorm.utilities.system import at_fork, python_api
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
 # `PyThread_start_new_thread` returns a C long, which has 32 bits on Windows.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bnorm.backends.cpu.vector import INT, WORD, Builder, Pointer, Value
-from bnorm.core.system import python_api
+from bnorm.utilities.system import python_api
 
 # From CPython's stable ABI.
 _METH_FASTCALL = 0x80

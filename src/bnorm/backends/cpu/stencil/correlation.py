@@ -8,7 +8,7 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import fma
 
 # A tap's gradient moves to float64 after this many additions, which lose 8e-6 at the very worst.
-RUN = 128
+SHORT_SUM = 128
 
 
 def correlate(
@@ -46,13 +46,15 @@ def add_tap_gradients(
     """Adds to each tap's total the sum, over `slots`, of dy times the input that the tap read."""
     b, lanes, width, offsets = frame.b, frame.lanes, frame.register_lanes, frame.table("offsets")
     with (
-        b.loop(*slots, RUN) as start,
+        b.loop(*slots, SHORT_SUM) as start,
         b.loop(0, frame.tiles.taps, TAPS_AT_ONCE) as first_tap,
         frame.registers() as lane,
     ):
         reads = [inputs + offsets[first_tap + i] for i in range(TAPS_AT_ONCE)]
         sums = [Variable(b.value(0, frame.real, width)) for _ in reads]
-        with b.loop(start * lanes + lane, slots[1].min(start + RUN) * lanes, lanes) as element:
+        with b.loop(
+            start * lanes + lane, slots[1].min(start + SHORT_SUM) * lanes, lanes
+        ) as element:
             at = Lanes(element, width)
             gradient = dy[at]
             for total, read in zip(sums, reads, strict=True):

@@ -5,7 +5,7 @@ from bnorm.backends.cpu.vector.memory import Bits, Lanes, Pointer
 from bnorm.backends.cpu.vector.module import Module, load, load_forever
 from bnorm.backends.cpu.vector.types import INT, INT32, WORD
 from bnorm.backends.cpu.vector.value import Value
-from bnorm.core.system import CACHE_LINE
+from bnorm.utilities.system import CACHE_LINE
 
 __all__ = [
     "CACHE_LINE",

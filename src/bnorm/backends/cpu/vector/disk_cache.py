@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bnorm.core import system
+from bnorm.utilities import system
 
 VARIABLE = "BNORM_CACHE"
 # A kernel takes 2 to 30 KB. Beyond this size the entries that were used longest ago are removed.

@@ -13,7 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from bnorm.backends.cpu.vector.target import TARGETS, Target
-from bnorm.core import system
+from bnorm.utilities import system
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from bnorm.backends.cpu.vector import halves
 from bnorm.backends.cpu.vector.types import BYTE, INT, INT16, INT32, POINTER, llvm_type, suffix
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
-from bnorm.core.system import CACHE_LINE
 from bnorm.core.term import where
+from bnorm.utilities.system import CACHE_LINE
 
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.builder import Builder

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from bnorm.core import system
+from bnorm.utilities import system
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

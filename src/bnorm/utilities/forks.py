@@ -3,7 +3,7 @@
 This module is imported with the package, and so sees every fork.
 """
 
-from bnorm.core import system
+from bnorm.utilities import system
 
 inherited_gl_driver = False
 """An inherited driver has lost its threads, so any draw would wait for ever."""

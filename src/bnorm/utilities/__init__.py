@@ -1,0 +1,1 @@
+"""Helpers that know nothing of batch normalization: the operating system, caches, files, text."""
