@@ -53,7 +53,7 @@ def test_only_one_module_asks_the_system():
     )
     package = Path(bnorm.__file__).parent
     found = [path for path in package.rglob("*.py") if pattern.search(path.read_text("utf-8"))]
-    assert found == [package / "core" / "system.py"]
+    assert found == [package / "utilities" / "system.py"]
 
 
 @pytest.mark.parametrize(

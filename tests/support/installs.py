@@ -42,7 +42,7 @@ JOBS = {
     "torch": _WITH_TORCH,
     "gpu": _WITH_TORCH + "import bnorm.backends.triton",
     "jax": "check(bnorm.jax.batch_norm(x, training=True)[0])",
-    "flax": "check(bnorm.flax.linen.BatchNorm(False).init_with_output({}, x)[0]); bnorm.flax.nnx",
+    "flax": "from flax.nnx import Rngs; check(bnorm.flax.nnx.BatchNorm(1, rngs=Rngs(0))(x))",
     # Keras leaves it to its users to install a back end.
     "keras,jax": "check(bnorm.keras.BatchNormalization()(x, training=True))",
     "gl": "check(bnorm.normalize(x, [2], [1], backend='gl'))",
