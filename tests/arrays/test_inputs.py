@@ -75,6 +75,7 @@ def test_python_and_numpy_scalars():
     assert (grads.bias.shape, grads.bias, grads.weight, grads.mean) == ((), 2, 3, -2)
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="no DLPack 1.0")
 def test_a_producer_that_copies_can_be_read_but_not_written():
     class Copying:
         array = np.ones((2, 3))

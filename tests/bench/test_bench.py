@@ -75,7 +75,7 @@ def test_the_sweep_covers_what_it_says_and_reports_a_case():
 
 
 def test_all_adds_steps_in_16_bits_and_without_an_activation():
-    run = runner.Run.of(True, "", ["none"], ["default"], "float32", everything=True)
+    run = runner.CpuBenchmark.of(True, "", ["none"], ["default"], "float32", everything=True)
     assert [(regime.dtype, regime.activation) for regime in run.regimes] == [
         ("float32", "relu"),
         ("bfloat16", "relu"),

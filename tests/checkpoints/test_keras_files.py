@@ -16,7 +16,7 @@ from keras import layers
 
 from bnorm import checkpoints
 from support import gl
-from support.keras_checks import randomize
+from support.keras_checks import HAS_RENORM, randomize
 from support.loading import assert_holds, quietly
 
 
@@ -45,7 +45,7 @@ def model():
         "first": norm("first", epsilon=1e-5, momentum=0.9),
         "inner/first": norm("first", axis=1, epsilon=0.1),
         "inner/bare": norm("bare", center=False, scale=False),
-        "renormed": norm("renormed", renorm=True),
+        "renormed": norm("renormed", **{"renorm": True} if HAS_RENORM else {}),
         "spread/wrapped": norm("wrapped", epsilon=0.5),
         **{f"n{i}": norm(f"n{i}") for i in range(11)},
     }

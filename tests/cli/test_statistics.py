@@ -1,12 +1,17 @@
 """`stats` and `apply` on a table of features."""
 
 import json
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from sklearn.preprocessing import StandardScaler
 
 from cli.test_commands import run
+
+SEPARATE_STREAMS = pytest.mark.skipif(
+    version("click").startswith("8.1."), reason="its CliRunner mixes stdout and stderr"
+)
 
 
 @pytest.fixture
@@ -46,6 +51,7 @@ def test_what_eps_does_is_said_and_the_results_stay(table):
     assert np.isnan(y[:, 2]).all()
 
 
+@SEPARATE_STREAMS
 def test_stats_and_inspect_show_the_same(table):
     table[:, 2] = np.nan
     np.save("x.npy", table)
@@ -65,6 +71,7 @@ def test_stats_and_inspect_show_the_same(table):
     assert abs(shown[1, 0] - columns[1][0]) < 1e-4
 
 
+@SEPARATE_STREAMS
 def test_many_channels_are_cut_short(table):
     assert (lines := run("stats", "x.npy", "--axis", "0", "-o", "s").stdout.splitlines())[
         -2

@@ -64,7 +64,8 @@ def in_a_branch(norm):
 TRANSFORMATIONS = {
     "none": (lambda norm: norm, 1),
     "grad": (gradient, 2),
-    "remat": (lambda norm: gradient(jax.checkpoint(norm)), 2),
+    # Up to JAX 0.10, XLA merges the repeated forward pass with the first.
+    "remat": (lambda norm: gradient(jax.checkpoint(norm)), (2, 3)),
     "scan": (lambda norm: gradient(in_a_scan(norm)), 2),
     "cond": (lambda norm: gradient(in_a_branch(norm)), 2),
     "vmap": (lambda norm: gradient(mapped(norm, (1, None, None, None))), 2),
@@ -86,7 +87,7 @@ TRANSFORMATIONS = {
 def test_under_jit(operands, name):
     transform, calls = TRANSFORMATIONS[name]
     assert_close(jax.jit(transform(ours))(*operands), jax.jit(transform(theirs))(*operands))
-    assert kernel_calls(transform(ours), *operands) == calls
+    assert kernel_calls(transform(ours), *operands) in np.atleast_1d(calls)
 
 
 @pytest.mark.parametrize("name", ["grad", "vmap", "jvp"])

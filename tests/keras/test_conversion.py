@@ -7,7 +7,7 @@ from keras import layers, ops
 from sklearn.datasets import load_digits
 
 from bnorm.keras import BatchNormalization, convert, report, revert
-from support.keras_checks import BACKEND, assert_close, numpy, randomize, train_once
+from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
 WIDTH = 4
 
@@ -238,6 +238,7 @@ class OwnStep(keras.Model):
         return 2 * super().compute_loss(*given, **named)
 
 
+@pytest.mark.skipif(not HAS_RENORM, reason="this Keras has no renorm")
 def test_it_says_what_it_left(x):
     inputs, hidden = keras.Input((5, WIDTH)), norm("a")
     y = norm("d")(Special(name="c")(norm("b", renorm=True)(hidden(Block(hidden)(inputs)))))

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import bnorm
 from bnorm.keras import BatchNormalization, passes, revert
-from support.keras_checks import BACKEND, assert_close, numpy, randomize, train_once
+from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
 MASK = np.arange(30).reshape(6, 5) % 3 > 0
 
@@ -31,7 +31,7 @@ def around(norm, shape):
         ({"gamma_regularizer": "l2", "beta_constraint": "non_neg"}, (6, 4)),
         ({"dtype": "mixed_bfloat16"}, (6, 5, 4)),
         ({"dtype": "mixed_float16"}, (6, 5, 4)),
-        ({"renorm": True}, (6, 4)),
+        *[({"renorm": True}, (6, 4))] * HAS_RENORM,
         ({}, (1, 4)),
     ],
     ids=str,

@@ -1,10 +1,15 @@
 """What the tests of Keras share, on whichever back end `KERAS_BACKEND` names."""
 
+import inspect
+
 import keras
 import numpy as np
 from keras import ops
 
 BACKEND = keras.backend.backend()
+
+# Keras 3.12 has no renorm.
+HAS_RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
 
 
 def numpy(tensor):

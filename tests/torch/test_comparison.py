@@ -44,7 +44,7 @@ def test_it_measures_and_changes_nothing(is_converted):
 
 
 def test_inference_with_keywords_and_a_bar(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     model, example = network().eval(), {"input": torch.ones(1, 4, 3, 3)}
     found = bt.compare(model, example, seconds=0, progress=True)

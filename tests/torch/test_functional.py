@@ -93,7 +93,9 @@ def test_it_accepts_and_refuses_what_pytorch_does(training):
         {"running_var": torch.ones(3, dtype=torch.float64)},
         {"weight": torch.ones(3, dtype=torch.bfloat16), "bias": None},
         {"weight": [1.0] * 3},
-        *({"eps": eps} for eps in (0, -1.0, 1, None)),
+        *({"eps": eps} for eps in (-1.0, 1, None)),
+        # Outside training, PyTorch 2.11 refuses what later ones and bnorm accept.
+        *([{"eps": 0}] if training or torch.__version__ >= "2.13" else []),
         *({"momentum": momentum} for momentum in (None, 2, -0.5, "high", np.float32(0.5))),
     ]
     for change in changes:

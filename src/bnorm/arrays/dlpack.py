@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,12 @@ def loans(named: Mapping[str, Any]) -> dict[str, Loan]:
     }
 
 
+def _writable(array: Array) -> Array:
+    """NumPy before 2.2.5 marks all that comes through DLPack as read-only, which no tensor is."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=array))
+
+
 def view(name: str, source: Any, written: bool) -> Array:
     exporter = _Relabelled(source, written)
     try:
@@ -100,4 +107,5 @@ def view(name: str, source: Any, written: bool) -> Array:
         raise TypeError(f"{name} is a {kind} that cannot be read as a CPU array: {error}") from None
     if _is_pytorch_tensor(source):
         _check_pytorch_tensor(name, source)
+        array = array if array.flags.writeable or not written else _writable(array)
     return array.view(array_bfloat16()) if exporter.was_bfloat16 else array

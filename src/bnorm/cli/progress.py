@@ -11,9 +11,8 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 def counting_bytes(verb: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances a bar by some bytes. The bar shows only on a terminal."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # rich 13 prints a line even for a disabled bar.
     columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, transient=True, disable=console.quiet) as bar:
         task = bar.add_task(verb, total=total)
         yield lambda done: bar.advance(task, done)

@@ -122,6 +122,10 @@ def allocations(recorded: Any) -> list[int]:
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
+COMPILER_FOLLOWS_HANDLES = torch.__version__ >= "2.13"
+"""Whether the compiler can guard a module's method that is bound to another object."""
+
+
 def constant_under_compile(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     if PUBLIC_ONLY:

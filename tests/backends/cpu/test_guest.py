@@ -151,7 +151,7 @@ def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
     x = np.eye(3)
     _, saved = bnorm.forward(x, training=True)
     with monkeypatch.context() as patch:
-        patch.setattr(forward.Call, "run", interrupted)
+        patch.setattr(forward.ArrayCall, "run", interrupted)
         with pytest.raises(KeyboardInterrupt):
             bnorm.forward(x, training=True, saved=saved)
     with pytest.raises(TypeError, match="in a call that finished"):

@@ -215,7 +215,8 @@ class PairSurvey(Survey):
         self._outputs.append(_Output(layer, self._branches, self._inside))
         return self._outputs[-1]
 
-    def _method(self, module: Any, function: Any, value: Any) -> Method | None:
+    def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
+        function: Any = getattr(bound, "__func__", None)
         if self.is_too_deep() or not isinstance(function, FunctionType):
             return None
         if isinstance(method := method_of(function), methods.Replacement):

@@ -94,7 +94,7 @@ class Survey(Run):
         for name in dict.fromkeys([*names, *more]):
             is_property = isinstance(getattr(type(module), name, None), property)
             bound = None if is_property else getattr(module, name, None)
-            method = self._method(module, getattr(bound, "__func__", None), UNKNOWN)
+            method = self._method(module, bound, UNKNOWN)
             if method is not None and (id(module), id(method)) not in self._entered:
                 self._budget = _ENTRIES_PER_MODULE * len(list(module.modules()))
                 self._stack, self._waiting = [], []
@@ -140,15 +140,16 @@ class Survey(Run):
     def _alike(self, box: Box, residual: Any) -> bool:
         return residual is UNKNOWN and box.module not in ADDED_APART
 
-    def _method(self, module: Any, function: Any, value: Any) -> Method | None:
+    def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         if self.is_too_deep():
             return None
-        if (method := method_of(function)) is not None:
+        if (method := method_of(bound)) is not None:
             fuses = method.norm is None or method.norm.fuses
             return method if fuses and method.applies(module) else None
         if not self._assume_converted or norm_of(module) or unconvertible(module):
             return None
         own = self._methods_of(type(module)).values()
+        function = getattr(bound, "__func__", None)
         return next((method for method in own if method.original is function), None)
 
     def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:

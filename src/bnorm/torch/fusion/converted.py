@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from sys import getrefcount
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -104,8 +105,19 @@ class Method:
         self.function, function.bnorm_method = function, self
 
 
-def method_of(function: Any) -> Method | None:
-    """Return the `Method` that a function of bnorm's belongs to, or None for any other function."""
+def _function_of(bound: MethodType) -> Any:
+    function, owner = bound.__func__, bound.__self__
+    if is_dynamo_compiling() and hasattr(owner, "bnorm_conversion"):
+        # The compiler of PyTorch 2.11 reads no attribute of a function that it got from a method.
+        for own in owner.bnorm_conversion.functions.values():
+            if own is function:
+                return own
+    return function
+
+
+def method_of(callee: Any) -> Method | None:
+    """Return the `Method` of a function of bnorm's, bound or not, or None for any other callee."""
+    function = _function_of(callee) if type(callee) is MethodType else callee
     method: Method | None = getattr(function, "bnorm_method", None)
     # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
     return method if method is not None and method.function is function else None

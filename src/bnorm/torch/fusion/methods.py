@@ -8,13 +8,36 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-from bnorm.torch import context
+from torch.nn import Module
+
+from bnorm.torch import compat, context
 from bnorm.torch.fusion import decorators, source
 from bnorm.torch.fusion.chaining import ChainingRun
 from bnorm.torch.fusion.converted import HANDLE, Method, module_of
 from bnorm.torch.fusion.eager_run import EagerRun, RecomputingRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import Run
+
+
+def _through_the_handle(method: "Replacement") -> type:
+    """A class whose `call` is the method's, for a compiler that does not follow a handle's methods.
+
+    In such a method's closure it accepts classes and functions, but no other objects. So there the
+    replacement is looked up again through the handle.
+    """
+    name = method.name
+
+    def directly(*arguments: Any) -> Any:
+        return method.call(*arguments)
+
+    class Caller:
+        @staticmethod
+        def call(owner: Any, *rest: Any) -> Any:
+            if context.is_dynamo_compiling() and not isinstance(owner, Module):
+                return owner.bnorm_conversion.functions[name].bnorm_method.call(owner, *rest)
+            return directly(owner, *rest)
+
+    return Caller
 
 
 class Replacement(Method):
@@ -24,7 +47,8 @@ class Replacement(Method):
         self.name, self.original = name, original
         self._code = original.__code__
         self._defaults = original.__defaults__, original.__kwdefaults__
-        self.mark(source.stand_in(original, self))
+        caller = self if compat.COMPILER_FOLLOWS_HANDLES else _through_the_handle(self)
+        self.mark(source.stand_in(original, caller))
 
     def applies(self, module: Any) -> bool:
         # Reloaders put new code and defaults into the function that is there.

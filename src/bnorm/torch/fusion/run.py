@@ -225,7 +225,7 @@ class Run:
                     return self._activate(value, activation)
         elif does_nothing(function, callee):
             return value
-        elif (method := self._method(callee, function, value)) is not None:
+        elif (method := self._method(callee, bound, value)) is not None:
             return self._enter(method, callee, value, args, kwargs)
         return self.call_unknown(callee, value, args, kwargs)
 
@@ -238,8 +238,8 @@ class Run:
                 return value
         if isinstance(callee, MethodType):
             owner = callee.__self__
-            if isinstance(owner, Module) or method_of(callee.__func__) is not None:
-                method = self._method(module_of(owner), callee.__func__, value)
+            if isinstance(owner, Module) or method_of(callee) is not None:
+                method = self._method(module_of(owner), callee, value)
                 if method is not None and (method.norm is None or not (args or kwargs)):
                     return self._enter(method, module_of(owner), value, args, kwargs)
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
@@ -326,9 +326,9 @@ class Run:
             return left
         return left + right
 
-    def _method(self, module: Any, function: Any, value: Any) -> Method | None:
-        """Return the `Method` of a function if the run can enter this call of it, or else None."""
-        method = method_of(function)
+    def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
+        """Return the `Method` of a bound method if the run can enter this call, or else None."""
+        method = method_of(bound)
         if method is None or not method.applies(module):
             return None
         if method.norm is None:

@@ -9,7 +9,7 @@ from bnorm.activations import Activation
 from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
-from bnorm.torch.fusion.converted import Method, Normalizer, method_of
+from bnorm.torch.fusion.converted import Normalizer, method_of
 from bnorm.torch.nn import converting, norms, statistics
 from bnorm.torch.options import as_act
 
@@ -46,12 +46,9 @@ class Fused(nn.Module):
     def activation(self) -> Activation | None:
         return None if self._act is None else self._act.resolved()
 
-    def _forward_of_norm(self) -> Method | None:
-        return method_of(getattr(self.norm.forward, "__func__", None))
-
     def fusing_norm(self) -> Normalizer | None:
         """The norm's `Normalizer` if calling the norm would only normalize, or else None."""
-        method = self._forward_of_norm()
+        method = method_of(self.norm.forward)
         if method is None or method.norm is None or method.norm.then or not method.norm.fuses:
             return None
         is_plain_call = method.applies(self.norm) and compat.runs_only_forward(self.norm)
@@ -70,7 +67,7 @@ class Fused(nn.Module):
             return standard.finish(norm(x), residual, self._act, None)
         if not norms.is_trainable_norm(norm):
             raise TypeError(f"mask is given, but the norm is now a {type(norm).__name__}")
-        if not getattr(self._forward_of_norm(), "takes_mask", True):
+        if not getattr(method_of(norm.forward), "takes_mask", True):
             raise TypeError(
                 f"mask is given, but {type(norm).__name__}.forward takes none; "
                 "a `bnorm.torch.mask` block reaches such a norm"

@@ -26,7 +26,7 @@ def why_not_as_converted(norm: nn.Module) -> str | None:
     """Return why a converted norm no longer runs on bnorm, or may not. None means that it does."""
     if "forward" not in vars(norm) or norms.norm_of(norm) is None:
         return None
-    if (method := method_of(getattr(norm.forward, "__func__", None))) is None:
+    if (method := method_of(norm.forward)) is None:
         return "its forward has been replaced"
     return None if method.applies(norm) else "its class or F.batch_norm has been patched"
 
@@ -36,10 +36,10 @@ def _is_only_wrapped(norm: nn.Module) -> bool:
 
     Some tools add one, to move or cast tensors on the way to the `forward` that they found.
     """
-    if "forward" not in vars(norm) or method_of(getattr(norm.forward, "__func__", None)):
+    if "forward" not in vars(norm) or method_of(norm.forward):
         return False
     inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
-    method = method_of(getattr(inner, "__func__", None))
+    method = method_of(inner)
     cells = getattr(norm.forward, "__closure__", None) or ()
     is_kept = any(inner is held for held in gc.get_referents(*cells)) or any(
         value is inner for value in vars(norm).values()
