@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint site pytest test-quick test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -21,7 +21,7 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 # The workers share the cores, where PyTorch's idle threads would spin in each other's way.
-PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST = OMP_WAIT_POLICY=passive $(<D)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 pytest: .venv-test/ready build/web/ready
 	$(PYTEST)
 
@@ -31,6 +31,9 @@ SLOW := $(addprefix --ignore=tests/,contract/test_properties.py \
 	$(addprefix torch/test_,compat.py conversion.py graphs.py synchronized.py))
 test-quick: .venv-test/ready
 	$(PYTEST) --first-case $(QUICK) $(SLOW)
+
+test-oldest: .venv-oldest/ready build/web/ready
+	$(PYTEST) $(ARGS)
 
 build/web/ready: tests/web/package.json
 	mkdir -p build/web && cp $< build/web
@@ -84,6 +87,8 @@ gpu-check gpu-rehearsal:
 
 PACKAGES_run := -e ".[examples]"
 PACKAGES_test := $(TORCH) -e ".[test]"
+PACKAGES_oldest := -e ".[test]" "torch==2.11.*" "numpy==2.0.*" "ml_dtypes==0.5.*" "click==8.1.*" "rich==13.*" \
+	"safetensors==0.5.*" "jax==0.10.0" "keras==3.12.*" "onnx==1.17.*" "matplotlib==3.8.*"
 # torchvision has no build for the other PyTorch.
 VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics monai torchrl
 PACKAGES_models := $(VISION) -e ".[gpu,flax,keras]"

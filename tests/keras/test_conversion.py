@@ -67,7 +67,8 @@ def shared_and_nested(x):
 def masked(x):
     x = layers.Masking()(x)
     x = layers.ReLU()(layers.Add()([norm("a")(dense(x)), x]))
-    return layers.GlobalAveragePooling1D()(layers.ReLU()(norm("b")(dense(x))))
+    # Keras 3.12 masks the pooling's input in place, which a ReLU's output must not be.
+    return layers.GlobalAveragePooling1D()(dense(layers.ReLU()(norm("b")(dense(x)))))
 
 
 def frozen(x):

@@ -33,6 +33,7 @@ def sample():
     return torch.randn(SHAPE, dtype=torch.float64, requires_grad=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it has another holder after a Function")
 @pytest.mark.parametrize("training", [True, False])
 def test_a_gradient_that_only_autograd_holds_is_reused(training):
     found = []
