@@ -58,8 +58,8 @@ def main():
         dy[...] = rng.standard_normal(x.shape, np.float32)
         d = cases.Data(x, dy, *vectors)
         entries = {
-            "bnorm": contenders.TimedCall(lambda d=d: bnorm_step(d)),
-            "NumPy": contenders.TimedCall(lambda d=d: numpy_step(d)),
+            "bnorm": contenders.Entry(lambda d=d: bnorm_step(d)),
+            "NumPy": contenders.Entry(lambda d=d: numpy_step(d)),
         }
         if contenders.is_installed("torch"):
             case = cases.Case("photographs", x.shape, layout)

@@ -7,7 +7,7 @@ import numpy as np
 from bnorm.arrays.backward import backward
 from bnorm.arrays.forward import forward
 from bnorm.bench.cases import Data
-from bnorm.bench.contenders import EPS, TimedCall
+from bnorm.bench.contenders import EPS, Entry
 from bnorm.core.dtypes import FLOAT64, Array
 
 # Channels are independent, so the reference takes only as many as hold about this many values,
@@ -34,7 +34,7 @@ class Check:
             FLOAT64
         )
 
-    def error(self, entry: TimedCall) -> float:
+    def error(self, entry: Entry) -> float:
         """The largest error of any result, relative to that result's largest value."""
         results = [self._take(entry.as_array(result)) for result in entry.call()]
         expected = [np.maximum(self._z, self._floor)]

@@ -30,27 +30,27 @@ def _viewed(result: Any) -> Array:
     return as_array("result", result)
 
 
-class TimedCall(NamedTuple):
+class Entry(NamedTuple):
     call: Callable[[], Sequence[Any]]
     as_array: Callable[[Any], Array] = _viewed
     """Of one result, with the channels on axis 1."""
 
 
-Contender = Callable[[Case, Data, str], TimedCall | None]
+Contender = Callable[[Case, Data, str], Entry | None]
 
 
 def _activation(case: Case) -> str | None:
     return None if case.activation == "none" else case.activation
 
 
-def from_numpy(case: Case, d: Data, task: str) -> TimedCall:
+def from_numpy(case: Case, d: Data, task: str) -> Entry:
     x, dy, mean, var, weight, bias = d
     fused = _activation(case)
     if task == "inference":
-        return TimedCall(lambda: (normalize(x, mean, var, weight, bias, activation=fused),))
+        return Entry(lambda: (normalize(x, mean, var, weight, bias, activation=fused),))
     mean, var = mean.copy(), var.copy()
     if task == "forward":
-        return TimedCall(
+        return Entry(
             lambda: forward(x, mean, var, weight, bias, training=True, activation=fused)[:1]
         )
 
@@ -59,7 +59,7 @@ def from_numpy(case: Case, d: Data, task: str) -> TimedCall:
         grads = backward(dy, saved)
         return y, grads.x, grads.weight, grads.bias
 
-    return TimedCall(step)
+    return Entry(step)
 
 
 def as_tensor(array: Array) -> Any:
@@ -69,7 +69,7 @@ def as_tensor(array: Array) -> Any:
     return convert.as_tensor(array)
 
 
-def _through_autograd(layer: Callable[..., Any], tensors: Sequence[Any], task: str) -> TimedCall:
+def _through_autograd(layer: Callable[..., Any], tensors: Sequence[Any], task: str) -> Entry:
     """`layer` takes the arguments of `F.batch_norm`."""
     import torch
 
@@ -81,21 +81,21 @@ def _through_autograd(layer: Callable[..., Any], tensors: Sequence[Any], task: s
         y = layer(*arguments)
         return (y, *torch.autograd.grad(y, inputs, dy)) if task == "step" else (y,)
 
-    return TimedCall(call, lambda result: _viewed(result.detach().to_dense()))
+    return Entry(call, lambda result: _viewed(result.detach().to_dense()))
 
 
-def from_torch(case: Case, d: Data, task: str, **options: Any) -> TimedCall:
+def from_torch(case: Case, d: Data, task: str, **options: Any) -> Entry:
     from bnorm.torch import batch_norm
 
     layer = functools.partial(batch_norm, activation=_activation(case), **options)
     return _through_autograd(layer, [*map(as_tensor, d)], task)
 
 
-def ours(case: Case, d: Data, task: str) -> TimedCall:
+def ours(case: Case, d: Data, task: str) -> Entry:
     return (from_torch if is_installed("torch") else from_numpy)(case, d, task)
 
 
-def variants(case: Case, d: Data, task: str) -> dict[str, TimedCall]:
+def variants(case: Case, d: Data, task: str) -> dict[str, Entry]:
     """bnorm's other paths, to be timed in the same turns as its usual one."""
     if not is_installed("torch"):
         return {}
@@ -112,7 +112,7 @@ def variants(case: Case, d: Data, task: str) -> dict[str, TimedCall]:
     return found
 
 
-def _torch(case: Case, d: Data, task: str, *, flavour: str) -> TimedCall | None:
+def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:
     import torch
 
     x, dy, *vectors = map(as_tensor, d)
@@ -145,7 +145,7 @@ def _along(case: Case) -> tuple[int, ...]:
     return tuple(-1 if axis == 1 else 1 for axis in case.order)
 
 
-def _jax(case: Case, d: Data, task: str) -> TimedCall | None:
+def _jax(case: Case, d: Data, task: str) -> Entry | None:
     if task == "forward":
         return None
     import jax
@@ -174,10 +174,10 @@ def _jax(case: Case, d: Data, task: str) -> TimedCall | None:
 
     compiled = jax.jit(step if task == "step" else lambda *inputs: (layer(*inputs),))
     inputs = (x, dy, weight, bias) if task == "step" else (x, mean, var, weight, bias)
-    return TimedCall(lambda: jax.block_until_ready(compiled(*inputs)), _in_case_order(case))
+    return Entry(lambda: jax.block_until_ready(compiled(*inputs)), _in_case_order(case))
 
 
-def _onnxruntime(case: Case, d: Data, task: str) -> TimedCall | None:
+def _onnxruntime(case: Case, d: Data, task: str) -> Entry | None:
     if (task, case.activation) != ("inference", "relu") or d.x.dtype.name == "bfloat16":
         return None
     import onnxruntime
@@ -205,7 +205,7 @@ def _onnxruntime(case: Case, d: Data, task: str) -> TimedCall | None:
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     restore = _in_case_order(case)
-    return TimedCall(lambda: session.run(None, {"x": flat}), lambda y: restore(y.reshape(x.shape)))
+    return Entry(lambda: session.run(None, {"x": flat}), lambda y: restore(y.reshape(x.shape)))
 
 
 # Each with the packages that it needs.
