@@ -142,6 +142,14 @@ def test_a_count_that_is_no_tensor_is_refused():
         bt.batch_norm(torch.randn(4, 3), None, None, training=True, running_count=3)
 
 
+def test_revert_says_which_norms_an_option_holds_back():
+    model = bt.convert(nn.Sequential(nn.BatchNorm1d(2)), skip_nonfinite=True)
+    with pytest.warns(UserWarning, match="0 cannot be reverted: .* no option skip_nonfinite"):
+        bt.revert(model)
+    model[0].skip_nonfinite = False
+    assert not isinstance(bt.revert(model)[0], bt.BatchNorm1d)
+
+
 def test_freeze_escapes_a_name():
     model = nn.ModuleDict({"a\x1b[2J": nn.BatchNorm1d(2, track_running_stats=False)})
     with pytest.raises(ValueError, match=r"a\\x1b\[2J tracks no"):

@@ -34,6 +34,8 @@ class Row(NamedTuple):
     needs_running_statistics: bool
     """Whether the option has that effect only if there are running statistics to update."""
     meaning: str
+    changes_backward: bool = False
+    """Whether a backward pass has to know of it."""
     is_keyword: bool = True
     """Whether users can pass the option. If not, only bnorm's own tools set it."""
 
@@ -75,6 +77,7 @@ class Options(NamedTuple):
             False,
             "Take the statistics over each run of this many samples along axis 0. A shorter last "
             "run joins the one before it. 1 is instance norm.",
+            changes_backward=True,
         ),
     ] = None
     renorm: Annotated[
@@ -85,6 +88,7 @@ class Options(NamedTuple):
             False,
             "`(r_max, d_max)`: correct the output towards what the running statistics would "
             "give, by at most that factor and that shift.",
+            changes_backward=True,
         ),
     ] = None
     on_single: Annotated[
@@ -154,7 +158,7 @@ class Options(NamedTuple):
 
     def for_backward(self) -> "Options":
         """Keeps only the options that change a backward pass."""
-        return Options(ghost=self.ghost, renorm=self.renorm).without_limits()
+        return Options(**{name: getattr(self, name) for name in _IN_BACKWARD}).without_limits()
 
     def validated(self) -> "Options":
         """Checks the options, which a layer's user can set at any time, and returns plain forms."""
@@ -209,6 +213,7 @@ ROWS: list[Row] = [
     hint.__metadata__[0] for hint in get_type_hints(Options, include_extras=True).values()
 ]
 KEYWORDS = {name: row for name, row in zip(NAMES, ROWS, strict=True) if row.is_keyword}
+_IN_BACKWARD = [name for name, row in zip(NAMES, ROWS, strict=True) if row.changes_backward]
 
 
 def checked(keywords: Mapping[str, Any], function: str) -> Options:

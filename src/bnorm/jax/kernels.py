@@ -75,6 +75,7 @@ def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
 def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
     """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
     handler repeats the pass along the first `mapped` axes."""
+    register_handler()
     plan, constants, read, unwanted = decided
     wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}
     arguments = {name: array for name, array in operands.items() if name in read}

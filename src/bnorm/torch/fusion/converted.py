@@ -107,8 +107,9 @@ class Method:
 
 def _function_of(bound: MethodType) -> Any:
     function, owner = bound.__func__, bound.__self__
-    if is_dynamo_compiling() and hasattr(owner, "bnorm_conversion"):
-        # The compiler of PyTorch 2.11 reads no attribute of a function that it got from a method.
+    is_lost = not compat.COMPILER_FOLLOWS_HANDLES and is_dynamo_compiling()
+    if is_lost and hasattr(owner, "bnorm_conversion"):
+        # Such a compiler reads no attribute of a function that it got from a handle's method.
         for own in owner.bnorm_conversion.functions.values():
             if own is function:
                 return own

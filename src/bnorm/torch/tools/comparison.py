@@ -19,7 +19,7 @@ from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
-from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert
+from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert_quietly
 from bnorm.torch.tools.progress import progress_bar
 from bnorm.torch.tools.reporting import Report, report
 
@@ -271,7 +271,7 @@ def compare(
         bar = progress_bar(progress, auto_refresh=False)
         task = stack.enter_context(bar).add_task("Running the first steps", total=1)
         bar.refresh()
-        copies = revert(_copy(model)), convert_keeping_choices(_copy(model), instance)
+        copies = revert_quietly(_copy(model)), convert_keeping_choices(_copy(model), instance)
         contenders = [_Contender(each, example) for each in copies]
         first, outputs, gradients = zip(*(each.first_step() for each in contenders), strict=True)
         apart = _relative_difference(*gradients) if any(gradients) else None

@@ -181,10 +181,20 @@ def convert_keeping_choices(model: M, instance: bool = False) -> M:
 def revert(model: M) -> M:
     """Undo `convert`, in place, and return the model.
 
-    Layers that were built from `bnorm.torch` become PyTorch's too, unless they use an option that
-    PyTorch's do not have.
+    Layers that were built from `bnorm.torch` become PyTorch's too. A norm with an option that
+    PyTorch's do not have stays bnorm's, with a warning.
     """
     check_model(model)
+    reasons = {
+        name: f"PyTorch's norms have no option {min(used)}; set it back to its default first"
+        for name, module in revert_quietly(model).named_modules()
+        if norms.is_trainable_norm(module) and (used := norms.choices(module))
+    }
+    coverage.warn(reasons, "be reverted", stacklevel=2)
+    return model
+
+
+def revert_quietly(model: M) -> M:
     for module in model.modules():
         reverting.revert_module(module)
     return model

@@ -110,18 +110,22 @@ class Pointer:
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
         typed = value if isinstance(value, Value) else b.value(value, self.dtype)
         stored = _encode(typed, self.dtype).repeated(lanes.width).ir
-        pointer = (self + lanes.start).ir
-        # Without AVX-512 a masked store is slow, on AMD's cores above all, and worth a branch.
-        condition = None if "avx512f" in b.target.features else lanes.is_full
-        for is_full in [False] if condition is None else b.either(condition):
-            if is_full or lanes.valid is None:
-                b.ir.store(stored, pointer, align=1)
-            elif self._masks_pairs(lanes):
-                self._store_pairs(lanes, Value(b, stored, INT16, lanes.width))
-            else:
-                name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
-                alignment = llvm_type(INT32)(1)
-                b.intrinsic(name, ir.VoidType(), stored, pointer, alignment, lanes.valid.ir)
+        if lanes.is_full is None or "avx512f" in b.target.features:
+            self._store(lanes, stored)
+            return
+        # A masked store is worth a branch: it is slow on AMD's AVX2, and SSE and NEON have none.
+        for is_full in b.either(lanes.is_full):
+            self._store(lanes.whole if is_full else lanes, stored)
+
+    def _store(self, lanes: Lanes, stored: Any) -> None:
+        b, pointer = self.b, (self + lanes.start).ir
+        if lanes.valid is None:
+            b.ir.store(stored, pointer, align=1)
+        elif self._masks_pairs(lanes):
+            self._store_pairs(lanes, Value(b, stored, INT16, lanes.width))
+        else:
+            name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
+            b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
 
     def _masks_pairs(self, lanes: Lanes) -> bool:
         """Whether 16-bit lanes are masked in pairs. AVX2 masks nothing under 32 bits, and LLVM
