@@ -78,7 +78,7 @@ def kernel_calls(converted):
         return y
 
     with (
-        mock.patch.object(eager, "repeat", watched),
+        mock.patch.object(eager, "run", watched),
         mock.patch.object(depthwise, "forward", watched_chain),
     ):
         yield calls
