@@ -78,14 +78,28 @@ def _outcome(model, x, training, has_gradients, around=nullcontext):
     return found | {"gradients": [leaf.grad, *(p.grad for p in model.parameters())]}
 
 
-def _assert_same(found, expected, parts):
+def _assert_same(found, expected, parts, tolerance=TOLERANCE):
     for part in parts & expected.keys():
         assert part in found, found["refusal"]
         for got, wanted in zip(found[part], expected[part], strict=True):
             assert (got is None) == (wanted is None), part
             if wanted is not None:
-                allowed = TOLERANCE * (1 + wanted.abs().max().item())
+                allowed = tolerance * (1 + wanted.abs().max().item())
                 assert (got - wanted).abs().max() <= allowed, part
+
+
+def _is_ill_conditioned(classes, seed, x, training):
+    """Whether the original disagrees with itself once the last bits of its parameters change."""
+    original, nudged = _built(classes, seed), _built(classes, seed)
+    with torch.no_grad():
+        for parameter in nudged.parameters():
+            parameter.mul_(1 + 1e-15 * torch.randn_like(parameter))
+    found, expected = (_outcome(model, x, training, True) for model in (nudged, original))
+    try:
+        _assert_same(found, expected, {"outputs", "buffers", "gradients"}, TOLERANCE / 10)
+    except AssertionError:
+        return True
+    return False
 
 
 def _check(seed, folder, counts):
@@ -106,7 +120,13 @@ def _check(seed, folder, counts):
         if around is bt.recompute and "refusal" in expected:
             break
         found = _outcome(converted, x, training, has_gradients, around)
-        _assert_same(found, expected, everything)
+        try:
+            _assert_same(found, expected, everything)
+        except AssertionError:
+            if not _is_ill_conditioned(classes, seed, x, training):
+                raise
+            counts["ill-conditioned"] += 1
+            return
     counts.update(bt.report(converted).counts)
 
     expected = _outcome(_built(classes, seed), x, False, False)

@@ -245,6 +245,54 @@ class HasAMethodThatSeemsToSetUp(Pair):
         return self.conv(inputs[0][0])
 
 
+class InALambdaInALoop(Pair):
+    def forward(self, x):
+        for _ in range(2):
+            x = (lambda t: t + self.conv(t))(self.norm(self.conv(x)))
+        return x
+
+
+class StartsWithItsNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(x)
+
+
+class WithABlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.block = nn.Conv2d(4, 4, 1), StartsWithItsNorm()
+
+
+class BlockInALambda(WithABlock):
+    def forward(self, x):
+        return self.block(self.conv(x)) + (lambda t: self.block(t))(x)
+
+
+class BlockByKeyword(WithABlock):
+    def forward(self, x):
+        return self.block(self.conv(x)) + self.block(x=x)
+
+
+class BlockInAGenerator(WithABlock):
+    def each(self, x):
+        yield self.block(x)
+
+    def forward(self, x):
+        return self.block(self.conv(x)) + sum(self.each(x))
+
+
+class MethodInAComprehension(Pair):
+    def step(self, x):
+        return self.norm(x)
+
+    def forward(self, x):
+        return self.step(self.conv(x)) + sum([self.step(t) for t in (x,)])
+
+
 class Standardized(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return super()._conv_forward(x, weight / weight.std(), bias)
@@ -290,6 +338,11 @@ class Tied(Safe):
         OnOtherData,
         UsesItsFirstParameter,
         HasAMethodThatSeemsToSetUp,
+        InALambdaInALoop,
+        BlockInALambda,
+        BlockByKeyword,
+        BlockInAGenerator,
+        MethodInAComprehension,
     ],
 )
 @pytest.mark.parametrize("watch", [False, True])

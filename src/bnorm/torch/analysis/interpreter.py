@@ -48,6 +48,13 @@ def _truth(value: Any) -> Any:
     return bool(value) if is_inert(value) or isinstance(value, nn.Module) else UNKNOWN
 
 
+def _is_lookup(node: ast.AST) -> bool:
+    """Whether an expression only leads from a variable through attributes and items."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return isinstance(node, ast.Name)
+
+
 class _FunctionExitError(Exception):
     """The function that is being walked has returned or raised."""
 
@@ -179,6 +186,9 @@ class Interpreter:
                 return self._look_up(node)
             case ast.Lambda() | ast.FunctionDef() | ast.ClassDef():
                 self._run.hand_over(UNKNOWN, [self._names.get(n) for n in names.passed_on(node)])
+                for inner in ast.walk(node):
+                    if isinstance(inner, ast.Call) and _is_lookup(inner.func):
+                        self._run.hand_over(self._value(inner.func), [])
             case _:
                 for child in ast.iter_child_nodes(node):
                     if isinstance(child, ast.stmt):

@@ -20,9 +20,10 @@ from bnorm.torch.analysis.references import References
 from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import methods, source
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import Method, method_of
+from bnorm.torch.fusion.converted import Method, method_of, module_of
 from bnorm.torch.fusion.run import CONTAINERS, LINEAR
 from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.recognition import is_norm
 
 # A module that is given to one of these functions has not escaped. Loops over a model's layers are
@@ -91,6 +92,9 @@ class PairSurvey(Survey):
         self._outputs: list[_Output] = []
         self._functions: list[Any] = []
         self._followed: set[Any] = set()
+        self._walked: set[tuple[nn.Module, Method]] = set()
+        self._called_unseen: dict[Any, None] = {}
+        """The modules and methods that were called in a way that could not be followed."""
         self.across_branches: set[nn.Module] = set()
         """The layers whose output enters or leaves a branch that the input decides."""
         self.escaped_in_branches: set[nn.Module] = set()
@@ -117,6 +121,37 @@ class PairSurvey(Survey):
                 self.start(module, [name for name, _ in more])
                 if any(self._passes_itself_on(f) for f in names.reached_methods(module)):
                     self.escaped.update(module.modules())
+                self._note_unfollowed_methods(module)
+        counted: set[Any] = set()
+        while fresh := [callee for callee in self._called_unseen if callee not in counted]:
+            counted.update(fresh)
+            for callee in fresh:
+                self._call_with_any_input(callee)
+
+    def _walk(self, module: nn.Module, method: Method) -> None:
+        if (module, method) not in self._walked:
+            self._walked.add((module, method))
+            super()._walk(module, method)
+
+    def _note_unfollowed_methods(self, module: nn.Module) -> None:
+        """Take a method that could not be followed to call every block below that it names."""
+        unfollowed = [f for f in names.reached_methods(module) if f not in self._followed]
+        named = set().union(*(names.names_in(f.__code__) for f in unfollowed))
+        for path, part in module.named_modules() if named else ():
+            if path.rpartition(".")[2] in named:
+                self._called_unseen[part] = None
+
+    def _call_with_any_input(self, callee: Any) -> None:
+        """Count a call whose input could come from anywhere, and whose result anyone could read."""
+        is_module = isinstance(callee, nn.Module)
+        module = callee if is_module else module_of(callee.__self__)
+        bound = callee.forward if is_module else callee
+        if _is_norm_or_fused(module) or isinstance(module, compat.FOLDABLE_LAYERS):
+            if bound == module.forward:
+                self.calls[module] += 1
+                self.before[module].append(None)
+        elif (method := self._method(module, bound, UNKNOWN)) is not None:
+            self._walk(module, method)
 
     def _passes_itself_on(self, method: Any) -> bool:
         """Whether a method that was not followed may give its module to other code."""
@@ -136,6 +171,9 @@ class PairSurvey(Survey):
         )
 
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
+        owner = callee.__self__ if type(callee) is MethodType else callee
+        if isinstance(owner, nn.Module | Handle):
+            self._called_unseen[callee] = None
         # Other methods pass modules around to set them up, or to save them.
         if not self._is_in_forward():
             return

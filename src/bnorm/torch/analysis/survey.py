@@ -78,7 +78,7 @@ class Survey(Run):
         ]
 
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
-        """Note that code which is not followed gets these values. Only `Pairs` needs to know."""
+        """Note that code which is not followed gets these values. Only `fold` needs to know."""
 
     def branch(self, *, enters: bool) -> None:
         """Note that the walk enters or leaves code that may or may not run."""
@@ -96,12 +96,16 @@ class Survey(Run):
             bound = None if is_property else getattr(module, name, None)
             method = self._method(module, bound, UNKNOWN)
             if method is not None and (id(module), id(method)) not in self._entered:
-                self._budget = _ENTRIES_PER_MODULE * len(list(module.modules()))
-                self._stack, self._waiting = [], []
-                # Any values can meet here, even ones that no real call would bring together. What
-                # cannot be followed stays unfused.
-                with suppress(Exception):
-                    self.done(self._enter(method, module, UNKNOWN, (), {}))
+                self._walk(module, method)
+
+    def _walk(self, module: nn.Module, method: Method) -> None:
+        """Follow one method for an input that could come from anywhere."""
+        self._budget = _ENTRIES_PER_MODULE * len(list(module.modules()))
+        self._stack, self._waiting = [], []
+        # Any values can meet here, even ones that no real call would bring together. What cannot
+        # be followed stays unfused.
+        with suppress(Exception):
+            self.done(self._enter(method, module, UNKNOWN, (), {}))
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(callee, "__self__", None) if isinstance(callee, MethodType) else callee
