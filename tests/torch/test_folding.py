@@ -510,6 +510,27 @@ class Described(Pair):
         return self.branch(x) if self.wide else self.branch(-x)
 
 
+class MayCheckpoint(Pair):
+    """As a layer of DenseNet."""
+
+    saves_memory = False
+
+    def bottleneck(self, x):
+        return self.conv(x)
+
+    def checkpointed(self, x):
+        return torch.utils.checkpoint.checkpoint(lambda t: self.bottleneck(t), x)
+
+    def forward(self, x):
+        return self.norm(self.checkpointed(x) if self.saves_memory else self.bottleneck(x))
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_closure_that_forward_never_reaches_does_not_get_in_the_way(watch):
+    (entry,) = folded(MayCheckpoint(), (2, 4, 3, 3), watch=watch)
+    assert entry.status == "folded"
+
+
 def test_settings_and_branches_do_not_get_in_the_way():
     assert folded(Described(), (2, 4, 3, 3)).counts == {"folded": 2}
 

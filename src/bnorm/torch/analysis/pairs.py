@@ -93,6 +93,7 @@ class PairSurvey(Survey):
         self._functions: list[Any] = []
         self._followed: set[Any] = set()
         self._walked: set[tuple[nn.Module, Method]] = set()
+        self._serves_forward = True
         self._called_unseen: dict[Any, None] = {}
         """The modules and methods that were called in a way that could not be followed."""
         self.across_branches: set[nn.Module] = set()
@@ -128,9 +129,12 @@ class PairSurvey(Survey):
             for callee in fresh:
                 self._call_with_any_input(callee)
 
-    def _walk(self, module: nn.Module, method: Method) -> None:
+    def _walk(self, module: nn.Module, method: Method, *, is_called: bool = False) -> None:
+        """Unless the method is `forward` or `is_called` by the model, only a user could call it."""
+        self._serves_forward = is_called or getattr(method, "name", None) == "forward"
         if (module, method) not in self._walked:
-            self._walked.add((module, method))
+            if self._serves_forward:
+                self._walked.add((module, method))
             super()._walk(module, method)
 
     def _note_unfollowed_methods(self, module: nn.Module) -> None:
@@ -151,7 +155,7 @@ class PairSurvey(Survey):
                 self.calls[module] += 1
                 self.before[module].append(None)
         elif (method := self._method(module, bound, UNKNOWN)) is not None:
-            self._walk(module, method)
+            self._walk(module, method, is_called=True)
 
     def _passes_itself_on(self, method: Any) -> bool:
         """Whether a method that was not followed may give its module to other code."""
@@ -171,7 +175,9 @@ class PairSurvey(Survey):
         )
 
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
-        owner = callee.__self__ if type(callee) is MethodType else callee
+        # A user's call of one method through another is like a direct one, which `fold` cannot see.
+        is_method = type(callee) is MethodType and self._serves_forward
+        owner = callee.__self__ if is_method else callee
         if isinstance(owner, nn.Module | Handle):
             self._called_unseen[callee] = None
         # Other methods pass modules around to set them up, or to save them.
