@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
+_SKIPS_NOTHING = bool(os.getenv("BNORM_TESTS_SKIP_NOTHING"))
 _TRITON = [pytest.param(engine, marks=pytest.mark.triton) for engine in engines.TRITON]
 
 
@@ -42,6 +43,16 @@ def pytest_collection_modifyitems(config, items):
         wanted = turns.first_cases(item for item in items if item in wanted)
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
     items[:] = [item for item in items if item in wanted]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI, a test that skips for any reason but the lack of a GPU has failed."""
+    report = yield
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and _SKIPS_NOTHING and "needs a GPU" not in (why := str(call.excinfo.value)):
+        report.outcome, report.longrepr = "failed", f"{item.nodeid} was skipped: {why}"
+    return report
 
 
 @pytest.fixture

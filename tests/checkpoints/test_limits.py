@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import struct
+import sys
 import tarfile
 import tracemalloc
 import zipfile
@@ -75,6 +76,8 @@ def with_functions(calls, nodes):
     ).SerializeToString()
 
 
+# Python 3.15 reads in pieces, and so finds the end of the file first.
+LONG_PICKLE_ERROR = "EOFError" if sys.version_info >= (3, 15) else "bytes of pickle"
 TOO_MUCH = {
     "a header of 268,435,456 bytes": lambda: zipped(
         {f"{n}.npy": b"\x93NUMPY\2\0" + struct.pack("<I", 1 << 28) + bytes(1 << 20) for n in NAMES}
@@ -93,8 +96,7 @@ TOO_MUCH = {
         {f"f{i}": (f"f{i + 1}", 2) for i in range(60)}, calling("f0", 1)
     ),
     "names: msgpack": lambda: b"\xdf\xff\xff\xff\xff\xa1a",
-    # Python 3.15 reads in pieces, and so finds the end of the file first.
-    "bytes of pickle|EOFError": lambda: pickled(b"\x96" + struct.pack("<Q", 1 << 40)),
+    LONG_PICKLE_ERROR: lambda: pickled(b"\x96" + struct.pack("<Q", 1 << 40)),
     "steps in its pickle": lambda: pickled(b"N0" * 100_000),
     "claims the shape: PyTorch": lambda: saved({n: torch.ones(1).expand(1 << 40) for n in NAMES}),
     "claims the shape: HDF5": lambda: hdf5(

@@ -65,7 +65,7 @@ TRANSFORMATIONS = {
     "none": (lambda norm: norm, 1),
     "grad": (gradient, 2),
     # Up to JAX 0.10, XLA merges the repeated forward pass with the first.
-    "remat": (lambda norm: gradient(jax.checkpoint(norm)), (2, 3)),
+    "remat": (lambda norm: gradient(jax.checkpoint(norm)), 2 + (jax.__version_info__ >= (0, 11))),
     "scan": (lambda norm: gradient(in_a_scan(norm)), 2),
     "cond": (lambda norm: gradient(in_a_branch(norm)), 2),
     "vmap": (lambda norm: gradient(mapped(norm, (1, None, None, None))), 2),
@@ -87,7 +87,7 @@ TRANSFORMATIONS = {
 def test_under_jit(operands, name):
     transform, calls = TRANSFORMATIONS[name]
     assert_close(jax.jit(transform(ours))(*operands), jax.jit(transform(theirs))(*operands))
-    assert kernel_calls(transform(ours), *operands) in np.atleast_1d(calls)
+    assert kernel_calls(transform(ours), *operands) == calls
 
 
 @pytest.mark.parametrize("name", ["grad", "vmap", "jvp"])

@@ -21,6 +21,8 @@ from support import blocks, model_sources
 
 # A channel without variance multiplies rounding errors by 300, and several may follow each other.
 TOLERANCE = 1e-6
+# At most one in this many models may be excused as ill-conditioned.
+MODELS_PER_EXCUSE = 500
 
 _HOOKS = [
     lambda m, log: m.register_forward_hook(lambda _, __, y: log.append(y)),
@@ -147,6 +149,7 @@ def check(seeds):
             except Exception as error:
                 error.add_note(f"The model of seed {seed}:\n{model_sources.source(seed)}")
                 raise
+    assert counts["ill-conditioned"] <= len(seeds) // MODELS_PER_EXCUSE, counts
     return counts
 
 

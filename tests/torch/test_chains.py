@@ -546,12 +546,12 @@ def test_graphs_hold_pytorchs_convolution():
     )
     x = sample()
     expected = original.eval()(x)
-    for graph in (
-        torch.export.export(converted.eval(), (x,)).module(),
-        torch.fx.symbolic_trace(converted),
-        torchscript.script(converted),
+    for to_graph in (
+        lambda model: torch.export.export(model, (x,)).module(),
+        torch.fx.symbolic_trace,
+        torchscript.script,
     ):
-        torch.testing.assert_close(graph(x), expected)
+        torch.testing.assert_close(to_graph(converted.eval())(x), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

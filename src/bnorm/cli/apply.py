@@ -15,9 +15,9 @@ from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.cpu import get_num_threads, set_num_threads
 from bnorm.cli import by_channel, npy, options
-from bnorm.cli.progress import counting_bytes
 from bnorm.core.dtypes import Array, DType, native_float
 from bnorm.utilities.files import replacing
+from bnorm.utilities.progress import counting_bytes
 
 
 @contextmanager

@@ -12,10 +12,10 @@ from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import moments
 from bnorm.checkpoints.saving import KINDS
 from bnorm.cli import by_channel, npy, options
-from bnorm.cli.progress import counting_bytes
 from bnorm.core import formulas
 from bnorm.core.dtypes import Shape
 from bnorm.utilities import files
+from bnorm.utilities.progress import counting_bytes
 
 
 def _axes(header: npy.NpyHeader, axis: Any) -> tuple[int, ...]:

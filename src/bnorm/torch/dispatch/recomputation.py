@@ -12,6 +12,7 @@ from torch import Tensor
 from bnorm.core import checks
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import engine
+from bnorm.torch.dispatch.depthwise.convolution import as_pairs
 from bnorm.torch.options import MASK, RESIDUAL, X
 
 # The hooks pack a saved tensor as a function that returns it.
@@ -71,9 +72,7 @@ class _Recipe(NamedTuple):
 
 def _padded(inner: Packed, t: Tensor, widths: list[int]) -> Packed:
     """A function that rebuilds `t` by padding what `inner` returns, with `F.pad`'s `widths`."""
-    pairs = [(0, 0)] * (t.dim() - len(widths) // 2) + [
-        *zip(widths[::2], widths[1::2], strict=True)
-    ][::-1]
+    pairs = [(0, 0)] * (t.dim() - len(widths) // 2) + as_pairs(widths)
     inside = tuple(slice(a, size - b) for (a, b), size in zip(pairs, t.shape, strict=True))
     # Autograd has not kept the value that was filled in, but a corner of the result holds it.
     value = t.detach()[tuple(0 if before else -1 for before, _ in pairs)].clone()

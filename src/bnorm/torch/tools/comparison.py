@@ -20,8 +20,8 @@ from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
 from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert_quietly
-from bnorm.torch.tools.progress import progress_bar
 from bnorm.torch.tools.reporting import Report, report
+from bnorm.utilities.progress import progress_bar
 
 # Quartiles need this many turns, however slow the model is.
 _FEWEST_TURNS = 5

@@ -15,8 +15,8 @@ from bnorm.torch.nn import statistics
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import M, check_model
-from bnorm.torch.tools.progress import progress_bar
 from bnorm.torch.tools.recalibration_observers import Observer, merged
+from bnorm.utilities.progress import progress_bar
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
