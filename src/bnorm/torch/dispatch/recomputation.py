@@ -12,7 +12,7 @@ from torch import Tensor
 from bnorm.core import checks
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import engine
-from bnorm.torch.dispatch.depthwise.convolution import as_pairs
+from bnorm.torch.dispatch.pad_widths import as_pairs
 from bnorm.torch.options import MASK, RESIDUAL, X
 
 # The hooks pack a saved tensor as a function that returns it.

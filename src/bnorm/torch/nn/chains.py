@@ -14,10 +14,9 @@ from bnorm.torch.dispatch import depthwise
 from bnorm.torch.dispatch.depthwise.convolution import (
     Convolution,
     ConvolutionGeometry,
-    as_pairs,
-    as_widths,
     convolve,
 )
+from bnorm.torch.dispatch.pad_widths import as_pairs, as_widths
 from bnorm.torch.dispatch.terms import activate
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.chaining import RAN_APART, Chain, ChainingRun

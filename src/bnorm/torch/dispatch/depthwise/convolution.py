@@ -1,11 +1,12 @@
 """The description of a depthwise convolution, and how to run it on PyTorch's own operators."""
 
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from bnorm.torch.dispatch.pad_widths import as_widths
 
 
 class ConvolutionGeometry(NamedTuple):
@@ -23,16 +24,6 @@ class Convolution(NamedTuple):
     geometry: ConvolutionGeometry
     pads_a_copy: bool = False
     """Whether the original code keeps a padded copy for backward, and not its input."""
-
-
-def as_widths(pairs: Iterable[tuple[int, int]]) -> tuple[int, ...]:
-    """Flatten each axis' (start, end) padding into the widths of `F.pad`, last axis first."""
-    return tuple(side for pair in reversed([*pairs]) for side in pair)
-
-
-def as_pairs(widths: Sequence[int]) -> list[tuple[int, int]]:
-    """The inverse of `as_widths`."""
-    return [*zip(widths[::2], widths[1::2], strict=True)][::-1]
 
 
 def convolve(x: Tensor, convolution: Convolution) -> Tensor:
