@@ -59,6 +59,7 @@ def test_many_processes_at_once_and_a_later_one_that_compiles_nothing(folder):
 def test_the_key_has_the_target_the_compiler_and_the_source(folder, monkeypatch):
     assert [compiles(), compiles(), compiles("other")] == [True, False, True]
     assert compiles(target=replace(jit.widest_target(), cpu="generic"))
+    assert compiles(target=replace(jit.widest_target(), features=frozenset({"sse"})))
     monkeypatch.setattr(jit.llvmlite, "__version__", "0.1")
     assert compiles()
     monkeypatch.setattr(disk_cache, "_SOURCE", b"of another release")

@@ -104,7 +104,7 @@ def widest_target() -> Target:
 def describe(target: Target) -> str:
     """A cache key with everything beside the IR that decides what machine code is made."""
     compiler = llvmlite.__version__, llvm.llvm_version_info, system.HAS_JIT_LINK
-    return repr((target.triple, target.cpu, *compiler))
+    return repr((target.triple, target.cpu, sorted(target.features), *compiler))
 
 
 @functools.cache
