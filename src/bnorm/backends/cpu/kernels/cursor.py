@@ -16,6 +16,8 @@ from bnorm.core.term import fma, where
 SHORT_SUM = 16
 # Aligning a row's stores takes one more masked vector, which pays in a row of this many vectors.
 ALIGN_FROM_VECTORS = 4
+# It pays later for stores that are not streamed, and of which only some would straddle two lines.
+ALIGN_NARROW_STORES_FROM_VECTORS = 16
 # Rows that lie a multiple of this apart share their cache sets, and streaming them then stalls.
 SAME_SETS_BYTES = 16 << 10
 
@@ -161,19 +163,24 @@ def stretches(
         return
     output = next(starts[name] for name in OUTPUTS if name in starts)
     head = -output.address // output.dtype.itemsize % (CACHE_LINE // output.dtype.itemsize)
+    is_narrow = b.target.register_bytes < CACHE_LINE and not frame.signature.streamed
+    vectors = ALIGN_NARROW_STORES_FROM_VECTORS if is_narrow else ALIGN_FROM_VECTORS
     start = b.variable(0)
-    stop = b.variable(
-        where((head > 0) & (length >= ALIGN_FROM_VECTORS * frame.lanes), head, length)
-    )
+    stop = b.variable(where((head > 0) & (length >= vectors * frame.lanes), head, length))
     with b.loop_while(lambda: start.value < length):
         yield start.value, stop.value
         start.value, stop.value = stop.value, length
 
 
 def places(
-    frame: Frame, starts: Starts, start: Value, stop: Value, strides: dict[str, Value] | None = None
+    frame: Frame,
+    starts: Starts,
+    start: Value,
+    stop: Value,
+    block: tuple[dict[str, Value], Value] | None = None,
 ) -> Iterator[Place]:
-    """Emits the loops over a stretch of one row, or of rows that are `strides` bytes apart.
+    """Emits the loops over a stretch of one row, or of a `block` of rows, which is given as their
+    distance in bytes in each tensor and their number.
 
     It yields once for each kind of vector: streamed, whole, and the masked tail. The caller emits
     its loop body each time.
@@ -181,14 +188,15 @@ def places(
     b, lanes = frame.b, frame.lanes
     aligned = b.value(True, BOOL)
     for name in frame.signature.streamed:
-        bits = (starts[name] + start).address | (strides[name] if strides else 0)
+        bits = (starts[name] + start).address
         itemsize = starts[name].dtype.itemsize
         if lanes * itemsize < CACHE_LINE:
             # A line that is streamed only in part, and stored in the rest, stalls both.
             bits |= (stop - start) * itemsize
         aligned &= bits % CACHE_LINE == 0
-        if strides:
-            aligned &= strides[name] % SAME_SETS_BYTES != 0
+        if block is not None:
+            stride, count = block[0][name], block[1]
+            aligned &= (count == 1) | (stride % CACHE_LINE == 0) & (stride % SAME_SETS_BYTES != 0)
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
         with b.whole_vectors(start, stop, lanes) as at:
             yield Place(at, streams)

@@ -84,7 +84,7 @@ def _block(
     width: Value,
 ) -> None:
     with stretches(frame, work, first, width) as (start, stop):
-        for plain in places(frame, first, start, stop, strides):
+        for plain in places(frame, first, start, stop, (strides, count)):
             for place in _with_mask_phases(frame, plain):
                 at = place.at
                 coefficients = [table[at.whole] for table in tables.coefficients]

@@ -119,7 +119,8 @@ class Builder:
     def partial(self, start: Value, stop: Value, lanes: int) -> Lanes:
         """The vector at `start`, with the lanes from `stop` on masked. Needs `start <= stop`."""
         present = (stop - start).min(lanes)
-        return Lanes(start, lanes, self.positions(lanes) < present.to(INT32), present)
+        valid = self.positions(lanes) < present.to(INT32)
+        return Lanes(start, lanes, valid, present, start + lanes <= stop)
 
     @contextmanager
     def whole_vectors(self, start: Value, stop: Value, lanes: int) -> Iterator[Lanes]:
@@ -131,14 +132,14 @@ class Builder:
         """The masked vector that `whole_vectors` leaves, if it leaves one."""
         first = _tail_start(start, stop, lanes)
         with self.when(first < stop):
-            yield self.partial(first, stop, lanes)
+            yield self.partial(first, stop, lanes)._replace(is_full=None)
 
     @contextmanager
     def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:
         """Loops over `count` elements, with a mask on every vector. That takes half the code of
         `whole_vectors` and `tail`, and suits loops that are not hot."""
         with self.loop(0, count, lanes) as start:
-            yield self.partial(start, count, lanes)._replace(is_full=start + lanes <= count)
+            yield self.partial(start, count, lanes)
 
     def symbol(self, name: str) -> Value:
         """The address of an earlier function of the module, or of something outside it."""

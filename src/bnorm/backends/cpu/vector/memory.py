@@ -31,7 +31,7 @@ class Lanes(NamedTuple):
     present: Value | None = None
     """How many lanes of `valid` are true."""
     is_full: Value | None = None
-    """In a loop that masks every vector, whether all lanes of this one exist."""
+    """Whether all lanes exist, or None if it is known that they do not."""
 
     @property
     def whole(self) -> Lanes:
@@ -97,7 +97,7 @@ class Pointer:
         pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.width)
         if lanes.valid is None:
             loaded = b.ir.load(pointer, typ=kind, align=1)
-        elif self._masks_pairs(lanes):
+        elif self._loads_pairs(lanes):
             loaded = self._load_pairs(lanes).ir
         else:
             name = f"llvm.masked.load.{suffix(self._stored, lanes.width)}.p0"
@@ -109,52 +109,61 @@ class Pointer:
     def __setitem__(self, index: Lanes | Value | int, value: Value | float) -> None:
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
         typed = value if isinstance(value, Value) else b.value(value, self.dtype)
-        stored = _encode(typed, self.dtype).repeated(lanes.width).ir
-        if lanes.is_full is None or "avx512f" in b.target.features:
-            self._store(lanes, stored)
-            return
-        # A masked store is worth a branch: it is slow on AMD's AVX2, and SSE and NEON have none.
-        for is_full in b.either(lanes.is_full):
-            self._store(lanes.whole if is_full else lanes, stored)
-
-    def _store(self, lanes: Lanes, stored: Any) -> None:
-        b, pointer = self.b, (self + lanes.start).ir
+        stored = _encode(typed, self.dtype).repeated(lanes.width)
         if lanes.valid is None:
-            b.ir.store(stored, pointer, align=1)
-        elif self._masks_pairs(lanes):
-            self._store_pairs(lanes, Value(b, stored, INT16, lanes.width))
+            self._store(lanes.start, stored)
+        elif "avx512f" in b.target.features:
+            self._store_masked(lanes, stored)
+        elif lanes.is_full is None:
+            self._store_in_pieces(lanes, stored)
         else:
-            name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
-            b.intrinsic(name, ir.VoidType(), stored, pointer, llvm_type(INT32)(1), lanes.valid.ir)
+            for is_full in b.either(lanes.is_full):
+                if is_full:
+                    self._store(lanes.start, stored)
+                elif self._stored == INT16:
+                    self._store_in_pieces(lanes, stored)
+                else:  # It comes once in a loop, and compiles faster than the pieces.
+                    self._store_masked(lanes, stored)
 
-    def _masks_pairs(self, lanes: Lanes) -> bool:
+    def _store_masked(self, lanes: Lanes, stored: Value) -> None:
+        assert lanes.valid is not None
+        name = f"llvm.masked.store.{suffix(self._stored, lanes.width)}.p0"
+        pointer, alignment = (self + lanes.start).ir, llvm_type(INT32)(1)
+        self.b.intrinsic(name, ir.VoidType(), stored.ir, pointer, alignment, lanes.valid.ir)
+
+    def _store(self, start: Value | int, stored: Value) -> None:
+        self.b.ir.store(stored.ir, (self + start).ir, align=1)
+
+    def _store_in_pieces(self, lanes: Lanes, stored: Value) -> None:
+        """Stores a vector that is not full, with one plain store for each bit of its length.
+
+        A masked store is slow on AMD's AVX2 and takes no 16-bit lanes, and SSE and NEON have none.
+        """
+        b, count = self.b, lanes.present
+        assert count is not None
+        while (half := stored.lanes // 2) > 0:
+            low = stored.pick([*range(half)])
+            rest = b.variable(low)
+            with b.when(count & half != 0):
+                self._store((count & -2 * half) + lanes.start, low)
+                rest.value = stored.pick([*range(half, 2 * half)])
+            stored = rest.value
+
+    def _loads_pairs(self, lanes: Lanes) -> bool:
         """Whether 16-bit lanes are masked in pairs. AVX2 masks nothing under 32 bits, and LLVM
         would branch for each lane."""
         return self._stored == INT16 and self.b.target.register_bytes == 32 and lanes.width >= 8
 
-    def _pairs(self, lanes: Lanes) -> tuple[Pointer, Lanes, Value]:
-        """Returns a pointer to 32-bit pairs, the lanes of the whole pairs, and the number of 16-bit
-        elements that exist."""
-        assert lanes.present is not None
-        whole = self.b.partial(self.b.value(0), lanes.present >> 1, lanes.width // 2)
-        return (self + lanes.start).view(INT32), whole, lanes.present
-
     def _load_pairs(self, lanes: Lanes) -> Value:
-        b, (pairs, whole, count) = self.b, self._pairs(lanes)
+        b, pairs, count = self.b, (self + lanes.start).view(INT32), lanes.present
+        assert count is not None
+        whole = b.partial(b.value(0), count >> 1, lanes.width // 2)
         single = b.variable(b.value(0, INT32))
         with b.when(count & 1 != 0):
             single.value = pairs.view(INT16)[count - 1].to(INT32)
         is_half = b.positions(whole.width) == (count >> 1).to(INT32)
         both = where(is_half, single.value.repeated(whole.width), pairs[whole])
         return Value(b, b.ir.bitcast(both.ir, llvm_type(INT16, lanes.width)), INT16, lanes.width)
-
-    def _store_pairs(self, lanes: Lanes, stored: Value) -> None:
-        b, (pairs, whole, count) = self.b, self._pairs(lanes)
-        both = b.ir.bitcast(stored.ir, llvm_type(INT32, whole.width))
-        pairs[whole] = Value(b, both, INT32, whole.width)
-        with b.when(count & 1 != 0):
-            last = count - 1
-            pairs.view(INT16)[last] = Value(b, b.ir.extract_element(stored.ir, last.ir), INT16)
 
     def wrapping(self, start: Value, period: Value, width: int) -> Value:
         """Loads `width` booleans from `start`, and wraps around to index 0 at `period`.
