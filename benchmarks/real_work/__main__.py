@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.pages import Part, Row, print_parts
+from benchmarks.processes import Timing
 from benchmarks.real_work import chains, family, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
 from bnorm.utilities import system
@@ -25,6 +26,10 @@ def _us(seconds: float) -> str:
 
 def _ratios(ratios: Iterable[float]) -> list[str]:
     return [f"{ratio:.2f}" for ratio in ratios]
+
+
+def _faults(timings: Iterable[Timing]) -> str:
+    return ", ".join(f"{timing.faults:.0f}" for timing in timings)
 
 
 def _means(rows: Iterable[Iterable[float]]) -> list[str]:
@@ -46,7 +51,7 @@ def _models(cases: list[models.Case], trains: bool, rounds: int) -> Iterator[Row
         theirs, ours = whole_models.compare(case, trains, rounds)
         low, middle, high = ours.ratios
         ratios.append(middle)
-        spread, faults = f"{low:.2f} to {high:.2f}", f"{theirs.faults:.0f}, {ours.faults:.0f}"
+        spread, faults = f"{low:.2f} to {high:.2f}", _faults([theirs, ours])
         yield case, _ms(theirs.seconds), _ms(ours.seconds), f"{middle:.2f}", spread, faults
     yield "Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", ""
 
@@ -67,8 +72,7 @@ def _beside_deleted_norms(cases: list[models.Case], rounds: int) -> Iterator[Row
     for case in cases:
         timings = whole_models.compare(case, True, rounds, ("original", "converted", "deleted"))
         ratios.append([timing.ratios[1] for timing in timings[1:]])
-        faults = ", ".join(f"{timing.faults:.0f}" for timing in timings)
-        yield case, _ms(timings[0].seconds), *_ratios(ratios[-1]), faults
+        yield case, _ms(timings[0].seconds), *_ratios(ratios[-1]), _faults(timings)
     yield "Geometric mean", "", *_means(ratios), ""
 
 
@@ -84,7 +88,8 @@ def dense_training(rounds: int) -> Iterator[Row]:
 
 def depthwise_inference(rounds: int) -> Iterator[Row]:
     """Inference of depthwise networks: speed-ups over PyTorch with its norms folded"""
-    yield "Model", "PyTorch, folded (ms)", "Converted (x)", "Converted and folded (x)"
+    ours = "Converted (x)", "Converted and folded (x)"
+    yield "Model", "PyTorch, folded (ms)", *ours, "Page faults of each"
     ratios = []
     for model, batch in itertools.product(models.DEPTHWISE[::2], (1, 16)):
         case = model._replace(shape=(batch, *model.shape[1:]), channels_last=False)
@@ -92,8 +97,8 @@ def depthwise_inference(rounds: int) -> Iterator[Row]:
             variants = "folded", "converted", "converted, folded"
             timings = whole_models.compare(layout, False, max(rounds // 3, 2), variants)
             ratios.append([timing.ratios[1] for timing in timings[1:]])
-            yield layout, _ms(timings[0].seconds), *_ratios(ratios[-1])
-    yield "Geometric mean", "", *_means(ratios)
+            yield layout, _ms(timings[0].seconds), *_ratios(ratios[-1]), _faults(timings)
+    yield "Geometric mean", "", *_means(ratios), ""
 
 
 def depthwise_layers(rounds: int) -> Iterator[Row]:
