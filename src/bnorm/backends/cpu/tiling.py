@@ -129,7 +129,9 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     fold = choose(joins, _fold(rows, width, vector), 1)
     fewest = ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
     parts = minimum(ceil_div(rows * width, elements), rows // fewest)
-    few = minimum(FEW_PARTS, minimum(rows * width // elements, rows * inner // MIN_SHORT_PART))
+    # Threads that share short rows take each other's cache lines, so half a tile has two parts.
+    tiles = maximum(rows * width // elements, choose(2 * rows * width >= elements, 2, 0))
+    few = minimum(FEW_PARTS, minimum(tiles, rows * inner // MIN_SHORT_PART))
     parts = maximum(maximum(parts, choose(channels == span, few, 0)), 1)
     # The parts are rounded down to a power of two or a multiple of `MANY_THREADS`, so that the
     # usual numbers of threads need no cut in the rows.
