@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from bnorm.activations import ActivationLike, resolve
 from bnorm.backends.cpu import sampling
 from bnorm.core import checks, options
@@ -143,7 +145,7 @@ class Tape:
         y, axes = x.like(self._name(name, "batch_norm")), checks.channel_axes(axis, x.shape)
         chosen = options.checked(keywords, "batch_norm")
         mode = chosen.mode_for(checks.flag("training", training), x.shape, axes)
-        if running_count is not None and not isinstance(running_count, bool):
+        if isinstance(running_count, np.ndarray) or running_count not in (None, True, False):
             self._find("running_count", running_count)
         shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
         running = real if running_count in (None, False) else FLOAT64
