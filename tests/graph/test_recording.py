@@ -31,6 +31,14 @@ def test_what_a_norm_declares():
     assert tape.parameters == 12
 
 
+@pytest.mark.parametrize("no_count", [False, 0, np.False_])
+def test_inference_takes_any_false_value_for_no_running_count(no_count):
+    ours, plain = Tape(), Tape()
+    ours.batch_norm(ours.input("x", (8, 3)), training=False, running_count=no_count)
+    plain.batch_norm(plain.input("x", (8, 3)), training=False)
+    assert ours.to_bytes() == plain.to_bytes()
+
+
 REFUSALS = [
     (lambda t: t.input("x", 3), ValueError, "'x' is taken"),
     (lambda t: t.input("a\x1b[2J", 3), ValueError, "printable"),
