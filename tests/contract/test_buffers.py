@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bnorm
-from support import promise
+from bnorm.backends.cpu import stages
+from support import promise, shrinking
 from support.tensors import channels_last, padded, poisoned, same_bits
 
 SHAPES = [(3, 5, 300), (70, 21)]
@@ -36,6 +37,20 @@ def test_padding_is_never_written(backend, rng, x):
     out = padded(x)
     bnorm.forward(padded(x), training=True, out=out, backend=backend)
     assert np.isnan(out.base[..., x.shape[-1] :]).all()
+
+
+@pytest.mark.parametrize("channels", [1024, 4096])
+def test_streamed_rows_that_lie_whole_pages_apart(rng, channels):
+    x = rng.normal(size=(9, channels)).astype(np.float32)
+    _, *parameters = promise.operands(rng, x)
+    expected = bnorm.normalize(x, *parameters)
+    with shrinking.changed([(stages, "STREAM_FROM_BYTES", 0)]):
+        # One of these offsets starts a cache line.
+        for offset in range(16):
+            memory = poisoned((x.size + 16,), x.dtype)
+            out = memory[offset : offset + x.size].reshape(x.shape)
+            assert same_bits(bnorm.normalize(x, *parameters, out=out), expected)
+            assert np.isnan(memory).sum() == 16
 
 
 @pytest.mark.parametrize("target", ["x", "residual"])

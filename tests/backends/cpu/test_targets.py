@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from elftools.elf.elffile import ELFFile
 import bnorm
 from bnorm.backends.cpu import kernels, runtime
 from bnorm.backends.cpu.runtime import pool
-from bnorm.backends.cpu.vector import Module
+from bnorm.backends.cpu.vector import Module, jit
 from bnorm.backends.cpu.vector.target import TARGETS
 from bnorm.backends.cpu.vector.types import llvm_type
 from bnorm.core.dtypes import FLOAT32
@@ -84,6 +85,13 @@ def test_sizes_and_constants_never_enter_the_code():
             bnorm.backward(x, saved)
 
     assert kernels_of(lambda: calls([2])) == kernels_of(lambda: calls(range(3, 400, 7)))
+
+
+def test_targets_of_one_name_share_no_code():
+    kernel, *_ = kernels_of(lambda: bnorm.normalize(np.ones((2, 2)), [0, 0], [1, 1]))
+    target = jit.widest_target()
+    assert kernel.compile(target) is kernel.compile(replace(target))
+    assert kernel.compile(target) is not kernel.compile(replace(target, features=frozenset()))
 
 
 def test_an_instruction_set_that_the_machine_lacks_is_refused():

@@ -43,6 +43,13 @@ def loads(program):
     return busy
 
 
+@pytest.mark.parametrize("shape", [(256, 64), (128, 256), (400, 144), (4, 64, 8, 8)], ids=str)
+@pytest.mark.parametrize("step", ["forward", "backward"])
+def test_two_threads_get_rows_of_their_own_in_a_small_interleaved_tensor(step, shape):
+    tiles = CpuProgram(plans.plan(step, shape, True, FLOAT32)).schedule(2).tiles
+    assert (tiles.parts, tiles.slabs) == (2, 1)
+
+
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("step", "mode"), [("backward", "batch"), ("forward", "given")])

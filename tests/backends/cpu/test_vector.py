@@ -35,6 +35,25 @@ def assert_same_numbers(actual, expected):
     assert actual[numbers].tobytes() == expected[numbers].tobytes()
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("loops", [("whole_vectors", "tail"), ("masked_vectors",)], ids="+".join)
+def test_the_last_vector_stores_exactly_its_lanes(target, dtype, loops):
+    module = Module(target)
+    with module.function("copy", 3) as b:
+        source, destination = (Pointer.at(a, in_plan(np.dtype(dtype))) for a in b.arguments[:2])
+        for loop in loops:
+            start = [] if loop == "masked_vectors" else [b.value(0)]
+            with getattr(b, loop)(*start, b.arguments[2], 16) as at:
+                destination[at] = source[at]
+    code = module.compile()
+    copy = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(code.addresses["copy"])
+    values = np.arange(1, 49, dtype=dtype)
+    for count in range(34):
+        copied = np.zeros_like(values)
+        copy(values.ctypes.data, copied.ctypes.data, count)
+        np.testing.assert_array_equal(copied, np.where(values <= count, values, 0))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
 def test_conversions_are_bit_exact(target, rng, dtype):
     with np.errstate(all="ignore"):

@@ -129,7 +129,8 @@ def _interleaved(layout: Layout, elements: int, vector: int, reduces: bool) -> t
     fold = choose(joins, _fold(rows, width, vector), 1)
     fewest = ceil_div(MIN_SUMMED_BYTES * vector // CACHE_LINE, inner) if reduces else MIN_PART_ROWS
     parts = minimum(ceil_div(rows * width, elements), rows // fewest)
-    # Threads that share short rows take each other's cache lines, so half a tile has two parts.
+    # Threads that share short rows take each other's cache lines. So a tensor of half a tile is
+    # already cut in two, if it has the rows for two short parts.
     tiles = maximum(rows * width // elements, choose(2 * rows * width >= elements, 2, 0))
     few = minimum(FEW_PARTS, minimum(tiles, rows * inner // MIN_SHORT_PART))
     parts = maximum(maximum(parts, choose(channels == span, few, 0)), 1)

@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
         return module
 
     def compile(self, target: Target) -> Code:
-        return _compiled.get((self, target.name), lambda: load(_key_text(self), target, self.build))
+        return _compiled.get((self, target), lambda: load(_key_text(self), target, self.build))
 
 
-_compiled: CodeCache[tuple[Kernel, str], Code] = CodeCache()
+_compiled: CodeCache[tuple[Kernel, Target], Code] = CodeCache()

@@ -16,7 +16,8 @@ from bnorm.core.term import fma, where
 SHORT_SUM = 16
 # Aligning a row's stores takes one more masked vector, which pays in a row of this many vectors.
 ALIGN_FROM_VECTORS = 4
-# It pays later for stores that are not streamed, and of which only some would straddle two lines.
+# Stores that are narrower than a cache line and not streamed straddle two lines only now and then,
+# so aligning those pays only in a longer row.
 ALIGN_NARROW_STORES_FROM_VECTORS = 16
 # Rows that lie a multiple of this apart share their cache sets, and streaming them then stalls.
 SAME_SETS_BYTES = 16 << 10
@@ -172,15 +173,23 @@ def stretches(
         start.value, stop.value = stop.value, length
 
 
+class RowBlock(NamedTuple):
+    """Rows that take turns at each vector."""
+
+    strides: dict[str, Value]
+    """How many bytes apart they lie in each tensor."""
+    rows: Value
+
+    def can_stream(self, name: str) -> Value:
+        """Whether all rows of that tensor can be streamed, if its first one can."""
+        stride = self.strides[name]
+        return (self.rows == 1) | ((stride % CACHE_LINE == 0) & (stride % SAME_SETS_BYTES != 0))
+
+
 def places(
-    frame: Frame,
-    starts: Starts,
-    start: Value,
-    stop: Value,
-    block: tuple[dict[str, Value], Value] | None = None,
+    frame: Frame, starts: Starts, start: Value, stop: Value, block: RowBlock | None = None
 ) -> Iterator[Place]:
-    """Emits the loops over a stretch of one row, or of a `block` of rows, which is given as their
-    distance in bytes in each tensor and their number.
+    """Emits the loops over a stretch of one row, or of a `block` of rows.
 
     It yields once for each kind of vector: streamed, whole, and the masked tail. The caller emits
     its loop body each time.
@@ -195,8 +204,7 @@ def places(
             bits |= (stop - start) * itemsize
         aligned &= bits % CACHE_LINE == 0
         if block is not None:
-            stride, count = block[0][name], block[1]
-            aligned &= (count == 1) | (stride % CACHE_LINE == 0) & (stride % SAME_SETS_BYTES != 0)
+            aligned &= block.can_stream(name)
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
         with b.whole_vectors(start, stop, lanes) as at:
             yield Place(at, streams)

@@ -13,6 +13,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     SHORT_SUM,
     Cursor,
     Place,
+    RowBlock,
     ShortSums,
     Starts,
     Work,
@@ -84,7 +85,7 @@ def _block(
     width: Value,
 ) -> None:
     with stretches(frame, work, first, width) as (start, stop):
-        for plain in places(frame, first, start, stop, (strides, count)):
+        for plain in places(frame, first, start, stop, RowBlock(strides, count)):
             for place in _with_mask_phases(frame, plain):
                 at = place.at
                 coefficients = [table[at.whole] for table in tables.coefficients]

@@ -132,7 +132,7 @@ class Builder:
         """The masked vector that `whole_vectors` leaves, if it leaves one."""
         first = _tail_start(start, stop, lanes)
         with self.when(first < stop):
-            yield self.partial(first, stop, lanes)._replace(is_full=None)
+            yield self.partial(first, stop, lanes)._replace(is_full=False)
 
     @contextmanager
     def masked_vectors(self, count: Value, lanes: int) -> Iterator[Lanes]:

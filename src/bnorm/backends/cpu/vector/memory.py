@@ -30,8 +30,8 @@ class Lanes(NamedTuple):
     valid: Value | None = None
     present: Value | None = None
     """How many lanes of `valid` are true."""
-    is_full: Value | None = None
-    """Whether all lanes exist, or None if it is known that they do not."""
+    is_full: Value | bool = True
+    """Whether all lanes exist. It is False in a tail, and a `Value` if only the run can tell."""
 
     @property
     def whole(self) -> Lanes:
@@ -114,15 +114,17 @@ class Pointer:
             self._store(lanes.start, stored)
         elif "avx512f" in b.target.features:
             self._store_masked(lanes, stored)
-        elif lanes.is_full is None:
+        elif lanes.is_full is False:
             self._store_in_pieces(lanes, stored)
         else:
+            assert isinstance(lanes.is_full, Value)
             for is_full in b.either(lanes.is_full):
                 if is_full:
                     self._store(lanes.start, stored)
                 elif self._stored == INT16:
                     self._store_in_pieces(lanes, stored)
-                else:  # It comes once in a loop, and compiles faster than the pieces.
+                else:
+                    # Only a loop's last vector gets here, and a mask compiles faster than pieces.
                     self._store_masked(lanes, stored)
 
     def _store_masked(self, lanes: Lanes, stored: Value) -> None:
