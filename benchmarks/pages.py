@@ -2,9 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 Row = Iterable[object]
 # It takes the number of rounds, and gives the headings and then the rows. Its docstring is a title.
 Part = Callable[[int], Iterator[Row]]
+
+
+def figure(value: float) -> str:
+    """The value to three significant digits, without an exponent."""
+    return np.format_float_positional(value, 3, unique=False, fractional=False, trim="-")
 
 
 def print_parts(parts: Iterable[Part], rounds: int) -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 
 from benchmarks import processes
 from benchmarks.frameworks import flax_steps, keras_steps
-from benchmarks.pages import Row, print_parts
+from benchmarks.pages import Row, figure, print_parts
 from bnorm.backends.cpu import settings
 from bnorm.bench.runner import ALLOCATORS
 from bnorm.utilities import system
@@ -31,8 +31,8 @@ def _layers(train: bool, rounds: int) -> Iterator[Row]:
             measured.append(process.starmap(flax_steps.layer, [(s, train, rounds) for s in shapes]))
     for shape, (*seconds, ratio), (*_, by_default) in zip(shapes, *measured, strict=True):
         large += [(ratio, by_default)] * (shape in flax_steps.LARGE)
-        times = (f"{s * 1e3:.3g}" for s in seconds)
-        yield shape, f"{math.prod(shape) * 4e-6:.3g}", *times, f"{ratio:.2f}", f"{by_default:.2f}"
+        times = (figure(s * 1e3) for s in seconds)
+        yield shape, figure(math.prod(shape) * 4e-6), *times, f"{ratio:.2f}", f"{by_default:.2f}"
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*large, strict=True))
     yield "Geometric mean from 4 MB", "", "", "", *means
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from benchmarks.pages import Part, Row, print_parts
+from benchmarks.pages import Part, Row, figure, print_parts
 from benchmarks.processes import Timing
 from benchmarks.real_work import chains, family, gpu_host, layers, models, whole_models
 from bnorm.backends.cpu import settings
@@ -17,7 +17,7 @@ from bnorm.utilities import system
 
 
 def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g}"
+    return figure(seconds * 1e3)
 
 
 def _us(seconds: float) -> str:
@@ -103,7 +103,8 @@ def depthwise_inference(rounds: int) -> Iterator[Row]:
 
 def depthwise_layers(rounds: int) -> Iterator[Row]:
     """A chain's training step on real layers at batch 16: speed-ups over PyTorch"""
-    yield "Layers", "Norms fused alone (x)", "As a chain (x)", "Least gain of the chain (x)"
+    least_gain = "The chain over norms fused alone, in its worst layer (x)"
+    yield "Layers", "Norms fused alone (x)", "As a chain (x)", least_gain
     for layout in ("first", "last"):
         everything = []
         for network in chains.NETWORKS:
@@ -165,7 +166,7 @@ def gradient_penalty(rounds: int) -> Iterator[Row]:
     for activation in (nn.LeakyReLU, nn.SiLU):
         for shape in ((8, 3, 32, 32), (32, 3, 128, 128)):
             theirs, ours, ratio, *kept = layers.gradient_penalty(activation, shape, rounds)
-            sizes = (f"{size / 1e6:.3g}" for size in kept)
+            sizes = (figure(size / 1e6) for size in kept)
             yield f"{activation.__name__}, {shape}", _ms(theirs), _ms(ours), f"{ratio:.2f}", *sizes
 
 
@@ -225,8 +226,9 @@ def renorm(rounds: int) -> Iterator[Row]:
 
 
 def held_back(rounds: int) -> Iterator[Row]:
-    """Four forward and backward passes in one block: times relative to none"""
-    yield "Model", "Without a block (ms)", "`pause_updates` (x)", "`pool_updates` (x)"
+    """Four forward and backward passes in one block: what the block costs"""
+    costs = (f"`{name}` (multiple of that time)" for name in ("pause_updates", "pool_updates"))
+    yield "Model", "Without a block (ms)", *costs
     for case in models.HELD_BACK:
         seconds, *own = family.held_back(case, max(rounds // 3, 2))
         yield case, _ms(seconds), *_ratios(own)

@@ -91,7 +91,9 @@ def _measure_model(case: str, rounds: int) -> dict[str, Any]:
         return step
 
     torch.compiler.reset()
-    kept = {n: kept_bytes(m, lambda m=m: loss_of(m)) for n, m in models.items()}  # type: ignore[misc]
+    # What a compiled model keeps is the compiler's choice, and is not measured.
+    eager = {} if how == ["compiled"] else models
+    kept = {n: kept_bytes(m, functools.partial(loss_of, m)) for n, m in eager.items()}
     steps = {n: trainer(model) for n, model in models.items()}
     losses = {n: step() for n, step in steps.items()}
     if abs(losses["bnorm"] / losses["torch"] - 1) > LOSS_TOLERANCE:

@@ -55,6 +55,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-4 else f"{seconds * 1e3:.2f} ms"
 
 
+def _megabytes(row: Row) -> str:
+    size = row["bytes"] / 1e6
+    return f"{size:.1f}" if size >= 1 else f"{size:.2g}"
+
+
 def _name(row: Row) -> str:
     return f"{'x'.join(map(str, row['shape']))} {row['layout']}"
 
@@ -77,7 +82,7 @@ def cases(title: str, rows: list[Row]) -> Table:
         lines.append(
             [
                 _name(row),
-                f"{row['bytes'] / 1e6:.1f}",
+                _megabytes(row),
                 _duration(statistics.median(row["seconds"]["bnorm"])),
                 f"{_copies(row, 'bnorm'):.2f} ±{(high - low) / 2:.2f}",
                 *(f"{_copies(row, p):.1f}" if p in row["seconds"] else "-" for p in peers),
@@ -105,7 +110,7 @@ def summary(groups: dict[str, list[Row]]) -> Table:
                     _times(min(leads, default=None)),
                 ]
             )
-    header = ["task", "layout", "copies", "lead", "least lead"]
+    header = ["task", "layout", "time in copies", "lead", "least lead"]
     return Table("Geometric means over tensors of 4 MB and more", header, lines)
 
 
@@ -128,12 +133,7 @@ def sweep(rows: list[Row]) -> list[Table]:
 
     def cells(row: Row) -> list[str]:
         case = f"{row['task']}, {_name(row)}, {row['dtype']}, {row['activation']}"
-        return [
-            case,
-            f"{row['bytes'] / 1e6:.2f}",
-            f"{_copies(row, 'bnorm'):.1f}",
-            _times(lead(row)),
-        ]
+        return [case, _megabytes(row), f"{_copies(row, 'bnorm'):.1f}", _times(lead(row))]
 
     lines = []
     for task, (size, low, high) in itertools.product(("step", "inference"), _SIZES):
@@ -143,7 +143,7 @@ def sweep(rows: list[Row]) -> list[Table]:
     least = [*map(cells, sorted(rows, key=lead)[:WORST_SHOWN])]
     header = ["task", "size", "cases", "lost", "lead", "least lead"]
     return [
-        Table("The least leads", ["case", "MB", "copies", "lead"], least),
+        Table("The least leads", ["case", "MB", "time in copies", "lead"], least),
         Table("Random layers with their activations, beside torch.nn's", header, lines),
     ]
 

@@ -67,9 +67,8 @@ def _estimated(case: str, rounds: int) -> dict[str, Any]:
         errors.append(tape.estimate(ws) / runs[-1])
         costs.append((time.perf_counter() - middle) / runs[-1])
     low, median, high = np.percentile(errors, [25, 50, 75])
-    remark = (
-        f"{median:.2f} ±{(high - low) / 2:.2f} of a run, for {statistics.median(costs):.2f} of one"
-    )
+    cost = statistics.median(costs)
+    remark = f"is {median:.2f}x ±{(high - low) / 2:.2f} the time, and takes {cost:.0%} of it"
     return {"tape": case, "ops": 3, "seconds": {"bnorm": runs}, "remark": remark}
 
 
