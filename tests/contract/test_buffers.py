@@ -39,18 +39,21 @@ def test_padding_is_never_written(backend, rng, x):
     assert np.isnan(out.base[..., x.shape[-1] :]).all()
 
 
-@pytest.mark.parametrize("channels", [1024, 4096])
-def test_streamed_rows_that_lie_whole_pages_apart(rng, channels):
-    x = rng.normal(size=(9, channels)).astype(np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("channels", [1024, 1040, 4096])
+def test_long_streamed_rows_wherever_they_start(rng, channels, dtype):
+    x = rng.normal(size=(9, channels)).astype(dtype)
     _, *parameters = promise.operands(rng, x)
     expected = bnorm.normalize(x, *parameters)
     with shrinking.changed([(stages, "STREAM_FROM_BYTES", 0)]):
         # One of these offsets starts a cache line.
-        for offset in range(16):
-            memory = poisoned((x.size + 16,), x.dtype)
+        for offset in range(32):
+            memory = poisoned((x.size + 32,), x.dtype)
             out = memory[offset : offset + x.size].reshape(x.shape)
             assert same_bits(bnorm.normalize(x, *parameters, out=out), expected)
-            assert np.isnan(memory).sum() == 16
+            assert np.isnan(memory).sum() == 32
+            out[...] = x
+            assert same_bits(bnorm.normalize(out, *parameters, out=out), expected)
 
 
 @pytest.mark.parametrize("target", ["x", "residual"])

@@ -20,6 +20,7 @@ CPU = [
     (tiling, "MAX_COLUMNS", 256),
     (stages, "STREAM_FROM_BYTES", 0),
     (stages, "STREAM_IN_TRAINING_FROM_BYTES", 0),
+    (stages, "MIN_SINGLE_ROW_BYTES", 0),
     (stages, "MAX_CACHED_SLAB_BYTES", 8192),
     (stages, "FLOAT32_SUMS_FROM_VALUES", 0),
     (stages, "FLOAT32_SUMS_FROM_ELEMENTS", 0),

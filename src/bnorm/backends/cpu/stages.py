@@ -12,7 +12,6 @@ from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
-from bnorm.utilities.system import CACHE_LINE
 
 # Summing short runs in float32 needs a pivot from a sample, which pays from about this many values
 # per channel and in all. Below that, and for the step "moments", sums are float64 from the start.
@@ -25,6 +24,8 @@ PIVOT_SAMPLES = 16
 # out what is still needed. Training keeps four tensors in use and reads its inputs twice.
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
+# Rows that are taken one at a time, so that they can be streamed, must be this long to gain by it.
+MIN_SINGLE_ROW_BYTES = 1024
 # A slab of this size is still in cache for its second sweep.
 MAX_CACHED_SLAB_BYTES = 512 << 10
 
@@ -97,16 +98,23 @@ class Stages:
             prefetched=prefetched,
             share=share if prefetched else (0, 1),
         )
-        if self.streams and (layout.family == "planar" or self._fills_lines(signature)):
+        if self.streams and (layout.family == "planar" or self._streams_interleaved(signature)):
             signature = signature._replace(streamed=self._present(streamed))
         return Kernel(stage, signature, (option,))
 
-    def _fills_lines(self, signature: Signature) -> bool:
-        """Whether one vector fills a cache line of x, which streaming interleaved rows needs.
+    def _streams_interleaved(self, signature: Signature) -> bool:
+        """Whether streaming pays for interleaved rows.
 
-        Those rows take turns, so half of a streamed line would leave the core before the rest.
+        A vector that fills only half of a cache line can be streamed only if the rows are taken one
+        at a time. Each row then loads the coefficients anew, which costs more than streaming saves
+        unless the sweep has little to compute and the registers of AVX2 to do it in.
         """
-        return signature.lanes(settings.target()) * self._plan.dtypes["x"].itemsize >= CACHE_LINE
+        plan, target = self._plan, settings.target()
+        if signature.fills_lines(target):
+            return True
+        is_light = not self.reduces and (plan.activation is None or plan.activation.only_selects)
+        row_bytes = self.tiles.slab_channels * plan.layout.inner * plan.dtypes["x"].itemsize
+        return is_light and target.register_bytes == 32 and bool(row_bytes >= MIN_SINGLE_ROW_BYTES)
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan

@@ -180,8 +180,11 @@ class RowBlock(NamedTuple):
     """How many bytes apart they lie in each tensor."""
     rows: Value
 
-    def can_stream(self, name: str) -> Value:
+    def can_stream(self, frame: Frame, name: str) -> Value:
         """Whether all rows of that tensor can be streamed, if its first one can."""
+        if not frame.signature.fills_lines(frame.b.target):
+            # Half of a line would leave the core while the other rows have their turn.
+            return self.rows == 1
         stride = self.strides[name]
         return (self.rows == 1) | ((stride % CACHE_LINE == 0) & (stride % SAME_SETS_BYTES != 0))
 
@@ -202,9 +205,9 @@ def places(
         if lanes * itemsize < CACHE_LINE:
             # A line that is streamed only in part, and stored in the rest, stalls both.
             bits |= (stop - start) * itemsize
-        aligned &= bits % CACHE_LINE == 0
+        aligned &= (bits % CACHE_LINE == 0) & frame.may_stream[name]
         if block is not None:
-            aligned &= block.can_stream(name)
+            aligned &= block.can_stream(frame, name)
     for streams in b.either(aligned) if frame.signature.streamed else [False]:
         with b.whole_vectors(start, stop, lanes) as at:
             yield Place(at, streams)

@@ -11,7 +11,7 @@ from bnorm.backends.cpu.kernels.geometry import Geometry
 from bnorm.backends.cpu.vector import INT, Bits, Builder, Lanes, Pointer, Value
 from bnorm.backends.cpu.vector.target import Target
 from bnorm.core import formulas
-from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
+from bnorm.core.dtypes import BOOL, FLOAT64, DType, compute_dtype
 from bnorm.core.plan import OPERANDS, TENSORS, Step
 from bnorm.core.term import clip, where
 
@@ -61,6 +61,10 @@ class Signature(NamedTuple):
         roomy = "avx512f" in target.features and not self.mask_repeats
         return tiling.line_elements(x if roomy else compute_dtype(x))
 
+    def fills_lines(self, target: Target) -> bool:
+        """Whether one vector of x is a whole cache line, and not half of one."""
+        return self.lanes(target) == tiling.line_elements(dict(self.dtypes)["x"])
+
 
 def narrowed(value: Value, real: DType) -> Value:
     """Rounds float64 to the nearest finite value of `real`. This is a `formulas.Narrow`."""
@@ -100,6 +104,9 @@ class Frame:
         self.ahead = {name: self._prefetch_distance(name) for name in signature.prefetched}
         self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
+        self.may_stream = {name: self._lies_apart(name) for name in signature.streamed}
+        """False for an output that overwrites an input. Its lines have just been read, and
+        streaming would first have to evict them."""
 
         self._group = slab // g.slabs_per_group
         self._first_in_span = slab % g.slabs_per_group * g.slab_channels
@@ -120,6 +127,13 @@ class Frame:
         later_row = g.stride("row", name) * g.fold * (elements // row + 1)
         soon = where(row > LONG_ROW * elements, elements, later_row)
         return where(g.fetches_slabs != 0, next_slab, soon)
+
+    def _lies_apart(self, output: str) -> Value:
+        apart = self.b.value(True, BOOL)
+        for name in TENSORS:
+            if name != output and self.has(name):
+                apart &= self._word(name) != self._word(output)
+        return apart
 
     def has(self, name: str) -> bool:
         return name in self.dtypes

@@ -125,6 +125,21 @@ def _rows_apart_in_a_page(frame: Frame, strides: dict[str, Value], most: int) ->
     return (frame.b.value(PAGE) // (stride & -stride)).min(most)
 
 
+def _rows_to_stream(
+    frame: Frame, first: Starts, strides: dict[str, Value], width: Value, most: int
+) -> Value:
+    """How many rows a block of streamed output can have.
+
+    Vectors of half a cache line need a block of one row. It is worth that only if every row is made
+    of whole lines, since no other row is streamed.
+    """
+    if frame.signature.fills_lines(frame.b.target):
+        return _rows_apart_in_a_page(frame, strides, most)
+    name = frame.signature.streamed[0]
+    bits = first[name].address | strides[name] | width * first[name].dtype.itemsize
+    return where(bits % CACHE_LINE == 0, frame.b.value(1), most)
+
+
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:
     b, g = frame.b, frame.geometry
     columns = Columns(frame)
@@ -139,11 +154,10 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         fold = available.min(g.fold)
         count, width = available // fold, columns.width * fold
         streams = bool(frame.signature.streamed) and not work.sums
-        most = (
-            _rows_apart_in_a_page(frame, tile.row_bytes(fold), block_rows)
-            if streams
-            else block_rows
-        )
+        most = b.value(block_rows)
+        if streams:
+            fewer = _rows_to_stream(frame, first, tile.row_bytes(fold), width, block_rows)
+            most = where(frame.may_stream[frame.signature.streamed[0]], fewer, most)
         blocks = (count + (most - 1)) // most
         # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > (1 if streams else BLOCKS_PER_SHORT_SUM), blocks | 1, blocks)
