@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bnorm
@@ -39,7 +40,7 @@ def test_padding_is_never_written(backend, rng, x):
     assert np.isnan(out.base[..., x.shape[-1] :]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
 @pytest.mark.parametrize("channels", [1024, 1040, 4096])
 def test_long_streamed_rows_wherever_they_start(rng, channels, dtype):
     x = rng.normal(size=(9, channels)).astype(dtype)
@@ -51,9 +52,9 @@ def test_long_streamed_rows_wherever_they_start(rng, channels, dtype):
             memory = poisoned((x.size + 32,), x.dtype)
             out = memory[offset : offset + x.size].reshape(x.shape)
             assert same_bits(bnorm.normalize(x, *parameters, out=out), expected)
-            assert np.isnan(memory).sum() == 32
             out[...] = x
             assert same_bits(bnorm.normalize(out, *parameters, out=out), expected)
+            assert np.isnan(memory).sum() == 32
 
 
 @pytest.mark.parametrize("target", ["x", "residual"])

@@ -156,6 +156,6 @@ class CpuProgram:
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
             f"each {tiles.slab_channels} x {tiles.part_rows} (channels x rows)",
             "threads": f"{header.threads} of {settings.threads} allowed",
-            "stores": "streaming where aligned" if streams else "cached",
+            "stores": "streaming where aligned, unless in place" if streams else "cached",
             "scratch": f"{scratch_bytes} bytes",
         }

@@ -12,6 +12,7 @@ from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
 from bnorm.core.sizes import choose
+from bnorm.utilities.system import CACHE_LINE
 
 # Summing short runs in float32 needs a pivot from a sample, which pays from about this many values
 # per channel and in all. Below that, and for the step "moments", sums are float64 from the start.
@@ -24,7 +25,8 @@ PIVOT_SAMPLES = 16
 # out what is still needed. Training keeps four tensors in use and reads its inputs twice.
 STREAM_FROM_BYTES = 16 << 20
 STREAM_IN_TRAINING_FROM_BYTES = 4 << 20
-# Rows that are taken one at a time, so that they can be streamed, must be this long to gain by it.
+# Where rows are streamed one at a time, shorter ones lose more in starting their loops than they
+# gain by not reading the output first.
 MIN_SINGLE_ROW_BYTES = 1024
 # A slab of this size is still in cache for its second sweep.
 MAX_CACHED_SLAB_BYTES = 512 << 10
@@ -106,15 +108,18 @@ class Stages:
         """Whether streaming pays for interleaved rows.
 
         A vector that fills only half of a cache line can be streamed only if the rows are taken one
-        at a time. Each row then loads the coefficients anew, which costs more than streaming saves
-        unless the sweep has little to compute and the registers of AVX2 to do it in.
+        at a time. Each row then loads the coefficients anew, which pays only while the sweep waits
+        for memory: without sums, and with an activation of a comparison or two. That has been
+        measured only with AVX2, so other targets keep their blocks of rows.
         """
         plan, target = self._plan, settings.target()
         if signature.fills_lines(target):
             return True
         is_light = not self.reduces and (plan.activation is None or plan.activation.only_selects)
+        if not is_light or target.register_bytes != 32:
+            return False
         row_bytes = self.tiles.slab_channels * plan.layout.inner * plan.dtypes["x"].itemsize
-        return is_light and target.register_bytes == 32 and bool(row_bytes >= MIN_SINGLE_ROW_BYTES)
+        return bool((row_bytes >= MIN_SINGLE_ROW_BYTES) & (row_bytes % CACHE_LINE == 0))
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan
@@ -140,7 +145,8 @@ class Stages:
     def _backward(self) -> list[Kernel]:
         plan, jobs = self._plan, passes.sweeps(self._plan)
         # What is updated in place is in cache anyway. What a later sweep reads should stay there,
-        # if its slab can.
+        # if its slab can. A dx that is known to be dy is left out here, rather than found out by
+        # `Frame.may_stream`, so that the other outputs still stream.
         cached = {*plan.accumulate, *["dx"] * plan.is_in_place}
         for job in jobs:
             if job.source in job.written or (

@@ -205,10 +205,10 @@ def places(
         if lanes * itemsize < CACHE_LINE:
             # A line that is streamed only in part, and stored in the rest, stalls both.
             bits |= (stop - start) * itemsize
-        aligned &= (bits % CACHE_LINE == 0) & frame.may_stream[name]
+        aligned &= bits % CACHE_LINE == 0
         if block is not None:
             aligned &= block.can_stream(frame, name)
-    for streams in b.either(aligned) if frame.signature.streamed else [False]:
+    for streams in b.either(aligned & frame.may_stream) if frame.signature.streamed else [False]:
         with b.whole_vectors(start, stop, lanes) as at:
             yield Place(at, streams)
     with b.tail(start, stop, lanes) as at:

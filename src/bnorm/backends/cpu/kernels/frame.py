@@ -40,7 +40,7 @@ class Signature(NamedTuple):
     mask_per_row: bool = False
     mask_repeats: bool = False
     streamed: tuple[str, ...] = ()
-    """The outputs that are stored past the caches, where they are aligned."""
+    """The outputs that are stored past the caches, if aligned and not written in place."""
     prefetched: tuple[str, ...] = ()
     """The tensors that are fetched ahead of their use."""
     share: tuple[int, int] = (0, 1)
@@ -104,9 +104,9 @@ class Frame:
         self.ahead = {name: self._prefetch_distance(name) for name in signature.prefetched}
         self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
-        self.may_stream = {name: self._lies_apart(name) for name in signature.streamed}
-        """False for an output that overwrites an input. Its lines have just been read, and
-        streaming would first have to evict them."""
+        self.may_stream = self._overwrites_nothing()
+        """False if a streamed output turns out to be an input. Its lines have just been read, and
+        streaming would first have to evict them. A vector streams all its outputs or none."""
 
         self._group = slab // g.slabs_per_group
         self._first_in_span = slab % g.slabs_per_group * g.slab_channels
@@ -128,12 +128,14 @@ class Frame:
         soon = where(row > LONG_ROW * elements, elements, later_row)
         return where(g.fetches_slabs != 0, next_slab, soon)
 
-    def _lies_apart(self, output: str) -> Value:
-        apart = self.b.value(True, BOOL)
-        for name in TENSORS:
-            if name != output and self.has(name):
-                apart &= self._word(name) != self._word(output)
-        return apart
+    def _overwrites_nothing(self) -> Value:
+        """Front ends let an output be exactly an input, but refuse any other overlap."""
+        differ = self.b.value(True, BOOL)
+        for output in self.signature.streamed:
+            for name in TENSORS:
+                if name != output and self.has(name):
+                    differ &= self._word(name) != self._word(output)
+        return differ
 
     def has(self, name: str) -> bool:
         return name in self.dtypes

@@ -130,8 +130,8 @@ def _rows_to_stream(
 ) -> Value:
     """How many rows a block of streamed output can have.
 
-    Vectors of half a cache line need a block of one row. It is worth that only if every row is made
-    of whole lines, since no other row is streamed.
+    Vectors of half a cache line stream only in blocks of one row, and only if the row consists of
+    whole lines. Other rows keep the full block of `most`.
     """
     if frame.signature.fills_lines(frame.b.target):
         return _rows_apart_in_a_page(frame, strides, most)
@@ -157,7 +157,7 @@ def sweep(frame: Frame, tile: Tile, work: Work) -> None:
         most = b.value(block_rows)
         if streams:
             fewer = _rows_to_stream(frame, first, tile.row_bytes(fold), width, block_rows)
-            most = where(frame.may_stream[frame.signature.streamed[0]], fewer, most)
+            most = where(frame.may_stream, fewer, most)
         blocks = (count + (most - 1)) // most
         # An odd distance keeps the streams out of each other's cache sets.
         blocks = where(blocks > (1 if streams else BLOCKS_PER_SHORT_SUM), blocks | 1, blocks)
