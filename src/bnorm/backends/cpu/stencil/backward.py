@@ -120,13 +120,11 @@ def differentiate(frame: Frame, activation: Function | None, is_given: bool) -> 
             with b.when(x.length > 0):
                 slots = x.slots[0] // lanes % t.plane, x.slots[x.length - 1] // lanes % t.plane + 1
                 weights = block.coefficients + WEIGHTS * lanes
-                offsets, first_taps = frame.table("reversed_offsets"), frame.table("first_taps")
+                first_taps = frame.table("first_taps")
                 with b.loop(0, t.planes) as plane:
                     target = work.by_inputs + plane * t.plane * lanes
                     taps = first_taps[plane], first_taps[plane + 1]
-                    correlation.correlate(
-                        frame, own_dy, target, slots, weights, offsets, taps, next_dy
-                    )
+                    correlation.correlate(frame, own_dy, target, slots, weights, taps, next_dy)
             work.write_dx(dx, block, sums, next_dx)
 
 

@@ -2,7 +2,7 @@
 
 from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import Frame
-from bnorm.backends.cpu.stencil.tiling import OUTPUTS_AT_ONCE, TAPS_AT_ONCE
+from bnorm.backends.cpu.stencil.tiling import LONGEST_RUN, OUTPUTS_AT_ONCE, TAPS_AT_ONCE
 from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import fma
@@ -11,13 +11,30 @@ from bnorm.core.term import fma
 SHORT_SUM = 128
 
 
+def _add_run(sums: list[Variable], read: Pointer, weights: list[Value], step: int) -> None:
+    """Adds a run of taps to the sums of neighbouring outputs, to each in the order of the taps.
+
+    A tap reads `step` elements after the tap before it, which is one slot forward or back.
+    """
+    totals = [total.value for total in sums]
+    outputs = [*range(len(sums))][:: 1 if step > 0 else -1]
+    read += outputs[0] * abs(step)
+    for slot in range(len(sums) + len(weights) - 1):
+        value = read[Lanes(slot * step, weights[0].lanes)]
+        for tap, weight in enumerate(weights):
+            if 0 <= slot - tap < len(sums):
+                output = outputs[slot - tap]
+                totals[output] = fma(value, weight, totals[output])
+    for total, value in zip(sums, totals, strict=True):
+        total.value = value
+
+
 def correlate(
     frame: Frame,
     source: Pointer,
     target: Pointer,
     slots: tuple[Value | int, Value],
     weights: Pointer,
-    offsets: Pointer,
     taps: tuple[Value | int, Value],
     fetcher: Fetcher,
 ) -> None:
@@ -26,15 +43,21 @@ def correlate(
     `slots` and `taps` are each a start and a stop. A few slots past the stop are written too.
     """
     b, lanes, width = frame.b, frame.lanes, frame.register_lanes
+    is_forward, runs = frame.signature.step == "forward", frame.table("runs")
+    offsets = frame.table("offsets" if is_forward else "reversed_offsets")
     with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
         fetcher.keep_pace(first, OUTPUTS_AT_ONCE)
         with frame.registers() as lane:
             sums = [Variable(b.value(0, frame.real, width)) for _ in range(OUTPUTS_AT_ONCE)]
             start = source + (first * lanes + lane)
-            with b.loop(*taps) as tap:
-                weight, read = weights[Lanes(tap * lanes + lane, width)], start + offsets[tap]
-                for i, total in enumerate(sums):
-                    total.value = fma(read[Lanes(i * lanes, width)], weight, total.value)
+            tap = b.variable(taps[0])
+            with b.loop_while(lambda: tap.value < taps[1]):
+                own, read = weights + (tap.value * lanes + lane), start + offsets[tap.value]
+                length = runs[tap.value]
+                for n in b.cases(length, range(LONGEST_RUN, 0, -1)):
+                    loaded = [own[Lanes(i * lanes, width)] for i in range(n)]
+                    _add_run(sums, read, loaded, lanes if is_forward else -lanes)
+                    tap.value += n
             written = target + (first * lanes + lane)
             for i, total in enumerate(sums):
                 written[Lanes(i * lanes, width)] = total.value

@@ -42,10 +42,8 @@ def convolve(frame: Frame, activation: Function | None, after_activation: Functi
                 inputs[Lanes(x.slots[i], lanes)] = value
 
             slots = 0, (t.band_rows.min(t.output_rows - band.row) - 1) * t.pitch + t.output_columns
-            weights, offsets = block.coefficients + WEIGHTS * lanes, frame.table("offsets")
-            correlation.correlate(
-                frame, inputs, outputs, slots, weights, offsets, (0, t.taps), next_y
-            )
+            weights = block.coefficients + WEIGHTS * lanes
+            correlation.correlate(frame, inputs, outputs, slots, weights, (0, t.taps), next_y)
 
             affine = frame.affine(block, AFTER) if after.has("mean") else None
             bias = block.coefficients[frame.slot(KERNEL_BIAS)] if frame.has("kernel_bias") else None

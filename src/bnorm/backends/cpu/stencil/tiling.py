@@ -20,7 +20,10 @@ from bnorm.core.sizes import choose, maximum
 
 # Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
 OUTPUTS_AT_ONCE = 8
-# For the same reasons, this many taps' gradients are summed at once. A 3x3 kernel takes one sweep.
+# Up to this many taps that read neighbouring slots make a run, which loads each slot once. Their
+# weights take the registers that the sums leave.
+LONGEST_RUN = 3
+# For the same reasons as with outputs, this many taps' gradients are summed at once: all of a 3x3.
 TAPS_AT_ONCE = 9
 # A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
 BAND_SLOTS = 1024
@@ -89,6 +92,8 @@ class Tables(NamedTuple):
     """Where each tap lies in a channel's kernel."""
     first_taps: Array
     """The index of each plane's first tap, and then the number of taps."""
+    runs: Array
+    """How many taps a run has that starts at each tap. No run leaves its plane."""
 
 
 def cut(plan: DepthwisePlan, threads: int) -> Tiling:
@@ -133,6 +138,14 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     )
 
 
+def _runs(offsets: list[int]) -> Array:
+    lengths = [1] * len(offsets)
+    for tap in reversed(range(len(offsets) - 1)):
+        if offsets[tap + 1] == offsets[tap] + 1:
+            lengths[tap] = min(lengths[tap + 1] + 1, LONGEST_RUN)
+    return np.array(lengths)
+
+
 def tables(windows: tuple[Window, Window], tiles: Tiling) -> Tables:
     vertical, across = windows
 
@@ -148,11 +161,13 @@ def tables(windows: tuple[Window, Window], tiles: Tiling) -> Tables:
     )
     tap_plane, tap_within = slots(*(np.arange(w.size) * w.dilation for w in windows))
     places = np.argsort(tap_plane, kind="stable")
+    offsets = (tap_plane * tiles.plane + tap_within)[places]
     return Tables(
         plane * tiles.plane + within,
         np.add.outer(band * tiles.pitch, np.arange(tiles.output_columns)).ravel(),
-        np.resize((tap_plane * tiles.plane + tap_within)[places], tiles.padded_taps),
+        np.resize(offsets, tiles.padded_taps),
         -tap_within[places],
         places,
         np.searchsorted(tap_plane[places], np.arange(tiles.planes + 1)),
+        _runs(offsets.tolist()),
     )

@@ -1,6 +1,6 @@
 """The body of one function: constants, variables, control flow and calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -92,6 +92,12 @@ class Builder:
                 yield True
             with otherwise:
                 yield False
+
+    def cases(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Yields each choice for the code that runs if `value` equals it, which one must."""
+        first, *others = choices
+        for is_first in self.either(value == first) if others else [True]:
+            yield from [first] if is_first else self.cases(value, others)
 
     @contextmanager
     def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
