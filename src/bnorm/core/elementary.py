@@ -81,6 +81,14 @@ def expm1_near_zero(r: T, wide: bool) -> T:
     return fma(r * r, _EXP(r, 9 if wide else 4), r)
 
 
+def exp_as_ratio(r: T, wide: bool) -> tuple[T, T]:
+    """The numerator and denominator of Padé's approximation, up to `EXP_SERIES_UP_TO`."""
+    n = 6 if wide else 3
+    terms = [math.comb(n, k) / math.perm(2 * n, k) for k in range(n + 1)]
+    even, odd = (_polynomial(terms[first::2], r * r) for first in (0, 1))
+    return fma(r, odd, even), fma(-r, odd, even)
+
+
 def log_near_one(s: T, wide: bool) -> T:
     """`log(m)` from `s = (m - 1) / (m + 1)`, for an `m` between sqrt(1/2) and sqrt(2)."""
     return s * fma(s * s, _LOG(s * s, 6 if wide else 2), 2)

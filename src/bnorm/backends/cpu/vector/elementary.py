@@ -10,14 +10,15 @@ import numpy as np
 
 from bnorm.backends.cpu.vector.types import same_size_integer
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.elementary import Elementary, expm1_near_zero, log_near_one
-from bnorm.core.term import fma, where
+from bnorm.core.elementary import Elementary, exp_as_ratio, expm1_near_zero, log_near_one
+from bnorm.core.term import fma, magnitude, where
 
 if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.value import Value
 
 _LN2 = math.log(2)
-# ln 2 is split in two. The high part has so few bits that its product with any exponent is exact.
+# Without a fused multiply-add, ln 2 is split in two. The high part has so few bits that its product
+# with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
@@ -27,7 +28,7 @@ def _exponent_bias(v: Value) -> int:
 
 
 def _split_exp(v: Value) -> tuple[Value, Value]:
-    """Returns `scale` and `rest` with `exp(v) = scale * (1 + rest)`, if that does not overflow.
+    """Returns a power of two and a small `r` with `exp(v) = scale * exp(r)`, short of overflow.
 
     Where the result would be subnormal, `scale` is 0.
     """
@@ -38,19 +39,21 @@ def _split_exp(v: Value) -> tuple[Value, Value]:
     rounder = 1.5 * 2**bits + bias
     shifted = fma(v, 1 / _LN2, rounder)
     exponent = shifted - rounder
-    r = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, v))
-    scale = (shifted.view(same_size_integer(v.dtype)) << bits).view(v.dtype)
-    return scale, expm1_near_zero(r, v.dtype == FLOAT64)
+    if v.b.target.fuses_multiply_add:
+        r = fma(exponent, -_LN2, v)
+    else:
+        r = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, v))
+    return (shifted.view(same_size_integer(v.dtype)) << bits).view(v.dtype), r
 
 
 def _finite_exp(v: Value) -> Value:
-    scale, rest = _split_exp(v)
-    return fma(scale, rest, scale)
+    scale, r = _split_exp(v)
+    return fma(scale, expm1_near_zero(r, v.dtype == FLOAT64), scale)
 
 
 def _finite_expm1(v: Value) -> Value:
-    scale, rest = _split_exp(v)
-    return fma(scale, rest, scale - 1)
+    scale, r = _split_exp(v)
+    return fma(scale, expm1_near_zero(r, v.dtype == FLOAT64), scale - 1)
 
 
 def _with_overflow(function: Callable[[Value], Value], v: Value) -> Value:
@@ -87,6 +90,14 @@ class _Functions(Elementary["Value"]):
 
     def expm1(self, v: Value) -> Value:
         return _with_overflow(_finite_expm1, v)
+
+    def sigmoid(self, v: Value) -> Value:
+        """A core waits on the chain of operations, which is shorter if the exponential is a ratio
+        and shares the sigmoid's division."""
+        scale, r = _split_exp(-magnitude(v))
+        above, below = exp_as_ratio(r, self.wide)
+        smaller = scale * above / fma(scale, above, below)
+        return where(v < 0, smaller, 1 - smaller)
 
     def log1p(self, v: Value) -> Value:
         total = 1 + v

@@ -23,6 +23,10 @@ class Target:
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 
+    @property
+    def fuses_multiply_add(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
 
 _V2 = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
