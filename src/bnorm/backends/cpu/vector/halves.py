@@ -3,7 +3,7 @@
 LLVM would call helpers that a JIT lacks, for bfloat16 everywhere and for float16 on old x86.
 """
 
-from bnorm.backends.cpu.vector.types import INT16, INT32
+from bnorm.backends.cpu.vector.types import INT, INT16, INT32
 from bnorm.backends.cpu.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from bnorm.core.term import where
@@ -29,15 +29,31 @@ def widen(half: Value, dtype: DType) -> Value:
     return value.with_sign_of((bits << 16).view(FLOAT32))
 
 
+def _rounded(low: Value, high: Value) -> Value:
+    """The high halves of float32 values, rounded by their low halves."""
+    carry = low.primitive("unsigned_saturating_sub", low, ~high & 1) >> 15
+    # A NaN whose bits are all ones, with either sign, must not wrap around.
+    return high.primitive("unsigned_max", high.primitive("saturating_add", high, carry), high)
+
+
+def _to_bfloat16(halves: Value) -> Value:
+    """Rounds float32 values that are given as their low and high halves, in turns."""
+    lanes = halves.lanes
+    if halves.b.target.register_bytes != 32 or lanes != 32:
+        return _rounded(*(halves.pick([*range(first, lanes, 2)]) for first in (0, 1)))
+    # AVX2 shuffles cheaply only within 16 bytes. So each four values put their low halves in one
+    # word and their high halves in the next, and the words come into order only at the end.
+    fours = [start + i for start in range(0, lanes, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
+    words = halves.pick(fours).view(INT).fenced()
+    low, high = (words.pick([first + i for i in (0, 4, 2, 6)]).view(INT16) for first in (0, 1))
+    return _rounded(low, high).view(INT).pick([0, 2, 1, 3]).view(INT16)
+
+
 def narrow(value: Value, dtype: DType) -> Value:
     """Rounds a float32 value to the bits of the 16-bit `dtype`. A NaN in it must be quiet."""
     bits = value.view(INT32)
     if dtype == BFLOAT16:
-        low, high = bits.halves()
-        rounds_up = (low | high & 1).to(INT32) > 0x8000
-        # A NaN whose bits are all ones, with either sign, must not wrap around.
-        raised = high.primitive("unsigned_max", high.primitive("saturating_add", high, 1), high)
-        return where(rounds_up, raised, high)
+        return _to_bfloat16(bits.view(INT16))
     if value.b.target.converts_float16:
         return value.to(FLOAT16).view(INT16)
     magnitude = abs(value)

@@ -50,19 +50,6 @@ def _decode(stored: Value, dtype: DType) -> Value:
     return stored != 0 if dtype == BOOL else stored
 
 
-def _fenced(b: Builder, loaded: Any, size: int) -> Any:
-    """Keeps a masked load an instruction of its own, at no cost.
-
-    For AVX-512, LLVM 22 may merge it into a use with the same mask, and later split it off again
-    without the mask. It then reads past the end of the array.
-    """
-    if "avx512f" not in b.target.features:
-        return loaded
-    floats = size // FLOAT32.itemsize
-    kind, name = llvm_type(FLOAT32, floats), f"llvm.arithmetic.fence.{suffix(FLOAT32, floats)}"
-    return b.ir.bitcast(b.intrinsic(name, kind, b.ir.bitcast(loaded, kind)), loaded.type)
-
-
 class Pointer:
     """A typed address, indexed by an integer for a scalar or by `Lanes` for a vector.
 
@@ -96,15 +83,19 @@ class Pointer:
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
         pointer, kind = (self + lanes.start).ir, llvm_type(self._stored, lanes.width)
         if lanes.valid is None:
-            loaded = b.ir.load(pointer, typ=kind, align=1)
+            loaded = Value(b, b.ir.load(pointer, typ=kind, align=1), self._stored, lanes.width)
         elif self._loads_pairs(lanes):
-            loaded = self._load_pairs(lanes).ir
+            loaded = self._load_pairs(lanes)
         else:
             name = f"llvm.masked.load.{suffix(self._stored, lanes.width)}.p0"
             zeros = ir.Constant(kind, None)
-            loaded = b.intrinsic(name, kind, pointer, llvm_type(INT32)(1), lanes.valid.ir, zeros)
-            loaded = _fenced(b, loaded, lanes.width * self._stored.itemsize)
-        return _decode(Value(b, loaded, self._stored, lanes.width), self.dtype)
+            masked = b.intrinsic(name, kind, pointer, llvm_type(INT32)(1), lanes.valid.ir, zeros)
+            loaded = Value(b, masked, self._stored, lanes.width)
+            if "avx512f" in b.target.features:
+                # LLVM 22 may merge the load into a use with the same mask, and later split it off
+                # again without the mask. It would then read past the end of the array.
+                loaded = loaded.fenced()
+        return _decode(loaded, self.dtype)
 
     def __setitem__(self, index: Lanes | Value | int, value: Value | float) -> None:
         b, lanes = self.b, index if isinstance(index, Lanes) else Lanes(index)
@@ -164,8 +155,7 @@ class Pointer:
         with b.when(count & 1 != 0):
             single.value = pairs.view(INT16)[count - 1].to(INT32)
         is_half = b.positions(whole.width) == (count >> 1).to(INT32)
-        both = where(is_half, single.value.repeated(whole.width), pairs[whole])
-        return Value(b, b.ir.bitcast(both.ir, llvm_type(INT16, lanes.width)), INT16, lanes.width)
+        return where(is_half, single.value.repeated(whole.width), pairs[whole]).view(INT16)
 
     def wrapping(self, start: Value, period: Value, width: int) -> Value:
         """Loads `width` booleans from `start`, and wraps around to index 0 at `period`.

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 from llvmlite import ir
 
 from bnorm.backends.cpu.vector import elementary
-from bnorm.backends.cpu.vector.types import INT16, INT32, llvm_type, suffix
-from bnorm.core.dtypes import BOOL, DType
+from bnorm.backends.cpu.vector.types import INT32, llvm_type, suffix
+from bnorm.core.dtypes import BOOL, FLOAT32, DType
 from bnorm.core.elementary import extreme
 from bnorm.core.term import TRANSCENDENTALS, Term
 
@@ -32,6 +32,7 @@ _INTRINSICS = {
     "abs": "fabs",
     "copysign": "copysign",
     "saturating_add": "sadd.sat",
+    "unsigned_saturating_sub": "usub.sat",
     "unsigned_max": "umax",
 }
 
@@ -111,15 +112,15 @@ class Value(Term):
             cast = "fpext" if wider else "fptrunc"
         else:
             cast = "uitofp" if self.dtype == BOOL else "sitofp"
-        return self._cast(cast, dtype)
+        return self._cast(cast, dtype, self.lanes)
 
     def view(self, dtype: DType) -> Value:
-        """The same bits as another type of their size."""
-        return self._cast("bitcast", dtype)
+        """The same bits as another type, in as many lanes as they fill. Low bits come first."""
+        return self._cast("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
 
-    def _cast(self, instruction: str, dtype: DType) -> Value:
-        result = getattr(self.b.ir, instruction)(self.ir, llvm_type(dtype, self.lanes))
-        return Value(self.b, result, dtype, self.lanes)
+    def _cast(self, instruction: str, dtype: DType, lanes: int) -> Value:
+        result = getattr(self.b.ir, instruction)(self.ir, llvm_type(dtype, lanes))
+        return Value(self.b, result, dtype, lanes)
 
     def repeated(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -138,11 +139,12 @@ class Value(Term):
             picked = self.b.ir.shuffle_vector(self.ir, (self if other is None else other).ir, order)
         return Value(self.b, picked, self.dtype, len(indices))
 
-    def halves(self) -> tuple[Value, Value]:
-        """The low and the high 16 bits of 32-bit lanes, on a little-endian machine."""
-        lanes = 2 * self.lanes
-        both = Value(self.b, self.b.ir.bitcast(self.ir, llvm_type(INT16, lanes)), INT16, lanes)
-        return both.pick([*range(0, lanes, 2)]), both.pick([*range(1, lanes, 2)])
+    def fenced(self) -> Value:
+        """The same vector. At no cost, LLVM merges nothing that made it with what uses it."""
+        floats = self.view(FLOAT32)
+        name = f"llvm.arithmetic.fence.{suffix(FLOAT32, floats.lanes)}"
+        fenced = self.b.intrinsic(name, floats.ir.type, floats.ir)
+        return Value(self.b, fenced, FLOAT32, floats.lanes).view(self.dtype)
 
     def sum(self) -> Value:
         """The sum of the lanes. It adds halves, so the order of the additions is fixed."""
