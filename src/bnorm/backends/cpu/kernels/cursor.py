@@ -189,6 +189,12 @@ class RowBlock(NamedTuple):
         return (self.rows == 1) | ((stride % CACHE_LINE == 0) & (stride % SAME_SETS_BYTES != 0))
 
 
+def is_whole_lines(first: Pointer, length: Value) -> Value:
+    """Whether so many elements fill whole cache lines. Vectors of half a line stream only then: a
+    line that is streamed in part, and stored in the rest, stalls both."""
+    return (first.address | length * first.dtype.itemsize) % CACHE_LINE == 0
+
+
 def places(
     frame: Frame, starts: Starts, start: Value, stop: Value, block: RowBlock | None = None
 ) -> Iterator[Place]:
@@ -200,12 +206,11 @@ def places(
     b, lanes = frame.b, frame.lanes
     aligned = b.value(True, BOOL)
     for name in frame.signature.streamed:
-        bits = (starts[name] + start).address
-        itemsize = starts[name].dtype.itemsize
-        if lanes * itemsize < CACHE_LINE:
-            # A line that is streamed only in part, and stored in the rest, stalls both.
-            bits |= (stop - start) * itemsize
-        aligned &= bits % CACHE_LINE == 0
+        first = starts[name] + start
+        if lanes * first.dtype.itemsize < CACHE_LINE:
+            aligned &= is_whole_lines(first, stop - start)
+        else:
+            aligned &= first.address % CACHE_LINE == 0
         if block is not None:
             aligned &= block.can_stream(frame, name)
     for streams in b.either(aligned & frame.may_stream) if frame.signature.streamed else [False]:

@@ -101,12 +101,12 @@ class Frame:
         geometry, operands, shared, self.local, slab, self.part = b.arguments
         with b.at_entry():
             self.geometry = g = Geometry(Pointer.at(geometry, INT))
-        self.ahead = {name: self._prefetch_distance(name) for name in signature.prefetched}
         self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
         self.may_stream = self._overwrites_nothing()
         """False if a streamed output turns out to be an input. Its lines have just been read, and
         streaming would first have to evict them. A vector streams all its outputs or none."""
+        self.ahead = {name: self._prefetch_distance(name) for name in signature.prefetched}
 
         self._group = slab // g.slabs_per_group
         self._first_in_span = slab % g.slabs_per_group * g.slab_channels
@@ -126,6 +126,9 @@ class Frame:
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
         later_row = g.stride("row", name) * g.fold * (elements // row + 1)
         soon = where(row > LONG_ROW * elements, elements, later_row)
+        if signature.family == "planar" and signature.step == "forward" and sweeps == 1:
+            # The hardware follows planes that are written in place, and help only slows it.
+            soon = where(self.may_stream, soon, 0)
         return where(g.fetches_slabs != 0, next_slab, soon)
 
     def _overwrites_nothing(self) -> Value:

@@ -17,6 +17,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     ShortSums,
     Starts,
     Work,
+    is_whole_lines,
     places,
     rows,
     stretches,
@@ -136,8 +137,8 @@ def _rows_to_stream(
     if frame.signature.fills_lines(frame.b.target):
         return _rows_apart_in_a_page(frame, strides, most)
     name = frame.signature.streamed[0]
-    bits = first[name].address | strides[name] | width * first[name].dtype.itemsize
-    return where(bits % CACHE_LINE == 0, frame.b.value(1), most)
+    all_are_whole = is_whole_lines(first[name], width) & (strides[name] % CACHE_LINE == 0)
+    return where(all_are_whole, frame.b.value(1), most)
 
 
 def sweep(frame: Frame, tile: Tile, work: Work) -> None:

@@ -154,9 +154,10 @@ class Frame:
         t, stop = self.tiles, row + self.tiles.band_rows
         if name in ("y", "dy"):
             return row - t.shared_rows if name == "dy" else row, stop
+        end = stop * t.stride
         if self.signature.step == "forward":
-            stop = stop.min(t.output_rows) + t.shared_rows
-        return row * t.stride - t.top, stop * t.stride - t.top
+            end = (stop.min(t.output_rows) - 1) * t.stride + t.spanned_rows
+        return row * t.stride - t.top, end - t.top
 
     def stretch(self, name: str, channel: Value, band: Band) -> Stretch:
         t, is_input, rows = self.tiles, name in ("x", "dx"), self._rows(name, band.row)

@@ -55,6 +55,8 @@ class Tiling(NamedTuple):
     """The convolution's stride between rows."""
     top: int
     """How many rows of padding lie above x."""
+    spanned_rows: int
+    """How many rows of x and its padding lie under one row of outputs."""
     shared_rows: int
     """How many more rows a band reads of each plane than it has rows of outputs."""
     band_rows: int
@@ -130,7 +132,7 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     lead = shared_rows * pitch + shared_columns
     return Tiling(
         *(channels, rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
-        *(shared_rows, band_rows, bands, pieces, part_pieces, parts),
+        *(vertical.reach + 1, shared_rows, band_rows, bands, pieces, part_pieces, parts),
         *(slab_channels, slabs, pitch, lead),
         plane=(band_rows + 1) * pitch + lead + OUTPUTS_AT_ONCE,
         planes=planes,
