@@ -6,7 +6,8 @@ its tests.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from bnorm.core import checks
@@ -125,7 +126,9 @@ class Options(NamedTuple):
 
     @staticmethod
     def of(layer: object) -> "Options":
-        return Options(**of_layer(layer))
+        """A layer's options. One that is missing from an older pickle has its default."""
+        values: Iterable[Any] = map(getattr, itertools.repeat(layer), KEYWORDS, DEFAULT)
+        return Options(*values)
 
     @property
     def counts_values(self) -> bool:
@@ -227,8 +230,8 @@ def checked(keywords: Mapping[str, Any], function: str) -> Options:
 
 
 def of_layer(layer: object) -> dict[str, Any]:
-    """A layer's options as keywords. One that is missing from an older pickle has its default."""
-    return {name: getattr(layer, name, DEFAULTS[name]) for name in KEYWORDS}
+    """A layer's options as keywords."""
+    return Options.of(layer).as_attributes()
 
 
 def as_keywords(function: F) -> F:

@@ -11,7 +11,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -428,8 +428,10 @@ def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
 def tensors_of_layer(layer: Any) -> tuple[Any, Any]:
     """A convolution's weight and bias. The weight is None if a parametrization computes it."""
     if _HAS_TABLES and "weight" not in layer.__dict__ and len(layer._parameters) == 2:
-        with suppress(KeyError):
+        try:
             return layer._parameters["weight"], layer._parameters["bias"]
+        except KeyError:
+            pass
     return (None, None) if hasattr(layer, "parametrizations") else (layer.weight, layer.bias)
 
 

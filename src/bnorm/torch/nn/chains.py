@@ -101,7 +101,9 @@ class RunnableChain(Chain):
         _, bias, stride, zeros, dilation, groups = given
         if not (groups == kernel[0] == shape[1] and kernel[1] == 1):
             return None
-        settings = (tuple(v) if type(v) is list else v for v in (stride, zeros, dilation))
+        settings: tuple[Any, ...] = stride, zeros, dilation
+        if list in map(type, settings):
+            settings = tuple(tuple(v) if type(v) is list else v for v in settings)
         try:
             found = _geometry(kernel, *settings, widths)
         except TypeError:  # PyTorch will name the setting.

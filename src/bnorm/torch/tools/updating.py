@@ -80,7 +80,7 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
     fields = *zip(*pools.values(), strict=True), momenta
     mean, var, size, momentum = (torch.cat([*field]).to(old[0].device) for field in fields)
     batch = formulas.Moments(size, mean, torch.zeros_like(size), var)  # type: ignore[type-var]
-    chosen = options.Options(**options.of_layer(next(iter(pools))))
+    chosen = options.Options.of(next(iter(pools)))
     for of_all_layers, new in zip(
         buffers, standard.updated(batch, old, momentum, chosen), strict=True
     ):

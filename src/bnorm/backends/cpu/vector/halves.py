@@ -29,11 +29,16 @@ def widen(half: Value, dtype: DType) -> Value:
     return value.with_sign_of((bits << 16).view(FLOAT32))
 
 
+def _raised(high: Value, by: Value | int) -> Value:
+    """A NaN whose bits are all ones, with either sign, must not wrap around."""
+    return high.primitive("unsigned_max", high.primitive("saturating_add", high, by), high)
+
+
 def _rounded(low: Value, high: Value) -> Value:
     """The high halves of float32 values, rounded by their low halves."""
-    carry = low.primitive("unsigned_saturating_sub", low, ~high & 1) >> 15
-    # A NaN whose bits are all ones, with either sign, must not wrap around.
-    return high.primitive("unsigned_max", high.primitive("saturating_add", high, carry), high)
+    if "avx512f" in low.b.target.features:  # Its masks make a choice free.
+        return where((low | high & 1).to(INT32) > 0x8000, _raised(high, 1), high)
+    return _raised(high, low.primitive("unsigned_saturating_sub", low, ~high & 1) >> 15)
 
 
 def _to_bfloat16(halves: Value) -> Value:
