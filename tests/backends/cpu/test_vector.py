@@ -93,3 +93,11 @@ def test_relative_accuracy_over_the_whole_range(target, rng, name, dtype):
     early = np.isinf(actual) & (exact > float(info.max) / 1.42)
     rtol, atol = (5e-7 if dtype == np.float32 else 1e-13), float(info.smallest_normal)
     np.testing.assert_allclose(actual[~early], exact[~early], rtol=rtol, atol=atol)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_sigmoid_reaches_its_ends_exactly(target, rng, dtype):
+    far = rng.uniform(40, 900, 1000)
+    values = np.concatenate([[0, -1e4], far]).astype(dtype)
+    actual = mapped(target, values, dtype, lambda v: apply("sigmoid", v))
+    assert actual.tolist() == [0.5, 0] + [1] * len(far)
