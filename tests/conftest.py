@@ -67,6 +67,12 @@ def cpu(request):
         yield request.param
 
 
+@pytest.fixture
+def share(request, cpu):
+    """Gives those of a loop's cases that this test's engine takes."""
+    return lambda cases: turns.share(cases, cpu, request.config.getoption("--every-case"))
+
+
 @pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL, engines.REFERENCE], ids=str)
 def backend(request):
     """The name to pass as `backend=`, for the reference and for each of `cpu`."""

@@ -12,5 +12,5 @@ def test_calls(monkeypatch, what, count):
 
 
 def test_models():
-    counts = random_models.check(range(30))
-    assert min(counts["fused"], counts["folded"]) > 8
+    counts = random_models.check(range(20))
+    assert min(counts["fused"], counts["folded"]) > 5

@@ -36,8 +36,8 @@ def normal(rng, dtype, mean=0.0):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.inference
-def test_every_layout(cpu, rng, dtype, training):
-    for make in LAYOUTS.values():
+def test_every_layout(cpu, share, rng, dtype, training):
+    for make in share(LAYOUTS.values()):
         x = make(normal(rng, dtype, 3))
         promise.check(x, *promise.operands(rng, x), training=training, activation="relu")
 
@@ -53,8 +53,8 @@ def test_every_activation(cpu, rng, name):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "name"), [(BFLOAT16, "gelu"), (np.float32, "relu")])
 @pytest.mark.inference
-def test_mask_and_residual_in_every_layout(cpu, rng, dtype, name, training):
-    for make in LAYOUTS.values():
+def test_mask_and_residual_in_every_layout(cpu, share, rng, dtype, name, training):
+    for make in share(LAYOUTS.values()):
         x, residual = make(normal(rng, dtype, 3)), make(normal(rng, dtype))
         dy, *parameters = promise.operands(rng, x)
         mask = rng.random((x.shape[0], 1, *x.shape[2:])) < 0.7

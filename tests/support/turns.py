@@ -46,6 +46,13 @@ def wanted(items, every_case):
     return chosen
 
 
+def share(cases, engine, every_case):
+    """The cases of a loop within a test. Triton's engines in the interpreter each take half."""
+    if every_case or engine not in engines.TRITON or not gpu.INTERPRETED:
+        return [*cases]
+    return [*cases][engines.TRITON.index(engine) :: len(engines.TRITON)]
+
+
 def first_cases(items):
     """One case of each test function, and none that needs Triton."""
     first = {}
