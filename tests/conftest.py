@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -70,7 +71,7 @@ def cpu(request):
 @pytest.fixture
 def share(request, cpu):
     """Gives those of a loop's cases that this test's engine takes."""
-    return lambda cases: turns.share(cases, cpu, request.config.getoption("--every-case"))
+    return functools.partial(turns.share, cpu, request.config.getoption("--every-case"))
 
 
 @pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL, engines.REFERENCE], ids=str)

@@ -54,7 +54,7 @@ def test_every_activation(cpu, rng, name):
 @pytest.mark.parametrize(("dtype", "name"), [(BFLOAT16, "gelu"), (np.float32, "relu")])
 @pytest.mark.inference
 def test_mask_and_residual_in_every_layout(cpu, share, rng, dtype, name, training):
-    for make in share(LAYOUTS.values()):
+    for make in share(LAYOUTS.values(), turn=1):
         x, residual = make(normal(rng, dtype, 3)), make(normal(rng, dtype))
         dy, *parameters = promise.operands(rng, x)
         mask = rng.random((x.shape[0], 1, *x.shape[2:])) < 0.7

@@ -46,11 +46,12 @@ def wanted(items, every_case):
     return chosen
 
 
-def share(cases, engine, every_case):
-    """The cases of a loop within a test. Triton's engines in the interpreter each take half."""
+def share(engine, every_case, cases, turn=0):
+    """The cases of a loop within a test. Triton's engines in the interpreter each take half, and
+    with the next `turn` the other half."""
     if every_case or engine not in engines.TRITON or not gpu.INTERPRETED:
         return [*cases]
-    return [*cases][engines.TRITON.index(engine) :: len(engines.TRITON)]
+    return [*cases][(engines.TRITON.index(engine) + turn) % 2 :: 2]
 
 
 def first_cases(items):

@@ -82,7 +82,7 @@ def expm1_near_zero(r: T, wide: bool) -> T:
 
 
 def exp_as_ratio(r: T, wide: bool) -> tuple[T, T]:
-    """The numerator and denominator of Padé's approximation, up to `EXP_SERIES_UP_TO`."""
+    """The numerator and denominator of `exp(r)` after Padé, up to `EXP_SERIES_UP_TO`."""
     n = 6 if wide else 3
     terms = [math.comb(n, k) / math.perm(2 * n, k) for k in range(n + 1)]
     even, odd = (_polynomial(terms[first::2], r * r) for first in (0, 1))

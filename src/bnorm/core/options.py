@@ -127,6 +127,7 @@ class Options(NamedTuple):
     @staticmethod
     def of(layer: object) -> "Options":
         """A layer's options. One that is missing from an older pickle has its default."""
+        # The keywords are the first fields. Chains ask in every call, and `map` is the fastest way.
         values: Iterable[Any] = map(getattr, itertools.repeat(layer), KEYWORDS, DEFAULT)
         return Options(*values)
 

@@ -126,8 +126,9 @@ class Frame:
         elements = self.b.value(PREFETCH_BYTES // self.dtypes["x"].itemsize)
         later_row = g.stride("row", name) * g.fold * (elements // row + 1)
         soon = where(row > LONG_ROW * elements, elements, later_row)
-        if signature.family == "planar" and signature.step == "forward" and sweeps == 1:
-            # The hardware follows planes that are written in place, and help only slows it.
+        if signature.family == "planar" and signature.step == "forward" and signature.share[1] == 1:
+            # In place, a lone sweep over planes is faster if the hardware alone looks ahead. Its
+            # prefetches then ask for the line that it is about to read anyway.
             soon = where(self.may_stream, soon, 0)
         return where(g.fetches_slabs != 0, next_slab, soon)
 

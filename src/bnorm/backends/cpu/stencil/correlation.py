@@ -14,16 +14,17 @@ SHORT_SUM = 128
 def _add_run(sums: list[Variable], read: Pointer, weights: list[Value], step: int) -> None:
     """Adds a run of taps to the sums of neighbouring outputs, to each in the order of the taps.
 
-    A tap reads `step` elements after the tap before it, which is one slot forward or back.
+    A tap reads `step` elements after the tap before it, which is one slot forward or back. The
+    slots are loaded in that direction, and so the outputs are taken in it too.
     """
     totals = [total.value for total in sums]
     outputs = [*range(len(sums))][:: 1 if step > 0 else -1]
     read += outputs[0] * abs(step)
-    for slot in range(len(sums) + len(weights) - 1):
-        value = read[Lanes(slot * step, weights[0].lanes)]
+    for steps in range(len(sums) + len(weights) - 1):
+        value = read[Lanes(steps * step, weights[0].lanes)]
         for tap, weight in enumerate(weights):
-            if 0 <= slot - tap < len(sums):
-                output = outputs[slot - tap]
+            if 0 <= steps - tap < len(sums):
+                output = outputs[steps - tap]
                 totals[output] = fma(value, weight, totals[output])
     for total, value in zip(sums, totals, strict=True):
         total.value = value
@@ -40,7 +41,8 @@ def correlate(
 ) -> None:
     """Sets each slot of `target` to the sum, over the taps, of a weight times a slot of `source`.
 
-    `slots` and `taps` are each a start and a stop. A few slots past the stop are written too.
+    `slots` and `taps` are each a start and a stop. A few slots past the stop are written too. In
+    a backward pass the taps reach back, from an input to the outputs that it has entered.
     """
     b, lanes, width = frame.b, frame.lanes, frame.register_lanes
     is_forward, runs = frame.signature.step == "forward", frame.table("runs")

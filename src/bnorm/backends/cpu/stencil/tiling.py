@@ -20,11 +20,11 @@ from bnorm.core.sizes import choose, maximum
 
 # Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
 OUTPUTS_AT_ONCE = 8
-# Up to this many taps that read neighbouring slots make a run, which loads each slot once. Their
-# weights take the registers that the sums leave.
-LONGEST_RUN = 3
-# For the same reasons as with outputs, this many taps' gradients are summed at once: all of a 3x3.
+# For the same reasons, this many taps' gradients are summed at once. A 3x3 kernel takes one sweep.
 TAPS_AT_ONCE = 9
+# Up to this many taps that read neighbouring slots make a run, which loads each slot once. Their
+# weights take the registers that the outputs' sums leave.
+LONGEST_RUN = 3
 # A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
 BAND_SLOTS = 1024
 MIN_ROWS_PER_SHARED_ROW = 4
@@ -95,7 +95,7 @@ class Tables(NamedTuple):
     first_taps: Array
     """The index of each plane's first tap, and then the number of taps."""
     runs: Array
-    """How many taps a run has that starts at each tap. No run leaves its plane."""
+    """The length of the run that starts at each tap. Planes lie too far apart to share one."""
 
 
 def cut(plan: DepthwisePlan, threads: int) -> Tiling:

@@ -94,7 +94,7 @@ class Builder:
                 yield False
 
     def cases(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
-        """Yields each choice for the code that runs if `value` equals it, which one must."""
+        """Yields each choice for the code that runs if `value` equals it. The last is the else."""
         first, *others = choices
         for is_first in self.either(value == first) if others else [True]:
             yield from [first] if is_first else self.cases(value, others)

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from bnorm.backends.cpu.vector.value import Value
 
 _LN2 = math.log(2)
-# Without a fused multiply-add, ln 2 is split in two. The high part has so few bits that its product
-# with any exponent is exact.
+# ln 2 is split in two. The high part has so few bits that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058e-4
 
@@ -39,7 +38,8 @@ def _split_exp(v: Value) -> tuple[Value, Value]:
     rounder = 1.5 * 2**bits + bias
     shifted = fma(v, 1 / _LN2, rounder)
     exponent = shifted - rounder
-    if v.b.target.fuses_multiply_add:
+    if v.b.target.fuses_multiply_add and v.dtype != FLOAT64:
+        # This saves a step. Rounding ln 2 then costs up to 2.4e-7, at the ends of the range.
         r = fma(exponent, -_LN2, v)
     else:
         r = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, v))
@@ -92,11 +92,11 @@ class _Functions(Elementary["Value"]):
         return _with_overflow(_finite_expm1, v)
 
     def sigmoid(self, v: Value) -> Value:
-        """A core waits on the chain of operations, which is shorter if the exponential is a ratio
-        and shares the sigmoid's division."""
+        """`1 / (1 + exp(-v))`. The exponential is a ratio that shares this division, which shortens
+        the chain of operations that a core waits on."""
         scale, r = _split_exp(-magnitude(v))
-        above, below = exp_as_ratio(r, self.wide)
-        smaller = scale * above / fma(scale, above, below)
+        numerator, denominator = exp_as_ratio(r, self.wide)
+        smaller = scale * numerator / fma(scale, numerator, denominator)
         return where(v < 0, smaller, 1 - smaller)
 
     def log1p(self, v: Value) -> Value:

@@ -30,38 +30,40 @@ def widen(half: Value, dtype: DType) -> Value:
 
 
 def _raised(high: Value, by: Value | int) -> Value:
-    """A NaN whose bits are all ones, with either sign, must not wrap around."""
+    """Adds 0 or 1, but leaves a NaN whose bits are all ones, with either sign, as it is."""
     return high.primitive("unsigned_max", high.primitive("saturating_add", high, by), high)
 
 
 def _rounded(low: Value, high: Value) -> Value:
-    """The high halves of float32 values, rounded by their low halves."""
+    """The high 16 bits of float32 values, rounded by their low 16 bits."""
     if "avx512f" in low.b.target.features:  # Its masks make a choice free.
         return where((low | high & 1).to(INT32) > 0x8000, _raised(high, 1), high)
+    # The top bit of `low` rounds up. Taking 1 off first, if `high` is even, leaves its ties alone.
     return _raised(high, low.primitive("unsigned_saturating_sub", low, ~high & 1) >> 15)
 
 
-def _to_bfloat16(halves: Value) -> Value:
-    """Rounds float32 values that are given as their low and high halves, in turns."""
-    lanes = halves.lanes
-    if halves.b.target.register_bytes != 32 or lanes != 32:
-        return _rounded(*(halves.pick([*range(first, lanes, 2)]) for first in (0, 1)))
-    # AVX2 shuffles cheaply only within 16 bytes. So each four values put their low halves in one
-    # word and their high halves in the next, and the words come into order only at the end.
-    fours = [start + i for start in range(0, lanes, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
-    words = halves.pick(fours).view(INT).fenced()
-    low, high = (words.pick([first + i for i in (0, 4, 2, 6)]).view(INT16) for first in (0, 1))
+def _to_bfloat16(value: Value) -> Value:
+    pieces = value.view(INT16)
+    register_bytes = value.b.target.register_bytes
+    fills_two_registers = value.lanes * FLOAT32.itemsize == 2 * register_bytes
+    if not (register_bytes == 32 and fills_two_registers):
+        return _rounded(*(pieces.pick([*range(first, pieces.lanes, 2)]) for first in (0, 1)))
+    # AVX2 shuffles cheaply only within 16 bytes. So each four values gather their low bits in one
+    # int64 and their high bits in the next, and those come into order only at the end. Without the
+    # fence, LLVM would rework these five shuffles into nine.
+    order = [start + i for start in range(0, pieces.lanes, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
+    fours = pieces.pick(order).view(INT).fenced()
+    low, high = (fours.pick([first + i for i in (0, 4, 2, 6)]).view(INT16) for first in (0, 1))
     return _rounded(low, high).view(INT).pick([0, 2, 1, 3]).view(INT16)
 
 
 def narrow(value: Value, dtype: DType) -> Value:
     """Rounds a float32 value to the bits of the 16-bit `dtype`. A NaN in it must be quiet."""
-    bits = value.view(INT32)
     if dtype == BFLOAT16:
-        return _to_bfloat16(bits.view(INT16))
+        return _to_bfloat16(value)
     if value.b.target.converts_float16:
         return value.to(FLOAT16).view(INT16)
-    magnitude = abs(value)
+    bits, magnitude = value.view(INT32), abs(value)
     normal = _round_off(magnitude.view(INT32) - _REBIAS, _DROPPED_BITS).min(0x7C00)
     # Adding 0.5 does the rounding, since float32 then has the spacing of float16's subnormals.
     subnormal = (magnitude + 0.5).view(INT32) & 0x07FF
