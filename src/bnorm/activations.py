@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from bnorm.core import checks
 from bnorm.core.activation import CUSTOM, Activation, Function, check_traced, from_callable
+from bnorm.core.derivative import clamped
 from bnorm.core.graph import Graph, record
 from bnorm.core.term import apply, where
 
@@ -45,20 +46,17 @@ def _builtin(name: str, definition: Callable[..., Any], **constants: float) -> A
     return Activation(Function(name, graph), values)
 
 
-# In each definition NaN fails every comparison, and so takes the branch that holds `v`.
-
-
-def _hardtanh(v: Any, low: Any, high: Any) -> Any:
-    return where(v <= low, low, where(v >= high, high, v))
+# NaN fails every comparison, so each definition has `v` in the branch that is taken otherwise. That
+# is also the branch whose slope PyTorch gives NaN.
 
 
 def _elu(v: Any, alpha: Any) -> Any:
-    return where(v <= 0, alpha * apply("expm1", v), v)
+    return where(v > 0, v, alpha * apply("expm1", v))
 
 
 def _gelu_tanh(v: Any) -> Any:
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which has long been 0 or 1 when |v| reaches 30.
-    near = _hardtanh(v, -30, 30)
+    near = clamped(v, -30, 30)
     return v * apply("sigmoid", math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near * near))
 
 
@@ -75,7 +73,7 @@ def relu() -> Activation:
 
 def relu6() -> Activation:
     """`v` limited to [0, 6]."""
-    return _builtin("relu6", lambda v: _hardtanh(v, 0, 6))
+    return _builtin("relu6", lambda v: clamped(v, 0, 6))
 
 
 def leaky_relu(negative_slope: float = 0.01) -> Activation:
@@ -102,7 +100,7 @@ def tanh() -> Activation:
 
 def hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Activation:
     """`v` limited to [min_val, max_val]."""
-    activation = _builtin("hardtanh", _hardtanh, min_val=min_val, max_val=max_val)
+    activation = _builtin("hardtanh", clamped, min_val=min_val, max_val=max_val)
     if min_val > max_val:
         raise ValueError(f"min_val is {min_val}, but must be at most max_val, {max_val}")
     return activation

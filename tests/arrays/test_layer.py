@@ -82,3 +82,17 @@ def test_the_cumulative_mean_leaves_out_skipped_batches(backend):
     layer(np.float32([[np.inf, 1], [1, 3]]))
     layer(np.float32([[9, 9], [11, 11]]))
     assert_array_equal((layer.running_mean, layer.running_var), ([10, 6], [2, 2]))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_by_default_a_channel_skips_a_batch_that_is_not_finite(momentum):
+    layer, spared = (bnorm.BatchNorm(2, momentum=momentum) for _ in range(2))
+    batches = 100 + np.random.default_rng(0).standard_normal((3, 4, 2), np.float32)
+    batches[0, 0, 0] = np.inf
+    assert not np.isfinite(layer(batches[0])[:, 0]).any()
+    for x in batches[1:]:
+        layer(x), spared(x)
+    assert layer.running_mean[0] == spared.running_mean[0]
+    assert layer.running_var[0] == spared.running_var[0]
+    assert layer.running_mean[1] != spared.running_mean[1]
+    assert "running_count" not in layer.state_dict()

@@ -223,3 +223,9 @@ def test_nnx_learns_digits_alike():
         states.append(nnx.state(model))
     assert_curves_agree(*curves)
     assert_close(*states, 1e-4)
+
+
+def test_a_channel_skips_a_batch_that_is_not_finite():
+    norm, x = bnorm.flax.linen.BatchNorm(False), jnp.ones((4, 2)).at[0, 0].set(jnp.inf)
+    _, state = norm.apply(norm.init(KEY, x), x, mutable="batch_stats")
+    assert_close(state["batch_stats"]["mean"], np.float32([0, 0.01]))

@@ -179,3 +179,20 @@ def test_the_example():
     output = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')")
     assert "spread 1.00" in output
     assert "batch_norm + hardtanh" in output
+
+
+def test_tapes_share_no_automatic_name_by_accident():
+    first, second, third = Tape(), Tape(), Tape()
+    first.batch_norm(first.input("p", (8, 4)), training=True)
+    second.batch_norm(second.input("q", (8, 4)), training=True)
+    third.batch_norm(third.input("q", (8, 4)), training=True, name="other")
+    ws = first.workspace()
+    for use in (ws.include, lambda tape: tape.run(ws)):
+        with pytest.raises(ValueError, match="both call something batch_norm_0"):
+            use(second)
+    assert "q" not in ws
+    ws.include(third)
+    ws["p"][...], ws["q"][...] = 10, 100
+    for tape in (third, Tape.from_bytes(first.to_bytes())):
+        tape.run(ws)
+    assert np.allclose(ws["batch_norm_0/mean"], 1)

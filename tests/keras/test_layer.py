@@ -160,3 +160,12 @@ def test_bad_input_is_named_and_changes_nothing():
     with pytest.raises(ValueError, match=r"residual has shape \(1, 4\)"):
         norm(x, training=True, residual=x[:1])
     assert not numpy(norm.moving_mean).any()
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["kernels", "operators"])
+def test_a_channel_skips_a_batch_that_is_not_finite(rng, mask):
+    norm, x = BatchNormalization(), rng.normal(5, 1, (6, 5, 2)).astype("f4")
+    x[0, 1, 0] = np.inf
+    y = numpy(norm(x, training=True, mask=mask))
+    assert not np.isfinite(y[..., 0]).any()
+    assert numpy(norm.moving_mean)[0] == 0 < numpy(norm.moving_mean)[1]

@@ -57,6 +57,15 @@ def pair(model):
     return original, bt.convert(copy.deepcopy(original))
 
 
+def cloned(module):
+    """As meta-learning libraries clone a module, through its `__dict__`."""
+    twin = object.__new__(type(module))
+    twin.__dict__ = dict(vars(module))
+    twin._parameters, twin._buffers = copy.deepcopy((module._parameters, module._buffers))
+    twin._modules = {name: child and cloned(child) for name, child in module._modules.items()}
+    return twin
+
+
 def images(channels=4, size=6):
     return torch.randn(3, channels, size, size, dtype=torch.float64)
 

@@ -1,8 +1,11 @@
-"""Seeded small models, converted, recomputed and folded, against their originals in float64.
+"""Seeded small models, converted and folded, against their originals in float64.
+
+Each converted one is also recomputed, checkpointed, cloned, patched and partly frozen.
 
 python -m support.random_models COUNT [FIRST_SEED]
 """
 
+import functools
 import gc
 import importlib.util
 import random
@@ -12,9 +15,12 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from support import blocks, model_sources
@@ -23,12 +29,21 @@ from support import blocks, model_sources
 TOLERANCE = 1e-6
 # At most one in this many models may be excused as ill-conditioned.
 MODELS_PER_EXCUSE = 500
+# PyTorch refuses these in a checkpoint, whether or not the model is converted.
+_REFUSALS_OF_PYTORCH = ("none of output has requires_grad", "a view was created in no_grad mode")
 
 _HOOKS = [
     lambda m, log: m.register_forward_hook(lambda _, __, y: log.append(y)),
     lambda m, log: m.register_forward_hook(lambda _, given, __: log.extend(given)),
     lambda m, log: m.register_forward_hook(lambda _, __, y: y * 0.5 + 0.1),
     lambda m, log: m.register_forward_pre_hook(lambda _, given: tuple(t - 0.1 for t in given)),
+]
+_PATCHED = [
+    *((F, name) for name in ("relu", "silu", "hardtanh", "dropout", "batch_norm", "conv2d", "pad")),
+    *((torch, name) for name in ("relu", "relu_", "tanh", "batch_norm")),
+    *((torch.Tensor, name) for name in ("relu", "__add__")),
+    *((cls, "forward") for cls in (nn.ReLU, nn.Identity, nn.BatchNorm2d, nn.Sequential)),
+    (nn.Conv2d, "_conv_forward"),
 ]
 
 
@@ -52,22 +67,23 @@ def _built(classes, seed, change=None):
             rng.choice(_HOOKS)(module, model.log)
         if rng.random() < 0.05:
             module.requires_grad_(False)
-    model.held = {id(m) for m in modules if isinstance(m, nn.BatchNorm2d) and rng.random() < 0.1}
+    for module in modules:
+        module.is_held = isinstance(module, nn.BatchNorm2d) and rng.random() < 0.1
     if change and not is_first:
         change(model)
     return model
 
 
-def _outcome(model, x, training, has_gradients, around=nullcontext):
+def _outcome(model, x, training, has_gradients, around=nullcontext, call=nn.Module.__call__):
     """All that a caller can see. Without "gradients" if autograd refuses the backward pass."""
     for module in model.train(training).modules():
-        module.training = training and id(module) not in model.held
+        module.training = training and not module.is_held
     model.zero_grad()
     model.log.clear()
     torch.manual_seed(0)
     leaf = x.clone().requires_grad_(has_gradients)
     with torch.set_grad_enabled(has_gradients), around():
-        y = model(given := leaf.clone())
+        y = call(model, given := leaf.clone())
     found = {"outputs": [t.detach().clone() for t in (y, given, *model.log)]}
     found["buffers"] = [buffer.clone() for buffer in model.buffers()]
     if y.requires_grad:
@@ -90,6 +106,75 @@ def _assert_same(found, expected, parts, tolerance=TOLERANCE):
                 assert (got - wanted).abs().max() <= allowed, part
 
 
+def _patched(owner, name):
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def halved(*args, **kwargs):
+        return function(*args, **kwargs) * 0.5
+
+    return functools.partial(mock.patch.object, owner, name, halved)
+
+
+def _checkpointed(use_reentrant):
+    """The model gets a copy of its input, which it may change."""
+    return lambda model, x: checkpoint(lambda t: model(t.clone()), x, use_reentrant=use_reentrant)
+
+
+def _cloned(model):
+    """A clone through `__dict__`, whose original would give NaN. They share their log."""
+    twin = blocks.cloned(model)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data.fill_(torch.nan if tensor.is_floating_point() else -1)
+    return twin
+
+
+def _frozen_in_part(model, seed, freeze):
+    for child in model.children():
+        norms = [m for m in child.modules() if isinstance(m, nn.BatchNorm2d)]
+        if (seed := seed // 2) % 2 and all(norm.track_running_stats for norm in norms):
+            freeze(child, norms)
+    return model
+
+
+def _freeze_by_hand(_, norms):
+    for norm in norms:
+        norm.requires_grad_(False).is_held = True
+
+
+def _freeze_and_train(child, norms):
+    """`_outcome` sets each module's mode itself, and so is told what `train` has left."""
+    bt.freeze(child).train()
+    for norm in norms:
+        norm.is_held = not norm.training
+
+
+def _in_other_ways(classes, seed, x):
+    """Yield the outcomes of a training step of the converted model and of the original."""
+
+    def step(model, *how):
+        return _outcome(model, x, True, True, *how)
+
+    def pair():
+        return _built(classes, seed, bt.convert), _built(classes, seed)
+
+    patch = _patched(*random.Random(seed).choice(_PATCHED))
+    yield [step(model, patch) for model in pair()]
+    yield [step(_cloned(model)) for model in pair()]
+    freezers = _freeze_and_train, _freeze_by_hand
+    yield [step(_frozen_in_part(m, seed, f)) for m, f in zip(pair(), freezers, strict=True)]
+    # A checkpoint would not refuse a saved tensor that has changed, but give wrong gradients.
+    if "refusal" in step(_built(classes, seed)):
+        return
+    # PyTorch's norms update twice, so the buffers are those from before the backward pass.
+    converted, original = pair()
+    found, expected = (
+        step(m, nullcontext, _checkpointed(seed % 4 < 2)) for m in (converted, original)
+    )
+    if "refusal" not in expected:
+        yield found | {"buffers": [*converted.buffers()]}, expected
+
+
 def _is_ill_conditioned(classes, seed, x, training):
     """Whether the original disagrees with itself once the last bits of its parameters change."""
     original, nudged = _built(classes, seed), _built(classes, seed)
@@ -104,8 +189,24 @@ def _is_ill_conditioned(classes, seed, x, training):
     return False
 
 
+def _agree(found, expected, excuse):
+    """Raise if they differ, unless `excuse()` is true. Return whether they agree."""
+    try:
+        _assert_same(found, expected, {"outputs", "buffers", "gradients"})
+    except AssertionError:
+        if not excuse():
+            raise
+        return False
+    return True
+
+
 def _check(seed, folder, counts):
-    classes, everything = _classes(seed, folder), {"outputs", "buffers", "gradients"}
+    def excuse(training):
+        is_excused = _is_ill_conditioned(classes, seed, x, training)
+        counts["ill-conditioned"] += is_excused
+        return is_excused
+
+    classes = _classes(seed, folder)
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(2, model_sources.CHANNELS, 5, 4, dtype=torch.float64, generator=generator)
     x = x.contiguous(memory_format=torch.channels_last) if seed % 2 else x
@@ -122,13 +223,17 @@ def _check(seed, folder, counts):
         if around is bt.recompute and "refusal" in expected:
             break
         found = _outcome(converted, x, training, has_gradients, around)
-        try:
-            _assert_same(found, expected, everything)
-        except AssertionError:
-            if not _is_ill_conditioned(classes, seed, x, training):
-                raise
-            counts["ill-conditioned"] += 1
+        if not _agree(found, expected, functools.partial(excuse, training)):
             return
+    try:
+        others = [*_in_other_ways(classes, seed, x)]
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _REFUSALS_OF_PYTORCH):
+            raise
+        counts["refused by PyTorch in another way"] += 1
+        others = []
+    if not all(_agree(*pair, functools.partial(excuse, True)) for pair in others):
+        return
     counts.update(bt.report(converted).counts)
 
     expected = _outcome(_built(classes, seed), x, False, False)

@@ -19,7 +19,7 @@ import bnorm.torch as bt
 from bnorm.bench.models import build, kept_bytes
 from bnorm.torch.dispatch import calls
 from bnorm.torch.dispatch.depthwise import plans
-from support import torchscript
+from support import blocks, torchscript
 
 C = 16
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -477,7 +477,7 @@ def test_copies_keep_their_chains():
         assert check(copy.deepcopy(original), other) == WHOLE
 
 
-def test_after_fold_the_activations_run_with_the_convolution(monkeypatch):
+def test_after_fold_the_activations_run_with_the_convolution():
     original, converted = pair(chain().eval())
     bt.fold(converted)
     assert [entry.detail for entry in bt.report(converted)] == [
@@ -488,10 +488,8 @@ def test_after_fold_the_activations_run_with_the_convolution(monkeypatch):
     gradients = [torch.autograd.grad(model(x).sum(), x) for model in (original, converted)]
     torch.testing.assert_close(*gradients)
     with torch.no_grad():
-        expected = original(x)
-        for name in ("silu", "hardtanh", "relu6"):
-            monkeypatch.setattr(F, name, None)
-        torch.testing.assert_close(converted(x.detach()), expected)
+        torch.testing.assert_close(converted(x.detach()), original(x))
+        assert not blocks.operators(lambda: converted(x.detach()))
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -31,6 +31,7 @@ def replica(module):
 
 
 COPIES = [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded, replica]
+COPIES += [blocks.cloned, lambda m: copy.deepcopy(blocks.cloned(m))]
 
 
 @pytest.mark.parametrize("copied", COPIES)
@@ -102,7 +103,8 @@ def test_pickles_of_chains_graph_modules_and_delegating_norms_still_open():
     path = Path(__file__).parents[1] / "fixtures" / "pickles-4.pt"
     model, x, y = torch.load(path, weights_only=False)
     assert_close(model(x), y)
-    details = [entry.detail for entry in bt.report(model)]
+    assert not any(m.skip_nonfinite for m in model.modules() if isinstance(m, bt.BatchNorm2d))
+    details = [entry.detail.partition(";")[0] for entry in bt.report(model)]
     assert details[0] == "relu + depthwise convolution 2"
     assert details[1:] == ["its class's own forward runs around it", "tanh"]
 
@@ -152,11 +154,10 @@ def test_a_norm_that_is_swapped_through_its_dict(cls, keeps_the_old):
 
 def test_a_patch_gets_the_dtypes_that_it_expects(monkeypatch):
     original = nn.BatchNorm1d(2).bfloat16()
-    converted, x = bt.convert(copy.deepcopy(original), unbiased=False), torch.randn(5, 2).bfloat16()
+    converted, x = bt.convert(copy.deepcopy(original)), torch.randn(5, 2).bfloat16()
     batch_norm = nn.functional.batch_norm
     monkeypatch.setattr(nn.functional, "batch_norm", lambda *given: 2 * batch_norm(*given))
-    with pytest.warns(UserWarning, match="without its option unbiased"):
-        assert_close(converted(x), original(x))
+    assert_close(converted(x), original(x))
     assert_close(converted.running_var, original.running_var.float())
 
 

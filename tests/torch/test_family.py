@@ -182,13 +182,6 @@ def test_a_checkpointed_batch_of_one_before_another_batch(reentrant):
     assert_close(*gradients)
 
 
-def test_renorm_raises_where_its_first_run_is_unknown():
-    norm, x = bt.BatchNorm1d(4, renorm=LIMITS), torch.randn(6, 4, requires_grad=True)
-    x.register_hook(norm)
-    with pytest.raises(RuntimeError, match="renorm runs inside a backward pass"):
-        x.sum().backward()
-
-
 def test_pooling_with_renorm_in_one_graph():
     (plain, ours), x = pair({"renorm": LIMITS}), batch()
     torch.compiler.reset()
@@ -217,14 +210,6 @@ def test_an_online_norm_in_a_compiled_checkpoint():
     torch.compiler.reset()
     compiled = torch.compile(_whole(ours, use_reentrant=False), fullgraph=True, backend="aot_eager")
     assert_close(step(ours, x, compiled), step(other, x, lambda x: other(other(x))))
-
-
-def test_renorm_refuses_to_be_compiled_inside_a_checkpoint():
-    _, ours = pair({"renorm": LIMITS})
-    torch.compiler.reset()
-    y = checkpoint(torch.compile(ours, backend="aot_eager"), batch(), use_reentrant=False)
-    with pytest.raises(RuntimeError, match="compile the code that calls checkpoint"):
-        y.sum().backward()
 
 
 @each
@@ -316,3 +301,23 @@ def test_an_attribute_that_is_set_later_is_checked(name, value):
     with pytest.raises(ValueError, match=name):
         norm(x)
     assert norm.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda m, x: torch.export.export(
+            m, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]
+        ).module(),
+        lambda m, x: torch.jit.trace(m, x[:1], check_trace=False),
+    ],
+    ids=["export", "trace"],
+)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_an_exported_graph_tells_a_single_sample_from_a_batch(export):
+    norm = bt.convert(nn.Sequential(nn.BatchNorm1d(3), nn.Tanh()), on_single="running")
+    x = 2 + torch.randn(5, 3)
+    graph = export(copy.deepcopy(norm), x)
+    for given in (x[:1], x, x[:1]):
+        assert_close(graph(given), norm(given))
+    assert_close(graph.state_dict(), norm.state_dict())

@@ -559,3 +559,76 @@ def test_stored_folded_frozen_and_synchronized_models_open():
 def test_a_norm_over_the_sequence_axis_is_left():
     (entry,) = folded(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(5)), (2, 5, 4))
     assert "another axis" in entry.detail
+
+
+class HasAFlag(Pair):
+    normalizes = True
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.norm(y) if self.normalizes else y
+
+
+class LeavesEarlyInTraining(Pair):
+    def forward(self, x):
+        if self.training:
+            return self.conv(x)
+        return self.norm(self.conv(x))
+
+
+class ReadsTheWeight(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+    def embed(self, x):
+        return F.conv2d(x, self.conv.weight)
+
+
+class UsesTheNormAlone(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+    def whiten(self, x):
+        return self.norm(x)
+
+
+class TakesAPrefix(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        return self.layers(x)
+
+    def features(self, x, depth):
+        return self.layers[:depth](x)
+
+
+@pytest.mark.parametrize(
+    "cls", [HasAFlag, LeavesEarlyInTraining, ReadsTheWeight, UsesTheNormAlone, TakesAPrefix]
+)
+@pytest.mark.parametrize("watch", [False, True])
+def test_what_a_flag_or_another_method_could_part_is_left(cls, watch):
+    (entry,) = folded(cls(), (2, 4, 3, 3), watch=watch)
+    assert "not folded" in entry.detail
+
+
+class HasOtherMethods(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+    def both(self, x):
+        return self.norm(self.conv(x.to(self.conv.weight.dtype))).relu()
+
+    def embed(self, x):
+        return self.conv(x)
+
+
+def test_a_method_that_calls_the_layer_alone_raises_after_a_fold_with_an_example():
+    model, x = blocks.randomized(HasOtherMethods()).eval(), blocks.images()
+    expected = model.both(x)
+    model = pickle.loads(pickle.dumps(bt.fold(model, x)))
+    assert bt.report(model).counts == {"folded": 1}
+    assert_close(model.both(x), expected)
+    with pytest.raises(RuntimeError, match=r"HasOtherMethods\.embed calls conv without its norm"):
+        model.embed(x)

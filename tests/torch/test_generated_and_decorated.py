@@ -94,10 +94,10 @@ def test_decorators_run_around_the_fused_method(decorators):
     assert getattr(type(original[1]).forward, "calls", 5) == 5
 
 
-def test_a_decorator_that_could_tell_is_left_alone():
+def test_a_decorator_that_looks_at_the_function_sees_the_original():
     original, converted = blocks.pair(decorated(looks_it_up))
     blocks.assert_same(original, converted, blocks.images())
-    assert "decorator that does more than call it" in bt.report(converted)[0].detail
+    assert bt.report(converted)[0].status == "fused"
 
 
 def test_new_code_under_a_decorator_runs(monkeypatch):

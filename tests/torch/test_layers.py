@@ -143,10 +143,10 @@ def test_a_count_that_is_no_tensor_is_refused():
 
 
 def test_revert_says_which_norms_an_option_holds_back():
-    model = bt.convert(nn.Sequential(nn.BatchNorm1d(2)), skip_nonfinite=True)
-    with pytest.warns(UserWarning, match="0 cannot be reverted: .* no option skip_nonfinite"):
+    model = bt.convert(nn.Sequential(nn.BatchNorm1d(2)), unbiased=False)
+    with pytest.warns(UserWarning, match="0 cannot be reverted: .* no option unbiased"):
         bt.revert(model)
-    model[0].skip_nonfinite = False
+    model[0].unbiased = True
     assert not isinstance(bt.revert(model)[0], bt.BatchNorm1d)
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import bnorm.torch as bt
-from bnorm.torch.dispatch import masks
+from bnorm.torch.nn.blocks import padding_of
 from support import blocks
 
 LENGTHS = torch.tensor([7, 3, 5])
@@ -70,17 +70,6 @@ def test_checkpointing_finds_each_calls_own_mask(reentrant):
         return leaf.grad, [p.grad for p in model.parameters()], model.state_dict()
 
     assert_close(gradients(model, True), gradients(twin, False))
-
-
-def test_a_mask_that_is_forgotten_raises(monkeypatch):
-    monkeypatch.setattr(masks, "REMEMBERED_BLOCKS", 2)
-    model, _, x = pair()
-    losses = []
-    for _ in range(3):
-        with bt.mask(model, MASK):
-            losses.append(checkpoint(model, x, use_reentrant=False).sum())
-    with pytest.raises(RuntimeError, match="lost its mask"):
-        losses[0].backward()
 
 
 def test_compiled():
@@ -162,7 +151,7 @@ def no_wrapper(model, x):
 def test_a_mask_is_held_only_while_a_backward_pass_can_ask_for_it(run):
     model, _, x = pair()
     with bt.mask(model, MASK):
-        held = weakref.ref(model.norm.bnorm_padding[0])
+        held = weakref.ref(padding_of(model.norm))
         loss = run(model, x.requires_grad_()).sum()
     assert (held() is None) == (run is no_wrapper)
     loss.backward()
@@ -181,7 +170,7 @@ def test_a_checkpoint_keeps_its_mask_under_other_hooks_and_many_evaluations():
 
     with bt.mask(model, MASK):
         y = checkpoint(offloaded, x.requires_grad_(), use_reentrant=False)
-    for _ in range(masks.REMEMBERED_BLOCKS + 1):
+    for _ in range(300):
         with bt.mask(model, ~MASK):
             pass
     assert_close(*(torch.autograd.grad(t.sum(), x) for t in (y, twin.by_hand(x.sin(), MASK))))

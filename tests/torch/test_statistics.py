@@ -106,3 +106,29 @@ def test_weight_averaging_leaves_a_frozen_norm_its_statistics(make, average):
 def test_an_option_can_be_taken_back():
     norm = bt.revert(bt.convert(bt.convert(nn.BatchNorm1d(1), online=True), online=False))
     assert_close(norm.state_dict(), nn.BatchNorm1d(1).state_dict())
+
+
+class TwoDomains(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.idle = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+        self.idle.running_var.fill_(9)
+
+    def forward(self, x):
+        return self.used(x)
+
+
+def test_weight_averaging_spares_a_frozen_norm_that_it_does_not_reach():
+    model = bt.freeze(TwoDomains())
+    torch.optim.swa_utils.update_bn([torch.randn(4, 2)], model)
+    assert model.state_dict()["idle.running_var"].tolist() == [9, 9]
+
+
+def test_pytorchs_convert_sync_batchnorm_keeps_what_a_norm_was_given():
+    norms = [bt.BatchNorm1d(2, ghost=2), bt.BatchNorm1d(2, unbiased=False), nn.BatchNorm1d(2)]
+    model = nn.Sequential(bt.freeze(nn.BatchNorm1d(2)), *norms)
+    twin, x = copy.deepcopy(model), torch.randn(4, 2)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert_close(*((m.train()(x), m.state_dict()) for m in (model, twin)))
+    assert [isinstance(norm, bt.SyncBatchNorm) for norm in model] == [True, False, True, False]
+    assert type(model[3]) is nn.SyncBatchNorm

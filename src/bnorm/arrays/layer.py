@@ -37,6 +37,9 @@ class BatchNorm:
     The other options are those of `bnorm.forward`.
     """
 
+    _skipped: Any = 0
+    """Without a `running_count`, how many batches each channel has skipped as not finite."""
+
     @options.as_keywords
     def __init__(
         self,
@@ -72,7 +75,7 @@ class BatchNorm:
         self.training = True
         self._checked_shape: tuple[int, ...] | None = None
 
-        counts = chosen.keeps_count(tracks, momentum)
+        counts = chosen.keeps_count(tracks, momentum, keywords)
         wide = FLOAT64 if chosen.online else compute_dtype(dtype)
         self.weight: Array | None = np.ones(shape, dtype) if affine else None
         self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
@@ -119,7 +122,7 @@ class BatchNorm:
         saved: Saved | None = None,
     ) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
-        tracks = self.running_mean is not None
+        tracks, count = self.running_mean is not None, self._count()
         y, saved = forward(
             self._checked(x),
             self.running_mean,
@@ -128,12 +131,12 @@ class BatchNorm:
             self.bias,
             training=self.training or not tracks,
             axis=self.axis,
-            momentum=self._next_momentum(),
+            momentum=self.momentum or 0.0,
             eps=self.eps,
             activation=self.activation,
             residual=residual,
             mask=mask,
-            running_count=self.running_count,
+            running_count=count,
             out=out,
             saved=saved,
             backend=self.backend,
@@ -145,17 +148,26 @@ class BatchNorm:
             and all(saved._setup.arranged.shape)
             and (mask is None or as_array("mask", mask).any())
         ):
-            self.num_batches_tracked += 1
+            self._note_batch(count)
         return y, saved
 
     def backward(self, dy: Any, saved: Saved, **keywords: Any) -> Gradients:
         """The gradients of a `forward` pass, as `bnorm.backward` computes them."""
         return backward(dy, saved, **keywords)
 
-    def _next_momentum(self) -> float:
-        if self.momentum is not None:
-            return self.momentum
-        return 0.0 if self.running_count is not None else 1 / (self.num_batches_tracked + 1)
+    def _count(self) -> Array | None:
+        """The `running_count` for a call. For a cumulative mean, each channel has its own."""
+        if self.running_count is not None or self.momentum is not None or self.running_mean is None:
+            return self.running_count
+        taken = self.num_batches_tracked - self._skipped
+        count: Array = np.maximum(taken, np.zeros(np.shape(self.running_mean)))
+        return count
+
+    def _note_batch(self, count: Array | None) -> None:
+        """Counts a batch. `count` is what the call has made of `_count`."""
+        self.num_batches_tracked += 1
+        if self.running_count is None and count is not None:
+            self._skipped = self.num_batches_tracked - count
 
     def _checked(self, x: Any) -> Array:
         array = as_array("x", x)
@@ -187,6 +199,7 @@ class BatchNorm:
             checks.same_shape(name, array.shape, f"the layer's {name}", own[name].shape)
             own[name][...] = array
         self.num_batches_tracked = int(checks.number(_COUNTER, own.pop(_COUNTER, 0), low=0))
+        self._skipped = 0
         for name, array in own.items():
             getattr(self, name)[...] = array
 
@@ -214,7 +227,7 @@ class StagedLayer:
             checks.enough_to_train(shape, axes)
         self.operands: dict[str, Any] = {}
         for operand, attribute in (_AFFINE | RUNNING).items():
-            value = getattr(layer, attribute)
+            value = layer._count() if operand == "count" else getattr(layer, attribute)
             if value is None or (operand, self.mode) == ("count", "given"):
                 continue
             label, is_written = f"{name}.{attribute}", operand in self._updated
@@ -229,14 +242,14 @@ class StagedLayer:
         self.operands |= {
             "constants": activation and activation.constants,
             "eps": checks.eps(layer.eps),
-            "momentum": checks.momentum(layer._next_momentum()),
+            "momentum": checks.momentum(layer.momentum or 0.0),
         }
 
     def commit(self) -> None:
         """Copies any updated running statistics back into the layer, and counts the batch."""
-        for operand in self._updated.keys() & self.operands.keys():
-            attribute = self._updated[operand]
-            as_array(attribute, getattr(self._layer, attribute), written=True)[...] = self.operands[
-                operand
-            ]
-        self._layer.num_batches_tracked += "mean" in self._updated and "mean" in self.operands
+        layer, updated = self._layer, self._updated.keys() & self.operands.keys()
+        for operand in updated:
+            if (own := getattr(layer, attribute := self._updated[operand])) is not None:
+                as_array(attribute, own, written=True)[...] = self.operands[operand]
+        if "mean" in updated:
+            layer._note_batch(self.operands.get("count"))

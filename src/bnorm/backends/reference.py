@@ -46,19 +46,19 @@ def _mish_slope(z: Array) -> Any:
 # name: (y from z, the gradient by z from z and dy), each followed by the activation's constants.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "relu": (lambda z: np.maximum(z, 0), lambda z, dy: np.where(z <= 0, 0, dy)),
-    "relu6": (lambda z: np.clip(z, 0, 6), lambda z, dy: np.where((z <= 0) | (z >= 6), 0, dy)),
-    "hardtanh": (np.clip, lambda z, dy, low, high: np.where((z <= low) | (z >= high), 0, dy)),
+    "relu6": (lambda z: np.clip(z, 0, 6), lambda z, dy: np.where((z > 0) & (z < 6), dy, 0)),
+    "hardtanh": (np.clip, lambda z, dy, low, high: np.where((z > low) & (z < high), dy, 0)),
     "leaky_relu": (
         lambda z, slope: np.where(z > 0, z, slope * z),
         lambda z, dy, slope: dy * np.where(z > 0, 1, slope),
     ),
     "elu": (
         lambda z, alpha: np.where(z <= 0, alpha * np.expm1(z), z),
-        lambda z, dy, alpha: dy * np.where(z <= 0, alpha * np.exp(z), 1),
+        lambda z, dy, alpha: dy * np.where(z > 0, 1, alpha * np.exp(z)),
     ),
     "selu": (
         lambda z: _SELU[0] * np.where(z <= 0, _SELU[1] * np.expm1(z), z),
-        lambda z, dy: dy * _SELU[0] * np.where(z <= 0, _SELU[1] * np.exp(z), 1),
+        lambda z, dy: dy * _SELU[0] * np.where(z > 0, 1, _SELU[1] * np.exp(z)),
     ),
     "tanh": (np.tanh, lambda z, dy: dy / np.cosh(z) ** 2),
     "sigmoid": (_sigmoid, lambda z, dy: dy * _sigmoid(z) * _sigmoid(-z)),

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from bnorm.core.graph import Graph, replay, without_nan_guard
+from bnorm.core.graph import Graph, record, replay, without_nan_guard
 from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, apply, where
 
 
@@ -87,9 +87,30 @@ class _Dual(Term):
         return type(self)(result, sum(others, first))
 
 
+def clamped(v: Any, low: Any, high: Any) -> Any:
+    """`v` within its limits. NaN fails both comparisons and passes, but its gradient does not."""
+    return where(v <= low, low, where(v >= high, high, v))
+
+
+def _inside(v: Any, low: Any, high: Any) -> Any:
+    return where((v > low) & (v < high), v, 0.0)
+
+
+# The graphs of `clamped`, each with one that has its slope and gives NaN none, as PyTorch does.
+_FOR_SLOPES = {
+    record(clamped, 3)[0]: record(_inside, 3)[0],
+    record(lambda v: clamped(v, 0, 6), 1)[0]: record(lambda v: _inside(v, 0, 6), 1)[0],
+}
+
+
+def for_slope(graph: Graph) -> Graph:
+    """The graph to differentiate in the place of this one. The two differ only at NaN."""
+    # The NaN guard's slope of 1 would hide a NaN that the formula's own derivative shows.
+    return _FOR_SLOPES.get(graph) or without_nan_guard(graph)
+
+
 def chain(graph: Graph, inputs: Sequence[Any], factor: Any) -> Any:
     """`factor` times the derivative of `graph` by its first input, on which it must depend."""
     duals = [_Dual(inputs[0], factor), *map(_Dual, inputs[1:])]
-    # The NaN guard's slope of 1 would hide a NaN that the formula's own derivative shows.
-    tangent = replay(without_nan_guard(graph), duals).tangent
+    tangent = replay(for_slope(graph), duals).tangent
     return replay(graph, duals).tangent if tangent is None else tangent

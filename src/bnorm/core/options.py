@@ -7,7 +7,7 @@ its tests.
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from bnorm.core import checks
@@ -69,7 +69,7 @@ class Options(NamedTuple):
             True,
             "Leave a channel's running statistics alone if they would not be finite.",
         ),
-    ] = False
+    ] = True
     ghost: Annotated[
         int | None,
         Row(
@@ -202,11 +202,16 @@ class Options(NamedTuple):
             ]
         )
 
-    def keeps_count(self, tracks: bool, momentum: float | None) -> bool:
-        """Whether a layer needs a `running_count`: channels that skip batches count their own."""
+    def keeps_count(self, tracks: bool, momentum: float | None, given: Container[str]) -> bool:
+        """Whether a layer stores a `running_count`. `given` names the options that were passed.
+
+        Channels that skip batches count their own for a cumulative mean. That count is stored only
+        if `skip_nonfinite` was asked for, so that by default a layer's state has PyTorch's keys.
+        """
         if not tracks and (option := self.option_reading_statistics):
             raise ValueError(f"track_running_stats is False, but {option} normalizes with them")
-        return self.online or (tracks and momentum is None and self.skip_nonfinite)
+        is_asked_for = self.skip_nonfinite and "skip_nonfinite" in given
+        return self.online or (tracks and momentum is None and is_asked_for)
 
 
 NAMES = Options._fields

@@ -22,8 +22,8 @@ class Tape:
     """A list of commands over named tensors. Recording checks them at once, and computes nothing.
 
     Wherever a tensor is expected, its name will do, and so will a tensor of another tape. Tapes
-    that run on one workspace share the tensors that have the same name. `print(tape)` lists the
-    commands as they run.
+    that run on one workspace share the tensors that you have given the same name. `print(tape)`
+    lists the commands as they run.
     """
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """`Workspace`, which holds the arrays that tapes run on and checks that they suit those tapes."""
 
 import os
+import re
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from bnorm.arrays.overlap import repeats
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import dense_strides, follows
+from bnorm.core.plan import PARAMETERS
 from bnorm.graph import files
 from bnorm.graph.commands import GRAD, Command, Tensor, first_reads, names_in
 from bnorm.graph.fusion import fuse
@@ -60,6 +62,8 @@ class Workspace(Mapping[str, Any]):
         self._fused_away: set[str] = set()
         self._stale: set[str] = set()
         """The tensors that a run has fused away, and that no later run has stored."""
+        self._unnamed: dict[str, Command] = {}
+        """The commands whose outputs have automatic names, by those names."""
         self._tapes: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._replays: Cache[Hashable, Any] = Cache(_REPLAYS)
 
@@ -208,6 +212,14 @@ class Workspace(Mapping[str, Any]):
         for name, tensor in tape._tensors.items():
             if self._tensors.get(name, tensor) != tensor:
                 raise ValueError(f"the tape has {tensor}, but the workspace {self._tensors[name]}")
+        unnamed = _unnamed(tape._commands)
+        for name, command in unnamed.items():
+            if not _are_one(self._unnamed.get(name, command), command):
+                raise ValueError(
+                    f"this tape and another on the workspace both call something {name}, and so "
+                    "would overwrite each other's values; give one a name=, or to share a norm's "
+                    "statistics, give both the same parameters="
+                )
         commands = fuse(tape._commands, {*self._arrays, *keep})
         vectors = {tensor.name for command in commands for tensor in command.vectors}
         written = {tensor.name for command in commands for tensor in command.writes}
@@ -226,6 +238,7 @@ class Workspace(Mapping[str, Any]):
             self._check_use(name, self._arrays[name], name in vectors, name in written)
 
         self._tapes.add(tape)
+        self._unnamed |= unnamed
         self._tensors = tape._tensors | self._tensors
         self._vectors |= vectors
         self._written |= written
@@ -237,6 +250,25 @@ class Workspace(Mapping[str, Any]):
             if name not in self._arrays and name not in fused_away:
                 self._allocate(tensor)
         return commands
+
+
+def _unnamed(commands: Iterable[Command]) -> dict[str, Command]:
+    """The commands that first write a tensor with an automatic name, such as `batch_norm_0`."""
+    outputs = ((c.operands["y"].name, c) for c in reversed([*commands]) if "y" in c.operands)
+    return {name: c for name, c in outputs if re.fullmatch(rf"{c.op}_\d+", name)}
+
+
+def _are_one(a: Command, b: Command) -> bool:
+    """Whether two commands with one automatic name are meant to share what they declare.
+
+    They are if they have the same input and no unnamed parameters, or are the very same command, as
+    in a tape that was loaded from bytes.
+    """
+    prefix = f"{a.operands['y'].name}/"
+    names = [{t.name for role, t in c.operands.items() if role in PARAMETERS} for c in (a, b)]
+    if any(name.startswith(prefix) for name in names[0] & names[1]):
+        return a == b
+    return all(a.operands.get(role) == b.operands.get(role) for role in ("x", "residual"))
 
 
 def _has_rows(shape: Shape, strides: Shape) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from bnorm import activations
 from bnorm.activations import Activation, ActivationLike
-from bnorm.core.derivative import chain
+from bnorm.core.derivative import chain, for_slope
 from bnorm.core.graph import replay
 from bnorm.core.term import ArrayTerm, primitives_of
 
@@ -84,5 +84,10 @@ def activate(z: Any, activation: Activation | None) -> Any:
     def slope(v: Any) -> Any:
         return chain(graph, inputs(v), JaxTerm(jnp.ones_like(v))).array
 
+    if not activation.function.only_selects:
+        return _with_slope(value, slope)(z)
     # Selecting a gradient stops an infinite one, which multiplying it by 0 would not.
-    return value(z) if activation.function.only_selects else _with_slope(value, slope)(z)
+    if (differentiated := for_slope(graph)) == graph:
+        return value(z)
+    passed, y = replay(differentiated, inputs(z)).array, jax.lax.stop_gradient(value(z))
+    return jnp.where(passed == y, passed, y)

@@ -98,9 +98,11 @@ def in_keras_operators(call: LayerCall) -> tuple[Any, Any]:
     if call.training:
         old, decay = (mean, var), call.layer.momentum
         size, mean, var, deviation = _moments(call, x)
+        batch = map(ops.stop_gradient, (mean, var))
+        new = [was * decay + now * (1 - decay) for was, now in zip(old, batch, strict=True)]
+        takes = ops.logical_and(size > 0, ops.logical_and(*map(ops.isfinite, new)))
         running = [
-            ops.reshape(ops.where(size > 0, was * decay + now * (1 - decay), was), [-1])
-            for was, now in zip(old, map(ops.stop_gradient, (mean, var)), strict=True)
+            ops.reshape(ops.where(takes, *pair), [-1]) for pair in zip(new, old, strict=True)
         ]
     else:
         deviation = x - mean
@@ -143,7 +145,7 @@ def on_torch(call: LayerCall) -> tuple[Any, Any]:
     settings = settings._replace(group=group, ranks=ranks, options=Options(unbiased=False))
     tensors = call.x, None, call.residual, *running, gamma, beta, None
     momentum, eps = 1 - call.layer.momentum, call.layer.epsilon
-    return functional.normalize(tensors, None, momentum, eps, settings), running
+    return functional.normalize(tensors, momentum, eps, settings, call.layer), running
 
 
 WITH_KERNELS = {"jax": on_jax, "torch": on_torch}

@@ -4,15 +4,16 @@ A name that a new PyTorch lacks is replaced by its fallback, which is slower or 
 `BNORM_TORCH_API=public` takes all the fallbacks at once.
 """
 
-import itertools
+import functools
+import inspect
 import operator
 import os
 import pkgutil
 import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, TypeVar
+from types import FrameType, FunctionType
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,19 @@ def _raises(function: Callable[..., Any], *arguments: Any) -> bool:
         return True
     return False
 
+
+def is_pytorchs_own(function: Any, name: str) -> bool:
+    """Whether PyTorch has defined this Python function under that name, so that it is no patch."""
+    return (
+        type(function) is FunctionType
+        and function.__code__.co_name == name
+        and str(function.__globals__.get("__name__")).startswith("torch.nn.")
+    )
+
+
+NATIVE_FUNCTIONS = "_C._nn." if _private("torch._C:_nn") else "nn.functional."
+DROPOUT_FUNCTIONS = "_VF." if _private("torch:_VF") else ""
+"""Where in `torch` the functions lie that those of `torch.nn.functional` call."""
 
 with torch.inference_mode(False):
     _SAMPLE = torch.zeros((), device="cpu")
@@ -122,16 +136,20 @@ def allocations(recorded: Any) -> list[int]:
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
-COMPILER_FOLLOWS_HANDLES = torch.__version__ >= "2.13"
-"""Whether the compiler can guard a module's method that is bound to another object."""
-
-
 def constant_under_compile(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     if PUBLIC_ONLY:
         return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return, no-untyped-call]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def outside_graphs(function: F) -> F:
+    """A function that the compiler runs as it is. Dynamo is imported only once that is called."""
+    return _disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+_disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
 
 
 def without_compiled_code() -> AbstractContextManager[Any]:
@@ -145,32 +163,9 @@ def without_compiled_code() -> AbstractContextManager[Any]:
 
 # Autograd.
 
-_next_node_number = _private("torch._C:_autograd._get_sequence_nr")
-_current_node = _private("torch._C:_current_autograd_node")
-_backward_of_function = _private("torch.autograd.function:BackwardCFunction")
-NUMBERS_NODES = None not in (_next_node_number, _current_node, _backward_of_function)
 _top_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_is_forward_ad_on = _private("torch._C:_is_fwd_grad_enabled", torch.is_grad_enabled)
 COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
-
-
-def next_node_number() -> int:
-    """The number that autograd will give to this thread's next node, or 0 if that is not known."""
-    return int(_next_node_number()) if NUMBERS_NODES else 0
-
-
-def recomputed_node_number() -> int | None:
-    """The number of the node whose backward pass has started this forward pass, directly or not.
-
-    It is -1 outside any backward pass, and None if this PyTorch does not show the numbers.
-    """
-    if not NUMBERS_NODES:
-        return None
-    node = _current_node()
-    # Nested reentrant checkpoints make new nodes, but the first one's frame is still on the stack.
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is _backward_of_function.apply.__code__:
-            node = frame.f_locals["self"]
-    return -1 if node is None else int(node._sequence_nr())
 
 
 def saved_tensors_hooks() -> Any:
@@ -187,7 +182,7 @@ def saved_tensors_hooks() -> Any:
         return NotImplemented
 
 
-def all_saved_tensors_hooks() -> list[Any]:
+def _all_saved_tensors_hooks() -> list[Any]:
     """Every pair of hooks that PyTorch hands out, including those that an inner pair hides."""
     with ExitStack() as put_back:
         found = []
@@ -199,40 +194,115 @@ def all_saved_tensors_hooks() -> list[Any]:
     return found
 
 
-def running_functions() -> list[Any]:
-    """The contexts of the `autograd.Function`s whose forward passes have led to this call."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "forward")
-    # Reading a frame's locals keeps them alive as long as it runs, so modules' are left alone.
-    firsts = (
-        frame.f_locals.get(frame.f_code.co_varnames[0])
-        for frame in frames
-        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] != "self"
-    )
-    return [first for first in firsts if isinstance(first, torch.autograd.function.FunctionCtx)]
-
-
 def is_checkpoint_hook(hook: Any) -> bool:
     """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
-    return getattr(hook, "__module__", "") == "torch.utils.checkpoint"
+    return getattr(hook, "__module__", "") == _CHECKPOINT_MODULE
 
 
-def running_again(checkpoints: list[Any]) -> Any:
-    """The innermost of `checkpoints` whose backward pass has led to this call, or None.
+def _may_be_in_function() -> bool:
+    """Autograd turns forward-mode differentiation off while a `Function`'s `forward` runs."""
+    return not (_is_forward_ad_on() or torch.is_inference_mode_enabled())
 
-    Each is the context of a `Function`, or a checkpoint's hook that unpacks saved tensors. Call
-    this only if `NUMBERS_NODES`.
+
+def may_be_in_first_run() -> bool:
+    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
+    return saved_tensors_hooks() is not None or _may_be_in_function()
+
+
+class Checkpoint(NamedTuple):
+    owner: Any
+    """The object that autograd keeps for it. If out of reach, a class or code for all its kind."""
+    replay: Any
+    """None in the first run, and otherwise a value that differs from one replay to the next."""
+    kind: Literal["hooks", "function", "graph"]
+
+
+_CHECKPOINT_MODULE = "torch.utils.checkpoint"
+_OF_CHECKPOINTS = ("checkpoint", "unpack_hook")
+
+
+def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
+    """A checkpoint that is not reentrant is in the closure of the hook that packs its tensors."""
+    for pack, _ in _all_saved_tensors_hooks():
+        if is_checkpoint_hook(pack):
+            pack = inspect.unwrap(pack)
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+            if "frame" in cells:
+                yield Checkpoint(cells["frame"].cell_contents, None, "hooks")
+            elif "target_frame_ref" in cells:
+                owner, replay = (cells[name].cell_contents for name in ("target_frame_ref", "gid"))
+                yield Checkpoint(owner(), [replay], "hooks")
+
+
+def _context_in(frame: FrameType) -> Any:
+    """The context of a `Function` that is the frame's first argument, or None if that is none."""
+    first: Any = (
+        frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_varnames else None
+    )
+    first = first[0] if type(first) is tuple and first else first
+    # Compiled autograd passes a stand-in.
+    first = first.real if type(first).__name__ == "FakeBackwardCFunction" else first
+    return first if isinstance(first, torch.autograd.function.FunctionCtx) else None
+
+
+def _function(ctx: Any, replay: Any) -> Checkpoint:
+    cls = ctx._forward_cls
+    if cls.setup_context is not torch.autograd.Function.setup_context:
+        return Checkpoint(inspect.unwrap(cls.forward).__code__, replay, "function")
+    return Checkpoint(ctx, replay, "graph" if cls.__name__ == "CompiledFunction" else "function")
+
+
+def _may_be_of_a_function(frame: FrameType) -> bool:
+    """Whether this `forward` may be a `Function`'s. Some of those call their context `self`."""
+    code = frame.f_code
+    if code.co_varnames[:1] != ("self",):
+        return True
+    cls = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    return isinstance(cls, type) and issubclass(cls, torch.autograd.Function)
+
+
+def _checkpoint_in(frame: FrameType) -> Iterator[Checkpoint]:
+    """Where PyTorch does not hand out its hooks, the frames that made them have the same."""
+    variables = frame.f_locals
+    if frame.f_code.co_name != "checkpoint":
+        yield Checkpoint(variables.get("frame", Checkpoint), [variables.get("gid")], "hooks")
+    elif "gen" in variables:
+        owner = variables["gen"].gi_frame.f_locals.get("new_frame", Checkpoint)
+        yield Checkpoint(owner, None, "hooks")
+
+
+def _checkpoints_on_the_stack() -> Iterator[Checkpoint]:
+    """Reading a frame's locals keeps them alive as long as it runs, so most are left alone."""
+    frame, in_backward = sys._getframe(), graph_task() != -1
+    while (caller := frame.f_back) and (name := frame.f_code.co_name) != "_engine_run_backward":
+        if name == "forward" and _may_be_of_a_function(frame):
+            ctx = _context_in(frame)
+            yield (
+                Checkpoint(frame.f_code, None, "function") if ctx is None else _function(ctx, None)
+            )
+        elif in_backward and ("backward" in name or name == "apply"):
+            if (ctx := _context_in(frame)) is not None:
+                yield _function(ctx, [graph_task()])
+        elif name in _OF_CHECKPOINTS and frame.f_globals["__name__"] == _CHECKPOINT_MODULE:
+            yield from _checkpoint_in(frame) if _top_hooks is None or name != "checkpoint" else ()
+        frame = caller
+
+
+def checkpoints() -> list[Checkpoint]:
+    """The checkpoints, `Function`s and compiled graphs around this call, the innermost first.
+
+    The list ends at the backward pass that is running, or with the first one that is replayed.
     """
-    for frame, _ in traceback.walk_stack(None):
-        code = frame.f_code
-        if code.co_qualname.startswith(_backward_of_function.apply.__qualname__):
-            if (node := frame.f_locals["self"]) in checkpoints:
-                return node
-            continue
-        for hook in (h for h in checkpoints if getattr(h, "__code__", None) is code):
-            cells = zip(code.co_freevars, hook.__closure__, strict=True)
-            if all(frame.f_locals[name] is cell.cell_contents for name, cell in cells):
-                return hook
-    return None
+    in_hooks = [*_checkpoints_in_hooks()]
+    in_hooks = in_hooks[: next((i + 1 for i, c in enumerate(in_hooks) if c.replay), None)]
+    replayed = [in_hooks.pop()] if in_hooks and in_hooks[-1].replay else []
+    is_hidden = saved_tensors_hooks() is NotImplemented
+    is_worth_a_walk = graph_task() != -1 or is_hidden or _may_be_in_function()
+    for found in _checkpoints_on_the_stack() if is_worth_a_walk else ():
+        if found.replay:
+            return [*in_hooks, *(replayed or [found])]
+        in_hooks.append(found)
+    return [*in_hooks, *replayed]
 
 
 def version(t: Tensor) -> int:
@@ -336,18 +406,16 @@ BatchNormBase: Any = nn.BatchNorm2d.__base__
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
 FOLDABLE_LAYERS: Any = nn.Conv2d.__base__, nn.Linear
 """The base classes of the layers that a norm can be folded into."""
-CAST, REPLICATE = "_apply", "_replicate_for_data_parallel"
-"""The methods through which a module is moved or cast, and copied for `nn.DataParallel`."""
+CAST = "_apply"
+"""The method through which a module is moved or cast."""
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [_private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
-COMPILED_CALL = "_compiled_call_impl"
-SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, "_call_impl") and None not in _GLOBAL_HOOKS
+COMPILED_CALL, OWN_CALL = "_compiled_call_impl", "_call_impl"
+SHOWS_HOOKS = _has(nn.Module(), *_HOOKS, COMPILED_CALL, OWN_CALL) and None not in _GLOBAL_HOOKS
 _HAS_TABLES = _has(nn.Module(), "_parameters", "_buffers", "_modules")
 _CHECKS_RANK = _has(nn.BatchNorm1d, "_check_input_dim")
 _modules: Any = torch.nn.modules.module
-# At most this many frames lie between PyTorch's call of a method and `calling_modules`.
-_NEAREST_FRAMES = 6
 CHILDREN = "_modules"
 """The attribute that holds a module's children. If PyTorch renamed it, `fold` would prove less."""
 TABLES = ("_buffers",)
@@ -358,7 +426,10 @@ hooks_in: Callable[[dict[str, Any]], Any] = operator.itemgetter(*_HOOKS)
 """Gets the tables of hooks from a module's `__dict__`. Use it only if not `are_modules_watched`."""
 calls_of = operator.attrgetter("__call__", "_call_impl")
 """Gets the methods that lead from a call to `forward`, from a module's class."""
-USUAL_CALLS: Any = SHOWS_HOOKS and calls_of(nn.Module)
+# A patch that is older than this import is not usual either.
+USUAL_CALLS: Any = (None, None)
+if SHOWS_HOOKS and all(map(is_pytorchs_own, calls_of(nn.Module), ("_wrapped_call_impl", OWN_CALL))):
+    USUAL_CALLS = calls_of(nn.Module)
 _global_hooks_in = operator.itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
@@ -370,15 +441,6 @@ def are_modules_watched() -> bool:
         or nn.Module.__call__ is not MODULE_CALL
         or may_be_profiling()
     )
-
-
-def calling_modules() -> list[nn.Module]:
-    """The modules whose methods PyTorch's own code may be calling now, the likeliest first."""
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _NEAREST_FRAMES):
-        if frame.f_globals is vars(_modules):
-            found = (frame.f_locals.get(name) for name in ("module", "self"))
-            return [module for module in found if isinstance(module, nn.Module)]
-    return []
 
 
 def runs_only_forward(module: Any) -> bool:
@@ -393,15 +455,44 @@ def runs_only_forward(module: Any) -> bool:
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
         or module._compiled_call_impl is not None
-        or type(module).__call__ is not MODULE_CALL
+        or OWN_CALL in module.__dict__
+        or type(module).__call__ is not USUAL_CALLS[0]
         or type(module)._call_impl is not USUAL_CALLS[1]
+    )
+
+
+_OF_LAYERS = ("weight", "bias")
+_OF_NORMS = (*_OF_LAYERS, "running_mean", "running_var", "num_batches_tracked")
+_GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None
+
+
+@functools.lru_cache(1024)
+def _namespaces(cls: type[Any]) -> tuple[Any, ...]:
+    """Live views of the names that a module's classes define, beyond those of every module."""
+    return tuple(vars(base).keys() for base in cls.__mro__ if base not in (nn.Module, object))
+
+
+def _finds_in_tables(module: Any, names: tuple[str, ...]) -> bool:
+    """Whether Python's own look-up of these attributes would end in the module's tables.
+
+    It takes a microsecond for each to get there, but a property or an attribute may come first.
+    """
+    if not _HAS_TABLES or torch.compiler.is_dynamo_compiling():
+        return False
+    cls: Any = type(module)
+    for defined in _namespaces(cls):
+        if not defined.isdisjoint(names):
+            return False
+    return (
+        module.__dict__.keys().isdisjoint(names)
+        and cls.__getattr__ is _GETATTR
+        and cls.__getattribute__ is object.__getattribute__
     )
 
 
 def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
     """A norm's running mean and variance, weight, bias, running count and batch counter."""
-    # `Module.__getattr__` takes a microsecond each. Pruning and sharding make them attributes.
-    if _HAS_TABLES and "weight" not in norm.__dict__:
+    if _finds_in_tables(norm, _OF_NORMS):
         buffers, parameters = norm._buffers, norm._parameters
         try:
             return (
@@ -426,13 +517,14 @@ def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
 
 
 def tensors_of_layer(layer: Any) -> tuple[Any, Any]:
-    """A convolution's weight and bias. The weight is None if a parametrization computes it."""
-    if _HAS_TABLES and "weight" not in layer.__dict__ and len(layer._parameters) == 2:
+    """A convolution's weight and bias. The weight is None if other code computes one of them."""
+    if _finds_in_tables(layer, _OF_LAYERS):
         try:
             return layer._parameters["weight"], layer._parameters["bias"]
         except KeyError:
             pass
-    return (None, None) if hasattr(layer, "parametrizations") else (layer.weight, layer.bias)
+    is_computed = any(hasattr(type(layer), name) for name in _OF_LAYERS)
+    return (None, None) if is_computed else (layer.weight, layer.bias)
 
 
 def buffer(module: Any, name: str) -> Any:
@@ -450,7 +542,7 @@ def put_buffer(module: Any, name: str, tensor: Tensor) -> None:
 
 def child(module: Any, name: str) -> Any:
     """A faster `getattr` for submodules, which that finds only after a failed lookup."""
-    if _HAS_TABLES and name in module._modules and name not in module.__dict__:
+    if _finds_in_tables(module, (name,)) and name in module._modules:
         return module._modules[name]
     return getattr(module, name)
 
@@ -474,11 +566,23 @@ def check_rank(norm: Any, x: Tensor) -> None:
             raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
 
 
+def _keeps_methods(module: Any, *names: str) -> bool:
+    """Whether nobody has overridden or patched these private methods of the module."""
+    if PUBLIC_ONLY or not hasattr(module, names[0]):
+        return bool(type(module).__module__.startswith("torch.nn."))
+    for name in names:
+        method = getattr(module, name)
+        if getattr(method, "__self__", None) is not module:
+            return False
+        if not is_pytorchs_own(method.__func__, name):
+            return False
+    return True
+
+
 def normalizes_instances_as_usual(norm: Any) -> bool:
     """Whether an instance norm keeps the methods that `forward` calls. A subclass may not."""
-    own = (vars(cls) for cls in type(norm).__mro__ if cls.__module__ != InstanceNormBase.__module__)
-    inner = {name for name in vars(InstanceNormBase) if "instance" in name or "batch" in name}
-    return all(inner.isdisjoint(names) for names in (vars(norm), *own))
+    inner = "_apply_instance_norm", "_handle_no_batch_input", "_get_no_batch_dim"
+    return _keeps_methods(norm, *inner)
 
 
 def convolves_as_usual(layer: Any) -> bool:
@@ -486,8 +590,7 @@ def convolves_as_usual(layer: Any) -> bool:
 
     A subclass can keep `forward`, and still change its weight in that method.
     """
-    method = None if PUBLIC_ONLY else getattr(layer, "_conv_forward", None)
-    return bool((method or type(layer)).__module__ == nn.Conv2d.__module__)
+    return _keeps_methods(layer, "_conv_forward")
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

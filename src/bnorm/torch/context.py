@@ -30,19 +30,20 @@ saving = _Saving()
 
 def is_disabled() -> bool:
     """Whether bnorm is off. A recomputed forward pass gets the answer of its first run."""
-    return switch.was_off_in_first_run() if is_recomputing() else bool(switch.reasons)
+    return bool(switch.reasons) if is_compiling() else switch.is_off()
+
+
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that has to run without bnorm."""
+    return compat.is_exporting() if is_compiling() else is_tracing() or compat.is_fx_tracing()
 
 
 def needs_standard_operators() -> bool:
     """Whether bnorm is off, a graph is being recorded for export, or a function mode watches."""
-    if is_disabled():
+    if is_disabled() or is_exporting():
         return True
-    if is_compiling():
-        return compat.is_exporting()
     # A default device is a mode too, but changes nothing here.
-    if has_function_modes() and not compat.has_only_device_modes():
-        return True
-    return is_tracing() or compat.is_fx_tracing()
+    return not is_compiling() and bool(has_function_modes()) and not compat.has_only_device_modes()
 
 
 def is_transforming() -> bool:
@@ -78,8 +79,3 @@ def is_undisturbed() -> bool:
         or compat.graph_task() != -1
         or compat.are_modules_watched()
     )
-
-
-def is_recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
-    return not is_compiling() and compat.graph_task() != -1

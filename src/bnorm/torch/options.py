@@ -1,5 +1,6 @@
 """A call's settings as plain values, which can key a cache and pass through `torch.compile`."""
 
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from bnorm.core.term import where
 
 # The positions of a call's tensors, which travel as a plain tuple for speed.
 X, MASK, RESIDUAL, MEAN, VAR, WEIGHT, BIAS, COUNT = range(8)
+RUNNING = MEAN, VAR, COUNT
+# The back end of a layer's call while a patch of PyTorch's function for the norm has to run.
+PATCHED = "patched"
 
 
 class Act(NamedTuple):
@@ -59,8 +63,8 @@ _SELU = activations.SELU_SCALE, activations.SELU_SCALE * activations.SELU_ALPHA
 _GRAPHS |= {
     "tanh of output": record(lambda y: y - y * y * y / 3, 1)[0],
     "sigmoid of output": record(lambda y: y * y * (0.5 - y / 3), 1)[0],
-    "elu of output": record(lambda y, alpha: where(y <= 0, y * (y / 2 + alpha), y), 2)[0],
-    "selu of output": record(lambda y: where(y <= 0, y * (y / 2 + _SELU[1]), y * _SELU[0]), 1)[0],
+    "elu of output": record(lambda y, alpha: where(y > 0, y, y * (y / 2 + alpha)), 2)[0],
+    "selu of output": record(lambda y: where(y > 0, y * _SELU[0], y * (y / 2 + _SELU[1])), 1)[0],
 }
 _NAMED = {name: Act.of(activations.BUILT_IN[name]) for name in activations.NAMES}
 
@@ -121,12 +125,9 @@ class Settings(NamedTuple):
         return self.with_options(paused=True)._replace(training=False)
 
     @property
-    def needs_first_run(self) -> bool:
-        """Whether a recomputation of the call needs the running statistics of its first run.
-
-        It does if the call is part of training and reads them, since later calls change them.
-        """
-        return self.options.renorm is not None if self.training else self.options.paused
+    def reads_statistics(self) -> bool:
+        """Whether the result depends on the running statistics, which later calls may change."""
+        return self.mode != "batch" or self.options.renorm is not None
 
 
 class NormCall(NamedTuple):
@@ -139,3 +140,11 @@ class NormCall(NamedTuple):
     momentum: Any
     eps: float
     settings: Settings
+    padding: Any = None
+    """The `BlockMask` of the `mask` block that the layer is in, or None."""
+    afterwards: tuple[Callable[[], None], ...] = ()
+    """What is left to do once the call has run. Until then, describing it has changed nothing."""
+
+    def finish(self) -> None:
+        for step in self.afterwards:
+            step()

@@ -1,32 +1,37 @@
 """Turning bnorm's kernels and rewrites off, for a block of code or a whole process."""
 
-import math
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bnorm.torch import compat
+from bnorm.torch import replays
 from bnorm.utilities import system
 
-# A checkpointed backward pass can come this many blocks after its forward pass.
-_REMEMBERED_BLOCKS = 256
+
+class _Block:
+    def __init__(self) -> None:
+        self.inside = replays.locate().checkpoints
+        """The checkpoints whose own code has entered the block, and so will enter one again."""
+
 
 reasons: list[str] = []
 """Why bnorm is off, with an entry for each `disabled` block in any thread. Empty means on."""
 if system.IS_DISABLED:
     reasons.append(f"{system.DISABLING_VARIABLE} is set")
-# The numbers of autograd's nodes at the start and the end of each block.
-_spans: deque[list[float]] = deque(maxlen=_REMEMBERED_BLOCKS)
+_open: set[_Block] = set()
+_has_been_used = False
 
 
-def was_off_in_first_run() -> bool:
-    """Whether bnorm was off when the code that is being recomputed ran for the first time.
-
-    Checkpointing has to run it again in the same way, wherever backward is called.
-    """
-    if system.IS_DISABLED or not _spans or (node := compat.recomputed_node_number()) is None:
+def is_off() -> bool:
+    """Whether bnorm is off. A recomputation gets the answer of its first run, wherever it is."""
+    if system.IS_DISABLED or not _has_been_used:
         return bool(reasons)
-    return any(start <= node < stop for start, stop in [*_spans])
+    place, blocks = replays.locate(), {*_open}
+    if (replayed := place.replayed) is not None:
+        own = {block for block in blocks if replayed in block.inside}
+        blocks = replayed.disabling_blocks | own
+    for notes in place.recording:
+        notes.disabling_blocks |= {block for block in blocks if notes not in block.inside}
+    return bool(blocks)
 
 
 @contextmanager
@@ -36,10 +41,12 @@ def disabled() -> Iterator[None]:
     Options, masks, synchronization and float32 statistics keep their meaning, on PyTorch's own
     operators. `BNORM_DISABLE=1` does the same for a whole process.
     """
-    _spans.append(span := [compat.next_node_number(), math.inf])
+    global _has_been_used
+    _has_been_used = True
+    _open.add(block := _Block())
     reasons.append("this is inside disabled()")
     try:
         yield
     finally:
         reasons.pop()
-        span[1] = compat.next_node_number()
+        _open.remove(block)

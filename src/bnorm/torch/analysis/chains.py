@@ -7,7 +7,7 @@ from torch import nn
 from bnorm.core import depthwise
 from bnorm.torch.analysis.interpreter import UNKNOWN
 from bnorm.torch.analysis.survey import Survey, SurveyBox
-from bnorm.torch.fusion import effects, padding
+from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
 from bnorm.torch.fusion.converted import Normalizer
@@ -125,7 +125,7 @@ class ChainSurvey(Survey, ChainingRun):
 
     def _note(self, *arguments: Any) -> padding.PaddingTrace | None:
         callee, shape, widths, args, kwargs = arguments
-        if callee is effects.PAD and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
+        if callee is nn.functional.pad and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
             args = (0, 0), *args[1:]
         return padding.trace(callee, shape, widths, args, kwargs)
 

@@ -102,7 +102,7 @@ class Interpreter:
             for target in node.targets:
                 self._assign(target, value)
         elif isinstance(node, ast.If):
-            test = _truth(self._value(node.test))
+            test = self._test(node)
             if test is UNKNOWN:
                 self._perhaps(node.body)
                 self._perhaps(node.orelse)
@@ -118,6 +118,10 @@ class Interpreter:
             self._perhaps(node.orelse)
         else:
             self._value(node)
+
+    def _test(self, node: ast.If | ast.IfExp) -> Any:
+        truth = _truth(self._value(node.test))
+        return self._run.side_to_walk(node) if truth is UNKNOWN else truth
 
     def _perhaps(self, statements: list[Any]) -> None:
         """Walk code that may or may not run. What it assigns is unknown afterwards."""
@@ -149,7 +153,8 @@ class Interpreter:
             case ast.Constant(value=value):
                 return value
             case ast.Name(id=name, ctx=ast.Load()):
-                return self._names.get(name, UNKNOWN)
+                value = self._names.get(name, UNKNOWN)
+                return value if name in self._names.maps[0] else self._run.as_trusted(value)
             case ast.Name():
                 self._assign(node, UNKNOWN)
             case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=method)) if (
@@ -168,9 +173,9 @@ class Interpreter:
             case ast.List(elts=parts) | ast.Set(elts=parts) | ast.Dict(values=parts):
                 self._run.hand_over(UNKNOWN, [*map(self._value, parts)])
             case ast.Attribute(value=owner, attr=name):
-                return attribute(self._value(owner), name)
-            case ast.IfExp(test=test, body=body, orelse=orelse):
-                if (condition := _truth(self._value(test))) is not UNKNOWN:
+                return self._run.as_trusted(attribute(self._value(owner), name))
+            case ast.IfExp(body=body, orelse=orelse):
+                if (condition := self._test(node)) is not UNKNOWN:
                     return self._value(body if condition else orelse)
                 self._perhaps([body])
                 self._perhaps([orelse])

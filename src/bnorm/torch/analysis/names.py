@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from bnorm.torch.fusion import source
+from bnorm.torch.fusion import entries, source
 from bnorm.torch.nn.foreign import forward_of, original_of
 
 # These builtins make no use of a module that they are given.
@@ -36,6 +36,9 @@ _SETTING_UP = {"init", "initialize", "reset", "state"}
 # Code may read these attributes of a layer without depending on the values of its parameters.
 _SETTINGS = {"in_channels", "out_channels", "in_features", "out_features", "groups"}
 _SETTINGS |= {"kernel_size", "stride", "padding", "dilation"}
+_SETTINGS |= {"requires_grad_", "train", "eval", "training"}
+# And these of its parameters.
+_METADATA = {"device", "dtype", "shape", "size", "requires_grad", "requires_grad_"}
 
 
 class Use(enum.Enum):
@@ -83,7 +86,7 @@ def uses(function: Any, name: str) -> tuple[Use, ...]:
     Tests of the attribute and reads of a layer's settings do not count.
     """
     function = inspect.unwrap(function)
-    return _remembered_uses(function, function.__code__, name)
+    return _remembered_uses(function, entries.code_of(function), name)
 
 
 @functools.lru_cache(4096)
@@ -109,7 +112,9 @@ def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[Use]:
                 and node is not getattr(parent, "orelse", None)
             )
             is_call = isinstance(parent, ast.Call) and parent.func is node
-            if not is_test and getattr(parent, "attr", None) not in _SETTINGS:
+            attribute = getattr(parent, "attr", None)
+            is_metadata = attribute and getattr(parents.get(parent), "attr", None) in _METADATA
+            if not (is_test or is_metadata or attribute in _SETTINGS):
                 own = code.co_argcount > 0 and owner == code.co_varnames[0]
                 other = Use.ATTRIBUTE if isinstance(parent, ast.Attribute) else Use.OTHER
                 yield (Use.CALL if is_call else other) if own else Use.FOREIGN
@@ -148,7 +153,7 @@ def _reached(cls: type[Any], *starts: Any) -> tuple[FunctionType, ...]:
         if str(function.__module__).startswith((*_FRAMEWORKS, "bnorm.")):
             continue
         found[function] = None
-        for name in names_in(function.__code__):
+        for name in names_in(entries.code_of(function)):
             pending += [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
             pending += [
                 value for value in [function.__globals__.get(name)] if type(value) is FunctionType
@@ -160,6 +165,12 @@ def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
     """`forward`, and the methods and global functions that it names, directly or not."""
     cls: Any = original_of(module)
     return _reached(cls, forward_of(cls))
+
+
+def reached_from(module: nn.Module, method: FunctionType) -> tuple[FunctionType, ...]:
+    """Like `reached_from_forward`, for another of the module's methods."""
+    cls: Any = original_of(module)
+    return _reached(cls, method)
 
 
 def _is_method(function: FunctionType, module: nn.Module) -> bool:

@@ -12,12 +12,13 @@ from torch import nn
 from bnorm.torch.analysis import names
 from bnorm.torch.analysis.names import Use
 from bnorm.torch.analysis.pairs import PairSurvey
+from bnorm.torch.fusion.entries import code_of
 from bnorm.torch.fusion.run import CONTAINERS
 
 Path = list[tuple[nn.Module, str]]
 
 
-def _split_at_owner(path: Path) -> tuple[Path, list[nn.Module]]:
+def split_at_owner(path: Path) -> tuple[Path, list[nn.Module]]:
     """Return the path up to its last ancestor that is no container, and the containers below."""
     owners = (i + 1 for i, (module, _) in enumerate(path) if not isinstance(module, CONTAINERS))
     stop = max(owners, default=0)
@@ -33,7 +34,7 @@ def has_other_uses(path: Path, pairs: PairSurvey, together: bool) -> bool:
 
     A layer and its norm are `together` if they are in one sequence, so that a call runs both.
     """
-    module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
+    module, (owners, holders) = getattr(*path[-1]), split_at_owner(path)
     if module in pairs.escaped or not owners:
         return module in pairs.escaped
     *above, (owner, name) = owners
@@ -74,14 +75,14 @@ def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
     common = [
         step for step, other in zip(layer_path, norm_path, strict=False) if step[0] is other[0]
     ]
-    start = max(len(_split_at_owner(common)[0]) - 1, 0)
+    start = max(len(split_at_owner(common)[0]) - 1, 0)
     modules = {module for module, _ in (*layer_path[start:], *norm_path[start:])}
-    return any(_has_choices(f.__code__) for m in modules for f in names.reached_from_forward(m))
+    return any(_has_choices(code_of(f)) for m in modules for f in names.reached_from_forward(m))
 
 
 def _may_be_used_apart(path: Path, pairs: PairSurvey) -> bool:
     """Whether the owner's code may use the path's last module in a way that was not followed."""
-    module, (owners, holders) = getattr(*path[-1]), _split_at_owner(path)
+    module, (owners, holders) = getattr(*path[-1]), split_at_owner(path)
     if not owners:
         return False
     owner, name = owners[-1]

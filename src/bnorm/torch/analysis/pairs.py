@@ -18,12 +18,11 @@ from bnorm.torch.analysis import names
 from bnorm.torch.analysis.interpreter import UNKNOWN
 from bnorm.torch.analysis.references import References
 from bnorm.torch.analysis.survey import Survey
-from bnorm.torch.fusion import methods, source
+from bnorm.torch.fusion import entries, methods, source
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import Method, method_of, module_of
+from bnorm.torch.fusion.converted import Method
 from bnorm.torch.fusion.run import CONTAINERS, LINEAR
 from bnorm.torch.nn.fused import Fused
-from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.recognition import is_norm
 
 # A module that is given to one of these functions has not escaped. Loops over a model's layers are
@@ -45,7 +44,7 @@ def _gives_descendants(name: Any, caller: Any) -> bool:
 
     `next(self.parameters())` does not count, as the usual way to find a model's device and dtype.
     """
-    named = set(caller.__code__.co_names)
+    named = set(entries.code_of(caller).co_names)
     only_looks = "next" in named and not named.isdisjoint(("device", "dtype"))
     return name in _DESCENDANTS or (name in _PARAMETERS and not only_looks)
 
@@ -79,12 +78,19 @@ class PairSurvey(Survey):
     """A survey that records which layer's output each norm reads, whatever the arguments.
 
     It follows every method of the model's modules, or with `only_forward` those that `forward`
-    names.
+    names. With `only`, a module and a name, it follows that one method.
     """
 
     trusts_defaults = False
 
-    def __init__(self, model: nn.Module, held: References, *, only_forward: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        held: References,
+        *,
+        only_forward: bool,
+        only: tuple[nn.Module, str] | None = None,
+    ) -> None:
         super().__init__(assume_converted=True)
         self._branches, self._takes_subclasses = 0, only_forward
         self._inside: list[int] = []
@@ -92,7 +98,7 @@ class PairSurvey(Survey):
         self._outputs: list[_Output] = []
         self._functions: list[Any] = []
         self._followed: set[Any] = set()
-        self._walked: set[tuple[nn.Module, Method]] = set()
+        self._walked: set[tuple[nn.Module, Any]] = set()
         self._serves_forward = True
         self._called_unseen: dict[Any, None] = {}
         """The modules and methods that were called in a way that could not be followed."""
@@ -102,13 +108,18 @@ class PairSurvey(Survey):
         """The modules that such a branch hands to other code, themselves or through their owner."""
         self.held = held
         self.calls: Counter[nn.Module] = Counter()
+        self.unseen_calls: Counter[nn.Module] = Counter()
+        """Those of `calls` that were made by code which was not followed."""
         self.before: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
         """For each call of a norm, the layer whose output it alone reads, or else None."""
         self.ran_alone: set[nn.Module] = set()
         """The sequences that no followed code calls or loops over."""
         self.escaped = {part for module in held.modules for part in _with_items(module)}
         """The modules that code which was not followed can reach without naming them."""
-        for module in model.modules():
+        if only is not None:
+            module, name = only
+            self._call_with_any_input(getattr(module, name))
+        for module in model.modules() if only is None else ():
             if isinstance(module, fx.GraphModule):
                 read = (node.target for node in module.graph.find_nodes(op="get_attr"))
                 self.escaped.update(module.get_submodule(t.rpartition(".")[0]) for t in read)
@@ -132,15 +143,15 @@ class PairSurvey(Survey):
     def _walk(self, module: nn.Module, method: Method, *, is_called: bool = False) -> None:
         """Unless the method is `forward` or `is_called` by the model, only a user could call it."""
         self._serves_forward = is_called or getattr(method, "name", None) == "forward"
-        if (module, method) not in self._walked:
+        if (module, method.function) not in self._walked:
             if self._serves_forward:
-                self._walked.add((module, method))
+                self._walked.add((module, method.function))
             super()._walk(module, method)
 
     def _note_unfollowed_methods(self, module: nn.Module) -> None:
         """Take a method that could not be followed to call every block below that it names."""
         unfollowed = [f for f in names.reached_methods(module) if f not in self._followed]
-        named = set().union(*(names.names_in(f.__code__) for f in unfollowed))
+        named = set().union(*(names.names_in(entries.code_of(f)) for f in unfollowed))
         for path, part in module.named_modules() if named else ():
             if path.rpartition(".")[2] in named:
                 self._called_unseen[part] = None
@@ -148,18 +159,19 @@ class PairSurvey(Survey):
     def _call_with_any_input(self, callee: Any) -> None:
         """Count a call whose input could come from anywhere, and whose result anyone could read."""
         is_module = isinstance(callee, nn.Module)
-        module = callee if is_module else module_of(callee.__self__)
+        module = callee if is_module else callee.__self__
         bound = callee.forward if is_module else callee
         if _is_norm_or_fused(module) or isinstance(module, compat.FOLDABLE_LAYERS):
             if bound == module.forward:
                 self.calls[module] += 1
+                self.unseen_calls[module] += 1
                 self.before[module].append(None)
         elif (method := self._method(module, bound, UNKNOWN)) is not None:
             self._walk(module, method, is_called=True)
 
     def _passes_itself_on(self, method: Any) -> bool:
         """Whether a method that was not followed may give its module to other code."""
-        code = method.__code__
+        code = entries.code_of(method)
         if method in self._followed or not code.co_argcount:
             return False
         try:
@@ -178,7 +190,7 @@ class PairSurvey(Survey):
         # A user's call of one method through another is like a direct one, which `fold` cannot see.
         is_method = type(callee) is MethodType and self._serves_forward
         owner = callee.__self__ if is_method else callee
-        if isinstance(owner, nn.Module | Handle):
+        if isinstance(owner, nn.Module):
             self._called_unseen[callee] = None
         # Other methods pass modules around to set them up, or to save them.
         if not self._is_in_forward():
@@ -244,7 +256,7 @@ class PairSurvey(Survey):
         return result
 
     def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
-        self._functions.append(getattr(getattr(method, "inner", method), "original", None))
+        self._functions.append(getattr(method, "inner", method).function)
         self._followed.add(self._functions[-1])
         try:
             return super()._enter(method, module, value, args, kwargs)
@@ -263,8 +275,6 @@ class PairSurvey(Survey):
         function: Any = getattr(bound, "__func__", None)
         if self.is_too_deep() or not isinstance(function, FunctionType):
             return None
-        if isinstance(method := method_of(function), methods.Replacement):
-            function = getattr(type(module), method.name, None)
         is_torchs = str(function.__module__).startswith("torch.") and not isinstance(
             module, fx.GraphModule
         )
@@ -272,3 +282,23 @@ class PairSurvey(Survey):
             return None
         result = methods.rewritten(function, function.__name__)
         return None if isinstance(result, str) else result
+
+
+class DoubtingSurvey(PairSurvey):
+    """A `PairSurvey` for which any flag may have been flipped since, `training` too."""
+
+    def as_trusted(self, value: Any) -> Any:
+        return UNKNOWN if value is None or isinstance(value, bool | int | float | str) else value
+
+    def side_to_walk(self, branch: ast.If | ast.IfExp) -> Any:
+        """A side that checkpoints cannot be followed, and is taken to do what the other does."""
+        sides: list[Any] = [branch.body, branch.orelse]
+        body, orelse = ("checkpoint" in ast.unparse(side) for side in sides)
+        return UNKNOWN if body == orelse else orelse
+
+    def parts(self, layer: nn.Module, norm: nn.Module) -> bool:
+        """Whether the walk has come to one of the two without the other."""
+        paired = self.before.get(norm, []).count(layer)
+        # Code that names both, as a checkpointed closure does, is judged by `other_uses`.
+        paired += min(self.unseen_calls[layer], self.unseen_calls[norm])
+        return layer in self.across_branches or {self.calls[layer], self.calls[norm]} != {paired}

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis.names import names_in
-from bnorm.torch.nn.handles import Handle
+from bnorm.torch.fusion.converted import Conversion
 
 # The search follows this many references. A list of partial functions of bound methods is four
 # references away from its modules.
 _DEEPEST = 6
 # The search does not look into objects of these types.
-_LEAF_TYPES = (type, ModuleType, Tensor, Handle, str, int, float)
+_LEAF_TYPES = (type, ModuleType, Tensor, Conversion, str, int, float)
 
 
 class References(NamedTuple):
@@ -43,7 +43,7 @@ def of(model: nn.Module) -> References:
                 found.modules.add(value)
             elif type(value) is not FunctionType:
                 level += gc.get_referents(value)
-            elif not (hasattr(value, "bnorm_method") or str(value.__module__).startswith("bnorm.")):
+            elif not str(value.__module__).startswith("bnorm."):
                 found.names.update(names_in(value.__code__))
                 level += [value.__closure__, value.__defaults__, value.__kwdefaults__]
     return found

@@ -1,5 +1,6 @@
 """What would be fused in a model, found by running its rewritten code without tensors."""
 
+import ast
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -12,9 +13,8 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import Method, Normalizer, method_of, module_of
+from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
-from bnorm.torch.nn.handles import Handle
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
 from bnorm.utilities.wording import escaped
@@ -80,6 +80,14 @@ class Survey(Run):
     def hand_over(self, callee: Any, values: Iterable[Any]) -> None:
         """Note that code which is not followed gets these values. Only `fold` needs to know."""
 
+    def as_trusted(self, value: Any) -> Any:
+        """What the walk takes an attribute or a global to be, which has this value now."""
+        return value
+
+    def side_to_walk(self, branch: ast.If | ast.IfExp) -> Any:
+        """For a test whose outcome is not known: True or False to assume one, or else `UNKNOWN`."""
+        return UNKNOWN
+
     def branch(self, *, enters: bool) -> None:
         """Note that the walk enters or leaves code that may or may not run."""
         self.settle("a branch that depends on the data comes before its result is used")
@@ -95,7 +103,7 @@ class Survey(Run):
             is_property = isinstance(getattr(type(module), name, None), property)
             bound = None if is_property else getattr(module, name, None)
             method = self._method(module, bound, UNKNOWN)
-            if method is not None and (id(module), id(method)) not in self._entered:
+            if method is not None and (id(module), id(method.function)) not in self._entered:
                 self._walk(module, method)
 
     def _walk(self, module: nn.Module, method: Method) -> None:
@@ -109,7 +117,7 @@ class Survey(Run):
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(callee, "__self__", None) if isinstance(callee, MethodType) else callee
-        if isinstance(owner, nn.Module | Handle) and norm_of(module_of(owner)):
+        if isinstance(owner, nn.Module) and norm_of(owner):
             # Even a norm that stays plain is reached sooner from a converted block. And one that
             # has hooks now, as a lazy one does, may have none later.
             self._blocks |= {id(block): block for block in self._stack[-1:]}
@@ -149,27 +157,27 @@ class Survey(Run):
             return None
         if (method := method_of(bound)) is not None:
             fuses = method.norm is None or method.norm.fuses
-            return method if fuses and method.applies(module) else None
+            return method if fuses else None
         if not self._assume_converted or norm_of(module) or unconvertible(module):
             return None
         own = self._methods_of(type(module)).values()
         function = getattr(bound, "__func__", None)
-        return next((method for method in own if method.original is function), None)
+        return next((method for method in own if method.function is function), None)
 
     def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
         self._budget -= 1
         if self._budget < 0:
             raise RecursionError
-        self._entered.add((id(module), id(method)))
+        self._entered.add((id(module), id(method.function)))
         self._note_route(module)
         self._stack.append(module)
         if isinstance(method, methods.Decorated):
-            x = self.call_unknown(method.original, value, (), {})
+            x = self.call_unknown(method.function, value, (), {})
             result = self.done(Interpreter(self, method.inner, (module, x, *args), kwargs).result())
         elif isinstance(method, methods.Rewritten):
             result = Interpreter(self, method, (module, value, *args), kwargs).result()
         else:
-            result = method.flow(self, module, value)
+            result = method.flow(module, self, value)  # type: ignore[misc]
         self._stack.pop()
         self._note_route(*self._stack[-1:])
         return result
@@ -185,7 +193,7 @@ class Survey(Run):
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
         self.hand_over(callee, [*args, *kwargs.values()])
         if callee is getattr and isinstance(args[1], str):
-            return attribute(*args)
+            return self.as_trusted(attribute(*args))
         if callee is hasattr and isinstance(args[1], str):
             found = attribute(*args, _MISSING)
             return UNKNOWN if found is UNKNOWN else found is not _MISSING

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from bnorm.core import checks, options
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
 from bnorm.torch.dispatch.engine import PreparedForward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
@@ -42,6 +42,8 @@ class FusedBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
+        if context.is_dynamo_compiling():
+            return _outside_graphs(ctx, dy, dz)
         is_large = (
             type(dy) is Tensor and dy.layout is _STRIDED and dy.nbytes >= ownership.FROM_BYTES
         )
@@ -50,6 +52,8 @@ class FusedBatchNorm(torch.autograd.Function):
 
 
 _apply = compat.direct_apply(FusedBatchNorm)
+# Compiled autograd would trace the kernels' Python.
+_outside_graphs = compat.outside_graphs(FusedBatchNorm.backward)
 
 
 def run(

@@ -1,120 +1,151 @@
-"""How a norm that is run again during backward finds the running statistics of its first run.
+"""How a norm that a checkpoint runs again repeats its first run, and updates nothing.
 
-With `renorm`, `on_single` or `online` its result depends on them, and they have been updated since.
-So each checkpoint keeps copies for its calls, in their order, and each compiled graph for its
-buffers.
+By then the layer may have other statistics, options, blocks or another mode. So each call in a
+checkpoint leaves a note of all that, which its recomputation uses in the place of the layer's own.
 """
 
-import weakref
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bnorm.core.options import Options
-from bnorm.torch import compat, context
-from bnorm.torch.options import MEAN, VAR, WEIGHT, Settings
+from bnorm.torch import compat, context, replays
+from bnorm.torch.options import NormCall
+
+# Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
+# memory of the running mean.
+_ANY_NORM = "any norm"
+_WAY_OUT = "checkpoint it with torch.utils.checkpoint, or with a Function whose forward takes ctx"
 
 
 class _FirstRun(NamedTuple):
-    mean: Tensor
-    var: Tensor
-    options: Options
+    running: Sequence[Any]
+    """The running mean, variance and count. They are copies if the result depends on them."""
+    call: NormCall | None = None
+    """The rest of an eager call."""
+    fixed: Sequence[Any] = ()
+    """The inputs of a compiled call that its recomputation must have too."""
 
 
-@dataclass
-class _FirstRuns:
-    """What each norm in one checkpoint saw in its first run, in the order of the calls."""
-
-    first_runs: list[_FirstRun] = field(default_factory=list)
-    backward_pass: int = -1
-    repeated: int = 0
-    """How many of those calls `backward_pass` has run again so far."""
-
-    def next(self) -> _FirstRun | None:
-        if self.backward_pass != compat.graph_task():
-            self.backward_pass, self.repeated = compat.graph_task(), 0
-        self.repeated += 1
-        return self.first_runs[self.repeated - 1] if self.repeated <= len(self.first_runs) else None
-
-
-# Each key is an object that autograd keeps for as long as it can run a checkpoint again.
-_in_checkpoints: weakref.WeakKeyDictionary[Any, _FirstRuns] = weakref.WeakKeyDictionary()
-# The keys are the context of a compiled graph, and then the address of a running mean.
-_in_graphs: weakref.WeakKeyDictionary[Any, dict[int, tuple[Tensor, list[Any]]]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def copies(*vectors: Tensor | None) -> list[Any]:
-    """Clone the vectors, unseen by dispatch modes.
+def _copies(vectors: Sequence[Any]) -> list[Any]:
+    """Clone the vectors, unseen by dispatch modes. One that is being learned stays itself.
 
     Selective checkpointing wants the same operators in both runs, and so must not see these.
     """
-    is_watched = compat.has_dispatch_modes() and not context.is_recording()
-    hiding = compat.without_dispatch_modes if is_watched else None
+    hiding = compat.without_dispatch_modes if compat.has_dispatch_modes() else None
     with (hiding or nullcontext)():
-        return [t if t is None else t.clone() for t in vectors]
+        return [t.clone() if isinstance(t, Tensor) and not t.requires_grad else t for t in vectors]
 
 
-def _remember(tensors: tuple[Any, ...], settings: Settings) -> None:
-    """Give every checkpoint around this call a copy of the running statistics that it reads."""
-    checkpoints = [
-        hook for _, hook in compat.all_saved_tensors_hooks() if compat.is_checkpoint_hook(hook)
-    ]
-    checkpoints += () if torch.is_grad_enabled() else compat.running_functions()
-    if checkpoints:
-        mean, var = copies(tensors[MEAN], tensors[VAR])
-        for checkpoint in checkpoints:
-            first_run = _FirstRun(mean, var, settings.options)
-            _in_checkpoints.setdefault(checkpoint, _FirstRuns()).first_runs.append(first_run)
+def _memory_of(t: Any) -> tuple[Any, Any]:
+    """A key for where a vector lies, which is the same for every view that starts there."""
+    return (t.untyped_storage(), t.storage_offset()) if type(t) is Tensor else (Tensor, 0)
 
 
-def as_in_first_run(
-    tensors: tuple[Any, ...], settings: Settings
-) -> tuple[tuple[Any, ...], Settings]:
-    """The tensors and settings to use, which in a recomputation are those of the first run.
-
-    Every call outside a graph comes here if its settings have `needs_first_run`, so that a first
-    run is remembered too.
-    """
-    if context.is_recomputing():
-        checkpoint = compat.running_again([*_in_checkpoints]) if compat.NUMBERS_NODES else None
-        if (first := None if checkpoint is None else _in_checkpoints[checkpoint].next()) is None:
-            raise RuntimeError(
-                f"a norm with {settings.options.option_reading_statistics} runs inside a backward "
-                "pass, and cannot find the running statistics of its first run; checkpoint it with "
-                "torch.utils.checkpoint, or with a Function whose forward takes ctx"
-            )
-        tensors = *tensors[:MEAN], first.mean, first.var, *tensors[WEIGHT:]
-        settings = settings._replace(options=first.options._replace(paused=True))
-    _remember(tensors, settings)
-    return tensors, settings
+def _note(place: replays.Place, keys: Sequence[Hashable], first: _FirstRun) -> None:
+    for key in keys:
+        if place.replayed is not None:
+            place.replayed.advance(key)
+        for notes in place.recording:
+            notes.add(key, first)
 
 
-def may_be_checkpointed() -> bool:
-    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
-    return not torch.is_grad_enabled() or compat.saved_tensors_hooks() is not None
-
-
-def in_compiled_code(running: list[Any], settings: Settings) -> list[Any]:
-    """The running statistics that the custom operator should read in the place of `running`.
-
-    A compiled backward pass may run the operator again, with buffers that have changed since.
-    """
-    address = running[0].data_ptr()
-    if not context.is_recomputing():
-        for function in compat.running_functions()[:1]:
-            # Holding the original keeps its address from being used for anything else.
-            _in_graphs.setdefault(function, {})[address] = running[0], copies(*running)
-        return running
-    if settings.options.renorm and not settings.options.paused and compat.running_functions():
+def _without_a_note(call: NormCall, was_masked: bool) -> NormCall:
+    """Check that a recomputation whose first run is not known does not depend on it."""
+    settings = call.settings
+    if settings.reads_statistics and (settings.training or settings.options.paused):
         raise RuntimeError(
-            "a compiled norm with renorm is checkpointed from outside, and cannot find its running "
-            "statistics again; compile the code that calls checkpoint"
+            f"a norm with {settings.options.option_reading_statistics} is run again during "
+            f"backward, and cannot find the running statistics of its first run; {_WAY_OUT}"
         )
-    function = compat.running_again([*_in_graphs]) if compat.NUMBERS_NODES else None
-    first = None if function is None else _in_graphs[function].get(address)
-    return running if first is None else first[1]
+    if call.padding is not None and call.padding.is_in_backward:
+        return call
+    if was_masked:
+        raise RuntimeError(
+            "a norm that is run again during backward cannot find the mask of its first run; enter "
+            f"the mask block inside the function that is checkpointed, or {_WAY_OUT}"
+        )
+    return call._replace(padding=None)
+
+
+def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
+    """The call to run in the place of this one, which in a recomputation is that of its first run.
+
+    A call without a `layer` is known by its running mean. Compiled code has `in_compiled_code`.
+    """
+    if context.is_compiling() or (place := replays.locate()) is replays.NOWHERE:
+        return call
+    if context.is_recording():
+        return call
+    mean, var, weight, bias, count = call.vectors
+    running: Sequence[Any] = mean, var, count
+    key = _memory_of(mean) if layer is None else (layer, 0)
+    first: _FirstRun | None = None if place.replayed is None else place.replayed.peek(key)
+    was_masked = None if place.unseen_replayed is None else place.unseen_replayed.get(key[0])
+    if is_replay := first is not None or place.is_surely_replayed or was_masked is not None:
+        if first is None or first.call is None:
+            call = _without_a_note(call, bool(was_masked))
+        else:
+            # What is fused with the norm is no choice of the layer's.
+            steps = {n: getattr(call.settings, n) for n in ("activation", "saves_like_pytorch")}
+            running = first.running
+            call = first.call._replace(settings=first.call.settings._replace(**steps))
+    if first is None:
+        running = _copies(running) if call.settings.reads_statistics else running
+        first = _FirstRun(running, call._replace(vectors=(), afterwards=()))
+    for seen in place.unseen:
+        seen[key[0]] = seen.get(key[0], False) or call.padding is not None
+    note = partial(_note, place, [*{key, _memory_of(mean), _ANY_NORM}], first)
+    if not is_replay:
+        return call._replace(afterwards=(*call.afterwards, note))
+    # The update goes to copies, so that both runs have the same operators and save the same.
+    mean, var, count, counter = _copies([*running, call.counter])
+    vectors = mean, var, weight, bias, count
+    return call._replace(vectors=vectors, counter=counter, afterwards=(note,))
+
+
+def _check_repeats(first: _FirstRun, fixed: Sequence[Any]) -> None:
+    """Compiled code reads masks and limits from the layer, and so cannot be given earlier ones."""
+    if first.call is not None:
+        is_same = first.call.padding is None or fixed[0] is not None
+    else:
+        is_same = all(
+            old is new or (old is not None and new is not None and torch.equal(old, new))
+            for old, new in zip(first.fixed, fixed, strict=True)
+        )
+    if not is_same:
+        raise RuntimeError(
+            "a compiled norm is checkpointed from outside, and cannot find its mask or its limits "
+            "for renorm again; call backward inside the mask block, before the limits change"
+        )
+
+
+def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequence[Any], bool]:
+    """The running statistics that an operator is to read, and whether this is its first run.
+
+    `running` is empty if it reads none. `fixed` has its mask and its limits, or None for either.
+    """
+    place, keys = replays.locate(), [_ANY_NORM, *map(_memory_of, running[:1])]
+    if place.is_graph_replayed and place.in_graph is not None:
+        # The graph's own backward pass has called it again. What that computes is never stored.
+        first = place.in_graph.peek(keys[-1])
+        return running if first is None else first.running, True
+    first = None
+    if place.replayed is not None:
+        first = place.replayed.peek(keys[-1]) or place.replayed.peek(_ANY_NORM)
+    is_replay = first is not None or place.is_surely_replayed or bool(place.unseen_replayed)
+    if first is not None:
+        _check_repeats(first, fixed)
+    elif is_replay and running:
+        raise RuntimeError(f"a compiled norm cannot find its running statistics again; {_WAY_OUT}")
+    else:
+        first = _FirstRun(_copies(running), None, fixed)
+    _note(place, keys, first)
+    for seen in place.unseen:
+        seen[Tensor] = False
+    if running and place.in_graph is not None:
+        place.in_graph.add(keys[-1], first)
+    return first.running if running else running, not is_replay

@@ -10,7 +10,7 @@ from bnorm.activations import ActivationLike
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard
-from bnorm.torch.options import MEAN, Settings, as_act
+from bnorm.torch.options import MEAN, PATCHED, NormCall, Settings, X, as_act
 from bnorm.torch.tensors import is_plain, only_carries_metadata
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -104,7 +104,7 @@ def _on_kernels(
     operands.check(tensors, settings)
     if not operands.kernels_accept(tensors, settings):
         return None
-    return _counted(library.forward(tensors, momentum, eps, settings), counter)
+    return library.forward(tensors, *rest)
 
 
 def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any) -> Tensor:
@@ -125,28 +125,57 @@ def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any)
         ) from error
 
 
-def without_update(vectors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The vectors for a checkpoint's second run, which must not update the statistics again.
+def _on_standard_operators(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    mean, chosen = tensors[MEAN], settings.options
+    if context.is_exporting():
+        settings = settings.with_options(skip_nonfinite=False)
+        if settings.training and mean is not None and chosen.on_single == "running":
+            return standard.for_any_batch(tensors, counter, momentum, eps, settings)
+    operands.check(tensors, settings)
+    is_training = (settings.training or chosen.paused) and mean is not None
+    if is_training and not context.is_exporting():
+        if not context.is_compiling():
+            if context.is_transforming() and not chosen.paused:
+                return _updating_in_a_transform(tensors, counter, momentum, eps, settings)
+        elif is_plain(mean) and (settings.reads_statistics or not context.is_disabled()):
+            copies, is_first = library.recalled(tensors, settings, settings.reads_statistics)
+            y = standard.forward(copies, momentum, eps, settings)
+            standard.commit(tensors, copies, counter, is_first, settings)
+            return y
+    return _counted(standard.forward(tensors, momentum, eps, settings), counter)
 
-    Copies of them, rather than None, keep the two runs alike in what they save.
-    """
-    mean, var, weight, bias, _ = vectors
-    return *first_runs.copies(mean, var), weight, bias, None
+
+def run(call: NormCall, x: Any, mask: Tensor | None, residual: Any) -> Tensor:
+    """Run a call that has been through `first_runs.as_in_first_run`."""
+    tensors, settings = (x, mask, residual, *call.vectors), call.settings
+    if settings.backend != PATCHED:
+        y = _dispatched(tensors, call.counter, call.momentum, call.eps, settings)
+    elif standard.pytorch_supports(tensors, settings):
+        y = _on_standard_operators(tensors, call.counter, call.momentum, call.eps, settings)
+    else:
+        raise RuntimeError(
+            "PyTorch's function for this norm has been patched, and cannot take its mask, its "
+            "options or its pool of updates; undo the patch, or do without those"
+        )
+    call.finish()
+    return y
 
 
 def normalize(
-    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+    tensors: tuple[Any, ...],
+    momentum: Any,
+    eps: float,
+    settings: Settings,
+    layer: Any = None,
 ) -> Tensor:
-    """Run one call of a norm, and afterwards add 1 to `counter` if there is one.
+    """Run a call whose `tensors` are in the order of the positions in `bnorm.torch.options`.
 
-    `tensors` are in the order of the positions in `bnorm.torch.options`.
+    A checkpoint knows it again by the `layer`, or without one by its running mean.
     """
-    if settings.training and context.is_recomputing():
-        tensors = *tensors[:MEAN], *without_update(tensors[MEAN:])
-        counter, momentum = None, 0.0
-    if settings.needs_first_run and tensors[MEAN] is not None and not context.is_recording():
-        tensors, settings = first_runs.as_in_first_run(tensors, settings)
-    return _dispatched(tensors, counter, momentum, eps, settings)
+    call = NormCall(tensors[MEAN:], None, momentum, eps, settings)
+    return run(first_runs.as_in_first_run(call, layer), *tensors[X:MEAN])
 
 
 def _dispatched(
@@ -161,15 +190,7 @@ def _dispatched(
     elif not standard.f_batch_norm_supports(tensors, settings):
         checks.number("momentum", momentum)
         raise ValueError(f"eps is {eps}, but must be positive")
-    operands.check(tensors, settings)
-    updates = settings.training and tensors[MEAN] is not None and not settings.options.paused
-    if (
-        updates
-        and not (context.is_compiling() or compat.is_tracing())
-        and context.is_transforming()
-    ):
-        return _updating_in_a_transform(tensors, counter, momentum, eps, settings)
-    return _counted(standard.forward(tensors, momentum, eps, settings), counter)
+    return _on_standard_operators(tensors, counter, momentum, eps, settings)
 
 
 @options.as_keywords
@@ -207,8 +228,8 @@ def batch_norm(
         options=options.checked(keywords, "batch_norm"),
     )
     settings.options.check_running_statistics(running_mean is not None or not settings.training)
-    settings = settings.for_input(input)
+    settings = settings if context.is_exporting() else settings.for_input(input)
     mask = None if mask is None else as_mask(mask)
     count = running_count if settings.training else None
     tensors = input, mask, residual, running_mean, running_var, weight, bias, count
-    return normalize(tensors, None, momentum, eps, settings)
+    return normalize(tensors, momentum, eps, settings)

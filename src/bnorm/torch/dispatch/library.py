@@ -3,6 +3,10 @@
 An operator costs more per call than all the rest, so eager calls go around them. They change no
 input, since autograd cannot be registered for one that does: the new running statistics are
 results. An absent result is an empty tensor.
+
+A compiled backward pass may run a forward operator again, and would save its inputs for that. So in
+compiled code the running statistics are inputs only if the result depends on them. Otherwise the
+operator measures the batch, and the graph makes the update.
 """
 
 import math
@@ -16,8 +20,9 @@ from bnorm.core.call import saved_fields
 from bnorm.core.layout import dense_strides
 from bnorm.core.options import Options
 from bnorm.core.plan import gate_bytes
-from bnorm.torch.dispatch import autograd, devices, engine, first_runs, keeping, masks, operands
-from bnorm.torch.options import BIAS, COUNT, MASK, MEAN, RESIDUAL, VAR, WEIGHT, Act, Settings, X
+from bnorm.torch import context
+from bnorm.torch.dispatch import autograd, devices, engine, first_runs, keeping, operands, standard
+from bnorm.torch.options import BIAS, MASK, MEAN, RESIDUAL, WEIGHT, Act, Settings, X
 
 _SCHEMA_TYPES = {
     bool: "bool",
@@ -33,8 +38,8 @@ _SETTINGS = (
 _FORWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? mean, Tensor? var, Tensor? weight, "
     "Tensor? bias, Tensor? count, Tensor? momentum_tensor, float momentum, float eps, "
-    f"Tensor? limits, bool stores_z, bool stores_gate, {_SETTINGS}) "
-    f"-> ({', '.join(['Tensor'] * 7)})"
+    "Tensor? limits, bool stores_z, bool stores_gate, bool measures, bool asks_if_first, "
+    f"{_SETTINGS}) -> ({', '.join(['Tensor'] * 8)})"
 )
 _BACKWARD = (
     "(Tensor x, Tensor? mask, Tensor? residual, Tensor? z, Tensor? gate, Tensor dy, "
@@ -42,10 +47,13 @@ _BACKWARD = (
     f"ScalarType weight_dtype, ScalarType bias_dtype, int[] order, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
-_RUNNING = (MEAN, VAR, COUNT)
+_RECALL = (
+    "(Tensor mean, Tensor var, Tensor? count, Tensor? mask, Tensor? limits, bool reads) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
 # The positions of the forward operator's arguments that follow a call's tensors.
 _MOMENTUM_TENSOR, _MOMENTUM, _EPS, _LIMITS = range(8, 12)
-_STORES_Z, _STORES_GATE, _FORWARD_SETTINGS = range(12, 15)
+_STORES_Z, _STORES_GATE, _MEASURES, _ASKS_IF_FIRST, _FORWARD_SETTINGS = range(12, 17)
 
 
 def _flatten_settings(s: Settings) -> tuple[Any, ...]:
@@ -87,39 +95,37 @@ def _order(x: Tensor, settings: Settings) -> tuple[int, ...]:
     return operands.output_order(tuple(x.shape), x.stride(), settings)
 
 
-def _with_cloned_statistics(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
-    """The call's tensors, with clones of the running statistics if the kernel will update them."""
-    return tuple(
-        t.clone(memory_format=torch.contiguous_format)
-        if settings.training and i in _RUNNING and t is not None
-        else t
-        for i, t in enumerate(arguments[:_MOMENTUM_TENSOR])
-    )
+def _to_update(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
+    """The call's tensors, with clones of the running statistics, or with new ones if it measures.
 
-
-def _with_first_run_statistics(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...]:
-    """The arguments, with the running statistics of the first run if the result depends on them."""
-    reads = settings.mode == "online" or settings.in_effect.renorm is not None
-    if not reads or arguments[MEAN] is None:
-        return arguments
-    found = first_runs.in_compiled_code([arguments[i] for i in _RUNNING], settings)
-    replaced = dict(zip(_RUNNING, found, strict=True))
-    return tuple(replaced.get(i, argument) for i, argument in enumerate(arguments))
+    With a count of 0, an update leaves the batch's own statistics in those.
+    """
+    x, mask, residual, mean, var, weight, bias, count = arguments[:_MOMENTUM_TENSOR]
+    if arguments[_MEASURES]:
+        count = x.new_zeros([x.shape[axis] for axis in settings.axis], dtype=torch.float64)
+        mean, var = standard.unmeasured(count)
+    elif settings.training:
+        mean, var, count = (
+            t if t is None else t.clone(memory_format=torch.contiguous_format)
+            for t in (mean, var, count)
+        )
+    return x, mask, residual, mean, var, weight, bias, count
 
 
 def _updated(tensors: tuple[Any, ...], settings: Settings) -> list[Any]:
-    return [tensors[i] if settings.training else None for i in _RUNNING]
+    return standard.running_of(tensors) if settings.training else [None] * 3
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     settings, stored = (
         _unflatten_settings(*arguments[_FORWARD_SETTINGS:]),
-        arguments[_STORES_Z:_FORWARD_SETTINGS],
+        arguments[_STORES_Z:_MEASURES],
     )
     engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
-    tensors = _with_cloned_statistics(_with_first_run_statistics(arguments, settings), settings)
-    if tensors[MASK] is None:
-        masks.check_unmasked(arguments[MEAN:COUNT])
+    tensors, is_first = _to_update(arguments, settings), None
+    if arguments[_ASKS_IF_FIRST]:
+        _, answer = first_runs.in_compiled_code((), (tensors[MASK], None))
+        is_first = tensors[X].new_full((), answer, dtype=torch.bool)
     prepared = engine.forward((settings, stored), tensors, None, settings, lambda *_: None, stored)
     if prepared is None:
         why = devices.obstacle(tensors[X].device, settings.backend) or "call bnorm.torch.batch_norm"
@@ -135,7 +141,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         )
     y, z, gate, statistics = prepared.call.run(tensors, arguments[_EPS], momentum, *limits or ())
     statistics = torch.as_tensor(statistics, device=y.device)
-    return _none_as_empty([y, z, gate, statistics, *_updated(tensors, settings)], y)
+    return _none_as_empty([y, z, gate, statistics, *_updated(tensors, settings), is_first], y)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -150,8 +156,11 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     if (ghost := settings.in_effect.ghost) is not None:
         channels *= torch.sym_max(x.shape[0] // ghost, 1)  # type: ignore[no-untyped-call]
     statistics = x.new_empty((saved_fields(settings.in_effect), channels), dtype=torch.float64)
-    running = _updated(_with_cloned_statistics(arguments, settings), settings)
-    return _none_as_empty([_empty_like(x, order, dtype), z, gate, statistics, *running], x)
+    running = _updated(_to_update(arguments, settings), settings)
+    is_first = x.new_empty((), dtype=torch.bool) if arguments[_ASKS_IF_FIRST] else None
+    return _none_as_empty(
+        [_empty_like(x, order, dtype), z, gate, statistics, *running, is_first], x
+    )
 
 
 def _request(wanted: Any, *rest: Any) -> engine.BackwardRequest:
@@ -190,6 +199,20 @@ def _fake_backward(
     return _none_as_empty(tensors + vectors, x)
 
 
+def _recall(
+    mean: Tensor, var: Tensor, count: Any, mask: Any, limits: Any, reads: bool
+) -> tuple[Tensor, ...]:
+    running, is_first = first_runs.in_compiled_code((mean, var, count) * reads, (mask, limits))
+    return _recalled(running or (mean, var, count), is_first)
+
+
+def _recalled(running: Any, is_first: bool) -> tuple[Tensor, ...]:
+    copies = _none_as_empty([t if t is None else t.clone() for t in running], running[0])
+    return *copies, running[0].new_full((), is_first, dtype=torch.bool)
+
+
+recall_op = torch.library.custom_op("bnorm::first_run", _recall, mutates_args=(), schema=_RECALL)
+recall_op.register_fake(lambda *arguments: _recalled(arguments[:3], True))
 forward_op = torch.library.custom_op(
     "bnorm::batch_norm", _forward, mutates_args=(), schema=_FORWARD
 )
@@ -229,25 +252,64 @@ def _gradients(ctx: Any, dy: Tensor | None, dz: Tensor | None, *_: Any) -> tuple
 forward_op.register_autograd(_gradients, setup_context=_setup)
 
 
+def _limits(settings: Settings) -> Tensor | None:
+    """The limits of `renorm`. As factors of a tensor they stay variables of a compiled graph."""
+    if (pair := settings.options.renorm) is None:
+        return None
+    return torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * v for v in pair])
+
+
 def arguments(
-    tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings
+    tensors: tuple[Any, ...],
+    momentum: Any,
+    eps: float,
+    settings: Settings,
+    measures: bool = False,
+    asks_if_first: bool = False,
 ) -> tuple[Any, ...]:
     """The arguments that `forward_op` takes for this call."""
     momenta = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
     stored = keeping.stores_z_and_gate(
         tensors, settings, devices.serving(tensors[X].device, settings.backend)
     )
-    limits = None
-    if (pair := settings.options.renorm) is not None:
-        # As factors of a tensor they stay variables of a compiled graph.
-        limits = torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * v for v in pair])
-    return *tensors, *momenta, eps, limits, *stored, *_flatten_settings(settings)
+    flags = *stored, measures, asks_if_first
+    return *tensors, *momenta, eps, _limits(settings), *flags, *_flatten_settings(settings)
 
 
-def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
-    """Run the call through `forward_op`, and copy the new running statistics to their buffers."""
-    y, _, _, _, *running = forward_op(*arguments(tensors, momentum, eps, settings))
-    for i, updated in zip(_RUNNING, running, strict=True):
-        if settings.training and not settings.options.paused and tensors[i] is not None:
-            tensors[i].copy_(updated)
-    return y  # type: ignore[no-any-return]
+def recalled(
+    tensors: tuple[Any, ...], settings: Settings, reads: bool
+) -> tuple[tuple[Any, ...], Tensor]:
+    """For compiled code, the tensors with copies of the statistics, and whether to keep an update.
+
+    In a recomputation there is none to keep. If the call `reads` them, they are the first run's.
+    """
+    running = standard.running_of(tensors)
+    *copies, is_first = recall_op(*running, tensors[MASK], _limits(settings), reads)
+    return standard.with_running(tensors, copies), is_first
+
+
+def forward(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    """Run the call through `forward_op`, update the running statistics, and count the batch."""
+    y: Tensor
+    running, is_compiled = standard.running_of(tensors), context.is_compiling()
+    is_first: Any = None
+    needs_old = settings.reads_statistics or settings.options.pooled or settings.options.paused
+    if is_compiled and tensors[MEAN] is not None and not needs_old:
+        rest = standard.with_running(tensors, [None] * 3), 0.0, eps
+        measuring = settings.with_options(skip_nonfinite=False)
+        y, *_, mean, var, count, is_first = forward_op(*arguments(*rest, measuring, True, True))
+        batch = [t.reshape(tensors[MEAN].shape) for t in (mean, var, count)]
+        takes = is_first & (batch[2] > 0)
+        standard.blend(running, batch[:2], momentum, takes, settings.options.skip_nonfinite)
+        if counter is not None:
+            counter.add_(is_first)
+        return y
+    given = tensors
+    if is_compiled and tensors[MEAN] is not None:
+        given, is_first = recalled(tensors, settings, settings.reads_statistics)
+    asks = is_compiled and is_first is None
+    y, _, _, _, *new, _ = forward_op(*arguments(given, momentum, eps, settings, False, asks))
+    standard.commit(tensors, standard.with_running(tensors, new), counter, is_first, settings)
+    return y

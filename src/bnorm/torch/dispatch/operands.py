@@ -82,6 +82,8 @@ def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
     for a in settings.axis:
         channels *= x.shape[a]
     pairs = [[t for t in pair if t is not None] for pair in ((mean, var), (weight, bias))]
+    # Statistics that have a count may be float64, whatever the rest is.
+    is_wide = count is not None and all(t.dtype == torch.float64 for t in pairs[0])
     return (
         all(t is None or t.device == x.device for t in tensors)
         and all(t is None or t.numel() == channels for t in (mean, var, weight, bias, count))
@@ -92,7 +94,9 @@ def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
             or x.numel() > channels
             or settings.ranks > 1
         )
-        and (settings.options.counts_values or _dtypes_agree(x, pairs))
+        and (
+            settings.options.counts_values or _dtypes_agree(x, [[], pairs[1]] if is_wide else pairs)
+        )
     )
 
 

@@ -176,6 +176,10 @@ class _Hooks:
 class _State(threading.local):
     hooks: _Hooks | None = None
 
+    def __init__(self) -> None:
+        self.outer: list[Any] = []
+        """What held before each open block. As with PyTorch's hooks, any end pops the last."""
+
 
 state = _State()
 
@@ -193,10 +197,10 @@ def recompute() -> Iterator[None]:
     if not is_known or (outer and compat.is_checkpoint_hook(outer[0])):
         yield
         return
-    before = state.hooks, context.saving.untouched
+    state.outer.append((state.hooks, context.saving.untouched))
     state.hooks, context.saving.untouched = _Hooks(), set()
     try:
         with torch.autograd.graph.saved_tensors_hooks(state.hooks.pack, lambda unpack: unpack()):
             yield
     finally:
-        state.hooks, context.saving.untouched = before
+        state.hooks, context.saving.untouched = state.outer.pop()

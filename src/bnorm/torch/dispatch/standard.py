@@ -4,6 +4,7 @@ exported graphs, `torch.func`, and derivatives beyond the first.
 What `F.batch_norm` can express goes to it, so that it also raises PyTorch's own errors.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from bnorm.core import checks, formulas
 from bnorm.core.options import Options
 from bnorm.core.passes import SavedChannel
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
-from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, VAR, Act, Settings, X
+from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, RUNNING, VAR, Act, Settings, X
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -185,11 +187,71 @@ def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Set
     return z.to(x.dtype)
 
 
+def _are_finite(mean: Tensor, var: Tensor) -> Tensor:
+    """In three operators, where `isfinite` takes four for each. No variance is negative."""
+    return torch.maximum(mean.abs(), var) < torch.inf
+
+
+def unmeasured(mean: Tensor) -> tuple[Tensor, Tensor]:
+    """A mean and a variance for an update with a momentum of 1, which leaves none negative."""
+    return torch.zeros_like(mean), torch.full_like(mean, -1)
+
+
+def blend(
+    running: Sequence[Any], batch: Sequence[Tensor], momentum: Any, takes: Tensor, skips: bool
+) -> None:
+    """Move the running mean, variance and any count towards a batch's, in the channels of `takes`.
+
+    This is `formulas.update` in few operators, for what has become of `unmeasured`.
+    """
+    (mean, var, count), dtype = running, batch[0].dtype
+    if count is not None:
+        momentum = (count + 1).reciprocal().clamp(min=momentum).to(dtype)
+    new_mean = torch.lerp(mean.to(dtype), batch[0], momentum).to(mean.dtype)
+    new_var = torch.lerp(var.to(dtype), batch[1], momentum).to(var.dtype)
+    new_var = torch.where(batch[1] < 0, var, new_var)
+    takes = takes & _are_finite(new_mean, new_var) if skips else takes
+    mean.copy_(torch.where(takes, new_mean, mean))
+    var.copy_(torch.where(takes, new_var, var))
+    if count is not None:
+        count.add_(takes)
+
+
+def mended(update: Callable[[], Tensor], running: Sequence[Tensor]) -> Tensor:
+    """Call `update`, and put back the mean and variance of each channel where they are not finite.
+
+    `F.batch_norm` saves both for backward, and so they are written behind autograd's back.
+    """
+    new = running if context.is_compiling() else [buffer.data for buffer in running]
+    old = [buffer.clone() for buffer in new]
+    z = update()
+    takes = _are_finite(*new)
+    for buffer, value in zip(new, old, strict=True):
+        torch.where(takes, buffer, value, out=buffer)
+    return z
+
+
+def _guarded(norm: Callable[..., Tensor], running: Sequence[Any], momentum: Any) -> Tensor:
+    """Call `norm(mean, var, momentum)`, and keep its update only where that is finite."""
+    mean, var, count = running
+    if count is not None:
+        z = norm(*(batch := unmeasured(mean)), 1.0)
+        blend(running, batch, momentum, batch[1] >= 0, True)
+    elif context.is_recording() or compat.has_dispatch_modes():
+        z = norm(*(new := (mean.clone(), var.clone())), momentum)
+        takes = _are_finite(*new)
+        for buffer, value in zip((mean, var), new, strict=True):
+            buffer.copy_(torch.where(takes, value, buffer))
+    else:
+        z = mended(lambda: norm(mean, var, momentum), (mean, var))
+    return z
+
+
 def _by_pytorchs_norm(
     tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
     """The norm alone, by `F.batch_norm`, or by `F.instance_norm` for `ghost=1`."""
-    x, _, _, mean, var, weight, bias, _ = tensors
+    x, _, _, mean, var, weight, bias, count = tensors
     if getattr(mean, "dtype", None) == torch.float32:
         weight, bias = [
             p.float()
@@ -200,9 +262,17 @@ def _by_pytorchs_norm(
     (axis,) = settings.axis
     momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
     moved = x if axis == 1 else x.movedim(axis, 1)
-    norm = F.batch_norm if settings.in_effect.ghost is None else F.instance_norm
+    function = F.batch_norm if settings.in_effect.ghost is None else F.instance_norm
+
+    def norm(mean: Any, var: Any, momentum: float) -> Tensor:
+        return function(moved, mean, var, weight, bias, settings.mode == "batch", momentum, eps)
+
+    updates = settings.mode == "batch" and isinstance(mean, Tensor) and isinstance(var, Tensor)
     try:
-        z = norm(moved, mean, var, weight, bias, settings.mode == "batch", momentum, eps)
+        if updates and settings.options.skip_nonfinite:
+            z = _guarded(norm, (mean, var, count), momentum)
+        else:
+            z = norm(mean, var, momentum)
     except ValueError as error:
         if "1 value per channel" not in str(error):
             raise
@@ -213,13 +283,14 @@ def _by_pytorchs_norm(
 def f_batch_norm_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
     """Whether `F.batch_norm` can do the norm itself."""
     updates = settings.mode != "given" and tensors[MEAN] is not None
+    changed = settings.options.in_effect(settings.mode, updates).changed()
     return not (
         settings.options.online
         or settings.ranks > 1
         or len(settings.axis) > 1
         or (tensors[MASK] is not None and (settings.mode != "given" or torch.is_grad_enabled()))
-        or (updates and tensors[COUNT] is not None)
-        or len(settings.options.in_effect(settings.mode, updates).changed()) > 0
+        or (updates and tensors[COUNT] is not None and not settings.options.skip_nonfinite)
+        or len(changed) > ("skip_nonfinite" in changed)
         or (settings.axis != (1,) and isinstance(tensors[X], Tensor) and tensors[X].dim() == 1)
     )
 
@@ -241,17 +312,57 @@ def finish(z: Tensor, residual: Tensor | None, act: Act | None, mask: Tensor | N
     return torch.where(mask, activate(torch.where(mask, z, 0), act), 0)
 
 
+def pytorch_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
+    return f_batch_norm_supports(tensors, settings) or _is_instance_norm(tensors, settings)
+
+
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
-    pytorch_supports = f_batch_norm_supports(tensors, settings) or _is_instance_norm(
-        tensors, settings
-    )
-    norm = _by_pytorchs_norm if pytorch_supports else _composed
+    norm = _by_pytorchs_norm if pytorch_supports(tensors, settings) else _composed
     return finish(
         norm(tensors, momentum, eps, settings),
         tensors[RESIDUAL],
         settings.activation,
         tensors[MASK],
     )
+
+
+def with_running(tensors: tuple[Any, ...], running: Sequence[Any]) -> tuple[Any, ...]:
+    """The call's tensors with another running mean, variance and count, where it has them."""
+    others = dict(zip(RUNNING, running, strict=True))
+    return tuple([t if t is None or i not in others else others[i] for i, t in enumerate(tensors)])
+
+
+def on_copies(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    return with_running(tensors, [t if t is None else t.clone() for t in running_of(tensors)])
+
+
+def running_of(tensors: Sequence[Any]) -> list[Any]:
+    return [tensors[i] for i in RUNNING]
+
+
+def commit(
+    tensors: tuple[Any, ...], copies: Sequence[Any], counter: Any, does: Any, settings: Settings
+) -> None:
+    """If `does` is None or true, keep the update that a call has made to these copies."""
+    if settings.training and not settings.options.paused:
+        for buffer, new in zip(running_of(tensors), running_of(copies), strict=True):
+            if buffer is not None:
+                buffer.copy_(new if does is None else torch.where(does, new, buffer))
+    if counter is not None:
+        counter.add_(1 if does is None else does)
+
+
+def for_any_batch(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
+) -> Tensor:
+    """A training call with `on_single` in a graph, which does not know its batch until it runs."""
+    x, mask, residual, *_ = tensors
+    given = forward(on_copies(tensors), 0.0, eps, settings._replace(training=False))
+    copies = on_copies(tensors)
+    y = finish(_composed(copies, momentum, eps, settings), residual, settings.activation, mask)
+    is_batch = _Channels(x.detach(), settings.axis, None).size.amax() != 1
+    commit(tensors, copies, counter, is_batch, settings)
+    return torch.where(is_batch, y, given)
 
 
 def backward(

@@ -15,8 +15,8 @@ from bnorm.torch.options import Act
 # that runtimes know. Those not listed here have the same name in `torch.nn.functional`.
 _STANDARD: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
+    "tanh": lambda v: torch.tanh(v),
+    "sigmoid": lambda v: torch.sigmoid(v),
 }
 
 

@@ -1,12 +1,13 @@
 """Recognizing PyTorch's activations, by the identity of the function that would run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bnorm.torch import patches
 from bnorm.torch.options import Act
 
 # For backward, PyTorch keeps the output of these.
@@ -52,13 +53,13 @@ def _gelu(*, approximate: Any = "none") -> Act | None:
 
 
 def _fixed(name: str) -> Callable[..., Act | None]:
-    """Return the entry of `_BY_FUNCTION` for an activation that has no constants."""
+    """Return the entry of `_BY_PLACE` for an activation that has no constants."""
     usual, in_place = _act(name), _act(name, inplace=True)
     return lambda inplace=False: in_place if inplace else usual
 
 
 def _fixed_module(name: str) -> Callable[[Any], Act | None]:
-    """Return the entry of `BY_FORWARD` for an activation that has no constants."""
+    """Return the entry of `_BY_CLASS` for an activation that has no constants."""
     usual, in_place = _act(name), _act(name, inplace=True)
     return (
         (lambda module: usual) if usual == in_place else lambda m: in_place if m.inplace else usual
@@ -70,31 +71,39 @@ _FIXED = ("relu", "relu6", "selu", "silu", "mish", "hardswish", "tanh", "sigmoid
 METHODS = ("relu", "relu_", "tanh", "tanh_", "sigmoid", "sigmoid_")
 
 # Each entry takes the function's arguments after the first, and returns the activation or None.
-_BY_FUNCTION: dict[Any, Callable[..., Act | None]] = {
-    **{getattr(F, name): _fixed(name) for name in _FIXED},
-    **{
-        getattr(owner, name): _fixed(name.rstrip("_"))
-        for name in METHODS
-        for owner in (torch, Tensor)
-    },
-    F.hardtanh: _hardtanh,
-    F.leaky_relu: _leaky_relu,
-    F.elu: _elu,
-    F.gelu: _gelu,
+_BY_PLACE: dict[tuple[Any, str], Callable[..., Act | None]] = {
+    **{(F, name): _fixed(name) for name in _FIXED},
+    **{(owner, name): _fixed(name.rstrip("_")) for name in METHODS for owner in (torch, Tensor)},
+    (F, "hardtanh"): _hardtanh,
+    (F, "leaky_relu"): _leaky_relu,
+    (F, "elu"): _elu,
+    (F, "gelu"): _gelu,
 }
 # Callees are looked up in a list, because they need not be hashable.
-_FUNCTIONS = list(_BY_FUNCTION.items())
+_FUNCTIONS = [
+    (getattr(owner, name), read)
+    for (owner, name), read in _BY_PLACE.items()
+    if patches.is_stock(getattr(owner, name), name)
+]
 _KEYWORDS = ("inplace", "min_val", "max_val", "negative_slope", "alpha", "approximate")
 
 _FIXED_MODULES = (nn.ReLU, nn.SELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Tanh, nn.Sigmoid)
-# Each entry takes a module that has this `forward`, and returns its activation or None.
-BY_FORWARD: dict[Any, Callable[[Any], Act | None]] = {
-    **{cls.forward: _fixed_module(cls.__name__.lower()) for cls in _FIXED_MODULES},
-    nn.Hardtanh.forward: lambda m: _hardtanh(m.min_val, m.max_val),
-    nn.LeakyReLU.forward: lambda m: _leaky_relu(m.negative_slope, m.inplace),
-    nn.ELU.forward: lambda m: _elu(m.alpha, m.inplace),
-    nn.GELU.forward: lambda m: _gelu(approximate=m.approximate),
+_BY_CLASS: dict[Any, Callable[[Any], Act | None]] = {
+    **{cls: _fixed_module(cls.__name__.lower()) for cls in _FIXED_MODULES},
+    nn.Hardtanh: lambda m: _hardtanh(m.min_val, m.max_val),
+    nn.LeakyReLU: lambda m: _leaky_relu(m.negative_slope, m.inplace),
+    nn.ELU: lambda m: _elu(m.alpha, m.inplace),
+    nn.GELU: lambda m: _gelu(approximate=m.approximate),
 }
+# Each entry takes a module that has this `forward`, and returns its activation or None.
+BY_FORWARD = {f: _BY_CLASS[cls] for f, cls in patches.stock_forwards(*_BY_CLASS).items()}
+
+
+def is_fusable(activation: Act | None) -> TypeGuard[Act]:
+    """Whether this is an activation, and no patch of PyTorch's function for it has to run."""
+    if activation is None:
+        return False
+    return activation.graph is not None or not patches.ACTIVATIONS[activation.name].are_patched()
 
 
 def of_module(module: nn.Module) -> Act | None:

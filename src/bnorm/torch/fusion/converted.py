@@ -1,19 +1,16 @@
 """The interfaces through which a run uses converted modules. `bnorm.torch.nn` implements them."""
 
-from collections.abc import Callable
-from sys import getrefcount
-from types import MethodType
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from bnorm.torch import compat
-from bnorm.torch.context import is_dynamo_compiling
+from bnorm.torch.fusion import entries
+from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.options import Act, NormCall
-
-# A converted module keeps its handle, to which its new methods are bound, in this attribute.
-HANDLE = "bnorm_handle"
 
 
 class Normalizer:
@@ -75,7 +72,7 @@ class Normalizer:
         """
         return None
 
-    def flow(self, run: Any, module: Any, value: Any) -> Any:
+    def flow(self, module: Any, run: Any, value: Any) -> Any:
         """Do the module's `forward` within a run: defer the norm, and then `follow`."""
         return self.follow(run, module, run.defer(self, module, value))
 
@@ -87,47 +84,81 @@ class Normalizer:
 
 
 class Method:
-    """A function of bnorm's in the place of a method. A `Run` can enter it, passing boxes."""
+    """What a converted module does in the place of one function of its class."""
 
     norm: Normalizer | None = None
     """How the module normalizes, if this method is the `forward` of a norm."""
-    flow: Callable[..., Any]
-    """Runs the method within a run. It takes the run, the module and the method's arguments."""
-    function: Any
-    """The function that is bound to the module in the place of the original method."""
+    flow: Callable[..., Any] | None = None
+    """Runs the method within a run, which may pass it a box. It takes the module, the run and the
+    method's arguments."""
+
+    def __init__(self, function: FunctionType, **entry: Any) -> None:
+        """`entry` has any keywords for `entries.install`."""
+        self.function, self._code, self._entry = function, function.__code__, entry
+        self.original = entries.without_entry(function)
 
     def applies(self, module: Any) -> bool:
-        """Whether this can still stand for the module's own method, which nobody has patched."""
-        return True
+        """Whether a call of the function would still come to this method."""
+        return self.function.__code__ is self._code
 
-    def mark(self, function: Any) -> None:
-        """Make `function` this method's function, so that `method_of` leads back here from it."""
-        self.function, function.bnorm_method = function, self
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle a call that has come through the function's entry."""
+        raise NotImplementedError
 
-
-def _function_of(bound: MethodType) -> Any:
-    function, owner = bound.__func__, bound.__self__
-    is_lost = not compat.COMPILER_FOLLOWS_HANDLES and is_dynamo_compiling()
-    if is_lost and hasattr(owner, "bnorm_conversion"):
-        # Such a compiler reads no attribute of a function that it got from a handle's method.
-        for own in owner.bnorm_conversion.functions.values():
-            if own is function:
-                return own
-    return function
+    def install(self) -> dict[str, "Method"]:
+        """Give the function its entry, and return by the entry's key the method that it calls."""
+        key = entries.install(self.function, **self._entry)
+        self._code = self.function.__code__
+        return {key: self}
 
 
-def method_of(callee: Any) -> Method | None:
-    """Return the `Method` of a function of bnorm's, bound or not, or None for any other callee."""
-    function = _function_of(callee) if type(callee) is MethodType else callee
-    method: Method | None = getattr(function, "bnorm_method", None)
-    # `functools.wraps` copies the mark to a wrapper, which must not be skipped.
-    return method if method is not None and method.function is function else None
+class Around(Method):
+    """Calls `around(original, module, ...)` in the place of the function."""
+
+    def __init__(self, function: FunctionType, around: Callable[..., Any], **entry: Any) -> None:
+        super().__init__(function, **entry)
+        self._around = around
+
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._around(self.original, module, *args, **kwargs)
 
 
-def module_of(owner: Any) -> Any:
-    """The module that a method of bnorm's is bound to, directly or through its handle."""
-    if isinstance(owner, Module):
-        return owner
-    if not is_dynamo_compiling() and getrefcount(owner.bnorm_token) > owner.bnorm_token_references:
-        return owner.bnorm_caller()
-    return owner.bnorm_module()
+class Conversion:
+    """The methods of the converted modules of one class. Each holds this as `CONVERSION`."""
+
+    def __init__(
+        self,
+        methods: Iterable[Method],
+        norm: Normalizer | None,
+        rebuild: Callable[..., "Conversion"] | None = None,
+        *recipe: Any,
+    ) -> None:
+        """A pickle holds `rebuild(*recipe)`, which also installs the entries in a new process."""
+        self.norm, self.rebuild, self.recipe = norm, rebuild, recipe
+        self.methods: dict[str, Method] = {}
+        """The methods by the keys of their entries."""
+        self.flowing: dict[Any, Method] = {}
+        """The methods that a run can enter, by their functions."""
+        for method in methods:
+            self.methods |= method.install()
+            if method.flow is not None:
+                self.flowing[method.function] = method
+
+    def __deepcopy__(self, memo: Any) -> "Conversion":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.rebuild, self.recipe
+
+
+def conversion_of(module: Module) -> Conversion | None:
+    return module.__dict__[CONVERSION] if CONVERSION in module.__dict__ else None  # noqa: SIM401
+
+
+def method_of(bound: Any) -> Method | None:
+    """The `Method` that a run may enter in the place of calling `bound`, if there is one."""
+    if type(bound) is not MethodType or not isinstance(module := bound.__self__, Module):
+        return None
+    conversion = conversion_of(module)
+    method = None if conversion is None else conversion.flowing.get(bound.__func__)
+    return method if method is not None and method.applies(module) else None

@@ -12,19 +12,21 @@ Without gradients, a norm writes its result over its input if all of these hold:
   Code that leaves such a variable behind passes the box through `Run.shown`.
 """
 
-from types import MethodType
+from collections.abc import Callable
+from types import MethodType, NoneType
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
 from bnorm.torch import context
-from bnorm.torch.compat import COMPILED_CALL, USUAL_CALLS, calls_of, hooks_in
-from bnorm.torch.fusion.activations import BY_FORWARD
+from bnorm.torch.compat import COMPILED_CALL, OWN_CALL, USUAL_CALLS, calls_of, hooks_in
+from bnorm.torch.fusion.activations import BY_FORWARD, is_fusable
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in
-from bnorm.torch.fusion.converted import HANDLE
 from bnorm.torch.fusion.effects import PADDING_FORWARDS
+from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.fusion.run import HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
@@ -36,23 +38,23 @@ class EagerRun(ChainingRun):
     """
 
     _is_undisturbed = True
-    _latest: Any = None
-    """The result of the latest harmless module."""
+    _latest: Callable[[], Any] = NoneType
+    """Gives the result of the latest harmless module, to which it refers weakly."""
 
     def settle(self, *why: Any) -> None:
         if self._waiting:
             Run.settle(self, *why)
-        self._is_undisturbed, self._latest = False, None
+        self._is_undisturbed, self._latest = False, NoneType
 
     def done(self, value: Any) -> Any:
         if self._waiting or type(value) is Box:
             value = Run.done(self, value)
-        self._is_undisturbed, self._latest = False, None
+        self._is_undisturbed, self._latest = False, NoneType
         return value
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
         if callee is not getattr:
-            self._is_undisturbed, self._latest = False, None
+            self._is_undisturbed, self._latest = False, NoneType
         return callee(*args, **kwargs)
 
     def _ask_again(self) -> bool:
@@ -67,48 +69,51 @@ class EagerRun(ChainingRun):
             not (self._is_undisturbed or self._ask_again())
             or any(hooks_in(state))
             or COMPILED_CALL in state
+            or OWN_CALL in state
             or calls_of(type(callee)) != USUAL_CALLS
             or type(bound := callee.forward) is not MethodType
         ):
             return ChainingRun.call(self, callee, value)
 
         function: Any = bound.__func__
-        if bound.__self__ is callee:
-            if MARK in state and (result := self._call_marked(callee, value)) is not None:
-                return result
-            if function in HARMLESS:
-                if type(value) is Box:
-                    if function in PADDING_FORWARDS:
-                        return ChainingRun.call(self, callee, value)
-                    value = self.value(value, callee)
-                if is_grad_enabled():
-                    self._note_kept(callee, value)
-                    return bound(value)
-                self._latest = value = bound(value)
-                return value
-            if function in BY_FORWARD:
-                is_waiting = type(value) is Box and value.waits
-                if is_waiting and (activation := BY_FORWARD[function](callee)):
-                    if value.module is None or MARK in value.module.__dict__:
-                        return self._activate(value, activation)
-                    return self._finish(value, activation, None)
-            elif does_nothing(function, callee):
-                return value
-        elif bound.__self__ is state.get(HANDLE):
-            method = state[HANDLE].bnorm_forward
-            if method is not None and function is method.function and method.applies(callee):
+        if bound.__self__ is not callee:
+            return ChainingRun.call(self, callee, value)
+        if CONVERSION in state:
+            method = state[CONVERSION].flowing.get(function)
+            if method is not None and method.applies(callee):
                 if (norm := method.norm) is None:
                     # The caller's variable outlasts the steps inside the block.
-                    return method.flow(self, callee, self.shown(value) if self._waiting else value)
+                    return method.flow(callee, self, self.shown(value) if self._waiting else value)
                 if type(value) is Tensor and norm.remembers_calls:
                     if self._waiting:
                         self._settle_if_shared(callee)
                     box = Box(norm, callee, value)
-                    box.may_overwrite, self._latest = value is self._latest, None
+                    box.may_overwrite, self._latest = value is self._latest(), NoneType
                     self._waiting.append(box)
                     return norm.follow(self, callee, box) if norm.then else box
                 if norm.remembers_calls and chain_in(value) is not None:
-                    return norm.flow(self, callee, value)
+                    return norm.flow(callee, self, value)
+        elif MARK in state and (result := self._call_marked(callee, value)) is not None:
+            return result
+        elif function in HARMLESS:
+            if type(value) is Box:
+                if function in PADDING_FORWARDS:
+                    return ChainingRun.call(self, callee, value)
+                value = self.value(value, callee)
+            if is_grad_enabled():
+                self._note_kept(callee, value)
+                return bound(value)
+            value = bound(value)
+            self._latest = ref(value) if type(value) is Tensor else NoneType
+            return value
+        elif function in BY_FORWARD:
+            is_waiting = type(value) is Box and value.waits
+            if is_waiting and is_fusable(activation := BY_FORWARD[function](callee)):
+                if value.module is None or MARK in value.module.__dict__:
+                    return self._activate(value, activation)
+                return self._finish(value, activation, None)
+        elif does_nothing(function, callee):
+            return value
         return ChainingRun.call(self, callee, value)
 
     def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:

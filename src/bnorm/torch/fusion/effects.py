@@ -14,17 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bnorm.torch import compat
-from bnorm.torch.fusion import source
+from bnorm.torch import compat, patches
+from bnorm.torch.fusion import entries, source
 from bnorm.utilities.cache import REMEMBERED
 
-PAD = F.pad
-CONVOLUTIONS = (torch.conv1d, torch.conv2d)
-CONVOLUTION_FORWARDS = (nn.Conv1d.forward, nn.Conv2d.forward)
-PADDING_FORWARDS = (nn.ConstantPad1d.forward, nn.Identity.forward)
+CONVOLUTION_FORWARDS = patches.stock_forwards(nn.Conv1d, nn.Conv2d)
+PADDING_FORWARDS = patches.stock_forwards(nn.ConstantPad1d, nn.Identity)
 _BUILTINS = "abs bool divmod float int isinstance len list max min range reversed sum tuple zip"
 _PURE = [*map(vars(builtins).get, _BUILTINS.split()), math.ceil, math.floor, torch.clamp]
-_PURE += [PAD, *CONVOLUTIONS]
 _PURE_METHODS = ("size", "dim", "ceil", "floor")
 # A function with any other kind of syntax node is refused.
 _ALLOWED_SYNTAX = (
@@ -108,7 +105,8 @@ def _resolve_global(node: ast.expr, function: FunctionType, proof: _Proof) -> An
 
 def _check_call(callee: ast.expr, function: FunctionType, proof: _Proof, depth: int) -> None:
     found, code = _resolve_global(callee, function, proof), function.__code__
-    if any(found is pure for pure in _PURE) or (found is super and depth == 0):
+    is_known = any(found is pure for pure in (*_PURE, F.pad, F.conv1d, F.conv2d))
+    if is_known or (found is super and depth == 0):
         return None
     if isinstance(found, FunctionType):
         return _check(found, proof, depth + 1)
@@ -128,7 +126,9 @@ def _check(function: FunctionType, proof: _Proof, depth: int) -> None:
     if depth > _DEEPEST_CALL:
         raise _RefusedError
     proof.codes.append((function, function.__code__))
-    for node in (part for line in source.read(function).body for part in ast.walk(line)):
+    for node in (
+        part for line in source.read(entries.code_of(function)).body for part in ast.walk(line)
+    ):
         is_store = isinstance(getattr(node, "ctx", None), ast.Store)
         if not isinstance(node, _ALLOWED_SYNTAX) or (
             is_store and isinstance(node, ast.Attribute | ast.Subscript)
@@ -150,7 +150,9 @@ def _proof(function: FunctionType, code: Any) -> _Proof | None:
 
 def is_pure(callee: Any) -> bool:
     """Whether a function, or a module without hooks, is known to have no effects."""
-    if callee is PAD or _only_pads(callee):
+    if patches.CONVOLUTION.are_patched():
+        return False
+    if callee is F.pad or _only_pads(callee):
         return True
     owner = None
     if isinstance(callee, nn.Module):

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.torch.fusion import effects
-from bnorm.torch.fusion.effects import CONVOLUTIONS, PAD
 
 # These are the numbers of zeros before and after, for the last axis first, as `F.pad` takes them.
 Widths = tuple[int, ...]
@@ -95,10 +95,10 @@ class _StandIn(Tensor):
         x, *rest = args
         if type(x) is not cls or x.noted.convolution is not None:
             raise _RefusedError
-        if func is PAD:
+        if func is F.pad:
             widths = _widths(x.ndim, *rest, **kwargs or {})
             return _stand_in(x.unpadded, PaddingTrace(added(x.noted.widths, widths)))
-        if func is CONVOLUTIONS[x.ndim - 3]:
+        if func is (F.conv1d if x.ndim == 3 else F.conv2d):
             return _stand_in(
                 x.unpadded,
                 PaddingTrace(x.noted.widths, _convolution_arguments(*rest, **kwargs or {})),

@@ -134,11 +134,6 @@ class _Rewriter(ast.NodeTransformer):
             return node
         if isinstance(node, ast.Name) and node.id in self.boxed and isinstance(node.ctx, ast.Load):
             return ast.copy_location(_run("value", node), node)
-        match node:
-            # A bare `super()` would take the run, which becomes the first argument, for the module.
-            case ast.Call(func=ast.Name(id="super"), args=[]):
-                node.args = [ast.Name(name, ast.Load()) for name in ("__class__", self.owner)]
-                return node
         if isinstance(node, ast.Call) and _is_step(node):
             return ast.copy_location(_run("done", self.flow(node, set())), node)
         if (
@@ -278,11 +273,14 @@ class _Rewriter(ast.NodeTransformer):
 def rewrite(function: ast.FunctionDef, original: FunctionType) -> ast.FunctionDef:
     """Rewrite the tree in place, and return it.
 
-    The new function takes the run as its first argument, and may get a box as its input.
+    The new function takes the run after the module, which a bare `super()` expects to come first.
+    It may get a box as its input.
     """
     rewriter = _Rewriter(_Simplified(original).visit(function))
     function.body = rewriter.block(function.body, set())
     if rewriter.input not in rewriter.boxed:
         function.body.insert(0, rewriter.opened(rewriter.input, function.body[0]))
-    function.args.posonlyargs.insert(0, ast.arg(RUN))
+    parameters = function.args
+    module = (parameters.posonlyargs or parameters.args).pop(0)
+    parameters.posonlyargs[:0] = module, ast.arg(RUN)
     return function

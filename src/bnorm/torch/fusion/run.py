@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
-from bnorm.torch import compat, context, tensors
+from bnorm.torch import compat, context, patches, tensors
 from bnorm.torch.compat import runs_only_forward
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import HANDLE, Method, Normalizer, method_of, module_of
+from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 
@@ -28,10 +28,10 @@ UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked"
 ADDED_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
-def _forwards(*names: str) -> dict[Any, None]:
+def _forwards(*names: str) -> dict[Any, Any]:
     """Return, as keys, the `forward` functions of these classes of `torch.nn` in every rank."""
     found = (getattr(nn, name + rank, None) for name in names for rank in ("", "1d", "2d", "3d"))
-    return {cls.forward: None for cls in found if cls is not None}
+    return patches.stock_forwards(*filter(None, found))
 
 
 # These layers return a tensor that nothing else refers to.
@@ -39,8 +39,7 @@ LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
 # These layers only read their input, and so may run while a norm waits.
 HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
 _DROPOUTS = _forwards("Dropout", "AlphaDropout", "FeatureAlphaDropout")
-_DROPOUT = nn.functional.dropout
-IDENTITY = nn.Identity.forward
+_IDENTITY = _forwards("Identity")
 # Operators on these types run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -50,12 +49,15 @@ _REMEMBERED_INPUTS = 8
 
 def does_nothing(forward: Any, module: Any) -> bool:
     """Whether the module, which has that function as its `forward`, returns its input."""
-    return forward is IDENTITY or (forward in _DROPOUTS and (not module.training or module.p == 0))
+    if forward not in _DROPOUTS:
+        return forward in _IDENTITY
+    return (not module.training or module.p == 0) and not patches.DROPOUT.are_patched()
 
 
 def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
     """Whether `F.dropout`, with these arguments after the first, returns its input."""
-    return type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
+    is_off = type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
+    return is_off and not patches.DROPOUT.are_patched()
 
 
 def is_inert(value: Any) -> bool:
@@ -106,7 +108,7 @@ class Run:
 
     def __init__(self) -> None:
         self._waiting: list[Box] = []
-        self._kept: list[tuple[Any, Any]] = []
+        self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
 
     def value(
@@ -178,6 +180,8 @@ class Run:
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
         """Do `left + right` or `left += right`. If it can, a waiting norm takes the add over."""
+        if self._waiting and patches.ADDITION.are_patched():
+            self.settle("the addition of tensors has been patched")
         if type(left) is int and left == 0 and isinstance(right, Box) and right.waits:
             return right  # A sum that starts from 0 would only copy it.
         # `left += right` changes a tensor that others may hold, unless nobody has been given it.
@@ -215,13 +219,12 @@ class Run:
         if function in HARMLESS and (not self._waiting or runs_only_forward(callee)):
             x = self.value(value, callee) if isinstance(value, Box) else value
             return self._call_harmless(callee, function, x)
-        is_own = owner is callee or owner is callee.__dict__.get(HANDLE)
-        if not (is_own and runs_only_forward(callee)):
+        if not (owner is callee and runs_only_forward(callee)):
             return self.call_unknown(callee, value, args, kwargs)
         if function in activations.BY_FORWARD:
             if isinstance(value, Box) and value.waits:
                 activation = activations.BY_FORWARD[function](callee)
-                if activation is not None:
+                if activations.is_fusable(activation):
                     return self._activate(value, activation)
         elif does_nothing(function, callee):
             return value
@@ -232,16 +235,14 @@ class Run:
     def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Box) and value.waits:
             activation = activations.of_function(callee, args, kwargs)
-            if activation is not None:
+            if activations.is_fusable(activation):
                 return self._activate(value, activation)
-            if callee is _DROPOUT and _drops_nothing(*args, **kwargs):
+            if callee is nn.functional.dropout and _drops_nothing(*args, **kwargs):
                 return value
-        if isinstance(callee, MethodType):
-            owner = callee.__self__
-            if isinstance(owner, Module) or method_of(callee) is not None:
-                method = self._method(module_of(owner), callee, value)
-                if method is not None and (method.norm is None or not (args or kwargs)):
-                    return self._enter(method, module_of(owner), value, args, kwargs)
+        if isinstance(callee, MethodType) and isinstance(owner := callee.__self__, Module):
+            method = self._method(owner, callee, value)
+            if method is not None and (method.norm is None or not (args or kwargs)):
+                return self._enter(method, owner, value, args, kwargs)
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
         if looks_up and args[0] not in UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
@@ -292,12 +293,13 @@ class Run:
         Saving the residual then costs no memory, and other code has to leave it unchanged anyway.
         """
         for layer, kept in self._kept:
-            if kept is box.residual and _keeps_input(layer):
+            if kept() is box.residual and _keeps_input(layer):
                 return bool(box.normalizer.keeps_input(box.module))
         return False
 
     def _note_kept(self, layer: Any, x: Any) -> None:
-        self._kept = [*self._kept[-_REMEMBERED_INPUTS:], (layer, x)]
+        if isinstance(x, Tensor):
+            self._kept = [*self._kept[-_REMEMBERED_INPUTS:], (layer, weakref.ref(x))]
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         if is_grad_enabled():
@@ -329,9 +331,7 @@ class Run:
     def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         """Return the `Method` of a bound method if the run can enter this call, or else None."""
         method = method_of(bound)
-        if method is None or not method.applies(module):
-            return None
-        if method.norm is None:
+        if method is None or method.norm is None:
             return method
         x = value if not isinstance(value, Box) else value.x if value.waits else value.result
         is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
@@ -339,7 +339,7 @@ class Run:
         return method if is_usual and method.norm.fuses and method.norm.accepts(module, x) else None
 
     def _enter(self, method: Method, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
-        return method.flow(self, module, value, *args, **kwargs)
+        return method.flow(module, self, value, *args, **kwargs)  # type: ignore[misc]
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
         return callee(*args, **kwargs)

@@ -5,9 +5,8 @@ import bisect
 import dis
 import functools
 import inspect
-import linecache
 import tokenize
-from types import CellType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -22,7 +21,7 @@ def _nested_code(code: CodeType) -> CodeType:
     return code
 
 
-def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
+def compile_like(tree: ast.FunctionDef, like: CodeType) -> CodeType:
     """Compile the tree inside a function that binds the free variables of `like`.
 
     That way they stay free variables, and do not become globals.
@@ -69,66 +68,35 @@ def parse(code: CodeType) -> ast.FunctionDef:
     if not isinstance(tree, ast.FunctionDef):
         raise UnreadableError("is not a plain function")
     parameters = tree.args
-    tree.decorator_list, tree.returns, parameters.defaults = [], None, []
+    tree.decorator_list, tree.type_params, tree.returns, parameters.defaults = [], [], None, []  # type: ignore[attr-defined]
     parameters.kw_defaults = [None] * len(parameters.kwonlyargs)
     for node in ast.walk(parameters):
         if isinstance(node, ast.arg):
             node.annotation = None
-    if _steps(_compile(tree, code)) != _steps(code):
+    if _steps(compile_like(tree, code)) != _steps(code):
         raise UnreadableError("differs from the source in its file, or uses private names")
     return tree
 
 
-def read(function: FunctionType) -> ast.FunctionDef:
+def read(code: CodeType) -> ast.FunctionDef:
     """Like `parse`, but also refuse generators and functions that inspect their own variables."""
-    code = function.__code__
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise UnreadableError("is a generator")
-    if {"locals", "vars", "eval", "exec"} & {
-        step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"
-    }:
+    loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    if loaded & {"vars", "dir", "eval", "exec"} or {"locals", "f_locals"} & {*code.co_names}:
         raise UnreadableError("inspects its own variables")
     return parse(code)
 
 
-def define(tree: ast.FunctionDef, like: FunctionType) -> FunctionType:
-    """Compile the tree to a function with the globals, closure and defaults of `like`.
-
-    Tracebacks show the source lines of `like`.
-    """
-    code = _compile(tree, like.__code__)
-    cells = dict(zip(like.__code__.co_freevars, like.__closure__ or (), strict=True))
+def like(model: FunctionType, code: CodeType) -> FunctionType:
+    """A function with this code, and with the globals, closure and defaults of `model`."""
+    cells = dict(zip(model.__code__.co_freevars, model.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)
-    function = FunctionType(code, like.__globals__, like.__name__, like.__defaults__, closure)
-    function.__kwdefaults__ = like.__kwdefaults__
+    function = FunctionType(code, model.__globals__, model.__name__, model.__defaults__, closure)
+    function.__kwdefaults__ = model.__kwdefaults__
     return function
 
 
-def stand_in(original: FunctionType, method: Any) -> FunctionType:
-    """A function that calls `method.call(self, args, kwargs)`.
-
-    To `inspect` it is the original. It also has the original's globals and closure, in which
-    `torch.jit.script` looks up the names of the source that it reads.
-    """
-    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
-    cells["bnorm_method"] = CellType(method)
-    code = _stand_in_code(tuple(cells)).replace(co_name=original.__code__.co_name)
-    closure = tuple(cells[name] for name in code.co_freevars)
-    function = FunctionType(code, original.__globals__, closure=closure)
-    functools.update_wrapper(function, original)
-    return function
-
-
-@functools.lru_cache
-def _stand_in_code(free: tuple[str, ...]) -> CodeType:
-    text = f"""
-def outer({", ".join(free)}):
-    def inner(bnorm_owner, /, *bnorm_args, **bnorm_kwargs):
-        if False:
-            {", ".join(free)}
-        return bnorm_method.call(bnorm_owner, bnorm_args, bnorm_kwargs)
-"""
-    # Tracebacks and debuggers find the generated lines in this cache.
-    file = f"<bnorm {' '.join(free)}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    return _nested_code(compile(text, file, "exec"))
+def define(tree: ast.FunctionDef, model: FunctionType) -> FunctionType:
+    """Compile the tree to a function `like` the model. Tracebacks show the model's source lines."""
+    return like(model, compile_like(tree, model.__code__))

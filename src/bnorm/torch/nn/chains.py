@@ -4,12 +4,11 @@ import functools
 import operator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
 from bnorm.core.depthwise import same_padding
-from bnorm.torch import compat, context
+from bnorm.torch import compat, context, patches
 from bnorm.torch.dispatch import depthwise
 from bnorm.torch.dispatch.depthwise.convolution import (
     Convolution,
@@ -90,8 +89,7 @@ class RunnableChain(Chain):
         bound = layer.forward
         if getattr(bound, "__func__", None) in CONVOLUTION_FORWARDS:
             is_usual = bound.__self__ is layer and compat.convolves_as_usual(layer)
-            is_patched = F.conv2d is not torch.conv2d or F.conv1d is not torch.conv1d
-            if not is_usual or is_patched or layer.padding_mode != "zeros":
+            if not is_usual or patches.CONVOLUTION.are_patched() or layer.padding_mode != "zeros":
                 return None
             given: Any = weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups
         else:
@@ -142,7 +140,10 @@ def _at_once(chain: Chain, x: Tensor, last: Act | None) -> Tensor | None:
         x = F.pad(x, as_widths(zeros))
         unpadded = convolution.geometry._replace(padding=((0, 0),) * len(zeros))
         convolution = convolution._replace(geometry=unpadded)
-    return depthwise.forward(x, before, chain.activation, convolution, after, last)
+    if (y := depthwise.forward(x, before, chain.activation, convolution, after, last)) is not None:
+        for call in filter(None, (before, after)):
+            call.finish()
+    return y
 
 
 def _run(chain: Chain, x: Tensor, last: Act | None) -> Tensor:

@@ -1,5 +1,7 @@
 """What stands in a model where `fold` has removed a norm."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor, nn
 
@@ -48,5 +50,19 @@ class FoldedFeatures(FoldedRank):
         return (before * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
 
 
+class Closed:
+    """Stands in the place of a method that would use a folded layer without its norm."""
+
+    def __init__(self, name: str, into: str) -> None:
+        self.name, self.into = name, into
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{self.name} calls {self.into} without its norm, which fold has since moved into that "
+            "layer; call the method on a copy of the model that has not been folded"
+        )
+
+
 # Pickles name them by this module.
-Folded.__module__ = FoldedRank.__module__ = FoldedFeatures.__module__ = "bnorm.torch.folding"
+for _cls in (Folded, FoldedRank, FoldedFeatures, Closed):
+    _cls.__module__ = "bnorm.torch.folding"

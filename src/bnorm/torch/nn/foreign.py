@@ -1,5 +1,6 @@
 """Other libraries' batch norms, and how to describe one more."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,10 +94,6 @@ def _entry(cls: type[Any]) -> tuple[Description | None, bool]:
     return None, False
 
 
-def is_patched(cls: type[Any]) -> bool:
-    return _entry(cls)[1]
-
-
 def describe(module: nn.Module) -> Description | None:
     """What the module's own `forward` does, or None if that is not known.
 
@@ -111,3 +108,21 @@ def describe(module: nn.Module) -> Description | None:
         present = tuple(name for name in description.then if hasattr(module, name))
         description = description._replace(then=present)
     return None if patched else description
+
+
+def recipe(module: nn.Module) -> tuple[str, tuple[Any, ...]]:
+    """How a batch norm is converted: "layer", "trainable" or "frozen", and its description."""
+    if (described := describe(module)) is None:
+        return "layer", ()
+    return "frozen" if described.frozen else "trainable", tuple(described)
+
+
+def own_forward(cls: type[Any]) -> Any:
+    """The `forward` that a class's description is of, even if a patch has taken its place."""
+    base: Any
+    for base in cls.__mro__:
+        if base in _registered:
+            return _registered[base][1]
+        if "forward" in vars(base):
+            break
+    return inspect.unwrap(cls.forward)

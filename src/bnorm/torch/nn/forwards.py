@@ -1,36 +1,22 @@
-"""What a converted norm has in the place of its `forward`."""
+"""What a converted norm does in the place of its `forward`."""
 
-import functools
-import sys
-import warnings
+from types import FunctionType
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from bnorm.torch import compat, context
-from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.converted import Normalizer
+from bnorm.torch import compat, context, patches
+from bnorm.torch.fusion.converted import Method, Normalizer
 from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.run import Run
-from bnorm.torch.nn import delegation, handles, norms, statistics
+from bnorm.torch.nn import norms
 from bnorm.torch.nn.foreign import Description
 
-
-def is_pytorchs_own(function: Any, module: str) -> bool:
-    """Whether `function` was defined in that module of PyTorch's, and so is no patch or wrapper."""
-    code = getattr(function, "__code__", None)
-    return (
-        code is not None
-        and code.co_filename.endswith(module.rpartition(".")[2] + ".py")
-        and (function.__globals__ is vars(sys.modules[module]))
-    )
-
-
-# PyTorch's own `F.batch_norm`, or None if that had been patched before this import.
-_BATCH_NORM = F.batch_norm if is_pytorchs_own(F.batch_norm, F.__name__) else None
-# The `forward` of PyTorch's batch norms, whatever is put in its place later.
-PYTORCHS_FORWARD = compat.BatchNormBase.forward
+PYTORCHS_FORWARDS = [
+    function
+    for cls in (compat.BatchNormBase, nn.SyncBatchNorm)
+    if (function := patches.stock_method(cls, "forward"))
+]
 
 
 def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tuple[Any, Any]:
@@ -38,41 +24,22 @@ def _input_and_mask(input: Any = None, mask: Any = None, *, x: Any = None) -> tu
     return x if input is None else input, mask
 
 
-class NormForward(methods.Replacement):
-    """A converted norm's `forward`. It gives way to a patch on the class or on `F.batch_norm`."""
+class NormForward(Method):
+    """A norm's `forward`. PyTorch's own also takes a mask, once the norm is converted."""
 
     norm: Normalizer
 
-    def __init__(self, original: Any, norm: Normalizer, takes_mask: bool = False) -> None:
-        super().__init__("forward", original)
-        self.norm, self.flow, self.takes_mask = norm, norm.flow, takes_mask
+    def __init__(self, function: FunctionType, norm: Normalizer) -> None:
+        self.takes_mask = compat.is_pytorchs_own(function, "forward")
+        super().__init__(function, takes_more=self.takes_mask)
+        self.norm, self.flow = norm, norm.flow
 
-    def applies(self, module: Any) -> bool:
-        return (
-            type(module).forward is self.original
-            and self.original.__code__ is self._code
-            and F.batch_norm is _BATCH_NORM
-        )
-
-    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            handles.handle_of(module) is None
-            or not norms.is_trainable_norm(module)
-            or self.applies(module)
-        ):
-            return super().call_original(module, args, kwargs)
-        if used := norms.choices(module):
-            why = "its class or F.batch_norm has been patched"
-            warnings.warn(f"a norm runs without its option {min(used)}: {why}", stacklevel=2)
-        with statistics.narrow_meanwhile(module):
-            return super().call_original(module, args, kwargs)
-
-    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, mask = (
             (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
         )
         if (mask is not None and not self.takes_mask) or not isinstance(x, Tensor):
-            return self.call_original(module, args, kwargs)
+            return self.original(module, *args, **kwargs)
         if self.norm.then and context.is_undisturbed():
             run: Run = EagerRun()
         elif self.norm.then and not context.needs_standard_operators():
@@ -82,68 +49,49 @@ class NormForward(methods.Replacement):
             for name in self.norm.then:
                 y = compat.child(module, name)(y)
             return y
-        return run.done(self.norm.flow(run, module, x))
+        return run.done(self.norm.flow(module, run, x))
 
 
 class _FrozenForward(NormForward):
     """The `forward` of a frozen norm, which runs the class's own for input that bnorm refuses."""
 
-    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = args[0] if args else kwargs.get("x")
+    norm: norms.Frozen
+
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else None
         if self.norm.accepts(module, x) and not context.needs_standard_operators():
-            return super().call_converted(module, args, kwargs)
-        return norms.without_padding(module, self.call_original(module, args, kwargs))
+            return super().call(module, args, kwargs)
+        return self.norm.without_padding(module, self.original(module, *args, **kwargs))
 
 
-class _DelegatingForward(NormForward):
-    """Runs the subclass's own code, which reaches bnorm where it would have reached PyTorch."""
+class Forwarder(Method):
+    """The `forward` of one of bnorm's classes, which calls that of its `bnorm_base`."""
 
-    def __init__(self, original: Any, norm: Normalizer) -> None:
-        super().__init__(original, norm)
-        self._redirected = delegation.redirected(original)
-
-    def applies(self, module: Any) -> bool:
-        is_patched = compat.BatchNormBase.forward is not PYTORCHS_FORWARD
-        return not (is_patched or isinstance(self._redirected, str)) and super().applies(module)
-
-    def _base(self, module: Any, input: Any) -> Any:
-        if not isinstance(input, Tensor):
-            return PYTORCHS_FORWARD(module, input)
-        return self.norm.normalize(module, input)
-
-    def call_converted(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(self._redirected, str):
-            raise RuntimeError(f"{type(module).__name__} has changed since: {self._redirected}")
-        base = {delegation.BASE: functools.partial(self._base, module)}
-        return self._redirected(module, *args, **kwargs, **base)
-
-
-class _SynchronizedForward(NormForward):
-    """The `forward` of a synchronized class. It is not set on an instance, and never gives way."""
+    def __init__(self, function: FunctionType, targets: list[NormForward]) -> None:
+        super().__init__(function)
+        self.norm, self.flow, self._targets = targets[0].norm, targets[0].flow, targets
+        self.takes_mask = targets[0].takes_mask
 
     def applies(self, module: Any) -> bool:
-        return True
+        called = module.bnorm_base.forward
+        for target in self._targets:
+            if called is target.function:
+                return target.applies(module)
+        return False
 
-    def call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call_converted(owner, args, kwargs)
-
-    def call_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.original(module, *args, **kwargs)
-
-
-class _SynchronizedDelegatingForward(_SynchronizedForward, _DelegatingForward):
-    pass
+    def install(self) -> dict[str, Method]:
+        return {}
 
 
-def described(
-    original: Any, description: Description, *, synchronized: bool = False
-) -> NormForward:
-    """The replacement for `original`, a class's own `forward` that does what `description` says."""
+def described(own: Any, description: Description) -> list[NormForward]:
+    """The methods for a class whose `own` forward does what `description` says.
+
+    It is None for a class that has PyTorch's.
+    """
     if description.frozen:
-        return _FrozenForward(original, norms.Frozen(description.then, description.eps))
-    if description.calls_super:
-        delegating = _SynchronizedDelegatingForward if synchronized else _DelegatingForward
-        return delegating(original, norms.Delegating())
-    return (_SynchronizedForward if synchronized else NormForward)(
-        original, norms.Trainable(description.then)
-    )
+        return [_FrozenForward(own, norms.Frozen(description.then, description.eps))]
+    if own is not None and not description.calls_super:
+        return [NormForward(own, norms.Trainable(description.then))]
+    # A subclass's own code runs as it is, and comes to these through `super().forward`.
+    norm = norms.Delegating() if description.calls_super else norms.Trainable()
+    return [NormForward(function, norm) for function in PYTORCHS_FORWARDS]

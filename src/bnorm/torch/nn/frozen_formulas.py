@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from bnorm.torch.fusion import entries
 from bnorm.utilities.cache import REMEMBERED
 
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
@@ -81,5 +82,5 @@ def _eps_of(forward: FunctionType, code: CodeType) -> float | None:
 
 def frozen_norm(forward: Any) -> tuple[bool, float | None]:
     """Whether `forward` normalizes 4-D input with fixed statistics, and any eps built into it."""
-    eps = _eps_of(forward, forward.__code__) if isinstance(forward, FunctionType) else None
+    eps = _eps_of(forward, entries.code_of(forward)) if isinstance(forward, FunctionType) else None
     return eps is not None, None if eps == _ATTRIBUTE_EPS else eps

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from bnorm.activations import Activation
-from bnorm.torch import compat
+from bnorm.torch import compat, patches
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.converted import Normalizer, method_of
@@ -48,10 +48,13 @@ class Fused(nn.Module):
 
     def fusing_norm(self) -> Normalizer | None:
         """The norm's `Normalizer` if calling the norm would only normalize, or else None."""
-        method = method_of(self.norm.forward)
+        forward: Any = self.norm.forward
+        method = method_of(forward)
         if method is None or method.norm is None or method.norm.then or not method.norm.fuses:
             return None
-        is_plain_call = method.applies(self.norm) and compat.runs_only_forward(self.norm)
+        is_plain_call = forward.__self__ is self.norm and compat.runs_only_forward(self.norm)
+        if patches.ADDITION.are_patched() or (self._act and not activations.is_fusable(self._act)):
+            return None
         return method.norm if is_plain_call else None
 
     def forward(

@@ -1,56 +1,46 @@
 """Converting a `torch.fx.GraphModule`, which writes its `forward` anew and copies itself."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.converted import module_of
-from bnorm.torch.nn import handles
+from bnorm.torch.fusion.converted import Around, Conversion
+from bnorm.torch.fusion.entries import CONVERSION
+
+
+def _as_reverted(method: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the method on the reverted module, and convert that again with the code it has then."""
+    del vars(module)[CONVERSION]
+    try:
+        return method(module, *args, **kwargs)
+    finally:
+        convert(module)
+
+
+def _deepcopy(*arguments: Any) -> nn.Module:
+    return convert(_as_reverted(*arguments))
+
+
+def _reduce(*arguments: Any) -> tuple[Any, ...]:
+    rebuild, given, *rest = _as_reverted(*arguments)
+    return restore, (rebuild, given), *rest
+
+
+_AROUND: dict[str, Callable[..., Any]] = {
+    "recompile": _as_reverted,
+    "__reduce_package__": _as_reverted,
+    "__deepcopy__": _deepcopy,
+    "__reduce__": _reduce,
+}
 
 
 def convert(module: nn.Module) -> nn.Module:
-    functions = {name: method.function for name, method in methods.reachable(type(module)).items()}
-    functions |= {name: _as_reverted(name) for name in ("recompile", "__reduce_package__")}
-    functions |= {"__deepcopy__": _deepcopy, "__reduce_ex__": _reduce}
-    handles.attach(module, handles.Conversion(functions, {}, restore, ()))
+    cls = type(module)
+    around = [Around(getattr(cls, name), function) for name, function in _AROUND.items()]
+    vars(module)[CONVERSION] = Conversion([*methods.reachable(cls).values(), *around], None)
     return module
-
-
-@contextmanager
-def _reverted(owner: Any) -> Iterator[Any]:
-    """Revert the module for the block, and then convert it again with the code that it has then."""
-    module = module_of(owner)
-    was_converted = handles.handle_of(module) is not None
-    handles.detach(module)
-    try:
-        yield module
-    finally:
-        if was_converted:
-            convert(module)
-
-
-def _as_reverted(name: str) -> Callable[..., Any]:
-    """A method that calls the module's own method `name` while the module is reverted."""
-
-    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        with _reverted(owner) as module:
-            return getattr(module, name)(*args, **kwargs)
-
-    return method
-
-
-def _deepcopy(owner: Any, memo: dict[int, Any]) -> nn.Module:
-    with _reverted(owner) as module:
-        return convert(module.__deepcopy__(memo))
-
-
-def _reduce(owner: Any, protocol: int) -> tuple[Any, ...]:
-    with _reverted(owner) as module:
-        rebuild, arguments, *rest = module.__reduce_ex__(protocol)
-    return restore, (rebuild, arguments), *rest
 
 
 def restore(rebuild: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:

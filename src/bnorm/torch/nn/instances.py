@@ -3,20 +3,18 @@
 import math
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bnorm.torch import compat
-from bnorm.torch.dispatch import eager, masks, standard
-from bnorm.torch.nn import forwards, layer_calls, norms, statistics
+from bnorm.torch import compat, patches
+from bnorm.torch.dispatch import eager, standard
+from bnorm.torch.fusion import entries
+from bnorm.torch.nn import blocks, forwards, layer_calls, norms, statistics
 from bnorm.torch.options import Act
 
 # The options that an instance norm takes. The others would make it another kind of norm.
 OPTIONS = ("unbiased", "skip_nonfinite")
 
-_PYTORCHS_FORWARD = compat.InstanceNormBase.forward
-# PyTorch's own `F.instance_norm`, or None if that had been patched before this import.
-_INSTANCE_NORM = F.instance_norm if forwards.is_pytorchs_own(F.instance_norm, F.__name__) else None
+_PYTORCHS_FORWARD: Any = patches.stock_method(compat.InstanceNormBase, "forward")
 
 
 def _rank(module: Any) -> int:
@@ -35,10 +33,17 @@ def _is_usual(module: Any, shape: tuple[int, ...]) -> bool:
         and math.prod(shape[2:]) > int(uses_batch)
         and module.eps > 0
         and module.track_running_stats == (compat.buffer(module, "running_mean") is not None)
+        and compat.normalizes_instances_as_usual(module)
     )
 
 
 class InstanceNorm(norms.Trainable):
+    functions = patches.INSTANCE_NORM
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pytorchs_forward = entries.without_entry(_PYTORCHS_FORWARD)
+
     def normalize_again(
         self,
         module: Any,
@@ -49,11 +54,11 @@ class InstanceNorm(norms.Trainable):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        is_simple = module.bnorm_padding[0] is None and module.bnorm_before_reset is None
-        if not (is_simple and _is_usual(module, x.shape)):
+        if not _is_usual(module, x.shape) or self.needs_more(module):
             return None
-        vectors, *rest = layer_calls.call_of(module, x, activation, saves_like_pytorch)
-        return eager.run((x, mask, residual, *vectors), *rest, may_overwrite)  # type: ignore[arg-type, call-arg]
+        call = layer_calls.call_of(module, x, activation, saves_like_pytorch)
+        tensors = x, mask, residual, *call.vectors
+        return eager.run(tensors, *call[1:5], may_overwrite)
 
     def normalize(
         self,
@@ -70,25 +75,22 @@ class InstanceNorm(norms.Trainable):
             added = residual[None] if isinstance(residual, Tensor) else residual
             y = super().normalize(module, x[None], added, activation, mask, saves_like_pytorch)
             return y.squeeze(0)
-        is_held = module.bnorm_updates is not None and module.running_mean is not None
-        if mask is not None or masks.current(module) is not None or is_held:
+        is_held = blocks.updates_of(module) is not None and module.running_mean is not None
+        if mask is not None or blocks.padding_of(module) or is_held or norms.choices(module):
             raise ValueError(
-                f"{module} leaves an input of shape {tuple(x.shape)} to PyTorch, which can neither "
-                "take a mask nor hold back an update; see that its arguments fit the input"
+                f"{module} leaves an input of shape {tuple(x.shape)} to PyTorch, which cannot take "
+                "a mask or an option, nor hold back an update; see that its arguments fit the "
+                "input, and that none of its methods is patched"
             )
         with statistics.narrow_meanwhile(module):
-            return standard.finish(_PYTORCHS_FORWARD(module, x), residual, activation, None)
+            return standard.finish(self.pytorchs_forward(module, x), residual, activation, None)
 
     def as_link(self, module: Any, x: Tensor) -> None:
         return None
 
 
-class InstanceForward(forwards.NormForward):
-    def __init__(self) -> None:
-        super().__init__(_PYTORCHS_FORWARD, InstanceNorm(), takes_mask=True)
-
-    def applies(self, module: Any) -> bool:
-        return super().applies(module) and F.instance_norm is _INSTANCE_NORM
+def forward_methods() -> list[forwards.NormForward]:
+    return [forwards.NormForward(_PYTORCHS_FORWARD, InstanceNorm())]
 
 
 def obstacle(module: nn.Module) -> str | None:

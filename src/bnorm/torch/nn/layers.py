@@ -1,19 +1,31 @@
-"""The drop-in layers: `BatchNorm1d`, `2d`, `3d` and `SyncBatchNorm`. `norms` runs their calls."""
+"""The drop-in layers, and the conversion that they share with PyTorch's converted norms.
 
+`norms` runs their calls.
+"""
+
+import functools
+import inspect
+import types
 from abc import ABCMeta
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm.core import checks, options
 from bnorm.core.options import Options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import devices
-from bnorm.torch.fusion.converted import HANDLE, Method
-from bnorm.torch.nn import handles, norms, resets, reverting, statistics
+from bnorm.torch.fusion import entries
+from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
+from bnorm.torch.fusion.entries import CONVERSION
+from bnorm.torch.nn import foreign, forwards, guard, instances, norms, reverting, statistics, upkeep
+from bnorm.torch.nn.foreign import Description
+from bnorm.torch.nn.recognition import obstacle
+from bnorm.utilities.cache import REMEMBERED
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
@@ -30,7 +42,8 @@ class Layer(BatchNormBase):
     and so the class has the defaults of `norms.ATTRIBUTES`.
     """
 
-    bnorm_norm = norms.Trainable()
+    bnorm_base: ClassVar[Any] = BatchNormBase
+    """The class whose `forward` this one calls, so that a patch of it runs here too."""
 
     @options.as_keywords
     def __init__(
@@ -50,43 +63,33 @@ class Layer(BatchNormBase):
     ) -> None:
         """Takes `torch.nn`'s arguments, and from `axis` on those of `bnorm.forward`."""
         chosen = options.checked(keywords, type(self).__name__)
+        vars(self)[CONVERSION] = _own_conversion(type(self))
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
         self.axis = checks.integer("axis", axis)
         self.backend = devices.check_backend(backend)
         vars(self).update(chosen.as_attributes())
-        statistics.fit_to_options(self)
+        statistics.fit_to_options(self, keywords)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the true positions of `mask` enter the statistics; the others come out as 0."""
         if isinstance(input, Proxy):
             return reverting.record(self, input, mask)
-        return self.bnorm_norm.normalize(self, input, None, None, mask)
+        forward = self.bnorm_base.forward
+        y: Tensor = forward(self, input) if mask is None else forward(self, input, mask)
+        return y
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        norms.keep_frozen(self)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        before = statistics.of(self)
-        getattr(super(), compat.CAST)(*args, **kwargs)
-        statistics.widen(self, before)
-        return self
+    bnorm_forward: ClassVar[Any] = forward
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return handles.outside_blocks(state)
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state[CONVERSION]
+        return state
 
-    def __prepare_scriptable__(self) -> Any:
-        return reverting.twin(self)
-
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        super().register_buffer(name, statistics.admitted(self, name, tensor), persistent)
-
-    def reset_running_stats(self) -> None:
-        resets.reset(self, super().reset_running_stats)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self)[CONVERSION] = _own_conversion(type(self))
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -96,14 +99,12 @@ class Layer(BatchNormBase):
 
     def extra_repr(self) -> str:
         shown: str = super().extra_repr()  # type: ignore[no-untyped-call]
-        return shown + "".join(f", {n}={value!r}" for n, value in norms.choices(self).items())
+        chosen = norms.choices(self) | Options.of(self).changed()
+        return shown + "".join(f", {name}={value!r}" for name, value in chosen.items())
 
 
 for _name, _default in norms.ATTRIBUTES.items():
     setattr(Layer, _name, _default)
-_forward = Method()
-_forward.norm, _forward.flow = Layer.bnorm_norm, Layer.bnorm_norm.flow
-_forward.mark(Layer.forward)
 
 
 class _CountsConverted(ABCMeta):
@@ -113,26 +114,29 @@ class _CountsConverted(ABCMeta):
     """
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        is_converted = DROP_INS.get(type(instance)) is cls and HANDLE in vars(instance)
+        is_converted = DROP_INS.get(type(instance)) is cls and CONVERSION in vars(instance)
         return is_converted or super().__instancecheck__(instance)
 
 
 class BatchNorm1d(Layer, nn.BatchNorm1d, metaclass=_CountsConverted):
     """`torch.nn.BatchNorm1d`, for input of shape `(N, C)` or `(N, C, L)`."""
 
-    __module__, bnorm_original = _PUBLIC_MODULE, nn.BatchNorm1d
+    __module__ = _PUBLIC_MODULE
+    bnorm_original = bnorm_base = nn.BatchNorm1d
 
 
 class BatchNorm2d(Layer, nn.BatchNorm2d, metaclass=_CountsConverted):
     """`torch.nn.BatchNorm2d`, for input of shape `(N, C, H, W)`."""
 
-    __module__, bnorm_original = _PUBLIC_MODULE, nn.BatchNorm2d
+    __module__ = _PUBLIC_MODULE
+    bnorm_original = bnorm_base = nn.BatchNorm2d
 
 
 class BatchNorm3d(Layer, nn.BatchNorm3d, metaclass=_CountsConverted):
     """`torch.nn.BatchNorm3d`, for input of shape `(N, C, D, H, W)`."""
 
-    __module__, bnorm_original = _PUBLIC_MODULE, nn.BatchNorm3d
+    __module__ = _PUBLIC_MODULE
+    bnorm_original = bnorm_base = nn.BatchNorm3d
 
 
 DROP_INS: dict[type[Any], type[Layer]] = {
@@ -149,7 +153,8 @@ class SyncBatchNorm(Layer):
     without a process group, it is a plain norm.
     """
 
-    __module__, bnorm_original = _PUBLIC_MODULE, nn.SyncBatchNorm
+    __module__ = _PUBLIC_MODULE
+    bnorm_original = bnorm_base = nn.SyncBatchNorm
     bnorm_is_synchronized = True
     process_group: Any = None
     # It converts a whole model, so `bnorm.torch.tools.conversion` defines it.
@@ -178,3 +183,145 @@ class SyncBatchNorm(Layer):
             super()._check_input_dim(input)  # type: ignore[no-untyped-call]
         elif input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+
+def _reduce_synchronized(self: Any, protocol: int) -> tuple[Any, ...]:
+    """Pickle through a function, since a class from `_synchronized_class` cannot be imported."""
+    cls = type(self)
+    reduced: tuple[Any, ...] = cls.bnorm_original.__reduce_ex__(self, max(protocol, 2))
+    is_made = "bnorm_recipe" in vars(cls)
+    return (empty_synchronized, cls.bnorm_recipe, *reduced[2:]) if is_made else reduced
+
+
+@functools.lru_cache(REMEMBERED)
+def _synchronized_class(original: Any, kind: str, description: tuple[Any, ...]) -> type[Layer]:
+    """A subclass of `SyncBatchNorm`, and if need be of `original`, with the original's name."""
+    namespace = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        "__reduce_ex__": _reduce_synchronized,
+        "bnorm_original": original,
+        "bnorm_base": getattr(original, "bnorm_base", original),
+        "bnorm_recipe": (original, kind, description),
+    }
+    if kind == "trainable":
+
+        @functools.wraps(original.forward)
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return original.forward(self, *args, **kwargs)
+
+        namespace |= {"forward": forward, "bnorm_forward": forward}
+    if issubclass(original, LazyModuleMixin) and original.cls_to_become is not None:
+        later: Any = DROP_INS.get(original.cls_to_become, original.cls_to_become)
+        namespace["cls_to_become"] = _synchronized_class(later, kind, description)
+    # DistributedDataParallel refuses anything derived from `nn.SyncBatchNorm` on the CPU.
+    own = [name for name in vars(original) if name != "forward" and not name.startswith("__")]
+    is_needed = original.__bases__ != (nn.SyncBatchNorm,) or Description(*description).calls_super
+    bases = (SyncBatchNorm, original) if is_needed or own else (SyncBatchNorm,)
+    return types.new_class(original.__name__, bases, exec_body=lambda body: body.update(namespace))
+
+
+def empty_synchronized(original: Any, kind: str, description: tuple[Any, ...]) -> nn.Module:
+    """An empty norm of the class that `synchronize` gives one of the `original` class."""
+    cls = _synchronized_class(original, kind, description)
+    return cls.__new__(cls)
+
+
+def synchronize(module: Any, process_group: Any) -> None:
+    """Make a norm that has been through `convert_norm` a `SyncBatchNorm`, by changing its class.
+
+    If `process_group` is True, the norm keeps the group that it has.
+    """
+    cls: Any = type(module)
+    conversion = conversion_of(module)
+    if isinstance(module, SyncBatchNorm):
+        pass
+    elif isinstance(module, nn.SyncBatchNorm) and obstacle(module, sync=True) is None:
+        is_own = cls is not nn.SyncBatchNorm
+        cls = _synchronized_class(cls, *foreign.recipe(module)) if is_own else SyncBatchNorm
+    elif conversion is not None and norms.is_trainable_norm(module):
+        vars(module).pop("bnorm_is_synchronized", None)
+        cls = _synchronized_class(DROP_INS.get(cls, cls), *conversion.recipe[1:])
+    else:
+        return
+    module.__class__, vars(module)[CONVERSION] = cls, _own_conversion(cls)
+    if process_group is not True:
+        module.process_group = process_group
+
+
+def _has_more_than_pytorchs(norm: Any) -> bool:
+    """Whether a norm has anything, but for its guard, that one of PyTorch's would lose."""
+    dtypes = {t.dtype for t in (norm.weight, norm.running_mean) if t is not None}
+    return (
+        vars(norm)[CONVERSION].recipe[1] != "layer"
+        or isinstance(norm, SyncBatchNorm)
+        or any(state is not None for state in (norm.bnorm_frozen, norm.bnorm_blocks))
+        or compat.buffer(norm, "running_count") is not None
+        or bool(norms.choices(norm))
+        or len(dtypes) > 1
+    )
+
+
+def _convert_sync_batchnorm(convert: Any, module: Any, cls: Any, process_group: Any) -> Any:
+    """PyTorch's function builds a new norm, and so only a norm that has no more is left to it.
+
+    A norm with `ghost` stays as it is, since its statistics are of fewer samples than one rank has.
+    """
+    if not _has_more_than_pytorchs(module):
+        replacement = convert(cls, module, process_group)
+        if module.skip_nonfinite:
+            vars(replacement)[CONVERSION] = guard.conversion()
+        return replacement
+    if module.ghost is None:
+        synchronize(module, process_group)
+    for name, child in module.named_children():
+        module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+    return module
+
+
+def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conversion:
+    """The conversion for a norm whose `kind` is "layer", "instance", "trainable" or "frozen"."""
+    own = (
+        None
+        if kind in ("layer", "instance")
+        else foreign.own_forward(getattr(cls, "bnorm_base", cls))
+    )
+    return _norm_conversion(cls, kind, description, own, own and entries.code_of(own))
+
+
+@functools.lru_cache(REMEMBERED)
+def _norm_conversion(
+    cls: Any, kind: str, description: tuple[Any, ...], own: Any, *version: Any
+) -> Conversion:
+    """`own` is the class's own `forward`. `version` keys the cache, so that a reload is noticed."""
+    if kind == "instance":
+        normalizing = instances.forward_methods()
+    else:
+        normalizing = forwards.described(own, Description(*description))
+    methods: list[Method] = [*normalizing]
+    if issubclass(cls, Layer):
+        methods.append(forwards.Forwarder(cls.bnorm_forward, normalizing))
+    if kind != "frozen":
+        methods += upkeep.methods()
+        reverting.prepare_for_scripting()
+    if kind in ("layer", "trainable"):
+        converter = inspect.unwrap(nn.SyncBatchNorm.convert_sync_batchnorm.__func__)  # type: ignore[attr-defined]
+        methods.append(Around(converter, _convert_sync_batchnorm, position=1))
+    return Conversion(methods, normalizing[0].norm, norm_conversion, cls, kind, description)
+
+
+def _own_conversion(cls: Any) -> Conversion:
+    _, kind, description = getattr(cls, "bnorm_recipe", (cls, "layer", ()))
+    return norm_conversion(cls, kind, description)
+
+
+def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
+    """Give a norm of another class its conversion, and the attributes that it does not have yet."""
+    attributes = {"bnorm_blocks": None} if kind == "frozen" else norms.ATTRIBUTES
+    vars(module).update(attributes | vars(module))
+    vars(module)[CONVERSION] = norm_conversion(type(module), kind, description)
+
+
+# Pickles name them by this module.
+norm_conversion.__module__ = empty_synchronized.__module__ = "bnorm.torch.classes"

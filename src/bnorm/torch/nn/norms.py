@@ -9,33 +9,24 @@ from torch import Tensor, nn
 
 from bnorm import backends
 from bnorm.core import depthwise, options
-from bnorm.torch import compat, context
-from bnorm.torch.dispatch import (
-    devices,
-    eager,
-    first_runs,
-    functional,
-    masks,
-    standard,
-)
+from bnorm.torch import compat, context, patches, replays
+from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
-from bnorm.torch.fusion.converted import Normalizer
-from bnorm.torch.nn import resets, statistics
-from bnorm.torch.nn.handles import handle_of
-from bnorm.torch.nn.layer_calls import ALONE, UPDATING, add_to_pool, call_of, redirected
+from bnorm.torch.fusion.converted import Normalizer, conversion_of
+from bnorm.torch.nn import blocks, resets, statistics
+from bnorm.torch.nn.layer_calls import ALONE, UPDATING, call_of, redirected
 from bnorm.torch.options import Act, NormCall, Settings
 
-NO_PADDING = None, False
 # What a layer has beyond PyTorch's attributes.
 CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
 ATTRIBUTES = {
     **CHOICES,
     # If the layer is frozen, the names of the parameters that were made to stop training.
     "bnorm_frozen": None,
-    # The padding of a `mask` block, and whether the block was entered in a backward pass.
-    "bnorm_padding": NO_PADDING,
-    # `layer_calls.PAUSED`, or the mean, variance and count of a `pool_updates` block.
-    "bnorm_updates": None,
+    # The `blocks.Blocks` that the layer is in, if any.
+    "bnorm_blocks": None,
+    # With `momentum=None`, how many batches each channel has skipped as not finite.
+    "bnorm_skipped": None,
     # The layer's earlier momentum and buffers, if it has been reset while it was frozen.
     "bnorm_before_reset": None,
     "bnorm_statistics": statistics.FLOAT32,
@@ -43,7 +34,7 @@ ATTRIBUTES = {
 }
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
-    *("bnorm_padding", "bnorm_is_synchronized", "bnorm_before_reset", "bnorm_updates"),
+    *("bnorm_is_synchronized", "bnorm_blocks"),
 )
 _options_of = attrgetter(*options.KEYWORDS)
 _DEFAULTS = _options_of(options.DEFAULT)
@@ -53,12 +44,23 @@ class Trainable(Normalizer):
     """Normalizes for a module with the attributes of PyTorch's batch norms, and `ATTRIBUTES`."""
 
     remembers_calls = original_keeps_input = True
+    functions = patches.BATCH_NORM
+    """The functions that PyTorch's own layer would call."""
 
     def __init__(self, then: tuple[str, ...] = ()) -> None:
         self.then = then
 
     def keeps_input(self, module: Any) -> bool:
         return bool(module.training and not module.online)
+
+    def needs_more(self, module: Any) -> bool:
+        """Whether a reset, a patch, a mask or a checkpoint asks more of a call than its kernel."""
+        return (
+            module.bnorm_before_reset is not None
+            or self.functions.are_patched()
+            or (module.bnorm_blocks is not None and blocks.padding_of(module) is not None)
+            or (compat.may_be_in_first_run() and replays.locate() is not replays.NOWHERE)
+        )
 
     def normalize_again(
         self,
@@ -70,15 +72,14 @@ class Trainable(Normalizer):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, padding, is_synced, was_reset, updates = (
-            _attributes_of(module)
-        )
-        if padding[0] or was_reset or (training and (is_synced or type(momentum) is not float)):
+        training, tracks, momentum, eps, axis, backend, is_synced, around = _attributes_of(module)
+        if (training and (is_synced or type(momentum) is not float)) or self.needs_more(module):
             return None
         compat.check_rank(module, x)
         mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
         chosen, held = _options_of(module), UPDATING
-        if training and chosen != _DEFAULTS and _needs_extra_steps(module, x):
+        updates = around and blocks.updates_of(module)
+        if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
             return None
         if not training:
             count, counter, momentum = None, None, 0.0
@@ -86,7 +87,9 @@ class Trainable(Normalizer):
         elif not tracks:
             mean = var = count = counter = None
         elif updates is not None:
-            mean, var, count, momentum, held = redirected(module, mean, var, count, momentum)
+            mean, var, count, momentum, held = redirected(
+                module, updates, mean, var, count, momentum
+            )
             counter = None
         elif (
             getattr(mean, "dtype", None) in HALF_DTYPES
@@ -124,30 +127,29 @@ class Trainable(Normalizer):
             if y is not None:
                 return y
         _prepare(module, x)
-        if mask is None and (padding := masks.current(module)) is not None:
-            mask = padding.lined_up(x, module.axis)
-            # This mask is for the norm alone, where a fused one would zero what follows too.
-            if residual is not None or (activation is not None and not activation.keeps_zero):
-                z = self.normalize(module, x, mask=mask)
-                return standard.finish(z, residual, activation, None)
-        call = call_of(module, x, activation, saves_like_pytorch)
-        y = functional.normalize((x, mask, residual, *call.vectors), *call[1:])
-        if call.settings.options.pooled and module.renorm is not None:
-            add_to_pool(module.bnorm_updates, call.vectors)
-        return y
+        if not self.functions.are_patched():
+            return _run(call_of(module, x, activation, saves_like_pytorch), x, mask, residual)
+        with statistics.narrow_meanwhile(module):
+            return _run(call_of(module, x, activation, saves_like_pytorch, True), x, mask, residual)
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
         _prepare(module, x)
-        call = _, _, momentum, eps, settings = call_of(module, None, None, False)
-        if (
-            not _can_be_a_link(settings, x.dim())
-            or not (isinstance(momentum, float | int | Tensor) and eps > 0)
-            or masks.current(module) is not None
-        ):
-            return None
-        if settings.training and context.is_recomputing():
-            return NormCall(functional.without_update(call.vectors), None, 0.0, eps, settings)
-        return call
+        call = call_of(module, None, None, False, self.functions.are_patched())
+        is_valid = isinstance(call.momentum, float | int | Tensor) and call.eps > 0
+        is_link = is_valid and call.padding is None and _can_be_a_link(call.settings, x.dim())
+        return call if is_link else None
+
+
+def _run(call: NormCall, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> Tensor:
+    """Run a layer's call. Without a mask of its own, it takes that of its `mask` block."""
+    activation = call.settings.activation
+    if mask is None and call.padding is not None:
+        mask = call.padding.lined_up(x, call.settings.axis[0])
+        # This mask is for the norm alone, where a fused one would zero what follows too.
+        if residual is not None or (activation is not None and not activation.keeps_zero):
+            alone = call._replace(settings=call.settings._replace(activation=None))
+            return standard.finish(functional.run(alone, x, mask, None), residual, activation, None)
+    return functional.run(call, x, mask, residual)
 
 
 def _can_be_a_link(settings: Settings, rank: int) -> bool:
@@ -161,10 +163,9 @@ def _can_be_a_link(settings: Settings, rank: int) -> bool:
     )
 
 
-def _needs_extra_steps(module: Any, x: Tensor) -> bool:
+def _needs_extra_steps(module: Any, x: Tensor, updates: Any) -> bool:
     """Whether the layer's options may need steps around the kernel in this training call."""
-    is_pooled = type(module.bnorm_updates) is tuple
-    if module.renorm is not None and (is_pooled or first_runs.may_be_checkpointed()):
+    if module.renorm is not None and type(updates) is tuple:
         return True
     # With one value for each channel, the channel axis holds all of x.
     return module.on_single != "raise" and x.numel() in x.shape
@@ -189,7 +190,7 @@ class Frozen(Normalizer):
     """Normalizes for another library's norm with fixed statistics.
 
     The norm's own code runs instead wherever that would promote or broadcast the input or
-    differentiate the statistics, and inside a `mask` block.
+    differentiate the statistics, where a function of its formula is patched, and in a `mask` block.
     """
 
     def __init__(self, then: tuple[str, ...], eps: float | None) -> None:
@@ -201,12 +202,13 @@ class Frozen(Normalizer):
             isinstance(x, Tensor)
             and x.dim() == 4
             and (self._eps is not None or isinstance(module.eps, int | float))
-            and masks.current(module) is None
+            and not patches.ALGEBRA.are_patched()
             and all(
                 t is None or (t.dtype, t.shape) == (x.dtype, x.shape[1:2])
                 for t in (mean, var, module.weight, module.bias)
             )
             and not (torch.is_grad_enabled() and (mean.requires_grad or var.requires_grad))
+            and self._call_of(module).padding is None
         )
 
     def normalize(
@@ -219,40 +221,43 @@ class Frozen(Normalizer):
         saves_like_pytorch: bool = False,
     ) -> Tensor:
         mask = None if mask is None else functional.as_mask(mask)
-        vectors, _, _, eps, _ = self._call_of(module)
-        settings = Settings(False, activation=activation, saves_like_pytorch=saves_like_pytorch)
-        return functional.normalize((x, mask, residual, *vectors), None, 0.0, eps, settings)
+        call = self._call_of(module, activation, saves_like_pytorch)
+        return functional.run(call, x, mask, residual)
 
     def as_link(self, module: Any, x: Tensor) -> NormCall | None:
         call = self._call_of(module)
         return call if call.eps >= 0 else None
 
-    def _call_of(self, module: Any) -> NormCall:
+    def _call_of(
+        self, module: Any, activation: Act | None = None, saves_like_pytorch: bool = False
+    ) -> NormCall:
         eps = module.eps if self._eps is None else self._eps
         vectors = module.running_mean, module.running_var, module.weight, module.bias, None
-        return NormCall(vectors, None, 0.0, eps, Settings(False))
+        settings = Settings(False, activation=activation, saves_like_pytorch=saves_like_pytorch)
+        call = NormCall(vectors, None, 0.0, eps, settings, blocks.padding_of(module))
+        return first_runs.as_in_first_run(call, module)
 
-
-def without_padding(frozen: Any, y: Any) -> Any:
-    """The result of a `Frozen` norm's own code, with 0 where a `mask` block has padding."""
-    if (padding := masks.current(frozen)) is None or not isinstance(y, Tensor):
-        return y
-    try:
-        return torch.where(padding.lined_up(y, 1), y, 0)
-    except ValueError as error:
-        warnings.warn(
-            f"the frozen norm {padding.names[id(frozen)]!r} leaves its padding as it is: {error}. "
-            "Give each part of the model a mask block of its own.",
-            stacklevel=2,
-        )
-        return y
+    def without_padding(self, module: Any, y: Any) -> Any:
+        """The result of the norm's own code, with 0 where a `mask` block has padding."""
+        (call := self._call_of(module)).finish()
+        if call.padding is None or not isinstance(y, Tensor):
+            return y
+        try:
+            return torch.where(call.padding.lined_up(y, 1), y, 0)
+        except ValueError as error:
+            name = call.padding.names.get(id(module), "")
+            warnings.warn(
+                f"the frozen norm {name!r} leaves its padding as it is: {error}. "
+                "Give each part of the model a mask block of its own.",
+                stacklevel=2,
+            )
+            return y
 
 
 def norm_of(module: nn.Module) -> Normalizer | None:
     """The `Normalizer` of one of bnorm's layers or of a converted norm. Other modules have None."""
-    if (handle := handle_of(module)) is None:
-        return getattr(type(module), "bnorm_norm", None)
-    return None if handle.bnorm_forward is None else handle.bnorm_forward.norm
+    conversion = conversion_of(module)
+    return None if conversion is None else conversion.norm
 
 
 def is_trainable_norm(module: nn.Module) -> bool:
@@ -261,16 +266,11 @@ def is_trainable_norm(module: nn.Module) -> bool:
 
 
 def choices(layer: nn.Module) -> dict[str, Any]:
-    """The layer's axis, options and back end, where they differ from what PyTorch's layer does."""
-    found = {name: getattr(layer, name) for name in CHOICES}
+    """The layer's axis, options and back end, where they differ from what PyTorch's layer does.
+
+    The guard against statistics that are not finite does not count: it may be dropped with bnorm.
+    """
+    found = {name: getattr(layer, name) for name in CHOICES if name != "skip_nonfinite"}
     if devices.is_default(found["backend"]):
         del found["backend"]
     return {name: value for name, value in found.items() if value != CHOICES[name]}
-
-
-def keep_frozen(layer: Any) -> None:
-    """After `train`, put a frozen layer back in eval mode, and undo a mistaken reset."""
-    if layer.bnorm_frozen is not None:
-        layer.training = False
-    if layer.bnorm_before_reset is not None and layer.momentum is None:
-        resets.undo_if_mistaken(layer)

@@ -1,12 +1,14 @@
 """Which modules are batch norms, and what stands in the way of converting one."""
 
+import inspect
 import types
 from typing import Any
 
 from torch import nn
 
 from bnorm.torch import compat
-from bnorm.torch.nn import delegation, foreign, forwards, instances, layer_calls, norms
+from bnorm.torch.fusion import entries
+from bnorm.torch.nn import foreign, forwards, instances, layer_calls, norms
 
 OWN_FORWARD = "it has a forward of its own; see register"
 
@@ -26,11 +28,14 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _why_not_delegating(cls: Any) -> str | None:
-    """Why the class's call of `super().forward` cannot be redirected, or None if it can."""
+    """Why the class's `forward` may not come to PyTorch's, or None if it does."""
     _, inherited, *_ = (vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
-    if inherited not in (forwards.PYTORCHS_FORWARD, nn.SyncBatchNorm.forward):
+    if inherited not in forwards.PYTORCHS_FORWARDS:
         return "its base class has a forward of its own too"
-    return why if isinstance(why := delegation.redirected(cls.forward), str) else None
+    names = entries.code_of(inspect.unwrap(cls.forward)).co_names
+    if "forward" not in names or "batch_norm" in names:
+        return "its forward does not leave the norm to super().forward"
+    return None
 
 
 def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
@@ -48,7 +53,7 @@ def obstacle(module: nn.Module, *, sync: bool = False) -> str | None:
         base = nn.SyncBatchNorm if isinstance(module, nn.SyncBatchNorm) else compat.BatchNormBase
         if cls.forward is not base.forward:
             return OWN_FORWARD
-        if not forwards.is_pytorchs_own(cls.forward, base.__module__):
+        if not compat.is_pytorchs_own(cls.forward, "forward"):
             return "its class has been patched; undo that"
     elif described.calls_super and (why := _why_not_delegating(cls)):
         return why

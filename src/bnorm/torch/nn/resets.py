@@ -1,6 +1,5 @@
 """Giving a frozen layer its statistics back, when weight averaging has reset them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -25,13 +24,6 @@ def note_before(layer: Any, *names: str) -> None:
         buffers = layer.named_buffers(recurse=False)
         new = {n: t.clone() for n, t in buffers if n in names and not (is_lazy(t) or t.is_meta)}
         layer.bnorm_before_reset = layer.momentum, noted | new
-
-
-def reset(layer: Any, reset_as_pytorch: Callable[[], None]) -> None:
-    note_before(layer, *INITIAL, "running_count", "num_batches_tracked")
-    reset_as_pytorch()
-    if (count := compat.buffer(layer, "running_count")) is not None:
-        count.zero_()
 
 
 def undo_if_mistaken(layer: Any) -> None:

@@ -8,24 +8,30 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat
 from bnorm.torch.fusion.chaining import MARK
-from bnorm.torch.nn import handles, norms, statistics
+from bnorm.torch.fusion.entries import CONVERSION
+from bnorm.torch.nn import norms, statistics
 
 
 def revert_module(module: Any) -> None:
     """Undo one module's conversion, unless it is a layer with an option that PyTorch's lack."""
     is_trainable_norm = norms.is_trainable_norm(module)
     vars(module).pop(MARK, None)
+    keeps_options = is_trainable_norm and bool(norms.choices(module))
     # A synchronized class names what it was made from, and that may be one of bnorm's again.
     while (original := vars(type(module)).get("bnorm_original")) is not None:
-        if "bnorm_recipe" not in vars(type(module)) and norms.choices(module):
-            return
+        if "bnorm_recipe" not in vars(type(module)) and keeps_options:
+            break
         module.__class__ = original
-    if handles.handle_of(module) is not None and is_trainable_norm and norms.choices(module):
+    if keeps_options or hasattr(type(module), "bnorm_base"):
+        if not hasattr(type(module), "bnorm_base"):
+            vars(module).update(norms.ATTRIBUTES | vars(module))
+        conversion = vars(module)[CONVERSION]
+        vars(module)[CONVERSION] = conversion.rebuild(type(module), *conversion.recipe[1:])
         return
-    handles.detach(module)
-    if is_trainable_norm and not norms.is_trainable_norm(module):
-        for name in norms.ATTRIBUTES:
+    if vars(module).pop(CONVERSION, None) is not None:
+        for name in norms.ATTRIBUTES if is_trainable_norm else ["bnorm_blocks"]:
             vars(module).pop(name, None)
+    if is_trainable_norm:
         statistics.narrow(module)
 
 
@@ -39,6 +45,28 @@ def twin(module: Any) -> Any:
         copied.register_module(name, twin(child))
     revert_module(copied)
     return copied
+
+
+def _needs_twin(norm: Any) -> bool:
+    """Whether `jit.script`, which compiles the class's own code, could not take the norm."""
+    if used := norms.choices(norm):
+        raise TypeError(f"torch.jit.script cannot compile a norm with the option {min(used)}")
+    dtypes = {t.dtype for t in (norm.weight, norm.running_mean) if t is not None}
+    return len(dtypes) > 1 or hasattr(type(norm), "bnorm_base")
+
+
+def _scriptable(model: nn.Module) -> Any:
+    """The module that `jit.script` should compile, which is this one unless a norm needs a twin.
+
+    The whole model gets one, since PyTorch would put a norm's own into the caller's model.
+    """
+    needs = [_needs_twin(module) for module in model.modules() if norms.is_trainable_norm(module)]
+    return twin(model) if any(needs) else model
+
+
+def prepare_for_scripting() -> None:
+    if not hasattr(nn.Module, "__prepare_scriptable__"):
+        nn.Module.__prepare_scriptable__ = _scriptable  # type: ignore[attr-defined]
 
 
 def record(layer: nn.Module, x: Any, mask: Any) -> Tensor:

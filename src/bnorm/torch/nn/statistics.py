@@ -3,7 +3,7 @@
 `layer` is any module with the attributes of `norms.ATTRIBUTES`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import options
 from bnorm.torch import compat
-from bnorm.torch.dispatch.standard import HALF_DTYPES
+from bnorm.torch.dispatch.standard import HALF_DTYPES, widest
 from bnorm.torch.nn import resets
 
 NAMES = ("running_mean", "running_var", "running_count")
@@ -59,18 +59,28 @@ def widen_in_place(layer: Any) -> None:
                 buffer.data = buffer.data.to(wide)
 
 
-def fit_to_options(layer: Any) -> None:
-    """Give the layer the count for each channel, or the wider statistics, that its options need."""
-    if _needs_count(layer) and compat.buffer(layer, "running_count") is None:
+def fit_to_options(layer: Any, given: Container[str]) -> None:
+    """Give the layer the counts or the wider statistics that its options need.
+
+    `given` has the names of the options that the caller has chosen.
+    """
+    if _needs_count(layer, given) and compat.buffer(layer, "running_count") is None:
         # An online layer counts values, and with none it starts from the first that it sees.
         seen = 0 if layer.online else layer.num_batches_tracked
         layer.register_buffer("running_count", torch.zeros_like(layer.running_mean).double() + seen)
+    mean = layer.running_mean
+    can_count = layer.momentum is None and not (mean is None or is_lazy(mean) or mean.is_meta)
+    if can_count and layer.bnorm_skipped is None:
+        with torch.inference_mode(False):
+            layer.bnorm_skipped = torch.zeros_like(mean, dtype=widest(mean.device))
     widen(layer)
 
 
-def check_options(norm: Any, chosen: options.Options, statistics: str | None) -> None:
+def check_options(
+    norm: Any, chosen: options.Options, given: Container[str], statistics: str | None
+) -> None:
     """Raise if a norm, which may have yet to be converted, cannot take these options."""
-    needs_count = chosen.keeps_count(norm.track_running_stats, norm.momentum)
+    needs_count = chosen.keeps_count(norm.track_running_stats, norm.momentum, given)
     if chosen.online and statistics == MODEL:
         raise ValueError("online=True needs float64 statistics, but statistics is 'model'")
     if needs_count and is_lazy(norm.running_mean):
@@ -80,16 +90,17 @@ def check_options(norm: Any, chosen: options.Options, statistics: str | None) ->
 def choose(layer: Any, statistics: str | None, chosen: dict[str, Any]) -> None:
     """Apply `convert`'s options and its `statistics`, where None leaves the layer's own choice."""
     was_widened = layer.bnorm_statistics == FLOAT32 and statistics == MODEL
-    was_online, needed_count = layer.online, _needs_count(layer)
+    was_online, needed_count = layer.online, _needs_count(layer, options.KEYWORDS)
     layer.bnorm_statistics = statistics or layer.bnorm_statistics
     vars(layer).update(chosen)
-    if needed_count and not _needs_count(layer):
+    is_needless = not _needs_count(layer, options.KEYWORDS) or was_online != layer.online
+    if needed_count and is_needless and compat.buffer(layer, "running_count") is not None:
         layer.register_buffer("running_count", None)
     if was_online and not layer.online:
         _cast(layer, torch.get_default_dtype() if layer.weight is None else layer.weight.dtype)
     if was_widened:
         narrow(layer)
-    fit_to_options(layer)
+    fit_to_options(layer, chosen)
 
 
 def store(results: list[tuple[Tensor, Any]]) -> None:
@@ -115,9 +126,29 @@ def momentum_of(layer: Any, count: Any, counter: Any) -> Any:
     return 1 / (counter + 1).double() if counter is not None and count is None else 0.0
 
 
-def _needs_count(layer: Any) -> bool:
+def batches_taken(layer: Any, mean: Tensor, counter: Tensor) -> Tensor:
+    """For `momentum=None` without a `running_count`, how many batches each channel has taken.
+
+    That is the layer's count of batches, less those that the channel has skipped.
+    """
+    skipped, dtype = layer.bnorm_skipped, widest(mean.device)
+    if skipped is None or skipped.shape != mean.shape:
+        return torch.zeros_like(mean, dtype=dtype) + counter
+    return (counter - skipped.to(mean.device, dtype)).clamp_(min=0)  # type: ignore[no-any-return]
+
+
+def note_skipped(layer: Any, taken: Tensor, counter: Tensor) -> None:
+    """Note what the result of `batches_taken` has become. That is no part of `state_dict`."""
+    if torch.compiler.is_compiling():
+        layer.bnorm_skipped.copy_(counter - taken)
+        return
+    with torch.inference_mode(False):  # A clone of the layer may share the old tensor.
+        vars(layer)["bnorm_skipped"] = counter - taken
+
+
+def _needs_count(layer: Any, given: Container[str]) -> bool:
     chosen = options.Options.of(layer)
-    return chosen.keeps_count(layer.track_running_stats, layer.momentum)
+    return chosen.keeps_count(layer.track_running_stats, layer.momentum, given)
 
 
 def _cast(layer: Any, dtype: torch.dtype) -> None:

@@ -10,11 +10,12 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.chains import ChainSurvey
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
+from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import (
     converting,
-    handles,
     instances,
     layer_calls,
+    layers,
     norms,
     recognition,
     reverting,
@@ -40,8 +41,10 @@ def converted_norms(
     """
     coverage.check_convertible(model, purpose)
     if unconverted := [m for m in model.modules() if _is_convertible(m)]:
-        layers = filter(norms.is_trainable_norm, model.modules())
-        wanted: Any = next((layer.bnorm_statistics for layer in layers), running_statistics.FLOAT32)
+        converted = filter(norms.is_trainable_norm, model.modules())
+        wanted: Any = next(
+            (layer.bnorm_statistics for layer in converted), running_statistics.FLOAT32
+        )
         for module in unconverted:
             _convert_norm(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
         fuse_blocks(model)
@@ -59,7 +62,7 @@ def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: 
     if layer_calls.is_instance_norm(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
-        converting.synchronize(module, sync)
+        layers.synchronize(module, sync)
     if norms.is_trainable_norm(module):
         running_statistics.choose(module, statistics, chosen)
 
@@ -74,7 +77,7 @@ def _check_options(
         own = options.of_layer(module) if norms.is_trainable_norm(module) else {}
         try:
             joined = options.Options(**own | chosen).validated()
-            running_statistics.check_options(module, joined, statistics)
+            running_statistics.check_options(module, joined, chosen, statistics)
             if sync is not False or isinstance(module, SyncBatchNorm):
                 joined.check_synchronized()
         except ValueError as error:
@@ -85,7 +88,7 @@ def _revert_blocks(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(MARK, None)
         if converting.is_converted_block(module):
-            handles.detach(module)
+            del vars(module)[CONVERSION]
 
 
 def fuse_blocks(model: nn.Module) -> None:

@@ -5,13 +5,14 @@ import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis import bypasses
 from bnorm.torch.fusion.converted import method_of
-from bnorm.torch.nn import foreign, handles, layer_calls, norms, recognition
+from bnorm.torch.nn import foreign, layer_calls, norms, recognition
 from bnorm.utilities.wording import escaped
 
 BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
@@ -22,30 +23,39 @@ def label(name: str) -> str:
     return escaped(name) or "the model"
 
 
+def _comes_to_bnorm(forward: Any, norm: nn.Module) -> bool:
+    """Whether this `forward` of a converted norm is known to end in bnorm."""
+    if isinstance(norms.norm_of(norm), norms.Delegating):
+        return getattr(forward, "__self__", None) is norm
+    return method_of(forward) is not None and forward.__self__ is norm
+
+
 def why_not_as_converted(norm: nn.Module) -> str | None:
     """Return why a converted norm no longer runs on bnorm, or may not. None means that it does."""
-    if "forward" not in vars(norm) or norms.norm_of(norm) is None:
+    if (normalizer := norms.norm_of(norm)) is None:
         return None
-    if (method := method_of(norm.forward)) is None:
+    if "forward" in vars(norm) and not _comes_to_bnorm(norm.forward, norm):
         return "its forward has been replaced"
-    return None if method.applies(norm) else "its class or F.batch_norm has been patched"
+    is_own_subclass = hasattr(norm, "bnorm_base") and type(norm).forward is not norm.bnorm_forward
+    if not (is_own_subclass or _comes_to_bnorm(norm.forward, norm)):
+        return "its class has been patched"
+    functions = getattr(normalizer, "functions", None)
+    return "F.batch_norm has been patched" if functions and functions.are_patched() else None
 
 
 def _is_only_wrapped(norm: nn.Module) -> bool:
-    """Whether the norm's `forward` has been replaced by a wrapper that still holds bnorm's.
+    """Whether the norm's `forward` has been replaced by a wrapper that still holds the class's.
 
     Some tools add one, to move or cast tensors on the way to the `forward` that they found.
     """
-    if "forward" not in vars(norm) or method_of(norm.forward):
+    if "forward" not in vars(norm):
         return False
     inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
-    method = method_of(inner)
     cells = getattr(norm.forward, "__closure__", None) or ()
     is_kept = any(inner is held for held in gc.get_referents(*cells)) or any(
         value is inner for value in vars(norm).values()
     )
-    is_synchronized = handles.handle_of(norm) is None
-    return is_kept and method is not None and (is_synchronized or method.applies(norm))
+    return is_kept and inner is not norm.forward and _comes_to_bnorm(inner, norm)
 
 
 def _why_unconverted(norm: nn.Module) -> str | None:

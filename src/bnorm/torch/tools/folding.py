@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnorm.torch import compat
+from bnorm.torch import compat, patches
 from bnorm.torch.analysis import references
 from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
+from bnorm.torch.analysis.other_ways import OtherMethod, OtherWays
 from bnorm.torch.analysis.pairs import PairSurvey
 from bnorm.torch.nn import foreign, norms
 from bnorm.torch.nn.converting import is_converted_block
+from bnorm.torch.nn.folded import Closed
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples
@@ -62,6 +64,8 @@ def _why_not_foldable(norm: Any) -> str | None:
     is_converted = norms.norm_of(norm) is not None
     if why := why_not_as_converted(norm) if is_converted else obstacle(norm, sync=True):
         return why
+    if patches.BATCH_NORM.are_patched():
+        return "F.batch_norm has been patched"
     if described.calls_super:
         return "its class's own forward runs around it"
     if norm.training and not (described.frozen or isinstance(norms.norm_of(norm), norms.Frozen)):
@@ -148,18 +152,43 @@ def _replace(undo: ExitStack, module: nn.Module, name: str, value: Any) -> None:
     setattr(module, name, value)
 
 
-def _fold_each(paths: dict[nn.Module, list[Path]], find: Finder, undo: ExitStack) -> None:
+def _methods_to_close(
+    paths: dict[nn.Module, list[Path]], ways: OtherWays, norm: nn.Module, layer: nn.Module
+) -> list[OtherMethod] | str:
+    """Return the methods that must raise after this fold, or why it would not be safe even so."""
+    called, called_path = _as_called(norm, paths[norm][0])
+    if ways.flag_may_part(layer, called):
+        return "with other flags, it or the layer before it may be used alone"
+    methods = ways.parting_methods(paths[layer][0], called_path)
+    for module, name, can_be_closed in methods:
+        if not can_be_closed:
+            return f"{type(module).__name__}.{name} may use it or the layer before it alone"
+    return methods
+
+
+def _fold_each(
+    paths: dict[nn.Module, list[Path]], find: Finder, ways: OtherWays, undo: ExitStack
+) -> None:
     tables = (m.named_parameters(recurse=False, remove_duplicate=False) for m in paths)
     owners = Counter(_address(p) for table in tables for _, p in table if type(p) is nn.Parameter)
     places = defaultdict(list)
     for module in paths:
         for name, child in compat.children(module):
             places[child].append((module, name))
+    # Every decision is taken on the model as it was.
+    decided = []
     for norm in filter(is_norm, paths):
         outcome: Any = _why_not_foldable(norm) or find(norm)
+        methods, into = [], ""
         if isinstance(layer := outcome, nn.Module):
             into = ".".join(name for _, name in paths[layer][0])
-            outcome = _why_not_into(norm, layer, owners) or absorbed(norm, layer, into)
+            outcome = _why_not_into(norm, layer, owners) or _methods_to_close(
+                paths, ways, norm, layer
+            )
+            if not isinstance(methods := outcome, str):
+                outcome = absorbed(norm, layer, into)
+        decided.append((norm, layer, into, methods, outcome))
+    for norm, layer, into, methods, outcome in decided:
         if isinstance(outcome, str):
             _replace(undo, norm, "bnorm_unfolded", outcome)
             continue
@@ -167,6 +196,10 @@ def _fold_each(paths: dict[nn.Module, list[Path]], find: Finder, undo: ExitStack
         _replace(undo, layer, "bias", outcome.bias)
         for holder, name in places[norm]:
             _replace(undo, holder, name, outcome.stand_in)
+        for module, name, _ in methods:
+            if name not in vars(module):
+                vars(module)[name] = Closed(f"{type(module).__name__}.{name}", into)
+                undo.callback(vars(module).pop, name)
 
 
 def _output(model: nn.Module, example: Any, watch: Watch | None = None) -> list[Tensor]:
@@ -206,7 +239,8 @@ def fold(model: M, example: Any = None) -> M:
     """Move each eval-mode norm into the convolution or linear layer before it, in place.
 
     What cannot be shown to be safe is left, and `report` says why. This cannot be undone, and
-    changes the keys of `state_dict`.
+    changes the keys of `state_dict`. With an example, a method that calls a layer only without its
+    norm does not prevent the fold, but raises from then on.
 
     Args:
         example: A tensor, a tuple of arguments or a mapping of keywords. With one, `fold` watches
@@ -221,12 +255,13 @@ def fold(model: M, example: Any = None) -> M:
             if not (expected := _output(model, example)):
                 raise ValueError("the model returns no tensor, so a fold cannot be checked")
         paths = _paths(model)
-        pairs = PairSurvey(model, references.of(model), only_forward=expected is not None)
+        held, has_example = references.of(model), expected is not None
+        pairs = PairSurvey(model, held, only_forward=has_example)
         find: Finder = functools.partial(_proved, paths, pairs)
         if expected is not None:
             _output(model, example, watch := Watch(model))
             find = functools.partial(_observed, paths, pairs, watch)
-        _fold_each(paths, find, undo)
+        _fold_each(paths, find, OtherWays(model, held, takes_subclasses=has_example), undo)
         if expected is not None:
             _check_output(model, example, expected)
         undo.pop_all()

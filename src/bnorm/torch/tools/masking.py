@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from bnorm.core import checks
-from bnorm.torch import context
+from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, masks
+from bnorm.torch.nn import blocks
 from bnorm.torch.nn.folded import Folded
-from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
 
@@ -40,7 +40,8 @@ def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[N
     """Inside the block every norm of the model acts as `norm(x, mask)`, also if it is run again.
 
     Norms that have not been converted are converted first, and stay so. A size that does not match
-    a norm's input raises when that norm is called.
+    a norm's input raises when that norm is called. The block holds in every thread, and so another
+    thread's that overlaps with it is refused.
 
     Args:
         mask_or_lengths: `(N,)` integer lengths, or a boolean or 0/1 mask that is true where there
@@ -54,14 +55,6 @@ def mask(model: nn.Module, mask_or_lengths: Any, *, dim: int = -1) -> Iterator[N
         raise ValueError("the model has folded norms, which can no longer zero the padding")
     named = converted_norms(model, "take a mask", stacklevel=4)
     padding.names = {id(norm): name for name, norm in named.items()}
-    before = {norm: norm.bnorm_padding for norm in named.values()}
-    from_backward = context.is_recomputing()
-    try:
-        for norm in before:
-            norm.bnorm_padding = padding, from_backward
-        with masks.remembered([] if from_backward else [*before], padding):
-            yield
-    finally:
-        for norm, outer in before.items():
-            if norm_of(norm) is not None:  # It may have been reverted inside the block.
-                norm.bnorm_padding = outer
+    padding.is_in_backward = compat.graph_task() != -1
+    with blocks.entered(dict.fromkeys(named.values(), padding)):
+        yield

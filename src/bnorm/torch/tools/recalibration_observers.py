@@ -1,7 +1,6 @@
 """Gathering the exact moments of all that a norm is given, for `recalibrate`."""
 
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,9 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import formulas
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import engine, functional, masks, standard
+from bnorm.torch.dispatch import engine, functional, standard
 from bnorm.torch.dispatch.terms import TensorTerm
-from bnorm.torch.nn import delegation, foreign, forwards
+from bnorm.torch.fusion.converted import Around, Conversion, conversion_of
+from bnorm.torch.fusion.entries import CONVERSION
+from bnorm.torch.nn import blocks, foreign, forwards
 from bnorm.torch.nn.norms import is_trainable_norm, norm_of
 
 
@@ -113,7 +114,7 @@ class Observer:
         axis = norm.axis if is_trainable_norm(norm) else 1
         compat.check_rank(norm, x)
         if not is_trainable_norm(norm) or mask is None:
-            padding = masks.current(norm) if is_trainable_norm(norm) else None
+            padding = blocks.padding_of(norm) if is_trainable_norm(norm) else None
             mask = padding and padding.lined_up(x, axis)
         mask = None if mask is None else functional.as_mask(mask)
         # In eval mode a norm without statistics takes the batch's, and neither updates nor syncs.
@@ -130,20 +131,26 @@ class Observer:
             watched.observer = self
             self._set((watched, var))
 
-    def _normalize(self, input: Tensor) -> Any:
+    def _normalize(self, forward: Callable[..., Any], norm: Any, input: Tensor) -> Any:
         """Stand in for `super().forward`, in a subclass whose own code runs around that call."""
-        norm, training = self.norm, self.norm.training
+        training = norm.training
         self._before_call(norm, (input,), {})
         norm.training = False
         converted = norm_of(norm)
-        y = (
-            converted.normalize(norm, input)
-            if converted
-            else forwards.PYTORCHS_FORWARD(norm, input)
-        )
+        y = converted.normalize(norm, input) if converted else forward(norm, input)
         norm.training = training
         self._watch_tensors()
         return y
+
+    def _stand_in_for_super(self, undo: ExitStack) -> None:
+        own, state = conversion_of(self.norm), vars(self.norm)
+        methods = [Around(f, self._normalize, takes_more=True) for f in forwards.PYTORCHS_FORWARDS]
+        state[CONVERSION] = watching = Conversion(methods, norm_of(self.norm))
+        if own is None:
+            undo.callback(state.pop, CONVERSION)
+        else:
+            watching.methods = own.methods | watching.methods
+            undo.callback(state.update, {CONVERSION: own})
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -152,13 +159,7 @@ class Observer:
             undo.callback(self._set, self._running)
             self._watch_tensors()
             if getattr(foreign.describe(norm), "calls_super", False):
-                own: Any = delegation.redirected(foreign.original_of(norm).forward)
-                base = {delegation.BASE: self._normalize}
-                if "forward" in vars(norm):
-                    undo.callback(setattr, norm, "forward", norm.forward)
-                else:
-                    undo.callback(delattr, norm, "forward")
-                norm.forward = functools.partial(own, norm, **base)
+                self._stand_in_for_super(undo)
             else:
                 before = norm.register_forward_pre_hook(self._before_call, with_kwargs=True)
                 undo.enter_context(before)

@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 from bnorm.core import formulas, options
 from bnorm.torch import compat
 from bnorm.torch.dispatch import standard
-from bnorm.torch.nn import statistics
-from bnorm.torch.nn.layer_calls import PAUSED, tensors_of
+from bnorm.torch.nn import blocks, statistics
+from bnorm.torch.nn.layer_calls import tensors_of
 from bnorm.torch.nn.norms import is_trainable_norm
 from bnorm.torch.tools import coverage
 from bnorm.torch.tools.conversion import check_model, converted_norms
@@ -29,20 +29,6 @@ def _tracking_norms(model: nn.Module, purpose: str) -> list[Any]:
 
 
 @contextmanager
-def _redirected(targets: Mapping[Any, Any]) -> Iterator[None]:
-    """Inside the block, send each layer's updates to its target, which is a pool or `PAUSED`."""
-    before = {layer: layer.bnorm_updates for layer in targets}
-    try:
-        for layer, target in targets.items():
-            vars(layer)["bnorm_updates"] = target
-        yield
-    finally:
-        for layer, outer in before.items():
-            if is_trainable_norm(layer):  # It may have been reverted inside the block.
-                vars(layer)["bnorm_updates"] = outer
-
-
-@contextmanager
 def pause_updates(model: nn.Module) -> Iterator[None]:
     """Inside the block norms compute what they would, but running statistics and counters stay.
 
@@ -50,7 +36,7 @@ def pause_updates(model: nn.Module) -> Iterator[None]:
     converted are converted first, and stay so.
     """
     check_model(model)
-    with _redirected(dict.fromkeys(_tracking_norms(model, "be paused"), PAUSED)):
+    with blocks.entered(dict.fromkeys(_tracking_norms(model, "be paused"), blocks.PAUSED)):
         yield
 
 
@@ -119,10 +105,10 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
             raise ValueError(f"{label} cannot be pooled: it is lazy; call the model once first")
         if is_trainable_norm(module) and module.online and module.training:
             raise ValueError(f"{label} cannot be pooled: online=True normalizes with each update")
-    # A layer that an outer block has paused or pooled is left to that block.
-    layers = (layer for layer in _tracking_norms(model, "be pooled") if layer.bnorm_updates is None)
+    # While an earlier block is open, that one gets the batches.
+    layers = _tracking_norms(model, "be pooled")
     pools = {layer: _empty_pool(layer) for layer in layers if not layer.online}
-    with _redirected(pools):
+    with blocks.entered(pools):
         yield
     with torch.no_grad():
         _update(pools)

@@ -10,7 +10,7 @@ from bnorm.torch import compat, context, switch
 from bnorm.torch.dispatch import functional
 from bnorm.torch.dispatch.depthwise import plans
 from bnorm.torch.dispatch.depthwise.convolution import Convolution, convolve
-from bnorm.torch.options import Settings
+from bnorm.torch.options import NormCall, Settings
 from bnorm.torch.tensors import is_plain
 
 
@@ -32,7 +32,7 @@ def _on_standard_operators(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> list
             vectors = [t.to(dtype) if is_given else None for t in running]
             vectors += [t if t is None else t.to(dtype) for t in (weight, bias)]
             settings = Settings(not is_given, activation=setup.activation)
-            z = functional.normalize((x, None, None, *vectors, None), None, 0.0, eps, settings)
+            z = functional.run(NormCall((*vectors, None), None, 0.0, eps, settings), x, None, None)
         y = convolve(z, Convolution(kernel.to(x.dtype), None, setup.geometry))
     inputs = dict(zip(("x", "kernel", "weight", "bias"), aliases, strict=True))
     asked = {name: t for name, t in inputs.items() if needed[name]}
@@ -73,6 +73,8 @@ class FusedDepthwise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
+        if context.is_dynamo_compiling():
+            return _outside_graphs(ctx, dy)
         saved, gradients = ctx.saved_tensors, None
         if not (is_grad_enabled() or switch.reasons or context.is_transforming()):
             gradients = _on_kernels(ctx, dy, *saved[:2])
@@ -80,3 +82,5 @@ class FusedDepthwise(torch.autograd.Function):
 
 
 apply = compat.direct_apply(FusedDepthwise)
+# Compiled autograd would trace the kernels' Python.
+_outside_graphs = compat.outside_graphs(FusedDepthwise.backward)

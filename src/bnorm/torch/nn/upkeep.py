@@ -1,0 +1,63 @@
+"""What a converted norm does around PyTorch's methods that set a module's mode or its buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from bnorm.torch import compat, patches
+from bnorm.torch.fusion.converted import Around, Method
+from bnorm.torch.nn import resets, statistics
+
+Original = Callable[..., Any]
+
+
+def _train(train: Original, layer: Any, *args: Any) -> Any:
+    result = train(layer, *args)
+    if layer.bnorm_frozen is not None:
+        layer.training = False
+    if layer.bnorm_before_reset is not None and layer.momentum is None:
+        resets.undo_if_mistaken(layer)
+    return result
+
+
+def _cast(cast: Original, layer: Any, *args: Any) -> Any:
+    before = statistics.of(layer)
+    result = cast(layer, *args)
+    statistics.widen(layer, before)
+    return result
+
+
+def _register_buffer(register: Original, layer: Any, name: str, tensor: Any, *args: Any) -> None:
+    """Widen a running statistic first. Assignments come here too."""
+    register(layer, name, statistics.admitted(layer, name, tensor), *args)
+
+
+def _set_attribute(set_attribute: Original, layer: Any, name: str, value: Any) -> None:
+    set_attribute(layer, name, value)
+    if name == "momentum" and layer.bnorm_before_reset is not None:
+        resets.undo_if_mistaken(layer)
+
+
+def _reset(reset: Original, layer: Any) -> None:
+    resets.note_before(layer, *resets.INITIAL, "running_count", "num_batches_tracked")
+    reset(layer)
+    for counts in (compat.buffer(layer, "running_count"), layer.bnorm_skipped):
+        if counts is not None:
+            counts.zero_()
+    if layer.bnorm_before_reset is not None and layer.momentum is None:
+        resets.undo_if_mistaken(layer)
+
+
+_AROUND: dict[tuple[Any, str], Callable[..., Any]] = {
+    (nn.Module, "train"): _train,
+    (nn.Module, compat.CAST): _cast,
+    (nn.Module, "register_buffer"): _register_buffer,
+    (nn.Module, "__setattr__"): _set_attribute,
+    (compat.BatchNormBase.__base__, "reset_running_stats"): _reset,
+}
+
+
+def methods() -> list[Method]:
+    found = ((patches.stock_method(*place), around) for place, around in _AROUND.items())
+    return [Around(function, around) for function, around in found if function is not None]

@@ -1,0 +1,93 @@
+"""Noticing that someone has replaced a function of PyTorch's that a fused step stands in for.
+
+Such a step then runs as the model wrote it, so that the patch runs. A patch counts whether it was
+made before bnorm was imported or after.
+"""
+
+import gc
+import operator
+import sys
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
+from typing import Any
+
+import torch
+
+from bnorm.activations import NAMES
+from bnorm.torch import compat
+
+_NAMESPACES = ("nn.functional.", "", "Tensor.", compat.NATIVE_FUNCTIONS)
+
+
+def stock_method(cls: Any, name: str) -> FunctionType | None:
+    """The method that PyTorch defines in this class, even if a patch has taken its place.
+
+    The result is None if the patch has not kept it, so that nothing can call it any more.
+    """
+    found: FunctionType | None = vars(cls).get(name)
+    if compat.is_pytorchs_own(found, name):
+        return found
+    functions = gc.get_referrers(vars(sys.modules[cls.__module__]))
+    place = f"{cls.__qualname__}.{name}"
+    return next(
+        (f for f in functions if type(f) is FunctionType and f.__code__.co_qualname == place), None
+    )
+
+
+def stock_forwards(*classes: Any) -> dict[Any, Any]:
+    """Map the `forward` of each class to the class, leaving out any that is a patch."""
+    return {c.forward: c for c in classes if compat.is_pytorchs_own(c.forward, "forward")}
+
+
+def is_stock(function: Any, name: str) -> bool:
+    if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
+        return function.__name__ == name
+    return compat.is_pytorchs_own(function, name)
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    owner, _, name = path.rpartition(".")
+    return operator.attrgetter(owner)(torch) if owner else torch, name
+
+
+class Functions:
+    """The functions that one step would have called: all of PyTorch's that have these names."""
+
+    def __init__(self, *names: str, namespaces: tuple[str, ...] = _NAMESPACES) -> None:
+        paths = [space + name for space in namespaces for name in names]
+        paths = [path for path in paths if hasattr(*_owner_and_name(path))]
+        self._places = [*map(_owner_and_name, paths)]
+        self._read = operator.attrgetter(*paths)
+        self._stock: tuple[Any, ...] = (None,) * len(paths)
+        self.are_patched()
+
+    def are_patched(self) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            # The compiler guards what it sees being read, and compiles again if that changes.
+            pairs = zip(self._places, self._stock, strict=True)
+            return any([getattr(owner, name) is not stock for (owner, name), stock in pairs])  # noqa: C419
+        if (found := self._read(torch)) == self._stock:
+            return False
+        if not all(map(is_stock, found, (name for _, name in self._places))):
+            return True
+        self._stock = found
+        return False
+
+
+def _activation(*names: str) -> Functions:
+    return Functions(*names, *(f"{name}_" for name in names))
+
+
+ACTIVATIONS = {name: _activation(name) for name in NAMES}
+# `nn.ReLU6` calls `hardtanh`.
+ACTIVATIONS |= {"relu6": _activation("relu6", "hardtanh"), "gelu_tanh": ACTIVATIONS["gelu"]}
+ADDITION = Functions("__add__", "__iadd__", "__radd__", namespaces=("Tensor.",))
+BATCH_NORM = Functions("batch_norm")
+INSTANCE_NORM = Functions("instance_norm")
+# What the formula of another library's frozen norm may call.
+ALGEBRA = Functions("sqrt", "rsqrt", "__add__", "__sub__", "__mul__", "__truediv__")
+CONVOLUTION = Functions("conv1d", "conv2d", "pad")
+_DROPOUTS = [f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")]
+DROPOUT = Functions(
+    *(name + ending for name in _DROPOUTS for ending in ("", "_", "1d", "2d", "3d")),
+    namespaces=("nn.functional.", compat.DROPOUT_FUNCTIONS),
+)

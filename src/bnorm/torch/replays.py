@@ -1,0 +1,102 @@
+"""Telling a checkpoint's recomputation from any other call, and keeping notes between its two runs.
+
+A call is a recomputation in two cases. One is that `torch.utils.checkpoint` is running a function
+again. The other is that the `backward` of an `autograd.Function` calls a norm which its `forward`
+has called, as reentrant checkpoints and reversible networks do. The notes hang on the object that
+autograd keeps for the checkpoint, so they last exactly as long, and no thread or order matters.
+"""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from bnorm.torch import compat
+
+_NOTES = "bnorm_notes"
+
+
+class Notes:
+    """What happened in the first run of one checkpoint."""
+
+    def __init__(self) -> None:
+        self.disabling_blocks: set[Any] = set()
+        """The `disabled` blocks around the checkpoint."""
+        self._calls: defaultdict[Hashable, list[Any]] = defaultdict(list)
+        self._replay: Any = None
+        self._repeated: Counter[Hashable] = Counter()
+
+    def enter(self, replay: Any) -> None:
+        """Start from the first call again, if this is another replay than the latest one."""
+        if replay != self._replay:
+            self._replay, self._repeated = replay, Counter()
+
+    def add(self, key: Hashable, call: Any) -> None:
+        self._calls[key].append(call)
+
+    def peek(self, key: Hashable) -> Any:
+        """The first run of the next call with this key, or None if there has been no such call.
+
+        A reversible network repeats each call twice, so after the last one comes the first again.
+        """
+        calls = self._calls.get(key)
+        return calls[self._repeated[key] % len(calls)] if calls else None
+
+    def advance(self, key: Hashable) -> None:
+        self._repeated[key] += 1
+
+
+class Place(NamedTuple):
+    """Where a call stands among the checkpoints around it."""
+
+    recording: list[Notes]
+    """The notes of the checkpoints whose first run this is."""
+    replayed: Notes | None = None
+    """The notes of the checkpoint that may be running again."""
+    is_surely_replayed: bool = False
+    """Whether even a call without a note is a recomputation."""
+    in_graph: Notes | None = None
+    """The notes of the compiled graph that is running, forward or backward."""
+    is_graph_replayed: bool = False
+    unseen: tuple["weakref.WeakKeyDictionary[Any, bool]", ...] = ()
+    """For checkpoints in their first run that cannot be told from others of their kind, the norms
+    that have run in any of them, each with whether it has ever had a mask there."""
+    unseen_replayed: "weakref.WeakKeyDictionary[Any, bool] | None" = None
+
+    @property
+    def checkpoints(self) -> list[Notes]:
+        return self.recording if self.replayed is None else [*self.recording, self.replayed]
+
+
+NOWHERE = Place([])
+_unseen: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, bool]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _notes_of(owner: Any) -> Notes:
+    notes: Notes = vars(owner).get(_NOTES) or vars(owner).setdefault(_NOTES, Notes())
+    return notes
+
+
+def locate() -> Place:
+    """Find the checkpoints around this call, up to the innermost one that is running again."""
+    if compat.graph_task() == -1 and not compat.may_be_in_first_run():
+        return NOWHERE
+    place = Place([])
+    for owner, replay, kind in compat.checkpoints():
+        if kind == "graph":
+            if place.in_graph is None:
+                place = place._replace(in_graph=_notes_of(owner), is_graph_replayed=bool(replay))
+        elif isinstance(owner, type | CodeType):
+            seen = _unseen.setdefault(owner, weakref.WeakKeyDictionary())
+            if replay is not None:
+                return place._replace(unseen_replayed=seen, is_surely_replayed=kind == "hooks")
+            place = place._replace(unseen=(*place.unseen, seen))
+        elif replay is None:
+            place.recording.append(_notes_of(owner))
+        else:
+            (notes := _notes_of(owner)).enter(replay)
+            return place._replace(replayed=notes, is_surely_replayed=kind == "hooks")
+    return NOWHERE if place == NOWHERE else place

@@ -1,0 +1,172 @@
+"""What a user overrides or patches runs in a converted model, as it does in the original."""
+
+import copy
+import functools
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+import bnorm.torch as bt
+from support import blocks
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = [nn.ReLU(), nn.ReLU(True), nn.ReLU6(), nn.SiLU(), nn.Tanh(), nn.GELU(), nn.ELU()]
+        layers += [nn.Dropout(0), nn.Dropout2d(0), nn.Identity()]
+        self.layers = nn.Sequential(
+            *(each for layer in layers for each in (nn.BatchNorm2d(8), layer, nn.Sigmoid()))
+        )
+        self.norm, self.instance = nn.BatchNorm2d(8), nn.InstanceNorm2d(8)
+        self.chain = nn.Sequential(
+            *(nn.BatchNorm2d(8), nn.ReLU(), nn.ZeroPad2d(1), nn.Conv2d(8, 8, 3, groups=8))
+        )
+
+    def forward(self, x):
+        y = F.relu(F.dropout(self.norm(self.layers(x)), 0.0))
+        y = self.norm(y).tanh()
+        y = self.norm(self.chain(y))
+        y += x
+        return self.norm(self.instance(y)) + x
+
+
+def bent(owner, name):
+    """Patch a function with a wrapper that passes for it, and gives another result."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs).sin()
+
+    return mock.patch.object(owner, name, wrapper)
+
+
+PLACES = [
+    *((F, name) for name in ("relu", "hardtanh", "silu", "gelu", "elu", "dropout", "dropout2d")),
+    *((F, name) for name in ("batch_norm", "instance_norm", "conv2d", "pad")),
+    *((torch, name) for name in ("relu", "relu_", "tanh", "batch_norm", "instance_norm")),
+    *((torch._C._nn, name) for name in ("silu", "hardtanh", "elu", "pad")),
+    *((Tensor, name) for name in ("tanh", "__add__", "__iadd__")),
+    *((cls, "forward") for cls in (nn.ReLU, nn.Identity, nn.Dropout, nn.Conv2d, nn.BatchNorm2d)),
+    (nn.BatchNorm2d.__base__, "forward"),
+    (nn.Conv2d, "_conv_forward"),
+    (nn.InstanceNorm2d, "_apply_instance_norm"),
+    (nn.Module, "_call_impl"),
+    (torch._VF, "dropout"),
+]
+
+
+@pytest.mark.parametrize("place", PLACES, ids=lambda place: f"{place[0].__name__}.{place[1]}")
+def test_a_patch_runs_while_it_lasts(place):
+    original = blocks.randomized(Everything())
+    converted, x = bt.convert(copy.deepcopy(original), instance=True), blocks.images(8)
+    with torch.no_grad():
+        unpatched = copy.deepcopy(original)(x)
+        with bent(*place):
+            assert not torch.allclose(copy.deepcopy(original)(x), unpatched)
+    with bent(*place):
+        blocks.assert_same(original, converted, x, tol=1e-7)
+    assert "batch_norm" not in blocks.operators(lambda: converted(x))
+
+
+@pytest.mark.parametrize("place", [(F, "relu"), (F, "batch_norm")], ids=["relu", "batch_norm"])
+def test_compiled_code_runs_a_patch(place):
+    original, converted = blocks.pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
+    function, x, results = getattr(*place), blocks.images(), []
+    # The compiler itself takes a wrapper with the name of PyTorch's function for that function.
+    with mock.patch.object(*place, lambda *args, **kwargs: function(*args, **kwargs).sin()):
+        for model in (original, converted):
+            torch.compiler.reset()
+            results.append(torch.compile(model, backend="eager")(x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("place", [(F, "batch_norm"), (nn.BatchNorm2d, "forward"), (F, "relu")])
+@pytest.mark.parametrize(
+    "make", [lambda: bt.BatchNorm2d(4), lambda: bt.convert(nn.BatchNorm2d(4), sync=True)]
+)
+def test_our_own_and_synchronized_layers_give_way_too(make, place):
+    fused, x = bt.Fused(make().double(), nn.ReLU()), blocks.images()
+    with bent(*place):
+        assert_close(fused(x), F.relu(nn.BatchNorm2d(4).double()(x)))
+        assert bt.report(fused).counts["fused"] == 0
+
+
+def test_a_wrapper_of_forward_keeps_the_options_and_can_be_undone_by_hand(monkeypatch):
+    norm, x = bt.convert(nn.BatchNorm1d(1), ghost=2), torch.tensor([[0.0], [2], [10], [14]])
+    expected, forward = norm(x), nn.BatchNorm1d.forward
+    with bent(nn.BatchNorm1d, "forward"):
+        assert_close(norm(x), expected.sin())
+    monkeypatch.setattr(nn.BatchNorm1d, "forward", forward)
+    assert_close(norm(x), expected)
+
+
+def test_a_patch_that_cannot_take_an_option_is_refused():
+    norm = bt.convert(nn.BatchNorm1d(1), ghost=2)
+    with bent(F, "batch_norm"), pytest.raises(RuntimeError, match="has been patched"):
+        norm(torch.randn(4, 1))
+    assert (norm.num_batches_tracked, norm.running_var) == (0, 1)
+
+
+class LooksUp(nn.BatchNorm2d):
+    def __getattr__(self, name):
+        found = super().__getattr__(name)
+        return found.exp() if name == "weight" and "is_built" in vars(self) else found
+
+
+@pytest.mark.parametrize(
+    ("position", "name", "table"),
+    [(0, "bias", "_parameters"), (0, "weight", "_parameters"), (2, "weight", "_parameters")],
+)
+@pytest.mark.parametrize("way", ["property", "attribute"])
+def test_an_attribute_that_hides_a_parameter(monkeypatch, position, name, table, way):
+    layers = nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8)
+    models, x = blocks.pair(nn.Sequential(*layers)), blocks.images(8)
+    models[1](x), models[0](x)
+    if way == "property":
+        hiding = property(lambda self: 2 * getattr(self, table)[name])
+        monkeypatch.setattr(type(layers[position]), name, hiding, raising=False)
+    for model in models * (way == "attribute"):
+        vars(model[position])[name] = 2 * getattr(model[position], name).detach()
+    blocks.assert_same(*models, x)
+
+
+def test_a_subclass_with_its_own_look_up():
+    norm = LooksUp(4)
+    norm.is_built = True
+    blocks.assert_same(*blocks.pair(nn.Sequential(norm, nn.ReLU())), blocks.images())
+
+
+OLDER_PATCHES = """
+import copy, torch
+from torch import nn
+import torch.nn.functional as F
+
+relu, call, forward = F.relu, nn.Module.__call__, nn.BatchNorm1d.__base__.forward
+F.relu = lambda x, inplace=False: relu(x) + 1
+nn.Tanh.forward = lambda self, x: x.sin()
+nn.Module.__call__ = lambda self, x: call(self, x) * 2
+nn.BatchNorm1d.__base__.forward = lambda self, x: forward(self, x) + 3
+import bnorm.torch as bt
+
+x = torch.randn(4, 2)
+assert torch.allclose(bt.BatchNorm1d(2, ghost=2)(x)[:2], nn.BatchNorm1d(2)(x[:2]), atol=1e-3)
+nn.BatchNorm1d.__base__.forward = forward
+plain = nn.Sequential(nn.BatchNorm1d(2), nn.ReLU(), nn.BatchNorm1d(2), nn.Tanh())
+converted = bt.convert(copy.deepcopy(plain))
+assert torch.allclose(converted(x), plain(x), atol=1e-3)
+nn.Module.__call__ = call
+assert torch.allclose(converted(x), plain(x), atol=1e-3)
+"""
+
+
+def test_patches_that_are_older_than_the_import():
+    done = subprocess.run([sys.executable, "-c", OLDER_PATCHES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,221 @@
+"""A checkpoint's recomputation repeats its first run, and nothing else counts as one."""
+
+import copy
+import functools
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import bnorm.torch as bt
+from support import blocks
+
+plain_checkpoint = functools.partial(checkpoint, use_reentrant=False)
+reentrant = functools.partial(checkpoint, use_reentrant=True)
+OPTIONS = [
+    {},
+    {"online": True},
+    {"renorm": (2, 1)},
+    {"ghost": 2, "unbiased": False},
+    {"on_single": "running"},
+]
+
+
+def selective(function, x):
+    saved = [torch.ops.aten.addmm.default, torch.ops.bnorm.batch_norm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    return plain_checkpoint(function, x, context_fn=contexts)
+
+
+def nested(outer, inner):
+    return lambda function, x: outer(functools.partial(inner, function), x)
+
+
+def in_a_thread(function, x):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(plain_checkpoint(function, x)))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def built(options, momentum=0.1):
+    """One of its norms is called twice."""
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(4, momentum=momentum)
+    layers = nn.Linear(4, 4), norm, nn.SiLU(), nn.BatchNorm1d(4), nn.Linear(4, 4), norm
+    return bt.convert(nn.Sequential(*layers).double(), **options)
+
+
+def outcome(model, run, arounds=(nullcontext,) * 3):
+    """Several calls, and then one backward pass."""
+    torch.manual_seed(1)
+    sizes = (6, 1, 6) if model[1].on_single == "running" else (6, 6, 6)
+    inputs = [(i + i * torch.randn(n, 4).double()).requires_grad_() for i, n in enumerate(sizes, 1)]
+    losses = []
+    for x, around in zip(inputs, arounds, strict=True):
+        with around():
+            losses.append(run(x).sin().sum())
+    sum(losses).backward()
+    return [t.grad for t in (*inputs, *model.parameters())], model.state_dict()
+
+
+def assert_repeats(options, wrap, momentum=0.1):
+    expected, model = built(options, momentum), built(options, momentum)
+    assert_close(outcome(model, wrap(model)), outcome(expected, expected))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize(
+    "way",
+    [
+        *(plain_checkpoint, reentrant, selective, in_a_thread),
+        *(
+            nested(a, b)
+            for a in (plain_checkpoint, reentrant)
+            for b in (plain_checkpoint, reentrant)
+        ),
+    ],
+)
+def test_every_option_in_every_kind_of_checkpoint(options, momentum, way):
+    assert_repeats(options, lambda model: functools.partial(way, model), momentum)
+
+
+def compiled(function, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, dynamic=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "way"),
+    [(OPTIONS[i], (plain_checkpoint, reentrant)[i % 2]) for i in (0, 1, 2, 4)] + [({}, reentrant)],
+)
+def test_compiled_code_that_is_checkpointed_from_outside(options, way):
+    assert_repeats(options, lambda model: functools.partial(way, compiled(model)))
+
+
+def test_compiled_code_that_checkpoints():
+    def wrap(model):
+        return compiled(lambda x: plain_checkpoint(model, x), "aot_eager_decomp_partition")
+
+    assert_repeats({}, wrap)
+
+
+@pytest.mark.parametrize("way", [lambda function, x: function(x), plain_checkpoint, reentrant])
+def test_compiled_autograd(way):
+    layers = nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8)
+    (original, converted), x = blocks.pair(nn.Sequential(*layers)), blocks.images(8)
+    original(x).sin().sum().backward()
+    loss = way(converted, x.requires_grad_()).sin().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda: loss.backward(), "eager")()
+    models = original, converted
+    assert_close(*([[p.grad for p in m.parameters()], m.state_dict()] for m in models))
+
+
+@pytest.mark.parametrize("way", [plain_checkpoint, reentrant, in_a_thread])
+@pytest.mark.parametrize(
+    "block",
+    [
+        bt.pause_updates,
+        bt.pool_updates,
+        lambda _: bt.disabled(),
+        lambda model: bt.mask(model, torch.arange(6) < 4),
+    ],
+)
+def test_a_block_that_has_ended_or_is_new(way, block):
+    found = []
+    for run in (way, lambda function, x: function(x)):
+        model = built({"renorm": (2, 1)})
+        arounds = nullcontext, functools.partial(block, model), nullcontext
+        found.append(outcome(model, functools.partial(run, model), arounds))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_mode_and_statistics_that_have_changed_since(way, training):
+    gradients, x = [], torch.randn(6, 4, dtype=torch.float64)
+    for run in (way, lambda function, x: function(x)):
+        model, leaf = built({}).train(training), x.clone().requires_grad_()
+        loss = run(model, leaf).sin().sum()
+        model.train()(5 * x)
+        model.train(not training)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        gradients.append([leaf.grad, model.state_dict()])
+    assert_close(*gradients)
+
+
+class Trains(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, step):
+        ctx.step = step
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.step(gradient)
+        return gradient, None
+
+
+def through_a_hook(x, step):
+    if (y := x.sin()).requires_grad:
+        y.register_hook(step)
+    return y
+
+
+@pytest.mark.parametrize("attach", [through_a_hook, Trains.apply])
+@pytest.mark.parametrize("way", [lambda function, x: function(x), plain_checkpoint, reentrant])
+def test_a_model_that_trains_inside_a_backward_pass(attach, way):
+    critic = built({"renorm": (2, 1)})
+
+    def step(gradient):
+        with torch.enable_grad():
+            critic(gradient.detach()).square().sum().backward()
+
+    x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    way(lambda x: attach(x, step).cos(), x).square().sum().backward()
+    assert critic[3].num_batches_tracked == 1
+
+
+class WithoutContext(torch.autograd.Function):
+    @staticmethod
+    def forward(function, x):
+        return function(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.function, ctx.x = inputs
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.function(x := ctx.x.detach().requires_grad_()).backward(gradient)
+        return None, x.grad
+
+
+def test_a_function_whose_forward_has_no_context():
+    assert_repeats({}, lambda model: functools.partial(WithoutContext.apply, model))
+    with pytest.raises(RuntimeError, match="cannot find the running statistics of its first run"):
+        assert_repeats(OPTIONS[2], lambda model: functools.partial(WithoutContext.apply, model))
+
+
+@pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
+def test_the_function_finds_its_first_run_too(way):
+    found, x = [], torch.randn(6, 4, requires_grad=True)
+    for run in (way, lambda function, x: function(x)):
+        running = torch.stack([torch.zeros(4), torch.ones(4)])
+
+        def norm(x, running=running):
+            return bt.batch_norm(x, *running, training=True, renorm=(2, 1))
+
+        x.grad = None
+        (run(norm, x).sin() + run(norm, 3 * x)).sum().backward()
+        found.append(copy.deepcopy([x.grad, running]))
+    assert_close(*found)
