@@ -48,7 +48,10 @@ class _Msgpack:
         unpacker = self._library.Unpacker(
             self._file, read_size=64, max_buffer_size=most, max_array_len=limits.MAX_NAMES
         )
-        value = getattr(unpacker, what)()
+        try:
+            value = getattr(unpacker, what)()
+        except self._library.BufferFull:
+            raise Refusal(f"has more than the limit of {most:,} bytes in one text") from None
         self._file.seek(start + unpacker.tell())
         return value
 
@@ -116,7 +119,9 @@ def orbax(source: OpenFiles, folder: Path) -> Contents:
     spec: dict[str, Any] = {"driver": "file", "path": f"{folder.resolve()}/"}
     if (folder / "manifest.ocdbt").exists():
         spec = {"driver": "ocdbt", "base": spec}
-    store = tensorstore.KvStore.open(spec).result()
+    # Without a cache, the database would decode its whole index again for each array.
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": limits.SPARE_BYTES}})
+    store = tensorstore.KvStore.open(spec, context=context).result()
 
     def read(name: str, driver: str) -> Array:
         stored = tensorstore.open(
