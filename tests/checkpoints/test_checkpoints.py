@@ -191,7 +191,7 @@ def test_a_header_whose_length_spells_another_mark(tmp_path):
     }
     text = json.dumps(header).encode().ljust(int.from_bytes(b"PK", "little"))
     (tmp_path / "a").write_bytes(b"PK" + bytes(6) + text + bytes(8))
-    assert len(quietly(tmp_path / "a")) == 1
+    assert len(quietly(tmp_path / "a", eps=1e-5)) == 1
 
 
 class Payload:

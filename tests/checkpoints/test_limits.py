@@ -96,6 +96,7 @@ TOO_MUCH = {
         {f"f{i}": (f"f{i + 1}", 2) for i in range(60)}, calling("f0", 1)
     ),
     "names: msgpack": lambda: b"\xdf\xff\xff\xff\xff\xa1a",
+    "bytes in one text": lambda: b"\x81\xa1a\xdb" + struct.pack(">I", 1 << 20) + bytes(1 << 20),
     LONG_PICKLE_ERROR: lambda: pickled(b"\x96" + struct.pack("<Q", 1 << 40)),
     "steps in its pickle": lambda: pickled(b"N0" * 100_000),
     "claims the shape: PyTorch": lambda: saved({n: torch.ones(1).expand(1 << 40) for n in NAMES}),
@@ -115,6 +116,8 @@ TOO_MUCH = {
 def test_beyond_a_limit(tmp_path, monkeypatch, case):
     if case in ("nodes", "steps in its pickle"):  # Reaching the real ones takes seconds.
         monkeypatch.setattr(limits, "MAX_NAMES" if case == "nodes" else "MAX_PICKLE_READS", 10_000)
+    if case == "bytes in one text":
+        monkeypatch.setattr(limits, "MAX_HEADER_BYTES", 10_000)
     (tmp_path / "a").write_bytes(TOO_MUCH[case]())
     tracemalloc.start()
     try:
@@ -147,6 +150,15 @@ def tarred():
         ("a.bin", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.pt", b"\n<!DOCTYPE html>", "is a web page"),
         ("a.npy", npy((1,), bytes(4)), "is a single array"),
+        ("a.npy", npy((1,), bytes(4)) * 2, "several arrays in a row.*np.savez"),
+        ("a.npy", npy((1,)).replace(b"'<f4'", b" '|O'"), "holds pickled objects"),
+        ("fingerprint.pb", b"\x08\1", "SavedModel.*save it as .keras"),
+        ("v.data-00000-of-00001", b"\x80\2\0\0", "TensorFlow's format for checkpoints"),
+        ("group1-shard1of1.bin", b"\x08\0\0\0", "one part of a TensorFlow.js model"),
+        ("weights.bin", bytes(4), "put its model.json beside it"),
+        ("a.json", b'[{"paths": [], "weights": []}]', "is a weights manifest"),
+        ("folder/a-weights_manifest.json", b"[]", "is a weights manifest"),
+        ("folder/model.json", b'{"class_name": "Sequential"}', "has no weights; open its weights"),
         ("a.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
         ("a.gguf", b"GGUF\3\0\0\0", "GGUF"),
         ("a.gz", gzip.compress(b"a", mtime=0), "unpack it"),
@@ -169,6 +181,26 @@ def test_another_kind_is_named_with_the_way_out(tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=said):
         checkpoints.load(tmp_path / name.partition("/")[0])
+
+
+def test_a_saved_model_is_told_among_its_other_files(tmp_path):
+    for name in ("a.pb", "fingerprint.pb", "saved_model.pb"):
+        (tmp_path / name).write_bytes(b"\x08\1")
+    with pytest.raises(ValueError, match=r"SavedModel.*save it as \.keras"):
+        checkpoints.load(tmp_path)
+
+
+@pytest.mark.parametrize("start", [b"\0", b"\x08", b"\x80\2", b"\x81\1", b"{", b"PK"])
+def test_the_weights_of_tensorflow_js_may_start_like_anything(tmp_path, start):
+    manifest = [{"paths": ["./net.bin"], "weights": []}]
+    (tmp_path / "net.bin").write_bytes(start + bytes(8))
+    for name, content, way_out in [
+        ("net-weights_manifest.json", manifest, "open the checkpoint"),
+        ("model.json", {"weightsManifest": manifest}, "open the model.json beside it"),
+    ]:
+        (tmp_path / name).write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=f"one part of a TensorFlow.js model; {way_out}"):
+            checkpoints.load(tmp_path / "net.bin")
 
 
 def test_a_folder_with_one_checkpoint_or_two(tmp_path):

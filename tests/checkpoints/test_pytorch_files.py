@@ -21,6 +21,7 @@ from torch import nn
 
 import bnorm.torch
 from bnorm import checkpoints
+from bnorm.checkpoints import assumptions
 from checkpoints.test_checkpoints import Payload
 from support import blocks
 from support.loading import ROLES, assert_holds, quietly
@@ -96,6 +97,60 @@ def test_a_model_inside_something_else(tmp_path, model, wrap):
     assert_same(checkpoints.load(tmp_path / "a"), model)
 
 
+def holding(**children):
+    return nn.ModuleDict(children)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: model,
+        lambda model: holding(model=model),
+        lambda model: holding(model=holding(model=model)),
+        lambda model: holding(module=model, head=nn.Linear(1, 1)),
+    ],
+    ids=["plain", "model", "model.model", "module beside another"],
+)
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda net: net.state_dict(),
+        lambda net: {"model": net.state_dict(), "best": torch.ones(1)},
+        lambda net: {"run": {"net": nn.DataParallel(net).state_dict()}},
+        lambda net: {"state_dict": torch.compile(net, backend="eager").state_dict()},
+        lambda net: {"model": None, "ema": net},
+        lambda net: net,
+    ],
+    ids=["state_dict", "in a dict", "parallel", "compiled", "pickled in a dict", "pickled"],
+)
+def test_saved_keys_load_into_the_module_they_came_from(tmp_path, model, make, pack):
+    torch.save(pack(net := make(model)), tmp_path / "a.pt")
+    checkpoints.save(tmp_path / "b.pt", quietly(tmp_path / "a.pt"))
+    expected = {key: value for key, value in net.state_dict().items() if "head" not in key}
+    torch.testing.assert_close(dict(torch.load(tmp_path / "b.pt")), expected)
+
+
+def test_a_flat_file_keeps_an_attribute_called_model(tmp_path, model):
+    np.savez(tmp_path / "a.npz", **nn.DataParallel(holding(model=model)).state_dict())
+    assert_same(quietly(tmp_path / "a.npz"), model, "model.")
+
+
+def test_a_norm_saved_on_its_own_is_called_after_its_key(tmp_path, model):
+    torch.save({"stem": model[0].state_dict()}, tmp_path / "a")
+    assert [*quietly(tmp_path / "a")] == ["stem"]
+
+
+def test_a_scaler_of_observations_is_no_norm(tmp_path, model):
+    model.add_module("scaler", scaler := nn.Module())
+    for name in ("mean", "var"):
+        scaler.register_buffer(name, torch.ones(3))
+    for saved in (model, model.state_dict()):
+        torch.save(saved, tmp_path / "a")
+        assert_same(found := quietly(tmp_path / "a"), model)
+        assert "'scaler' is left out" in found.notes[0]
+    assert [*quietly(tmp_path / "a", framework="tape")] == ["scaler"]
+
+
 def test_bnorms_own_pickled_layers_keep_their_options(tmp_path):
     torch.save(bnorm.torch.BatchNorm1d(4, axis=-1, renorm=(2, 3)), tmp_path / "a")
     layer = checkpoints.load(tmp_path / "a")[""]
@@ -109,7 +164,7 @@ def test_views_in_an_archive_that_was_zipped_again(tmp_path, model):
     with zipfile.ZipFile(tmp_path / "a") as archive:
         archive.extractall(tmp_path / "members")
     for path in (tmp_path / "a", shutil.make_archive(tmp_path / "b", "zip", tmp_path / "members")):
-        assert_same(quietly(path), model)
+        assert_same(quietly(path, eps=1e-5), model)
 
 
 @pytest.fixture
@@ -227,4 +282,10 @@ def test_onnx_statistics_for_each_position_in_another_file(tmp_path):
 def test_a_pretrained_folder_in_the_hubs_cache():
     files = ["config.json", "model.safetensors"]
     folder = huggingface_hub.snapshot_download("microsoft/resnet-50", allow_patterns=files)
-    assert_same(quietly(folder), transformers.ResNetForImageClassification.from_pretrained(folder))
+    with pytest.raises(ValueError, match=r"and 13 more, where .* up to 10 times .*pass eps="):
+        checkpoints.load(folder)
+    model = transformers.ResNetForImageClassification.from_pretrained(folder)
+    assert_same(found := quietly(folder, eps=1e-5), model)
+    # Its blocks' last scales started at 0, and look like centers.
+    scales = [layer.weight for layer in found.values()]
+    assert assumptions.what_all_lack(scales, others_have_scales=False) is None

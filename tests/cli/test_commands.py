@@ -62,9 +62,7 @@ def test_stats_then_apply(rng, monkeypatch, dtype, order, axis, piece):
 
     others = tuple({0, 1, 2, 3, 4} - {int(a) % 4 + 1 for a in axis.split(",")})
     wide = x.astype(float)
-    z = (
-        (wide - wide.mean(others, keepdims=True)) / np.sqrt(wide.var(others, keepdims=True) + 1e-5)
-    )[0]
+    z = ((wide - wide.mean(others, keepdims=True)) / wide.std(others, keepdims=True))[0]
     y = np.load("y").view(dtype) if dtype is BFLOAT16 else np.load("y")
     assert (y.dtype, np.isfortran(y)) == (bnorm.normalize(x[0], 0, 1).dtype, order == "F")
     assert_allclose(y.astype(float), np.maximum(z, z / 2), atol=2e-2 if dtype is BFLOAT16 else 1e-5)
@@ -123,6 +121,8 @@ def header(shape, descr="<f4"):
         (header((4, 2))[:40], "damaged header"),
         (header((4, 2)).replace(b"(4", b"[4"), "damaged header"),
         (header((4, 2)) + bytes(31), "x is truncated"),
+        ((header((1, 2)) + bytes(8)) * 2, "x holds several arrays in a row"),
+        (b"\x89PNG\r\n", "x is a picture"),
         (header((2**60, 2)), "x is truncated"),
         (header((-4, 2)), "real sizes"),
         (header((4, 2), "|O"), "has dtype object"),

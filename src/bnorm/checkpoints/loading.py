@@ -3,25 +3,25 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import limits, naming, readers
+from bnorm.checkpoints import assumptions, limits, naming, readers, statistics
 from bnorm.checkpoints.conventions import (
     BATCHES_TRACKED,
     CONVENTIONS,
-    LACKS,
     RECORDED,
     ROLES,
     RUNNING_COUNT,
     convention,
 )
+from bnorm.checkpoints.naming import Norms
 from bnorm.core import checks
-from bnorm.core.dtypes import FLOAT64, native_float
+from bnorm.core.dtypes import FLOAT64, Shape, native_float
 from bnorm.utilities.wording import some_of
 
 
@@ -52,7 +52,9 @@ def _recorded(text: str | bytes | None) -> Mapping[str, Mapping[str, Any]]:
         return {}
 
 
-def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
+def _layer(
+    found: naming.FoundNorm, settings: Mapping[str, Any], kind: type[BatchNorm]
+) -> BatchNorm:
     arrays, axes = dict(found.arrays), checks.integers("axis", settings["axis"])
     several_axes = len(axes) > 1
     for role in arrays.keys() - {BATCHES_TRACKED}:
@@ -71,7 +73,7 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
         )
     for role in arrays.keys() - {BATCHES_TRACKED}:
         checks.same_shape(role, arrays[role].shape, "running_mean", mean.shape)
-    layer = BatchNorm(mean.shape if several_axes else len(mean), affine=False, **settings)
+    layer = kind(mean.shape if several_axes else len(mean), affine=False, **settings)
     layer.weight, layer.bias = (arrays.get(role) for role in ROLES[:2])
     if affine and layer.weight is None:
         layer.weight = np.ones_like(affine[0])
@@ -92,28 +94,37 @@ def _layer(found: naming.FoundNorm, settings: Mapping[str, Any]) -> BatchNorm:
 
 
 def _settings(
-    found: naming.FoundNorm, known: Mapping[str, Any], notes: list[str], needs_axis: bool
+    found: naming.FoundNorm,
+    known: Mapping[str, Any],
+    notes: list[str],
+    needs_axis: bool,
+    fitting_axis: int | None,
 ) -> dict[str, Any]:
     """The settings in `known`, completed with the framework's defaults. An eps that is assumed adds
-    a note, and so does an axis if `needs_axis`."""
+    a note, and so does an axis if `needs_axis`. `fitting_axis` is the one that the input shows."""
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
-    assumed = {option: getattr(first, option) for option in ("eps", "axis") if option not in known}
-    quietly = {} if needs_axis or "axis" in known else {"axis": assumed.pop("axis")}
-    for option, value in assumed.items():
-        if any(getattr(other, option) != value for other in others):
-            raise ValueError(
-                f"its names fit {' and '.join(found.frameworks)}, which differ in {option}; "
-                f"pass framework= or {option}="
-            )
+    settings = {
+        option: getattr(first, option) for option in ("eps", "axis", "momentum", "unbiased")
+    }
+    assumed = [option for option in ("eps", "axis")[: 1 + needs_axis] if option not in known]
+    if fitting_axis not in (None, first.axis):
+        settings["axis"] = fitting_axis
+        assumed.remove("axis")
+        notes.append(
+            f"the file records no axis: taking axis={fitting_axis}, which has the channels"
+        )
+    if "axis" in assumed and not fitting_axis and any(own.axis != first.axis for own in others):
+        raise ValueError(
+            f"its names fit {' and '.join(found.frameworks)}, which differ in axis; "
+            "pass framework= or axis="
+        )
     if assumed:
-        taken = " and ".join(f"{option}={value:g}" for option, value in assumed.items())
+        taken = " and ".join(f"{option}={settings[option]:g}" for option in assumed)
         notes.append(
             f"the file records no {' or '.join(assumed)}: taking {taken}, "
             f"as {found.frameworks[0]} does by default"
         )
-    return (
-        {"momentum": first.momentum, "unbiased": first.unbiased} | assumed | quietly | dict(known)
-    )
+    return settings | dict(known)
 
 
 def _unstacked(found: naming.FoundNorm) -> list[naming.FoundNorm]:
@@ -134,13 +145,23 @@ def _unstacked(found: naming.FoundNorm) -> list[naming.FoundNorm]:
     ]
 
 
-def _matching_name(only: str, named: Mapping[str, naming.FoundNorm]) -> str | None:
-    """The key of `named` that the name `only` stands for, or None. A user may give a name with some
-    of the wrappers, such as "module.", that it has in the file."""
-    if only in named:
-        return only
-    is_in_the_file = (n for n, found in named.items() if f".{found.name}".endswith(f".{only}"))
-    return next((name for name in is_in_the_file if only.endswith(name)), None)
+def _norms_in(
+    path: Path, framework: str | None, axis: Any, notes: list[str]
+) -> tuple[Norms, Mapping[str, Mapping[str, Any]]]:
+    """The file's norms under the names that `load` gives them, and what `save` has recorded."""
+    if framework is not None:
+        convention(framework)
+    norms, wrapper, text, why_empty = readers.read(path, framework, notes)
+    if not norms:
+        whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
+        why = notes[-1] if notes else why_empty or f"no arrays have {whose}"
+        raise ValueError(f"{path} holds no batch norm; {why}")
+    if isinstance(axis, int):
+        norms = [layer for found in norms for layer in _unstacked(found)]
+    recorded = _recorded(text)
+    positions = {name: i for i, name in enumerate(recorded)}
+    norms.sort(key=lambda found: positions.get(found.name, 0))
+    return {found.name[0 if recorded else len(wrapper) :]: found for found in norms}, recorded
 
 
 def read(
@@ -148,48 +169,49 @@ def read(
     framework: str | None,
     given: Mapping[str, Any],
     *,
-    lacks: str | None = None,
-    only: str | None = None,
-    needs_axis: bool = True,
+    lacks: Any = None,
+    choose: Callable[[Norms], str] | None = None,
+    inputs: Mapping[Any, Shape] = {},
+    asks: bool = True,
 ) -> Checkpoint:
-    """`load` without its warnings. If a layer is called `only`, the others are passed over.
+    """`load` without its warnings.
 
-    `given` has the caller's settings, with None for one that is left open. `needs_axis=False` is
-    for a caller that only looks at the values: it gets flat vectors where the axis is unknown.
+    Args:
+        given: The caller's settings, with None for one that is left open.
+        choose: Picks the only layer to make, and so the only one to ask about.
+        inputs: The shapes that the layers are for, from which an unrecorded axis is told.
+        asks: False is for a caller that only looks at the values. It gets the default eps, flat
+            vectors where the axis is unknown, and no vector whose role is unknown.
     """
     path, result = Path(path), Checkpoint()
-    if framework is not None:
-        convention(framework)
-    if lacks not in (None, *LACKS):
-        raise ValueError(f"lacks is {lacks!r}, but must be {' or '.join(map(repr, LACKS))}")
     notes = result.notes
-    norms, text, why_empty = readers.read(path, framework, lacks, notes)
-    if not norms:
-        whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
-        why = notes[-1] if notes else why_empty or f"no arrays have {whose}"
-        raise ValueError(f"{path} holds no batch norm; {why}")
-    if isinstance(given.get("axis"), int):
-        norms = [layer for found in norms for layer in _unstacked(found)]
-    recorded = _recorded(text)
-    positions = {name: i for i, name in enumerate(recorded)}
-    norms.sort(key=lambda found: positions.get(found.name, 0))
-    names = [found.name for found in norms]
-    named = dict(zip(names if recorded else naming.unwrapped(names), norms, strict=True))
-    if only is not None and (name := _matching_name(only, named)) is not None:
-        named = {only: named[name]}
+    norms, recorded = _norms_in(path, framework, given.get("axis"), notes)
+    chosen = {name: norms[name] for name in ([choose(norms)] if choose else norms)}
+    named = assumptions.with_roles(path, norms, chosen, lacks, notes, asks)
+    stated = {option: assumptions.by_layer(option, own, norms) for option, own in given.items()}
+    without_eps = {}
 
     for name, found in named.items():
         own = recorded.get(name, {})
         known = {**found.settings, **{option: own[option] for option in RECORDED if option in own}}
-        known |= {option: value for option, value in given.items() if value is not None}
-        if not needs_axis and "axis" not in known:
+        kind = BatchNorm
+        if name not in stated["eps"] and statistics.are_of_a_data_set(found, own):
+            kind, known["eps"] = statistics.Standardizer, 0.0
+        known |= {option: values[name] for option, values in stated.items() if name in values}
+        axis, mean = None, found.arrays["running_mean"]
+        if "axis" not in known and not asks:
             found = found._replace(arrays={role: a.ravel() for role, a in found.arrays.items()})
+        elif "axis" not in known and mean.size in (1, *mean.shape):
+            axis = assumptions.fitting_axis(inputs, mean.size)
         try:
-            result[name] = _layer(found, _settings(found, known, notes, needs_axis))
+            result[name] = _layer(found, _settings(found, known, notes, asks, axis), kind)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, layer {name!r}: {error}") from None
+        if asks and "eps" not in known:
+            without_eps[name] = result[name]
         said = own.get("framework")
         result.frameworks[name] = str(said) if said in found.frameworks else found.frameworks[0]
+    assumptions.check_eps(path, without_eps, len(without_eps) < len(result))
     for role in ROLES[:2] if not recorded else ():
         if bare := [
             name
@@ -205,22 +227,24 @@ def load(
     path: str | os.PathLike[str],
     *,
     framework: str | None = None,
-    eps: float | None = None,
+    eps: float | Mapping[str, float] | None = None,
     axis: int | tuple[int, ...] | None = None,
     momentum: float | None = None,
-    lacks: str | None = None,
+    lacks: str | Mapping[str, str] | None = None,
 ) -> Checkpoint:
     """The batch norms in a file or folder of PyTorch, Keras, Flax, Hugging Face, ONNX or
     TensorFlow.js, or in safetensors or npz. No code from it is run.
 
     Where neither the file nor the call gives `eps` or `axis`, the framework's default is taken,
-    with a `CheckpointWarning`.
+    with a `CheckpointWarning`. But if the choice between 1e-5 and 1e-3 would move a channel by more
+    than 1%, a `ValueError` asks for `eps`. A file of `bnorm stats` standardizes unless it is given.
 
     Args:
         framework: One of `CONVENTIONS`. By default the arrays' names tell.
+        eps: One value for all layers, or a dict whose keys are their names or patterns with `*`.
         momentum: The weight of the new batch, whatever the framework's own direction.
-        lacks: `"scale"` or `"center"`. A Keras `.weights.h5` does not say which of them a norm
-            with three arrays is without.
+        lacks: `"scale"` or `"center"`, or a dict as for `eps`. A Keras `.weights.h5` does not say
+            which of them a norm with three arrays is without.
     """
     result = read(path, framework, {"eps": eps, "axis": axis, "momentum": momentum}, lacks=lacks)
     for note in result.notes:

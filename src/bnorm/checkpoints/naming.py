@@ -19,7 +19,7 @@ from bnorm.checkpoints.limits import Refusal
 from bnorm.core.dtypes import Array
 
 # What wrappers and training scripts put in front of a model's own names.
-_WRAPPERS = ("module", "_orig_mod", "state_dict", "model_state_dict", "model_state", "model")
+_WRAPPERS = ("module", "_orig_mod", "state_dict", "model_state_dict", "model_state")
 _TREE = re.compile(rf"(^|[./])(?:{'|'.join(FLAX_TREES)})[./]")
 # Keras 2 and Flax NNX end each name with one of these.
 _ENDING = re.compile(r"(:0|[./](raw_)?value)$")
@@ -44,6 +44,11 @@ class FoundNorm(NamedTuple):
     """The settings, such as eps, that the file itself states."""
     is_complete: bool = False
     """Whether a weight or bias that `arrays` lacks is known to be absent from the model too."""
+    undecided: Array | None = None
+    """A vector of which the file does not say whether it is the weight or the bias."""
+
+
+Norms = Mapping[str, FoundNorm]
 
 
 def _groups(readers: LazyArrays, in_trees: bool) -> dict[str, Keys]:
@@ -118,13 +123,25 @@ def _array(readers: LazyArrays, keys: Keys, leaves: list[str]) -> Array | None:
     return None
 
 
-def unwrapped(names: list[str]) -> list[str]:
-    """The names without the wrappers in front, such as "module.", that all of them share."""
-    while names and (wrapper := names[0].partition(".")[0]) in _WRAPPERS:
-        if not all(name.partition(".")[0] == wrapper for name in names):
+def wrapper_of(layers: list[str], holders: Mapping[str, tuple[str, ...]]) -> str:
+    """What the names of all these layers start with, but not the keys of the module they came from.
+
+    `holders` has, for each layer in a pickle, the keys of the dicts around its module or its
+    state_dict. Beyond those, only a usual wrapper can be told from a module's attribute.
+    """
+    levels = map(set, zip(*(holders.get(name, ()) for name in layers), strict=False))
+    outer = [keys.pop() for keys in itertools.takewhile(lambda keys: len(keys) == 1, levels)]
+    # A norm that was saved on its own has no other name than its key.
+    if ".".join(outer) in layers and outer and outer[-1] not in (*_WRAPPERS, "model"):
+        outer.pop()
+    start = "".join(f"{key}." for key in outer)
+    # A module that has other children beside `module` is no wrapper.
+    inside = {f"{name}." for name in (*layers, *holders) if name and name.startswith(start)}
+    while layers and (wrapper := layers[0][len(start) :].partition(".")[0]) in _WRAPPERS:
+        if not all(name.startswith(f"{start}{wrapper}.") for name in inside):
             break
-        names = [name.partition(".")[2] for name in names]
-    return names
+        start += f"{wrapper}."
+    return start
 
 
 def find(readers: LazyArrays, framework: str | None, notes: list[str]) -> Iterator[FoundNorm]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from bnorm.arrays.convert import as_tensor
 from bnorm.arrays.layer import BatchNorm
+from bnorm.checkpoints import statistics
 from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, flipped_momentum
 from bnorm.core import checks
 from bnorm.core.dtypes import Array, compute_dtype
@@ -49,7 +50,7 @@ def _parameters(layer: BatchNorm) -> list[Array]:
     mean: Any = layer.running_mean
     absent = {"weight": np.ones_like(mean), "bias": np.zeros_like(mean)}
     dtype = compute_dtype((mean if layer.weight is None else layer.weight).dtype)
-    state = absent | layer.state_dict()
+    state = absent | statistics.for_export(layer).state_dict()
     return [state[role].astype(dtype) for role in ROLES]
 
 

@@ -14,6 +14,7 @@ from bnorm.activations import Activation
 from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.cpu import get_num_threads, set_num_threads
+from bnorm.checkpoints import statistics
 from bnorm.cli import by_channel, npy, options
 from bnorm.core.dtypes import Array, DType, native_float
 from bnorm.utilities.files import replacing
@@ -71,7 +72,8 @@ def _is_a_checkpoint_in(path: Path, folder: Path) -> bool:
 @click.option(
     "--standardize",
     is_flag=True,
-    help="As scikit-learn's StandardScaler: without eps, and a constant channel is only centred.",
+    help="Use a checkpoint's layer as what stats wrote is used: without eps, and a constant "
+    "channel is only centred.",
 )
 @options.ACTIVATION
 @click.option(
@@ -83,7 +85,7 @@ def apply(
     params: Path,
     layer: str | None,
     framework: str | None,
-    lacks: str | None,
+    lacks: dict[str, str] | None,
     axis: int | tuple[int, ...] | None,
     eps: float | None,
     standardize: bool,
@@ -94,12 +96,16 @@ def apply(
     x = npy.read_header(source)
     if output.exists() and (output.samefile(params) or _is_a_checkpoint_in(output, params)):
         raise ValueError(f"{output} is a file of --params, and would be lost")
+    if not (output.exists() and output.samefile(source)):
+        options.check_suffix(output, [".npy"], "apply writes a .npy file")
     if standardize and eps is not None:
         raise ValueError("--standardize uses no eps, and cannot go with --eps")
     eps = 0.0 if standardize else eps
-    _, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
+    _, norm, notes = options.load_layer(
+        params, layer, framework, lacks, {source: x.shape}, eps=eps, axis=axis
+    )
     if standardize:
-        by_channel.standardize(norm)
+        norm = statistics.standardizing(norm)
     notes += by_channel.notes_on_eps(norm, "--standardize")
     norm.activation = activation
     axes = options.check_channels(norm, x.shape, source)

@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import health
+from bnorm.checkpoints import health, statistics
 from bnorm.cli import tables
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.utilities.wording import some_of
@@ -71,7 +71,7 @@ def show(layer: BatchNorm) -> None:
             table.add_row("...")
     tables.show(table)
     if is_cut:
-        click.echo("`bnorm inspect --json` lists every channel")
+        click.echo("`bnorm inspect --json` lists every channel of a file that `stats -o` wrote")
 
 
 def as_json(layer: BatchNorm) -> dict[str, Any]:
@@ -79,20 +79,6 @@ def as_json(layer: BatchNorm) -> dict[str, Any]:
     mean, std = ([v if math.isfinite(v) else None for v in column.tolist()] for column in others)
     counts = None if count is None else count.astype(np.int64).tolist()
     return {"axis": layer.axis, "count": counts, "mean": mean, "std": std}
-
-
-def _are_constant(layer: BatchNorm) -> Array:
-    """Whether each channel is constant by scikit-learn's rule: it has no more variance than the
-    rounding of a sum could cause."""
-    mean, var = (np.asarray(v, FLOAT64) for v in (layer.running_mean, layer.running_var))
-    error = np.finfo(FLOAT64).eps * (0 if layer.running_count is None else layer.running_count)
-    with np.errstate(all="ignore"):
-        return np.asarray((var >= 0) & (np.sqrt(var) <= error * np.abs(mean)))
-
-
-def standardize(layer: BatchNorm) -> None:
-    """Gives each constant channel a variance of 1, so that it is only centred."""
-    layer.running_var = np.where(_are_constant(layer), 1, layer.running_var)  # type: ignore[arg-type]
 
 
 def notes_on_eps(layer: BatchNorm, way_out: str) -> list[str]:
@@ -105,7 +91,7 @@ def notes_on_eps(layer: BatchNorm, way_out: str) -> list[str]:
         )
     with np.errstate(all="ignore"):
         reached = np.sqrt(var / (var + layer.eps))
-    is_swamped = (reached < LEAST_STANDARD_DEVIATION) & ~_are_constant(layer)
+    is_swamped = (reached < LEAST_STANDARD_DEVIATION) & ~statistics.are_constant(layer)
     if holds_data_statistics(layer) and is_swamped.any():
         least = reached[is_swamped].min()
         notes.append(

@@ -87,7 +87,7 @@ def _tape(path: Path, as_json: bool) -> None:
 def inspect(
     path: Path,
     framework: str | None,
-    lacks: str | None,
+    lacks: dict[str, str] | None,
     eps: float | None,
     as_json: bool,
     plot: Path | None,
@@ -101,7 +101,7 @@ def inspect(
         raise ValueError(f"{path} is a tape, which holds no values to plot")
     if is_tape:
         return _tape(path, as_json)
-    layers = loading.read(path, framework, {"eps": eps}, lacks=lacks, needs_axis=False)
+    layers = loading.read(path, framework, {"eps": eps}, lacks=lacks, asks=False)
     if plot:
         portrait.draw(layers, plot)
     if as_json:

@@ -22,6 +22,8 @@ _OTHER_KINDS = [
     (rb"\Z", ("is empty", "")),
     (rb"PK", ("is an archive", "unzip it, since an .npz is an archive of .npy files")),
     (rb"PAR1|ARROW1", ("is a table", "read it with pandas, and write to_numpy() with np.save")),
+    (rb"\x89PNG|\xff\xd8\xff", ("is a picture", "decode it, and write its pixels with np.save")),
+    (rb"\x89HDF", ("is in HDF5", "read its array with h5py, and write that with np.save")),
     (
         rb"(\xef\xbb\xbf|\xff\xfe|[\t-~]+\Z)",
         ("is text", "convert it with np.genfromtxt and np.save"),
@@ -66,8 +68,8 @@ class NpyHeader(NamedTuple):
 
 
 def _fields(file: BinaryIO, path: Path) -> tuple[Shape, bool, DType]:
-    start = file.read(len(np.lib.format.MAGIC_PREFIX))
-    if start != np.lib.format.MAGIC_PREFIX:
+    start = file.read(len(npy.MAGIC))
+    if start != npy.MAGIC:
         kind = next(kind for pattern, kind in _OTHER_KINDS if re.match(pattern, start, re.DOTALL))
         raise ValueError(f"{path} {kind[0]}, but must be a .npy file{kind[1] and '; '}{kind[1]}")
     try:
@@ -82,7 +84,7 @@ def is_array(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+        return file.read(len(npy.MAGIC)) == npy.MAGIC
 
 
 def read_header(path: Path) -> NpyHeader:
@@ -91,6 +93,11 @@ def read_header(path: Path) -> NpyHeader:
     with path.open("rb") as file:
         shape, fortran_order, dtype = _fields(file, path)
         header = NpyHeader(path, shape, fortran_order, dtype, file.tell())
+        if npy.is_followed_by_another(file, shape, dtype):
+            raise ValueError(
+                f"{path} holds several arrays in a row, but must hold one; call np.load on the "
+                "open file once for each, and save each to a file of its own"
+            )
     native_float(str(path), dtype)
     if not 1 <= len(shape) <= checks.MAX_RANK or min(shape) < 0 or max(shape) >= 2**63:
         raise ValueError(f"{path} has shape {shape}, but needs 1 to {checks.MAX_RANK} real sizes")

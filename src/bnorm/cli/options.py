@@ -1,10 +1,11 @@
 """The options that several commands share, the loading of a layer, and one-line errors."""
 
 import functools
+import mimetypes
 import re
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ import click
 
 from bnorm import activations
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import CONVENTIONS, Checkpoint, conventions, health, loading
+from bnorm.checkpoints import CONVENTIONS, conventions, health, loading, saving, statistics
+from bnorm.checkpoints.naming import Norms
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
 from bnorm.utilities.wording import escaped, some_of
@@ -21,6 +23,11 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(readable=False, path_type=Path)
 # Of a file's layers, this many are named in an error.
 SHOWN_NAMES = 5
+# The suffixes of the formats for data, models and shaders that Python's own table may lack.
+_FORMATS = re.compile(
+    r"\.(np[yz]|h5|hdf5?|keras|ckpt|pb|tflite|gguf|msgpack|pkl|pickle|joblib|mat|parquet|arrow|"
+    r"feather|zarr|jsonl|ya?ml|toml|ini|md|xlsx|sqlite|db|raw|exr|webp|zst|7z|glsl|frag|vert|ts)"
+)
 
 
 def _with_options(text: str) -> str:
@@ -99,6 +106,15 @@ def activation(text: str) -> activations.Activation:
     return getattr(activations, name)(*constants) if constants else known
 
 
+def _lacks(_: Any, __: Any, texts: tuple[str, ...]) -> dict[str, str] | None:
+    """Parses each --lacks. One without a name is for all the layers that no other names."""
+    pairs = sorted((text.rpartition("=") for text in texts), key=lambda pair: not pair[1])
+    for _, _, kind in pairs:
+        if kind not in conventions.LACKS:
+            raise click.BadParameter(f"{kind!r} is not one of {', '.join(conventions.LACKS)}")
+    return {name if is_named else "*": kind for name, is_named, kind in pairs} or None
+
+
 FRAMEWORK = click.option(
     "--framework",
     type=click.Choice(list(CONVENTIONS)),
@@ -106,15 +122,30 @@ FRAMEWORK = click.option(
 )
 LACKS = click.option(
     "--lacks",
-    type=click.Choice(conventions.LACKS),
-    help="What a norm with three arrays in a Keras .weights.h5 is without.",
+    multiple=True,
+    callback=_lacks,
+    metavar="[NAME=]scale|center",
+    help="What a norm with three arrays in a Keras .weights.h5 is without; may be repeated.",
 )
 LAYER = click.option("--layer", metavar="NAME", help="Which norm, if the file holds several.")
-AXIS = click.option("--axis", type=axis, metavar="A", help="The channel axis, or several: 1,2.")
+AXIS = click.option(
+    "--axis",
+    type=axis,
+    metavar="A",
+    help="The channel axis, or several: 1,2.  [default: 1 or -1, if only one of them fits]",
+)
 EPS = click.option("--eps", type=float, metavar="E", help="In place of the file's or the default.")
 ACTIVATION = click.option(
     "--activation", type=activation, metavar="F", help="Such as relu, gelu or 'leaky_relu(0.2)'."
 )
+
+
+def check_suffix(output: Path, own: Collection[str], written: str) -> None:
+    """Refuses an output whose suffix names a format, but none of its `own`."""
+    suffix, known = output.suffix.lower(), mimetypes.MimeTypes()
+    tables = known.types_map[True], known.encodings_map, known.suffix_map, saving.KINDS
+    if suffix not in own and (_FORMATS.fullmatch(suffix) or any(suffix in t for t in tables)):
+        raise ValueError(f"{output} ends in {suffix}, but {written}")
 
 
 def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int, ...]:
@@ -132,23 +163,34 @@ def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int,
     return axes
 
 
-def chosen(layers: Checkpoint, path: Path, name: str | None) -> tuple[str, BatchNorm]:
-    """The layer that --layer names, with its name. Without --layer the file must hold only one."""
-    if name is None and len(layers) == 1:
-        (name,) = layers
-    if name is None or name not in layers:
-        names = some_of(map(repr, layers), SHOWN_NAMES)
-        problem = f"holds {len(layers)} norms" if name is None else f"has no norm {name!r}"
-        raise ValueError(f"{path} {problem}; pass --layer with one of {names}")
-    return name, layers[name]
+def _chosen(path: Path, wanted: str | None, norms: Norms) -> str:
+    """The name of the layer that --layer means. Without --layer the file must hold only one."""
+    if wanted is None and len(norms) == 1:
+        return next(iter(norms))
+    if wanted is not None and wanted in norms:
+        return wanted
+    # A user may give a name with some of the wrappers, such as "module.", that it has in the file.
+    for name, found in norms.items():
+        if wanted and f".{found.name}".endswith(f".{wanted}") and wanted.endswith(name):
+            return name
+    problem = f"holds {len(norms)} norms" if wanted is None else f"has no norm {wanted!r}"
+    names = some_of(map(repr, norms), SHOWN_NAMES)
+    raise ValueError(f"{path} {problem}; pass --layer with one of {names}")
 
 
 def load_layer(
-    path: Path, name: str | None, framework: str | None, lacks: str | None, **given: Any
+    path: Path,
+    name: str | None,
+    framework: str | None,
+    lacks: Mapping[str, str] | None,
+    inputs: Mapping[Any, Shape],
+    **given: Any,
 ) -> tuple[str, BatchNorm, list[str]]:
-    """Returns one layer's name, the layer, and the notes to show if the command succeeds."""
-    layers = loading.read(path, framework, given, lacks=lacks, only=name)
-    name, layer = chosen(layers, path, name)
+    """Returns one layer's name, the layer, and the notes to show if the command succeeds. `inputs`
+    has the shape that the layer is for, by what an error calls it."""
+    choose = functools.partial(_chosen, path, name)
+    layers = loading.read(path, framework, given, lacks=lacks, choose=choose, inputs=inputs)
+    ((name, layer),) = layers.items()
     faults = health.flags(layer)
     count = len({*faults["non-finite"], *faults["negative variance"]})
     broken = (
@@ -156,4 +198,4 @@ def load_layer(
         if count
         else []
     )
-    return name, layer, [*layers.notes, *broken]
+    return name, statistics.for_export(layer), [*layers.notes, *broken]

@@ -11,6 +11,7 @@ from bnorm import glsl
 from bnorm.activations import Activation
 from bnorm.arrays.layer import BatchNorm
 from bnorm.backends.gl.coefficients import float32_parameters
+from bnorm.checkpoints import assumptions
 from bnorm.cli import by_channel, options
 from bnorm.core.dtypes import FLOAT32, Array, Shape
 from bnorm.glsl import export
@@ -88,7 +89,7 @@ def shader(
     params: Path | None,
     layer: str | None,
     framework: str | None,
-    lacks: str | None,
+    lacks: dict[str, str] | None,
     axis: int | tuple[int, ...] | None,
     eps: float | None,
     activation: Activation | None,
@@ -98,16 +99,22 @@ def shader(
     output: Path,
 ) -> None:
     """Write a GLSL ES 3.00 program that normalizes tensors of one shape."""
+    if not output.is_dir():
+        options.check_suffix(output, [], "-o names the folder for the shader's files")
     name, values = "Batch norm", {}
     notes: list[str] = []
     if params is not None:
-        found, norm, notes = options.load_layer(params, layer, framework, lacks, eps=eps, axis=axis)
+        found, norm, notes = options.load_layer(
+            params, layer, framework, lacks, {"x": shape}, eps=eps, axis=axis
+        )
         options.check_channels(norm, shape, "x")
         notes += by_channel.notes_on_eps(norm, "apply --standardize")
         name, values, axis, eps = found or name, _values(norm), norm.axis, norm.eps
     elif (layer, framework, lacks) != (None, None, None):
         raise ValueError("--layer, --framework and --lacks need --params")
-    axis, eps = 1 if axis is None else axis, 1e-5 if eps is None else eps
+    if axis is None:
+        axis = assumptions.fitting_axis({"x": shape}) or 1
+    eps = 1e-5 if eps is None else eps
     axes = options.channel_axes(axis, shape, "--shape")
     usual = dict.fromkeys(("mean", "var", "weight", "bias"), tuple(shape[a] for a in axes))
     shapes = {name: array.shape for name, array in values.items()} or usual

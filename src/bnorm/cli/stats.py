@@ -1,6 +1,8 @@
 """`bnorm stats`, which takes each channel's mean and variance over `.npy` files of any size."""
 
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from bnorm import checkpoints
 from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import moments
+from bnorm.checkpoints import assumptions, statistics
 from bnorm.checkpoints.saving import KINDS
 from bnorm.cli import by_channel, npy, options
 from bnorm.core import formulas
@@ -36,41 +39,49 @@ def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
     return first
 
 
+def _saver(output: Path, layer: BatchNorm, rank: int) -> Callable[[], object]:
+    """A function that writes the layer. What would fail fails now, not after the last file."""
+    files.check_writable(output)
+    if npy.is_array(output):
+        raise ValueError(f"{output} holds an array, which would be lost; -o names the statistics")
+    way_out = "for JSON, run `bnorm inspect --json` on such a file"
+    options.check_suffix(output, KINDS, f"stats writes one of {', '.join(KINDS)}; {way_out}")
+    kind = KINDS.get(output.suffix.lower(), "safetensors")
+    save = partial(checkpoints.save, layers=layer, format=kind, rank=max(rank, 2))
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder, "trial"))
+    return partial(save, output)
+
+
 @click.command()
 @click.argument("sources", metavar="X.npy...", nargs=-1, required=True, type=options.PATH)
-@click.option(
-    "--axis",
-    type=options.axis,
-    metavar="A",
-    default="1",
-    show_default=True,
-    help="The channel axis, or several: 1,2.",
-)
+@options.AXIS
 @click.option(
     "-o",
     "--output",
     type=options.PATH,
     metavar="FILE",
-    required=True,
-    help="In safetensors, unless it ends in .npz, .onnx, or .pt, .pth or .bin for PyTorch.",
+    help="Write them too: in safetensors, unless it ends in .npz, .onnx, or .pt, .pth or .bin for "
+    "PyTorch.",
 )
 @click.option("--skip-nan", is_flag=True, help="Take NaN for a missing value, and leave it out.")
 @options.one_line_errors
 def stats(
-    sources: tuple[Path, ...], axis: int | tuple[int, ...], output: Path, skip_nan: bool
+    sources: tuple[Path, ...],
+    axis: int | tuple[int, ...] | None,
+    output: Path | None,
+    skip_nan: bool,
 ) -> None:
-    """Write the exact mean and variance of each channel over all the files, for apply."""
+    """Print each channel's exact mean and spread over all the files, and save them for apply."""
     headers = [npy.read_header(source) for source in sources]
+    if axis is None:
+        axis = assumptions.fitting_axis({header.path: header.shape for header in headers}) or 1
     channels = _channels(headers, axis)
-    files.check_writable(output)
-    if npy.is_array(output):
-        raise ValueError(f"{output} holds an array, which would be lost; -o names the statistics")
-    kind, rank = KINDS.get(output.suffix.lower(), "safetensors"), max(len(headers[0].shape), 2)
     # An online layer holds a count, so whoever loads it can add more data to these statistics.
-    layer = BatchNorm(channels, axis=axis, affine=False, online=True, momentum=None)
-    with tempfile.TemporaryDirectory() as folder:
-        # A trial save shows at once what the format cannot hold, rather than after the last file.
-        checkpoints.save(Path(folder, "trial"), layer, format=kind, rank=rank)
+    layer = statistics.Standardizer(
+        channels, axis=axis, eps=0, affine=False, online=True, momentum=None
+    )
+    save = output and _saver(output, layer, len(headers[0].shape))
     totals = np.zeros((len(formulas.Moments._fields), *channels))
     with (
         counting_bytes("Summing", sum(h.bytes for h in headers)) as advance,
@@ -86,7 +97,8 @@ def stats(
                 advance(values.nbytes)
 
     layer.running_count, layer.running_mean, _, layer.running_var = totals
-    checkpoints.save(output, layer, format=kind, rank=rank)
+    if save:
+        save()
     by_channel.show(layer)
     if (is_broken := np.asarray(~np.isfinite(totals).all(0))).any():
         way_out = "" if skip_nan else "; --skip-nan leaves out NaN"
@@ -94,4 +106,3 @@ def stats(
         options.note(f"there is NaN or infinity in {own}, and so in the statistics{way_out}")
     if (is_empty := totals[0] == 0).any():
         options.note(f"there is no value in {by_channel.named(is_empty)}: mean and variance are 0")
-    options.note(*by_channel.notes_on_eps(layer, "apply --standardize"))

@@ -1,5 +1,7 @@
 """Reads the header of a `.npy` file through NumPy's own parser."""
 
+import io
+import math
 import warnings
 from typing import IO
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from bnorm.core.dtypes import DType, Shape, array_bfloat16
 
+MAGIC = np.lib.format.MAGIC_PREFIX
 # NumPy's own limit, which it only applies once it has read the header.
 MAX_HEADER_BYTES = 10_000
 
@@ -30,3 +33,12 @@ def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
         shape, fortran_order, dtype = parse(file)
     # NumPy can only write bfloat16 as "V2", two bytes of no type.
     return shape, fortran_order, array_bfloat16() if dtype == np.dtype("V2") else dtype
+
+
+def is_followed_by_another(file: IO[bytes], shape: Shape, dtype: DType) -> bool:
+    """Whether `np.save` wrote another array after the one whose header has just been read."""
+    end = file.tell() + math.prod(shape) * dtype.itemsize
+    if not 0 <= end < file.seek(0, io.SEEK_END):
+        return False
+    file.seek(end)
+    return file.read(len(MAGIC)) == MAGIC

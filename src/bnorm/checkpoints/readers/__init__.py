@@ -1,12 +1,13 @@
 """A reader for each format. None runs code from a file, or reads more of it than the norms need."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnorm.checkpoints import limits, naming
+from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, flipped_momentum
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers import (
     flax_files,
@@ -41,12 +42,17 @@ def _json(source: OpenFiles, path: Path) -> Contents:
     described = limits.read_json(source.open(path))
     if "weightsManifest" in described:
         return tfjs.read(source, path, described)
+    if "modelTopology" in described or "class_name" in described:
+        raise Refusal(
+            "describes a model of Keras or TensorFlow.js, but has no weights; "
+            "open its weights, with this file beside them"
+        )
     if "weight_map" not in described:
         raise Refusal("is JSON without weights, such as a config; open its folder, or the weights")
     places = described["weight_map"]
     files = {name for own in places.values() for name in ([own] if isinstance(own, str) else own)}
     if any(name.endswith(".h5") for name in files):
-        return keras_files.read_hdf5(source, [named_file(path, name) for name in sorted(files)])
+        return keras_files.read_hdf5(source, path, [named_file(path, n) for n in sorted(files)])
     return hub.shards(path, places, lambda shard: _shard(source, shard))
 
 
@@ -79,37 +85,64 @@ def _damage_as_errors(path: Path, kind: str) -> Iterator[None]:
 
 class FileNorms(NamedTuple):
     norms: list[naming.FoundNorm]
+    wrapper: str
+    """What all their names start with that is no part of the model's own names."""
     recorded: str | bytes | None
     why_empty: str | None
 
 
-def read(path: Path, framework: str | None, lacks: str | None, notes: list[str]) -> FileNorms:
+def _without_plain_statistics(
+    norms: list[naming.FoundNorm], notes: list[str]
+) -> Iterator[naming.FoundNorm]:
+    """In PyTorch, a module with only a `mean` and a `var` keeps the statistics of its input, as a
+    metric or a scaler of observations does."""
+    for found in norms:
+        if CONVENTIONS[found.frameworks[0]].names[2] != "mean" or found.arrays.keys() & ROLES[:2]:
+            yield found
+        else:
+            notes.append(
+                f"{found.name!r} is left out: it has only a mean and a variance; "
+                "pass framework= if it is a norm"
+            )
+
+
+def _with_settings(
+    found: naming.FoundNorm, contents: Contents, beside: Mapping[str, Any]
+) -> naming.FoundNorm:
+    """The norm with all that its file and the config beside that say about it."""
+    frameworks = [name for name in found.frameworks if name == contents.framework]
+    frameworks, beside = frameworks or found.frameworks, dict(beside)
+    if "momentum" in beside and CONVENTIONS[frameworks[0]].weights_old:
+        beside["momentum"] = flipped_momentum(beside["momentum"])
+    return found._replace(
+        frameworks=frameworks,
+        settings={**beside, **contents.settings.get(found.name, {}), **found.settings},
+        is_complete=found.is_complete or found.name in contents.settings,
+    )
+
+
+def read(given: Path, framework: str | None, notes: list[str]) -> FileNorms:
     """Finds the norms in a file or folder of any kind, and adds to `notes` what it assumed or left
     out. `loading` makes layers of them."""
-    with _damage_as_errors(path, "a folder"):
-        path = kinds.model_in(path, notes)
+    with _damage_as_errors(given, "a folder"):
+        path = kinds.model_in(given, notes)
     with _damage_as_errors(path, "a checkpoint"):
+        kinds.refuse_a_part_of_tfjs(path)
         kind = kinds.kind_of(path)
-    with _damage_as_errors(path, kind), OpenFiles(lacks, notes) as source:
+    with _damage_as_errors(path, kind), OpenFiles(framework, notes) as source:
         contents = _READERS[kind](source, path)
         limits.check("names", len(contents.readers), limits.MAX_NAMES)
         norms = [*contents.norms, *naming.find(contents.readers, framework, notes)]
-        by_config = hub.settings_beside(source, path, (found.name for found in norms))
-    return FileNorms(
-        [
-            found._replace(
-                frameworks=[contents.framework]
-                if contents.framework in found.frameworks
-                else found.frameworks,
-                settings={
-                    **by_config.get(found.name, {}),
-                    **contents.settings.get(found.name, {}),
-                    **found.settings,
-                },
-                is_complete=found.is_complete or found.name in contents.settings,
-            )
+        if contents.framework == "pytorch" and not (framework or contents.recorded):
+            norms = [*_without_plain_statistics(norms, notes)]
+        unsaid = [
+            found.name
             for found in norms
-        ],
-        contents.recorded,
-        contents.why_empty,
-    )
+            if "eps" not in {**found.settings, **contents.settings.get(found.name, {})}
+        ]
+        beside = {}
+        if unsaid and not contents.recorded:
+            beside = hub.settings_beside(source, path, unsaid, is_the_folders=path != given)
+        norms = [_with_settings(found, contents, beside.get(found.name, {})) for found in norms]
+    wrapper = naming.wrapper_of([found.name for found in norms], contents.holders)
+    return FileNorms(norms, wrapper, contents.recorded, contents.why_empty)

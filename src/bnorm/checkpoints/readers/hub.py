@@ -1,22 +1,39 @@
-"""What Hugging Face puts around a model's weights: an index of shards, and a config."""
+"""What Hugging Face and timm put around a model's weights: an index of shards, and a config."""
 
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order, named_file
+from bnorm.checkpoints.readers.source import (
+    Contents,
+    OpenFiles,
+    in_natural_order,
+    named_file,
+    read_config,
+)
 from bnorm.core.dtypes import Array
 
 # The names of Hugging Face's files of weights start with one of these.
-_WEIGHTS = ("model.", "model-", "pytorch_model", "flax_model", "tf_model")
-# Most configs have no key for a batch norm's eps. These two types of model give their batch norms
-# the eps of a layer norm.
-_EPS_KEYS = {"mobilenet_v1": "layer_norm_eps", "mobilenet_v2": "layer_norm_eps"}
-# The norms in these parts of a model do not take the config's eps.
-_HEADS = ("segmentation_head",)
+_WEIGHTS = (
+    "model.",
+    "model-",
+    "pytorch_model",
+    "diffusion_pytorch_model",
+    "flax_model",
+    "tf_model",
+)
+_CONFIG = "config.json"
+# The keys of a config that hold the arguments of its model, in timm's and in KerasHub's.
+_ARGUMENTS = ("model_args", "config")
+_KEYS = {
+    "eps": re.compile(r"(batch_?norm|bn)_eps(ilon)?"),
+    "momentum": re.compile(r"(batch_?norm|bn)_momentum"),
+}
+# The norms in this part of a model do not take the config's settings.
+_HEAD = "segmentation_head"
 
 
 def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]) -> Contents:
@@ -34,17 +51,54 @@ def shards(index: Path, places: dict[str, str], read: Callable[[Path], Contents]
     return Contents({name: functools.partial(array, name) for name in in_natural_order(places)})
 
 
-def settings_beside(source: OpenFiles, weights: Path, norms: Iterable[str]) -> dict[str, Any]:
-    """The eps, if any, that a `config.json` beside the weights gives each of these norms."""
-    path = weights.with_name("config.json")
-    if not weights.name.startswith(_WEIGHTS) or not path.is_file():
+def _stated(config: Mapping[str, Any]) -> dict[str, float]:
+    """The settings that a config, or the part of one, gives batch norms."""
+    for key in _ARGUMENTS:
+        config = {**config, **config[key]} if isinstance(config.get(key), dict) else config
+    keys = {option: key for key in config for option, own in _KEYS.items() if own.fullmatch(key)}
+    if "batch" in str(config.get("norm_type", config.get("norm_layer"))).lower():
+        keys.setdefault("eps", "norm_eps")
+    # MobileNets have no layer norm, and their configs use its key for the batch norms.
+    if str(config.get("model_type")).startswith("mobilenet_v"):
+        keys.setdefault("eps", "layer_norm_eps")
+    stated: dict[str, float] = {}
+    for option, key in keys.items():
+        try:
+            stated |= {} if config.get(key) is None else {option: float(config[key])}
+        except (TypeError, ValueError):
+            raise Refusal(f"comes with a {_CONFIG} whose {key} is no number") from None
+        if not 0 <= stated.get(option, 0) <= 1:
+            raise Refusal(f"comes with a {_CONFIG} whose {key} is not between 0 and 1")
+    return stated
+
+
+def settings_beside(
+    source: OpenFiles, weights: Path, norms: Iterable[str], is_the_folders: bool
+) -> dict[str, dict[str, float]]:
+    """The settings that a `config.json` beside the weights gives each of these norms.
+
+    A part of a model, such as `vision_model`, has those of its own `vision_config`.
+    `is_the_folders` says that the weights are the model of their folder, whatever their name.
+    """
+    path = weights.parent / _CONFIG
+    if not (is_the_folders or weights.name.startswith(_WEIGHTS)) or not path.is_file():
         return {}
-    try:
-        config = limits.read_json(source.open(path))
-        key = _EPS_KEYS.get(config["model_type"], "batch_norm_eps")
-        eps = float(config.get("vision_config", config)[key])
-    # The config is not Hugging Face's, or has no eps.
-    except (ValueError, TypeError, KeyError, AttributeError):
+    if not isinstance(config := read_config(_CONFIG, source.open(path)), dict):
         return {}
-    source.notes.append(f"taking eps={eps:g} from {key} in config.json, though a head may differ")
-    return {name: {"eps": eps} for name in norms if not name.startswith(_HEADS)}
+    parts = {
+        key.removesuffix("_config"): _stated(own)
+        for key, own in config.items()
+        if key.endswith("_config") and isinstance(own, dict)
+    }
+    owners = {
+        name: next((word for word in re.split(r"[./_]", name) if word in parts), "")
+        for name in norms
+        if _HEAD not in name
+    }
+    # One part of a model may have been saved alone, with the config of the whole.
+    unnamed = [own for part, own in parts.items() if own and part not in owners.values()]
+    rest = _stated(config) or (unnamed[0] if len(unnamed) == 1 else {})
+    settings = {name: parts.get(owner, rest) for name, owner in owners.items()}
+    for eps in dict.fromkeys(own["eps"] for own in settings.values() if "eps" in own):
+        source.notes.append(f"taking eps={eps:g} from {_CONFIG}, though a head may differ")
+    return settings

@@ -1,36 +1,24 @@
-"""The norms in a Keras model's config, which Keras' own files and TensorFlow.js's hold as JSON."""
+"""The layers in a Keras model's config, which Keras' own files and TensorFlow.js's hold as JSON."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import flipped_momentum
+from bnorm.checkpoints.limits import Refusal
+from bnorm.checkpoints.readers.source import in_natural_order
+from bnorm.core import checks
 
-# A norm is told by these keys in its config, since a subclass has a class name of its own.
+# A subclass has a class name of its own, so a norm is also told by these keys in its config.
 _KEYS = {"axis", "momentum", "epsilon", "center", "scale"}
+# Keras and TensorFlow end a name in this way to tell it from another.
+_NUMBER = re.compile(r"_\d+$")
 
 
-class Configured(NamedTuple):
-    """A norm as a model's config describes it."""
-
-    names: tuple[str, ...]
-    """The names of the nested models that hold the norm, and then its own."""
-    place: str
-    """The path of the norm's HDF5 group in a file of Keras 3."""
-    config: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return "/".join(self.names)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        axis = self.config["axis"]
-        axis = (axis[0] if len(axis) == 1 else tuple(axis)) if isinstance(axis, list) else axis
-        momentum = flipped_momentum(self.config["momentum"])
-        return {"eps": self.config["epsilon"], "axis": axis, "momentum": momentum}
+class Misfit(Refusal):
+    """A config does not describe the weights that it is read with."""
 
 
 def _is_layer(value: Any) -> bool:
@@ -42,43 +30,147 @@ def _in_snake_case(class_name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
 
 
-def _norms_within(config: Any, names: tuple[str, ...], place: str) -> Iterator[Configured]:
-    """Yields the norms in a config, at any depth. Keras 3 stores a layer in a list under the name
-    of its class, and a single layer under that of its attribute, which gives each its `place`."""
-    limits.check("levels of nesting", len(names), limits.MAX_DEPTH)
-    # An early sequential model's config is only its list of layers.
-    for key, value in (config if isinstance(config, dict) else {"layers": config}).items():
-        classes: Counter[str] = Counter()
-        for layer in filter(_is_layer, value if isinstance(value, list) else [value]):
-            own, kind = layer["config"], _in_snake_case(layer["class_name"].rpartition(">")[2])
-            numbered = f"/{kind}_{classes[kind]}" if classes[kind] else f"/{kind}"
-            classes[kind] += 1
-            name = own.get("name") if isinstance(own, dict) else layer.get("name")
-            found = (*names, str(name)), f"{place}/{key}{numbered * isinstance(value, list)}"
-            if isinstance(own, dict) and own.keys() >= _KEYS:
-                yield Configured(found[0], found[1].lstrip("/"), own)
-            else:
-                yield from _norms_within(own, *found)
+class Layer:
+    """A layer or a model, as a config describes it.
+
+    Attributes:
+        kind: The name of its class, in snake case.
+        names: The names of the nested models that hold it, and then its own.
+        single: The layers that it holds one by one, by their attributes.
+        listed: The layers that it holds in lists, by attribute and kind, as in "layers/dense".
+        below: The layers inside it at any depth, by their own names. A name that stands for layers
+            with different configs has None.
+    """
+
+    def __init__(self, stated: Any, outer: tuple[str, ...] | None, every: list["Layer"]) -> None:
+        """`outer` is None for the outermost model. The layer and all inside it join `every`."""
+        config = stated["config"]
+        # An early sequential model's config is only its list of layers.
+        self.config: dict[str, Any] = config if isinstance(config, dict) else {"layers": config}
+        self.kind = _in_snake_case(stated["class_name"].rpartition(">")[2])
+        self.own_name = str(self.config.get("name") or stated.get("name") or self.kind)
+        self.names = () if outer is None else (*outer, self.own_name)
+        self.name = "/".join(self.names)
+        self.is_norm = self.kind == "batch_normalization" or self.config.keys() >= _KEYS
+        limits.check("levels of nesting", len(self.names), limits.MAX_DEPTH)
+        every.append(self)
+
+        self.single: dict[str, Layer] = {}
+        self.listed: dict[str, list[Layer]] = defaultdict(list)
+        self.below: dict[str, Layer | None] = {}
+        children = {}
+        for key, value in () if self.is_norm else self.config.items():
+            for inner in filter(_is_layer, value if isinstance(value, list) else [value]):
+                child = Layer(inner, self.names, every)
+                children[child.own_name] = child
+                if isinstance(value, list):
+                    self.listed[f"{key}/{child.kind}"].append(child)
+                else:
+                    self.single[key] = child
+                for name, layer in child.below.items():
+                    other = self.below.setdefault(name, layer)
+                    if other is not layer and not (
+                        other and layer and other.config == layer.config
+                    ):
+                        self.below[name] = None
+        self.below |= children
+
+    def check_settings(self) -> None:
+        checks.eps(self.config.get("epsilon", 0))
+        checks.momentum(self.config.get("momentum", 0))
+        checks.integers("axis", self.config.get("axis", 0))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that a norm's config states."""
+        axis, momentum = self.config.get("axis"), self.config.get("momentum")
+        stated = {
+            "eps": self.config.get("epsilon"),
+            "axis": (axis[0] if len(axis) == 1 else tuple(axis)) if type(axis) is list else axis,
+            "momentum": None if momentum is None else flipped_momentum(momentum),
+        }
+        return {option: value for option, value in stated.items() if value is not None}
+
+    @property
+    def is_no_norm(self) -> bool:
+        """Whether the config rules out that the layer's own arrays are a norm's. It cannot for a
+        class that is called a batch norm, whose config may leave out what it has inherited."""
+        return not self.is_norm and not re.search("batch_?norm", self.kind)
 
 
-class Norms:
-    """The norms in a model's config, in its order. There are none if `model` is no such config."""
+class Description:
+    """A model's config, with the two ways in which the names in a file lead to its layers.
 
-    def __init__(self, model: Any) -> None:
-        self.listed = [*_norms_within(model["config"], (), "")] if _is_layer(model) else []
-        self.by_place = {norm.place: norm for norm in self.listed}
-        self._by_word = defaultdict(list)
-        for norm in self.listed:
-            self._by_word[norm.names[-1].rpartition("/")[2]].append(norm)
+    Attributes:
+        model: None if the JSON is no model's config.
+        ranks: Each norm's position in the config.
+    """
 
-    def by_path(self, path: str) -> Configured | None:
-        """The norm whose weights' names start with `path`, or None if that is unknown or ambiguous.
-        Some writers leave the enclosing models out of a path, and some repeat them."""
+    def __init__(self, stated: Any, name: str = "config", *, may_be_anothers: bool = False) -> None:
+        """`name` is what a refusal calls the config. `may_be_anothers` is for one that only lies
+        beside the weights."""
+        for key in ("modelTopology", "model_config"):  # TensorFlow.js wraps the config in these.
+            stated = stated.get(key, stated) if isinstance(stated, dict) else stated
+        every: list[Layer] = []
+        self.model = Layer(stated, None, every) if _is_layer(stated) else None
+        self.ranks = {norm: rank for rank, norm in enumerate(own for own in every if own.is_norm)}
+        for norm in self.ranks:
+            try:
+                norm.check_settings()
+            except (TypeError, ValueError) as error:
+                raise Refusal(f"comes with a {name} in whose layer {norm.name!r} {error}") from None
+        self._may_be_anothers = may_be_anothers
+        # A layer that two models share is described in both, but stored only in the first.
+        self._firsts = {*{(each.kind, each.own_name): each for each in every[::-1]}.values()}
+        self._most_parts = 1 + max((layer.own_name.count("/") for layer in every), default=0)
 
-        def fit(norm: Configured) -> int:
-            return sum(f"/{name}/" in f"/{path}/" for name in norm.names) * 2 - len(norm.names)
+    def check(self, found: Iterable[Layer | None], covers_the_file: bool) -> None:
+        """Raises `Misfit` if the config is another model's. `found` are the layers that the file
+        has weights for, and `covers_the_file` is whether the config has all its outermost ones."""
+        lacking = (self._firsts & self.ranks.keys()).difference(found)
+        if self._may_be_anothers and (lacking or not covers_the_file):
+            raise Misfit("has other layers than its config")
 
-        alike = self._by_word.get(path.rpartition("/")[2], [])
-        alike = [norm for norm in alike if f"/{path}".endswith(f"/{norm.names[-1]}")]
-        best = [norm for norm in alike if fit(norm) == max(map(fit, alike))]
-        return best[0] if best and all(n.config == best[0].config for n in best) else None
+    def by_path(self, path: str) -> tuple[Layer | None, bool]:
+        """The innermost layer on a path of layers' names, and whether the arrays there are its own.
+
+        Some writers leave enclosing models out of a path, some repeat them, and TensorFlow 1 may
+        number a name inside a layer. A name may have slashes of its own.
+        """
+        at, parts, start, is_reached = self.model, path.split("/"), 0, False
+        limits.check("levels of nesting", len(parts), limits.MAX_DEPTH)
+        while at and start < len(parts):
+            stops = range(min(start + self._most_parts, len(parts)), start, -1)
+            names = {"/".join(parts[start:stop]): stop for stop in stops}
+            if at is not self.model:
+                names |= {_NUMBER.sub("", name): stop for name, stop in names.items()}
+            name = next((n for n in names if n in at.below or n == at.own_name), "")
+            at = at.below.get(name) or at
+            is_reached, start = name == at.own_name, names.get(name, start + 1)
+        if at is None or at is self.model:
+            return None, False
+        # Keras 2 names the weights inside a wrapper, such as TimeDistributed, after the wrapper.
+        while is_reached and "layer" in at.single:
+            at = at.single["layer"]
+        return at, at.is_norm or (is_reached and not at.listed)
+
+    def by_place(self, places: Iterable[str]) -> dict[str, Layer]:
+        """The layers at these HDF5 groups of a `.keras` file.
+
+        A single layer's group is named after its attribute. One in a list is named after its class
+        and numbered, with gaps that differ between versions of Keras, so their order decides.
+        """
+        stored = defaultdict(list)
+        for place in in_natural_order(places):
+            stored[_NUMBER.sub("", place)].append(place)
+        found, pending = {}, [("", self.model)] if self.model else []
+        for place, layer in pending:
+            found[place] = layer
+            pending += ((f"{place}/{key}".lstrip("/"), own) for key, own in layer.single.items())
+            for key, alike in layer.listed.items():
+                groups = stored[stem := f"{place}/{key}".lstrip("/")]
+                firsts = [own for own in alike if own in self._firsts]
+                if len(groups) not in (len(alike), len(firsts)):
+                    groups = [stem, *(f"{stem}_{number}" for number in range(1, len(alike)))]
+                pending += zip(groups, alike if len(groups) == len(alike) else firsts, strict=True)
+        return found

@@ -113,28 +113,38 @@ def _attributes_of_a_module(value: Any) -> dict[str, Any]:
     return state if isinstance(state, dict) and all(n in state for n in _IN_A_MODULE) else {}
 
 
-def _walk(
-    value: Any, path: tuple[str, ...], seen: set[int], objects: int = 0, depth: int = 0
-) -> Iterator[tuple[str, Any]]:
-    """Yields each tensor, and each module's attributes, under the name that `state_dict` would use.
-    `objects` counts the enclosing objects that are neither modules nor containers."""
+class _Place(NamedTuple):
+    """Where a value lies in a pickle."""
+
+    path: tuple[str, ...] = ()
+    outer: int | None = None
+    """How many keys of the path lead to the outermost module around the value, if there is one."""
+    objects: int = 0
+    """The number of enclosing objects that are neither modules nor containers."""
+    depth: int = 0
+
+
+def _walk(value: Any, place: _Place, seen: set[int]) -> Iterator[tuple[_Place, Any]]:
+    """Yields each tensor, and each module's attributes, at the path that `state_dict` would use."""
     if not isinstance(value, dict | list | tuple) or _class_name(value).startswith("InstanceNorm"):
         return
     if tensor := _tensor(value):
-        yield ".".join(path), tensor
+        yield place, tensor
     elif id(value) not in seen:
         seen.add(id(value))
+        path, outer, objects, depth = place
         limits.check("levels of nesting", depth, limits.MAX_DEPTH)
         if attributes := _attributes_of_a_module(value):
-            yield ".".join(path), attributes
+            outer = len(path) if outer is None else outer
+            yield place, attributes
         for holder in [attributes[name] for name in _IN_A_MODULE] if attributes else [value]:
             for key, inner in _items(holder):
                 if isinstance(key, str | int):
                     name = str(key)[: limits.MAX_NAME_LENGTH]
-                    yield from _walk(inner, (*path, name), seen, objects, depth + 1)
+                    yield from _walk(inner, _Place((*path, name), outer, objects, depth + 1), seen)
         if isinstance(value, UnbuiltObject) and not attributes and objects < _MAX_OBJECTS:
             for inner in (*value.arguments, value.state):
-                yield from _walk(inner, path, seen, objects + 1, depth + 1)
+                yield from _walk(inner, _Place(path, outer, objects + 1, depth + 1), seen)
 
 
 def _class_name(value: Any) -> str:
@@ -168,10 +178,14 @@ def _contents(
         steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, values.view(np.uint8), 0, steps).copy()
 
-    readers, settings = {}, {}
-    for name, found in _walk(tree, (), set()):
+    readers, settings, holders = {}, {}, {}
+    for place, found in _walk(tree, _Place(), set()):
+        name = ".".join(place.path)
         if isinstance(found, _Tensor):
             readers[name] = functools.partial(read, name, found)
+            holders[name.rpartition(".")[0]] = place.path[
+                : -1 if place.outer is None else place.outer
+            ]
         else:
             settings[name] = _settings(found)
     recorded = getattr(tree, "state", None)
@@ -181,7 +195,7 @@ def _contents(
         source.allow_any_vector()
     is_plain = all(name.startswith(("torch", "collections")) for name in unpickler.classes)
     why = None if is_plain else "if its pickled objects hide one, save the model's state_dict()"
-    return Contents(readers, (), settings, recorded, why_empty=why)
+    return Contents(readers, (), settings, recorded, "pytorch", holders, why)
 
 
 def archive(source: OpenFiles, path: Path) -> Contents:

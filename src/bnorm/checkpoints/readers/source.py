@@ -30,6 +30,8 @@ class Contents(NamedTuple):
     """The JSON in which `save` has recorded the layers' settings, if the file has any."""
     framework: str | None = None
     """The framework that writes this format. It decides where the names fit several."""
+    holders: Mapping[str, tuple[str, ...]] = {}
+    """For each layer in a pickle, the keys of the dicts around its module or state_dict."""
     why_empty: str | None = None
     """The likely cause to name in the error, should the file hold no norm."""
 
@@ -58,13 +60,25 @@ def named_file(naming: Path, name: str) -> Path:
     return path
 
 
+def read_config(name: str, file: IO[bytes]) -> Any:
+    """The JSON that describes the weights being read. If it is damaged, the refusal names it."""
+    try:
+        stated = limits.read_json(file)
+        # `json.dump(model.to_json(), file)` encodes it twice.
+        return limits.parse_json(stated) if isinstance(stated, str) else stated
+    except Refusal as refusal:
+        raise Refusal(f"comes with a {name} that {refusal}") from None
+    except ValueError as error:
+        raise Refusal(f"comes with a {name} that is damaged ({error})") from None
+
+
 class OpenFiles(ExitStack):
     """The state of one load. It closes its files at the end, and counts the bytes that come out of
     them against a budget."""
 
-    def __init__(self, lacks: str | None, notes: list[str]) -> None:
+    def __init__(self, framework: str | None, notes: list[str]) -> None:
         super().__init__()
-        self.lacks, self.notes = lacks, notes
+        self.framework, self.notes = framework, notes
         self._allowed, self._largest = limits.SPARE_BYTES, float(limits.MAX_VECTOR_BYTES)
 
     def open(self, path: Path) -> IO[bytes]:

@@ -1,7 +1,9 @@
 """TensorFlow.js's `model.json`, whose weights follow each other through its shards."""
 
 import base64
+import bisect
 import io
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +15,8 @@ import numpy as np
 from bnorm.checkpoints.conventions import ROLES
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.naming import FoundNorm, LazyArrays
-from bnorm.checkpoints.readers import keras_config
+from bnorm.checkpoints.readers import keras_named
+from bnorm.checkpoints.readers.keras_config import Description
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
 from bnorm.core.dtypes import Array
 
@@ -27,18 +30,19 @@ class _Shards:
 
     def __init__(self, source: OpenFiles, model: Path, names: Sequence[str]) -> None:
         self._source, self._paths = source, [named_file(model, name) for name in names]
-        self._sizes = [path.stat().st_size for path in self._paths]
-        self.size = sum(self._sizes)
+        self._starts = [0, *itertools.accumulate(path.stat().st_size for path in self._paths)]
+        self.size = self._starts[-1]
         source.allow(self.size)
 
     def read(self, start: int, size: int) -> bytes:
-        parts = []
-        for path, length in zip(self._paths, self._sizes, strict=True):
-            if start < length and start + size > 0:
-                with path.open("rb") as file:
-                    file.seek(max(start, 0))
-                    parts.append(file.read(size + min(start, 0)))
-            start -= length
+        parts, stop = [], min(start + size, self.size)
+        for shard in range(
+            bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        ):
+            first = max(start, self._starts[shard])
+            with self._paths[shard].open("rb") as file:
+                file.seek(first - self._starts[shard])
+                parts.append(file.read(stop - first))
         return b"".join(parts)
 
     def array(self, weight: dict[str, Any], start: int, dtype: Any) -> Array:
@@ -89,11 +93,4 @@ def read(source: OpenFiles, path: Path, model: Any) -> Contents:
     readers, topology = _readers(source, path, model["weightsManifest"]), model.get("modelTopology")
     if topology and "node" in topology:
         return _of_a_graph(source, topology["node"], readers)
-    configured = keras_config.Norms(topology and topology.get("model_config", topology))
-    renamed, settings = {}, {}
-    for name, reader in readers.items():
-        layer, _, leaf = name.rpartition("/")
-        if own := configured.by_path(layer):
-            name, settings[own.name] = f"{own.name}/{leaf}", own.settings
-        renamed[name] = reader
-    return Contents(renamed, settings=settings)
+    return keras_named.read(source, readers, Description(topology), is_by_keras=False)
