@@ -150,6 +150,27 @@ def test_layers_that_are_numbered_otherwise_are_not_mixed_up(tmp_path):
     assert quietly(path).notes[0] == "m.json is passed over: it describes another model"
 
 
+@pytest.mark.parametrize(
+    ("numbers", "namesake", "expected"),
+    [
+        (["", "_1"], 0.75, [0.75, 0.125]),
+        (["_1", "_2"], 0.75, [0.75, 0.125]),
+        (["_1", "_2"], 0.25, [0.25, 0.125]),
+        (["", "_1"], 0.25, [1e-3, 1e-3]),
+    ],
+    ids=["no gap", "a gap", "a gap and equal configs", "nothing tells which is shared"],
+)
+def test_a_shared_layer_beside_another_models_namesake(tmp_path, numbers, namesake, expected):
+    shared = norm_of("shared", epsilon=0.5)
+    second = [shared, norm_of("bn", epsilon=namesake), norm_of("last", epsilon=0.125)]
+    config = model_of("m", [model_of("a", [norm_of("bn"), shared]), model_of("b", second)])
+    places = [f"sequential/layers/batch_normalization{n}" for n in ("", "_1")]
+    places += [f"sequential_1/layers/batch_normalization{n}" for n in numbers]
+    arrays = {f"layers/{place}/vars/{i}": np.ones(2) for place in places for i in range(4)}
+    found = quietly(zipped(tmp_path / "m.keras", json.dumps(config), arrays))
+    assert [layer.eps for layer in found.values()] == [0.25, 0.5, *expected]
+
+
 def test_a_damaged_config_in_an_archive_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"m\.keras comes with a config\.json that is damaged"):
         checkpoints.load(zipped(tmp_path / "m.keras", "{", {}))

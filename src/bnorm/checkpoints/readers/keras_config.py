@@ -92,6 +92,11 @@ class Layer:
         return {option: value for option, value in stated.items() if value is not None}
 
     @property
+    def identity(self) -> tuple[Any, ...]:
+        """What all descriptions of a shared layer have in common, though two layers may too."""
+        return self.kind, self.own_name, *(self.settings.items() if self.is_norm else ())
+
+    @property
     def is_no_norm(self) -> bool:
         """Whether the config rules out that the layer's own arrays are a norm's. It cannot for a
         class that is called a batch norm, whose config may leave out what it has inherited."""
@@ -121,7 +126,7 @@ class Description:
                 raise Refusal(f"comes with a {name} in whose layer {norm.name!r} {error}") from None
         self._may_be_anothers = may_be_anothers
         # A layer that two models share is described in both, but stored only in the first.
-        self._firsts = {*{(each.kind, each.own_name): each for each in every[::-1]}.values()}
+        self._firsts = {*{layer.identity: layer for layer in reversed(every)}.values()}
         self._most_parts = 1 + max((layer.own_name.count("/") for layer in every), default=0)
 
     def check(self, found: Iterable[Layer | None], covers_the_file: bool) -> None:
@@ -158,7 +163,7 @@ class Description:
         """The layers at these HDF5 groups of a `.keras` file.
 
         A single layer's group is named after its attribute. One in a list is named after its class
-        and numbered, with gaps that differ between versions of Keras, so their order decides.
+        and numbered.
         """
         stored = defaultdict(list)
         for place in in_natural_order(places):
@@ -168,9 +173,18 @@ class Description:
             found[place] = layer
             pending += ((f"{place}/{key}".lstrip("/"), own) for key, own in layer.single.items())
             for key, alike in layer.listed.items():
-                groups = stored[stem := f"{place}/{key}".lstrip("/")]
-                firsts = [own for own in alike if own in self._firsts]
-                if len(groups) not in (len(alike), len(firsts)):
-                    groups = [stem, *(f"{stem}_{number}" for number in range(1, len(alike)))]
-                pending += zip(groups, alike if len(groups) == len(alike) else firsts, strict=True)
+                stem = f"{place}/{key}".lstrip("/")
+                pending += self._paired(stem, stored[stem], alike)
         return found
+
+    def _paired(self, stem: str, groups: list[str], alike: list[Layer]) -> list[tuple[str, Layer]]:
+        """The layers of one class in a list, with their groups, or [] if those cannot be told.
+
+        Where a shared layer is not stored again, only some versions of Keras skip its number.
+        """
+        for stored in (alike, firsts := [own for own in alike if own in self._firsts]):
+            if len(stored) == len(groups):
+                return [*zip(groups, stored, strict=True)]
+        numbered = [stem, *(f"{stem}_{number}" for number in range(1, len(alike)))]
+        has_gaps = groups != numbered[: len(groups)]
+        return [*zip(numbered, alike, strict=True)] if has_gaps or firsts == alike else []
