@@ -71,13 +71,22 @@ def test_the_statistics_of_earlier_releases_standardize(name):
     np.testing.assert_allclose(checkpoints.load(path, eps=3)[""](x)[0, 0], 0.5)
 
 
-def test_a_trained_layer_of_cumulative_statistics_keeps_its_eps(table):
+@pytest.mark.parametrize("path", ["a.npz", "a.onnx"])
+def test_a_trained_layer_of_cumulative_statistics_keeps_its_eps(table, path):
     layer = bnorm.BatchNorm(4, affine=False, online=True, momentum=None)
     layer(table[:, :4])
-    checkpoints.save("a.npz", layer)
+    checkpoints.save(path, layer)
     np.testing.assert_array_equal(
-        checkpoints.load("a.npz")[""](table[:, :4]), layer.eval()(table[:, :4])
+        checkpoints.load(path)[""](table[:, :4]), layer.eval()(table[:, :4])
     )
+
+
+def test_statistics_that_are_saved_with_an_eps_keep_it(table):
+    run("stats", "x.npy", "-o", "s")
+    (changed := checkpoints.load("s"))[""].eps = 1e-5
+    for layers in (checkpoints.load("s", eps=1e-5), changed):
+        checkpoints.save("a.npz", layers)
+        assert checkpoints.load("a.npz")[""].eps == 1e-5
 
 
 def test_training_adds_data_to_the_statistics(table):

@@ -19,6 +19,7 @@ from bnorm.checkpoints.conventions import (
     flipped_momentum,
 )
 from bnorm.checkpoints.loading import CheckpointWarning
+from bnorm.checkpoints.statistics import STANDARDIZES, Standardizer
 from bnorm.core import checks
 from bnorm.core.dtypes import Array
 from bnorm.utilities.files import replacing
@@ -88,7 +89,7 @@ def save(
     framework, own = ("onnx", CONVENTIONS["onnx"]) if kind == "onnx" else (framework, own)
     settings = {
         name: {option: _plain(getattr(layer, option)) for option in RECORDED}
-        | {"framework": framework}
+        | {"framework": framework, STANDARDIZES: isinstance(layer, Standardizer) and not layer.eps}
         for name, layer in named.items()
     }
     with replacing(path) as draft:

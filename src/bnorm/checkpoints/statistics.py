@@ -11,8 +11,9 @@ from bnorm.checkpoints.conventions import BATCHES_TRACKED, RUNNING_COUNT
 from bnorm.checkpoints.naming import FoundNorm
 from bnorm.core.dtypes import FLOAT32, FLOAT64, Array
 
-# Before 0.3.0, `stats` recorded a layer's default eps.
-_UNCHOSEN_EPS = 1e-5
+# The key under which `save` records whether a layer is a `Standardizer` without eps.
+STANDARDIZES = "standardizes"
+_RECORDED_BY_OLD_STATS = {"online": True, "momentum": None, "eps": 1e-5}
 
 
 def are_constant(layer: BatchNorm) -> Array:
@@ -63,13 +64,14 @@ def for_export(layer: BatchNorm) -> BatchNorm:
 
 
 def are_of_a_data_set(found: FoundNorm, recorded: Mapping[str, Any]) -> bool:
-    """Whether `stats` wrote this norm, or another with no eps to lose. A layer that a program has
-    trained and saved keeps its eps: unlike these, it has counted batches."""
-    if not recorded.get("online") or recorded.get("momentum") is not None:
-        return False
+    """Whether the norm standardizes. Before 0.3.0 a file did not say, so it does if `stats` could
+    have written it: unlike a layer that a program has trained, it has counted no batches."""
+    if STANDARDIZES in recorded:
+        return bool(recorded[STANDARDIZES])
     arrays = found.arrays
-    return recorded.get("eps") == 0 or bool(
-        (found.name, recorded.get("eps")) == ("", _UNCHOSEN_EPS)
+    return bool(
+        not found.name
+        and recorded.items() >= _RECORDED_BY_OLD_STATS.items()
         and np.any(arrays.get(RUNNING_COUNT, 1))
         and not np.any(arrays.get(BATCHES_TRACKED, 0))
         # An ONNX file has no counts, and always has a weight and a bias.
