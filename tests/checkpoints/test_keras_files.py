@@ -126,7 +126,9 @@ def test_a_norm_inside_a_layer_of_ones_own(tmp_path, rng):
     block = GeometricBlock(name="block")
     model = randomize(keras.Sequential([keras.Input((4,)), block]), rng)
     for way in ("keras", "weights"):
-        found = quietly(SAVES[way](model, tmp_path))
+        with pytest.raises(ValueError, match=r"'block/hidden' is left out.*pass framework="):
+            checkpoints.load(path := SAVES[way](model, tmp_path))
+        found = quietly(path, framework="keras")
         assert_same(found, {"block/hidden": block.inner}, False)
         assert "records no eps" in found.notes[0]
 

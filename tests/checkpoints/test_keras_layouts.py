@@ -91,14 +91,34 @@ def test_without_a_config_the_class_of_a_layer_decides():
     lacks = {"*/batch_normalization_1": "scale", "*/time_distributed/*": "center"}
     found = quietly(FIXTURES / "keras-2.14.weights.h5", lacks=lacks)
     assert sorted(layer.running_var[0] for layer in found.values()) == [4, 14, 24, 34, 44]
-    assert found.notes[0] == "'layers/vectors' is left out: nothing shows it to be a norm"
+    assert found.notes[0] == (
+        "'layers/vectors' is left out: nothing shows it to be a norm; "
+        "pass framework= with keras if it is one"
+    )
+
+
+def test_inside_a_layer_of_ones_own_a_name_decides(tmp_path):
+    counts = {"bn1": 4, "norm": 4, "more/batch_normalization": 4, "mix": 4, "response_norm": 3}
+    arrays = {
+        f"layers/block/{place}/vars/{i}": np.ones(2)
+        for place, count in counts.items()
+        for i in range(count)
+    }
+    arrays |= {f"layers/own/vars/{i}": np.ones(2) for i in range(4)}
+    config = model_of("m", [layer_of("Block", "block"), layer_of("Own", "own")])
+    path, places = zipped(tmp_path / "m.keras", json.dumps(config), arrays), [*counts]
+    assert sorted(quietly(path)) == sorted(f"layers/block/{place}" for place in places[:3])
+    found = quietly(path, framework="keras", lacks="scale")
+    assert sorted(found) == sorted(f"layers/block/{place}" for place in places)
 
 
 def test_a_metric_that_a_model_keeps_as_an_attribute(tmp_path):
     counts = [np.arange(5.0)[::-1], np.arange(5.0)] * 2
     arrays = {f"auc/vars/{i}": own for i, own in enumerate(counts)}
-    with pytest.raises(ValueError, match="holds no batch norm; 'auc' is left out"):
-        checkpoints.load(zipped(tmp_path / "m.keras", json.dumps(layer_of("Own", "m")), arrays))
+    path = zipped(tmp_path / "m.keras", json.dumps(layer_of("Own", "m")), arrays)
+    for framework in (None, "keras"):
+        with pytest.raises(ValueError, match="holds no batch norm; 'auc' is left out"):
+            checkpoints.load(path, framework=framework)
 
 
 def test_the_config_decides_among_named_arrays(tmp_path):

@@ -16,6 +16,10 @@ from bnorm.core.dtypes import Array
 # With `renorm`, this many more arrays follow the usual ones.
 _OF_RENORM = 3
 _SAYS_NORM = re.compile(r"batch_?norm|(^|[\W_])bn\d*($|[\W_])", re.IGNORECASE)
+# Other norms have such a name too, but not four vectors.
+_NORM = re.compile(r"(^|[\W_])norm\d*($|[\W_])", re.IGNORECASE)
+# Of Keras' own layers that this wrapper may hold, only the norm has three or four such vectors.
+_WRAPPED = re.compile(r"/time_distributed(_\d+)?/layer$")
 _OF_TRAINING = re.compile(r"(^|/)(\w*metrics|optimizer)(/|$)")
 
 
@@ -58,21 +62,25 @@ class _Groups:
 
 
 def _is_a_norm(source: OpenFiles, groups: _Groups, place: str, datasets: Sequence[Any]) -> bool:
-    """Whether a layer that no config describes is a batch norm, by its class, name and vectors."""
+    """Whether a layer that no config describes is a batch norm. A custom layer may have the same
+    vectors, so a class or name has to show it, unless the caller has named the framework."""
     shapes, count = {dataset.shape for dataset in datasets}, len(datasets)
     if len(shapes) != 1 or len(shapes.pop()) != 1 or not 2 <= count <= len(ROLES) + _OF_RENORM:
         return False
     own, is_in_a_list = place.rpartition("/")[2], groups.is_in_a_list(place)
-    is_called_one = _SAYS_NORM.search(f"{own} {groups.names.get(place, '')}")
+    called = f"{own} {groups.names.get(place, '')}"
+    is_called_one = _SAYS_NORM.search(called) or (count == len(ROLES) and _NORM.search(called))
     # Layer and group norms have two vectors too, and may be given a batch norm's name.
     if (is_in_a_list and _SAYS_NORM.search(own)) or (is_called_one and count > 2):
         return True
     if _OF_TRAINING.search(place) or not (is_called_one or count in (3, 4)):
         return False
-    # An attribute hides the class. A variance is positive throughout, which counts are not.
-    if place and not is_in_a_list and (hdf5.read(source, datasets[-1]) > 0).all():
+    # A variance is positive throughout, which a metric's counts are not.
+    if (source.framework or _WRAPPED.search(place)) and (hdf5.read(source, datasets[-1]) > 0).all():
         return True
-    source.notes.append(f"{groups.path_of(place)!r} is left out: nothing shows it to be a norm")
+    way_out = "" if source.framework else "; pass framework= with keras if it is one"
+    name = groups.path_of(place)
+    source.notes.append(f"{name!r} is left out: nothing shows it to be a norm{way_out}")
     return False
 
 
