@@ -80,11 +80,18 @@ def test_the_weights_of_keras_1(tmp_path, ending):
     found = quietly(path := hdf5(tmp_path / "m.h5", arrays, layer_names=["bn1", "scale"]))
     assert found.frameworks == {"bn1": "keras"}
     assert_holds(found["bn1"], 1, 2, 3, 4)
+    assert "taking running_std for the variance" in found.notes[0]
 
     layers = [layer_of("BatchNormalization", "bn1", mode=2), layer_of("Scale", "scale")]
-    (tmp_path / "m.json").write_text(json.dumps({"class_name": "Sequential", "config": layers}))
-    with pytest.raises(ValueError, match="'bn1' is left out: by its config it is no batch norm"):
-        checkpoints.load(path)
+    for version, refusal in [
+        ({"keras_version": "1.0.7"}, "'bn1' is left out: by its config it is no batch norm"),
+        ({"keras_version": "1.0.6"}, "running_std is no variance"),
+        ({}, "running_std is no variance"),
+    ]:
+        described = {"class_name": "Sequential", "config": layers} | version
+        (tmp_path / "m.json").write_text(json.dumps(described))
+        with pytest.raises(ValueError, match=refusal):
+            checkpoints.load(path)
 
 
 def test_without_a_config_the_class_of_a_layer_decides():

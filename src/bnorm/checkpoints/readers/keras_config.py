@@ -109,6 +109,8 @@ class Description:
     Attributes:
         model: None if the JSON is no model's config.
         ranks: Each norm's position in the config.
+        predates_variances: Whether it is of Keras before 1.0.7, which kept a standard
+            deviation, wrote a config only beside the weights, and until 1.0.5 stated no version.
     """
 
     def __init__(self, stated: Any, name: str = "config", *, may_be_anothers: bool = False) -> None:
@@ -125,6 +127,8 @@ class Description:
             except (TypeError, ValueError) as error:
                 raise Refusal(f"comes with a {name} in whose layer {norm.name!r} {error}") from None
         self._may_be_anothers = may_be_anothers
+        version = str(stated.get("keras_version", "1.0.0")) if self.model else ""
+        self.predates_variances = may_be_anothers and bool(re.fullmatch(r"1\.0\.[0-6]", version))
         # A layer that two models share is described in both, but stored only in the first.
         self._firsts = {*{layer.identity: layer for layer in reversed(every)}.values()}
         self._most_parts = 1 + max((layer.own_name.count("/") for layer in every), default=0)

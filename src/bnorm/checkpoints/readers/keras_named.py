@@ -5,20 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from bnorm.checkpoints.conventions import CONVENTIONS
+from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.naming import LazyArrays
 from bnorm.checkpoints.readers.keras_config import Description
 from bnorm.checkpoints.readers.source import Contents, OpenFiles
 from bnorm.core.dtypes import Array
 
 _NAMES = CONVENTIONS["keras"].names
-# Keras 1 joins these to the layer's name with an underscore. Its `running_std` is a variance.
+# Keras 1 joins these to the layer's name with an underscore.
 _OF_KERAS_1 = dict(zip(("gamma", "beta", "running_mean", "running_std"), _NAMES, strict=True))
 _ENDING_OF_KERAS_1 = re.compile(rf"_({'|'.join(_OF_KERAS_1)})(_\d+)?(:0)?$")
 
 
-def _by_layer(readers: LazyArrays) -> dict[str, dict[str, Callable[[], Array]]]:
+def _by_layer(
+    readers: LazyArrays, is_of_keras_1: bool
+) -> dict[str, dict[str, Callable[[], Array]]]:
     """The arrays of each layer, under the names that they have since Keras 2."""
-    is_of_keras_1 = any("_running_std" in key for key in readers)
     layers: dict[str, dict[str, Callable[[], Array]]] = defaultdict(dict)
     for key, reader in readers.items():
         if is_of_keras_1 and (ending := _ENDING_OF_KERAS_1.search(key)):
@@ -46,10 +48,18 @@ def read(
 
     In a file that Keras wrote, a norm's arrays have Keras' names. Any other may have any names.
     """
-    layers = _by_layer(readers)
+    is_of_keras_1 = any("_running_std" in key for key in readers)
+    layers = _by_layer(readers, is_of_keras_1)
     matches = {path: description.by_path(path) for path in layers}
     described = {path: own for path, (own, is_reached) in matches.items() if own and is_reached}
     description.check(described.values(), all(own for own, _ in matches.values()))
+    if is_of_keras_1 and description.predates_variances:
+        raise Refusal(
+            "is from Keras before 1.0.7, whose running_std is no variance; "
+            "read its arrays with h5py, and give a BatchNorm the squares of those"
+        )
+    if is_of_keras_1 and not description.model:
+        source.notes.append("taking running_std for the variance, as it is since Keras 1.0.7")
     statistics = CONVENTIONS[source.framework or "keras"].names[2:]
     if is_by_keras or description.model:
         layers = {
