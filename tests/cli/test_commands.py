@@ -79,7 +79,7 @@ def test_a_checkpoints_layer_in_place():
         in run("apply", "x.npy", "--params", "k.npz", "-o", "y").output
     )
     done = run("apply", "x.npy", "--params", "k.npz", "--layer", "b", "--eps", "1", "-o", "x.npy")
-    assert "note: the file records no axis: taking axis=-1, as keras" in done.output
+    assert "note: the file records no axis: taking axis=-1, which has the channels" in done.output
     assert_allclose(np.load("x.npy").ravel(), [4 / 2**0.5, 1])
 
 

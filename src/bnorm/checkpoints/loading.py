@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from bnorm.arrays.layer import BatchNorm
-from bnorm.checkpoints import assumptions, limits, naming, readers, statistics
+from bnorm.checkpoints import limits, naming, readers, statistics
+from bnorm.checkpoints.assumptions import by_layer, check_eps, fitting_axis, with_roles
 from bnorm.checkpoints.conventions import (
     BATCHES_TRACKED,
     CONVENTIONS,
@@ -94,26 +95,16 @@ def _layer(
 
 
 def _settings(
-    found: naming.FoundNorm,
-    known: Mapping[str, Any],
-    notes: list[str],
-    needs_axis: bool,
-    fitting_axis: int | None,
+    found: naming.FoundNorm, known: Mapping[str, Any], notes: list[str], needs_axis: bool
 ) -> dict[str, Any]:
     """The settings in `known`, completed with the framework's defaults. An eps that is assumed adds
-    a note, and so does an axis if `needs_axis`. `fitting_axis` is the one that the input shows."""
+    a note, and so does an axis if `needs_axis`."""
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
     settings = {
         option: getattr(first, option) for option in ("eps", "axis", "momentum", "unbiased")
     }
     assumed = [option for option in ("eps", "axis")[: 1 + needs_axis] if option not in known]
-    if fitting_axis not in (None, first.axis):
-        settings["axis"] = fitting_axis
-        assumed.remove("axis")
-        notes.append(
-            f"the file records no axis: taking axis={fitting_axis}, which has the channels"
-        )
-    if "axis" in assumed and not fitting_axis and any(own.axis != first.axis for own in others):
+    if "axis" in assumed and any(own.axis != first.axis for own in others):
         raise ValueError(
             f"its names fit {' and '.join(found.frameworks)}, which differ in axis; "
             "pass framework= or axis="
@@ -187,8 +178,8 @@ def read(
     notes = result.notes
     norms, recorded = _norms_in(path, framework, given.get("axis"), notes)
     chosen = {name: norms[name] for name in ([choose(norms)] if choose else norms)}
-    named = assumptions.with_roles(path, norms, chosen, lacks, notes, asks)
-    stated = {option: assumptions.by_layer(option, own, norms) for option, own in given.items()}
+    named = with_roles(path, norms, chosen, lacks, notes, asks)
+    stated = {option: by_layer(option, own, norms) for option, own in given.items()}
     without_eps = {}
 
     for name, found in named.items():
@@ -198,20 +189,22 @@ def read(
         if name not in stated["eps"] and statistics.are_of_a_data_set(found, own):
             kind, known["eps"] = statistics.Standardizer, 0.0
         known |= {option: values[name] for option, values in stated.items() if name in values}
-        axis, mean = None, found.arrays["running_mean"]
+        mean = found.arrays["running_mean"]
+        is_vector = mean.size in (1, *mean.shape)
         if "axis" not in known and not asks:
             found = found._replace(arrays={role: a.ravel() for role, a in found.arrays.items()})
-        elif "axis" not in known and mean.size in (1, *mean.shape):
-            axis = assumptions.fitting_axis(inputs, mean.size)
+        if "axis" not in known and is_vector and (axis := fitting_axis(inputs, mean.size)):
+            known["axis"] = axis
+            notes.append(f"the file records no axis: taking axis={axis}, which has the channels")
         try:
-            result[name] = _layer(found, _settings(found, known, notes, asks, axis), kind)
+            result[name] = _layer(found, _settings(found, known, notes, asks), kind)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, layer {name!r}: {error}") from None
         if asks and "eps" not in known:
             without_eps[name] = result[name]
         said = own.get("framework")
         result.frameworks[name] = str(said) if said in found.frameworks else found.frameworks[0]
-    assumptions.check_eps(path, without_eps, len(without_eps) < len(result))
+    check_eps(path, without_eps, len(without_eps) < len(result))
     for role in ROLES[:2] if not recorded else ():
         if bare := [
             name
