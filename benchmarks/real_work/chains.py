@@ -11,7 +11,7 @@ from torch import nn
 import bnorm.torch as bt
 from benchmarks.real_work import layers, models
 from bnorm.bench import timing
-from bnorm.torch.nn.chains import is_depthwise
+from bnorm.torch.fusion.chains import is_depthwise
 
 NETWORKS = {
     "torchvision:mobilenet_v2": nn.ReLU6,

@@ -179,3 +179,10 @@ class ReadsAProperty(nn.Module):
 
 def test_a_property_sees_the_update():
     blocks.assert_same(*blocks.pair(ReadsAProperty()), blocks.images())
+
+
+def test_the_oldest_pickles_get_the_default_back_end():
+    path = Path(__file__).parents[1] / "fixtures" / "pickles-2.pt"
+    assert b"cpu" in path.read_bytes()
+    model, *_ = torch.load(path, weights_only=False)
+    assert {m.backend for m in model.modules() if hasattr(m, "backend")} == {"auto"}

@@ -128,7 +128,7 @@ def test_the_kernels_run_and_copy_nothing():
     assert {name for name in ran if "empty" not in name} <= {"aten::alias", "aten::promote_types"}
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_the_same_bits_as_from_numpy(dtype, backend):
     x, residual, dy = (1000 + torch.randn(3, 16, 40, 5, dtype=torch.float64)).to(dtype)

@@ -113,11 +113,11 @@ class TestOnAGpu:
     def test_a_synchronized_norm_never_leaves_the_other_ranks(self):
         device, error = torch.device("cpu"), backends.Unavailable("No space left")
         with pytest.warns(UserWarning, match="No space left"):
-            devices.give_up(device, "cpu", 1, error)
-        assert devices.backend_for(device, "cpu") is None
-        assert devices.backend_for(device, "cpu", ranks=2) == "triton"
+            devices.give_up(device, "auto", 1, error)
+        assert devices.backend_for(device, "auto") is None
+        assert devices.backend_for(device, "auto", ranks=2) == "triton"
         with pytest.raises(backends.Unavailable):
-            devices.give_up(device, "cpu", 2, error)
+            devices.give_up(device, "auto", 2, error)
 
     def test_running_out_of_memory_is_not_for_good(self, monkeypatch):
         def launcher(code, programs):

@@ -228,12 +228,23 @@ def test_every_call_shows_in_the_profiler():
     assert (counts["bnorm::forward"], counts["bnorm::backward"]) == (2, 1)
 
 
-@pytest.mark.parametrize("name", [None, "auto", "cpu"])
+@pytest.mark.parametrize("name", [None, "auto"])
 def test_the_names_of_the_default_back_end(name):
     layer, x = bt.BatchNorm1d(3, backend=name), torch.randn(4, 3)
     assert layer.backend == "auto"
-    layer.backend = name or "auto"  # A released pickle holds "cpu".
+    with pytest.raises(ValueError, match="backend is 'cpu', but must be 'auto' or"):
+        bt.BatchNorm1d(3, backend="cpu")
     assert "backend" not in repr(layer)
     assert " on " not in bt.report(layer)[0].detail
     expected = torch.from_numpy(bnorm.forward(x, training=True, backend=name)[0])
     assert torch.equal(layer(x), expected)
+
+
+def test_our_convert_sync_batchnorm():
+    model = nn.Sequential(nn.BatchNorm1d(2), bt.BatchNorm1d(2, ghost=2), nn.SyncBatchNorm(2))
+    with pytest.raises(ValueError, match="cannot go with sync"):
+        bt.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert bt.report(model)[0].status == "skipped"
+    model[1].ghost = None
+    assert bt.SyncBatchNorm.convert_sync_batchnorm(model) is model
+    assert all(isinstance(norm, bt.SyncBatchNorm) for norm in model)

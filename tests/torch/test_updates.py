@@ -125,7 +125,7 @@ def test_a_pool_follows_the_norms_settings_far_from_zero(momentum, options):
         assert_close(state(model), expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_pool_leaves_out_padding_and_batches_that_are_not_finite(backend):
     norm, expected = (bt.BatchNorm1d(C, skip_nonfinite=True, backend=backend) for _ in range(2))
     x, mask = torch.randn(4, C, 7), torch.rand(4, 1, 7) < 0.6

@@ -6,9 +6,9 @@ from typing import Any
 from bnorm.core.plan import Host, Plan, Program, Runner
 from bnorm.utilities import forks  # noqa: F401  (It has to be watching before the first fork.)
 
-# The back ends that take NumPy's arrays, and those that take PyTorch's tensors.
+# The back ends that take NumPy's arrays, and those that a tape can run on.
 NAMES = ("cpu", "reference", "gl")
-FOR_TENSORS = (*NAMES, "triton")
+FOR_TAPES = (*NAMES, "triton")
 # The default back end, which means "cpu" for arrays and CPU tensors, and "triton" for GPU tensors.
 AUTO = "auto"
 # These cannot stop between the stages of a pass, as a synchronized norm has to.
@@ -25,7 +25,7 @@ def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
         return names[0]
     if not isinstance(backend, str) or backend not in names:
         hint = "; it runs through bnorm.torch" * (isinstance(backend, str) and backend == "triton")
-        choices = " or ".join(map(repr, (AUTO, *names)))
+        choices = " or ".join(map(repr, dict.fromkeys((AUTO, *names))))
         raise ValueError(f"backend is {backend!r}, but must be {choices}{hint}")
     return backend
 

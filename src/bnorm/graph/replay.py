@@ -50,7 +50,7 @@ class _CudaGraph:
 
 
 def backend_for(ws: Workspace, backend: Any) -> str:
-    name = backends.check(backend, backends.FOR_TENSORS)
+    name = backends.check(backend, backends.FOR_TAPES)
     on_gpu = ws.device is not None and ws.device.type == "cuda"
     if on_gpu and backend not in (None, backends.AUTO, "triton"):
         raise ValueError(f"backend is {backend!r}, but the workspace is on {ws.device}")

@@ -9,10 +9,10 @@ from bnorm.torch.analysis.interpreter import UNKNOWN
 from bnorm.torch.analysis.survey import Survey, SurveyBox
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.chaining import Chain, ChainingRun, chain_in
+from bnorm.torch.fusion.chaining import ChainingRun, chain_in
+from bnorm.torch.fusion.chains import Chain, is_depthwise
 from bnorm.torch.fusion.converted import Normalizer
-from bnorm.torch.nn.chains import is_depthwise
-from bnorm.torch.nn.folded import Folded
+from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.options import Act
@@ -104,7 +104,7 @@ class ChainSurvey(Survey, ChainingRun):
 
     def _call_marked(self, callee: Any, value: Any) -> Any:
         if isinstance(callee, Folded) and not isinstance(value, Box):
-            box: Any = self._extend(value, self.empty)
+            box: Any = self._extend(value, Chain())
             box.first = callee
             return box
         self._callee = callee

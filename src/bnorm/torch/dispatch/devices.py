@@ -9,6 +9,8 @@ import torch
 from bnorm import backends
 from bnorm.torch import compat
 
+# The default has no other name, since it is Triton for some tensors and the CPU kernels for others.
+_NAMES = (backends.AUTO, "reference", "gl", "triton")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in place of its compiler"
 
@@ -19,16 +21,11 @@ _later_failures: dict[torch.device, str] = {}
 _warned_of: set[str] = set()
 
 
-def is_default(backend: str) -> bool:
-    """Whether `backend` means the default. "cpu" does too, and so also takes GPU tensors."""
-    return backend in (backends.AUTO, "cpu")
-
-
 def check_backend(backend: Any) -> str:
-    name = backends.check(backend, backends.FOR_TENSORS)
+    name = backends.check(backend, _NAMES)
     if name == "triton" and not _HAS_TRITON:
         raise ValueError("backend is 'triton', but Triton is not installed; the `gpu` extra has it")
-    return backends.AUTO if is_default(name) else name
+    return name
 
 
 def _is_gpu(device: torch.device) -> bool:
@@ -64,7 +61,7 @@ def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
         return (
             None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
         )
-    if not is_default(backend) and backend != "triton":
+    if backend not in (backends.AUTO, "triton"):
         return f"backend={backend!r} takes only CPU tensors"
     if device not in _triton_obstacles:
         _triton_obstacles[device] = _try_triton(device)
@@ -76,7 +73,7 @@ def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
 
 def serving(device: torch.device, backend: str) -> str:
     """The name of the back end whose kernels `backend` stands for on this device."""
-    return "triton" if _is_gpu(device) else "cpu" if is_default(backend) else backend
+    return "triton" if _is_gpu(device) else "cpu" if backend == backends.AUTO else backend
 
 
 @compat.constant_under_compile
@@ -91,7 +88,7 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
-    if why and is_default(backend) and _is_gpu(device) and why not in _warned_of:
+    if why and backend == backends.AUTO and _is_gpu(device) and why not in _warned_of:
         _warned_of.add(why)
         warnings.warn(f"bnorm runs PyTorch's own operators on the GPU: {why}", stacklevel=2)
     if why or (ranks > 1 and backend in backends.WHOLE_PASSES_ONLY):

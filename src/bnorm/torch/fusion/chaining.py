@@ -4,8 +4,7 @@
 is joined is decided in each call, as any other fusion is.
 """
 
-import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
@@ -13,57 +12,13 @@ from torch.nn import Module
 from bnorm.torch import compat, context
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.box import Box, owns_input
+from bnorm.torch.fusion.chains import RAN_APART, Chain, is_passed_over
 from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.options import Act
 
 # A module is marked by having this attribute.
 MARK = "bnorm_chain"
-# `report` reads this set of the convolutions and leading norms that were left out of their chain in
-# their latest call.
-RAN_APART: weakref.WeakSet[Module] = weakref.WeakSet()
-
-
-# A norm that is part of a chain is given by its normalizer and its module.
-Link = tuple[Normalizer, Any]
-
-
-class Chain(Normalizer):
-    """Steps that wait in a box as a norm does. An activation may follow them, but no add.
-
-    The steps are a norm, an activation, padding by `widths`, the convolution `layer` and another
-    norm, in that order, and any may be missing. Once there is a layer, `convolution` has its
-    weight, bias and geometry, and the geometry includes the padding.
-    """
-
-    def __init__(
-        self,
-        before: Link | None = None,
-        activation: Act | None = None,
-        widths: padding.Widths = (),
-        layer: Any = None,
-        convolution: Any = None,
-        after: Link | None = None,
-    ) -> None:
-        self.before, self.activation, self.widths = before, activation, widths
-        self.layer, self.convolution, self.after = layer, convolution, after
-
-    def followed_by(self, after: Link | None) -> "Chain":
-        return type(self)(self.before, self.activation, (), self.layer, self.convolution, after)
-
-    def modules(self, module: Any) -> list[Any]:
-        return [link[1] for link in (self.before, self.after) if link is not None]
-
-    def is_passed_over(self, module: Any, x: Any) -> bool:
-        """Whether the module is what `fold` has left of a norm, and would return x unchanged."""
-        raise NotImplementedError
-
-    def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
-        """Return this chain extended by the layer, for an input of this shape.
-
-        Return None if calling the layer is not known to be just a depthwise convolution.
-        """
-        raise NotImplementedError
 
 
 def chain_in(value: Any) -> Chain | None:
@@ -79,8 +34,6 @@ def _has_hooks(callee: Any) -> bool:
 class ChainingRun(Run):
     """A run in which a marked norm goes on waiting, to join a depthwise convolution."""
 
-    empty: ClassVar[Chain]
-    """The chain without steps. `bnorm.torch.nn.chains`, which can run chains, puts it here."""
     _has_chains = False
     """Whether this run has started any chain."""
     _is_undisturbed = False
@@ -112,7 +65,7 @@ class ChainingRun(Run):
         chain = self._open_chain(box)
         if chain is None or chain.activation is not None or chain.widths:
             return self._finish(box, activation, None)
-        return self._extend(box, type(chain)(chain.before, activation))
+        return self._extend(box, Chain(chain.before, activation))
 
     def _extend(self, value: Any, chain: Chain) -> Box:
         """Return a waiting box for the chain, which takes the place of a box or starts at a tensor.
@@ -135,7 +88,7 @@ class ChainingRun(Run):
             return chain if chain.layer is None else None
         if not self._is_marked(value.module) or self._shape(value.x) is None:
             return None
-        return type(self.empty)((value.normalizer, value.module))
+        return Chain((value.normalizer, value.module))
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
         """Return the box with the callee's padding added, or None unless the callee only pads."""
@@ -144,7 +97,7 @@ class ChainingRun(Run):
         noted = self._note(callee, shape, chain.widths, args, kwargs)
         if noted is None or noted.convolution is not None or noted.widths == chain.widths:
             return None
-        return self._extend(box, type(chain)(chain.before, chain.activation, noted.widths))
+        return self._extend(box, Chain(chain.before, chain.activation, noted.widths))
 
     def _call_marked(self, callee: Any, value: Any) -> Any:
         """Take the call of a marked module without hooks into a chain, or else return None."""
@@ -156,7 +109,7 @@ class ChainingRun(Run):
         else:
             if chain is not None and chain.before is not None:
                 self._note_left_out(chain.before[1])
-            value, chain = self.value(value, callee), self.empty
+            value, chain = self.value(value, callee), Chain()
             shape = self._shape(value)
         if shape is None or (chain := chain.convolved(callee, shape)) is None:
             self._note_left_out(callee)
@@ -171,10 +124,10 @@ class ChainingRun(Run):
         """
         if isinstance(value, Box):
             x = value.x if value.waits else value.result
-            return value if self.empty.is_passed_over(callee, x) else None
-        if not self.empty.is_passed_over(callee, value):
+            return value if is_passed_over(callee, x) else None
+        if not is_passed_over(callee, value):
             return None
-        return self._extend(value, self.empty) if self._can_wait() and self._shape(value) else value
+        return self._extend(value, Chain()) if self._can_wait() and self._shape(value) else value
 
     def _for_add(self, value: Any) -> Any:
         """Prepare an operand of an add by running any chain that waits in it.

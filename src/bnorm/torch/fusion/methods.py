@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
@@ -19,7 +20,7 @@ from bnorm.torch.fusion.run import Run
 class Rewritten(Method):
     """Stands for a function whose calls and additions go through a run. `flow` is its new code."""
 
-    flow: FunctionType
+    flow: Callable[..., Any]
 
     def __init__(self, name: str, function: FunctionType, tree: ast.FunctionDef) -> None:
         super().__init__(function)

@@ -1,4 +1,4 @@
-"""Converting one module, which keeps its class.
+"""Converting one block or instance norm, which keeps its class.
 
 Choosing the modules of a model is left to `bnorm.torch.tools.conversion`.
 """
@@ -11,7 +11,7 @@ from torch import fx, nn
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import Conversion, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
-from bnorm.torch.nn import foreign, graph_modules, layer_calls, layers, norms
+from bnorm.torch.nn import graph_modules, layer_calls, layers, norms
 from bnorm.torch.nn.recognition import is_norm, obstacle
 
 
@@ -21,12 +21,6 @@ def block_conversion(cls: type[Any]) -> Conversion:
 
 
 block_conversion.__module__ = "bnorm.torch.classes"
-
-
-def convert_norm(module: nn.Module) -> None:
-    """Convert a batch norm in place. Any other module, or one with an obstacle, is left alone."""
-    if is_norm(module) and norms.norm_of(module) is None and obstacle(module) is None:
-        layers.attach(module, *foreign.recipe(module))
 
 
 def convert_instance_norm(module: nn.Module) -> None:

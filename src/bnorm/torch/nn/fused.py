@@ -10,7 +10,7 @@ from bnorm.torch import compat, patches
 from bnorm.torch.dispatch import functional, standard
 from bnorm.torch.fusion import activations
 from bnorm.torch.fusion.converted import Normalizer, method_of
-from bnorm.torch.nn import converting, norms, statistics
+from bnorm.torch.nn import layers, norms, statistics
 from bnorm.torch.options import as_act
 
 
@@ -37,7 +37,7 @@ class Fused(nn.Module):
             act = as_act(activation)
         self._act = act
         for module in norm.modules():
-            converting.convert_norm(module)
+            layers.convert_norm(module)
             if norms.is_trainable_norm(module):
                 statistics.widen(module)
         self.norm = norm

@@ -7,7 +7,6 @@ import functools
 import inspect
 import types
 from abc import ABCMeta
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -24,7 +23,7 @@ from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import foreign, forwards, guard, instances, norms, reverting, statistics, upkeep
 from bnorm.torch.nn.foreign import Description
-from bnorm.torch.nn.recognition import obstacle
+from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.utilities.cache import REMEMBERED
 
 if TYPE_CHECKING:
@@ -88,8 +87,8 @@ class Layer(BatchNormBase):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
         vars(self)[CONVERSION] = _own_conversion(type(self))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -157,8 +156,6 @@ class SyncBatchNorm(Layer):
     bnorm_original = bnorm_base = nn.SyncBatchNorm
     bnorm_is_synchronized = True
     process_group: Any = None
-    # It converts a whole model, so `bnorm.torch.tools.conversion` defines it.
-    convert_sync_batchnorm: ClassVar[Callable[..., nn.Module]]
 
     def __init__(
         self,
@@ -177,6 +174,18 @@ class SyncBatchNorm(Layer):
         super().__init__(*arguments, **options)
         Options.of(self).check_synchronized()
         self.process_group = process_group
+
+    @staticmethod
+    def convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.Module:
+        """As PyTorch's method, but in place. `convert(module, sync=True)` also fuses the norms."""
+        for norm in filter(norms.is_trainable_norm, module.modules()):
+            Options.of(norm).check_synchronized()
+        for norm in filter(is_norm, module.modules()):
+            convert_norm(norm)
+            synchronize(norm, True if process_group is None else process_group)
+            if norms.is_trainable_norm(norm):
+                statistics.fit_to_options(norm, ())
+        return module
 
     def _check_input_dim(self, input: Tensor) -> None:
         if isinstance(self, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
@@ -242,7 +251,8 @@ def synchronize(module: Any, process_group: Any) -> None:
         cls = _synchronized_class(cls, *foreign.recipe(module)) if is_own else SyncBatchNorm
     elif conversion is not None and norms.is_trainable_norm(module):
         vars(module).pop("bnorm_is_synchronized", None)
-        cls = _synchronized_class(DROP_INS.get(cls, cls), *conversion.recipe[1:])
+        original: Any = DROP_INS.get(cls, cls)
+        cls = _synchronized_class(original, *conversion.recipe[1:])
     else:
         return
     module.__class__, vars(module)[CONVERSION] = cls, _own_conversion(cls)
@@ -321,6 +331,12 @@ def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
     attributes = {"bnorm_blocks": None} if kind == "frozen" else norms.ATTRIBUTES
     vars(module).update(attributes | vars(module))
     vars(module)[CONVERSION] = norm_conversion(type(module), kind, description)
+
+
+def convert_norm(module: nn.Module) -> None:
+    """Convert a batch norm in place. Any other module, or one with an obstacle, is left alone."""
+    if is_norm(module) and norms.norm_of(module) is None and obstacle(module) is None:
+        attach(module, *foreign.recipe(module))
 
 
 # Pickles name them by this module.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bnorm import backends
 from bnorm.core import depthwise, options
 from bnorm.torch import compat, context, patches, replays
-from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
+from bnorm.torch.dispatch import eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
 from bnorm.torch.nn import blocks, resets, statistics
@@ -158,9 +158,7 @@ def _can_be_a_link(settings: Settings, rank: int) -> bool:
     is_plain = settings.options == options.DEFAULT or not depthwise.refused_option(
         settings.in_effect
     )
-    return (
-        is_on_channels and is_plain and settings.ranks == 1 and devices.is_default(settings.backend)
-    )
+    return is_on_channels and is_plain and settings.ranks == 1 and settings.backend == backends.AUTO
 
 
 def _needs_extra_steps(module: Any, x: Tensor, updates: Any) -> bool:
@@ -271,6 +269,4 @@ def choices(layer: nn.Module) -> dict[str, Any]:
     The guard against statistics that are not finite does not count: it may be dropped with bnorm.
     """
     found = {name: getattr(layer, name) for name in CHOICES if name != "skip_nonfinite"}
-    if devices.is_default(found["backend"]):
-        del found["backend"]
     return {name: value for name, value in found.items() if value != CHOICES[name]}

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from bnorm import backends
 from bnorm.torch import compat, patches
 from bnorm.torch.fusion.converted import Around, Method
 from bnorm.torch.nn import resets, statistics
@@ -49,10 +50,18 @@ def _reset(reset: Original, layer: Any) -> None:
         resets.undo_if_mistaken(layer)
 
 
+def _set_state(set_state: Original, layer: Any, state: Any) -> None:
+    """In pickles of 0.1.0 and 0.2.0, the back end "cpu" is the default one."""
+    set_state(layer, state)
+    if layer.backend == "cpu":
+        layer.backend = backends.AUTO
+
+
 _AROUND: dict[tuple[Any, str], Callable[..., Any]] = {
     (nn.Module, "train"): _train,
     (nn.Module, compat.CAST): _cast,
     (nn.Module, "register_buffer"): _register_buffer,
+    (nn.Module, "__setstate__"): _set_state,
     (nn.Module, "__setattr__"): _set_attribute,
     (compat.BatchNormBase.__base__, "reset_running_stats"): _reset,
 }

@@ -58,7 +58,7 @@ def _is_convertible(module: nn.Module) -> bool:
 
 
 def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
-    converting.convert_norm(module)
+    layers.convert_norm(module)
     if layer_calls.is_instance_norm(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
@@ -201,12 +201,3 @@ def revert_quietly(model: M) -> M:
     for module in model.modules():
         reverting.revert_module(module)
     return model
-
-
-def _convert_sync_batchnorm(module: nn.Module, process_group: Any = None) -> nn.Module:
-    """`convert(module, sync=...)`, under the name that PyTorch has for it."""
-    _convert(module, True, True if process_group is None else process_group, None, {})
-    return module
-
-
-SyncBatchNorm.convert_sync_batchnorm = staticmethod(_convert_sync_batchnorm)

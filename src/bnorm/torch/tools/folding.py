@@ -18,9 +18,9 @@ from bnorm.torch.analysis import references
 from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
 from bnorm.torch.analysis.other_ways import OtherMethod, OtherWays
 from bnorm.torch.analysis.pairs import PairSurvey
+from bnorm.torch.fusion.folded import Closed
 from bnorm.torch.nn import foreign, norms
 from bnorm.torch.nn.converting import is_converted_block
-from bnorm.torch.nn.folded import Closed
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples

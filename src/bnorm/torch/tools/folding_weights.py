@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bnorm.core import formulas
 from bnorm.torch.dispatch.terms import TensorTerm
+from bnorm.torch.fusion.folded import Folded, FoldedFeatures, FoldedRank
 from bnorm.torch.nn import foreign
-from bnorm.torch.nn.folded import Folded, FoldedFeatures, FoldedRank
 
 # Rounding errors may grow by at most this factor where `FoldedFeatures` takes a fold back.
 MAX_ERROR_GROWTH = 100

@@ -10,8 +10,8 @@ from torch import nn
 from bnorm.core import checks
 from bnorm.torch import compat
 from bnorm.torch.dispatch import functional, masks
+from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.nn import blocks
-from bnorm.torch.nn.folded import Folded
 from bnorm.torch.tools.conversion import check_model, converted_norms
 
 

@@ -14,8 +14,8 @@ from bnorm.torch.analysis import bypasses, survey
 from bnorm.torch.analysis.chains import ChainSurvey, FoundChain
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.chaining import RAN_APART
-from bnorm.torch.nn.folded import Folded
+from bnorm.torch.fusion.chains import RAN_APART
+from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.layers import SyncBatchNorm
@@ -165,7 +165,7 @@ def _runs_as_one(chain: FoundChain) -> bool:
 
 def _may_join(norm: nn.Module) -> bool:
     """Whether the norm can lead a chain. What only a call can show is taken from the latest one."""
-    is_default = devices.is_default(getattr(norm, "backend", backends.AUTO))
+    is_default = getattr(norm, "backend", backends.AUTO) == backends.AUTO
     synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
     if is_trainable_norm(norm):
         chosen = options.Options.of(norm)

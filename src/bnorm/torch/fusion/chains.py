@@ -1,7 +1,8 @@
-"""Running a chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
+"""A chain: `[norm, activation] -> depthwise convolution -> [norm] -> [activation]`."""
 
 import functools
 import operator
+import weakref
 from typing import Any
 
 import torch.nn.functional as F
@@ -18,14 +19,19 @@ from bnorm.torch.dispatch.depthwise.convolution import (
 from bnorm.torch.dispatch.pad_widths import as_pairs, as_widths
 from bnorm.torch.dispatch.terms import activate
 from bnorm.torch.fusion import padding
-from bnorm.torch.fusion.chaining import RAN_APART, Chain, ChainingRun
+from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.effects import CONVOLUTION_FORWARDS
-from bnorm.torch.nn.folded import Folded, FoldedRank
+from bnorm.torch.fusion.folded import Folded, FoldedRank
 from bnorm.torch.options import Act
 from bnorm.torch.tensors import PLAIN_TYPES
 from bnorm.utilities.cache import REMEMBERED
 
 _FOLDED_FORWARDS = (Folded.forward, FoldedRank.forward)
+# `report` reads this set of the convolutions and leading norms that were left out of their chain in
+# their latest call.
+RAN_APART: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# A norm that is part of a chain is given by its normalizer and its module.
+Link = tuple[Normalizer, Any]
 
 
 def is_depthwise(module: Any) -> bool:
@@ -73,16 +79,45 @@ def _geometry(
     return ConvolutionGeometry(stride, dilation, tuple(pairs)), pads_a_copy
 
 
-class RunnableChain(Chain):
-    """The `Chain` that can be run. `fusion`, which builds chains, may not import this module."""
+def is_passed_over(module: Any, x: Any) -> bool:
+    """Whether the module is what `fold` has left of a norm, and would return x unchanged."""
+    forward = getattr(module.forward, "__func__", None)
+    if forward is FoldedRank.forward and isinstance(x, Tensor):
+        return bool(x.dim() == module.rank)
+    return forward in _FOLDED_FORWARDS
 
-    def is_passed_over(self, module: Any, x: Any) -> bool:
-        forward = getattr(module.forward, "__func__", None)
-        if forward is FoldedRank.forward and isinstance(x, Tensor):
-            return bool(x.dim() == module.rank)
-        return forward in _FOLDED_FORWARDS
 
-    def convolved(self, layer: Any, shape: tuple[int, ...]) -> Chain | None:
+class Chain(Normalizer):
+    """Steps that wait in a box as a norm does. An activation may follow them, but no add.
+
+    The steps are a norm, an activation, padding by `widths`, the convolution `layer` and another
+    norm, in that order, and any may be missing. Once there is a layer, `convolution` has its
+    weight, bias and geometry, and the geometry includes the padding.
+    """
+
+    def __init__(
+        self,
+        before: Link | None = None,
+        activation: Act | None = None,
+        widths: padding.Widths = (),
+        layer: Any = None,
+        convolution: Any = None,
+        after: Link | None = None,
+    ) -> None:
+        self.before, self.activation, self.widths = before, activation, widths
+        self.layer, self.convolution, self.after = layer, convolution, after
+
+    def followed_by(self, after: Link | None) -> "Chain":
+        return Chain(self.before, self.activation, (), self.layer, self.convolution, after)
+
+    def modules(self, module: Any) -> list[Any]:
+        return [link[1] for link in (self.before, self.after) if link is not None]
+
+    def convolved(self, layer: Any, shape: tuple[int, ...]) -> "Chain | None":
+        """Return this chain extended by the layer, for an input of this shape.
+
+        Return None if calling the layer is not known to be just a depthwise convolution.
+        """
         (weight, bias), widths = compat.tensors_of_layer(layer), self.widths
         if type(weight) not in PLAIN_TYPES or len(kernel := weight.shape) != len(shape):
             return None
@@ -108,9 +143,7 @@ class RunnableChain(Chain):
             return None
         if found is None:
             return None
-        return RunnableChain(
-            self.before, self.activation, (), layer, Convolution(weight, bias, *found)
-        )
+        return Chain(self.before, self.activation, (), layer, Convolution(weight, bias, *found))
 
     def normalize(
         self,
@@ -171,9 +204,6 @@ def _run(chain: Chain, x: Tensor, last: Act | None) -> Tensor:
     if chain.layer is None:
         return activate(F.pad(x, chain.widths) if chain.widths else x, last)
     if chain.before is not None or chain.activation is not None:
-        return _run(RunnableChain(layer=chain.layer, convolution=chain.convolution), x, last)
+        return _run(Chain(layer=chain.layer, convolution=chain.convolution), x, last)
     RAN_APART.add(chain.layer)
     return activate(convolve(x, chain.convolution), last)
-
-
-ChainingRun.empty = RunnableChain()
