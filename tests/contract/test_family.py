@@ -98,9 +98,9 @@ def test_the_same_bits_on_any_number_of_threads(rng):
 def test_nan_stays_in_its_run_and_channel(cpu, rng, family):
     x = FAMILIES[family](normal(rng, np.float32))
     operands = promise.operands(rng, x)
-    clean = trained(x, *operands, **BOTH)
+    clean = trained(x, *operands, **BOTH, skip_nonfinite=False)
     x[3, 2] = np.nan
-    y, dx, *vectors = trained(x, *operands, **BOTH)
+    y, dx, *vectors = trained(x, *operands, **BOTH, skip_nonfinite=False)
     for got, expected in ((y, clean[0]), (dx, clean[1])):
         assert np.isnan(got[3:6, 2]).all()
         got[3:6, 2] = expected[3:6, 2]

@@ -53,12 +53,10 @@ def test_a_count_makes_online_statistics_cumulative(backend, rng):
 def test_skip_nonfinite_goes_by_the_stored_value(backend):
     x = np.float32([[0, 0, 0], [2, np.inf, 1e4]])
     mean, var = running(dtype=np.float16)
-    y, _ = bnorm.forward(
-        x, mean, var, training=True, momentum=1, skip_nonfinite=True, backend=backend
-    )
+    y, _ = bnorm.forward(x, mean, var, training=True, momentum=1, backend=backend)
     assert_array_equal((mean, var), ([1, 0.5, 0.5], [2, 2, 2]))
     assert_array_equal(np.isfinite(y), [[True, False, True]] * 2)
-    bnorm.forward(x, mean, var, training=True, momentum=1, backend=backend)
+    bnorm.forward(x, mean, var, training=True, momentum=1, skip_nonfinite=False, backend=backend)
     assert_array_equal(np.isfinite(var), [True, False, False])
 
 

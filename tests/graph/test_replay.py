@@ -191,6 +191,9 @@ def test_tapes_share_no_automatic_name_by_accident():
         with pytest.raises(ValueError, match="both call something batch_norm_0"):
             use(second)
     assert "q" not in ws
+    (twin := Tape()).batch_norm(first["p"], training=True)
+    with pytest.raises(ValueError, match="both call something batch_norm_0"):
+        twin.run(ws)
     ws.include(third)
     ws["p"][...], ws["q"][...] = 10, 100
     for tape in (third, Tape.from_bytes(first.to_bytes())):

@@ -133,7 +133,7 @@ def test_convert_sync_batchnorm_drops_no_activation():
     original, converted = pair(small_resnet())
     synchronized = nn.SyncBatchNorm.convert_sync_batchnorm(converted)
     assert_same(original, synchronized, images())
-    assert bt.report(bt.convert(synchronized)).counts == {"skipped": 8}
+    assert all(entry.detail.endswith("; synchronized") for entry in bt.report(synchronized))
 
 
 def test_distributed_data_parallel_with_two_forwards(tmp_path):

@@ -576,6 +576,33 @@ class LeavesEarlyInTraining(Pair):
         return self.norm(self.conv(x))
 
 
+class MayReturnEarly(Pair):
+    def forward(self, x):
+        y = self.conv(x)
+        if getattr(self, "is_raw", False):
+            return y
+        return self.norm(y)
+
+
+class SharesAHelper(Pair):
+    def run(self, x, normalizes):
+        return self.norm(self.conv(x)) if normalizes else self.conv(x)
+
+    def forward(self, x):
+        return self.run(x, True)
+
+    def __getitem__(self, x):
+        return self.run(x, False)
+
+
+class EmbedsInAHelper(Pair):
+    def embed(self, x):
+        return self.conv(x)
+
+    def forward(self, x):
+        return self.norm(self.embed(x))
+
+
 class ReadsTheWeight(Pair):
     def forward(self, x):
         return self.norm(self.conv(x))
@@ -605,7 +632,11 @@ class TakesAPrefix(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "cls", [HasAFlag, LeavesEarlyInTraining, ReadsTheWeight, UsesTheNormAlone, TakesAPrefix]
+    "cls",
+    [
+        *(HasAFlag, LeavesEarlyInTraining, MayReturnEarly),
+        *(SharesAHelper, EmbedsInAHelper, ReadsTheWeight, UsesTheNormAlone, TakesAPrefix),
+    ],
 )
 @pytest.mark.parametrize("watch", [False, True])
 def test_what_a_flag_or_another_method_could_part_is_left(cls, watch):

@@ -86,12 +86,12 @@ def test_reverting_and_exporting_drop_the_guard():
     assert vars(bt.revert(converted)[0]).keys() == vars(plain[0]).keys()
 
 
-def test_pytorchs_synchronized_norm_inherits_it():
+def test_it_outlasts_convert_sync_batchnorm():
     model = nn.SyncBatchNorm.convert_sync_batchnorm(bt.convert(nn.Sequential(nn.BatchNorm1d(1))))
     model = copy.deepcopy(bt.convert(model))
     model(torch.tensor([[torch.inf], [0]]))
     model(torch.tensor([[2.0], [0]], requires_grad=True)).sum().backward()
-    assert type(model[0]) is nn.SyncBatchNorm
+    assert isinstance(model[0], bt.SyncBatchNorm)
     assert_close(model[0].running_mean, torch.tensor([0.1]))
 
 
@@ -104,3 +104,20 @@ def test_the_gradient_at_nan_is_pytorchs(activation, trains_weight):
     x = torch.full((64, 1), torch.nan, requires_grad=True)
     models = plain, bt.convert(copy.deepcopy(plain))
     assert_close(*(torch.autograd.grad(m(x), x, torch.ones(64, 1)) for m in models), equal_nan=True)
+
+
+def test_skipped_batches_are_forgotten_with_the_statistics_and_left_out_of_a_pool():
+    norm = bt.convert(nn.BatchNorm1d(1, momentum=None))
+    norm(torch.tensor([[torch.inf], [0]]))
+    with bt.pool_updates(norm):
+        norm(torch.full((2, 1), 4.0))
+    assert norm.running_mean == 4
+    norm.load_state_dict(norm.state_dict())
+    norm(torch.full((2, 1), 10.0))
+    assert_close(norm.running_mean.item(), (2 * 4 + 10) / 3)
+
+
+def test_recalibration_skips_a_batch_that_would_overflow_the_buffers():
+    norm = bt.BatchNorm1d(1)
+    bt.recalibrate(norm, [torch.tensor([[1e30], [0]]), torch.tensor([[2.0], [0]])])
+    assert (norm.running_mean, norm.running_var) == (1, 2)

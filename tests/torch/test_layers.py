@@ -204,7 +204,7 @@ def test_fused_survives_saving_hooks_and_a_swap_of_its_norm(activation, theirs):
     assert_close(theirs(seen[0] + residual), expected)
     assert bt.report(fused).counts == {"plain": 1}
 
-    swapped = nn.SyncBatchNorm.convert_sync_batchnorm(fused)
+    swapped = nn.SyncBatchNorm.convert_sync_batchnorm(bt.revert(fused))
     assert type(swapped.norm) is nn.SyncBatchNorm
     assert_close(swapped(x, residual), expected)
     with pytest.raises(TypeError, match="the norm is now a SyncBatchNorm"):

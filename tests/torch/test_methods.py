@@ -76,6 +76,40 @@ def test_a_pickle_is_fused_in_a_new_process_which_ends_in_silence(tmp_path):
     assert "Exception ignored" not in done.stderr
 
 
+COMPILED_FIRST = """
+import copy, torch
+plain = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.ReLU())
+x = torch.tensor([[0.0], [2], [10], [14]])
+run = lambda model: torch.compile(model, backend="eager", fullgraph=True)(x)
+run(plain)
+import bnorm.torch as bt
+ghostly = bt.convert(copy.deepcopy(plain), ghost=2, fuse=False)
+for model in (ghostly, plain, ghostly):
+    torch.testing.assert_close(run(model), model(x))
+"""
+
+
+def test_a_graph_from_before_the_import_does_not_serve_a_converted_model():
+    done = subprocess.run([sys.executable, "-c", COMPILED_FIRST], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_converted_and_plain_models_share_no_graph(step):
+    plain, x = nn.Sequential(nn.BatchNorm1d(1)), torch.tensor([[0.0], [2], [10], [14]])
+    torch.compiler.reset()
+    for model in (plain, bt.convert(copy.deepcopy(plain), ghost=2, fuse=False))[::step]:
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
+def test_a_copy_of_a_function_keeps_its_own_globals():
+    converted, x = bt.convert(CallsSuper()), blocks.images().float()
+    forward = CallsSuper.forward
+    others = forward.__globals__ | {"torch": types.SimpleNamespace(relu=torch.exp, cat=torch.cat)}
+    copied = types.FunctionType(forward.__code__, others, closure=forward.__closure__)
+    assert_close(copied(converted, x).log().relu(), converted(x))
+
+
 def test_pickles_with_methods_among_the_attributes_still_open():
     path = Path(__file__).parents[1] / "fixtures" / "pickles-5.pt"
     model, x, y = torch.load(path, weights_only=False)

@@ -219,3 +219,28 @@ def test_the_function_finds_its_first_run_too(way):
         (run(norm, x).sin() + run(norm, 3 * x)).sum().backward()
         found.append(copy.deepcopy([x.grad, running]))
     assert_close(*found)
+
+
+@pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
+def test_a_function_that_makes_its_layers_anew(way):
+    def wrap(model):
+        return functools.partial(way, lambda x: nn.Sequential(*map(copy.copy, model))(x))
+
+    assert_repeats(OPTIONS[2], wrap)
+
+
+class Inspects(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, norm, x):
+        ctx.norm = norm
+        return norm(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, ctx.norm.eval()(gradient)
+
+
+def test_a_function_that_sets_another_mode_makes_a_call_of_its_own():
+    norm, x = bt.BatchNorm1d(4), torch.randn(6, 4, requires_grad=True)
+    Inspects.apply(norm, x).sum().backward()
+    assert_close(x.grad, norm(torch.ones(6, 4)))

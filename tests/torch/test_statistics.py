@@ -132,3 +132,11 @@ def test_pytorchs_convert_sync_batchnorm_keeps_what_a_norm_was_given():
     assert_close(*((m.train()(x), m.state_dict()) for m in (model, twin)))
     assert [isinstance(norm, bt.SyncBatchNorm) for norm in model] == [True, False, True, False]
     assert type(model[3]) is nn.SyncBatchNorm
+
+
+def test_a_frozen_norm_whose_momentum_is_set_before_the_reset():
+    norm = bt.freeze(TwoDomains()).idle
+    norm.momentum = 1.0
+    norm.reset_running_stats()
+    norm.momentum = 0.1
+    assert norm.running_var.tolist() == [9, 9]

@@ -29,6 +29,7 @@ class Tape:
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._commands: list[Command] = []
+        self._is_loaded = False
         self._backward: list[Tape] = []
         self._derivation: tuple[int, Callable[[Iterable[str]], Tape]] | None = None
         # Workspaces keep replays under this key, which changes with every new command.
@@ -372,6 +373,7 @@ class Tape:
         if (size := memoryview(data).nbytes) > storage.MAX_BYTES:
             raise ValueError(f"data has {size} bytes, but a tape has at most {storage.MAX_BYTES}")
         tape, contents = cls(), storage.parse(bytes(data))
+        tape._is_loaded = True
         try:
             for item in contents:
                 if isinstance(item, Tensor):

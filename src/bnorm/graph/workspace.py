@@ -28,6 +28,7 @@ class Recording(Protocol):
 
     _tensors: dict[str, Tensor]
     _commands: list[Command]
+    _is_loaded: bool
 
     def _expected(self) -> Iterable[Tensor]:
         """The tensors of the tape and its backward tapes, and any gradient that could start one."""
@@ -62,8 +63,8 @@ class Workspace(Mapping[str, Any]):
         self._fused_away: set[str] = set()
         self._stale: set[str] = set()
         """The tensors that a run has fused away, and that no later run has stored."""
-        self._unnamed: dict[str, Command] = {}
-        """The commands whose outputs have automatic names, by those names."""
+        self._unnamed: dict[str, tuple[Command, bool]] = {}
+        """For each automatic name, its command and whether that was loaded from bytes."""
         self._tapes: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._replays: Cache[Hashable, Any] = Cache(_REPLAYS)
 
@@ -214,7 +215,8 @@ class Workspace(Mapping[str, Any]):
                 raise ValueError(f"the tape has {tensor}, but the workspace {self._tensors[name]}")
         unnamed = _unnamed(tape._commands)
         for name, command in unnamed.items():
-            if not _are_one(self._unnamed.get(name, command), command):
+            other, is_loaded = self._unnamed.get(name, (command, False))
+            if not _are_one(other, command, is_loaded or tape._is_loaded):
                 raise ValueError(
                     f"this tape and another on the workspace both call something {name}, and so "
                     "would overwrite each other's values; give one a name=, or to share a norm's "
@@ -238,7 +240,7 @@ class Workspace(Mapping[str, Any]):
             self._check_use(name, self._arrays[name], name in vectors, name in written)
 
         self._tapes.add(tape)
-        self._unnamed |= unnamed
+        self._unnamed = {n: (c, tape._is_loaded) for n, c in unnamed.items()} | self._unnamed
         self._tensors = tape._tensors | self._tensors
         self._vectors |= vectors
         self._written |= written
@@ -258,17 +260,17 @@ def _unnamed(commands: Iterable[Command]) -> dict[str, Command]:
     return {name: c for name, c in outputs if re.fullmatch(rf"{c.op}_\d+", name)}
 
 
-def _are_one(a: Command, b: Command) -> bool:
+def _are_one(a: Command, b: Command, may_be_a_copy: bool) -> bool:
     """Whether two commands with one automatic name are meant to share what they declare.
 
-    They are if they have the same input and no unnamed parameters, or are the very same command, as
-    in a tape that was loaded from bytes.
+    A norm's unnamed parameters are its own, or those of its copy in a tape from bytes. Norms whose
+    parameters have names may share an output, as one for training and one for inference do.
     """
     prefix = f"{a.operands['y'].name}/"
     names = [{t.name for role, t in c.operands.items() if role in PARAMETERS} for c in (a, b)]
     if any(name.startswith(prefix) for name in names[0] & names[1]):
-        return a == b
-    return all(a.operands.get(role) == b.operands.get(role) for role in ("x", "residual"))
+        return a is b or (may_be_a_copy and a == b)
+    return a == b or (bool(names[0] & names[1]) and a.main == b.main)
 
 
 def _has_rows(shape: Shape, strides: Shape) -> bool:

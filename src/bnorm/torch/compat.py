@@ -5,15 +5,14 @@ A name that a new PyTorch lacks is replaced by its fallback, which is slower or 
 """
 
 import functools
-import inspect
 import operator
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import FrameType, FunctionType
-from typing import Any, Literal, NamedTuple, TypeVar
+from types import FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +64,7 @@ def is_pytorchs_own(function: Any, name: str) -> bool:
 NATIVE_FUNCTIONS = "_C._nn." if _private("torch._C:_nn") else "nn.functional."
 DROPOUT_FUNCTIONS = "_VF." if _private("torch:_VF") else ""
 """Where in `torch` the functions lie that those of `torch.nn.functional` call."""
+CHECKS_OF_SIZES = "_verify_batch_size", "_verify_spatial_size"
 
 with torch.inference_mode(False):
     _SAMPLE = torch.zeros((), device="cpu")
@@ -152,6 +152,13 @@ def outside_graphs(function: F) -> F:
 _disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
 
 
+def forget_compiled_code(function: Any) -> None:
+    """Tell the compiler that the function has new code, of which it would not notice by itself."""
+    if (dynamo := sys.modules.get("torch._dynamo")) is not None:
+        getattr(dynamo.variables.functions, "_spec_cache", {}).pop(function, None)
+        getattr(dynamo, "reset_code_caches", torch.compiler.reset)()
+
+
 def without_compiled_code() -> AbstractContextManager[Any]:
     """A block in which compiled code runs eagerly, since a compiled graph would skip new hooks.
 
@@ -164,7 +171,7 @@ def without_compiled_code() -> AbstractContextManager[Any]:
 # Autograd.
 
 _top_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")
-_is_forward_ad_on = _private("torch._C:_is_fwd_grad_enabled", torch.is_grad_enabled)
+is_forward_ad_on = _private("torch._C:_is_fwd_grad_enabled", torch.is_grad_enabled)
 COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
 
 
@@ -182,7 +189,7 @@ def saved_tensors_hooks() -> Any:
         return NotImplemented
 
 
-def _all_saved_tensors_hooks() -> list[Any]:
+def all_saved_tensors_hooks() -> list[Any]:
     """Every pair of hooks that PyTorch hands out, including those that an inner pair hides."""
     with ExitStack() as put_back:
         found = []
@@ -192,117 +199,6 @@ def _all_saved_tensors_hooks() -> list[Any]:
             hooks.__exit__()
             put_back.callback(hooks.__enter__)
     return found
-
-
-def is_checkpoint_hook(hook: Any) -> bool:
-    """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
-    return getattr(hook, "__module__", "") == _CHECKPOINT_MODULE
-
-
-def _may_be_in_function() -> bool:
-    """Autograd turns forward-mode differentiation off while a `Function`'s `forward` runs."""
-    return not (_is_forward_ad_on() or torch.is_inference_mode_enabled())
-
-
-def may_be_in_first_run() -> bool:
-    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
-    return saved_tensors_hooks() is not None or _may_be_in_function()
-
-
-class Checkpoint(NamedTuple):
-    owner: Any
-    """The object that autograd keeps for it. If out of reach, a class or code for all its kind."""
-    replay: Any
-    """None in the first run, and otherwise a value that differs from one replay to the next."""
-    kind: Literal["hooks", "function", "graph"]
-
-
-_CHECKPOINT_MODULE = "torch.utils.checkpoint"
-_OF_CHECKPOINTS = ("checkpoint", "unpack_hook")
-
-
-def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
-    """A checkpoint that is not reentrant is in the closure of the hook that packs its tensors."""
-    for pack, _ in _all_saved_tensors_hooks():
-        if is_checkpoint_hook(pack):
-            pack = inspect.unwrap(pack)
-            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
-            if "frame" in cells:
-                yield Checkpoint(cells["frame"].cell_contents, None, "hooks")
-            elif "target_frame_ref" in cells:
-                owner, replay = (cells[name].cell_contents for name in ("target_frame_ref", "gid"))
-                yield Checkpoint(owner(), [replay], "hooks")
-
-
-def _context_in(frame: FrameType) -> Any:
-    """The context of a `Function` that is the frame's first argument, or None if that is none."""
-    first: Any = (
-        frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_varnames else None
-    )
-    first = first[0] if type(first) is tuple and first else first
-    # Compiled autograd passes a stand-in.
-    first = first.real if type(first).__name__ == "FakeBackwardCFunction" else first
-    return first if isinstance(first, torch.autograd.function.FunctionCtx) else None
-
-
-def _function(ctx: Any, replay: Any) -> Checkpoint:
-    cls = ctx._forward_cls
-    if cls.setup_context is not torch.autograd.Function.setup_context:
-        return Checkpoint(inspect.unwrap(cls.forward).__code__, replay, "function")
-    return Checkpoint(ctx, replay, "graph" if cls.__name__ == "CompiledFunction" else "function")
-
-
-def _may_be_of_a_function(frame: FrameType) -> bool:
-    """Whether this `forward` may be a `Function`'s. Some of those call their context `self`."""
-    code = frame.f_code
-    if code.co_varnames[:1] != ("self",):
-        return True
-    cls = frame.f_globals.get(code.co_qualname.partition(".")[0])
-    return isinstance(cls, type) and issubclass(cls, torch.autograd.Function)
-
-
-def _checkpoint_in(frame: FrameType) -> Iterator[Checkpoint]:
-    """Where PyTorch does not hand out its hooks, the frames that made them have the same."""
-    variables = frame.f_locals
-    if frame.f_code.co_name != "checkpoint":
-        yield Checkpoint(variables.get("frame", Checkpoint), [variables.get("gid")], "hooks")
-    elif "gen" in variables:
-        owner = variables["gen"].gi_frame.f_locals.get("new_frame", Checkpoint)
-        yield Checkpoint(owner, None, "hooks")
-
-
-def _checkpoints_on_the_stack() -> Iterator[Checkpoint]:
-    """Reading a frame's locals keeps them alive as long as it runs, so most are left alone."""
-    frame, in_backward = sys._getframe(), graph_task() != -1
-    while (caller := frame.f_back) and (name := frame.f_code.co_name) != "_engine_run_backward":
-        if name == "forward" and _may_be_of_a_function(frame):
-            ctx = _context_in(frame)
-            yield (
-                Checkpoint(frame.f_code, None, "function") if ctx is None else _function(ctx, None)
-            )
-        elif in_backward and ("backward" in name or name == "apply"):
-            if (ctx := _context_in(frame)) is not None:
-                yield _function(ctx, [graph_task()])
-        elif name in _OF_CHECKPOINTS and frame.f_globals["__name__"] == _CHECKPOINT_MODULE:
-            yield from _checkpoint_in(frame) if _top_hooks is None or name != "checkpoint" else ()
-        frame = caller
-
-
-def checkpoints() -> list[Checkpoint]:
-    """The checkpoints, `Function`s and compiled graphs around this call, the innermost first.
-
-    The list ends at the backward pass that is running, or with the first one that is replayed.
-    """
-    in_hooks = [*_checkpoints_in_hooks()]
-    in_hooks = in_hooks[: next((i + 1 for i, c in enumerate(in_hooks) if c.replay), None)]
-    replayed = [in_hooks.pop()] if in_hooks and in_hooks[-1].replay else []
-    is_hidden = saved_tensors_hooks() is NotImplemented
-    is_worth_a_walk = graph_task() != -1 or is_hidden or _may_be_in_function()
-    for found in _checkpoints_on_the_stack() if is_worth_a_walk else ():
-        if found.replay:
-            return [*in_hooks, *(replayed or [found])]
-        in_hooks.append(found)
-    return [*in_hooks, *replayed]
 
 
 def version(t: Tensor) -> int:
@@ -406,8 +302,8 @@ BatchNormBase: Any = nn.BatchNorm2d.__base__
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
 FOLDABLE_LAYERS: Any = nn.Conv2d.__base__, nn.Linear
 """The base classes of the layers that a norm can be folded into."""
-CAST = "_apply"
-"""The method through which a module is moved or cast."""
+CAST, LOAD = "_apply", "_load_from_state_dict"
+"""The methods through which a module is moved or cast, and given a `state_dict`."""
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [_private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]

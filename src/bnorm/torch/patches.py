@@ -15,7 +15,10 @@ import torch
 from bnorm.activations import NAMES
 from bnorm.torch import compat
 
-_NAMESPACES = ("nn.functional.", "", "Tensor.", compat.NATIVE_FUNCTIONS)
+
+def _namespaces(layers: str) -> tuple[str, ...]:
+    """Where the functions lie that the layers of this module of `torch.nn` call."""
+    return f"nn.modules.{layers}.F.", "", "Tensor.", compat.NATIVE_FUNCTIONS
 
 
 def stock_method(cls: Any, name: str) -> FunctionType | None:
@@ -52,7 +55,7 @@ def _owner_and_name(path: str) -> tuple[Any, str]:
 class Functions:
     """The functions that one step would have called: all of PyTorch's that have these names."""
 
-    def __init__(self, *names: str, namespaces: tuple[str, ...] = _NAMESPACES) -> None:
+    def __init__(self, namespaces: tuple[str, ...], *names: str) -> None:
         paths = [space + name for space in namespaces for name in names]
         paths = [path for path in paths if hasattr(*_owner_and_name(path))]
         self._places = [*map(_owner_and_name, paths)]
@@ -65,8 +68,11 @@ class Functions:
             # The compiler guards what it sees being read, and compiles again if that changes.
             pairs = zip(self._places, self._stock, strict=True)
             return any([getattr(owner, name) is not stock for (owner, name), stock in pairs])  # noqa: C419
-        if (found := self._read(torch)) == self._stock:
-            return False
+        try:
+            if (found := self._read(torch)) == self._stock:
+                return False
+        except AttributeError:
+            return True
         if not all(map(is_stock, found, (name for _, name in self._places))):
             return True
         self._stock = found
@@ -74,20 +80,22 @@ class Functions:
 
 
 def _activation(*names: str) -> Functions:
-    return Functions(*names, *(f"{name}_" for name in names))
+    return Functions(_namespaces("activation"), *names, *(f"{name}_" for name in names))
 
 
 ACTIVATIONS = {name: _activation(name) for name in NAMES}
 # `nn.ReLU6` calls `hardtanh`.
 ACTIVATIONS |= {"relu6": _activation("relu6", "hardtanh"), "gelu_tanh": ACTIVATIONS["gelu"]}
-ADDITION = Functions("__add__", "__iadd__", "__radd__", namespaces=("Tensor.",))
-BATCH_NORM = Functions("batch_norm")
-INSTANCE_NORM = Functions("instance_norm")
+ADDITION = Functions(("Tensor.",), "__add__", "__iadd__", "__radd__")
+BATCH_NORM = Functions(_namespaces("batchnorm"), "batch_norm", compat.CHECKS_OF_SIZES[0])
+INSTANCE_NORM = Functions(_namespaces("instancenorm"), "instance_norm", compat.CHECKS_OF_SIZES[1])
 # What the formula of another library's frozen norm may call.
-ALGEBRA = Functions("sqrt", "rsqrt", "__add__", "__sub__", "__mul__", "__truediv__")
-CONVOLUTION = Functions("conv1d", "conv2d", "pad")
+ALGEBRA = Functions(
+    ("", "Tensor."), "sqrt", "rsqrt", "__add__", "__sub__", "__mul__", "__truediv__"
+)
+CONVOLUTION = Functions(_namespaces("conv"), "conv1d", "conv2d", "pad")
 _DROPOUTS = [f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")]
 DROPOUT = Functions(
+    ("nn.modules.dropout.F.", compat.DROPOUT_FUNCTIONS),
     *(name + ending for name in _DROPOUTS for ending in ("", "_", "1d", "2d", "3d")),
-    namespaces=("nn.functional.", compat.DROPOUT_FUNCTIONS),
 )

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from bnorm.torch import compat
+from bnorm.torch import compat, stack
 
 _NOTES = "bnorm_notes"
 
@@ -23,6 +23,8 @@ class Notes:
     def __init__(self) -> None:
         self.disabling_blocks: set[Any] = set()
         """The `disabled` blocks around the checkpoint."""
+        self.modes_set: set[Hashable] = set()
+        """The keys of the norms whose mode the checkpoint's own backward pass has set."""
         self._calls: defaultdict[Hashable, list[Any]] = defaultdict(list)
         self._replay: Any = None
         self._repeated: Counter[Hashable] = Counter()
@@ -42,6 +44,9 @@ class Notes:
         """
         calls = self._calls.get(key)
         return calls[self._repeated[key] % len(calls)] if calls else None
+
+    def count(self, key: Hashable) -> int:
+        return len(self._calls.get(key, ()))
 
     def advance(self, key: Hashable) -> None:
         self._repeated[key] += 1
@@ -82,21 +87,21 @@ def _notes_of(owner: Any) -> Notes:
 
 def locate() -> Place:
     """Find the checkpoints around this call, up to the innermost one that is running again."""
-    if compat.graph_task() == -1 and not compat.may_be_in_first_run():
+    if compat.graph_task() == -1 and not stack.may_be_in_first_run():
         return NOWHERE
     place = Place([])
-    for owner, replay, kind in compat.checkpoints():
+    for owner, replay, kind in stack.checkpoints():
         if kind == "graph":
             if place.in_graph is None:
                 place = place._replace(in_graph=_notes_of(owner), is_graph_replayed=bool(replay))
         elif isinstance(owner, type | CodeType):
             seen = _unseen.setdefault(owner, weakref.WeakKeyDictionary())
             if replay is not None:
-                return place._replace(unseen_replayed=seen, is_surely_replayed=kind == "hooks")
+                return place._replace(unseen_replayed=seen, is_surely_replayed=kind == "checkpoint")
             place = place._replace(unseen=(*place.unseen, seen))
         elif replay is None:
             place.recording.append(_notes_of(owner))
         else:
             (notes := _notes_of(owner)).enter(replay)
-            return place._replace(replayed=notes, is_surely_replayed=kind == "hooks")
+            return place._replace(replayed=notes, is_surely_replayed=kind == "checkpoint")
     return NOWHERE if place == NOWHERE else place

@@ -4,7 +4,6 @@ import ast
 import builtins
 import inspect
 from collections import ChainMap
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -114,7 +113,8 @@ class Interpreter:
                 items if isinstance(items, _SEQUENCES) and len(items) < _LONGEST_LOOP else [UNKNOWN]
             ):
                 self._assign(node.target, item)
-                self._block(node.body)
+                is_sure = items is not UNKNOWN or self._run.trusts_defaults
+                (self._block if is_sure else self._perhaps)(node.body)
             self._perhaps(node.orelse)
         else:
             self._value(node)
@@ -129,8 +129,11 @@ class Interpreter:
             return
         self._run.branch(enters=True)
         before = dict(self._names.maps[0])
-        with suppress(_FunctionExitError):
+        try:
             self._block(statements)
+        except _FunctionExitError as ended:
+            if not self._run.trusts_defaults:
+                self._run.value(ended.value)  # Whoever gets it reads it.
         self._run.branch(enters=False)
         for name, value in self._names.maps[0].items():
             if value is not before.get(name):

@@ -52,7 +52,7 @@ class Use(enum.Enum):
     """The code makes any of those uses, but on another object than its first argument."""
 
 
-def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
+def methods_of(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
     """Yield the module's methods and properties by name, except the framework's and `__init__`."""
     cls = original_of(module)
     bases = [base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
@@ -64,7 +64,7 @@ def _methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
 
 def non_setup_methods(module: nn.Module) -> list[tuple[str, FunctionType]]:
     """Return the methods that users could compute with: all but those that set the module up."""
-    return [(name, f) for name, f in _methods(module) if _SETTING_UP.isdisjoint(name.split("_"))]
+    return [(name, f) for name, f in methods_of(module) if _SETTING_UP.isdisjoint(name.split("_"))]
 
 
 def setting_up_methods(module: nn.Module) -> list[FunctionType]:
@@ -72,7 +72,7 @@ def setting_up_methods(module: nn.Module) -> list[FunctionType]:
 
     They may read and write a layer's tensors, but have no reason to call the layer.
     """
-    return [f for name, f in _methods(module) if not _SETTING_UP.isdisjoint(name.split("_"))]
+    return [f for name, f in methods_of(module) if not _SETTING_UP.isdisjoint(name.split("_"))]
 
 
 def computing_methods(module: nn.Module) -> set[FunctionType]:

@@ -80,7 +80,7 @@ def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
     return any(_has_choices(code_of(f)) for m in modules for f in names.reached_from_forward(m))
 
 
-def _may_be_used_apart(path: Path, pairs: PairSurvey) -> bool:
+def may_be_used_apart(path: Path, pairs: PairSurvey) -> bool:
     """Whether the owner's code may use the path's last module in a way that was not followed."""
     module, (owners, holders) = getattr(*path[-1]), split_at_owner(path)
     if not owners:
@@ -110,7 +110,7 @@ def may_part(layer_path: Path, norm_path: Path, pairs: PairSurvey) -> bool:
     calls = pairs.calls
     if 0 < calls[norm] < calls[layer] or layer in pairs.across_branches:
         return True
-    if _may_be_used_apart(layer_path, pairs) or _may_be_used_apart(norm_path, pairs):
+    if may_be_used_apart(layer_path, pairs) or may_be_used_apart(norm_path, pairs):
         return True
     is_followed = set(pairs.before.get(norm, ())) == {layer}
     return not is_followed and _may_choose_between(layer_path, norm_path)

@@ -1,6 +1,7 @@
 """Checks for `fold`: could a flipped flag or another method part a layer from its norm?"""
 
 import functools
+from collections.abc import Iterable
 from types import FunctionType
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ from torch import nn
 
 from bnorm.torch.analysis import names
 from bnorm.torch.analysis.names import Use
-from bnorm.torch.analysis.other_uses import Path, split_at_owner
+from bnorm.torch.analysis.other_uses import Path, may_be_used_apart, split_at_owner
 from bnorm.torch.analysis.pairs import DoubtingSurvey
 from bnorm.torch.analysis.references import References
 from bnorm.torch.fusion.entries import code_of
+from bnorm.torch.fusion.run import CONTAINERS
 
 
 class OtherMethod(NamedTuple):
@@ -29,9 +31,15 @@ class OtherWays:
             functools.partial(DoubtingSurvey, model, held, only_forward=takes_subclasses)
         )
 
-    def flag_may_part(self, layer: nn.Module, norm: nn.Module) -> bool:
-        """Whether other flags would part the two, in code that can be followed."""
-        survey = self._survey()
+    def flag_may_part(self, layer_path: Path, norm_path: Path) -> bool:
+        """Whether other flags could part the two."""
+        survey, layer, norm = self._survey(), getattr(*layer_path[-1]), getattr(*norm_path[-1])
+        # A flag may say where to stop in a container that holds both.
+        are_together = (
+            isinstance(holder := layer_path[-1][0], CONTAINERS) and norm in holder.children()
+        )
+        if are_together and may_be_used_apart(layer_path, survey):
+            return True
         is_followed = layer in survey.before.get(norm, ()) or layer in survey.across_branches
         return is_followed and survey.parts(layer, norm)
 
@@ -40,22 +48,37 @@ class OtherWays:
         layer, norm = getattr(*layer_path[-1]), getattr(*norm_path[-1])
         found = []
         for module in dict.fromkeys(module for module, _ in (*layer_path, *norm_path)):
-            in_forward = names.reached_from_forward(module)
-            for name, method in names.non_setup_methods(module):
-                reached = [f for f in names.reached_from(module, method) if f not in in_forward]
-                named = set[str]().union(*(names.names_in(code_of(f)) for f in reached))
-                if "running_var" in named or named.isdisjoint(_steps(layer_path, norm_path)):
-                    continue  # The first fails by itself, since a folded norm has no statistics.
-                is_method = isinstance(getattr(type(module), name), FunctionType)
-                survey = self._survey(only=(module, name if is_method else "forward"))
-                calls = {m: survey.calls[m] * is_method for m in (layer, norm)}
-                if (is_method and survey.parts(layer, norm)) or any(
-                    _has_unfollowed_use(reached, module, path, calls[getattr(*path[-1])])
-                    for path in (layer_path, norm_path)
+            for name, method in names.methods_of(module):
+                reached = names.reached_from(module, method)
+                if _is_internal(module, name) or _names_in(reached).isdisjoint(
+                    _steps(layer_path, norm_path)
                 ):
-                    is_sure = calls[layer] > 0 and calls[norm] == 0
+                    continue
+                is_method = isinstance(getattr(type(module), name), FunctionType)
+                survey = self._survey(only=(module, name)) if is_method else None
+                calls = [survey.calls[m] if survey else 0 for m in (layer, norm)]
+                if (survey and survey.parts(layer, norm)) or (
+                    (name, method) in names.non_setup_methods(module)
+                    and _may_part_unfollowed(reached, module, (layer_path, norm_path), calls)
+                ):
+                    is_sure = calls[0] > 0 and calls[1] == 0
                     found.append(OtherMethod(module, name, is_sure and _is_closable(module, name)))
         return found
+
+
+def _is_internal(module: nn.Module, name: str) -> bool:
+    """Whether the method is `forward`, or a private or checkpointed piece of it."""
+    pieces = names.reached_from_forward(module)
+    checkpointing = [
+        f for f in pieces if f.__name__ != "forward" and "checkpoint" in _names_in([f])
+    ]
+    is_piece = any(f.__name__ == name for f in pieces)
+    is_checkpointed = any(name == f.__name__ or name in _names_in([f]) for f in checkpointing)
+    return is_piece and (name == "forward" or name.startswith("_") or is_checkpointed)
+
+
+def _names_in(functions: Iterable[FunctionType]) -> set[str]:
+    return set[str]().union(*(names.names_in(code_of(function)) for function in functions))
 
 
 def _steps(*paths: Path) -> set[str]:
@@ -63,23 +86,36 @@ def _steps(*paths: Path) -> set[str]:
 
 
 def _is_closable(module: nn.Module, name: str) -> bool:
-    """Whether PyTorch would never come to the method, as it does to `train` and what that calls."""
+    """Whether only a user calls the method, and by its name, unlike `train` or `__call__`."""
     overrides = (f for own, f in names.non_setup_methods(module) if hasattr(nn.Module, own))
     reached = (f for override in overrides for f in names.reached_from(module, override))
-    return all(function.__name__ != name for function in reached)
+    return not name.startswith("__") and all(function.__name__ != name for function in reached)
 
 
-def _has_unfollowed_use(
-    functions: list[FunctionType], module: nn.Module, path: Path, followed: int
-) -> bool:
-    """Whether these functions of `module` name the path's end in more ways than were followed."""
-    owners, holders = split_at_owner(path)
-    if not owners:
-        return False
+def _uses(functions: list[FunctionType], module: nn.Module, path: Path) -> list[Use]:
+    """What these functions of `module` do with the attribute that leads to the path's end."""
+    if not (owners := split_at_owner(path)[0]):
+        return []
     owner, name = owners[-1]
-    uses = [use for function in functions for use in names.uses(function, name)]
-    uses = [use for use in uses if (use is Use.FOREIGN) != (owner is module)]
-    if holders:
-        # A container that is called runs both. Only the innermost can be opened between them.
-        return len(holders) == 1 and not followed and any(use is not Use.CALL for use in uses)
-    return len(uses) > followed or bool({Use.ATTRIBUTE, Use.OTHER} & {*uses})
+    uses = (use for function in functions for use in names.uses(function, name))
+    return [use for use in uses if (use is Use.FOREIGN) != (owner is module)]
+
+
+def _may_part_unfollowed(
+    reached: Iterable[FunctionType], module: nn.Module, paths: tuple[Path, Path], calls: list[int]
+) -> bool:
+    """Whether the functions name the layer or the norm in more ways than the `calls` followed."""
+    functions = [f for f in reached if f not in names.reached_from_forward(module)]
+    if "running_var" in _names_in(functions):
+        return False  # Such code merges the two itself, and fails on what is left of the norm.
+    uses = [_uses(functions, module, path) for path in paths]
+    if uses[0] == uses[1] == [Use.OTHER] and not any(split_at_owner(p)[1] for p in paths):
+        return False  # It lists both, as for a new sequence.
+    for path, found, followed in zip(paths, uses, calls, strict=True):
+        if holders := split_at_owner(path)[1]:
+            # A container that is called runs both. Only the innermost can be opened between them.
+            if len(holders) == 1 and not followed and set(found) - {Use.CALL}:
+                return True
+        elif len(found) > followed or {Use.ATTRIBUTE, Use.OTHER} & {*found}:
+            return True
+    return False

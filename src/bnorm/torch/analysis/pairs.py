@@ -288,7 +288,11 @@ class DoubtingSurvey(PairSurvey):
     """A `PairSurvey` for which any flag may have been flipped since, `training` too."""
 
     def as_trusted(self, value: Any) -> Any:
-        return UNKNOWN if value is None or isinstance(value, bool | int | float | str) else value
+        is_plain_data = isinstance(value, list | tuple | set | dict) and not any(
+            True for _ in _modules_in(value)
+        )
+        is_flag = value is None or isinstance(value, bool | int | float | str)
+        return UNKNOWN if is_flag or is_plain_data else value
 
     def side_to_walk(self, branch: ast.If | ast.IfExp) -> Any:
         """A side that checkpoints cannot be followed, and is taken to do what the other does."""

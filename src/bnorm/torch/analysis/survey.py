@@ -196,7 +196,9 @@ class Survey(Run):
             return self.as_trusted(attribute(*args))
         if callee is hasattr and isinstance(args[1], str):
             found = attribute(*args, _MISSING)
-            return UNKNOWN if found is UNKNOWN else found is not _MISSING
+            if found is _MISSING:
+                return self.as_trusted(False)
+            return UNKNOWN if self.as_trusted(found) is UNKNOWN else True
         if any(callee is f for f in _EVALUATED) and all(map(is_inert, (*args, *kwargs.values()))):
             with suppress(TypeError, ValueError):
                 result = callee(*args, **kwargs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bnorm.torch import compat, context, replays
-from bnorm.torch.options import NormCall
+from bnorm.torch.options import NormCall, Settings
 
 # Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
 # memory of the running mean.
@@ -53,10 +53,21 @@ def _note(place: replays.Place, keys: Sequence[Hashable], first: _FirstRun) -> N
             notes.add(key, first)
 
 
+def _trains(settings: Settings) -> bool:
+    """Whether the call is part of training, as one is that `on_single` applies to."""
+    return settings.training or settings.options.paused
+
+
+def note_new_mode(layer: Any) -> None:
+    """Call this when the layer's `training` is set."""
+    if not context.is_compiling() and (notes := replays.locate().replayed) is not None:
+        notes.modes_set.add((layer, 0))
+
+
 def _without_a_note(call: NormCall, was_masked: bool) -> NormCall:
     """Check that a recomputation whose first run is not known does not depend on it."""
     settings = call.settings
-    if settings.reads_statistics and (settings.training or settings.options.paused):
+    if settings.reads_statistics and _trains(settings):
         raise RuntimeError(
             f"a norm with {settings.options.option_reading_statistics} is run again during "
             f"backward, and cannot find the running statistics of its first run; {_WAY_OUT}"
@@ -71,6 +82,27 @@ def _without_a_note(call: NormCall, was_masked: bool) -> NormCall:
     return call._replace(padding=None)
 
 
+def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _FirstRun | None:
+    """The note of the run that this call repeats, or None if there is none."""
+    if (notes := place.replayed) is None:
+        return None
+    first: _FirstRun | None = notes.peek(key)
+    if place.is_surely_replayed:
+        # The function may make its layers or statistics anew in each run.
+        return first or notes.peek(_ANY_NORM)
+    if first is None or first.call is None:
+        return first
+    settings = first.call.settings
+    if key in notes.modes_set and _trains(settings) != _trains(call.settings):
+        return None  # The `Function` uses the norm for another purpose.
+    if notes.count(key) > 1 and settings.training and settings.reads_statistics:
+        raise RuntimeError(
+            f"a Function calls a norm with {settings.options.option_reading_statistics} several "
+            "times, and its backward may repeat them in any order; use torch.utils.checkpoint"
+        )
+    return first
+
+
 def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     """The call to run in the place of this one, which in a recomputation is that of its first run.
 
@@ -83,7 +115,7 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     mean, var, weight, bias, count = call.vectors
     running: Sequence[Any] = mean, var, count
     key = _memory_of(mean) if layer is None else (layer, 0)
-    first: _FirstRun | None = None if place.replayed is None else place.replayed.peek(key)
+    first = _first_run_of(call, key, place)
     was_masked = None if place.unseen_replayed is None else place.unseen_replayed.get(key[0])
     if is_replay := first is not None or place.is_surely_replayed or was_masked is not None:
         if first is None or first.call is None:
@@ -93,7 +125,7 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
             steps = {n: getattr(call.settings, n) for n in ("activation", "saves_like_pytorch")}
             running = first.running
             call = first.call._replace(settings=first.call.settings._replace(**steps))
-    if first is None:
+    if first is None or first.call is None:
         running = _copies(running) if call.settings.reads_statistics else running
         first = _FirstRun(running, call._replace(vectors=(), afterwards=()))
     for seen in place.unseen:
@@ -139,8 +171,11 @@ def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequ
     is_replay = first is not None or place.is_surely_replayed or bool(place.unseen_replayed)
     if first is not None:
         _check_repeats(first, fixed)
-    elif is_replay and running:
-        raise RuntimeError(f"a compiled norm cannot find its running statistics again; {_WAY_OUT}")
+    elif is_replay and (running or place.replayed is not None):
+        raise RuntimeError(
+            "a compiled norm that is run again during backward cannot find its first run; leave "
+            f"its mode as it was until then, and {_WAY_OUT}"
+        )
     else:
         first = _FirstRun(_copies(running), None, fixed)
     _note(place, keys, first)

@@ -12,6 +12,7 @@ from bnorm.torch import compat, context
 from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard
 from bnorm.torch.options import MEAN, PATCHED, NormCall, Settings, X, as_act
 from bnorm.torch.tensors import is_plain, only_carries_metadata
+from bnorm.utilities import system
 
 _NUMBERS = (float, int, Tensor, np.floating)
 
@@ -139,7 +140,7 @@ def _on_standard_operators(
         if not context.is_compiling():
             if context.is_transforming() and not chosen.paused:
                 return _updating_in_a_transform(tensors, counter, momentum, eps, settings)
-        elif is_plain(mean) and (settings.reads_statistics or not context.is_disabled()):
+        elif is_plain(mean) and (settings.reads_statistics or not system.IS_DISABLED):
             copies, is_first = library.recalled(tensors, settings, settings.reads_statistics)
             y = standard.forward(copies, momentum, eps, settings)
             standard.commit(tensors, copies, counter, is_first, settings)

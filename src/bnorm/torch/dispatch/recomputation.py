@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bnorm.core import checks
-from bnorm.torch import compat, context
+from bnorm.torch import compat, context, stack
 from bnorm.torch.dispatch import engine
 from bnorm.torch.dispatch.pad_widths import as_pairs
 from bnorm.torch.options import MASK, RESIDUAL, X
@@ -194,7 +194,7 @@ def recompute() -> Iterator[None]:
     outer = compat.saved_tensors_hooks()
     is_known = compat.COUNTS_VERSIONS and outer is not NotImplemented and not context.is_disabled()
     # Under checkpointing nothing is kept anyway.
-    if not is_known or (outer and compat.is_checkpoint_hook(outer[0])):
+    if not is_known or (outer and stack.is_checkpoint_hook(outer[0])):
         yield
         return
     state.outer.append((state.hooks, context.saving.untouched))

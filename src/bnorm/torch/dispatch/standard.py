@@ -217,33 +217,26 @@ def blend(
         count.add_(takes)
 
 
-def mended(update: Callable[[], Tensor], running: Sequence[Tensor]) -> Tensor:
-    """Call `update`, and put back the mean and variance of each channel where they are not finite.
-
-    `F.batch_norm` saves both for backward, and so they are written behind autograd's back.
-    """
-    new = running if context.is_compiling() else [buffer.data for buffer in running]
-    old = [buffer.clone() for buffer in new]
-    z = update()
-    takes = _are_finite(*new)
-    for buffer, value in zip(new, old, strict=True):
-        torch.where(takes, buffer, value, out=buffer)
-    return z
-
-
 def _guarded(norm: Callable[..., Tensor], running: Sequence[Any], momentum: Any) -> Tensor:
     """Call `norm(mean, var, momentum)`, and keep its update only where that is finite."""
     mean, var, count = running
     if count is not None:
         z = norm(*(batch := unmeasured(mean)), 1.0)
         blend(running, batch, momentum, batch[1] >= 0, True)
-    elif context.is_recording() or compat.has_dispatch_modes():
-        z = norm(*(new := (mean.clone(), var.clone())), momentum)
-        takes = _are_finite(*new)
-        for buffer, value in zip((mean, var), new, strict=True):
-            buffer.copy_(torch.where(takes, value, buffer))
+        return z
+    # PyTorch saves the statistics that it is given for backward. So a graph gets copies, and eager
+    # code mends the buffers behind autograd's back.
+    if in_graph := context.is_recording() or compat.has_dispatch_modes():
+        old, new = (mean, var), (mean.clone(), var.clone())
     else:
-        z = mended(lambda: norm(mean, var, momentum), (mean, var))
+        old, new = (mean.data.clone(), var.data.clone()), (mean.data, var.data)
+    z = norm(*new if in_graph else (mean, var), momentum)
+    takes = _are_finite(*new)
+    for before, after in zip(old, new, strict=True):
+        if in_graph:
+            before.copy_(torch.where(takes, after, before))
+        else:
+            torch.where(takes, after, before, out=after)
     return z
 
 

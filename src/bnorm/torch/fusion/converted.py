@@ -1,5 +1,6 @@
 """The interfaces through which a run uses converted modules. `bnorm.torch.nn` implements them."""
 
+import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from bnorm.torch import compat
+from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.fusion import entries
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.options import Act, NormCall
@@ -144,6 +146,13 @@ class Conversion:
             if method.flow is not None:
                 self.flowing[method.function] = method
 
+    def takes(self, key: str) -> bool:
+        """Whether the entry that asks is for this module, and in no copy with other globals."""
+        return key in self.methods and (
+            is_dynamo_compiling()
+            or sys._getframe(1).f_globals is self.methods[key].function.__globals__
+        )
+
     def __deepcopy__(self, memo: Any) -> "Conversion":
         return self
 
@@ -152,7 +161,8 @@ class Conversion:
 
 
 def conversion_of(module: Module) -> Conversion | None:
-    return module.__dict__[CONVERSION] if CONVERSION in module.__dict__ else None  # noqa: SIM401
+    conversion: Conversion | None = getattr(module, CONVERSION)
+    return conversion
 
 
 def method_of(bound: Any) -> Method | None:

@@ -26,7 +26,6 @@ from bnorm.torch.fusion.activations import BY_FORWARD, is_fusable
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.chaining import MARK, ChainingRun, chain_in
 from bnorm.torch.fusion.effects import PADDING_FORWARDS
-from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.fusion.run import HARMLESS, Run, does_nothing
 from bnorm.torch.options import Act
 
@@ -78,8 +77,9 @@ class EagerRun(ChainingRun):
         function: Any = bound.__func__
         if bound.__self__ is not callee:
             return ChainingRun.call(self, callee, value)
-        if CONVERSION in state:
-            method = state[CONVERSION].flowing.get(function)
+        conversion: Any = callee.bnorm_conversion
+        if conversion is not None:
+            method = conversion.flowing.get(function)
             if method is not None and method.applies(callee):
                 if (norm := method.norm) is None:
                     # The caller's variable outlasts the steps inside the block.

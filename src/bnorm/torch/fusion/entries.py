@@ -2,7 +2,7 @@
 
 A function that bnorm stands in for gets an entry, which is one more statement at its start:
 
-    if "bnorm_conversion" in self.__dict__ and KEY in self.bnorm_conversion.methods:
+    if getattr(self, "bnorm_conversion", None) is not None and self.bnorm_conversion.takes(KEY):
         return self.bnorm_conversion.methods[KEY].call(self, (x,), {})
 
 The module holds nothing but that `Conversion`, which refers to no module. So every method stays an
@@ -18,9 +18,14 @@ import uuid
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch import nn
+
+from bnorm.torch import compat
 from bnorm.torch.fusion import source
 
 CONVERSION = "bnorm_conversion"
+# The compiler guards an attribute that it has read, but not that a `__dict__` lacks one.
+setattr(nn.Module, CONVERSION, None)
 _MORE, _MORE_KEYWORDS = "bnorm_arguments", "bnorm_keywords"
 _installing = threading.Lock()
 
@@ -85,12 +90,12 @@ def _with_entry(code: CodeType, position: int, takes_more: bool) -> CodeType:
     parameters, arguments, keywords = _header(code, (_MORE, _MORE_KEYWORDS) * takes_more)
     module = arguments.pop(position)
     passed = "".join(f"{argument}, " for argument in arguments)
-    methods = f"{module}.{CONVERSION}.methods"
+    conversion = f"{module}.{CONVERSION}"
     text = f"""
 @bnorm_first_line
 def bnorm_entered({parameters}):
-    if {CONVERSION!r} in {module}.__dict__ and {key!r} in {methods}:
-        return {methods}[{key!r}].call({module}, ({passed}), {keywords})
+    if getattr({module}, {CONVERSION!r}, None) is not None and {conversion}.takes({key!r}):
+        return {conversion}.methods[{key!r}].call({module}, ({passed}), {keywords})
 """
     if takes_more:
         text += f"""
@@ -106,17 +111,22 @@ def bnorm_entered({parameters}):
     )
 
 
-def install(function: Any, *, position: int = 0, takes_more: bool = False) -> str:
+def install(
+    function: Any, *, position: int = 0, takes_more: bool = False, is_of_norm: bool = False
+) -> str:
     """Give the function an entry unless it has one, and return the entry's key.
 
     Args:
         position: Which of its parameters is the module.
         takes_more: Whether converted modules may be given arguments that the function lacks.
+        is_of_norm: Whether the entry changes results, so that no graph may go on without it.
     """
     with _installing:
         if not _has_entry(function.__code__):
             if takes_more:
                 function.__signature__ = inspect.signature(function)
             function.__code__ = _with_entry(function.__code__, position, takes_more)
+            if is_of_norm:
+                compat.forget_compiled_code(function)
     key: str = function.__code__.co_consts[-2]
     return key

@@ -85,6 +85,8 @@ def read(code: CodeType) -> ast.FunctionDef:
     loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     if loaded & {"vars", "dir", "eval", "exec"} or {"locals", "f_locals"} & {*code.co_names}:
         raise UnreadableError("inspects its own variables")
+    if "getattr" in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        raise UnreadableError("has a variable called getattr")
     return parse(code)
 
 

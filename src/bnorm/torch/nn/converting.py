@@ -12,7 +12,7 @@ from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import Conversion, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import graph_modules, layer_calls, layers, norms
-from bnorm.torch.nn.recognition import is_norm, obstacle
+from bnorm.torch.nn.recognition import obstacle
 
 
 def block_conversion(cls: type[Any]) -> Conversion:
@@ -45,4 +45,4 @@ def convert_blocks(blocks: list[nn.Module]) -> None:
 
 def is_converted_block(module: nn.Module) -> bool:
     conversion = conversion_of(module)
-    return conversion is not None and conversion.norm is None and not is_norm(module)
+    return conversion is not None and conversion.norm is None

@@ -31,7 +31,7 @@ class NormForward(Method):
 
     def __init__(self, function: FunctionType, norm: Normalizer) -> None:
         self.takes_mask = compat.is_pytorchs_own(function, "forward")
-        super().__init__(function, takes_more=self.takes_mask)
+        super().__init__(function, takes_more=self.takes_mask, is_of_norm=True)
         self.norm, self.flow = norm, norm.flow
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

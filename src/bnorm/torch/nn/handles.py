@@ -38,7 +38,7 @@ class _Handle:
 
 def handle_for(module: nn.Module, restore: Callable[..., nn.Module], recipe: Any) -> _Handle:
     """Convert the module if the pickle has not yet, and return an object that has its methods."""
-    if CONVERSION not in vars(module):
+    if getattr(module, CONVERSION) is None:
         sample = restore(type(module), *recipe)
         vars(module).update(vars(sample) | vars(module))
     return _Handle(module)

@@ -21,7 +21,7 @@ from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion import entries
 from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
-from bnorm.torch.nn import foreign, forwards, guard, instances, norms, reverting, statistics, upkeep
+from bnorm.torch.nn import foreign, forwards, instances, norms, reverting, statistics, upkeep
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.utilities.cache import REMEMBERED
@@ -62,7 +62,6 @@ class Layer(BatchNormBase):
     ) -> None:
         """Takes `torch.nn`'s arguments, and from `axis` on those of `bnorm.forward`."""
         chosen = options.checked(keywords, type(self).__name__)
-        vars(self)[CONVERSION] = _own_conversion(type(self))
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
@@ -80,15 +79,6 @@ class Layer(BatchNormBase):
         return y
 
     bnorm_forward: ClassVar[Any] = forward
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state[CONVERSION]
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self)[CONVERSION] = _own_conversion(type(self))
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -228,7 +218,9 @@ def _synchronized_class(original: Any, kind: str, description: tuple[Any, ...]) 
     own = [name for name in vars(original) if name != "forward" and not name.startswith("__")]
     is_needed = original.__bases__ != (nn.SyncBatchNorm,) or Description(*description).calls_super
     bases = (SyncBatchNorm, original) if is_needed or own else (SyncBatchNorm,)
-    return types.new_class(original.__name__, bases, exec_body=lambda body: body.update(namespace))
+    cls = types.new_class(original.__name__, bases, exec_body=lambda body: body.update(namespace))
+    setattr(cls, CONVERSION, norm_conversion(cls, kind, description))
+    return cls
 
 
 def empty_synchronized(original: Any, kind: str, description: tuple[Any, ...]) -> nn.Module:
@@ -255,34 +247,17 @@ def synchronize(module: Any, process_group: Any) -> None:
         cls = _synchronized_class(original, *conversion.recipe[1:])
     else:
         return
-    module.__class__, vars(module)[CONVERSION] = cls, _own_conversion(cls)
+    module.__class__ = cls
+    vars(module).pop(CONVERSION, None)
     if process_group is not True:
         module.process_group = process_group
 
 
-def _has_more_than_pytorchs(norm: Any) -> bool:
-    """Whether a norm has anything, but for its guard, that one of PyTorch's would lose."""
-    dtypes = {t.dtype for t in (norm.weight, norm.running_mean) if t is not None}
-    return (
-        vars(norm)[CONVERSION].recipe[1] != "layer"
-        or isinstance(norm, SyncBatchNorm)
-        or any(state is not None for state in (norm.bnorm_frozen, norm.bnorm_blocks))
-        or compat.buffer(norm, "running_count") is not None
-        or bool(norms.choices(norm))
-        or len(dtypes) > 1
-    )
-
-
-def _convert_sync_batchnorm(convert: Any, module: Any, cls: Any, process_group: Any) -> Any:
-    """PyTorch's function builds a new norm, and so only a norm that has no more is left to it.
+def _convert_sync_batchnorm(_: Any, module: Any, cls: Any, process_group: Any) -> Any:
+    """PyTorch's function would build a new norm, without the options, `freeze` or the guard.
 
     A norm with `ghost` stays as it is, since its statistics are of fewer samples than one rank has.
     """
-    if not _has_more_than_pytorchs(module):
-        replacement = convert(cls, module, process_group)
-        if module.skip_nonfinite:
-            vars(replacement)[CONVERSION] = guard.conversion()
-        return replacement
     if module.ghost is None:
         synchronize(module, process_group)
     for name, child in module.named_children():
@@ -321,11 +296,6 @@ def _norm_conversion(
     return Conversion(methods, normalizing[0].norm, norm_conversion, cls, kind, description)
 
 
-def _own_conversion(cls: Any) -> Conversion:
-    _, kind, description = getattr(cls, "bnorm_recipe", (cls, "layer", ()))
-    return norm_conversion(cls, kind, description)
-
-
 def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
     """Give a norm of another class its conversion, and the attributes that it does not have yet."""
     attributes = {"bnorm_blocks": None} if kind == "frozen" else norms.ATTRIBUTES
@@ -339,5 +309,7 @@ def convert_norm(module: nn.Module) -> None:
         attach(module, *foreign.recipe(module))
 
 
+# The layers hold their conversion in their class.
+setattr(Layer, CONVERSION, norm_conversion(Layer, "layer", ()))
 # Pickles name them by this module.
 norm_conversion.__module__ = empty_synchronized.__module__ = "bnorm.torch.classes"

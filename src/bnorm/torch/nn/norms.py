@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnorm import backends
 from bnorm.core import depthwise, options
-from bnorm.torch import compat, context, patches, replays
+from bnorm.torch import compat, context, patches, replays, stack
 from bnorm.torch.dispatch import eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
@@ -59,7 +59,7 @@ class Trainable(Normalizer):
             module.bnorm_before_reset is not None
             or self.functions.are_patched()
             or (module.bnorm_blocks is not None and blocks.padding_of(module) is not None)
-            or (compat.may_be_in_first_run() and replays.locate() is not replays.NOWHERE)
+            or (stack.may_be_in_first_run() and replays.locate() is not replays.NOWHERE)
         )
 
     def normalize_again(
@@ -174,6 +174,7 @@ def _prepare(module: Any, x: Tensor) -> None:
     compat.check_rank(module, x)
     if module.bnorm_before_reset is not None:
         resets.undo_if_mistaken(module)
+        module.bnorm_before_reset = None
     if module.training and not context.is_recording():
         statistics.widen_in_place(module)
 

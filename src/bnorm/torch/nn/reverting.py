@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat
 from bnorm.torch.fusion.chaining import MARK
+from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import norms, statistics
 
@@ -17,20 +18,20 @@ def revert_module(module: Any) -> None:
     is_trainable_norm = norms.is_trainable_norm(module)
     vars(module).pop(MARK, None)
     keeps_options = is_trainable_norm and bool(norms.choices(module))
+    conversion = conversion_of(module)
     # A synchronized class names what it was made from, and that may be one of bnorm's again.
     while (original := vars(type(module)).get("bnorm_original")) is not None:
         if "bnorm_recipe" not in vars(type(module)) and keeps_options:
             break
         module.__class__ = original
-    if keeps_options or hasattr(type(module), "bnorm_base"):
-        if not hasattr(type(module), "bnorm_base"):
-            vars(module).update(norms.ATTRIBUTES | vars(module))
-        conversion = vars(module)[CONVERSION]
+    if conversion is None or hasattr(type(module), "bnorm_base"):
+        return
+    if keeps_options and conversion.rebuild is not None:
+        vars(module).update(norms.ATTRIBUTES | vars(module))
         vars(module)[CONVERSION] = conversion.rebuild(type(module), *conversion.recipe[1:])
         return
-    if vars(module).pop(CONVERSION, None) is not None:
-        for name in norms.ATTRIBUTES if is_trainable_norm else ["bnorm_blocks"]:
-            vars(module).pop(name, None)
+    for name in (CONVERSION, *(norms.ATTRIBUTES if is_trainable_norm else ["bnorm_blocks"])):
+        vars(module).pop(name, None)
     if is_trainable_norm:
         statistics.narrow(module)
 

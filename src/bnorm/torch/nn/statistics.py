@@ -146,6 +146,12 @@ def note_skipped(layer: Any, taken: Tensor, counter: Tensor) -> None:
         vars(layer)["bnorm_skipped"] = counter - taken
 
 
+def forget_skipped(layer: Any) -> None:
+    if (skipped := layer.bnorm_skipped) is not None:
+        with torch.inference_mode(False):
+            layer.bnorm_skipped = torch.zeros_like(skipped)
+
+
 def _needs_count(layer: Any, given: Container[str]) -> bool:
     chosen = options.Options.of(layer)
     return chosen.keeps_count(layer.track_running_stats, layer.momentum, given)

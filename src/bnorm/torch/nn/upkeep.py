@@ -7,6 +7,7 @@ from torch import nn
 
 from bnorm import backends
 from bnorm.torch import compat, patches
+from bnorm.torch.dispatch import first_runs
 from bnorm.torch.fusion.converted import Around, Method
 from bnorm.torch.nn import resets, statistics
 
@@ -17,8 +18,6 @@ def _train(train: Original, layer: Any, *args: Any) -> Any:
     result = train(layer, *args)
     if layer.bnorm_frozen is not None:
         layer.training = False
-    if layer.bnorm_before_reset is not None and layer.momentum is None:
-        resets.undo_if_mistaken(layer)
     return result
 
 
@@ -35,19 +34,31 @@ def _register_buffer(register: Original, layer: Any, name: str, tensor: Any, *ar
 
 
 def _set_attribute(set_attribute: Original, layer: Any, name: str, value: Any) -> None:
+    if name == "training":
+        first_runs.note_new_mode(layer)
+    if name != "momentum" or layer.bnorm_frozen is None:
+        set_attribute(layer, name, value)
+        return
+    resets.undo_if_mistaken(layer)
+    if layer.bnorm_before_reset is None and layer.momentum is not None:
+        resets.note_before(layer, *resets.BUFFERS)
     set_attribute(layer, name, value)
-    if name == "momentum" and layer.bnorm_before_reset is not None:
-        resets.undo_if_mistaken(layer)
+    resets.undo_if_mistaken(layer)
 
 
 def _reset(reset: Original, layer: Any) -> None:
-    resets.note_before(layer, *resets.INITIAL, "running_count", "num_batches_tracked")
+    resets.note_before(layer, *resets.BUFFERS)
     reset(layer)
-    for counts in (compat.buffer(layer, "running_count"), layer.bnorm_skipped):
-        if counts is not None:
-            counts.zero_()
-    if layer.bnorm_before_reset is not None and layer.momentum is None:
-        resets.undo_if_mistaken(layer)
+    if (count := compat.buffer(layer, "running_count")) is not None:
+        count.zero_()
+    statistics.forget_skipped(layer)
+
+
+def _load(load: Original, layer: Any, *args: Any) -> None:
+    """Statistics that are loaded owe nothing to what the layer has been through."""
+    load(layer, *args)
+    layer.bnorm_before_reset = None
+    statistics.forget_skipped(layer)
 
 
 def _set_state(set_state: Original, layer: Any, state: Any) -> None:
@@ -62,6 +73,7 @@ _AROUND: dict[tuple[Any, str], Callable[..., Any]] = {
     (nn.Module, compat.CAST): _cast,
     (nn.Module, "register_buffer"): _register_buffer,
     (nn.Module, "__setstate__"): _set_state,
+    (compat.BatchNormBase.__base__, compat.LOAD): _load,
     (nn.Module, "__setattr__"): _set_attribute,
     (compat.BatchNormBase.__base__, "reset_running_stats"): _reset,
 }

@@ -156,8 +156,8 @@ def _methods_to_close(
     paths: dict[nn.Module, list[Path]], ways: OtherWays, norm: nn.Module, layer: nn.Module
 ) -> list[OtherMethod] | str:
     """Return the methods that must raise after this fold, or why it would not be safe even so."""
-    called, called_path = _as_called(norm, paths[norm][0])
-    if ways.flag_may_part(layer, called):
+    _, called_path = _as_called(norm, paths[norm][0])
+    if ways.flag_may_part(paths[layer][0], called_path):
         return "with other flags, it or the layer before it may be used alone"
     methods = ways.parting_methods(paths[layer][0], called_path)
     for module, name, can_be_closed in methods:

@@ -86,7 +86,8 @@ class Observer:
         found = None if context.is_disabled() else engine.moments(x, mask, axis)
         found = standard.moments(x, mask, axis) if found is None else found
         if is_trainable_norm(norm) and norm.skip_nonfinite:
-            found = torch.where(found.isfinite().all(0), found, 0)
+            # The mean and the variance have to be finite as they will be stored.
+            found = torch.where(found[1:].to(self._running[0].dtype).isfinite().all(0), found, 0)
         self.moments = moments = self.moments
         moments[:, channels] = merged([moments[:, channels], found])
         self.batches += 1
@@ -145,12 +146,12 @@ class Observer:
     def _stand_in_for_super(self, undo: ExitStack) -> None:
         own, state = conversion_of(self.norm), vars(self.norm)
         methods = [Around(f, self._normalize, takes_more=True) for f in forwards.PYTORCHS_FORWARDS]
-        state[CONVERSION] = watching = Conversion(methods, norm_of(self.norm))
-        if own is None:
-            undo.callback(state.pop, CONVERSION)
-        else:
-            watching.methods = own.methods | watching.methods
+        if CONVERSION in state:
             undo.callback(state.update, {CONVERSION: own})
+        else:
+            undo.callback(state.pop, CONVERSION)
+        state[CONVERSION] = watching = Conversion(methods, norm_of(self.norm))
+        watching.methods = (own.methods if own else {}) | watching.methods
 
     @contextmanager
     def watching(self) -> Iterator[None]:

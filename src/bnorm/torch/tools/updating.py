@@ -53,13 +53,20 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
 
     The layers' channels are put end to end, since an update takes some sixty operators.
     """
-    running, momenta, counters = [], [], []
+    running, momenta, counters, cumulative = [], [], [], {}
     for layer in pools:
         mean, var, _, _, count, counter = tensors_of(layer)
         running.append([t for t in (mean, var, count) if t is not None])
-        momenta.append(
-            torch.zeros_like(pools[layer][0]) + statistics.momentum_of(layer, count, counter)
-        )
+        momentum = statistics.momentum_of(layer, count, counter)
+        if (
+            layer.momentum is None
+            and layer.skip_nonfinite
+            and count is None
+            and counter is not None
+        ):
+            cumulative[layer] = statistics.batches_taken(layer, mean, counter)
+            momentum = 1 / (cumulative[layer] + 1)
+        momenta.append(torch.zeros_like(pools[layer][0]) + momentum)
         counters.append(counter)
     buffers, lengths = [*zip(*running, strict=True)], [len(mean) for mean, *_ in running]
     old = [torch.cat(of_all_layers) for of_all_layers in buffers]
@@ -71,9 +78,11 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
         buffers, standard.updated(batch, old, momentum, chosen), strict=True
     ):
         yield from zip(of_all_layers, new.split_with_sizes(lengths), strict=True)
-    for counter, seen in zip(counters, size.split_with_sizes(lengths), strict=True):
+    for layer, counter, seen in zip(pools, counters, size.split_with_sizes(lengths), strict=True):
         if counter is not None:
-            yield counter, counter + seen.any()
+            yield counter, (counted := counter + seen.any())
+        if layer in cumulative:
+            statistics.note_skipped(layer, cumulative[layer] + (seen > 0), counted)
 
 
 def _update(pools: Mapping[Any, tuple[Tensor, ...]]) -> None:

@@ -1,0 +1,136 @@
+"""Finding the checkpoints around a call, in the hooks on saved tensors and on Python's stack.
+
+PyTorch has no interface for that, so this module knows the variables of `torch.utils.checkpoint`.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from bnorm.torch.compat import (
+    all_saved_tensors_hooks,
+    graph_task,
+    is_forward_ad_on,
+    saved_tensors_hooks,
+)
+
+
+def is_checkpoint_hook(hook: Any) -> bool:
+    """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
+    return getattr(hook, "__module__", "") == _CHECKPOINT_MODULE
+
+
+def _may_be_in_function() -> bool:
+    """Autograd turns forward-mode differentiation off while a `Function`'s `forward` runs."""
+    return not (is_forward_ad_on() or torch.is_inference_mode_enabled())
+
+
+def may_be_in_first_run() -> bool:
+    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
+    return saved_tensors_hooks() is not None or _may_be_in_function()
+
+
+class Checkpoint(NamedTuple):
+    owner: Any
+    """The object that autograd keeps for it. If out of reach, a class or code for all its kind."""
+    replay: Any
+    """None in the first run, and otherwise a value that differs from one replay to the next."""
+    kind: Literal["checkpoint", "function", "graph"]
+    """A checkpoint's replay calls nothing new, where any other `Function`'s `backward` may."""
+
+
+_CHECKPOINT_MODULE = "torch.utils.checkpoint"
+_OF_CHECKPOINTS = ("checkpoint", "unpack_hook")
+
+
+def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
+    """A checkpoint that is not reentrant is in the closure of the hook that packs its tensors."""
+    for pack, _ in all_saved_tensors_hooks():
+        if is_checkpoint_hook(pack):
+            pack = inspect.unwrap(pack)
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+            if "frame" in cells:
+                yield Checkpoint(cells["frame"].cell_contents, None, "checkpoint")
+            elif "target_frame_ref" in cells:
+                owner, replay = (cells[name].cell_contents for name in ("target_frame_ref", "gid"))
+                yield Checkpoint(owner(), [replay], "checkpoint")
+
+
+def _context_in(frame: FrameType) -> Any:
+    """The context of a `Function` that is the frame's first argument, or None if that is none."""
+    first: Any = (
+        frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_varnames else None
+    )
+    first = first[0] if type(first) is tuple and first else first
+    # Compiled autograd passes a stand-in.
+    first = first.real if type(first).__name__ == "FakeBackwardCFunction" else first
+    return first if isinstance(first, torch.autograd.function.FunctionCtx) else None
+
+
+def _function(ctx: Any, replay: Any) -> Checkpoint:
+    cls = ctx._forward_cls
+    if cls.setup_context is not torch.autograd.Function.setup_context:
+        return Checkpoint(inspect.unwrap(cls.forward).__code__, replay, "function")
+    if cls.__name__ == "CompiledFunction":
+        return Checkpoint(ctx, replay, "graph")
+    # PyTorch's reentrant checkpoint has this attribute, and so have the libraries that copy it.
+    return Checkpoint(ctx, replay, "checkpoint" if hasattr(ctx, "run_function") else "function")
+
+
+def _may_be_of_a_function(frame: FrameType) -> bool:
+    """Whether the frame may be a `Function`'s `forward`. Some call their context `self`."""
+    code, first = frame.f_code, frame.f_code.co_varnames[:1]
+    if code.co_name != "forward":
+        return first == ("ctx",) and _context_in(frame) is not None
+    if first != ("self",):
+        return True
+    cls = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    return isinstance(cls, type) and issubclass(cls, torch.autograd.Function)
+
+
+def _checkpoint_in(frame: FrameType) -> Iterator[Checkpoint]:
+    """Where PyTorch does not hand out its hooks, the frames that made them have the same."""
+    variables = frame.f_locals
+    if frame.f_code.co_name != "checkpoint":
+        yield Checkpoint(variables.get("frame", Checkpoint), [variables.get("gid")], "checkpoint")
+    elif "gen" in variables:
+        owner = variables["gen"].gi_frame.f_locals.get("new_frame", Checkpoint)
+        yield Checkpoint(owner, None, "checkpoint")
+
+
+def _checkpoints_on_the_stack(is_hidden: bool) -> Iterator[Checkpoint]:
+    """Reading a frame's locals keeps them alive as long as it runs, so most are left alone."""
+    frame, in_backward = sys._getframe(), graph_task() != -1
+    while (caller := frame.f_back) and (name := frame.f_code.co_name) != "_engine_run_backward":
+        is_backward = in_backward and ("backward" in name or name == "apply")
+        if is_backward and (ctx := _context_in(frame)) is not None:
+            yield _function(ctx, [graph_task()])
+        elif not is_backward and _may_be_in_function() and _may_be_of_a_function(frame):
+            ctx = _context_in(frame)
+            yield (
+                Checkpoint(frame.f_code, None, "function") if ctx is None else _function(ctx, None)
+            )
+        elif name in _OF_CHECKPOINTS and frame.f_globals["__name__"] == _CHECKPOINT_MODULE:
+            yield from _checkpoint_in(frame) if is_hidden or name != "checkpoint" else ()
+        frame = caller
+
+
+def checkpoints() -> list[Checkpoint]:
+    """The checkpoints, `Function`s and compiled graphs around this call, the innermost first.
+
+    The list ends at the backward pass that is running, or with the first one that is replayed.
+    """
+    in_hooks = [*_checkpoints_in_hooks()]
+    in_hooks = in_hooks[: next((i + 1 for i, c in enumerate(in_hooks) if c.replay), None)]
+    replayed = [in_hooks.pop()] if in_hooks and in_hooks[-1].replay else []
+    is_hidden = saved_tensors_hooks() is NotImplemented
+    is_worth_a_walk = graph_task() != -1 or is_hidden or _may_be_in_function()
+    for found in _checkpoints_on_the_stack(is_hidden) if is_worth_a_walk else ():
+        if found.replay:
+            return [*in_hooks, *(replayed or [found])]
+        in_hooks.append(found)
+    return [*in_hooks, *replayed]
