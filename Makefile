@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem bench bench-real-work bench-frameworks bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem bench results compare bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -47,7 +47,8 @@ test-every-case: .venv-test/ready
 	.venv-test/bin/pytest -q -n auto --every-case
 
 test-ecosystem: .venv-ecosystem/ready
-	.venv-ecosystem/bin/pytest -q tests/ecosystem --table docs/results-ecosystem.md
+	.venv-ecosystem/bin/pytest -q tests/ecosystem --table docs/results/ecosystem.json
+	.venv-ecosystem/bin/python -m benchmarks.pages
 
 # The environment has the newest Triton, and these lie beside it.
 OLDER_TRITONS := build/triton-3.6 build/triton-3.8
@@ -69,15 +70,19 @@ build/triton-%: | .venv-test/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)
 
-bench-real-work: .venv-models/ready
-	@.venv-models/bin/python -m benchmarks.real_work $(ARGS)
+# BENCH_PYTHON names a Python whose environment is taken as it is.
+BENCH_READY := $(if $(BENCH_PYTHON),,.venv-models/ready)
+BENCH := PYTHONPATH=$(CURDIR)/src $(or $(BENCH_PYTHON),.venv-models/bin/python) -m
 
-bench-frameworks: .venv-models/ready
-	@.venv-models/bin/python -m benchmarks.frameworks $(ARGS)
+results: $(BENCH_READY)
+	$(BENCH) benchmarks --publish $(ARGS)
 
-bench-webgl: .venv-run/ready
+compare: $(BENCH_READY)
+	$(BENCH) benchmarks.compare $(ARGS)
+
+bench-webgl: $(BENCH_READY)
 	npm install --silent --prefix build/tfjs @tensorflow/tfjs-core@4 @tensorflow/tfjs-backend-webgl@4
-	.venv-run/bin/bnorm bench --webgl --tfjs build/tfjs/node_modules $(ARGS)
+	$(BENCH) benchmarks --publish webgl $(ARGS)
 
 # These two take $(PYTHON) as it is, and need no network; docs/gpu.md lists the packages.
 RESULTS ?= gpu-results
@@ -91,7 +96,7 @@ PACKAGES_oldest := -e ".[test]" "torch==2.11.*" "numpy==2.0.*" "ml_dtypes==0.5.*
 	"safetensors==0.5.*" "jax==0.10.0" "keras==3.12.*" "onnx==1.17.*" "matplotlib==3.8.*"
 # torchvision has no build for the other PyTorch.
 VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics monai torchrl
-PACKAGES_models := $(VISION) -e ".[gpu,flax,keras]"
+PACKAGES_models := $(VISION) -e ".[gpu,flax,keras,bench,plot]" onnxscript
 PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers accelerate lightning \
 	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao pytorch-tabnet \
 	flax keras tensorflow-cpu

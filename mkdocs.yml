@@ -46,15 +46,6 @@ nav:
       - Architecture: architecture.md
   - Measurements:
       - Method: benchmarks.md
-      - One layer: results.md
-      - Random layers: results-sweep.md
-      - Whole models: results-models.md
-      - Real work: results-real-work.md
-      - Depthwise chains: results-depthwise.md
-      - Ghost, instance, renorm: results-family.md
-      - JAX, Flax and Keras: results-frameworks.md
-      - Architectures: results-ecosystem.md
-      - Files: results-files.md
-      - Tapes: results-tape.md
-      - Shaders: results-webgl.md
-      - GPU code: results-gpu-code.md
+      - Whole models: results.md
+      - Layers: results-layers.md
+      - Tapes, files, shaders and GPU code: results-other.md

@@ -1,24 +1,89 @@
-"""Printing results as the tables of a Markdown page."""
+"""Writes the three pages of results, the README's figures and its picture, from the JSON files.
 
-from collections.abc import Callable, Iterable, Iterator
+Run it as `python -m benchmarks.pages`. It measures nothing.
+"""
 
-import numpy as np
+from collections.abc import Iterator
+from pathlib import Path
 
-Row = Iterable[object]
-# It takes the number of rounds, and gives the headings and then the rows. Its docstring is a title.
-Part = Callable[[int], Iterator[Row]]
+from benchmarks import ROOT, headline, results, summaries
+
+# Each page's title, and the heading and introduction of each of its sections.
+PAGES = {
+    "results.md": (
+        "Results: whole models",
+        {
+            "training": ("Training in PyTorch", "Steps with the optimizer's, in float32."),
+            "compiled": ("Under torch.compile", "Both sides are tuned and compiled."),
+            "autocast": ("Under bfloat16 autocast", "Both sides are tuned, and under autocast."),
+            "inference": ("Inference in PyTorch", "bnorm folds only beside the last two peers."),
+            "costs": ("Memory, the first step and Python", "These are for training in PyTorch."),
+            "flax": ("Flax", "The peer is Flax with its own norm."),
+            "keras": ("Keras", "The peer is the same application without `convert`."),
+            "ecosystem": ("Architectures", "How much is fused and folded in real models."),
+        },
+    ),
+    "results-layers.md": (
+        "Results: layers",
+        {
+            "layers": ("One norm", "With ReLU, in float32 and from 4 MB, unless a line says not."),
+            "sweep": ("Random layers", "Norms with their activations, beside `torch.nn`'s."),
+            "chains": ("Depthwise chains", "The layers of real networks, at batch 16."),
+            "features": ("Options", "A gain under 1 over the plain norm is the option's cost."),
+        },
+    ),
+    "results-other.md": (
+        "Results: tapes, files, shaders and GPU code",
+        {
+            "tapes": ("Tapes", "The peer is the same `BatchNorm1d` layers, without autograd."),
+            "files": ("Opening checkpoints", "The time has the import of the format's library."),
+            "streaming": ("Streaming a large file", "The commands took turns on 10 GB of float32."),
+            "webgl": ("Shaders", "These ran on a software renderer, on data of mean 1000."),
+            "gpu_host": ("Issuing a step to a GPU", "This is the host's time, for norm and ReLU."),
+            "gpu_code": ("GPU machine code", "These are counts for sm_90, and no GPU ran."),
+        },
+    ),
+}
+_INTRODUCTION = """\
+A gain is the peer's time over bnorm's, so bnorm loses under 1. A group shows the geometric mean of
+its cases, and their range; a case shows ± half the interquartile range of its rounds.
+[Benchmarks](benchmarks.md) defines the peers, and has the commands that write this page."""
+README_START = "<!-- `python -m benchmarks.pages` writes from here to the next comment. -->"
+README_END = "<!-- The figures end here. -->"
 
 
-def figure(value: float) -> str:
-    """The value to three significant digits, without an exponent."""
-    return np.format_float_positional(value, 3, unique=False, fractional=False, trim="-")
+def _section(name: str, heading: str, introduction: str) -> Iterator[object]:
+    measured = results.load(name)
+    quick = " This was a quick run, of one case in each group." * measured.is_quick
+    yield f"## {heading}"
+    yield f"{introduction}{quick} [Every case](results/{name}.json)."
+    yield from summaries.in_short(measured.rows)
+    if name == "compiled":
+        yield summaries.compiling(measured.rows)
+    yield f"{measured.hardware}; {measured.software}."
 
 
-def print_parts(parts: Iterable[Part], rounds: int) -> None:
-    for part in parts:
-        print(f"\n## {part.__doc__}\n")
-        for number, row in enumerate(part(rounds)):
-            cells = [*map(str, row)]
-            print(f"| {' | '.join(cells)} |", flush=True)
-            if number == 0:
-                print("|" + " --- |" * len(cells))
+def _page(title: str, sections: dict[str, tuple[str, str]]) -> str:
+    parts = (part for name, text in sections.items() for part in _section(name, *text))
+    return "\n\n".join(map(str, [f"# {title}", _INTRODUCTION, *parts])) + "\n"
+
+
+def _readme() -> str:
+    before, rest = (ROOT / "README.md").read_text(encoding="utf-8").split(README_START)
+    _, after = rest.split(README_END)
+    return f"{before}{README_START}\n\n{headline.figures_in_words()}\n\n{README_END}{after}"
+
+
+def texts() -> dict[Path, str]:
+    pages = {ROOT / "docs" / name: _page(*page) for name, page in PAGES.items()}
+    return pages | {ROOT / "README.md": _readme()}
+
+
+def write() -> None:
+    for path, text in texts().items():
+        path.write_text(text, encoding="utf-8")
+    headline.draw(ROOT / "docs" / "headline.svg")
+
+
+if __name__ == "__main__":
+    write()

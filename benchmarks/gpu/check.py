@@ -16,7 +16,8 @@ import sys
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from benchmarks import ROOT
+
 # A part is interrupted after the first, and killed if it takes the second to write its results.
 PART_SECONDS = 540
 GRACE_SECONDS = 30
@@ -49,8 +50,7 @@ print(f"{{device}}, torch {{torch.__version__}}, Triton {{triton.__version__}}")
 def _command(part: str, results: Path, rehearse: bool, workers: int) -> list[str]:
     stem, rehearsal = results / part, ["--rehearse"] * rehearse
     if part == "layers":
-        files = [f"--json={stem}.json", f"--markdown={stem}.md"]
-        return ["bnorm", "bench", "--gpu", *rehearsal, *files]
+        return ["bnorm", "bench", "--gpu", *rehearsal, f"--json={stem}.json"]
     if part == "models":
         return ["benchmarks.gpu.models", f"{stem}.json", *rehearsal]
     in_parallel = ["-n", str(workers), "--dist", "worksteal"]
@@ -116,7 +116,7 @@ def main() -> int:
     results, outcomes = arguments.results.resolve(), []
     results.mkdir(parents=True, exist_ok=True)
     for part in parts:
-        for ending in (".status.json", ".json", ".md", ".xml"):
+        for ending in (".status.json", ".json", ".xml"):
             (results / f"{part}{ending}").unlink(missing_ok=True)
         log, start = results / f"{part}.log", time.monotonic()
         print(f"{part}: running, with its output in {log}", flush=True)

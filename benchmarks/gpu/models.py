@@ -6,8 +6,8 @@ The file is written again after every case, so a run that is cut short keeps wha
 """
 
 import argparse
+import functools
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 import bnorm.torch as bt
-from bnorm.bench.models import LOSS_TOLERANCE, build
+from benchmarks.models import build
+from benchmarks.sides import check_losses, first_call
+from bnorm.bench import timing
 from bnorm.utilities.files import replacing
 
 ROUNDS = 7
@@ -42,13 +44,8 @@ CASES = [
     ]
     for model in ("resnet50", "mobilenetv2")
 ]
-REHEARSED_CASES = [
-    Case(model, 2, "interleaved", "float32") for model in ("resnet50", "mobilenetv2")
-]
-_REHEARSED_SETTINGS: dict[str, dict[str, Any]] = {
-    "resnet50": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
-    "mobilenetv2": {"depth_multiplier": 0.05, "finegrained_output": False},
-}
+REHEARSED_CASES = [Case("resnet50", 2, "interleaved", "float32")]
+_REHEARSED_SETTINGS = {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]}
 
 
 def _trainer(case: Case, converted: bool, rehearse: bool) -> Callable[[], torch.Tensor]:
@@ -56,7 +53,7 @@ def _trainer(case: Case, converted: bool, rehearse: bool) -> Callable[[], torch.
     device, pixels = ("cpu", 64) if rehearse else ("cuda", 224)
     memory_format = torch.contiguous_format if case.layout == "planar" else torch.channels_last
     torch.manual_seed(0)
-    model = build(case.model, **(_REHEARSED_SETTINGS[case.model] if rehearse else {}))
+    model = build(case.model, **(_REHEARSED_SETTINGS if rehearse else {}))
     model.to(device, memory_format=memory_format)
     images = torch.randn(case.batch, 3, pixels, pixels).to(device, memory_format=memory_format)
     labels = torch.randint(10, (case.batch,), device=device)
@@ -78,35 +75,25 @@ def _trainer(case: Case, converted: bool, rehearse: bool) -> Callable[[], torch.
     return step
 
 
-def _seconds(step: Callable[[], torch.Tensor], steps: int) -> float:
-    start = time.perf_counter()
-    losses = [step() for _ in range(steps)]
-    # The optimizer's last kernels come after the loss.
-    if losses[-1].is_cuda:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps
-
-
 def measure(case: Case, rehearse: bool) -> dict[str, Any]:
     steps, losses, first_seconds, peak_bytes = {}, {}, {}, {}
+    wait = torch.cpu.synchronize if rehearse else torch.cuda.synchronize
     for name in ("torch", "bnorm"):
         of_others = 0 if rehearse else torch.cuda.memory_allocated()
         steps[name] = step = _trainer(case, name == "bnorm", rehearse)
-        start = time.perf_counter()
-        losses[name] = float(step())
-        first_seconds[name] = time.perf_counter() - start
+        first_seconds[name], losses[name] = first_call(step)
         if not rehearse:
-            _seconds(step, WARM_UP_STEPS)
+            timing.queued(step, WARM_UP_STEPS, wait)
             torch.cuda.reset_peak_memory_stats()
-            _seconds(step, 1)
+            timing.queued(step, 1, wait)
             peak_bytes[name] = torch.cuda.max_memory_allocated() - of_others
-    if not abs(losses["bnorm"] / losses["torch"] - 1) <= LOSS_TOLERANCE:
-        raise SystemExit(f"the losses of {case} differ: {losses}")
+    check_losses(losses["torch"], losses["bnorm"])
     rounds, in_a_turn = (1, 1) if rehearse else (ROUNDS, STEPS_IN_A_TURN)
-    turns = [{name: _seconds(s, in_a_turn) for name, s in steps.items()} for _ in range(rounds)]
+    turns = {n: functools.partial(timing.queued, s, in_a_turn, wait) for n, s in steps.items()}
+    times = timing.in_rounds(turns, rounds)
     return {
         "case": f"{case.model}, batch {case.batch}, {case.layout}, {case.dtype}",
-        "seconds": {name: [turn[name] for turn in turns] for name in steps},
+        "seconds": {name: [device for device, _ in own] for name, own in times.items()},
         "first_seconds": first_seconds,
         "peak_bytes": peak_bytes,
     }
@@ -115,7 +102,7 @@ def measure(case: Case, rehearse: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--rehearse", action="store_true", help="tiny models, on the CPU")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny model, on the CPU")
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     rows = []

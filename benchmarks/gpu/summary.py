@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from bnorm.bench.report import markdown_table
-from bnorm.bench.tables import Row, Table, ratios
+from bnorm.bench.figures import Row, gain, grouped
+from bnorm.bench.tables import Table
 
 # Eager PyTorch's time over bnorm's: as a mean over the fused steps, and for the slowest model.
 TARGET_ON_THE_STEP = 1.5
@@ -26,10 +26,6 @@ def _read(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
 
 
-def _lead(row: Row, peer: str) -> float:
-    return statistics.median(ratios(row, peer, "bnorm"))
-
-
 def _test_counts(path: Path) -> str:
     if not path.exists():
         return "-"
@@ -45,7 +41,7 @@ def _models(rows: list[Row]) -> Table:
     lines = [
         [
             row["case"],
-            f"{_lead(row, 'torch'):.2f}x",
+            f"{gain(row, 'torch'):.2f}x",
             *both({name: statistics.median(s) for name, s in row["seconds"].items()}, 1e-3),
             *both(row["peak_bytes"], 1e6),
             *both(row["first_seconds"], 1),
@@ -54,7 +50,7 @@ def _models(rows: list[Row]) -> Table:
     ]
     units = ("step in ms", "peak in MB", "first step in s")
     header = ["case", "lead", *(f"{unit}, {name}" for unit in units for name in ("torch", "bnorm"))]
-    return Table("Whole training steps", header, lines)
+    return Table(header, lines)
 
 
 def _verdict(what: str, lead: float, target: float, status: Status, left_out: int = 0) -> list[str]:
@@ -70,11 +66,10 @@ def _verdict(what: str, lead: float, target: float, status: Status, left_out: in
 def _step_verdicts(layers: dict[str, Any], status: Status) -> Iterator[list[str]]:
     """One for each dtype, as cuDNN does not take them all."""
     steps = [row for row in layers["rows"] if row["task"] == "step" and "eager" in row["seconds"]]
-    for dtype in dict.fromkeys(row["source"] for row in steps):
-        rows = [row for row in steps if row["source"] == dtype]
-        mean = statistics.geometric_mean(_lead(row, "eager") for row in rows)
+    for group, rows in grouped(steps).items():
+        mean = statistics.geometric_mean(gain(row, "eager") for row in rows)
         on_cudnn = sum(row["eager_takes_cudnn"] for row in rows)
-        what = f"Norm + ReLU in {dtype}, mean of {len(rows)} cases, {on_cudnn} of them on cuDNN"
+        what = f"Norm + ReLU, {group}, mean of {len(rows)} cases, {on_cudnn} of them on cuDNN"
         yield _verdict(what, mean, TARGET_ON_THE_STEP, status, layers["cases_left_out"])
 
 
@@ -93,12 +88,13 @@ def as_markdown(results: Path, parts: Sequence[str]) -> str:
     )
     verdicts = [*_step_verdicts(layers, statuses["layers"])] if layers else []
     if models:
-        least = min(_lead(row, "torch") for row in models["rows"])
+        least = min(gain(row, "torch") for row in models["rows"])
         what = f"Whole models, the least of {len(models['rows'])}"
         verdicts.append(_verdict(what, least, TARGET_ON_EVERY_MODEL, statuses["models"]))
-    tables = [
-        Table("Parts", ["part", "outcome", "seconds", "tests", "ran on"], lines),
-        Table("Eager PyTorch's time over bnorm's", ["step", "lead", "target", "verdict"], verdicts),
-        _models(models["rows"] if models else []),
-    ]
-    return "\n\n".join(["# GPU check", *(markdown_table(t) for t in tables if t.rows)]) + "\n"
+    tables = {
+        "Parts": Table(["part", "outcome", "seconds", "tests", "ran on"], lines),
+        "Eager PyTorch's time over bnorm's": Table(["step", "lead", "target", "verdict"], verdicts),
+        "Whole training steps": _models(models["rows"] if models else []),
+    }
+    headed = (f"## {title}\n\n{table}" for title, table in tables.items() if table.rows)
+    return "\n\n".join(["# GPU check", *headed]) + "\n"

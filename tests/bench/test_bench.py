@@ -1,42 +1,30 @@
+"""`bnorm bench`, with its timer, its processes and its tables."""
+
+import functools
 import json
-import math
-import subprocess
-import sys
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from bnorm import activations
-from bnorm.bench import cases, check, contenders, copy, models, runner, sweep, tables
+from bnorm.bench import cases, check, contenders, copy, figures, heaps, processes, tables, timing
 from bnorm.cli import main
 
 CASE = cases.Case("tiny", (4, 16, 8, 8), "interleaved")
 
 
 def test_the_command(tmp_path):
-    files = ["--json", tmp_path / "a.json", "--markdown", tmp_path / "a.md"]
-    command = [
-        sys.executable,
-        "-m",
-        "bnorm",
-        "bench",
-        "--quick",
-        "--only",
-        "tiny",
-        "--peer",
-        "torch",
-    ]
-    done = subprocess.run([*command, *files], capture_output=True, text=True, check=True)
+    options = ["--quick", "--only", "tiny", "--peer", "torch", "--allocator", "reused"]
+    done = CliRunner().invoke(main, ["bench", *options, "--json", str(tmp_path / "a.json")])
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
-    assert {(row["allocator"], row["task"]) for row in rows} == {
-        (allocator, task) for allocator in ("reused", "default") for task in contenders.TASKS
-    }
+    assert [row["group"] for row in rows] == [
+        f"{task}, float32, interleaved, reused heap" for task in ("step", "inference")
+    ]
     assert all(row["seconds"].keys() == {"copy", "bnorm", "torch"} for row in rows)
-    assert "2/2 tiny 8x64" in done.stderr
-    assert "8x64 interleaved" in done.stdout
-    assert "| 8x64 interleaved |" in (tmp_path / "a.md").read_text()
-    assert len(list(tmp_path.iterdir())) == 2
+    assert "1/1 tiny 8x64" in done.output
+    assert f"{figures.gain(rows[0], 'torch'):.2f}x" in done.output
 
 
 def test_a_rehearsal_of_the_gpu_benchmark(tmp_path):
@@ -49,48 +37,13 @@ def test_a_rehearsal_of_the_gpu_benchmark(tmp_path):
     assert all(0 < error < 1e-5 for row in rows for error in row["errors"].values())
 
 
-def test_models(monkeypatch):
-    monkeypatch.setattr(models, "BATCH", 2)
-    monkeypatch.setattr(models, "PIXELS", 64)
-    rows = models.measure("mobilenetv2 interleaved", 1) + models.measure(models.LAYER, 1)
-    lines = tables.models(rows).rows
-    assert [line[0] for line in lines[:2]] == [
-        "mobilenetv2 interleaved",
-        "layer 8x64, training forward",
-    ]
-    assert float(lines[0][-1]) < float(lines[0][-2])
-
-
-def test_the_sweep_covers_what_it_says_and_reports_a_case():
-    drawn = [sweep.draw(seed) for seed in range(len(sweep.CASES))]
-    assert {dtype for _, dtype in drawn} == set(cases.DTYPES)
-    assert {case.activation for case, _ in drawn} == {"none", *activations.NAMES}
-    channels = [case.shape[1] for case, _ in drawn]
-    assert (min(channels), max(channels) > 3000) == (1, True)
-    smallest = min(range(len(drawn)), key=lambda seed: math.prod(drawn[seed][0].shape))
-    _, summary = tables.sweep(sweep.measure(sweep.CASES[smallest], 1))
-    assert [line[:3] for line in summary.rows] == [
-        [task, "under 100 KB", "1"] for task in ("step", "inference")
-    ]
-
-
-def test_all_adds_steps_in_16_bits_and_without_an_activation():
-    run = runner.CpuBenchmark.of(True, "", ["none"], ["default"], "float32", everything=True)
-    assert [(regime.dtype, regime.activation) for regime in run.regimes] == [
-        ("float32", "relu"),
-        ("bfloat16", "relu"),
-        ("float16", "relu"),
-        ("float32", "none"),
-    ]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--only", "vgg"], "no case has 'vgg'"),
         (["--json", "missing/a.json"], "missing/a.json"),
-        (["--quick", "--tape", "--only", "estimate"], "no case of --quick"),
-        (["--json", "a", "--markdown", "./a"], "must name different files"),
+        (["--gpu", "--peer", "jax"], "--gpu takes no --peer"),
+        (["--rehearse"], "goes only with --gpu"),
     ],
 )
 def test_bad_options_fail_before_measuring(arguments, message):
@@ -117,14 +70,51 @@ def test_the_generated_copy_copies():
     np.testing.assert_array_equal(target, [*source, 0])
 
 
-def test_the_summary_is_against_the_fastest_peer_of_each_large_case():
-    def row(size, **seconds):
-        fixed = {"layout": "planar", "bytes": size}
-        return fixed | {"seconds": {name: [time] for name, time in seconds.items()}}
+def test_rounds_alternate_their_order_and_keep_each_contenders_results():
+    count = iter(range(6)).__next__
+    assert timing.in_rounds({"a": count, "b": count}, 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
 
-    rows = [
-        row(5e6, copy=1, bnorm=2, torch=4, jax=9),
-        row(5e6, copy=1, bnorm=8, torch=99, jax=64),
-        row(1e3, copy=1, bnorm=99, torch=1),
+
+def test_the_timer_leaves_out_a_cold_call_and_waits_for_a_device(monkeypatch):
+    now, durations = [0.0], iter([0.05, *[0.004] * 99])
+
+    def spend(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "rest", lambda: None)
+    assert timing.turn(lambda: spend(next(durations))) == pytest.approx(0.004)
+    assert timing.queued(lambda: spend(1), 4, lambda: spend(8)) == pytest.approx((3, 1))
+
+
+@pytest.mark.parametrize(("heap", "expected"), [("default", None), ("reused", "0")])
+def test_a_process_has_the_heap_that_it_is_given(heap, expected, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_MAX_", "7")
+    job = functools.partial(map, os.getenv, ["MALLOC_MMAP_MAX_"])
+    with processes.started(job, heaps.ENVIRONMENTS[heap]) as items:
+        assert [*items] == [expected]
+
+
+def test_a_process_works_only_when_asked_and_its_failure_is_raised(tmp_path):
+    first, second = tmp_path / "a", tmp_path / "b"
+    with processes.started(functools.partial(map, Path.mkdir, [first, second, first]), {}) as items:
+        next(items)
+        assert (first.exists(), second.exists()) == (True, False)
+        next(items)
+        with pytest.raises(processes.BenchmarkError, match="status 1: FileExistsError"):
+            next(items)
+
+
+def test_the_summary_sets_each_peer_against_its_own_side_of_bnorm():
+    def row(stock, tuned):
+        seconds = {"stock": [stock], "bnorm stock": [2], "tuned": [tuned], "bnorm tuned": [1]}
+        ours = {"stock": "bnorm stock", "tuned": "bnorm tuned"}
+        return {"group": "g", "seconds": seconds, "ours": ours}
+
+    rows = [row(4, 1), row(16, 4)]
+    assert [*map(figures.lead, rows)] == [1, 4]
+    assert str(tables.summary(rows)).splitlines() == [
+        "| Group | Cases |           Over stock |           Over tuned |",
+        "| ----- | ----: | -------------------: | -------------------: |",
+        "| g     |     2 | 4.00x (2.00 to 8.00) | 2.00x (1.00 to 4.00) |",
     ]
-    assert tables.summary({"step": rows}).rows == [["step", "planar", "4.00", "4.00x", "2.00x"]]

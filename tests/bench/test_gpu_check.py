@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks.gpu import check, summary
+
+
+def without_padding(page):
+    return re.sub(" +", " ", page)
 
 
 def run_check(*arguments):
@@ -19,11 +24,11 @@ def run_check(*arguments):
 def test_a_rehearsal_of_the_models(tmp_path):
     done = run_check("models", "--rehearse", "--results", tmp_path)
     assert done.returncode == 0, (tmp_path / "models.log").read_text()
-    page = (tmp_path / "summary.md").read_text()
+    page = without_padding((tmp_path / "summary.md").read_text())
     assert "| models | passed |" in page
     assert "| layers | has not run |" in page
     assert "| means nothing |" in page
-    assert len(json.loads((tmp_path / "models.json").read_text())["rows"]) == 2
+    assert len(json.loads((tmp_path / "models.json").read_text())["rows"]) == 1
 
 
 @pytest.mark.parametrize(("part", "message"), [("models", "finds no GPU"), ("modles", "no part")])
@@ -43,14 +48,14 @@ def test_a_part_that_runs_out_of_time_keeps_its_log(tmp_path):
 
 def page_of(folder, outcome="passed", left_out=0):
     status = json.dumps(summary.Status(outcome, 1, "a GPU", rehearsed=False)._asdict())
-    step = {"task": "step", "source": "float32", "eager_takes_cudnn": True}
+    step = {"task": "step", "group": "step, float32", "eager_takes_cudnn": True}
     steps = [step | {"seconds": {"eager": [t], "bnorm": [1]}} for t in (1, 4)]
     model = {"case": "m", "seconds": {"torch": [0.9], "bnorm": [1]}, "first_seconds": {}}
     model["peak_bytes"] = {"torch": 3e6, "bnorm": 2e6}
     for part, rows in (("layers", steps), ("models", [model])):
         (folder / f"{part}.status.json").write_text(status)
         (folder / f"{part}.json").write_text(json.dumps({"rows": rows, "cases_left_out": left_out}))
-    return summary.as_markdown(folder, check.PARTS)
+    return without_padding(summary.as_markdown(folder, check.PARTS))
 
 
 def test_the_verdicts(tmp_path):

@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose
 
 import bnorm
 from bnorm import checkpoints
-from bnorm.cli import apply, main, npy, plots
+from bnorm.cli import apply, main, npy
 from support.tensors import BFLOAT16
 
 HOSTILE = "[red]a\x1b]0;b\x07\n$x^$:smile:"
@@ -209,14 +209,6 @@ def test_inspect_flags_faults_and_prints_names_as_text():
     assert "$x^$" in Path("a.svg").read_text()
     first, _ = json.loads(run("inspect", "a.safetensors", "--json").output)["norms"]
     assert (first["name"], [*first["flags"].values()]) == (HOSTILE, [[0], [1], [2, 3], [4]])
-
-
-def test_the_benchmarks_chart():
-    row = {"task": "step", "bytes": 1 << 30, "allocator": "reused", "layout": "planar"}
-    row |= {"dtype": "float32", "activation": "relu"}
-    rows = [row | {"seconds": {"bnorm": [1, 1], "jax": [n, n]}} for n in (2, 8)]
-    plots.headline({"rows": rows}, Path("a.svg"))
-    assert all(text in Path("a.svg").read_text() for text in ("JAX", "4.0x"))
 
 
 def test_inspect_prints_a_tape():

@@ -10,7 +10,7 @@ os.environ.update(HF_HUB_OFFLINE="1", YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--table", type=Path, help="write the table of architectures to this page")
+    parser.addoption("--table", type=Path, help="write the table of architectures as JSON")
 
 
 def pytest_sessionfinish(session, exitstatus):
@@ -18,6 +18,7 @@ def pytest_sessionfinish(session, exitstatus):
     path = session.config.getoption("--table", None)
     has_run = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
     if path is not None and has_run and not hasattr(session.config, "workerinput"):
+        from benchmarks import results
         from ecosystem import table
 
-        path.write_text(table.page())
+        results.save(table.results(), path)

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 import bnorm
+from benchmarks import browser
 from bnorm import activations, checkpoints, glsl
-from bnorm.bench import browser
 from bnorm.cli import main
 from bnorm.glsl import export
 from support import gl

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import browser
 from bnorm.backends.gl import context
-from bnorm.bench import browser
 
 
 @functools.cache

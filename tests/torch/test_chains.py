@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from bnorm.bench.models import build, kept_bytes
+from benchmarks.models import build, kept_bytes
 from bnorm.torch.dispatch import calls
 from bnorm.torch.dispatch.depthwise import plans
 from support import blocks, torchscript

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import bnorm.torch as bt
-from bnorm.bench import models
+from benchmarks import models
 from support import blocks
 from support.blocks import assert_same, images, operators, pair, small_resnet
 from support.engines import run_python

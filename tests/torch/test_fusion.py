@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from bnorm.bench.models import kept_bytes
+from benchmarks.models import kept_bytes
 from support import torchscript
 from support.blocks import Bottleneck, assert_same, images, operators, pair
 

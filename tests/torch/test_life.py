@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from bnorm.bench import models
+from benchmarks import models
 from support import blocks, gpu
 
 

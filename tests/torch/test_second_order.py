@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from bnorm.bench.models import kept_bytes
+from benchmarks.models import kept_bytes
 from bnorm.torch.dispatch import standard
 from support import blocks
 

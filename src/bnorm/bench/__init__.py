@@ -1,1 +1,1 @@
-"""The benchmark: what is measured (`cases`), of whom (`contenders`), how, and how it is shown."""
+"""`bnorm bench`: one layer beside its peers, with the timer, processes and tables that it uses."""

@@ -67,6 +67,12 @@ def cases(quick: bool) -> list[Case]:
     ]
 
 
+def chosen(among: list[Case], only: str) -> list[Case]:
+    if not (found := [case for case in among if only in case.name]):
+        raise ValueError(f"no case has {only!r} in its name; one name is {among[0].name!r}")
+    return found
+
+
 class Data(NamedTuple):
     x: Array
     dy: Array

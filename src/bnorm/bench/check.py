@@ -1,6 +1,8 @@
 """How far a contender's results are from the float64 reference."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -16,6 +18,15 @@ CHECKED_VALUES = 1 << 20
 
 # Of `Check.error`, for a result that is as good as promised.
 LIMITS = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+@contextmanager
+def noting_failure(peer: str, failures: dict[str, str]) -> Iterator[None]:
+    """A peer may fail in any way. The run goes on without it, and the report says how it failed."""
+    try:
+        yield
+    except Exception as error:
+        failures[peer] = f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 class Check:

@@ -6,10 +6,8 @@ That gives `(y, dx, dweight, dbias)` for a step, and otherwise `(y,)`. Each allo
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -17,13 +15,13 @@ from bnorm.arrays import convert
 from bnorm.arrays.backward import backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import forward, normalize
-from bnorm.backends.cpu import get_num_threads, settings
+from bnorm.backends.cpu import get_num_threads
 from bnorm.bench.cases import Case, Data
 from bnorm.core.dtypes import Array, compute_dtype
 
 EPS = 1e-5
 MOMENTUM = 0.1
-TASKS = ("step", "inference", "forward")
+TASKS = ("step", "inference")
 
 
 def _viewed(result: Any) -> Array:
@@ -49,10 +47,6 @@ def from_numpy(case: Case, d: Data, task: str) -> Entry:
     if task == "inference":
         return Entry(lambda: (normalize(x, mean, var, weight, bias, activation=fused),))
     mean, var = mean.copy(), var.copy()
-    if task == "forward":
-        return Entry(
-            lambda: forward(x, mean, var, weight, bias, training=True, activation=fused)[:1]
-        )
 
     def step() -> Sequence[Any]:
         y, saved = forward(x, mean, var, weight, bias, training=True, activation=fused)
@@ -84,32 +78,15 @@ def _through_autograd(layer: Callable[..., Any], tensors: Sequence[Any], task: s
     return Entry(call, lambda result: _viewed(result.detach().to_dense()))
 
 
-def from_torch(case: Case, d: Data, task: str, **options: Any) -> Entry:
+def from_torch(case: Case, d: Data, task: str) -> Entry:
     from bnorm.torch import batch_norm
 
-    layer = functools.partial(batch_norm, activation=_activation(case), **options)
+    layer = functools.partial(batch_norm, activation=_activation(case))
     return _through_autograd(layer, [*map(as_tensor, d)], task)
 
 
 def ours(case: Case, d: Data, task: str) -> Entry:
     return (from_torch if is_installed("torch") else from_numpy)(case, d, task)
-
-
-def variants(case: Case, d: Data, task: str) -> dict[str, Entry]:
-    """bnorm's other paths, to be timed in the same turns as its usual one."""
-    if not is_installed("torch"):
-        return {}
-    found = {"NumPy": from_numpy(case, d, task)}
-    if task == "step" and case.activation == "relu" and d.x.dtype == np.float32:
-        for name in ("SiLU", "GELU"):
-            found[name] = from_torch(case._replace(activation=name.lower()), d, task)
-        if settings.target().name == "avx512":
-            # A call keeps the instruction set that it was prepared with. An option that costs
-            # nothing makes this one a call of its own.
-            found["AVX2"] = from_torch(case, d, task, unbiased=False)
-            with mock.patch.dict(os.environ, BNORM_ISA="avx2"):
-                found["AVX2"].call()
-    return found
 
 
 def _torch(case: Case, d: Data, task: str, *, flavour: str) -> Entry | None:
@@ -145,9 +122,7 @@ def _along(case: Case) -> tuple[int, ...]:
     return tuple(-1 if axis == 1 else 1 for axis in case.order)
 
 
-def _jax(case: Case, d: Data, task: str) -> Entry | None:
-    if task == "forward":
-        return None
+def _jax(case: Case, d: Data, task: str) -> Entry:
     import jax
 
     jax.config.update("jax_enable_x64", d.x.dtype == np.float64)

@@ -6,18 +6,19 @@ A rehearsal runs all of it on small CPU tensors in Triton's interpreter. Its tim
 import functools
 import itertools
 import math
-import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 
-from bnorm.bench import check
+from bnorm.bench import cases, check, report, timing
 from bnorm.bench.cases import Case
 from bnorm.bench.contenders import EPS, MOMENTUM
+from bnorm.bench.figures import Row
 from bnorm.torch import batch_norm
 from bnorm.torch.dispatch import devices
 
@@ -35,7 +36,8 @@ REHEARSED_SHAPES = [(4, 3, 8, 8)]
 DTYPES = ("bfloat16", "float32", "float16")
 TASKS = ("step", "add step", "inference")
 ROUNDS = 5
-CALLS_IN_A_TURN = 8
+# Enough to hide the time until the first kernel starts.
+CALLS_IN_A_TURN = 32
 # Inputs rotate through this many times the L2 cache, so that no call finds its own there.
 ROTATED_CACHES = 3
 CHECKED_CHANNELS = 3
@@ -143,25 +145,6 @@ class _Trial:
         return max(float(error.nan_to_num(1e300, 1e300)) for error in errors)
 
 
-def _turn(call: Callable[[], object], on_gpu: bool) -> tuple[float, float]:
-    """The seconds a call takes on the device, and those that the host needs to issue it."""
-    calls, events = CALLS_IN_A_TURN if on_gpu else 1, []
-    if on_gpu:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
-        call()
-        events[0].record()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    host = (time.perf_counter() - start) / calls
-    if not on_gpu:
-        return host, host
-    events[1].record()
-    events[1].synchronize()
-    return events[0].elapsed_time(events[1]) / 1e3 / calls, host
-
-
 class GpuBenchmark:
     def __init__(self, only: str, rehearse: bool, with_compile: bool) -> None:
         self._device = "cpu" if rehearse else "cuda"
@@ -169,18 +152,17 @@ class GpuBenchmark:
             raise ValueError("--gpu needs a GPU that PyTorch can use")
         devices.backend_for(torch.device(self._device), "triton")
         self._compile_seconds = COMPILE_SECONDS * with_compile
-        self._rounds = 1 if rehearse else ROUNDS
+        self._rounds, self._calls = (1, 1) if rehearse else (ROUNDS, CALLS_IN_A_TURN)
+        self._wait = torch.get_device_module(self._device).synchronize
         self._properties = None if rehearse else torch.cuda.get_device_properties(0)
         self._cache_bytes = self._properties.L2_cache_size if self._properties else 0
-        cases = [
+        every = [
             Case(dtype, shape, layout)
             for dtype in DTYPES
             for shape in (REHEARSED_SHAPES if rehearse else SHAPES)
             for layout in ("planar", "interleaved")
         ]
-        self._cases = [case for case in cases if only in case.name]
-        if not self._cases:
-            raise ValueError(f"no case has {only!r} in its name; one name is {cases[0].name!r}")
+        self._cases = cases.chosen(every, only)
         self.wrong: list[str] = []
         self.length = len(self._cases)
 
@@ -193,45 +175,43 @@ class GpuBenchmark:
             yield "compile", torch.compile(_eager, dynamic=False, fullgraph=True)
             self._compile_seconds -= time.perf_counter() - start
 
-    def _row(self, case: Case, task: str) -> dict[str, Any]:
+    def _row(self, case: Case, task: str) -> Row:
         trial = _Trial(case, case.source, task, self._device, self._cache_bytes)
-        errors, failures = {"bnorm": trial.error(_ours)}, {}
+        errors = {"bnorm": trial.error(_ours)}
+        failures: dict[str, str] = {}
         if errors["bnorm"] > check.LIMITS[case.source]:
             self.wrong.append(f"bnorm's {task} on {case.name} is wrong by {errors['bnorm']:.1e}")
         calls = {"copy": trial.copy(), "bnorm": trial.rotating(_ours)}
         for name, layer in self._peers(task):
-            try:
+            with check.noting_failure(name, failures):
                 errors[name], calls[name] = trial.error(layer), trial.rotating(layer)
-            except Exception as error:  # A peer may fail in any way; the report says how it did.
-                failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        turns = [
-            {name: _turn(call, self._device == "cuda") for name, call in calls.items()}
-            for _ in range(self._rounds)
-        ]
+        turns = {
+            name: functools.partial(timing.queued, call, self._calls, self._wait)
+            for name, call in calls.items()
+        }
+        times = timing.in_rounds(turns, self._rounds)
         return {
-            **case._asdict(),
+            "group": f"{task}, {case.source}",
+            "case": case.name,
             "task": task,
             "bytes": trial.bytes,
-            "seconds": {name: [turn[name][0] for turn in turns] for name in calls},
-            "host_seconds": {name: [turn[name][1] for turn in turns] for name in calls},
+            "seconds": {name: [device for device, _ in own] for name, own in times.items()},
+            "host_seconds": {name: [host for _, host in own] for name, own in times.items()},
             "eager_takes_cudnn": "eager" in calls and trial.eager_takes_cudnn(),
             "errors": errors,
             "failures": failures,
         }
 
-    def measure(self, finished: Callable[[str], None]) -> dict[str, Any]:
-        import triton
-
+    def run(self, finished: Callable[[str], None]) -> dict[str, Any]:
         rows, deadline = [], time.perf_counter() + DEADLINE_SECONDS
         for case in itertools.takewhile(lambda _: time.perf_counter() < deadline, self._cases):
             rows += [self._row(case, task) for task in TASKS]
             finished(case.name)
+        rehearsal = "A rehearsal in Triton's interpreter, whose times mean nothing"
         return {
-            "kind": "gpu",
-            "gpu": self._properties and self._properties.name,
+            "hardware": self._properties.name if self._properties else rehearsal,
+            "software": f"{report.software(['torch'])}, triton {triton.__version__}",
             "cache_bytes": self._cache_bytes,
-            "python": platform.python_version(),
-            "versions": {"torch": torch.__version__, "triton": triton.__version__},
             "rounds": self._rounds,
             "wrong": self.wrong,
             "cases_left_out": self.length - len(rows) // len(TASKS),

@@ -1,1 +1,0 @@
-"""bnorm under JAX, Flax and Keras, beside their own norms."""
