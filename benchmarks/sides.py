@@ -19,8 +19,10 @@ from bnorm.bench.figures import Row
 Step = Callable[[], SupportsFloat]
 
 TURN_SECONDS = 0.1
-# The optimizer makes its buffers in the first step, so the heap still grows in the second.
-WARM_UP_STEPS = 1
+# A reused heap goes on growing by some tens of MB as it fragments, and would fault there.
+SPARE_HEAP_BYTES = 128 << 20
+# The default heap maps a block of this size apart, and is the same once that is freed.
+BLOCK_BYTES = 40 << 20
 # Rounding differences grow through fifty layers, but stay far below this in float32.
 LOSS_TOLERANCE = 0.01
 
@@ -51,18 +53,25 @@ def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+def _touch_spare_heap(peak: int) -> None:
+    blocks = []
+    while peak_bytes() < peak + SPARE_HEAP_BYTES:
+        blocks.append(b"." * BLOCK_BYTES)
+
+
 def _serve(builds: Sequence[Callable[[], Step]], rounds: int) -> Iterator[Any]:
     """Yields when a model is built, then the facts of its first steps, and then turn by turn."""
     for build in builds:
         step = build()
         yield None
         first_seconds, loss = first_call(step)
-        timing.burst(step, WARM_UP_STEPS)
+        step()  # The optimizer has made its buffers, so this one needs more memory than the first.
+        _touch_spare_heap(peak := peak_bytes())
         before = _faults()
         step()
         faults = _faults() - before
         timing.rest()
-        yield {"first_seconds": first_seconds, "loss": loss, "faults": faults, "peak": peak_bytes()}
+        yield {"first_seconds": first_seconds, "loss": loss, "faults": faults, "peak": peak}
         for _ in range(rounds):
             yield timing.turn(step, TURN_SECONDS)
 
