@@ -10,13 +10,14 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.module_tracker import ModuleTracker
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -171,6 +172,10 @@ def without_compiled_code() -> AbstractContextManager[Any]:
 # Autograd.
 
 _top_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_pop_hooks = _private("torch._C:_autograd._pop_saved_tensors_default_hooks")
+_push_hooks = _private("torch._C:_autograd._push_saved_tensors_default_hooks")
+if None in (_pop_hooks, _push_hooks):
+    _top_hooks = None
 is_forward_ad_on = _private("torch._C:_is_fwd_grad_enabled", torch.is_grad_enabled)
 COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
 
@@ -191,13 +196,14 @@ def saved_tensors_hooks() -> Any:
 
 def all_saved_tensors_hooks() -> list[Any]:
     """Every pair of hooks that PyTorch hands out, including those that an inner pair hides."""
-    with ExitStack() as put_back:
-        found = []
-        while (pair := saved_tensors_hooks()) not in (None, NotImplemented):
+    found = []
+    try:
+        while _top_hooks is not None and (pair := _top_hooks(True)) is not None:
+            _pop_hooks()
             found.append(pair)
-            hooks = torch.autograd.graph.saved_tensors_hooks(*pair)
-            hooks.__exit__()
-            put_back.callback(hooks.__enter__)
+    finally:
+        for pair in reversed(found):
+            _push_hooks(*pair)
     return found
 
 
@@ -373,7 +379,7 @@ def _finds_in_tables(module: Any, names: tuple[str, ...]) -> bool:
 
     It takes a microsecond for each to get there, but a property or an attribute may come first.
     """
-    if not _HAS_TABLES or torch.compiler.is_dynamo_compiling():
+    if not _HAS_TABLES or is_dynamo_compiling():
         return False
     cls: Any = type(module)
     for defined in _namespaces(cls):

@@ -11,6 +11,7 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from bnorm.activations import NAMES
 from bnorm.torch import compat
@@ -42,38 +43,39 @@ def stock_forwards(*classes: Any) -> dict[Any, Any]:
 
 
 def is_stock(function: Any, name: str) -> bool:
+    if name == "F":
+        return function is torch.nn.functional
     if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
         return function.__name__ == name
     return compat.is_pytorchs_own(function, name)
 
 
-def _owner_and_name(path: str) -> tuple[Any, str]:
+def _steps(path: str) -> list[tuple[Any, str]]:
+    """The owner and the name of a path's function, after those of a layers' `F` on the way."""
     owner, _, name = path.rpartition(".")
-    return operator.attrgetter(owner)(torch) if owner else torch, name
+    found = operator.attrgetter(owner)(torch) if owner else torch
+    before = _steps(owner) if owner.endswith(".F") else []
+    return [*before, (found, name)] if hasattr(found, name) else []
 
 
 class Functions:
     """The functions that one step would have called: all of PyTorch's that have these names."""
 
     def __init__(self, namespaces: tuple[str, ...], *names: str) -> None:
-        paths = [space + name for space in namespaces for name in names]
-        paths = [path for path in paths if hasattr(*_owner_and_name(path))]
-        self._places = [*map(_owner_and_name, paths)]
-        self._read = operator.attrgetter(*paths)
-        self._stock: tuple[Any, ...] = (None,) * len(paths)
+        paths = (space + name for space in namespaces for name in names)
+        places = dict.fromkeys(step for path in paths for step in _steps(path))
+        self._owners, self._names = zip(*places, strict=True)
+        self._stock: list[Any] = [None] * len(places)
         self.are_patched()
 
     def are_patched(self) -> bool:
-        if torch.compiler.is_dynamo_compiling():
-            # The compiler guards what it sees being read, and compiles again if that changes.
-            pairs = zip(self._places, self._stock, strict=True)
-            return any([getattr(owner, name) is not stock for (owner, name), stock in pairs])  # noqa: C419
-        try:
-            if (found := self._read(torch)) == self._stock:
-                return False
-        except AttributeError:
-            return True
-        if not all(map(is_stock, found, (name for _, name in self._places))):
+        if is_dynamo_compiling():
+            # The compiler follows no comparison of lists of functions.
+            places = zip(self._owners, self._names, self._stock, strict=True)
+            return any([getattr(owner, name) is not stock for owner, name, stock in places])  # noqa: C419
+        if (found := [*map(getattr, self._owners, self._names)]) == self._stock:
+            return False
+        if not all(map(is_stock, found, self._names)):
             return True
         self._stock = found
         return False

@@ -6,10 +6,11 @@ PyTorch has no interface for that, so this module knows the variables of `torch.
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import is_inference_mode_enabled
 
 from bnorm.torch.compat import (
     all_saved_tensors_hooks,
@@ -17,6 +18,7 @@ from bnorm.torch.compat import (
     is_forward_ad_on,
     saved_tensors_hooks,
 )
+from bnorm.utilities.cache import REMEMBERED, Cache
 
 
 def is_checkpoint_hook(hook: Any) -> bool:
@@ -26,12 +28,19 @@ def is_checkpoint_hook(hook: Any) -> bool:
 
 def _may_be_in_function() -> bool:
     """Autograd turns forward-mode differentiation off while a `Function`'s `forward` runs."""
-    return not (is_forward_ad_on() or torch.is_inference_mode_enabled())
+    return not (is_forward_ad_on() or is_inference_mode_enabled())
 
 
 def may_be_in_first_run() -> bool:
     """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
-    return saved_tensors_hooks() is not None or _may_be_in_function()
+    if (hooks := saved_tensors_hooks()) is None:
+        return not (is_forward_ad_on() or is_inference_mode_enabled())
+    return (
+        hooks is NotImplemented
+        or is_checkpoint_hook(hooks[0])
+        or _may_be_in_function()
+        or any(is_checkpoint_hook(pack) for pack, _ in all_saved_tensors_hooks())
+    )
 
 
 class Checkpoint(NamedTuple):
@@ -45,13 +54,15 @@ class Checkpoint(NamedTuple):
 
 _CHECKPOINT_MODULE = "torch.utils.checkpoint"
 _OF_CHECKPOINTS = ("checkpoint", "unpack_hook")
+# The role of each code by its id, since hashing a code takes long. The entry keeps it alive.
+_roles: Cache[int, tuple[CodeType, str]] = Cache(REMEMBERED)
 
 
 def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
     """A checkpoint that is not reentrant is in the closure of the hook that packs its tensors."""
     for pack, _ in all_saved_tensors_hooks():
         if is_checkpoint_hook(pack):
-            pack = inspect.unwrap(pack)
+            pack = getattr(pack, "__wrapped__", pack)
             cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
             if "frame" in cells:
                 yield Checkpoint(cells["frame"].cell_contents, None, "checkpoint")
@@ -81,15 +92,20 @@ def _function(ctx: Any, replay: Any) -> Checkpoint:
     return Checkpoint(ctx, replay, "checkpoint" if hasattr(ctx, "run_function") else "function")
 
 
-def _may_be_of_a_function(frame: FrameType) -> bool:
-    """Whether the frame may be a `Function`'s `forward`. Some call their context `self`."""
-    code, first = frame.f_code, frame.f_code.co_varnames[:1]
-    if code.co_name != "forward":
-        return first == ("ctx",) and _context_in(frame) is not None
-    if first != ("self",):
-        return True
+def _role(frame: FrameType) -> str:
+    """What the frame may be: the "engine", a "checkpoint", or a `Function`'s pass; or else ""."""
+    code, name, first = frame.f_code, frame.f_code.co_name, frame.f_code.co_varnames[:1]
+    if name == "_engine_run_backward":
+        return "engine"
+    if name in _OF_CHECKPOINTS and frame.f_globals.get("__name__") == _CHECKPOINT_MODULE:
+        return "checkpoint"
+    if "backward" in name or name == "apply":
+        return "backward"
+    if name != "forward" or first != ("self",):
+        return "forward" if name == "forward" or first == ("ctx",) else ""
+    # Some call their context `self`.
     cls = frame.f_globals.get(code.co_qualname.partition(".")[0])
-    return isinstance(cls, type) and issubclass(cls, torch.autograd.Function)
+    return "forward" if isinstance(cls, type) and issubclass(cls, torch.autograd.Function) else ""
 
 
 def _checkpoint_in(frame: FrameType) -> Iterator[Checkpoint]:
@@ -104,19 +120,24 @@ def _checkpoint_in(frame: FrameType) -> Iterator[Checkpoint]:
 
 def _checkpoints_on_the_stack(is_hidden: bool) -> Iterator[Checkpoint]:
     """Reading a frame's locals keeps them alive as long as it runs, so most are left alone."""
-    frame, in_backward = sys._getframe(), graph_task() != -1
-    while (caller := frame.f_back) and (name := frame.f_code.co_name) != "_engine_run_backward":
-        is_backward = in_backward and ("backward" in name or name == "apply")
-        if is_backward and (ctx := _context_in(frame)) is not None:
+    frame: FrameType | None = sys._getframe()
+    in_backward, in_function = graph_task() != -1, _may_be_in_function()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        _, role = _roles.get(id(code)) or _roles.keep(id(code), (code, _role(frame)))
+        if not role:
+            continue
+        if role == "engine":
+            return
+        if role == "checkpoint" and (is_hidden or code.co_name != "checkpoint"):
+            yield from _checkpoint_in(frame)
+        elif role == "backward" and in_backward and (ctx := _context_in(frame)) is not None:
             yield _function(ctx, [graph_task()])
-        elif not is_backward and _may_be_in_function() and _may_be_of_a_function(frame):
-            ctx = _context_in(frame)
-            yield (
-                Checkpoint(frame.f_code, None, "function") if ctx is None else _function(ctx, None)
-            )
-        elif name in _OF_CHECKPOINTS and frame.f_globals["__name__"] == _CHECKPOINT_MODULE:
-            yield from _checkpoint_in(frame) if is_hidden or name != "checkpoint" else ()
-        frame = caller
+        elif role == "forward" and in_function:
+            if (ctx := _context_in(frame)) is not None:
+                yield _function(ctx, None)
+            elif code.co_name == "forward":
+                yield Checkpoint(code, None, "function")
 
 
 def checkpoints() -> list[Checkpoint]:
@@ -128,7 +149,7 @@ def checkpoints() -> list[Checkpoint]:
     in_hooks = in_hooks[: next((i + 1 for i, c in enumerate(in_hooks) if c.replay), None)]
     replayed = [in_hooks.pop()] if in_hooks and in_hooks[-1].replay else []
     is_hidden = saved_tensors_hooks() is NotImplemented
-    is_worth_a_walk = graph_task() != -1 or is_hidden or _may_be_in_function()
+    is_worth_a_walk = (graph_task() != -1 and not replayed) or is_hidden or _may_be_in_function()
     for found in _checkpoints_on_the_stack(is_hidden) if is_worth_a_walk else ():
         if found.replay:
             return [*in_hooks, *(replayed or [found])]

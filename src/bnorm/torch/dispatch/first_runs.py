@@ -122,9 +122,11 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
             call = _without_a_note(call, bool(was_masked))
         else:
             # What is fused with the norm is no choice of the layer's.
-            steps = {n: getattr(call.settings, n) for n in ("activation", "saves_like_pytorch")}
-            running = first.running
-            call = first.call._replace(settings=first.call.settings._replace(**steps))
+            settings = first.call.settings._replace(
+                activation=call.settings.activation,
+                saves_like_pytorch=call.settings.saves_like_pytorch,
+            )
+            running, call = first.running, first.call._replace(settings=settings)
     if first is None or first.call is None:
         running = _copies(running) if call.settings.reads_statistics else running
         first = _FirstRun(running, call._replace(vectors=(), afterwards=()))
@@ -134,7 +136,8 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     if not is_replay:
         return call._replace(afterwards=(*call.afterwards, note))
     # The update goes to copies, so that both runs have the same operators and save the same.
-    mean, var, count, counter = _copies([*running, call.counter])
+    counter = call.counter if compat.has_dispatch_modes() else None
+    mean, var, count, counter = _copies([*running, counter])
     vectors = mean, var, weight, bias, count
     return call._replace(vectors=vectors, counter=counter, afterwards=(note,))
 

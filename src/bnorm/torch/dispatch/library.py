@@ -121,7 +121,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         _unflatten_settings(*arguments[_FORWARD_SETTINGS:]),
         arguments[_STORES_Z:_MEASURES],
     )
-    engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
+    if not arguments[_MEASURES]:  # The running statistics are cloned before the engine sees them.
+        engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
     tensors, is_first = _to_update(arguments, settings), None
     if arguments[_ASKS_IF_FIRST]:
         _, answer = first_runs.in_compiled_code((), (tensors[MASK], None))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnorm import backends
 from bnorm.core import depthwise, options
-from bnorm.torch import compat, context, patches, replays, stack
+from bnorm.torch import compat, context, patches, stack
 from bnorm.torch.dispatch import eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
@@ -59,7 +59,7 @@ class Trainable(Normalizer):
             module.bnorm_before_reset is not None
             or self.functions.are_patched()
             or (module.bnorm_blocks is not None and blocks.padding_of(module) is not None)
-            or (stack.may_be_in_first_run() and replays.locate() is not replays.NOWHERE)
+            or stack.may_be_in_first_run()
         )
 
     def normalize_again(

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -142,7 +142,8 @@ def note_skipped(layer: Any, taken: Tensor, counter: Tensor) -> None:
     if torch.compiler.is_compiling():
         layer.bnorm_skipped.copy_(counter - taken)
         return
-    with torch.inference_mode(False):  # A clone of the layer may share the old tensor.
+    # A clone of the layer may share the old tensor.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
         vars(layer)["bnorm_skipped"] = counter - taken
 
 
