@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import bnorm.torch as bt
 from benchmarks import sides, zoo
 from benchmarks.sides import Side, Step
 from bnorm.bench import heaps
@@ -85,10 +84,14 @@ def step(model: zoo.Model, trains: bool, setup: Setup) -> Step:
         _settle(module, x)
     if setup.exported:
         return _in_onnx_runtime(module, x)
-    if setup.converted:
-        bt.convert(module, instance=True)
-    if setup.folded:
-        bt.fold(module, x)
+    if setup.converted or setup.folded:
+        # The import alone alters some of PyTorch's classes, which a peer must have as they are.
+        import bnorm.torch as bt
+
+        if setup.converted:
+            bt.convert(module, instance=True)
+        if setup.folded:
+            bt.fold(module, x)
     run = torch.compile(module, dynamic=False) if setup.compiled else module
     if setup.autocast:
         run = torch.autocast("cpu", torch.bfloat16)(run)

@@ -20,12 +20,13 @@ def _step(name: str, backend: str, is_ours: bool) -> sides.Step:
     os.environ["KERAS_BACKEND"] = backend
     import keras
 
-    import bnorm.keras
-
     samples, *size = SHAPE
     keras.utils.set_random_seed(0)
     model = getattr(keras.applications, name)(weights=None, input_shape=tuple(size), classes=10)
-    model = bnorm.keras.convert(model) if is_ours else model
+    if is_ours:
+        import bnorm.keras
+
+        model = bnorm.keras.convert(model)
     model.compile(keras.optimizers.SGD(1e-3, 0.9), "sparse_categorical_crossentropy")
     images = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     return lambda: model.train_on_batch(images, np.arange(samples) % 10)

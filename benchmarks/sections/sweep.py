@@ -20,6 +20,8 @@ SMALLEST_BYTES, LARGEST_BYTES = 4 << 10, 1 << 30
 MOST_CHANNELS = 4096
 SEEDS, PUBLISHED_SEEDS = 300, 40
 SMALL_BYTES = 100_000
+# PyTorch runs these in place at no cost. The others would first copy their input for backward.
+IN_PLACE = ("relu", "leaky_relu", "elu", "selu")
 
 
 def draw(seed: int) -> tuple[cases.Case, str]:
@@ -51,7 +53,8 @@ def _measure(case: cases.Case, dtype: str, trains: bool, rounds: int) -> Row:
     original = blocks.norm(case.shape, dtype=as_tensor(data.mean).dtype)
     if case.activation != "none":
         modules = {name.lower(): kind for name, kind in vars(nn).items()}
-        original = nn.Sequential(original, modules[case.activation.replace("_", "")]())
+        options = {"inplace": True} if case.activation in IN_PLACE else {}
+        original = nn.Sequential(original, modules[case.activation.replace("_", "")](**options))
     calls = {
         name: functools.partial(blocks.both_passes, block, x, dy)
         if trains

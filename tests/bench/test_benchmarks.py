@@ -1,11 +1,13 @@
 """The benchmarks of a checkout: whole models, and the choice of cases."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from benchmarks import peers, running, sides, summaries, zoo
+from benchmarks import ROOT, peers, running, sides, summaries, zoo
 from benchmarks.sections import Trial, sweep
 from bnorm import activations
 from bnorm.bench import cases
@@ -69,3 +71,12 @@ def test_the_sweep_covers_what_it_says_and_measures_a_case():
     assert (min(channels), max(channels) > 3000) == (1, True)
     small = next(trial for trial in sweep.trials() if trial.group == "Step, under 100 KB")
     assert small.measure(1)["seconds"].keys() == {"torch", "bnorm"}
+
+
+def test_a_peer_runs_without_bnorms_changes_to_pytorch():
+    program = (
+        "import sys; from benchmarks import peers, zoo;"
+        "peers.step(zoo.Model.parse('plain:mlp 4x8'), True, peers.PEERS['stock'])();"
+        "sys.exit('bnorm.torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

@@ -11,6 +11,9 @@ from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
 
+# The variables by which glibc's heap is tuned start with these.
+_OF_HEAPS = "MALLOC_", "GLIBC_TUNABLES"
+
 
 class BenchmarkError(Exception):
     """A contender has failed, or given a wrong result."""
@@ -39,7 +42,7 @@ def started(
 
     The job must survive pickling. Its heap is the default one unless `environment` says otherwise.
     """
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith("MALLOC_")}
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(_OF_HEAPS)}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
         subprocess.Popen(
