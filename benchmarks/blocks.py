@@ -44,6 +44,4 @@ def steps(blocks: Mapping[str, nn.Module], shape: Shape, last: bool, rounds: int
     heaps.touch(x.nbytes)
     dy = torch.randn_like(blocks["bnorm"](x))
     calls = {name: functools.partial(both_passes, block, x, dy) for name, block in blocks.items()}
-    for call in calls.values():
-        call()
     return {"seconds": timing.in_turns(calls, rounds)}

@@ -63,8 +63,6 @@ def _layer(shape: Shape, train: bool, rounds: int) -> Row:
     x, dy = jax.random.normal(jax.random.key(0), (2, *shape))
     heaps.touch(x.nbytes)
     steps = {name: _layer_step(name == "bnorm", train, x, dy) for name in ("framework", "bnorm")}
-    for step in steps.values():
-        step()
     return {"seconds": timing.in_turns(steps, rounds)}
 
 

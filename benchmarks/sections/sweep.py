@@ -62,7 +62,6 @@ def _measure(case: cases.Case, dtype: str, trains: bool, rounds: int) -> Row:
         for name, block in blocks.pair(original.train(trains)).items()
     }
     with torch.set_grad_enabled(trains):
-        calls["bnorm"]()
         return {"seconds": timing.in_turns(calls, rounds)}
 
 

@@ -70,5 +70,8 @@ def in_rounds(turns: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, li
 
 def in_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
     """The seconds that a call takes, for each contender in each round."""
+    # A first call may compile, and a turn would take one so long for a warm call.
+    for call in calls.values():
+        call()
     rest()
     return in_rounds({name: functools.partial(turn, call) for name, call in calls.items()}, rounds)
