@@ -49,6 +49,15 @@ def check_losses(theirs: float, ours: float, tolerance: float = LOSS_TOLERANCE) 
         raise SystemExit(f"the first losses differ: {theirs} from the peer, and {ours} from bnorm")
 
 
+class _Counted:
+    def __init__(self, step: Step) -> None:
+        self._step, self.steps = step, 0
+
+    def __call__(self) -> None:
+        self.steps += 1
+        self._step()
+
+
 def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
@@ -60,24 +69,25 @@ def _touch_spare_heap(peak: int) -> None:
 
 
 def _serve(builds: Sequence[Callable[[], Step]], rounds: int) -> Iterator[Any]:
-    """Yields when a model is built, then the facts of its first steps, and then turn by turn."""
+    """Yields when a model is built, when it is warm, after each turn, and then its facts."""
     for build in builds:
         step = build()
         yield None
         first_seconds, loss = first_call(step)
         step()  # The optimizer has made its buffers, so this one needs more memory than the first.
         _touch_spare_heap(peak := peak_bytes())
-        before = _faults()
         step()
-        faults = _faults() - before
         timing.rest()
-        yield {"first_seconds": first_seconds, "loss": loss, "faults": faults, "peak": peak}
+        yield None
+        counted, before = _Counted(step), _faults()
         for _ in range(rounds):
-            yield timing.turn(step, TURN_SECONDS)
+            yield timing.turn(counted, TURN_SECONDS)
+        faults = round((_faults() - before) / counted.steps)
+        yield {"first_seconds": first_seconds, "loss": loss, "faults": faults, "peak": peak}
 
 
 def in_turns(sides: Mapping[str, Side], rounds: int) -> list[Row]:
-    """A row for each model, with each side's times and the facts of its first steps."""
+    """A row for each model, with each side's times, first step, page faults and memory."""
     with ExitStack() as stack:
         advance = {}
         for name, (builds, environment) in sides.items():
@@ -87,8 +97,11 @@ def in_turns(sides: Mapping[str, Side], rounds: int) -> list[Row]:
         for _ in builds:
             for build in advance.values():
                 build()
-            facts = {name: warm_up() for name, warm_up in advance.items()}
-            rows.append({"seconds": timing.in_rounds(advance, rounds), "facts": facts})
+            for warm_up in advance.values():
+                warm_up()
+            seconds = timing.in_rounds(advance, rounds)
+            facts = {name: finish() for name, finish in advance.items()}
+            rows.append({"seconds": seconds, "facts": facts})
         return rows
 
 
