@@ -2,10 +2,11 @@
 
 import argparse
 
-from benchmarks import pages, results, running, summaries
+from benchmarks import commands, pages, results, running, summaries
 from benchmarks.sections import SECTIONS
 
 
+@commands.stopping_on_failure()
 def main() -> None:
     usual = [name for name, section in SECTIONS.items() if section.is_usual]
     others = [name for name in SECTIONS if name not in usual]
@@ -18,7 +19,7 @@ def main() -> None:
     )
     parser.add_argument("--all", action="store_true", help="also the cases that are not published")
     parser.add_argument("--quick", action="store_true", help="one case of each group, two rounds")
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--rounds", type=commands.rounds)
     exclusive = parser.add_mutually_exclusive_group()
     exclusive.add_argument("--only", default="", metavar="TEXT", help="the cases that hold TEXT")
     exclusive.add_argument(

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import ROOT, peers, sides, zoo
+from benchmarks import ROOT, commands, peers, sides, zoo
 from bnorm.bench import figures, tables
 from bnorm.bench.figures import Row
 from bnorm.bench.tables import Table
@@ -86,6 +86,7 @@ def _cells(row: Row) -> list[str]:
     return [*map(tables.mean, gains), *change]
 
 
+@commands.stopping_on_failure()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("old", nargs="?", default="HEAD", help="a commit; default: HEAD")
@@ -94,7 +95,7 @@ def main() -> None:
         "--model", action="append", type=zoo.Model.parse, help=f"such as {MODELS[0]!r}; repeatable"
     )
     parser.add_argument("--inference", action="store_true", help="in place of a training step")
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--rounds", type=commands.rounds, default=ROUNDS)
     given = parser.parse_args()
     models, trains = given.model or [*map(zoo.Model.parse, MODELS)], not given.inference
     with tempfile.TemporaryDirectory() as folder:

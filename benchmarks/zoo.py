@@ -1,5 +1,6 @@
 """PyTorch models by name, with random weights, which take as long as trained ones."""
 
+import argparse
 import itertools
 import re
 from typing import NamedTuple
@@ -20,7 +21,7 @@ class Model(NamedTuple):
     @staticmethod
     def parse(text: str) -> "Model":
         if not (found := re.fullmatch(r"(\w+):(\S+) (\d+(?:x\d+)+)", text)):
-            raise ValueError(f"{text!r} is not like 'timm:fbnetc_100 8x3x224x224'")
+            raise argparse.ArgumentTypeError(f"{text!r} is not like 'timm:fbnetc_100 8x3x224x224'")
         return Model(found[1], found[2], tuple(map(int, found[3].split("x"))))
 
     def __str__(self) -> str:
