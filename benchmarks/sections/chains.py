@@ -1,4 +1,7 @@
-"""Norm, activation, depthwise convolution, norm, activation: the real layers of some networks."""
+"""Norm, activation, depthwise convolution, norm, activation: the real layers of some networks.
+
+Each different depthwise layer of a network at 224 px is one case. No result is checked.
+"""
 
 import functools
 from collections.abc import Iterator

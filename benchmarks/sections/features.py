@@ -1,4 +1,10 @@
-"""Steps with each of the norm's options, beside PyTorch's way and bnorm's plain norm."""
+"""Steps with each of the norm's options, beside PyTorch's way and bnorm's plain norm.
+
+`plain` is bnorm's step with ReLU and without the option, or on a known shape. For ghost norm
+`torch` is a loop over chunks, and for renorm it is TorchRL's layer. Masks have lengths from half to
+all of the axis. Synchronized ranks are two processes of one thread, over gloo on loopback.
+Held-back updates cover four passes of an MLP.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,8 @@
-"""The time and memory that it takes to open a checkpoint of 2 GB in each format."""
+"""The time and memory that it takes to open a checkpoint of 2 GB in each format.
+
+A figure is the median of three fresh processes, which read from the page cache. Memory is the rise
+of the peak resident size.
+"""
 
 import functools
 import json

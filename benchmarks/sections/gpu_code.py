@@ -1,6 +1,12 @@
 """Counts what the GPU kernels' machine code holds for sm_90, beside `torch.compile`'s.
 
 It needs Triton but no GPU, and takes a few minutes.
+
+A step of norm and ReLU is compiled and disassembled, and each loop's body is multiplied by its
+trips. Instructions are those of all threads, with idle lanes, and take the first pivot to be near
+enough. A pass is x's size, read or written. Inductor's kernels are written for an H100, and its
+configuration with the fewest instructions counts; it keeps ReLU's mask in bytes, which adds to its
+passes. The JSON has each count for forward and for backward.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 Without a GPU, Triton's real compiler and launcher talk to the tests' stand-in for the driver, which
 here runs nothing. That leaves out the driver's own time, and CUDA's allocator.
+
+A step is `Fused` and `autograd.grad`, with no wait. No norm written in Python can cost much less
+than the empty function.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""Seeded random layers beside `torch.nn`'s, to find the cliffs between the usual shapes."""
+"""Seeded random layers beside `torch.nn`'s, to find the cliffs between the usual shapes.
+
+The layers have 1 to 4,096 channels, up to three spatial axes, 4 KB to 1 GB, and every dtype and
+activation. No result is checked.
+"""
 
 import functools
 import math

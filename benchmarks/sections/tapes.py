@@ -1,4 +1,7 @@
-"""The tape: the cost of an op, how recording scales, and how good an estimate is."""
+"""The tape: the cost of an op, how recording scales, and how good an estimate is.
+
+`estimate` is set against the run next to it, on three norms with ReLU.
+"""
 
 import functools
 import statistics

@@ -1,4 +1,9 @@
-"""The exported module in Chromium: packed, unpacked, and beside TensorFlow.js."""
+"""The exported module in Chromium: packed, unpacked, and beside TensorFlow.js.
+
+Chromium is headless, and its software renderer says little about a GPU. Inputs are already
+textures, and a turn is four draws and a wait, timed in the browser. The peer is `tf.batchNorm` and
+`tf.relu`.
+"""
 
 import functools
 import json
