@@ -213,7 +213,7 @@ def batch_norm(
     backend: str | None = None,
     **keywords: Any,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, then `+ residual`, then `activation`, as one kernel.
+    """`torch.nn.functional.batch_norm`, then `+ residual`, then `activation`, fused.
 
     The keyword-only arguments are those of `bnorm.forward`.
     """

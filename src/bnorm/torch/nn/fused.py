@@ -15,7 +15,7 @@ from bnorm.torch.options import as_act
 
 
 class Fused(nn.Module):
-    """`activation(norm(x) + residual)` as one kernel.
+    """`activation(norm(x) + residual)` as one fused call.
 
     The activation is not part of the norm, so a tool that swaps norms cannot drop it. If `norm` is
     replaced by another module, or has hooks, the three steps run one after another.

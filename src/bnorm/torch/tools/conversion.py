@@ -149,7 +149,7 @@ def convert(
     gets a warning.
 
     Args:
-        fuse: Whether a norm and the add and activation that follow it become one kernel, wherever
+        fuse: Whether a norm and the add and activation that follow it run as one call, wherever
             the model's code shows that to be safe.
         sync: True or a process group, to make each norm a `SyncBatchNorm`. PyTorch's own are
             replaced too.
