@@ -20,8 +20,11 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
-# The workers share the cores, where PyTorch's idle threads would spin in each other's way.
-PYTEST = OMP_WAIT_POLICY=passive $(<D)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# Without bytecode, each of the tests' many processes would compile its frameworks' sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+# The workers share the cores, where PyTorch's and NumPy's idle threads would spin in their way.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	$(<D)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 pytest: .venv-test/ready build/web/ready
 	$(PYTEST)
 
