@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from support import engines, turns
 
+pytest_plugins = ["support.heap"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -59,6 +61,18 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def _quick_xla():
+    """Skips LLVM's optimizer, which takes most of a compile. Not for checks of accuracy."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+    jax.clear_caches()
 
 
 @pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL], ids=str)

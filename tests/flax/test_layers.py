@@ -16,6 +16,8 @@ from sklearn.datasets import load_digits
 import bnorm.flax
 from support.jax_checks import assert_close, draw, kernel_calls
 
+pytestmark = pytest.mark.usefixtures("_quick_xla")
+
 KEY, SHAPE = jax.random.key(0), (6, 5, 4)
 RANDOM = {"scale_init": nn.initializers.normal(1), "bias_init": nn.initializers.normal(1)}
 MASK = np.arange(30).reshape(6, 5, 1) % 3 > 0

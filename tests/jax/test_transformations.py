@@ -14,6 +14,8 @@ from bnorm.jax import primitives
 from bnorm.jax.convolution import ConvolutionOperation
 from support.jax_checks import assert_close, draw, kernel_calls, textbook
 
+pytestmark = pytest.mark.usefixtures("_quick_xla")
+
 
 def ours(x, weight, bias, residual, **options):
     options = {"training": True, "activation": "silu"} | options

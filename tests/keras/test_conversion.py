@@ -9,6 +9,8 @@ from sklearn.datasets import load_digits
 from bnorm.keras import BatchNormalization, convert, report, revert
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
+pytestmark = pytest.mark.usefixtures("_quick_xla")
+
 WIDTH = 4
 
 

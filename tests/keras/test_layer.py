@@ -11,6 +11,8 @@ import bnorm
 from bnorm.keras import BatchNormalization, passes, revert
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
+pytestmark = pytest.mark.usefixtures("_quick_xla")
+
 MASK = np.arange(30).reshape(6, 5) % 3 > 0
 
 
