@@ -27,6 +27,8 @@ tiling = importlib.import_module("bnorm.backends.triton.tiling")
 EXECUTOR = _CAPABILITY and importlib.import_module("executor.device").install(int(_CAPABILITY))
 if EXECUTOR:
     devices._interprets = lambda: True
+if INTERPRETED:
+    importlib.import_module("support.interpreter").hasten()
 
 _prepare = backends.prepare
 _READ = {"x", "mask", "residual", "dy"}
