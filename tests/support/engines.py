@@ -6,6 +6,7 @@ import textwrap
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from bnorm import backends
@@ -109,11 +110,16 @@ def forced(engine):
             forget_plans()
 
 
+def _do_nothing(frame):
+    pass
+
+
 def kernels_of(calls):
-    used = set()
-    original = kernels.Kernel.compile
-    with forced(SHRUNK), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels.Kernel, "compile", lambda k, t: used.add(k) or original(k, t))
+    """The kernels that the calls ask for. None is compiled, so their results mean nothing."""
+    used, original = set(), kernels.Kernel.compile
+    idle = kernels.Kernel(_do_nothing, None, frame=lambda builder, signature: None)
+    with forced(SHRUNK), pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(kernels.Kernel, "compile", lambda k, t: used.add(k) or original(idle, t))
         calls()
     return used
 
