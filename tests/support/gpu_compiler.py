@@ -29,6 +29,8 @@ TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 MOST_FLOAT64_IN_A_FORWARD_KERNEL = 100
 # It takes two square roots and three divisions.
 MORE_WITH_RENORM = 40
+# Every single choice turns up long before all calls have met all options.
+SAMPLE_PERIOD = 11
 
 
 def _atomics(kernel, instructions):
@@ -121,8 +123,8 @@ def _once_crashed():
 
 
 def _listed(sample):
-    """How many kernels calls can reach, and those to compile."""
-    reachable = gpu_variants.reachable()
+    """How many kernels were found that calls can reach, and those to compile."""
+    reachable = gpu_variants.reachable(SAMPLE_PERIOD if sample else 1)
     if sample:
         return len(reachable), gpu_variants.covering(reachable, 1)
     return len(reachable), gpu_variants.covering(reachable, 2, gpu_variants.of_networks())

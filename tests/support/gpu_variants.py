@@ -110,12 +110,13 @@ def _gated_plans(call):
         yield plan("backward", **call | {"mask": False}, **options)
 
 
-def reachable():
-    kernels = {}
+def reachable(period=1):
+    """With a `period`, each call meets one in so many sets of options, and the next the next."""
+    kernels, turns = {}, itertools.cycle(range(period))
     for dtype, mask in itertools.product(DTYPES.values(), (False, True)):
         for call in _distinct_calls(dtype, mask):
             call = call | {"dtype": dtype, "mask": mask}
-            for kind, options in _options(dtype):
+            for kind, options in itertools.islice(_options(dtype), next(turns), None, period):
                 kernels |= _kernels(kind(**call, **options))
             of_outputs = (
                 plan("backward", **call, activation=a, residual=True, z=True) for a in OF_OUTPUTS

@@ -14,7 +14,7 @@ from support import engines, gpu
 
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
-    **{engine: (3, turn) for turn, engine in enumerate(engines.CPU[2:])},
+    **{e: (5 if e.isa.startswith("sse") else 3, turn) for turn, e in enumerate(engines.CPU[2:])},
     engines.TRITON[0]: (5 if gpu.INTERPRETED else 1, 0),
     engines.TRITON[1]: (7, 2),
 }

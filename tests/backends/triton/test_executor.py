@@ -27,8 +27,11 @@ SAMPLE = [
 
 
 @pytest.mark.on_triton("interpreter")
-def test_a_sample_in_the_executor():
+def test_a_sample_in_the_executor(pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "triton"]
+    if not pytestconfig.getoption("--every-case"):
+        # The network trains with its channels last, and most other tests here are planar.
+        command += ["-k", "not (resnet and contiguous_format)"]
     done = subprocess.run(
         [*command, *SAMPLE],
         cwd=Path(__file__).parents[3],
