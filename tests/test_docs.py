@@ -25,7 +25,13 @@ def test_examples(page):
     names = {"__name__": "__main__"}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), names)
-    assert len(names) > 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_passed_over(page):
+    """As an indented one would be. Excerpts, which cannot run, are fenced as `py`."""
+    fences = re.findall(r"(?:```|~~~) *python", page.read_text(), re.I)
+    assert len(EXAMPLES.get(page.name, ())) == len(fences)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,7 @@
 """A quick sample of each of the long seeded checks, which docs/architecture.md lists."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from support import random_calls, random_models
@@ -8,7 +10,9 @@ from support import random_calls, random_models
 @pytest.mark.parametrize(("what", "count"), [("norm", 120), ("chain", 80), ("jax", 8)])
 def test_calls(monkeypatch, what, count):
     monkeypatch.setattr("bnorm.backends.cpu.settings.threads", 1)  # The check changes it.
-    assert random_calls.check(count, 0, what, count // 4) == count
+    monkeypatch.setitem(random_calls._CALLS, what, call := Mock(wraps=random_calls._CALLS[what]))
+    random_calls.check(count, 0, what, count // 4)
+    assert call.call_count == count
 
 
 def test_models():

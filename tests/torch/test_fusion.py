@@ -489,7 +489,8 @@ def test_changes_after_converting_take_effect(change):
         model(x)
         change(model)
     assert_same(*models, x)
-    assert len(bt.report(models[1])) >= 3
+    norms = [name for name, m in models[0].named_modules() if isinstance(m, nn.BatchNorm2d)]
+    assert sorted(entry[0] for entry in bt.report(models[1])) == sorted(norms)
 
 
 def test_global_hooks_see_every_module_until_they_are_removed():

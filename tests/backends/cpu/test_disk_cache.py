@@ -1,5 +1,6 @@
 """Compiled kernels on disk. Whatever is wrong with the folder costs only the compile."""
 
+import ctypes
 import errno
 import os
 import subprocess
@@ -40,7 +41,8 @@ def compiles(description="sample", target=None):
             b.leave(42)
         return module
 
-    assert load(description, target or jit.widest_target(), build).addresses["answer"]
+    code = load(description, target or jit.widest_target(), build)
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(code.addresses["answer"])() == 42
     return bool(built)
 
 
