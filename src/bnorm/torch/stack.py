@@ -5,6 +5,7 @@ PyTorch has no interface for that, so this module knows the variables of `torch.
 
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -54,8 +55,8 @@ class Checkpoint(NamedTuple):
 
 _CHECKPOINT_MODULE = "torch.utils.checkpoint"
 _OF_CHECKPOINTS = ("checkpoint", "unpack_hook")
-# The role of each code by its id, since hashing a code takes long. The entry keeps it alive.
-_roles: Cache[int, tuple[CodeType, str]] = Cache(REMEMBERED)
+# The role of each code by its id, since hashing a code takes long.
+_roles: Cache[int, tuple[weakref.ref[CodeType], str]] = Cache(REMEMBERED)
 
 
 def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
@@ -124,8 +125,9 @@ def _checkpoints_on_the_stack(is_hidden: bool) -> Iterator[Checkpoint]:
     in_backward, in_function = graph_task() != -1, _may_be_in_function()
     while frame := frame and frame.f_back:
         code = frame.f_code
-        _, role = _roles.get(id(code)) or _roles.keep(id(code), (code, _role(frame)))
-        if not role:
+        if (known := _roles.get(id(code))) is None or known[0]() is not code:
+            known = _roles.keep(id(code), (weakref.ref(code), _role(frame)))
+        if not (role := known[1]):
             continue
         if role == "engine":
             return
