@@ -89,8 +89,20 @@ for model in (ghostly, plain, ghostly):
 """
 
 
-def test_a_graph_from_before_the_import_does_not_serve_a_converted_model():
-    done = subprocess.run([sys.executable, "-c", COMPILED_FIRST], capture_output=True, text=True)
+IMPORTED_BY_THE_COMPILER = """
+import torch
+def backend(graph, inputs):
+    import bnorm.torch
+    return graph
+assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2
+"""
+
+
+@pytest.mark.parametrize(
+    "program", [COMPILED_FIRST, IMPORTED_BY_THE_COMPILER], ids=["after", "during"]
+)
+def test_an_import_that_comes_later_than_the_compiler(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -157,7 +157,9 @@ def forget_compiled_code(function: Any) -> None:
     """Tell the compiler that the function has new code, of which it would not notice by itself."""
     if (dynamo := sys.modules.get("torch._dynamo")) is not None:
         getattr(dynamo.variables.functions, "_spec_cache", {}).pop(function, None)
-        getattr(dynamo, "reset_code_caches", torch.compiler.reset)()
+        # bnorm may be imported from within the compiler, which would crash on losing its cache.
+        if not dynamo.convert_frame.compile_lock._is_owned():
+            dynamo.reset_code_caches()
 
 
 def without_compiled_code() -> AbstractContextManager[Any]:
