@@ -18,7 +18,7 @@ _WORDS = """\
 
 These are geometric means in float32 on {hardware}.{quick}
 MobileNetV2 in PyTorch keeps {kept}% of the memory for backward. A mobile network's first step
-pauses for {cold:.1f} s while kernels compile, and for {warm:.1f} s once they are kept on disk.
+pauses for {cold:.1f} s while kernels compile, and for {warm:.2f} s once they are kept on disk.
 A norm with its ReLU alone, forward and backward on tensors from 4 MB, is {first:.2f} times
 as fast as the fastest peer with channels first, and {last:.2f} times with channels last."""
 
