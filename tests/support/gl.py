@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import browser
 from bnorm.backends.gl import context
 
 
@@ -24,6 +23,9 @@ def need_driver():
 
 
 def need_browser():
+    # Programs that are started from `tests` import this module, and cannot see `benchmarks`.
+    from benchmarks import browser
+
     if browser.find() is None:
         pytest.skip("needs Chromium on the PATH; Debian's package is chromium")
 
