@@ -11,6 +11,7 @@ from pathlib import Path
 import triton
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, include_dirs
 
+from bnorm.backends.triton import driver, trial
 from bnorm.core.layout import extent
 from bnorm.utilities.files import replacing
 from executor import instructions, ptx
@@ -101,31 +102,35 @@ class Device(CudaDriver):
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
         self.get_device_capability = lambda device: divmod(capability, 10)
-        self.launcher_cls = self._launcher
-        self.launches = 0
+        self.launcher_cls = self._checked(CudaLauncher)
+        self._bnorms_launcher, driver.launcher = driver.launcher, self._checked(driver.launcher)
         self.kernels = []
         triton.knobs.runtime.kernel_load_start_hook.add(self._load)
 
+    @property
+    def launches(self):
+        return c_int32.in_dll(self._library, "executor_launches").value
+
     def run_nothing(self):
-        """From now on a launch only goes as far as the driver."""
+        """From now on a launch only goes as far as the driver, and has no result to check."""
         self._library.executor_run_nothing()
-        self.launcher_cls = CudaLauncher
+        self.launcher_cls, driver.launcher = CudaLauncher, self._bnorms_launcher
+        trial.run = lambda plan, layout, launch, operands: launch(*operands)
 
     def _load(self, module, function, name, files, key):
         self.kernels.append(_assemble(Path(files[f"{name}.ptx"]).read_text()))
         self._library.executor_will_load(ctypes.byref(self.kernels[-1]))
 
-    def _launcher(self, source, metadata):
-        launch = CudaLauncher(source, metadata)
+    def _checked(self, make_launcher):
+        """Its launchers let a kernel touch only the tensors that they are given."""
 
-        def within_bounds(*arguments):
+        def within_bounds(launch, *arguments):
             tensors = [a for a in arguments if hasattr(a, "data_ptr")]
             extents = _array(c_uint64, [end for tensor in tensors for end in _extent(tensor)])
-            self.launches += 1
-            self._library.executor_will_launch(extents, len(tensors), self.launches % 2)
-            launch(*arguments)
+            self._library.executor_will_launch(extents, len(tensors))
+            return launch(*arguments)
 
-        return within_bounds
+        return lambda *about: functools.partial(within_bounds, make_launcher(*about))
 
 
 def install(capability=90):

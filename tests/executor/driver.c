@@ -30,7 +30,7 @@ enum { FINISHED = -1, SHARED_BYTES = 48 << 10, MOST_THREADS = 1024, POISON = 0xf
 static __thread struct {
     const Kernel *next_kernel;
     const Extent *extents;
-    int extent_count, backwards, is_idle;
+    int extent_count;
     u32 shared_bytes;
     const Instruction *instruction;
     char fault[400];
@@ -41,14 +41,16 @@ static __thread struct {
 void executor_will_load(const Kernel *kernel) { state.next_kernel = kernel; }
 
 // For timing the host alone.
-void executor_run_nothing(void) { state.is_idle = 1; }
+static int is_idle;
+void executor_run_nothing(void) { is_idle = 1; }
 
-// Says which memory the next launch may touch, and in which order its programs and warps start.
-void executor_will_launch(const Extent *extents, int count, int backwards) {
+// Says which memory the next launches may touch.
+void executor_will_launch(const Extent *extents, int count) {
     state.extents = extents;
     state.extent_count = count;
-    state.backwards = backwards;
 }
+
+int executor_launches;
 
 static void *refuse(const char *format, ...) {
     if (!*state.fault) {
@@ -162,7 +164,8 @@ static RunningWarp start_warp(const Kernel *kernel, int number, void **parameter
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **parameters, void **extra) {
-    if (state.is_idle) return CUDA_SUCCESS;
+    int backwards = ++executor_launches & 1;
+    if (is_idle) return CUDA_SUCCESS;
     const Kernel *kernel = (const Kernel *)f;
     RunningWarp warps[MOST_THREADS / LANES];
     *state.fault = 0;
@@ -173,17 +176,18 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **paramete
     for (int i = 0; i < kernel->threads / LANES; i++) warps[i] = start_warp(kernel, i, parameters);
     // Neighbouring programs start their warps from opposite ends, so that one launch tries both.
     for (u32 i = 0; i < c->gridDimX && !*state.fault; i++)
-        run_program(kernel, warps, state.backwards ? c->gridDimX - 1 - i : i, (state.backwards + i) & 1);
+        run_program(kernel, warps, backwards ? c->gridDimX - 1 - i : i, (backwards + i) & 1);
     for (int i = 0; i < kernel->threads / LANES; i++) free(warps[i].warp.registers);
     return *state.fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 
-// The rest is what Triton asks on its way to a launch.
+// The rest is what Triton and bnorm ask on their way to a launch.
 #define ANSWER(place, value) { *(place) = (value); return CUDA_SUCCESS; }
 static char context;
 
 CUresult cuGetErrorString(CUresult error, const char **text) ANSWER(text, state.fault)
 CUresult cuCtxGetCurrent(CUcontext *c) ANSWER(c, (CUcontext)&context)
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) ANSWER(status, 0)
 CUresult cuDeviceGet(CUdevice *device, int number) ANSWER(device, number)
 CUresult cuModuleLoadData(CUmodule *m, const void *binary) ANSWER(m, (CUmodule)state.next_kernel)
 CUresult cuModuleGetFunction(CUfunction *f, CUmodule m, const char *name) ANSWER(f, (CUfunction)m)
@@ -204,5 +208,6 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute asked, CUdevicep
     CUresult unused_##name(void) __asm__(#name); \
     CUresult unused_##name(void) { refuse("the executor has no " #name); return CUDA_ERROR_NOT_SUPPORTED; }
 UNUSED(cuInit) UNUSED(cuDriverGetVersion) UNUSED(cuDevicePrimaryCtxRetain) UNUSED(cuCtxSetCurrent)
-UNUSED(cuCtxGetDevice) UNUSED(cuCtxGetLimit) UNUSED(cuCtxSetLimit) UNUSED(cuStreamIsCapturing)
+UNUSED(cuCtxGetDevice) UNUSED(cuCtxGetLimit) UNUSED(cuCtxSetLimit)
+UNUSED(cuCtxPushCurrent_v2) UNUSED(cuCtxPopCurrent_v2)
 UNUSED(cuFuncSetAttribute) UNUSED(cuFuncSetCacheConfig) UNUSED(cuPointerGetAttributes)

@@ -101,12 +101,12 @@ class TestOnAGpu:
 
     @pytest.mark.parametrize("direction", ["forward", "backward"])
     def test_one_kernel_that_does_not_build(self, direction, monkeypatch):
-        def launcher(code, programs, original=kernel.Code.launcher):
+        def load(code, original=kernel.Code.load):
             if f"bnorm_{direction}" in code.text:
                 raise OSError("No space left on device")
-            return original(code, programs)
+            return original(code)
 
-        monkeypatch.setattr(kernel.Code, "launcher", launcher)
+        monkeypatch.setattr(kernel.Code, "load", load)
         assert_raises_by_name("No space left")
         assert_falls_back("OSError: No space left")
 
@@ -120,12 +120,12 @@ class TestOnAGpu:
             devices.give_up(device, "auto", 2, error)
 
     def test_running_out_of_memory_is_not_for_good(self, monkeypatch):
-        def launcher(code, programs):
+        def load(code):
             raise RuntimeError("Triton Error [CUDA]: out of memory")
 
         layer = bt.BatchNorm1d(3)
         with monkeypatch.context() as patch:
-            patch.setattr(kernel.Code, "launcher", launcher)
+            patch.setattr(kernel.Code, "load", load)
             with pytest.raises(torch.OutOfMemoryError):
                 layer(torch.randn(5, 3))
         assert bt.report(layer)[0].detail.endswith("; on triton")

@@ -19,6 +19,10 @@ class Unavailable(RuntimeError):
     """A back end cannot build its code on this machine. The message is the cause."""
 
 
+class Miscompiled(Unavailable):
+    """Code that a back end has built gave a wrong result, and so none of it can be trusted."""
+
+
 def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
     """The name that a `backend=` argument stands for, where the operands are on the CPU."""
     if backend is None or (isinstance(backend, str) and backend == AUTO):

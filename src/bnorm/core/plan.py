@@ -17,6 +17,7 @@ that are absent. Back ends check nothing.
 - `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
   memory, and backward then needs no activation. It is a tensor of bits: the element at offset `i`
   is bit `i % n` of byte `i // n`, for the back end's `n` in `GATE_BITS_IN_A_BYTE`.
+- `counter` is one int64, to which forward adds 1. Only Triton takes it, where it saves a launch.
 - `constants` is the activation's, in float64. Scalars are Python floats.
 """
 
@@ -46,7 +47,7 @@ OPERANDS: dict[Step, tuple[str, ...]] = {
     "moments": ("x", "mask", "moments"),
     "forward": (
         *("x", "mask", "residual", "y", *PARAMETERS, "count"),
-        *("statistics", "constants", "eps", "momentum", *LIMITS, "z", "gate", "moments"),
+        *("statistics", "constants", "eps", "momentum", *LIMITS, "z", "gate", "counter", "moments"),
     ),
     "backward": (
         *("x", "mask", "residual", "dy", "dx", "dresidual", *PARAMETER_GRADIENTS),

@@ -252,6 +252,11 @@ empty_on_cpu: Callable[..., Tensor] = _private(
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 """Allocates a tensor from a shape, strides and a dtype. The compiler's own skips the dispatcher."""
+empty_on_gpu: Callable[..., Tensor] = _private(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+"""Does the same on the current GPU."""
 _dispatch_keys = _private("torch._C:_dispatch_keys")
 without_dispatch_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
 SHOWS_TENSORS = _has(_SAMPLE, "_cdata") and None not in (_dispatch_keys, without_dispatch_modes)

@@ -64,4 +64,4 @@ def check(device: int) -> None:
         raise Unavailable("Triton needs a GPU of compute capability 8.0 or later")
     form = tiling.Form("planar", (1, 1), 1, 1, registers.USUAL, wide=False)
     with building(device):
-        Kernel(_probe, Signature((("x", FLOAT32),), form)).load(device).launcher(device)
+        Kernel(_probe, Signature((("x", FLOAT32),), form)).load(device).load()

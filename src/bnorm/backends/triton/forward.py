@@ -32,6 +32,7 @@ def _saved(
 def whole(
     frame: Frame, rule: passes.Rule, leaves_moments: bool, activation: Function | None
 ) -> None:
+    frame.count_batch()
     tile = tile_of(frame)
     batch = None if rule.mode == "given" else moments.of_tile(tile).moments()
     _output(tile, _saved(tile.channels, batch, rule, leaves_moments), activation)
@@ -41,6 +42,7 @@ def finish(frame: Frame, rule: passes.Rule, leaves_moments: bool, from_ranks: bo
     records = Records(frame, "moments" if from_ranks else None)
     affine = _saved(records.channels, moments.merged(records), rule, leaves_moments)
     records.channels.write_record("scratch", affine)
+    frame.count_batch()
 
 
 def join_runs(frame: Frame, rule: passes.Rule) -> None:

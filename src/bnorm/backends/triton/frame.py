@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bnorm.backends.triton.slabs import VECTOR_BYTES
-from bnorm.backends.triton.source import BYTE, INT32, INT64, UINT32, Pointer, Source, Value
+from bnorm.backends.triton.source import BYTE, INT32, UINT32, Pointer, Source, Value
 from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS, RECORD_FIELDS, Form
 from bnorm.core import formulas
 from bnorm.core.activation import Function
-from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
+from bnorm.core.dtypes import FLOAT64, INT64, DType, compute_dtype
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
 from bnorm.core.plan import TENSORS
 from bnorm.core.term import clip, where
@@ -65,6 +65,14 @@ class Frame:
         dtype = BYTE if name == "gate" else dtype
         return self.k.pointer(name, dtype, self._signature.alignment(name))
 
+    def count_batch(self) -> None:
+        """Adds 1 to the counter, if there is one. That saves PyTorch a launch of its own."""
+        if self.has("counter"):
+            pointer, zero, is_first = self.pointer("counter"), self.program * 0, self.program == 0
+            count = pointer.load(zero, is_first)
+            self.k.barrier()
+            pointer.store(zero, is_first, count + 1)
+
     def constants(self, activation: Function | None) -> list[Value]:
         count = activation.constants if activation else 0
         return [self.k.scalar(f"constant{i}", self.real) for i in range(count)]
@@ -95,9 +103,9 @@ class SlabVectors:
         return value.to(self._frame.dtypes[name]).to(FLOAT64)
 
     def scalar(self, name: str) -> Value:
-        given = self._k.scalar(name, FLOAT64)
         if name != "momentum":
-            return given
+            return self._k.scalar(name, FLOAT64)
+        given = self._k.scalar("momentum_on_host", FLOAT64)
         # A cumulative mean's momentum is on the device, where the host must not wait for it.
         on_device = self._k.scalar("momentum_is_on_device", INT32) != 0
         pointer = self._frame.pointer("momentum_on_device")

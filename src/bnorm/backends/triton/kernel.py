@@ -18,8 +18,6 @@ from bnorm.backends.triton.source import Argument
 from bnorm.core.layout import ceil_div
 from bnorm.utilities.cache import CodeCache
 
-# A kernel's launcher is private to Triton, so it is called directly only in tested versions.
-_KNOWS_THE_LAUNCHER = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 # The interpreter keeps its state in globals.
 _interpreting = threading.RLock()
 
@@ -27,13 +25,6 @@ _interpreting = threading.RLock()
 def is_interpreted() -> bool:
     """Whether `TRITON_INTERPRET=1` was set when Triton was imported."""
     return not isinstance(triton.language.sum, triton.JITFunction)
-
-
-def _has_hooks(knobs: Any) -> bool:
-    """Whether a launch hook, such as a profiler's, is installed. Each of Triton's two hooks is a
-    chain of functions, unless someone has put a function or None in its place."""
-    before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
-    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 class Kernel(NamedTuple):
@@ -61,7 +52,9 @@ class Code:
         self.arguments: dict[str, Argument]
         self.text, self.arguments = frame.k.finish(name)
         self._form = kernel.signature.form
-        self._compiled: Any = None
+        self._loaded: Any = None
+        self.has_been_tried = False
+        """Whether a result of it has been checked; see `trial`."""
 
         # Triton reads a function's source through `inspect`.
         file = f"<{name} {hashlib.sha256(self.text.encode()).hexdigest()[:16]} {id(self)}>"
@@ -94,31 +87,23 @@ class Code:
         options["num_warps"] = ceil_div(self._form.warps * WARP, target.warp_size)
         return triton.compile(source, target, options)
 
-    def launcher(self, device: int) -> Callable[..., None]:
-        """Returns a function that takes the number of programs and then the kernel's arguments.
+    def load(self) -> Any:
+        """Builds the kernel for the current device, and returns Triton's object for it."""
+        if self._loaded is None and is_interpreted():
+            self._loaded = self._function("interpreter")
+        elif self._loaded is None:
+            compiled = self.compile()
+            compiled[1, 1, 1]  # This loads the code onto the device, which may fail.
+            self._loaded = compiled
+        return self._loaded
 
-        It launches on the current stream of `device`, which has to be the current device.
-        """
-        if is_interpreted():
-            self._compiled = self._compiled or self._function("interpreter")
-            return self._interpret
-        compiled = self._compiled = self._compiled or self.compile()
-        compiled[1, 1, 1]  # This loads the code onto the device, which may fail.
-        run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-        stream_of, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
-
-        def launch(programs: int, *arguments: Any) -> None:
-            # The usual way also prepares what only a profiler's hooks need.
-            if _KNOWS_THE_LAUNCHER and not _has_hooks(knobs):
-                run(programs, 1, 1, stream_of(device), *fixed, *arguments)
-            else:
-                compiled[programs, 1, 1](*arguments)
-
-        return launch
-
-    def _interpret(self, programs: int, *arguments: Any) -> None:
+    def launch(self, programs: int, *arguments: Any) -> None:
+        """Launches the loaded kernel in Triton's own way, on the current device's stream."""
+        if not is_interpreted():
+            return self._loaded[programs, 1, 1](*arguments)  # type: ignore[no-any-return]
         with _interpreting, np.errstate(all="ignore"):
-            self._compiled[programs,](*arguments)
+            self._loaded[programs,](*arguments)
+        return None
 
 
 _loaded: CodeCache[tuple[Kernel, Hashable], Code] = CodeCache()

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from bnorm.backends.triton.frame import Frame, SlabVectors
-from bnorm.backends.triton.source import INT32, INT64, Value, Variable
+from bnorm.backends.triton.source import INT32, Value, Variable
 from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS
-from bnorm.core.dtypes import FLOAT64
+from bnorm.core.dtypes import FLOAT64, INT64
 
 
 class Records:

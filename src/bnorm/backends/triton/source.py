@@ -10,14 +10,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from bnorm.core.elementary import Elementary, extreme
 from bnorm.core.term import COMPARISONS, TRANSCENDENTALS, Term
 
 BYTE: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 UINT32: DType = np.dtype(np.uint32)
-INT64: DType = np.dtype(np.int64)
 
 # Each dtype has one name in `triton.language`, and another in a kernel's signature.
 _TYPES = {

@@ -16,7 +16,7 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Runs
 from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Plan
 
-_VECTORS = (*PARAMETERS, "count")
+_VECTORS = (*PARAMETERS, "count", "counter")
 _OUTPUT = ("mask", "residual", "y", "z", "gate")
 
 

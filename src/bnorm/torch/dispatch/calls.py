@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.cuda import current_device
 
 from bnorm import backends
 from bnorm.backends.kinds import Kinds
@@ -54,10 +55,10 @@ def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
 
 
 def allocator(spec: ArraySpec, device: torch.device) -> Callable[[], Tensor]:
+    """A function that makes such a tensor. A GPU has to be the current one when it is called."""
     shape, strides, dtype = spec.shape, spec.strides, _TORCH_DTYPES[spec.dtype]
     if device.type != "cpu":
-        empty = torch.empty(0, dtype=dtype, device=device).new_empty_strided
-        return sizes.later(functools.partial, empty, shape, strides)
+        return sizes.later(functools.partial, compat.empty_on_gpu, shape, strides, dtype)
     size = functools.reduce(operator.mul, shape, dtype.itemsize)
     on_cpu = _with_huge_pages if size >= HUGE_PAGES_FROM_BYTES else compat.empty_on_cpu
     return sizes.later(functools.partial, on_cpu, shape, strides, dtype)
@@ -122,9 +123,13 @@ class TensorCall(NamedTuple):
     """Puts the inputs, results, `fixed` values and scalars in the order of the plan's operands."""
     fixed: tuple[Any, ...]
     name: str
+    gpu: int | None = None
 
     def run(self, inputs: tuple[Any, ...], *scalars: Any) -> list[Any]:
-        runner, allocators, pick, fixed, name = self
+        runner, allocators, pick, fixed, name, gpu = self
+        if gpu is not None and gpu != current_device():
+            with torch.cuda.device(gpu):
+                return self.run(inputs, *scalars)
         results = [*map(operator.call, allocators)]
         operands = pick((*inputs, *results, *fixed, *scalars))
         if compat.may_be_profiling():
@@ -210,9 +215,17 @@ class Placement(NamedTuple):
             runner = sizes.later(functools.partial, _with_copies, runner, copies)
         allocators = tuple(self._result_allocator(n, decision.results.get(n)) for n in results)
         wanted = ["dy" if name == "dx" and plan.is_in_place else name for name in names]
-        pick = picker([*inputs, *results, *_FIXED, *replace(plan, part=part).scalars], wanted)
+        scalars = [*replace(plan, part=part).scalars, *plan.dtypes.keys() & {"counter"}]
+        pick = picker([*inputs, *results, *_FIXED, *scalars], wanted)
         fixed = None, constants_of(settings.activation)
-        return TensorCall(runner, allocators, pick, fixed, f"bnorm::{plan.step}")
+        return TensorCall(
+            runner,
+            allocators,
+            pick,
+            fixed,
+            f"bnorm::{plan.step}",
+            self.device.index if self.device.type == "cuda" else None,
+        )
 
 
 def specs(named: Mapping[str, facts.TensorSpec | None]) -> dict[str, ArraySpec]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from bnorm.backends import Miscompiled
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
@@ -80,20 +81,28 @@ def run(
     call, in_place, kept, add_one, _ = prepared
     if type(momentum) is not float:
         momentum = prepared.momentum(momentum, tensors[X])
-    scalars = (float(eps), momentum) if limits is None else (float(eps), momentum, *limits)
-    if kept is not None:
-        rest = call, kept, tensors, scalars
-        arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
-        if (hooks := recomputation.state.hooks) is None:
-            result = _apply(*arguments)
+    scalars: tuple[Any, ...] = (
+        (float(eps), momentum) if limits is None else (float(eps), momentum, *limits)
+    )
+    if add_one is None:
+        scalars += (counter,)
+    try:
+        if kept is not None:
+            rest = call, kept, tensors, scalars
+            arguments = tensors[X], tensors[RESIDUAL], tensors[WEIGHT], tensors[BIAS], rest
+            if (hooks := recomputation.state.hooks) is None:
+                result = _apply(*arguments)
+            else:
+                result = hooks.follow(_apply, arguments, tensors)
+            y: Tensor = result[0] if kept.has_z else result
+        elif may_overwrite and in_place is not None:
+            in_place.run(tensors, *scalars)
+            y = tensors[X]
         else:
-            result = hooks.follow(_apply, arguments, tensors)
-        y: Tensor = result[0] if kept.has_z else result
-    elif may_overwrite and in_place is not None:
-        in_place.run(tensors, *scalars)
-        y = tensors[X]
-    else:
-        y = call.run(tensors, *scalars)[0]
-    if counter is not None:
+            y = call.run(tensors, *scalars)[0]
+    except Miscompiled as error:
+        engine.distrust(tensors[X].device, Settings(*settings), error)
+        return None
+    if counter is not None and add_one is not None:
         add_one(counter)
     return y

@@ -92,14 +92,17 @@ def _add_one(counter: Tensor) -> None:
     counter.add_(1)
 
 
-def counter_increment(counter: Any) -> Callable[[Tensor], None]:
-    """The fastest function that can add 1 to a batch counter like this one."""
-    is_plain = (
+def _is_plain_counter(counter: Any, device: torch.device) -> bool:
+    return (
         type(counter) is Tensor
-        and (counter.dtype, counter.dim(), counter.is_cpu) == (torch.int64, 0, True)
+        and (counter.dtype, counter.dim(), counter.device) == (torch.int64, 0, device)
         and not counter.is_inference()
     )
-    return _add_one_in_place if is_plain else _add_one
+
+
+def counter_increment(counter: Any) -> Callable[[Tensor], None]:
+    """The fastest function that can add 1 to a batch counter like this one."""
+    return _add_one_in_place if _is_plain_counter(counter, torch.device("cpu")) else _add_one
 
 
 class PreparedForward(NamedTuple):
@@ -109,8 +112,8 @@ class PreparedForward(NamedTuple):
     """A call that writes y over x, if they are laid out alike and no backward pass will read x."""
     keeping: Keeping | None
     """What to keep for the backward pass, or None if there will be none."""
-    add_one: Callable[[Tensor], None]
-    """Adds 1 to the layer's counter."""
+    add_one: Callable[[Tensor], None] | None
+    """Adds 1 to the layer's counter. Where it is None, `run` does, and takes the counter last."""
     on_gpu: bool
 
     def momentum(self, given: Any, x: Tensor) -> Any:
@@ -168,15 +171,19 @@ def forward(
             activation=calls.function_of(settings.activation),
             is_whole_batch=settings.ranks == 1,
         )
+        on_gpu = place.backend == "triton"
+        counts = on_gpu and settings.ranks == 1 and _is_plain_counter(counter, place.device)
+        if counts:
+            with_counter = {**decision.plan.dtypes, "counter": dtypes.INT64}
+            decision = decision._replace(plan=replace(decision.plan, dtypes=with_counter))
         prepared = place.call(decision, FORWARD_INPUTS, _FORWARD_RESULTS, settings)
         in_place = None
         if keeping is None and place.backend == "cpu" and not decision.copies:
             y = decision.results["y"]
             if y.dtype == specs["x"].dtype and y.strides == strides:
                 in_place = prepared.in_place(FORWARD_INPUTS, decision)
-        return PreparedForward(
-            prepared, in_place, keeping, counter_increment(counter), place.backend == "triton"
-        )
+        add_one = None if counts else counter_increment(counter)
+        return PreparedForward(prepared, in_place, keeping, add_one, on_gpu)
 
     named = dict(zip(FORWARD_INPUTS, tensors, strict=True)) | {"num_batches_tracked": counter}
     return _find_or_decide(forwards, key, named, settings, decide)
@@ -234,7 +241,11 @@ def backward(inputs: tuple[Any, ...], asked: BackwardRequest) -> list[Any] | Non
     prepared = prepared or _decide_with_statistics(
         _backwards, _BACKWARD_INPUTS, inputs, asked, functools.partial(_decide_backward, asked)
     )
-    gradients = prepared and prepared.run(inputs, 1.0)
+    try:
+        gradients = prepared and prepared.run(inputs, 1.0)
+    except backends.Miscompiled as error:
+        distrust(x.device, asked.settings, error)
+        return None
     if gradients and asked.may_overwrite_dy and gradients[0] is None:
         gradients[0] = dy
     return gradients
@@ -313,7 +324,17 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     if mask is not None and mask.device != x.device:
         raise RuntimeError(f"expected all tensors to be on the same device as x, {x.device}")
     prepared = _find_or_decide(_moments, axis, {"x": x, "mask": mask}, settings, decide)
-    return None if prepared is None else prepared.run((x, mask))[0]
+    try:
+        return None if prepared is None else prepared.run((x, mask))[0]
+    except backends.Miscompiled as error:
+        distrust(x.device, settings, error)
+        return None
+
+
+def distrust(device: torch.device, settings: Settings, error: backends.Miscompiled) -> None:
+    """Send every later call on the device to standard operators."""
+    devices.give_up(device, settings.backend, settings.ranks, error)
+    forget()
 
 
 def forget(*, kinds: bool = True) -> None:
