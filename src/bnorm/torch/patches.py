@@ -7,6 +7,7 @@ made before bnorm was imported or after.
 import gc
 import operator
 import sys
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
@@ -66,6 +67,10 @@ class Functions:
         places = dict.fromkeys(step for path in paths for step in _steps(path))
         self._owners, self._names = zip(*places, strict=True)
         self._stock: list[Any] = [None] * len(places)
+        # Python reads an attribute that is spelled out four times as fast as `getattr` does.
+        owners = {f"owner{i}": owner for i, owner in enumerate(self._owners)}
+        reads = map("{}.{}".format, owners, self._names)
+        self._find: Callable[[], list[Any]] = eval(f"lambda: [{', '.join(reads)}]", owners)
         self.are_patched()
 
     def are_patched(self) -> bool:
@@ -73,7 +78,7 @@ class Functions:
             # The compiler follows no comparison of lists of functions.
             places = zip(self._owners, self._names, self._stock, strict=True)
             return any([getattr(owner, name) is not stock for owner, name, stock in places])  # noqa: C419
-        if (found := [*map(getattr, self._owners, self._names)]) == self._stock:
+        if (found := self._find()) == self._stock:
             return False
         if not all(map(is_stock, found, self._names)):
             return True
