@@ -27,6 +27,7 @@ def _cpu_is_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "_triton_obstacles", {})
     monkeypatch.setattr(devices, "_later_failures", {})
     monkeypatch.setattr(devices, "_warned_of", set())
+    monkeypatch.setattr(devices, "unserved", set())
     engines.forget_plans()
     yield
     engines.forget_plans()

@@ -302,6 +302,8 @@ def _plain_assert(condition: Any, message: str) -> None:
 
 
 _assert = _private("torch:_assert", _plain_assert)
+assert_on_device: Callable[[Tensor, str], None] = _private("torch:_assert_async", _plain_assert)
+"""An assertion that a GPU checks when it gets there, so that the host does not wait."""
 
 # Modules.
 
@@ -338,13 +340,8 @@ _global_hooks_in = operator.itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
 def are_modules_watched() -> bool:
-    """Whether a global hook, a profiler or `torch.fx` may see every call of a module."""
-    return (
-        not SHOWS_HOOKS
-        or any(_global_hooks_in(_modules.__dict__))
-        or nn.Module.__call__ is not MODULE_CALL
-        or may_be_profiling()
-    )
+    """Whether a global hook or a profiler may see every call of a module."""
+    return not SHOWS_HOOKS or any(_global_hooks_in(_modules.__dict__)) or may_be_profiling()
 
 
 def runs_only_forward(module: Any) -> bool:
@@ -365,8 +362,8 @@ def runs_only_forward(module: Any) -> bool:
     )
 
 
-_OF_LAYERS = ("weight", "bias")
-_OF_NORMS = (*_OF_LAYERS, "running_mean", "running_var", "num_batches_tracked")
+_OF_LAYERS = {"weight", "bias"}
+_OF_NORMS = {*_OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
 _GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None
 
 
@@ -376,7 +373,7 @@ def _namespaces(cls: type[Any]) -> tuple[Any, ...]:
     return tuple(vars(base).keys() for base in cls.__mro__ if base not in (nn.Module, object))
 
 
-def _finds_in_tables(module: Any, names: tuple[str, ...]) -> bool:
+def _finds_in_tables(module: Any, names: set[str]) -> bool:
     """Whether Python's own look-up of these attributes would end in the module's tables.
 
     It takes a microsecond for each to get there, but a property or an attribute may come first.
@@ -385,7 +382,7 @@ def _finds_in_tables(module: Any, names: tuple[str, ...]) -> bool:
         return False
     cls: Any = type(module)
     for defined in _namespaces(cls):
-        if not defined.isdisjoint(names):
+        if not names.isdisjoint(defined):
             return False
     return (
         module.__dict__.keys().isdisjoint(names)
@@ -446,7 +443,7 @@ def put_buffer(module: Any, name: str, tensor: Tensor) -> None:
 
 def child(module: Any, name: str) -> Any:
     """A faster `getattr` for submodules, which that finds only after a failed lookup."""
-    if _finds_in_tables(module, (name,)) and name in module._modules:
+    if _finds_in_tables(module, {name}) and name in module._modules:
         return module._modules[name]
     return getattr(module, name)
 

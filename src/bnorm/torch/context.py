@@ -1,13 +1,15 @@
 """What PyTorch is doing around a call, which decides whether and how the kernels can run it."""
 
-import operator
 import threading
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from bnorm.torch import compat, switch
 from bnorm.torch.compat import (
+    MODULE_CALL,
+    graph_task,
     has_dispatch_modes,
     has_dual_level,
     has_function_modes,
@@ -17,7 +19,6 @@ from bnorm.torch.compat import (
 
 is_compiling = torch.compiler.is_compiling
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_INTERCEPTIONS = is_tracing, has_transforms, has_dispatch_modes, has_function_modes
 
 
 class _Saving(threading.local):
@@ -69,13 +70,21 @@ def is_eager() -> bool:
     )
 
 
-def is_undisturbed() -> bool:
-    """Whether this is an eager forward pass outside any backward pass, and nothing watches it."""
+def is_ordinary() -> bool:
+    """Whether this is an eager forward pass outside any backward pass, with bnorm on."""
     return not (
         is_dynamo_compiling()
         or switch.reasons
-        or any(map(operator.call, _INTERCEPTIONS))
+        or is_tracing()
+        or has_transforms()
+        or has_dispatch_modes()
+        or has_function_modes()
         or has_dual_level()
-        or compat.graph_task() != -1
-        or compat.are_modules_watched()
+        or graph_task() != -1
+        or Module.__call__ is not MODULE_CALL  # `torch.fx` replaces it.
     )
+
+
+def is_undisturbed() -> bool:
+    """Whether the pass is ordinary, and nothing watches the calls of its modules."""
+    return is_ordinary() and not compat.are_modules_watched()

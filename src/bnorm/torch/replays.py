@@ -6,6 +6,7 @@ has called, as reentrant checkpoints and reversible networks do. The notes hang 
 autograd keeps for the checkpoint, so they last exactly as long, and no thread or order matters.
 """
 
+import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -21,6 +22,7 @@ class Notes:
     """What happened in the first run of one checkpoint."""
 
     def __init__(self) -> None:
+        self.made_at = time.perf_counter()
         self.disabling_blocks: set[Any] = set()
         """The `disabled` blocks around the checkpoint."""
         self.modes_set: set[Hashable] = set()

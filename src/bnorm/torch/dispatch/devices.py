@@ -1,24 +1,30 @@
 """Which back end serves a device."""
 
 import importlib.util
+import time
 import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bnorm import backends
-from bnorm.torch import compat
+from bnorm.torch import compat, context, replays, tensors
 
 # The default has no other name, since it is Triton for some tensors and the CPU kernels for others.
 _NAMES = (backends.AUTO, "reference", "gl", "triton")
+_CPU = torch.device("cpu")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _ONLY_THE_INTERPRETER = "TRITON_INTERPRET=1 has put Triton's interpreter in place of its compiler"
 
 # Why Triton cannot serve each GPU that has been tried, or None where it can.
 _triton_obstacles: dict[torch.device, str | None] = {}
-# Why a kernel failed to build on a GPU that had passed that trial.
+# Why a kernel failed on a GPU that had passed that trial.
 _later_failures: dict[torch.device, str] = {}
+_failed_at: dict[torch.device, float] = {}
 _warned_of: set[str] = set()
+unserved: set[torch.device] = set()
+"""The devices on which a call has found no kernels. While there is none, no call `falls_back`."""
 
 
 def check_backend(backend: Any) -> str:
@@ -31,6 +37,19 @@ def check_backend(backend: Any) -> str:
 def _is_gpu(device: torch.device) -> bool:
     """PyTorch calls AMD's GPUs "cuda" too."""
     return device.type == "cuda"
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether Python can read a value there without waiting for a queue of work."""
+    return device == _CPU and not _is_gpu(device)
+
+
+@compat.constant_under_compile
+def widest(device: torch.device) -> torch.dtype:
+    """float64, or float32 on the GPUs that lack it: Apple's, and some of Intel's."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else torch.float32
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def _interprets() -> bool:
@@ -83,8 +102,9 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
     It warns once for each reason why the default back end cannot serve a GPU.
     """
     why = obstacle(device, backend, ranks)
-    on_cpu = device.type == "cpu" and not _is_gpu(device)
-    if backend == "triton" and on_cpu and not (_HAS_TRITON and _interprets()):
+    if why and backend == backends.AUTO:
+        unserved.add(device)
+    if backend == "triton" and is_host(device) and not (_HAS_TRITON and _interprets()):
         why = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before Triton is imported"
     if why and backend == "triton" and device.type != "meta":
         raise ValueError(f"backend is 'triton', but {why}")
@@ -96,8 +116,34 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
     return serving(device, backend)
 
 
+def never_has_kernels(x: Tensor) -> bool:
+    """Whether the default back end cannot serve the device of `x` at all.
+
+    It finds that out before the first norm does, so both runs of a checkpoint get the same answer.
+    """
+    if not _is_gpu(device := x.device):
+        return device != _CPU
+    if device not in _triton_obstacles:
+        is_real = tensors.is_plain(x) or tensors.only_carries_metadata(x)
+        if not is_real or context.needs_standard_operators() or context.is_transforming():
+            return False
+        _triton_obstacles[device] = _try_triton(device)
+    return _triton_obstacles[device] is not None
+
+
+def falls_back(device: torch.device, backend: str, ranks: int = 1) -> bool:
+    """Whether an eager call goes to standard operators without looking for a kernel."""
+    if device not in unserved or backend == "triton" or is_host(device):
+        return False
+    if device not in _later_failures:
+        return True
+    # Both runs of a checkpoint must save the same tensors, so one that has begun keeps its kernels.
+    has_begun = any(notes.made_at < _failed_at[device] for notes in replays.locate().checkpoints)
+    return ranks == 1 and not has_begun
+
+
 def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unavailable) -> None:
-    """After a kernel has failed to build, send new kinds of call to standard operators.
+    """After a kernel has failed, send the calls on its device to standard operators.
 
     It raises instead if Triton was asked for by name, or if the norm is synchronized.
     """
@@ -105,5 +151,5 @@ def give_up(device: torch.device, backend: str, ranks: int, error: backends.Unav
         raise ValueError(f"backend is 'triton', but {error}") from error
     if ranks > 1:
         raise error
-    _later_failures[device] = f"{error} (kinds of call that have run before keep their kernels)"
+    _failed_at[device], _later_failures[device] = time.perf_counter(), str(error)
     backend_for(device, backend)

@@ -13,12 +13,17 @@ import torch
 from torch import Tensor
 
 from bnorm.torch import compat, context, replays
+from bnorm.torch.dispatch import devices
 from bnorm.torch.options import NormCall, Settings
 
 # Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
 # memory of the running mean.
 _ANY_NORM = "any norm"
 _WAY_OUT = "checkpoint it with torch.utils.checkpoint, or with a Function whose forward takes ctx"
+_CHANGED = (
+    "a compiled norm is checkpointed from outside, and cannot find its mask or its limits for "
+    "renorm again; call backward inside the mask block, before the limits change"
+)
 
 
 class _FirstRun(NamedTuple):
@@ -145,17 +150,18 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
 def _check_repeats(first: _FirstRun, fixed: Sequence[Any]) -> None:
     """Compiled code reads masks and limits from the layer, and so cannot be given earlier ones."""
     if first.call is not None:
-        is_same = first.call.padding is None or fixed[0] is not None
-    else:
-        is_same = all(
-            old is new or (old is not None and new is not None and torch.equal(old, new))
-            for old, new in zip(first.fixed, fixed, strict=True)
-        )
-    if not is_same:
-        raise RuntimeError(
-            "a compiled norm is checkpointed from outside, and cannot find its mask or its limits "
-            "for renorm again; call backward inside the mask block, before the limits change"
-        )
+        if first.call.padding is not None and fixed[0] is None:
+            raise RuntimeError(_CHANGED)
+        return
+    for old, new in zip(first.fixed, fixed, strict=True):
+        if old is new:
+            continue
+        if old is None or new is None or old.shape != new.shape:
+            raise RuntimeError(_CHANGED)
+        if not devices.is_host(new.device):
+            compat.assert_on_device((old == new).all(), _CHANGED)
+        elif not torch.equal(old, new):
+            raise RuntimeError(_CHANGED)
 
 
 def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequence[Any], bool]:

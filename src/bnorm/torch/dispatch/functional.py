@@ -9,9 +9,9 @@ from torch import Tensor
 from bnorm.activations import ActivationLike
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard
+from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard, updates
 from bnorm.torch.options import MEAN, PATCHED, NormCall, Settings, X, as_act
-from bnorm.torch.tensors import is_plain, only_carries_metadata
+from bnorm.torch.tensors import DEVICES, is_plain, only_carries_metadata
 from bnorm.utilities import system
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -29,7 +29,8 @@ def as_mask(mask: Any) -> Any:
     hidden = (
         context.is_compiling() or context.needs_standard_operators() or context.is_transforming()
     )
-    if not hidden and is_plain(mask) and mask.is_cpu and (wrong := (mask != 0) & (mask != 1)).any():
+    is_readable = not hidden and is_plain(mask) and devices.is_host(mask.device)
+    if is_readable and (wrong := (mask != 0) & (mask != 1)).any():
         raise ValueError(f"mask holds {mask[wrong][0]}, but must be boolean or hold only 0 and 1")
     return mask != 0
 
@@ -78,6 +79,10 @@ def _on_kernels(
     rest = counter, momentum, eps, settings
     if context.needs_standard_operators() or context.is_transforming():
         return None
+    # Stand-ins for a GPU's tensors, such as fake ones, must not put Triton to the test.
+    is_asked = is_plain(x) or (isinstance(x, Tensor) and x.device.type not in DEVICES)
+    if is_asked and devices.backend_for(x.device, settings.backend, settings.ranks) is None:
+        return None
     if any(only_carries_metadata(t) for t in tensors):
         unknown = (
             isinstance(t, Tensor) and not is_plain(t)
@@ -85,7 +90,7 @@ def _on_kernels(
             if not only_carries_metadata(t)
         )
         return None if any(unknown) else _through_subclass(tensors, *rest)
-    if not is_plain(x) or devices.backend_for(x.device, settings.backend, settings.ranks) is None:
+    if not is_plain(x):
         return None
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (mean, var)):
         return None
@@ -143,7 +148,7 @@ def _on_standard_operators(
         elif is_plain(mean) and (settings.reads_statistics or not system.IS_DISABLED):
             copies, is_first = library.recalled(tensors, settings, settings.reads_statistics)
             y = standard.forward(copies, momentum, eps, settings)
-            standard.commit(tensors, copies, counter, is_first, settings)
+            updates.commit(tensors, copies, counter, is_first, settings)
             return y
     return _counted(standard.forward(tensors, momentum, eps, settings), counter)
 
@@ -185,8 +190,13 @@ def _dispatched(
     # Any other momentum or eps is an error, which PyTorch raises itself where it can.
     if isinstance(momentum, _NUMBERS) and (eps > 0 or (eps == 0 and not settings.training)):
         given = tensors, counter, momentum, eps, settings
-        y = eager.run(*given) if context.is_eager() else None
-        if y is not None or (y := _on_kernels(*given)) is not None:
+        x, is_eager = tensors[X], context.is_eager()
+        may_fall_back = is_eager and devices.unserved and isinstance(x, Tensor)
+        if may_fall_back and devices.falls_back(x.device, settings.backend, settings.ranks):
+            y = standard.run_usual(*given)
+        elif not is_eager or (y := eager.run(*given)) is None:
+            y = _on_kernels(*given)
+        if y is not None:
             return y
     elif not standard.f_batch_norm_supports(tensors, settings):
         checks.number("momentum", momentum)
@@ -219,8 +229,9 @@ def batch_norm(
     """
     if not isinstance(running_count, Tensor | torch.fx.Proxy | None):
         raise TypeError(f"running_count is a {type(running_count).__name__}, but must be a tensor")
-    if running_count is not None and running_count.dtype != torch.float64:
-        raise TypeError(f"running_count has dtype {running_count.dtype}, but must be float64")
+    if running_count is not None and running_count.dtype != devices.widest(running_count.device):
+        wide = str(devices.widest(running_count.device)).removeprefix("torch.")
+        raise TypeError(f"running_count has dtype {running_count.dtype}, but must be {wide}")
     settings = Settings(
         checks.flag("training", training),
         checks.integers("axis", axis),

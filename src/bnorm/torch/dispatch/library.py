@@ -21,7 +21,7 @@ from bnorm.core.layout import dense_strides
 from bnorm.core.options import Options
 from bnorm.core.plan import gate_bytes
 from bnorm.torch import context
-from bnorm.torch.dispatch import autograd, devices, engine, first_runs, keeping, operands, standard
+from bnorm.torch.dispatch import autograd, devices, engine, first_runs, keeping, operands, updates
 from bnorm.torch.options import BIAS, MASK, MEAN, RESIDUAL, WEIGHT, Act, Settings, X
 
 _SCHEMA_TYPES = {
@@ -103,7 +103,7 @@ def _to_update(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...
     x, mask, residual, mean, var, weight, bias, count = arguments[:_MOMENTUM_TENSOR]
     if arguments[_MEASURES]:
         count = x.new_zeros([x.shape[axis] for axis in settings.axis], dtype=torch.float64)
-        mean, var = standard.unmeasured(count)
+        mean, var = updates.unmeasured(count)
     elif settings.training:
         mean, var, count = (
             t if t is None else t.clone(memory_format=torch.contiguous_format)
@@ -113,7 +113,7 @@ def _to_update(arguments: tuple[Any, ...], settings: Settings) -> tuple[Any, ...
 
 
 def _updated(tensors: tuple[Any, ...], settings: Settings) -> list[Any]:
-    return standard.running_of(tensors) if settings.training else [None] * 3
+    return updates.running_of(tensors) if settings.training else [None] * 3
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -284,9 +284,9 @@ def recalled(
 
     In a recomputation there is none to keep. If the call `reads` them, they are the first run's.
     """
-    running = standard.running_of(tensors)
+    running = updates.running_of(tensors)
     *copies, is_first = recall_op(*running, tensors[MASK], _limits(settings), reads)
-    return standard.with_running(tensors, copies), is_first
+    return updates.with_running(tensors, copies), is_first
 
 
 def forward(
@@ -294,16 +294,16 @@ def forward(
 ) -> Tensor:
     """Run the call through `forward_op`, update the running statistics, and count the batch."""
     y: Tensor
-    running, is_compiled = standard.running_of(tensors), context.is_compiling()
+    running, is_compiled = updates.running_of(tensors), context.is_compiling()
     is_first: Any = None
     needs_old = settings.reads_statistics or settings.options.pooled or settings.options.paused
     if is_compiled and tensors[MEAN] is not None and not needs_old:
-        rest = standard.with_running(tensors, [None] * 3), 0.0, eps
+        rest = updates.with_running(tensors, [None] * 3), 0.0, eps
         measuring = settings.with_options(skip_nonfinite=False)
         y, *_, mean, var, count, is_first = forward_op(*arguments(*rest, measuring, True, True))
         batch = [t.reshape(tensors[MEAN].shape) for t in (mean, var, count)]
         takes = is_first & (batch[2] > 0)
-        standard.blend(running, batch[:2], momentum, takes, settings.options.skip_nonfinite)
+        updates.blend(running, batch[:2], momentum, takes, settings.options.skip_nonfinite)
         if counter is not None:
             counter.add_(is_first)
         return y
@@ -312,5 +312,5 @@ def forward(
         given, is_first = recalled(tensors, settings, settings.reads_statistics)
     asks = is_compiled and is_first is None
     y, _, _, _, *new, _ = forward_op(*arguments(given, momentum, eps, settings, False, asks))
-    standard.commit(tensors, standard.with_running(tensors, new), counter, is_first, settings)
+    updates.commit(tensors, updates.with_running(tensors, new), counter, is_first, settings)
     return y

@@ -13,7 +13,7 @@ class BlockMask:
 
     values: Tensor
     longest: int | None
-    """The greatest of the lengths, or None if `values` is a mask."""
+    """The greatest of the lengths, 0 if they are on a GPU, or None if `values` is a mask."""
     dim: int
     names: Mapping[int, str] = field(default_factory=dict)
     """The names of the norms that the padding is for, by their ids."""
@@ -22,10 +22,9 @@ class BlockMask:
 
     def lined_up(self, x: Tensor, axis: int) -> Tensor:
         """The padding as a boolean mask that broadcasts to `x`, whose channels are on `axis`."""
-        values, others = (
-            self.values.to(x.device),
-            [a for a in range(x.dim()) if a != axis % x.dim()],
-        )
+        values, others = self.values, [a for a in range(x.dim()) if a != axis % x.dim()]
+        if values.device != x.device:
+            values = values.to(x.device, non_blocking=x.is_cuda)
         if self.longest is None and values.dim() in (1, len(others)):
             axes = others[: values.dim()]
         elif self.longest is None and values.dim() != 2:
@@ -35,8 +34,9 @@ class BlockMask:
         sizes = [x.shape[a] for a in axes]
         if self.longest is not None:
             if not axes or sizes[0] != len(values) or self.longest > sizes[1]:
+                limit = f" of up to {self.longest}" if self.longest else ""
                 raise ValueError(
-                    f"there are {len(values)} lengths of up to {self.longest}, but a norm's input "
+                    f"there are {len(values)} lengths{limit}, but a norm's input "
                     f"has shape {tuple(x.shape)} with its channels on axis {axis}"
                 )
             values = torch.arange(sizes[1], device=x.device) < values[:, None]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bnorm.core import checks
 from bnorm.torch import compat, context, stack
-from bnorm.torch.dispatch import engine
+from bnorm.torch.dispatch import devices, engine
 from bnorm.torch.dispatch.pad_widths import as_pairs
 from bnorm.torch.options import MASK, RESIDUAL, X
 
@@ -51,6 +51,10 @@ class _Recipe(NamedTuple):
     counter: Tensor
     """An empty tensor that shares the output's version."""
     version: int
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return devices.serving(self.counter.device, self.request.settings.backend) == "triton"
 
     def packed(self) -> Packed | None:
         """A function that rebuilds the output, or None if that has changed or an input is gone."""
@@ -103,14 +107,19 @@ def _rebuilder(t: Tensor) -> Packed | None:
     """A function that rebuilds `t`, if it is a norm's output or a padded copy of one, or None.
 
     A write through `.data` or NumPy leaves no trace, so an output in doubt is rebuilt and compared.
+    The host would have to wait for a GPU's answer, and so there such an output is kept.
     """
     if (recipe := getattr(t.grad_fn, "recipe", None)) is not None:
         packed: Packed | None = None if t.output_nr else recipe.packed()
         if t.grad_fn in (context.saving.untouched or ()):
             return packed
+        if recipe.is_on_gpu:
+            return None
     else:
         source, widths = compat.constant_padding(t)
-        if not hasattr(source, "recipe") or compat.version(t) or min(widths, default=0) < 0:
+        if not hasattr(source, "recipe") or source.recipe.is_on_gpu:
+            return None
+        if compat.version(t) or min(widths, default=0) < 0:
             return None
         inner = source.recipe.packed()
         packed = inner and _padded(inner, t, widths)

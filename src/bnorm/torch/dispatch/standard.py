@@ -4,26 +4,26 @@ exported graphs, `torch.func`, and derivatives beyond the first.
 What `F.batch_norm` can express goes to it, so that it also raises PyTorch's own errors.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm.core import checks, formulas
+from bnorm.core import checks, formulas, options
 from bnorm.core.options import Options
 from bnorm.core.passes import SavedChannel
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import collectives
+from bnorm.torch.dispatch import collectives, devices, updates
 from bnorm.torch.dispatch.terms import TensorTerm, activate, through_activation
-from bnorm.torch.options import COUNT, MASK, MEAN, RESIDUAL, RUNNING, VAR, Act, Settings, X
+from bnorm.torch.options import COUNT, MASK, MEAN, PATCHED, RESIDUAL, VAR, Act, Settings, X
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-
-def widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+_SKIPS = options.NAMES.index("skip_nonfinite")
+# The options of PyTorch's own layers, with and without the guard.
+_OF_BATCH_NORMS = Options(), Options(skip_nonfinite=False)
+_OF_INSTANCE_NORMS = tuple(chosen._replace(ghost=1) for chosen in _OF_BATCH_NORMS)
 
 
 def _run_of_each_sample(x: Tensor, ghost: int) -> Tensor:
@@ -49,7 +49,7 @@ class _Channels:
     ) -> None:
         self._group = group
         axes = checks.channel_axes(axis, tuple(x.shape))
-        self.dtype = widest(x.device)
+        self.dtype = devices.widest(x.device)
         self._kept = [n if a in axes else 1 for a, n in enumerate(x.shape)]
         self._runs = None if ghost is None else _run_of_each_sample(x, ghost)
         self._others = [a for a in range(ghost is not None, x.dim()) if a not in axes]
@@ -187,57 +187,19 @@ def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Set
     return z.to(x.dtype)
 
 
-def _are_finite(mean: Tensor, var: Tensor) -> Tensor:
-    """In three operators, where `isfinite` takes four for each. No variance is negative."""
-    return torch.maximum(mean.abs(), var) < torch.inf
+def _beside(mean: Any, x: Tensor, parameters: tuple[Any, Any]) -> list[Any]:
+    """The weight and bias for 16-bit input. PyTorch wants them in float32 if the statistics are."""
+    is_wide = getattr(mean, "dtype", None) == torch.float32
+    return [
+        p.float() if is_wide and isinstance(p, Tensor) and p.dtype == x.dtype else p
+        for p in parameters
+    ]
 
 
-def unmeasured(mean: Tensor) -> tuple[Tensor, Tensor]:
-    """A mean and a variance for an update with a momentum of 1, which leaves none negative."""
-    return torch.zeros_like(mean), torch.full_like(mean, -1)
-
-
-def blend(
-    running: Sequence[Any], batch: Sequence[Tensor], momentum: Any, takes: Tensor, skips: bool
-) -> None:
-    """Move the running mean, variance and any count towards a batch's, in the channels of `takes`.
-
-    This is `formulas.update` in few operators, for what has become of `unmeasured`.
-    """
-    (mean, var, count), dtype = running, batch[0].dtype
-    if count is not None:
-        momentum = (count + 1).reciprocal().clamp(min=momentum).to(dtype)
-    new_mean = torch.lerp(mean.to(dtype), batch[0], momentum).to(mean.dtype)
-    new_var = torch.lerp(var.to(dtype), batch[1], momentum).to(var.dtype)
-    new_var = torch.where(batch[1] < 0, var, new_var)
-    takes = takes & _are_finite(new_mean, new_var) if skips else takes
-    mean.copy_(torch.where(takes, new_mean, mean))
-    var.copy_(torch.where(takes, new_var, var))
-    if count is not None:
-        count.add_(takes)
-
-
-def _guarded(norm: Callable[..., Tensor], running: Sequence[Any], momentum: Any) -> Tensor:
-    """Call `norm(mean, var, momentum)`, and keep its update only where that is finite."""
-    mean, var, count = running
-    if count is not None:
-        z = norm(*(batch := unmeasured(mean)), 1.0)
-        blend(running, batch, momentum, batch[1] >= 0, True)
-        return z
-    # PyTorch saves the statistics that it is given for backward. So a graph gets copies, and eager
-    # code mends the buffers behind autograd's back.
-    if in_graph := context.is_recording() or compat.has_dispatch_modes():
-        old, new = (mean, var), (mean.clone(), var.clone())
-    else:
-        old, new = (mean.data.clone(), var.data.clone()), (mean.data, var.data)
-    z = norm(*new if in_graph else (mean, var), momentum)
-    takes = _are_finite(*new)
-    for before, after in zip(old, new, strict=True):
-        if in_graph:
-            before.copy_(torch.where(takes, after, before))
-        else:
-            torch.where(takes, after, before, out=after)
-    return z
+def _would_wait(momentum: Any, settings: Settings) -> bool:
+    """Whether the host would wait to read the momentum, unless a patch or an export needs that."""
+    is_on_device = isinstance(momentum, Tensor) and not devices.is_host(momentum.device)
+    return is_on_device and settings.backend != PATCHED and not context.is_exporting()
 
 
 def _by_pytorchs_norm(
@@ -245,27 +207,23 @@ def _by_pytorchs_norm(
 ) -> Tensor:
     """The norm alone, by `F.batch_norm`, or by `F.instance_norm` for `ghost=1`."""
     x, _, _, mean, var, weight, bias, count = tensors
-    if getattr(mean, "dtype", None) == torch.float32:
-        weight, bias = [
-            p.float()
-            if isinstance(p, Tensor) and p.dtype in HALF_DTYPES and x.dtype == p.dtype
-            else p
-            for p in (weight, bias)
-        ]
-    (axis,) = settings.axis
-    momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
+    if isinstance(x, Tensor) and x.dtype in HALF_DTYPES:
+        weight, bias = _beside(mean, x, (weight, bias))
+    (axis,), is_batch = settings.axis, settings.mode == "batch"
     moved = x if axis == 1 else x.movedim(axis, 1)
-    function = F.batch_norm if settings.in_effect.ghost is None else F.instance_norm
-
-    def norm(mean: Any, var: Any, momentum: float) -> Tensor:
-        return function(moved, mean, var, weight, bias, settings.mode == "batch", momentum, eps)
-
-    updates = settings.mode == "batch" and isinstance(mean, Tensor) and isinstance(var, Tensor)
+    norm = F.instance_norm if is_batch and settings.options.ghost is not None else F.batch_norm
+    is_update = is_batch and isinstance(mean, Tensor) and isinstance(var, Tensor)
+    skips = is_update and settings.options.skip_nonfinite
     try:
-        if updates and settings.options.skip_nonfinite:
-            z = _guarded(norm, (mean, var, count), momentum)
+        if is_update and (count is not None or _would_wait(momentum, settings)):
+            z = norm(moved, *(batch := updates.unmeasured(mean)), weight, bias, True, 1.0, eps)
+            updates.blend((mean, var, count), batch, momentum, batch[1] != -1, skips)
         else:
-            z = norm(mean, var, momentum)
+            momentum = float(momentum) if isinstance(momentum, Tensor) else momentum
+            given = moved, mean, var, weight, bias, is_batch, momentum, eps
+            in_graph = context.is_recording() or compat.has_dispatch_modes()
+            guard = updates.guarded_in_graph if in_graph else updates.guarded
+            z = guard(norm, *given) if skips else norm(*given)
     except ValueError as error:
         if "1 value per channel" not in str(error):
             raise
@@ -273,16 +231,50 @@ def _by_pytorchs_norm(
     return z if axis == 1 else z.movedim(1, axis)
 
 
+def run_usual(
+    tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Any
+) -> Tensor | None:
+    """Run an eager call that PyTorch's own layers could make, or return None for any other.
+
+    It takes the place of `eager.run` on a device without kernels, in as few steps as it can.
+    """
+    x, mask, residual, mean, var, weight, bias, count = tensors
+    training, axis, activation, _, _, _, ranks, chosen = settings
+    if mask is not None or count is not None or axis != (1,) or ranks > 1:
+        return None
+    fits = residual is None or getattr(residual, "shape", None) == x.shape
+    if not fits or type(momentum) is not float:
+        return None
+    if chosen in _OF_BATCH_NORMS:
+        norm: Callable[..., Tensor] = F.batch_norm
+    elif chosen in _OF_INSTANCE_NORMS and x.numel():
+        norm = F.instance_norm
+    else:
+        return None
+    if x.dtype in HALF_DTYPES:
+        weight, bias = _beside(mean, x, (weight, bias))
+    try:
+        if training and chosen[_SKIPS] and mean is not None and var is not None:
+            y = updates.guarded(norm, x, mean, var, weight, bias, True, momentum, eps)
+        else:
+            y = norm(x, mean, var, weight, bias, training, momentum, eps)
+    except ValueError:  # Nothing has changed, and the longer way explains the error.
+        return None
+    if counter is not None:
+        counter.add_(1)
+    return y if residual is None and activation is None else finish(y, residual, activation, None)
+
+
 def f_batch_norm_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
     """Whether `F.batch_norm` can do the norm itself."""
-    updates = settings.mode != "given" and tensors[MEAN] is not None
-    changed = settings.options.in_effect(settings.mode, updates).changed()
+    is_update = settings.mode != "given" and tensors[MEAN] is not None
+    changed = settings.options.in_effect(settings.mode, is_update).changed()
     return not (
         settings.options.online
         or settings.ranks > 1
         or len(settings.axis) > 1
         or (tensors[MASK] is not None and (settings.mode != "given" or torch.is_grad_enabled()))
-        or (updates and tensors[COUNT] is not None and not settings.options.skip_nonfinite)
+        or (is_update and tensors[COUNT] is not None and not settings.options.skip_nonfinite)
         or len(changed) > ("skip_nonfinite" in changed)
         or (settings.axis != (1,) and isinstance(tensors[X], Tensor) and tensors[X].dim() == 1)
     )
@@ -319,42 +311,16 @@ def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Setti
     )
 
 
-def with_running(tensors: tuple[Any, ...], running: Sequence[Any]) -> tuple[Any, ...]:
-    """The call's tensors with another running mean, variance and count, where it has them."""
-    others = dict(zip(RUNNING, running, strict=True))
-    return tuple([t if t is None or i not in others else others[i] for i, t in enumerate(tensors)])
-
-
-def on_copies(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    return with_running(tensors, [t if t is None else t.clone() for t in running_of(tensors)])
-
-
-def running_of(tensors: Sequence[Any]) -> list[Any]:
-    return [tensors[i] for i in RUNNING]
-
-
-def commit(
-    tensors: tuple[Any, ...], copies: Sequence[Any], counter: Any, does: Any, settings: Settings
-) -> None:
-    """If `does` is None or true, keep the update that a call has made to these copies."""
-    if settings.training and not settings.options.paused:
-        for buffer, new in zip(running_of(tensors), running_of(copies), strict=True):
-            if buffer is not None:
-                buffer.copy_(new if does is None else torch.where(does, new, buffer))
-    if counter is not None:
-        counter.add_(1 if does is None else does)
-
-
 def for_any_batch(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Settings
 ) -> Tensor:
     """A training call with `on_single` in a graph, which does not know its batch until it runs."""
     x, mask, residual, *_ = tensors
-    given = forward(on_copies(tensors), 0.0, eps, settings._replace(training=False))
-    copies = on_copies(tensors)
+    given = forward(updates.on_copies(tensors), 0.0, eps, settings._replace(training=False))
+    copies = updates.on_copies(tensors)
     y = finish(_composed(copies, momentum, eps, settings), residual, settings.activation, mask)
     is_batch = _Channels(x.detach(), settings.axis, None).size.amax() != 1
-    commit(tensors, copies, counter, is_batch, settings)
+    updates.commit(tensors, copies, counter, is_batch, settings)
     return torch.where(is_batch, y, given)
 
 

@@ -62,7 +62,7 @@ class Normalizer:
     ) -> Tensor | None:
         """Do `normalize` faster by repeating an earlier call of its kind, or else return None.
 
-        Call it only while `context.is_undisturbed()` holds. With `may_overwrite`, nobody else can
+        Call it only while `context.is_ordinary()` holds. With `may_overwrite`, nobody else can
         reach x, and so x may become the result.
         """
         return None

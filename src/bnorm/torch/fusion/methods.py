@@ -8,7 +8,11 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
+from torch import Tensor
+
 from bnorm.torch import context
+from bnorm.torch.context import is_dynamo_compiling
+from bnorm.torch.dispatch.devices import never_has_kernels
 from bnorm.torch.fusion import decorators, entries, source
 from bnorm.torch.fusion.chaining import ChainingRun
 from bnorm.torch.fusion.converted import Method
@@ -37,6 +41,9 @@ class Rewritten(Method):
         )
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else None
+        if isinstance(x, Tensor) and not is_dynamo_compiling() and never_has_kernels(x):
+            return self.original(module, *args, **kwargs)
         if context.is_undisturbed():
             run: Run = EagerRun() if context.saving.untouched is None else RecomputingRun()
         elif context.needs_standard_operators():

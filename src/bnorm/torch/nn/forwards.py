@@ -40,9 +40,11 @@ class NormForward(Method):
         )
         if (mask is not None and not self.takes_mask) or not isinstance(x, Tensor):
             return self.original(module, *args, **kwargs)
-        if self.norm.then and context.is_undisturbed():
+        if not self.norm.then:
+            return self.norm.normalize(module, x, None, None, mask)
+        if context.is_undisturbed():
             run: Run = EagerRun()
-        elif self.norm.then and not context.needs_standard_operators():
+        elif not context.needs_standard_operators():
             run = Run()
         else:
             y = self.norm.normalize(module, x, None, None, mask)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnorm.torch import compat, patches
-from bnorm.torch.dispatch import eager, standard
+from bnorm.torch.dispatch import devices, eager, standard
 from bnorm.torch.fusion import entries
 from bnorm.torch.nn import blocks, forwards, layer_calls, norms, statistics
 from bnorm.torch.options import Act
@@ -58,6 +58,8 @@ class InstanceNorm(norms.Trainable):
             return None
         call = layer_calls.call_of(module, x, activation, saves_like_pytorch)
         tensors = x, mask, residual, *call.vectors
+        if devices.unserved and devices.falls_back(x.device, call.settings.backend):
+            return standard.run_usual(tensors, *call[1:5])
         return eager.run(tensors, *call[1:5], may_overwrite)
 
     def normalize(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bnorm import backends
 from bnorm.core import depthwise, options
 from bnorm.torch import compat, context, patches, stack
-from bnorm.torch.dispatch import eager, first_runs, functional, standard
+from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
 from bnorm.torch.nn import blocks, resets, statistics
@@ -107,6 +107,8 @@ class Trainable(Normalizer):
             chosen + held,
         )
         tensors = x, mask, residual, mean, var, weight, bias, count
+        if devices.unserved and devices.falls_back(x.device, backend):
+            return standard.run_usual(tensors, counter, momentum, eps, fields)
         return eager.run(tensors, counter, momentum, eps, fields, may_overwrite)
 
     def normalize(
@@ -120,7 +122,7 @@ class Trainable(Normalizer):
     ) -> Tensor:
         if mask is not None:
             mask = functional.as_mask(mask)
-        if context.is_undisturbed():
+        if context.is_ordinary():
             y = self.normalize_again(
                 module, x, mask, residual, activation, saves_like_pytorch, False
             )

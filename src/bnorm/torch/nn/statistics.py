@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Container, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import options
 from bnorm.torch import compat
-from bnorm.torch.dispatch.standard import HALF_DTYPES, widest
+from bnorm.torch.dispatch.devices import widest
+from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.nn import resets
 
 NAMES = ("running_mean", "running_var", "running_count")
@@ -31,10 +32,17 @@ def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
     if name not in NAMES or not isinstance(buffer, Tensor) or is_lazy(buffer):
         return None
     if layer.online or name == "running_count":
-        return None if buffer.dtype == torch.float64 else torch.float64
+        return None if buffer.dtype == (wide := widest(buffer.device)) else wide
     return (
         torch.float32 if buffer.dtype in HALF_DTYPES and layer.bnorm_statistics != MODEL else None
     )
+
+
+def moved(t: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """`t` in that dtype, on the device of `like`. Either device may lack float64."""
+    if t.device == like.device:
+        return t.to(dtype)
+    return t.to(like.device).to(dtype) if dtype == torch.float64 else t.to(dtype).to(like.device)
 
 
 def widen(layer: Any, before: dict[str, Any] | None = None) -> None:
@@ -45,7 +53,7 @@ def widen(layer: Any, before: dict[str, Any] | None = None) -> None:
     for name, now in of(layer).items():
         if wide := _wider_dtype(layer, name, now):
             source = now if before is None or before[name].is_meta else before[name]
-            setattr(layer, name, source.to(now.device, wide))
+            setattr(layer, name, moved(source, now, wide))
 
 
 def widen_in_place(layer: Any) -> None:
@@ -64,15 +72,13 @@ def fit_to_options(layer: Any, given: Container[str]) -> None:
 
     `given` has the names of the options that the caller has chosen.
     """
+    mean = layer.running_mean
     if _needs_count(layer, given) and compat.buffer(layer, "running_count") is None:
         # An online layer counts values, and with none it starts from the first that it sees.
         seen = 0 if layer.online else layer.num_batches_tracked
-        layer.register_buffer("running_count", torch.zeros_like(layer.running_mean).double() + seen)
-    mean = layer.running_mean
-    can_count = layer.momentum is None and not (mean is None or is_lazy(mean) or mean.is_meta)
-    if can_count and layer.bnorm_skipped is None:
-        with torch.inference_mode(False):
-            layer.bnorm_skipped = torch.zeros_like(mean, dtype=widest(mean.device))
+        zeros = torch.zeros_like(mean, dtype=widest(mean.device))
+        layer.register_buffer("running_count", zeros + seen)
+    place_skipped(layer)
     widen(layer)
 
 
@@ -123,7 +129,9 @@ def momentum_of(layer: Any, count: Any, counter: Any) -> Any:
     """
     if layer.momentum is not None:
         return layer.momentum
-    return 1 / (counter + 1).double() if counter is not None and count is None else 0.0
+    if counter is None or count is not None:
+        return 0.0
+    return 1 / (counter + 1).to(widest(counter.device))
 
 
 def batches_taken(layer: Any, mean: Tensor, counter: Tensor) -> Tensor:
@@ -134,23 +142,47 @@ def batches_taken(layer: Any, mean: Tensor, counter: Tensor) -> Tensor:
     skipped, dtype = layer.bnorm_skipped, widest(mean.device)
     if skipped is None or skipped.shape != mean.shape:
         return torch.zeros_like(mean, dtype=dtype) + counter
-    return (counter - skipped.to(mean.device, dtype)).clamp_(min=0)  # type: ignore[no-any-return]
+    return (counter - moved(skipped, mean, dtype)).clamp_(min=0)
+
+
+def _store_skipped(layer: Any, skipped: Tensor) -> None:
+    """Write to the tensor that is there if it can serve, since a captured graph goes on using it.
+
+    A clone of the layer may share that tensor, so it names the counter that it belongs to. It is
+    float32, which every device has.
+    """
+    old, owner = layer.bnorm_skipped, id(compat.buffer(layer, "num_batches_tracked"))
+    is_own = getattr(old, "bnorm_owner", None) == owner
+    if is_own and (old.shape, old.device) == (skipped.shape, skipped.device):
+        old.copy_(skipped)
+        return
+    with torch.inference_mode(False):
+        vars(layer)["bnorm_skipped"] = skipped.to(torch.float32, copy=True)
+    layer.bnorm_skipped.bnorm_owner = owner
+
+
+def place_skipped(layer: Any) -> None:
+    """With `momentum=None`, keep the counts of skipped batches where the running statistics are."""
+    mean, skipped = compat.buffer(layer, "running_mean"), layer.bnorm_skipped
+    if mean is None or is_lazy(mean) or mean.is_meta:
+        return
+    if skipped is not None:
+        _store_skipped(layer, moved(skipped, mean, torch.float32))
+    elif layer.momentum is None:
+        _store_skipped(layer, torch.zeros_like(mean))
 
 
 def note_skipped(layer: Any, taken: Tensor, counter: Tensor) -> None:
     """Note what the result of `batches_taken` has become. That is no part of `state_dict`."""
     if torch.compiler.is_compiling():
         layer.bnorm_skipped.copy_(counter - taken)
-        return
-    # A clone of the layer may share the old tensor.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        vars(layer)["bnorm_skipped"] = counter - taken
+    else:
+        _store_skipped(layer, counter - taken)
 
 
 def forget_skipped(layer: Any) -> None:
-    if (skipped := layer.bnorm_skipped) is not None:
-        with torch.inference_mode(False):
-            layer.bnorm_skipped = torch.zeros_like(skipped)
+    if layer.bnorm_skipped is not None:
+        _store_skipped(layer, torch.zeros_like(layer.bnorm_skipped))
 
 
 def _needs_count(layer: Any, given: Container[str]) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from bnorm import backends
 from bnorm.torch import compat, patches
-from bnorm.torch.dispatch import first_runs
+from bnorm.torch.dispatch import devices, first_runs
 from bnorm.torch.fusion.converted import Around, Method
 from bnorm.torch.nn import resets, statistics
 
@@ -21,10 +22,19 @@ def _train(train: Original, layer: Any, *args: Any) -> Any:
     return result
 
 
-def _cast(cast: Original, layer: Any, *args: Any) -> Any:
+def _cast(cast: Original, layer: Any, convert: Original, *args: Any) -> Any:
     before = statistics.of(layer)
-    result = cast(layer, *args)
+    widened = [t for t in before.values() if layer.online or t is before["running_count"]]
+
+    def narrowing(t: Tensor) -> Any:
+        """What bnorm has made float64 must not go to a device that lacks it."""
+        if any(t is own for own in widened) and t.dtype == torch.float64:
+            t = t.to(devices.widest(convert(t.new_empty(0, dtype=torch.float32)).device))
+        return convert(t)
+
+    result = cast(layer, narrowing, *args)
     statistics.widen(layer, before)
+    statistics.place_skipped(layer)
     return result
 
 

@@ -136,7 +136,9 @@ class _Contender:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.model, self._example = model, example
         self.is_training = model.training
-        self.on_gpu = any(t.is_cuda for t in (*model.parameters(), *examples.tensors_in(example)))
+        tensors = [*model.parameters(), *examples.tensors_in(example)]
+        self.on_gpu = any(t.is_cuda for t in tensors)
+        self._queues = {t.device for t in tensors if not (t.is_cpu or t.is_meta)}
         self._directions: dict[Any, Tensor] = {}
 
     def _direction(self, output: Tensor) -> Tensor:
@@ -162,8 +164,8 @@ class _Contender:
         return step
 
     def _wait(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize()
+        for device in self._queues:
+            torch.accelerator.synchronize(device)
 
     def timed(self) -> tuple[float, list[Tensor]]:
         step = self.prepare()

@@ -10,6 +10,7 @@ from bnorm.core import formulas
 from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.fusion.folded import Folded, FoldedFeatures, FoldedRank
 from bnorm.torch.nn import foreign
+from bnorm.torch.nn.statistics import moved
 
 # Rounding errors may grow by at most this factor where `FoldedFeatures` takes a fold back.
 MAX_ERROR_GROWTH = 100
@@ -72,10 +73,10 @@ def absorbed(norm: Any, layer: Any, into: str) -> Absorbed | str:
         if not growth <= MAX_ERROR_GROWTH:
             return "its axis depends on the rank of its input, and a weight is too small to undo"
         wide = torch.promote_types(layer.weight.dtype, torch.float32)
-        stand_in = FoldedFeatures(into, *(t.to(layer.weight.device, wide) for t in (scale, shift)))
+        stand_in = FoldedFeatures(into, *(moved(t, layer.weight, wide) for t in (scale, shift)))
     old = layer.weight
     weight = nn.Parameter(torch.empty_like(old).copy_(weight), old.requires_grad)
-    bias = nn.Parameter(bias.to(old.device), old.requires_grad)
+    bias = nn.Parameter(moved(bias, old, old.dtype), old.requires_grad)
     described = foreign.describe(norm)
     if described is not None and described.then:
         following = [(name, getattr(norm, name)) for name in described.then]

@@ -9,7 +9,7 @@ from torch import nn
 
 from bnorm.core import checks
 from bnorm.torch import compat
-from bnorm.torch.dispatch import functional, masks
+from bnorm.torch.dispatch import devices, functional, masks
 from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.nn import blocks
 from bnorm.torch.tools.conversion import check_model, converted_norms
@@ -29,7 +29,8 @@ def _padding(given: Any, dim: int) -> masks.BlockMask:
         return masks.BlockMask(functional.as_mask(values).clone(), None, dim)
     if values.is_floating_point() and len(values):
         raise TypeError(f"the lengths have dtype {values.dtype}, but must be integers")
-    shortest, longest = torch.stack(values.aminmax()).tolist() if len(values) else (0, 0)
+    is_readable = len(values) > 0 and devices.is_host(values.device)
+    shortest, longest = torch.stack(values.aminmax()).tolist() if is_readable else (0, 0)
     if shortest < 0:
         raise ValueError(f"a length is {shortest}, but none may be negative")
     return masks.BlockMask(values.clone(), longest, dim)

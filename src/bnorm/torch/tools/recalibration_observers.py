@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import formulas
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import engine, functional, standard
+from bnorm.torch.dispatch import devices, engine, functional, standard
 from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.fusion.converted import Around, Conversion, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
@@ -69,7 +69,7 @@ class Observer:
         if self._moments is not None:
             return self._moments
         shape = len(formulas.Moments._fields), 0 if is_lazy(mean) else len(mean)
-        return torch.zeros(shape, dtype=standard.widest(mean.device), device=mean.device)
+        return torch.zeros(shape, dtype=devices.widest(mean.device), device=mean.device)
 
     @moments.setter
     def moments(self, moments: Tensor) -> None:

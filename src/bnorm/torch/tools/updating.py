@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from bnorm.core import formulas, options
 from bnorm.torch import compat
-from bnorm.torch.dispatch import standard
+from bnorm.torch.dispatch import devices, standard
 from bnorm.torch.nn import blocks, statistics
 from bnorm.torch.nn.layer_calls import tensors_of
 from bnorm.torch.nn.norms import is_trainable_norm
@@ -44,8 +44,8 @@ def _empty_pool(layer: Any) -> tuple[Tensor, ...]:
     """Return a pool that has seen no values: zeros for the mean, the variance and the count."""
     mean = layer.running_mean
     with torch.inference_mode(False):
-        dtype = standard.widest(mean.device)
-        return tuple(torch.zeros(mean.shape, dtype=dtype, device=mean.device) for _ in range(3))
+        dtype = devices.widest(mean.device)
+        return tuple(mean.new_zeros(mean.shape, dtype=dtype) for _ in range(3))
 
 
 def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -71,7 +71,8 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
     buffers, lengths = [*zip(*running, strict=True)], [len(mean) for mean, *_ in running]
     old = [torch.cat(of_all_layers) for of_all_layers in buffers]
     fields = *zip(*pools.values(), strict=True), momenta
-    mean, var, size, momentum = (torch.cat([*field]).to(old[0].device) for field in fields)
+    wide = devices.widest(old[0].device)
+    mean, var, size, momentum = (statistics.moved(torch.cat([*f]), old[0], wide) for f in fields)
     batch = formulas.Moments(size, mean, torch.zeros_like(size), var)  # type: ignore[type-var]
     chosen = options.Options.of(next(iter(pools)))
     for of_all_layers, new in zip(
