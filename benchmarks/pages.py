@@ -40,6 +40,10 @@ PAGES = {
             "streaming": ("Streaming a large file", "The commands took turns on 10 GB of float32."),
             "webgl": ("Shaders", "These ran on a software renderer, on data of mean 1000."),
             "gpu_host": ("Issuing a step to a GPU", "This is the host's time, for norm and ReLU."),
+            "fallback": (
+                "A device without kernels",
+                "This is the host's time, on one thread. Tiny CPU tensors stand in for a GPU's.",
+            ),
             "gpu_code": ("GPU machine code", "These are counts for sm_90, and no GPU ran."),
         },
     ),
