@@ -125,7 +125,8 @@ class Device(CudaDriver):
         """Its launchers let a kernel touch only the tensors that they are given."""
 
         def within_bounds(launch, *arguments):
-            tensors = [a for a in arguments if hasattr(a, "data_ptr")]
+            given = [*arguments, *(arguments[-1] if type(arguments[-1]) is tuple else ())]
+            tensors = [a for a in given if hasattr(a, "data_ptr")]
             extents = _array(c_uint64, [end for tensor in tensors for end in _extent(tensor)])
             self._library.executor_will_launch(extents, len(tensors))
             return launch(*arguments)

@@ -7,14 +7,16 @@ such as `BNORM_TESTS_EXECUTOR=90` it runs the compiled PTX in `executor` instead
 import functools
 import importlib
 import os
+import sys
+import traceback
 
 import numpy as np
 import torch
 
 from bnorm import backends
 from bnorm.core import sizes
-from bnorm.core.plan import OPERANDS, Host
-from bnorm.torch.dispatch import devices
+from bnorm.core.plan import OPERANDS
+from bnorm.torch.dispatch import calls, devices
 
 _CAPABILITY = os.getenv("BNORM_TESTS_EXECUTOR")
 _HAS_GPU = torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1"
@@ -68,7 +70,7 @@ class OnTriton:
         self.describe = self._program.describe
 
     def bind(self, host):
-        runner = self._program.bind(Host(1, device=-1 if DEVICE == "cpu" else 0))
+        runner = self._program.bind(calls.host_on(torch.empty(0, device=DEVICE).device))
         return sizes.later(functools.partial, self._run, runner)
 
     def _run(self, runner, *operands):
@@ -85,5 +87,10 @@ class OnTriton:
 
 
 def prepare(plan, backend):
-    """In place of `backends.prepare`: the default back end becomes Triton."""
-    return OnTriton(plan) if backend == "cpu" else _prepare(plan, backend)
+    """In place of `backends.prepare`: the default back end becomes Triton, except where the CPU
+    has to check a result of Triton's."""
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    is_taken = backend == "cpu" and "bnorm.backends.triton.trial" not in callers
+    return OnTriton(plan) if is_taken else _prepare(plan, backend)

@@ -4,6 +4,7 @@ CPU tensors stand for a GPU's here, and the executor for the GPU.
 """
 
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from torch import nn
 
 import bnorm.torch as bt
 from bnorm import backends
-from bnorm.backends.triton import kernel
+from bnorm.backends.triton import kernel, trial
 from bnorm.torch.dispatch import devices
+from bnorm.utilities.cache import CodeCache
+from executor import ptx
 from support import blocks, engines, gpu
 
 pytestmark = pytest.mark.triton
@@ -130,6 +133,60 @@ class TestOnAGpu:
             with pytest.raises(torch.OutOfMemoryError):
                 layer(torch.randn(5, 3))
         assert bt.report(layer)[0].detail.endswith("; on triton")
+
+
+def sabotage(monkeypatch, stage):
+    """The stage's kernels subtract where they should add, as by a faulty compiler."""
+    parse = ptx.parse
+
+    def spoiled(text):
+        if f".entry bnorm_{stage}" in text:
+            text, changes = re.subn(r"\badd(?=\.rn\.f)", "sub", text)
+            assert changes
+        return parse(text)
+
+    monkeypatch.setattr(kernel, "_loaded", CodeCache())
+    monkeypatch.setattr(ptx, "parse", spoiled)
+
+
+@in_the_executor
+@pytest.mark.usefixtures("_cpu_is_a_gpu")
+class TestASabotagedKernel:
+    @pytest.mark.parametrize(
+        ("stage", "size", "result"),
+        [
+            ("forward_whole", 6, "y"),
+            ("backward_whole", 6, "dx"),
+            ("moments_reduce", 120, "y"),
+            ("forward_finish", 120, "y"),
+            ("backward_reduce", 120, "dx"),
+        ],
+    )
+    def test_is_caught_and_leaves_no_trace(self, stage, size, result, monkeypatch):
+        sabotage(monkeypatch, stage)
+        original, converted = models()
+        with pytest.warns(UserWarning, match=f"gave a wrong {result} in its first") as caught:
+            blocks.assert_same(original, converted, blocks.images(size=size))
+        assert len(caught) == 1
+        before = gpu.EXECUTOR.launches
+        blocks.assert_same(original, converted, blocks.images(size=size))
+        assert gpu.EXECUTOR.launches == before
+        assert "gave a wrong" in bt.report(converted)[0].detail
+
+    def test_raises_each_time_if_triton_was_named(self, monkeypatch):
+        sabotage(monkeypatch, "forward_whole")
+        for _ in range(2):
+            layer = assert_raises_by_name("gave a wrong y")
+            torch.testing.assert_close(layer.state_dict(), nn.BatchNorm1d(3).state_dict())
+
+    def test_only_the_first_result_is_checked(self, monkeypatch):
+        monkeypatch.setattr(kernel, "_loaded", CodeCache())
+        steps, run = [], trial.run
+        monkeypatch.setattr(trial, "run", lambda p, *rest: steps.append(p.step) or run(p, *rest))
+        original, converted = models()
+        for size in (5, 5, 7):
+            blocks.assert_same(original, converted, blocks.images(size=size))
+        assert steps == ["forward", "backward"]
 
 
 @pytest.mark.on_triton("interpreter")

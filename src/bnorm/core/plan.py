@@ -23,7 +23,7 @@ that are absent. Back ends check nothing.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import DType
@@ -110,7 +110,9 @@ class Host(NamedTuple):
     executor: Callable[[int], int] | None = None
     """Returns the address of an executor for that many threads. None means bnorm's own pool."""
     device: int = -1
-    """The number of the GPU."""
+    """The number of the GPU, which has to be the current one during a call."""
+    allocator: Callable[[int, DType], Callable[[], Any]] | None = None
+    """Returns a function that makes a vector of that length and dtype on the GPU."""
 
 
 Runner: TypeAlias = Callable[..., None]

@@ -14,8 +14,8 @@ from bnorm.graph.workspace import Workspace
 Calls = list[tuple[Any, list[Any]]]
 
 
-def _in_turn(calls: Calls, device: int = -1) -> Callable[[], None]:
-    bound = [(program.bind(Host(1, device=device)), operands) for program, operands in calls]
+def _in_turn(calls: Calls, host: Host) -> Callable[[], None]:
+    bound = [(program.bind(host), operands) for program, operands in calls]
 
     def run() -> None:
         for runner, operands in bound:
@@ -27,11 +27,11 @@ def _in_turn(calls: Calls, device: int = -1) -> Callable[[], None]:
 class _CudaGraph:
     """The first run launches the kernels, and then captures them for later ones."""
 
-    def __init__(self, calls: Calls, device: Any) -> None:
+    def __init__(self, launch: Callable[[], None], device: Any) -> None:
         import torch
 
         self._cuda, self._device = torch.cuda, device
-        self._launch = _in_turn(calls, calls[0][1][0].get_device())
+        self._launch = launch
         self._graph: Any = None
 
     def __call__(self) -> None:
@@ -84,5 +84,10 @@ def prepare(commands: Sequence[Command], ws: Workspace, backend: str) -> Callabl
     calls: Calls = [(call.program, call.operands) for call in lowered(commands, ws, backend)]
     if backend == "cpu":
         return CpuSequence(calls).run
-    on_gpu = calls and ws.device is not None and ws.device.type == "cuda"
-    return _CudaGraph(calls, ws.device) if on_gpu else _in_turn(calls)
+    if backend != "triton" or not calls:
+        return _in_turn(calls, Host(1))
+    from bnorm.torch.dispatch.calls import host_on
+
+    device = calls[0][1][0].device
+    launch = _in_turn(calls, host_on(device))
+    return _CudaGraph(launch, device) if device.type == "cuda" else launch

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import bnorm.torch as bt
-from bnorm.backends.triton import frame, kernel, source
+from bnorm.backends.triton import frame, kernel, source, trial
 from bnorm.utilities.cache import CodeCache
 from executor import instructions, ptx
 from support import engines, gpu, promise
@@ -89,6 +89,10 @@ def test_a_second_attempt_keeps_its_own_pivot(rng, shape):
 @pytest.mark.triton
 @pytest.mark.usefixtures("_fresh_kernels")
 class TestPlantedFaults:
+    @pytest.fixture(autouse=True)
+    def _untried(self, monkeypatch):
+        monkeypatch.setattr(trial, "run", lambda plan, layout, launch, operands: launch(*operands))
+
     def test_without_the_compilers_barriers(self, rng, monkeypatch):
         parse = ptx.parse
         monkeypatch.setattr(ptx, "parse", lambda text: parse(re.sub(r"bar\.sync.*;", "", text)))

@@ -117,16 +117,17 @@ def _launch_all(
 
 
 def _build(target: Target) -> Module:
-    """Generates `launch(table, owner, stream, numbers, *values)`."""
+    """Generates `launch(table, owner, stream, numbers, values)`."""
     module = Module(target)
     with module.function("launch", 3) as b:
         _, arguments, _ = python.arguments(b)
-        read, owner, values = _Reader(b, arguments[0]), arguments[1], arguments + 4
+        read, owner, values = _Reader(b, arguments[0]), arguments[1], arguments[4]
         stream, numbers = b.call("PyLong_AsVoidPtr", arguments[2]), python.words_of(arguments[3])
         words, found, context = b.stack(_MOST_VALUES), b.stack(1), read()
         with b.loop(0, read()):
             slot, conversion, low_bits = read(), read(), read()
-            words[slot] = word = _convert(b, values[slot], conversion)
+            value = b.call("PyTuple_GetItem", values, slot)
+            words[slot] = word = _convert(b, value, conversion)
             with b.when((word & low_bits) != 0):
                 b.leave(b.call("PyLong_FromSsize_t", MISALIGNED))
         with b.when(b.call("PyErr_Occurred") != 0):
@@ -174,9 +175,10 @@ def can_launch(compiled: Any) -> bool:
 
 
 def launcher(uses: Sequence[Use], launches: Sequence[Launch]) -> Callable[..., int | None]:
-    """A function `launch(stream, numbers, *values)`, for kernels that the current context has.
+    """A function `launch(stream, numbers, values)`, for kernels that the current context has.
 
-    `numbers` are 64-bit words. It returns None or `MISALIGNED`, and raises the driver's errors.
+    `numbers` are 64-bit words, and `values` a tuple. It returns None or `MISALIGNED`, and raises
+    the driver's errors.
     """
     assert all(len(each.places) + _ADDED_BY_TRITON <= _MOST_VALUES for each in launches)
     assert all(use.slot < _MOST_VALUES for use in uses)

@@ -11,7 +11,6 @@ from torch import Tensor
 from bnorm.backends.triton import availability, driver, trial
 from bnorm.backends.triton.kernel import is_interpreted
 from bnorm.backends.triton.stages import Stages
-from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout, extent
 from bnorm.core.plan import OPERANDS, Plan
 
@@ -20,7 +19,6 @@ _WRITTEN = ("y", "z", "dx", "dresidual")
 _ADDED = ("scratch", "runs", "momentum_on_host", "momentum_on_device", "momentum_is_on_device")
 _MOMENTUM, _STATISTICS = map(OPERANDS["forward"].index, ("momentum", "statistics"))
 _NO_MOMENTUM: tuple[Any, ...] = None, None, None
-_knobs = triton.knobs.runtime
 
 # A CUDA graph points into the code that it has captured for as long as it lives, so that is kept.
 _captured: set["Launches"] = set()
@@ -38,7 +36,6 @@ class Launches:
 
     def __init__(self, plan: Plan, stages: Stages, device: int) -> None:
         self._device, self._is_forward = device, plan.step == "forward"
-        self._real = torch.float64 if plan.dtypes["x"] == FLOAT64 else torch.float32
         constants = plan.activation.constants if plan.activation else 0
         self._constants = constants and OPERANDS[plan.step].index("constants")
         self._names = [*_ADDED, *(f"constant{i}" for i in range(constants)), *OPERANDS[plan.step]]
@@ -75,35 +72,32 @@ class Launches:
             self._plan_to_try = None
 
     def run(
-        self, layout: Layout | None, scratch: int, run_records: int, numbers: bytes, *operands: Any
+        self,
+        layout: Layout | None,
+        scratch: Callable[[], Tensor | None],
+        run_records: Callable[[], Tensor | None],
+        numbers: bytes,
+        *operands: Any,
     ) -> None:
         """Launches the kernels on the device's current stream.
 
-        `scratch` and `run_records` are the lengths of the two buffers that it allocates. `numbers`
-        holds each launch's number of programs and its sizes. The host waits only to try a new
-        kernel, which takes the call's `layout`.
+        `scratch` and `run_records` allocate those buffers. `numbers` holds each launch's number of
+        programs and its sizes. The host waits only to try a new kernel, which takes the `layout`.
         """
         if self._plan_to_try and layout and self._is_trial_due(layout):
             launch = functools.partial(self.run, None, scratch, run_records, numbers)
             return self._try(layout, launch, operands)
-        x, momenta = operands[0], _NO_MOMENTUM
+        added = _NO_MOMENTUM
         if self._is_forward:
             momentum = operands[_MOMENTUM]
             is_number = type(momentum) is float
-            momenta = (momentum, operands[_STATISTICS], 0) if is_number else (0.0, momentum, 1)
-        values = (
-            scratch and x.new_empty(scratch, dtype=self._real),
-            run_records and x.new_empty(run_records, dtype=torch.float64),
-            *momenta,
-            *(operands[self._constants].tolist() if self._constants else ()),
-            *operands,
-        )
-        # Each of a profiler's hooks is a chain of functions, unless someone has replaced it.
-        before, after = _knobs.launch_enter_hook, _knobs.launch_exit_hook
-        is_watched = getattr(before, "calls", before) or getattr(after, "calls", after)
-        if self._direct is None or is_watched:
-            return self._aligned_launch(self._by_triton, numbers, values)
-        if self._direct(self._stream(), numbers, *values) == driver.MISALIGNED:
+            added = (momentum, operands[_STATISTICS], 0) if is_number else (0.0, momentum, 1)
+        if self._constants:
+            added += tuple(operands[self._constants].tolist())
+        values = (scratch(), run_records()) + added + operands  # noqa: RUF005  (It is quicker.)
+        if self._direct is None:
+            self._aligned_launch(self._by_triton, numbers, values)
+        elif self._direct(self._stream(), numbers, values) == driver.MISALIGNED:
             self._aligned_launch(functools.partial(self._direct, self._stream()), numbers, values)
         return None
 
@@ -112,22 +106,20 @@ class Launches:
         So a tensor that lacks the alignment of the kernels' accesses is copied."""
         moved = [slot for slot, _, size in self._aligned if values[slot].data_ptr() % size]
         staged = [_realigned(v) if slot in moved else v for slot, v in enumerate(values)]
-        launch(numbers, *staged)
+        launch(numbers, tuple(staged))
         for slot in moved:
             if self._names[slot] in _WRITTEN:
                 values[slot].detach().copy_(staged[slot])
 
-    def _by_triton(self, numbers: bytes, *values: Any) -> None:
+    def _by_triton(self, numbers: bytes, values: tuple[Any, ...]) -> None:
         every = [*values, *reversed(memoryview(numbers).cast("q"))]
-        with torch.cuda.device(self._device):
-            for code, places in zip(self._code, self._places, strict=True):
-                code.launch(*map(every.__getitem__, places))
-            if self._is_capturing():
-                _captured.add(self)
+        for code, places in zip(self._code, self._places, strict=True):
+            code.launch(*map(every.__getitem__, places))
+        if self._is_capturing():
+            _captured.add(self)
 
     def _is_capturing(self) -> bool:
-        with torch.cuda.device(self._device):
-            return self._device >= 0 and torch.cuda.is_current_stream_capturing()
+        return self._device >= 0 and torch.cuda.is_current_stream_capturing()
 
     def _is_trial_due(self, layout: Layout) -> bool:
         self._forget_the_plan_if_tried()

@@ -1,6 +1,7 @@
 """A plan made ready to launch on one device's tensors."""
 
 import functools
+from types import NoneType
 
 from bnorm.backends.triton.kernel import is_interpreted
 from bnorm.backends.triton.launches import Launches
@@ -16,12 +17,14 @@ class TritonProgram:
         self.stages = Stages(plan)
 
     def bind(self, host: Host) -> Runner:
-        stages = self.stages
-        launches = Launches(self._plan, stages, host.device)
+        plan, stages = self._plan, self.stages
+        launches = Launches(plan, stages, host.device)
         numbers = [n for each in stages.launches for n in (each.programs, *each.sizes.values())]
-        lengths = stages.scratch, stages.run_records
+        assert host.allocator is not None
+        wanted = (stages.scratch, compute_dtype(plan.dtypes["x"])), (stages.run_records, FLOAT64)
+        allocators = [host.allocator(n, dtype) if n else NoneType for n, dtype in wanted]
         return sizes.later(
-            functools.partial, launches.run, self._plan.layout, *lengths, sizes.packed(numbers)
+            functools.partial, launches.run, plan.layout, *allocators, sizes.packed(numbers)
         )
 
     def describe(self) -> dict[str, str]:

@@ -64,6 +64,16 @@ def allocator(spec: ArraySpec, device: torch.device) -> Callable[[], Tensor]:
     return sizes.later(functools.partial, on_cpu, shape, strides, dtype)
 
 
+def host_on(device: torch.device, allowed_threads: int = 1) -> Host:
+    """What PyTorch lends to the kernels for tensors on that device."""
+
+    def vectors(length: int, dtype: dtypes.DType) -> Callable[[], Tensor]:
+        return allocator(ArraySpec((length,), (1,), dtype), device)
+
+    index = -1 if device.index is None else device.index
+    return Host(allowed_threads, threads.executor, index, vectors)
+
+
 def _as_array(operand: Any) -> Any:
     if not isinstance(operand, Tensor):
         return operand
@@ -158,8 +168,7 @@ class Placement(NamedTuple):
     threads: int
 
     def _runner(self, plan: Plan, settings: Settings, part: Part) -> Runner:
-        index = -1 if self.device.index is None else self.device.index
-        host = Host(self.threads, threads.executor, index)
+        host = host_on(self.device, self.threads)
 
         def bound(part: Part) -> Runner:
             records = collectives.records(settings.ranks)

@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from bnorm.backends import Miscompiled
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
-from bnorm.torch.dispatch import autograd, engine, facts, keeping, ownership, recomputation
+from bnorm.torch.dispatch import autograd, devices, engine, facts, keeping, ownership, recomputation
 from bnorm.torch.dispatch.engine import PreparedForward, forwards
 from bnorm.torch.options import BIAS, RESIDUAL, WEIGHT, Settings, X
 
@@ -26,9 +26,8 @@ def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Prepa
     def keep(order: tuple[int, ...], backend: str) -> keeping.Keeping | None:
         if not keeping.differentiates(tensors):
             return None
-        return keeping.Keeping(
-            tensors, order, settings, keeping.stores_z_and_gate(tensors, settings, backend)
-        )
+        stored = keeping.stores_z_and_gate(tensors, settings, backend)
+        return keeping.Keeping(tensors, order, settings, stored, may_overwrite_dy=backend == "cpu")
 
     return engine.forward((settings, is_grad_enabled()), tensors, counter, settings, keep)
 
@@ -45,10 +44,9 @@ class FusedBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None = None) -> Any:
         if context.is_dynamo_compiling():
             return _outside_graphs(ctx, dy, dz)
-        is_large = (
-            type(dy) is Tensor and dy.layout is _STRIDED and dy.nbytes >= ownership.FROM_BYTES
-        )
-        counted = ownership.references(dy) if is_large else None  # type: ignore[arg-type]
+        counted = None
+        if ctx.kept[0].may_overwrite_dy and type(dy) is Tensor and dy.layout is _STRIDED:
+            counted = ownership.references(dy) if dy.nbytes >= ownership.FROM_BYTES else None
         return *autograd.backward(ctx, dy, dz, ctx.needs_input_grad, engine.backward, counted), None
 
 
@@ -101,7 +99,8 @@ def run(
         else:
             y = call.run(tensors, *scalars)[0]
     except Miscompiled as error:
-        engine.distrust(tensors[X].device, Settings(*settings), error)
+        settings = Settings(*settings)
+        devices.give_up(tensors[X].device, settings.backend, settings.ranks, error)
         return None
     if counter is not None and add_one is not None:
         add_one(counter)

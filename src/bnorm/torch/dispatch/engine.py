@@ -244,7 +244,7 @@ def backward(inputs: tuple[Any, ...], asked: BackwardRequest) -> list[Any] | Non
     try:
         gradients = prepared and prepared.run(inputs, 1.0)
     except backends.Miscompiled as error:
-        distrust(x.device, asked.settings, error)
+        devices.give_up(x.device, asked.settings.backend, asked.settings.ranks, error)
         return None
     if gradients and asked.may_overwrite_dy and gradients[0] is None:
         gradients[0] = dy
@@ -268,7 +268,7 @@ def _decide_backward(
     decision = call.decide(
         "backward", specs, results, arranged, activation=calls.function_of(settings.activation)
     )
-    if asked.may_overwrite_dy and place.backend == "cpu" and not decision.copies:
+    if asked.may_overwrite_dy and not decision.copies:
         others = dict(decision.results)
         dx, dy = others.pop("dx"), specs["dy"]
         if (dx.dtype, dx.strides) == (dy.dtype, dy.strides):
@@ -327,14 +327,8 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     try:
         return None if prepared is None else prepared.run((x, mask))[0]
     except backends.Miscompiled as error:
-        distrust(x.device, settings, error)
+        devices.give_up(x.device, settings.backend, 1, error)
         return None
-
-
-def distrust(device: torch.device, settings: Settings, error: backends.Miscompiled) -> None:
-    """Send every later call on the device to standard operators."""
-    devices.give_up(device, settings.backend, settings.ranks, error)
-    forget()
 
 
 def forget(*, kinds: bool = True) -> None:

@@ -58,9 +58,11 @@ class Keeping:
         order: tuple[int, ...],
         settings: Settings,
         stored: tuple[bool, bool],
+        may_overwrite_dy: bool = False,
     ) -> None:
         """`stored` comes from `stores_z_and_gate`. `order` is that of the output's axes."""
         self.has_z, self.has_gate = stored
+        self.may_overwrite_dy = may_overwrite_dy
         self.order, self.forward_settings = order, settings
         inputs = [tensors[i] for i in (X, RESIDUAL, WEIGHT, BIAS)]
         self.dtypes = [None if t is None else t.dtype for t in inputs]
