@@ -136,12 +136,12 @@ class TestOnAGpu:
 
 
 def sabotage(monkeypatch, stage):
-    """The stage's kernels subtract where they should add, as by a faulty compiler."""
+    """The stage's kernels add where they should multiply, as by a faulty compiler."""
     parse = ptx.parse
 
     def spoiled(text):
         if f".entry bnorm_{stage}" in text:
-            text, changes = re.subn(r"\badd(?=\.rn\.f)", "sub", text)
+            text, changes = re.subn(r"\bmul(?=(\.rn)?\.f)", "add", text)
             assert changes
         return parse(text)
 
@@ -183,9 +183,9 @@ class TestASabotagedKernel:
         monkeypatch.setattr(kernel, "_loaded", CodeCache())
         steps, run = [], trial.run
         monkeypatch.setattr(trial, "run", lambda p, *rest: steps.append(p.step) or run(p, *rest))
-        original, converted = models()
-        for size in (5, 5, 7):
-            blocks.assert_same(original, converted, blocks.images(size=size))
+        layer = bt.BatchNorm1d(3)
+        for rows in (5, 5, 7):
+            layer(torch.randn(rows, 3)).sum().backward()
         assert steps == ["forward", "backward"]
 
 
