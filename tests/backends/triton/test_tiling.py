@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.plans import plan
-from bnorm.backends.triton import tiling
+from bnorm.backends.triton import registers, tiling
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import BFLOAT16, FLOAT32
 
@@ -25,7 +25,8 @@ def test_few_channels_and_many_fill_the_chip_with_little_scratch(shape, last):
             assert kernel.signature.form.vector == (
                 4 if step == "backward" and (last or len(shape) == 2) else 8
             )
-            assert programs * kernel.signature.form.warps >= 132 * 16
+            form = kernel.signature.form
+            assert programs * form.warps * 32 * form.registers >= registers.ON_THE_CHIP / 2
         assert stages.scratch * 4 < 0.07 * math.prod(shape) * 2
 
 

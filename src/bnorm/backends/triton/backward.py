@@ -68,6 +68,8 @@ def whole(frame: Frame, jobs: tuple[Sweep, ...], parameters: Parameters) -> None
             sums = Sums(*(value.to(FLOAT64) for value in _sums(tile, job, affine)))
             parameters.write(tile.channels, saved, sums)
             slope = tile.channels.slope(used, sums)
+            if job.written:  # The second sweep may read that in other threads.
+                frame.k.barrier()
         else:
             tile.each(_gradient(tile, job, affine, slope))
 

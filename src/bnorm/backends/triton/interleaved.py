@@ -7,7 +7,7 @@ Each column then leaves its own record.
 from bnorm.backends.triton.frame import SlabVectors
 from bnorm.backends.triton.slabs import AMD_WARP, WARP
 from bnorm.backends.triton.source import Value
-from bnorm.backends.triton.tile import Block, Tile, Walk
+from bnorm.backends.triton.tile import FEWEST_SAMPLES, MOST_SAMPLES, Block, Tile, Walk
 
 
 class Interleaved(Tile):
@@ -27,6 +27,8 @@ class Interleaved(Tile):
         self.channels = SlabVectors(frame, self._first_channel + plane % span, self._exists, owns)
         self.record = self._part * frame.size("repeats") + repeat
         self._walks = [Walk(*self._share("steps"), 1, self._rows)]
+        # A step has only one value of a channel, so the sample takes as many as a block has.
+        self._sampled_steps = min(max(form.block[0], FEWEST_SAMPLES), MOST_SAMPLES)
         # The threads cover this many rows with one vector each, and then start over.
         rows = max(form.warps * WARP, AMD_WARP) * form.vector // width
         self._thread_sums_shape = min(rows, form.block[0]), width

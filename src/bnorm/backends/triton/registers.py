@@ -26,6 +26,10 @@ def _is_transcendental(work: KernelDemands) -> bool:
     return any(node.op in TRANSCENDENTALS for node in graph)
 
 
+def _is_custom(work: KernelDemands) -> bool:
+    return work.activation is not None and work.activation.name == CUSTOM
+
+
 def _has_costly_activation(work: KernelDemands) -> bool:
     """Whether the activation needs many registers. In backward that includes its derivative, which
     is trivial only for ReLU."""
@@ -39,9 +43,17 @@ def _sums_half_vectors(slabs: Slabs, work: KernelDemands) -> bool:
     return work.reduces and 1 < slabs.vector < VECTOR_BYTES // work.dtype.itemsize
 
 
+def _takes_deep_blocks(slabs: Slabs, work: KernelDemands) -> bool:
+    """Whether half as many threads each take twice the values. Backward's sums over columns gain by
+    that, since fewer threads work out the coefficients and leave records."""
+    is_usual = slabs.family == "interleaved" and slabs.vector > 1 and slabs.warps > 1
+    is_light = work.dtype != FLOAT64 and not _is_custom(work) and not _is_transcendental(work)
+    return is_usual and is_light and work.backward and work.reduces and not work.has_wider_operand
+
+
 def thread_values(slabs: Slabs, work: KernelDemands) -> int:
     """How many values of a block one thread takes. It takes half where it has more to hold."""
-    values = THREAD_BYTES // work.dtype.itemsize
+    values = THREAD_BYTES // work.dtype.itemsize * (2 if _takes_deep_blocks(slabs, work) else 1)
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
     is_interleaved = slabs.family == "interleaved"
     is_crowded = (
@@ -55,9 +67,8 @@ def thread_values(slabs: Slabs, work: KernelDemands) -> int:
 
 def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int:
     """The most registers that a thread of this kernel may have. `wide` means 64-bit offsets."""
-    is_custom = work.activation is not None and work.activation.name == CUSTOM
     is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
-    if is_custom or wide or (is_float64 and _is_transcendental(work)):
+    if _is_custom(work) or wide or (is_float64 and _is_transcendental(work)):
         return ALL
     has_harder_offsets = (
         masked
@@ -67,6 +78,7 @@ def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int
     )
     has_harder_arithmetic = (
         is_float64
+        or _takes_deep_blocks(slabs, work)
         or work.has_wider_operand
         or (_has_costly_activation(work) and work.has_extra_input)
         or (_sums_half_vectors(slabs, work) and work.has_extra_input)

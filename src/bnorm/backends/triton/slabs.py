@@ -39,6 +39,8 @@ BACKWARD_COLUMNS = 4
 MAX_INTERLEAVED_IN_ONE_LAUNCH = 2**22
 ONE_LAUNCH_WIDTH = 16
 FEW_ROWS = 32
+# Such a program waits for one block after the other, so more rows than this get twice the warps.
+MANY_ROWS = 512
 
 Family = Literal["planar", "interleaved"]
 
@@ -143,6 +145,7 @@ def _in_one_launch(layout: Layout) -> Slabs | None:
     width, warps = (WIDE, WIDE // WARP) if rows <= FEW_ROWS else (ONE_LAUNCH_WIDTH, USUAL_WARPS)
     is_small = rows <= FEW_ROWS or rows * layout.channels <= MAX_INTERLEAVED_IN_ONE_LAUNCH
     if layout.inner == 1 and is_small and rows * width <= MAX_VALUES_IN_ONE_LAUNCH * warps * WARP:
+        warps = 2 * warps if rows > MANY_ROWS else warps
         return _columns(layout, 1, 1, width, warps)._replace(for_one_launch=True)
     return None
 
@@ -168,7 +171,11 @@ def _interleaved(layout: Layout, work: KernelDemands) -> Slabs:
     if columns <= NARROW or gcd(columns, *strides) % vector:
         vector = 1
     width = NARROW if columns <= NARROW else WIDE if _fills_wide_blocks(columns) else MEDIUM
-    return _columns(layout, joined, vector, width, ceil_div(width, WARP))
+    warps = ceil_div(width, WARP)
+    if width == WIDE and work.reduces and not work.backward:
+        # Most of a small tensor's time goes on what the moments do once for each column of a tile.
+        width = MEDIUM
+    return _columns(layout, joined, vector, width, warps)
 
 
 def of(layout: Layout, work: KernelDemands) -> Slabs:

@@ -121,8 +121,6 @@ class Stages:
         fields = saved_fields(self._plan.options)
         parameters = backward.Parameters(added, fields, self._plan.joins_runs)
         if not self._split:
-            # No output has to carry g, because the second sweep finds its inputs on the chip.
-            jobs = passes.sweeps(self._plan, [])
             used = ["mask", *PARAMETER_GRADIENTS, *(name for job in jobs for name in job.tensors)]
             return [self._per_tile(backward.whole, used, tuple(jobs), parameters)] if jobs else []
         first, *second = (

@@ -10,8 +10,9 @@ from bnorm.backends.triton.source import INT32, Value, Variable
 from bnorm.core.plan import GATE_BITS_IN_A_BYTE
 from bnorm.core.term import where
 
-# The mean of this many normal values is off by a standard deviation once in 16,000 times.
-SAMPLES = 16
+# The mean of 16 normal values is off by a standard deviation once in 16,000 times, and that of 32
+# once in 65 million. One tile that sums again can double the time of a launch.
+FEWEST_SAMPLES, MOST_SAMPLES = 16, 64
 # 2**10 over the golden ratio: its multiples spread evenly, and follow no period of an image.
 _GOLDEN = 633
 _GATE_BITS = GATE_BITS_IN_A_BYTE["triton"]
@@ -108,6 +109,7 @@ class Tile(ABC):
     """The first channel of this slab, or of any other slab in the same run."""
     _walks: list[Walk]
     _thread_sums_shape: tuple[int, ...]
+    _sampled_steps = FEWEST_SAMPLES
 
     def __init__(self, frame: Frame, *, backwards: bool = False) -> None:
         """A second sweep goes `backwards`, to start with what the first has left in the cache."""
@@ -155,10 +157,13 @@ class Tile(ABC):
         )
         return sum(others, first)
 
-    def each(self, work: Callable[[Block], object]) -> None:
+    def each(self, work: Callable[[Block], object], *, backwards: bool = True) -> None:
+        """Walks the tile, by default from its end, where a walk for its sums has just been."""
         height = self.frame.form.block[0]
         for walk in self._walks:
             with self._k.loop(walk.start, walk.stop, height) as first:
+                if backwards:
+                    first = walk.start + (walk.stop - 1 - first) // height * height
                 steps = first + self.frame.arange(height).as_column()
                 work(walk.block(steps, steps < walk.stop))
 
@@ -173,7 +178,7 @@ class Tile(ABC):
             for total, addend in zip(totals, addends, strict=True):
                 total.set(total.get() + self._thread_sums(addend))
 
-        self.each(add)
+        self.each(add, backwards=False)
         first, *others = ((walk.stop - walk.start) * walk.step_size for walk in self._walks)
         size = sum(others, first).to(frame.real)
         return [size] * (not masked) + [self.total(total.get()) for total in totals]
@@ -181,6 +186,6 @@ class Tile(ABC):
     def sample(self) -> Block:
         """A block of a few steps from all over the tile, for a first guess at the mean."""
         start, stop, _, block = self._walks[0]
-        spread = self.frame.arange(SAMPLES).as_column() * _GOLDEN & 1023
+        spread = self.frame.arange(self._sampled_steps).as_column() * _GOLDEN & 1023
         steps = start + (spread * (stop - start) >> 10)
         return block(steps, steps < stop)

@@ -21,13 +21,14 @@ from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.layout import Axis, Layout, ceil_div
 from bnorm.core.sizes import maximum, minimum
 
-# Filling the chip several times over keeps a last, half-empty wave of programs short.
+# Filling the chip several times over keeps a last, half-empty wave of programs short. Tiles with
+# sums fill it once, since each costs a reduction across threads and a record.
 WAVES = 3
 # A lane adds up at most this many blocks in a row. In float32 they lose 2e-6 at the very worst.
 MAX_RUN = 64
 # The next two count the values that one thread takes of a tile.
 # A tile's sums have to outweigh its sample, its reduction across threads and its record.
-MIN_VALUES_WITH_SUMS = 128
+MIN_VALUES_WITH_SUMS = 64
 # A tile without sums only has to outweigh its coefficients, and short ones end more evenly.
 MAX_VALUES_WITHOUT_SUMS = 128
 
@@ -89,11 +90,12 @@ def _suits_one_program(blocks: int, s: Slabs, work: KernelDemands, warps_to_fill
 
 def _run(blocks: int, s: Slabs, work: KernelDemands, warps_to_fill: int) -> int:
     """How many of a slab's blocks a tile takes, if the slab is shared out."""
-    even = blocks * s.number * s.warps // (warps_to_fill * WAVES)
-    in_a_block = registers.thread_values(s, work)
+    of_all_warps, in_a_block = blocks * s.number * s.warps, registers.thread_values(s, work)
     if work.reduces:
+        even = of_all_warps // warps_to_fill + 1
         most = minimum(maximum(even, MIN_VALUES_WITH_SUMS // in_a_block), MAX_RUN)
     else:
+        even = of_all_warps // (warps_to_fill * WAVES)
         most = minimum(maximum(even, USUAL_WARPS // s.warps), MAX_VALUES_WITHOUT_SUMS // in_a_block)
     return ceil_div(blocks, ceil_div(blocks, most))
 

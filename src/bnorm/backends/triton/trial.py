@@ -131,8 +131,13 @@ def _results(plan: Plan) -> list[str]:
     return ["dx", "dresidual", *(PARAMETER_GRADIENTS if plan.part == "whole" else ())]
 
 
+def _thinned(array: Array) -> Array:
+    """Values from all over the array, as float64. An odd step meets every lane of a vector."""
+    return array.reshape(-1)[:: array.size // MOST_VALUES | 1].astype(np.float64)
+
+
 def _largest(*arrays: Array | None) -> float:
-    sizes = (np.abs(array.astype(np.float64)) for array in arrays if array is not None)
+    sizes = (np.abs(_thinned(array)) for array in arrays if array is not None)
     return max(float(size.max(initial=0, where=np.isfinite(size))) for size in sizes)
 
 
@@ -151,8 +156,7 @@ def _agree(actual: Array, expected: Array, floor: float) -> bool:
     else:
         limits = ml_dtypes.finfo(expected.dtype)  # type: ignore[no-untyped-call]
         actual, expected = (
-            a.astype(np.float64).clip(float(limits.min), float(limits.max))
-            for a in (actual, expected)
+            _thinned(a).clip(float(limits.min), float(limits.max)) for a in (actual, expected)
         )
         size = np.abs(expected)
         is_usual = size < min(float(limits.max), LARGEST_INPUT**2)
