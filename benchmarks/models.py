@@ -1,4 +1,4 @@
-"""Hugging Face's models, which the tests and the GPU check share, and what a model keeps."""
+"""Hugging Face's models, which the tests use, and what a model keeps."""
 
 from collections.abc import Callable
 from typing import Any

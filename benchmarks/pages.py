@@ -44,7 +44,6 @@ PAGES = {
                 "A device without kernels",
                 "This is the host's time, on one thread. Tiny CPU tensors stand in for a GPU's.",
             ),
-            "gpu_code": ("GPU machine code", "These are counts for sm_90, and no GPU ran."),
         },
     ),
 }

@@ -57,16 +57,6 @@ def losses(rows: list[Row]) -> Table:
     return Table([f"Cases that lose{shown}", "Against", "Gain"], lines)
 
 
-def machine_code(rows: list[Row]) -> Table:
-    """`torch.compile`'s counts over bnorm's, with forward and backward taken together."""
-    lines = []
-    for unit in ("launches", "passes", "instructions per byte"):
-        ratios = [sum(row["compile"][unit]) / sum(row["bnorm"][unit]) for row in rows]
-        lost = sum(ratio < 1 for ratio in ratios)
-        lines.append([unit.capitalize(), tables.mean_and_range(ratios), f"{lost} of {len(rows)}"])
-    return Table(["Count", "`torch.compile`'s over bnorm's", "Cases that lose"], lines)
-
-
 def compiling(rows: list[Row]) -> Table:
     """What `torch.compile` does to a converted model, and how long it takes on each side."""
     lines = [
@@ -83,8 +73,6 @@ def compiling(rows: list[Row]) -> Table:
 def _of_other_rows(rows: list[Row]) -> Iterator[Table]:
     for group, own in figures.grouped(row for row in rows if "figures" in row).items():
         yield of_figures(group, own)
-    if counted := [row for row in rows if "compile" in row]:
-        yield machine_code(counted)
 
 
 def in_short(rows: list[Row]) -> list[Table]:

@@ -17,7 +17,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.triton] * (page == "gpu.md")) for page in EXAMPLES],
+)
 def test_examples(page):
     """The blocks of a page run in order, and hold their own assertions."""
     if page == "glsl.md":

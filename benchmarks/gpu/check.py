@@ -7,7 +7,6 @@ covers all the parts that have run so far, so they may run one at a time and in 
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import signal
@@ -17,6 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks import ROOT
+from benchmarks.gpu import needs
 
 # A part is interrupted after the first, and killed if it takes the second to write its results.
 PART_SECONDS = 540
@@ -25,15 +25,16 @@ GRACE_SECONDS = 30
 MOST_WORKERS = 12
 
 _EXACT = "tests/contract/test_exact.py"
+_PYTORCH = [f"tests/torch/test_{name}.py" for name in ("gpu", "gates", "life", "synchronized")]
 _TESTS = {
-    "torch": ["tests/torch/test_gpu.py", "tests/torch/test_life.py", "tests/graph"],
-    "exact": [_EXACT],
-    "contract": ["tests/contract", f"--ignore={_EXACT}"],
+    "torch": ["-m", "triton", *_PYTORCH, "tests/graph", "tests/test_docs.py"],
+    "exact": ["-m", "triton", _EXACT],
+    "contract": ["-m", "triton", "tests/contract", f"--ignore={_EXACT}"],
+    "gl": ["-k", "gl", "tests/backends/gl", "tests/contract"],
 }
-PARTS = (*_TESTS, "layers", "models")
-_EVERY_PART_NEEDS = "torch triton numpy ml_dtypes llvmlite click rich safetensors"
-_NEEDS = dict.fromkeys(_TESTS, "pytest xdist hypothesis") | {"models": "transformers"}
-_NEEDS["torch"] += " sklearn PIL"
+PARTS = (*_TESTS, "layers", "models", "shaders")
+# The packages that only these parts need.
+_ONLY_FOR = {"torchvision": {"models"}, "moderngl": {"gl", "shaders"}}
 _DESCRIBE = """
 import torch, triton
 from bnorm.torch.dispatch import devices
@@ -51,10 +52,10 @@ def _command(part: str, results: Path, rehearse: bool, workers: int) -> list[str
     stem, rehearsal = results / part, ["--rehearse"] * rehearse
     if part == "layers":
         return ["bnorm", "bench", "--gpu", *rehearsal, f"--json={stem}.json"]
-    if part == "models":
-        return ["benchmarks.gpu.models", f"{stem}.json", *rehearsal]
+    if part not in _TESTS:
+        return [f"benchmarks.gpu.{part}", f"{stem}.json", *rehearsal]
     in_parallel = ["-n", str(workers), "--dist", "worksteal"]
-    return ["pytest", "-q", "-m", "triton", *in_parallel, f"--junitxml={stem}.xml", *_TESTS[part]]
+    return ["pytest", "-q", *in_parallel, f"--junitxml={stem}.xml", *_TESTS[part]]
 
 
 def run_within(command: list[str], seconds: float | None, log: Path, env: dict[str, str]) -> str:
@@ -96,9 +97,9 @@ def main() -> int:
     if unknown := [part for part in arguments.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
     parts = arguments.parts or PARTS
-    needed = " ".join([_EVERY_PART_NEEDS, *(_NEEDS.get(part, "") for part in parts)]).split()
-    if missing := [name for name in dict.fromkeys(needed) if not importlib.util.find_spec(name)]:
-        parser.error(f"{sys.executable} lacks the modules {', '.join(missing)}")
+    unneeded = [name for name, users in _ONLY_FOR.items() if users.isdisjoint(parts)]
+    if missing := [*needs.unmet(unneeded + ["torchvision"] * arguments.rehearse)]:
+        parser.error(f"{sys.executable} lacks {', '.join(missing)}")
     if arguments.results.is_file():
         parser.error(f"--results takes a folder, but {arguments.results} is a file")
 

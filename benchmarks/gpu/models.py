@@ -1,99 +1,134 @@
-"""Whole training steps on a GPU, as they are in eager PyTorch with cuDNN and after `convert`.
+"""Whole steps on a GPU, as they are in PyTorch with cuDNN and after `convert`.
 
     python -m benchmarks.gpu.models RESULTS.json [--rehearse]
 
-The file is written again after every case, so a run that is cut short keeps what it has.
+bnorm meets each peer in the peer's own way: eager, captured in a CUDA graph, or compiled. The file
+is written again after every case, so a run that is cut short keeps what it has.
 """
 
 import argparse
 import functools
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 import bnorm.torch as bt
-from benchmarks.models import build
+from benchmarks import results, zoo
 from benchmarks.sides import check_losses, first_call
-from bnorm.bench import timing
-from bnorm.utilities.files import replacing
+from bnorm.bench import report, timing
+from bnorm.bench.figures import Row
 
-ROUNDS = 7
-STEPS_IN_A_TURN = 4
+# Where the host sets the pace, one round's ratio is off by a tenth.
+ROUNDS = 11
+STEPS_IN_A_TURN = 2
 # cuDNN picks its algorithms, the kernels compile and the optimizer makes its buffers.
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
+# Fusing leaves out some roundings to bfloat16, and dropout draws otherwise in compiled code.
+LOSS_TOLERANCE = 0.05
+
+Step = Callable[[], Tensor]
 
 
 class Case(NamedTuple):
-    model: str
-    batch: int
-    layout: str
-    dtype: str
-    """Anything but float32 runs under autocast."""
+    group: str
+    model: zoo.Model
+    is_tuned: bool
+    """Whether it has channels last and runs under bfloat16 autocast."""
+    trains: bool
+    peers: tuple[str, ...]
 
 
-# At the small batch the host sets the pace.
-CASES = [
-    Case(model, *rest)
-    for rest in [
-        (128, "interleaved", "bfloat16"),
-        (128, "planar", "float32"),
-        (16, "planar", "float32"),
-    ]
-    for model in ("resnet50", "mobilenetv2")
-]
-REHEARSED_CASES = [Case("resnet50", 2, "interleaved", "float32")]
-_REHEARSED_SETTINGS = {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]}
+def _cases() -> Iterator[Case]:
+    both = "resnet50", "mobilenet_v2"
+    four = *both, "efficientnet_b0", "densenet121"
+    for group, batch, names, is_tuned, trains, peers in [
+        ("Training at batch 256", 256, both, True, True, ("eager", "compiled")),
+        ("Training at batch 256", 256, four[2:], True, True, ("eager",)),
+        ("Training at batch 32", 32, four, True, True, ("eager", "graphed")),
+        (
+            "Training at batch 128, in float32 with channels first",
+            128,
+            both,
+            False,
+            True,
+            ("eager",),
+        ),
+        ("Inference at batch 32", 32, both, True, False, ("eager", "graphed")),
+    ]:
+        for name in names:
+            model = zoo.Model("torchvision", name, (batch, 3, 224, 224))
+            yield Case(group, model, is_tuned, trains, peers)
 
 
-def _trainer(case: Case, converted: bool, rehearse: bool) -> Callable[[], torch.Tensor]:
-    """A step on a model and a batch of its own, which are the same for both contenders."""
-    device, pixels = ("cpu", 64) if rehearse else ("cuda", 224)
-    memory_format = torch.contiguous_format if case.layout == "planar" else torch.channels_last
-    torch.manual_seed(0)
-    model = build(case.model, **(_REHEARSED_SETTINGS if rehearse else {}))
-    model.to(device, memory_format=memory_format)
-    images = torch.randn(case.batch, 3, pixels, pixels).to(device, memory_format=memory_format)
-    labels = torch.randint(10, (case.batch,), device=device)
-    if converted:
+CASES = [*_cases()]
+REHEARSED = Case("A rehearsal", zoo.Model("plain", "mlp", (4, 8)), False, True, ("eager",))
+
+
+def _graphed(step: Step) -> Step:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        timing.burst(step, WARM_UP_STEPS)
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+    # The step holds the tensors that the graph points to.
+    return lambda step=step: graph.replay() or loss
+
+
+def step_of(case: Case, way: str, is_converted: bool, device: str) -> Step:
+    """A step on a model and a batch of its own, which are the same for all contenders."""
+    with torch.device(device):
+        model, x = zoo.build(case.model, channels_last=case.is_tuned)
+        labels = torch.arange(len(x)) % 10
+    model.train(case.trains)
+    if is_converted:
+        # By name, it raises where the default would fall back to PyTorch's operators.
         for module in bt.convert(model).modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                # By name, it raises where the default would fall back to PyTorch's operators.
+            if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
                 module.backend = "triton"
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    forward = torch.compile(model, dynamic=False) if way == "compiled" else model
 
-    def step() -> torch.Tensor:
-        optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=case.dtype != "float32"):
-            loss = torch.nn.functional.cross_entropy(model(images).logits, labels)
-        loss.backward()
-        optimizer.step()
+    def step() -> Tensor:
+        autocast = torch.autocast(device, torch.bfloat16, enabled=case.is_tuned)
+        with autocast, torch.set_grad_enabled(case.trains):
+            loss = torch.nn.functional.cross_entropy(forward(x), labels)
+        if case.trains:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
         return loss.detach()
 
-    return step
+    return _graphed(step) if way == "graphed" else step
 
 
-def measure(case: Case, rehearse: bool) -> dict[str, Any]:
+def measure(case: Case, device: str, rounds: int) -> Row:
+    ours = {peer: f"bnorm {peer}" for peer in case.peers}
     steps, losses, first_seconds, peak_bytes = {}, {}, {}, {}
-    wait = torch.cpu.synchronize if rehearse else torch.cuda.synchronize
-    for name in ("torch", "bnorm"):
-        of_others = 0 if rehearse else torch.cuda.memory_allocated()
-        steps[name] = step = _trainer(case, name == "bnorm", rehearse)
-        first_seconds[name], losses[name] = first_call(step)
-        if not rehearse:
-            timing.queued(step, WARM_UP_STEPS, wait)
-            torch.cuda.reset_peak_memory_stats()
-            timing.queued(step, 1, wait)
-            peak_bytes[name] = torch.cuda.max_memory_allocated() - of_others
-    check_losses(losses["torch"], losses["bnorm"])
-    rounds, in_a_turn = (1, 1) if rehearse else (ROUNDS, STEPS_IN_A_TURN)
-    turns = {n: functools.partial(timing.queued, s, in_a_turn, wait) for n, s in steps.items()}
+    wait = torch.get_device_module(device).synchronize
+    for peer in case.peers:
+        for name in (peer, ours[peer]):
+            of_others = torch.cuda.memory_allocated()
+            steps[name] = step = step_of(case, peer, name != peer, device)
+            first_seconds[name], losses[name] = first_call(step)
+            if device == "cuda" and peer != "graphed":
+                torch.cuda.reset_peak_memory_stats()
+                timing.queued(step, WARM_UP_STEPS, wait)
+                peak_bytes[name] = torch.cuda.max_memory_allocated() - of_others
+        check_losses(losses[peer], losses[ours[peer]], LOSS_TOLERANCE)
+    turns = {
+        n: functools.partial(timing.queued, s, STEPS_IN_A_TURN, wait) for n, s in steps.items()
+    }
     times = timing.in_rounds(turns, rounds)
     return {
-        "case": f"{case.model}, batch {case.batch}, {case.layout}, {case.dtype}",
-        "seconds": {name: [device for device, _ in own] for name, own in times.items()},
+        "group": case.group,
+        "case": case.model.name,
+        "ours": ours,
+        "seconds": {name: [whole for whole, _ in own] for name, own in times.items()},
+        "host_seconds": {name: [host for _, host in own] for name, own in times.items()},
         "first_seconds": first_seconds,
         "peak_bytes": peak_bytes,
     }
@@ -103,14 +138,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, on the CPU")
-    arguments = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    rows = []
-    for case in REHEARSED_CASES if arguments.rehearse else CASES:
-        rows.append(measure(case, arguments.rehearse))
-        print(rows[-1]["case"], flush=True)
-        with replacing(arguments.results) as draft:
-            draft.write_text(json.dumps({"rows": rows}, indent=1) + "\n", encoding="utf-8")
+    given = parser.parse_args()
+    device, cases, rounds = ("cpu", [REHEARSED], 1) if given.rehearse else ("cuda", CASES, ROUNDS)
+    hardware = "A rehearsal" if given.rehearse else torch.cuda.get_device_name(0)
+    software = report.software(["torch", "triton", *["torchvision"] * (not given.rehearse)])
+    measured = results.Results(hardware, software, rounds, False, [])
+    for case in cases:
+        measured.rows.append(measure(case, device, rounds))
+        print(case.group, case.model, flush=True)
+        results.save(measured, given.results)
+        torch.compiler.reset()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from bnorm.bench.figures import Row, gain, grouped
+from bnorm.bench.figures import Row, gain, grouped, ours, peers
 from bnorm.bench.tables import Table
 
 # Eager PyTorch's time over bnorm's: as a mean over the fused steps, and for the slowest model.
@@ -35,22 +35,23 @@ def _test_counts(path: Path) -> str:
 
 
 def _models(rows: list[Row]) -> Table:
-    def both(values: dict[str, float], unit: float) -> list[str]:
-        return [f"{values[name] / unit:.1f}" if values else "-" for name in ("torch", "bnorm")]
+    def line(row: Row, peer: str) -> list[str]:
+        def both(values: dict[str, float], unit: float) -> list[str]:
+            return [
+                f"{values[n] / unit:.1f}" if n in values else "-" for n in (peer, ours(row, peer))
+            ]
 
-    lines = [
-        [
-            row["case"],
-            f"{gain(row, 'torch'):.2f}x",
+        return [
+            f"{row['group']}: {row['case']}, {peer}",
+            f"{gain(row, peer):.2f}x",
             *both({name: statistics.median(s) for name, s in row["seconds"].items()}, 1e-3),
             *both(row["peak_bytes"], 1e6),
             *both(row["first_seconds"], 1),
         ]
-        for row in rows
-    ]
+
     units = ("step in ms", "peak in MB", "first step in s")
     header = ["case", "lead", *(f"{unit}, {name}" for unit in units for name in ("torch", "bnorm"))]
-    return Table(header, lines)
+    return Table(header, [line(row, peer) for row in rows for peer in peers([row])])
 
 
 def _verdict(what: str, lead: float, target: float, status: Status, left_out: int = 0) -> list[str]:
@@ -73,9 +74,13 @@ def _step_verdicts(layers: dict[str, Any], status: Status) -> Iterator[list[str]
         yield _verdict(what, mean, TARGET_ON_THE_STEP, status, layers["cases_left_out"])
 
 
-def as_markdown(results: Path, parts: Sequence[str]) -> str:
+def statuses_in(results: Path, parts: Sequence[str]) -> dict[str, Status]:
     found = {part: _read(results / f"{part}.status.json") for part in parts}
-    statuses = {part: Status(**fields) for part, fields in found.items() if fields}
+    return {part: Status(**fields) for part, fields in found.items() if fields}
+
+
+def as_markdown(results: Path, parts: Sequence[str]) -> str:
+    statuses = statuses_in(results, parts)
     lines = [
         [part, s.outcome, f"{s.seconds:.0f}", _test_counts(results / f"{part}.xml"), s.machine]
         if (s := statuses.get(part))
@@ -88,13 +93,13 @@ def as_markdown(results: Path, parts: Sequence[str]) -> str:
     )
     verdicts = [*_step_verdicts(layers, statuses["layers"])] if layers else []
     if models:
-        least = min(gain(row, "torch") for row in models["rows"])
+        least = min(gain(row, "eager") for row in models["rows"])
         what = f"Whole models, the least of {len(models['rows'])}"
         verdicts.append(_verdict(what, least, TARGET_ON_EVERY_MODEL, statuses["models"]))
     tables = {
         "Parts": Table(["part", "outcome", "seconds", "tests", "ran on"], lines),
         "Eager PyTorch's time over bnorm's": Table(["step", "lead", "target", "verdict"], verdicts),
-        "Whole training steps": _models(models["rows"] if models else []),
+        "Whole steps": _models(models["rows"] if models else []),
     }
     headed = (f"## {title}\n\n{table}" for title, table in tables.items() if table.rows)
     return "\n\n".join(["# GPU check", *headed]) + "\n"

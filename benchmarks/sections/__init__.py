@@ -39,7 +39,6 @@ SECTIONS = {
     "tapes": Section(("torch",)),
     "gpu_host": Section(("torch", "triton")),
     "fallback": Section(("torch", "torchvision")),
-    "gpu_code": Section(("torch", "triton"), rounds=1, is_usual=False),
     "files": Section((), rounds=3, is_usual=False),
     "webgl": Section((), rounds=7, is_usual=False),
 }

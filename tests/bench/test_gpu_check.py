@@ -1,5 +1,6 @@
 """The command that checks a GPU, as far as it goes without one."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -8,7 +9,8 @@ import sys
 
 import pytest
 
-from benchmarks.gpu import check, summary
+from benchmarks.gpu import check, needs, summary
+from support import gl
 
 
 def without_padding(page):
@@ -21,9 +23,10 @@ def run_check(*arguments):
     return subprocess.run(command, cwd=check.ROOT, env=env, capture_output=True, text=True)
 
 
-def test_a_rehearsal_of_the_models(tmp_path):
-    done = run_check("models", "--rehearse", "--results", tmp_path)
-    assert done.returncode == 0, (tmp_path / "models.log").read_text()
+def test_a_rehearsal_of_the_models_and_the_shaders(tmp_path):
+    gl.need_driver()
+    done = run_check("models", "shaders", "--rehearse", "--results", tmp_path)
+    assert done.returncode == 0, [done.stderr, *(log.read_text() for log in tmp_path.glob("*.log"))]
     page = without_padding((tmp_path / "summary.md").read_text())
     assert "| models | passed |" in page
     assert "| layers | has not run |" in page
@@ -31,12 +34,27 @@ def test_a_rehearsal_of_the_models(tmp_path):
     assert len(json.loads((tmp_path / "models.json").read_text())["rows"]) == 1
 
 
-@pytest.mark.parametrize(("part", "message"), [("models", "finds no GPU"), ("modles", "no part")])
+@pytest.mark.parametrize(("part", "message"), [("layers", "finds no GPU"), ("modles", "no part")])
 def test_it_stops_before_it_writes(part, message, tmp_path):
     done = run_check(part, "--results", tmp_path / "results")
     assert done.returncode
     assert message in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_it_names_all_that_is_missing_or_too_old_or_too_new(monkeypatch):
+    def version(name, real=importlib.metadata.version):
+        if name in ("platformdirs", "torchvision", "moderngl"):
+            raise importlib.metadata.PackageNotFoundError(name)
+        return {"llvmlite": "0.51.0.dev1", "torch": "2.9.1+cu130"}.get(name) or real(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    assert [*needs.unmet(["moderngl"])] == [
+        "llvmlite>=0.50,<0.51 (it has 0.51.0.dev1)",
+        "platformdirs>=4",
+        "torch>=2.11 (it has 2.9.1+cu130)",
+        "torchvision",
+    ]
 
 
 def test_a_part_that_runs_out_of_time_keeps_its_log(tmp_path):
@@ -50,8 +68,8 @@ def page_of(folder, outcome="passed", left_out=0):
     status = json.dumps(summary.Status(outcome, 1, "a GPU", rehearsed=False)._asdict())
     step = {"task": "step", "group": "step, float32", "eager_takes_cudnn": True}
     steps = [step | {"seconds": {"eager": [t], "bnorm": [1]}} for t in (1, 4)]
-    model = {"case": "m", "seconds": {"torch": [0.9], "bnorm": [1]}, "first_seconds": {}}
-    model["peak_bytes"] = {"torch": 3e6, "bnorm": 2e6}
+    model = {"group": "g", "case": "m", "seconds": {"eager": [0.9], "bnorm": [1]}}
+    model |= {"first_seconds": {}, "peak_bytes": {"eager": 3e6, "bnorm": 2e6}}
     for part, rows in (("layers", steps), ("models", [model])):
         (folder / f"{part}.status.json").write_text(status)
         (folder / f"{part}.json").write_text(json.dumps({"rows": rows, "cases_left_out": left_out}))

@@ -18,11 +18,11 @@ from multiprocessing.connection import wait
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.machine_code import disassemble, resources
-from benchmarks.plans import plan
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from support import gpu_variants
+from support.machine_code import float64_instructions, resources
+from support.plans import plan
 
 TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 89, 90, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -57,7 +57,7 @@ def _nvidia(kernel, asm):
     from_ranks = kernel.name == "forward_finish" and kernel.options[-1]
     in_float32 = dict(kernel.signature.dtypes)["x"] != FLOAT64 and not from_ranks
     if in_float32 and not kernel.name.startswith("backward") and "sm_90" in asm["ptx"]:
-        count = disassemble(asm["cubin"]).float64_instructions
+        count = float64_instructions(asm["cubin"])
         more = MORE_WITH_RENORM * gpu_variants.choices(kernel)["renorm"]
         if count > MOST_FLOAT64_IN_A_FORWARD_KERNEL + more:
             yield f"holds {count} float64 instructions"

@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 
 import bnorm.torch as bt
-from benchmarks.plans import plan, rebatched
 from bnorm import activations, backends
 from bnorm.backends.triton.backward import Parameters
 from bnorm.backends.triton.stages import Stages
@@ -19,6 +18,7 @@ from bnorm.core.formulas import Statistics
 from bnorm.core.options import ANY_LIMITS, Options
 from bnorm.core.passes import Rule, Sweep
 from bnorm.torch.options import Act
+from support.plans import plan, rebatched
 from support.primitives import every_primitive
 
 DTYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float64": FLOAT64}

@@ -25,7 +25,7 @@ def check(function):
 
 def assert_everyone_has(t, group=None):
     gathered = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, t.detach().numpy().tobytes(), group)
+    dist.all_gather_object(gathered, t.detach().cpu().numpy().tobytes(), group)
     assert len(set(gathered)) == 1
 
 
@@ -175,11 +175,18 @@ def a_rank_dies():
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
-def main(store, rank, size):
+def on_one_gpu():
+    """gloo lets the ranks share a GPU, which NCCL does not."""
+    with torch.device("cuda"):
+        compare(UNEVEN, backend="triton", masked=True)
+        compare([(0, 3, 4), (900, 3, 50), (1, 3, 1)], backend="triton")
+
+
+def main(store, rank, size, device="cpu"):
     torch.set_num_threads(1)
     options = {"rank": int(rank), "world_size": int(size), "timeout": timedelta(seconds=120)}
     dist.init_process_group("gloo", f"file://{store}", **options)
-    for name, function in CHECKS.items():
+    for name, function in ({"on_one_gpu": on_one_gpu} if device == "cuda" else CHECKS).items():
         print(name, flush=True)
         function()
     os._exit(0)

@@ -1,7 +1,9 @@
 """`bnorm.torch` on the Triton back end: wherever `support.gpu` runs it."""
 
+import contextlib
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -261,6 +263,48 @@ def test_the_host_never_waits_and_a_graph_captures_the_step():
     graph.replay()
     assert_equal(captured, run(twin))
     assert_equal(layer.state_dict(), twin.state_dict())
+
+
+@needs_gpu
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_graph_captures_a_converted_models_step(recomputes):
+    pad = nn.ZeroPad2d(1), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.ReLU6()
+    original = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), *pad)
+    original, converted = blocks.pair(original.cuda())
+    x = blocks.images().detach().cuda()
+
+    def run(model):
+        with bt.recompute() if recomputes else contextlib.nullcontext():
+            y = model(x)
+        return [y.detach(), *torch.autograd.grad(y.square().sum(), model.parameters())]
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(converted), run(original)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = run(converted)
+    x.normal_()
+    graph.replay()
+    assert_close(captured, run(original))
+    assert_close(converted.state_dict(), original.state_dict())
+
+
+@needs_gpu
+def test_a_new_thread_has_no_context_yet():
+    tensors = on_device(inputs((4, 8, 16)))
+    x, _, _, mean, var, *_ = tensors
+    expected = bt.batch_norm(x, mean, var)
+    with ThreadPoolExecutor(1) as thread:
+        assert_equal(thread.submit(bt.batch_norm, x, mean, var).result(), expected)
+
+
+@needs_gpu
+def test_compare():
+    model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.BatchNorm2d(64), nn.ReLU()).cuda()
+    found = bt.compare(bt.convert(model), torch.randn(8, 3, 64, 64, device=DEVICE), seconds=0.2)
+    assert found.speedup > 0
+    assert bt.report(model)[0].detail == "relu; on triton"
 
 
 @needs_gpu

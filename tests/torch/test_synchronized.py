@@ -7,21 +7,32 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import bnorm.torch as bt
-from support import blocks, ranks
+from support import blocks, gpu, ranks
 
 TESTS = Path(__file__).parents[1]
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
 
 
-def test_three_ranks(tmp_path):
+def three_ranks(tmp_path, device, env):
+    """Runs them to their end, and returns the log of the first."""
+
     def start(rank):
-        command = [sys.executable, "-m", "support.ranks", tmp_path / "store", str(rank), "3"]
+        command = [
+            sys.executable,
+            "-m",
+            "support.ranks",
+            tmp_path / "store",
+            str(rank),
+            "3",
+            device,
+        ]
         with (tmp_path / f"{rank}.log").open("w") as log:
-            return subprocess.Popen(command, cwd=TESTS, env=LOOPBACK, stdout=log, stderr=log)
+            return subprocess.Popen(command, cwd=TESTS, env=env, stdout=log, stderr=log)
 
     processes = [start(rank) for rank in range(3)]
     try:
@@ -31,7 +42,18 @@ def test_three_ranks(tmp_path):
             process.kill()
     logs = [(tmp_path / f"{rank}.log").read_text() for rank in range(3)]
     assert statuses == [0] * 3, "\n".join(logs)
-    assert all(name in logs[0] for name in ranks.CHECKS)
+    return logs[0]
+
+
+def test_three_ranks(tmp_path):
+    log = three_ranks(tmp_path, "cpu", LOOPBACK)
+    assert all(name in log for name in ranks.CHECKS)
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(gpu.DEVICE == "cpu", reason="needs a GPU")
+def test_three_ranks_on_one_gpu(tmp_path):
+    assert "on_one_gpu" in three_ranks(tmp_path, "cuda", LOOPBACK | {"TRITON_INTERPRET": "0"})
 
 
 def test_the_example():

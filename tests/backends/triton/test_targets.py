@@ -23,7 +23,7 @@ def test_a_sample_of_the_kernels():
 def test_a_crash_an_error_and_a_spill_are_findings():
     code = """
         import os, signal
-        from benchmarks.plans import plan
+        from support.plans import plan
         from bnorm.backends.triton import registers
         from bnorm.backends.triton.stages import Stages
         from bnorm.core.dtypes import FLOAT32

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.plans import plan
 from bnorm.backends.triton import registers, tiling
 from bnorm.backends.triton.stages import Stages
 from bnorm.core.dtypes import BFLOAT16, FLOAT32
+from support.plans import plan
 
 both_layouts = pytest.mark.parametrize("last", [False, True])
 LARGE = [(128, 3, 224, 224), (64, 64, 112, 112), (128, 144, 56, 56), (256, 2048, 7, 7), (2**22, 8)]
