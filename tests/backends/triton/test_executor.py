@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import bnorm.torch as bt
-from bnorm.backends.triton import frame, kernel, source, trial
+from bnorm.backends.triton import driver, kernel, source, trial
 from bnorm.utilities.cache import CodeCache
 from executor import instructions, ptx
 from support import engines, gpu, promise
@@ -105,9 +105,8 @@ class TestPlantedFaults:
             step(rng, (8, 2, 32, 32), online=True)
 
     def test_a_wrong_alignment_hint(self, monkeypatch):
-        pointer = source.Source.pointer
-        monkeypatch.setattr(frame.Signature, "alignment", lambda self, name: 0)
-        monkeypatch.setattr(source.Source, "pointer", lambda k, n, t, _: pointer(k, n, t, 16))
+        use = driver.Use
+        monkeypatch.setattr(driver, "Use", lambda slot, kind, alignment: use(slot, kind, 0))
         x = torch.randn(1 + 8 * 2 * 64)[1:].view(8, 2, 64)
         with pytest.raises(RuntimeError, match=r"misaligned \d+-byte access.*ld\.global\.v"):
             bt.batch_norm(x, None, None, training=True, backend="triton")
