@@ -33,7 +33,7 @@ PAGES = {
         },
     ),
     "results-other.md": (
-        "Results: tapes, files, shaders and GPU code",
+        "Results: tapes, files, shaders and the host's time",
         {
             "tapes": ("Tapes", "The peer is the same `BatchNorm1d` layers, without autograd."),
             "files": ("Opening checkpoints", "The time has the import of the format's library."),
