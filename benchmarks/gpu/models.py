@@ -8,6 +8,7 @@ is written again after every case, so a run that is cut short keeps what it has.
 
 import argparse
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -144,10 +145,15 @@ def main() -> None:
     software = report.software(["torch", "triton", *["torchvision"] * (not given.rehearse)])
     measured = results.Results(hardware, software, rounds, False, [])
     for case in cases:
-        measured.rows.append(measure(case, device, rounds))
         print(case.group, case.model, flush=True)
+        try:
+            measured.rows.append(measure(case, device, rounds))
+        except (Exception, SystemExit):
+            traceback.print_exc()
         results.save(measured, given.results)
         torch.compiler.reset()
+    if failed := len(cases) - len(measured.rows):
+        raise SystemExit(f"{failed} of {len(cases)} cases failed")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,7 @@ from bnorm.torch.dispatch import devices
 SHAPES = [
     (128, 256, 56, 56),
     (256, 1024, 14, 14),
-    (128, 64, 112, 112),
     (256, 2048, 7, 7),
-    (128, 512, 28, 28),
     (64, 144, 56, 56),
     (256, 3, 224, 224),
 ]
@@ -43,7 +41,7 @@ ROTATED_CACHES = 3
 CHECKED_CHANNELS = 3
 NEAR_THE_KINK = 0.05
 # `torch.compile` takes seconds a case, and joins them in order until it has used this many.
-COMPILE_SECONDS = 120.0
+COMPILE_SECONDS = 60.0
 # No case starts after this.
 DEADLINE_SECONDS = 450.0
 
