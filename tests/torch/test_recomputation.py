@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -244,3 +245,176 @@ def test_a_function_that_sets_another_mode_makes_a_call_of_its_own():
     norm, x = bt.BatchNorm1d(4), torch.randn(6, 4, requires_grad=True)
     Inspects.apply(norm, x).sum().backward()
     assert_close(x.grad, norm(torch.ones(6, 4)))
+
+
+def test_a_compiled_model_that_changes_its_mode_before_backward_does_as_pytorchs():
+    """The checkpoint runs the graph for eval mode, which holds nothing of bnorm's."""
+    found, x = [], torch.randn(6, 4, dtype=torch.float64)
+    for model in (built({}), bt.revert(built({}))):
+        loss = reentrant(compiled(model), leaf := x.clone().requires_grad_()).sin().sum()
+        model.eval()
+        loss.backward()
+        found.append([leaf.grad, [p.grad for p in model.parameters()], model.state_dict()])
+    assert_close(*found)
+
+
+def by_a_new_thread(function, x):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(x)))
+    thread.start()
+    thread.join()
+    assert "run" not in vars(thread)
+    return results[0]
+
+
+def by_a_new_executor(function, x):
+    with ThreadPoolExecutor(2) as executor:
+        return executor.submit(function, x).result()
+
+
+@pytest.fixture
+def by_a_lasting_executor():
+    with ThreadPoolExecutor(1) as executor:
+        yield lambda function, x: executor.submit(function, x).result()
+
+
+def assert_repeats_with_a_mask(options, wrap):
+    found = []
+    for run in (wrap, lambda model: model):
+        model = built(options)
+        masked = functools.partial(bt.mask, model, torch.arange(6) < 4)
+        found.append(outcome(model, run(model), (nullcontext, masked, nullcontext)))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("options", OPTIONS[:3], ids=str)
+@pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
+@pytest.mark.parametrize(
+    "hand_over",
+    [by_a_new_thread, by_a_new_executor, nested(by_a_new_executor, by_a_new_thread), None],
+)
+def test_a_function_that_calls_the_model_in_a_worker(
+    options, way, hand_over, by_a_lasting_executor
+):
+    hand_over = hand_over or by_a_lasting_executor
+
+    def wrap(model):
+        # The product makes the checkpoint keep something, and has the model's own values.
+        return functools.partial(way, lambda x: hand_over(model, x).exp().log())
+
+    assert_repeats_with_a_mask(options, wrap)
+
+
+def test_workers_that_finish_in_another_order():
+    def both(models, order, x):
+        started = [threading.Event() for _ in models]
+
+        def work(i):
+            started[i].wait()
+            return copy.copy(models[i][1])(x)  # As the replicas of DataParallel, it is a new layer.
+
+        with ThreadPoolExecutor(2) as executor:
+            futures = [executor.submit(work, i) for i in range(2)]
+            for i in order:
+                started[i].set()
+                futures[i].result()
+        order.reverse()
+        return futures[0].result() * futures[1].result()
+
+    found, x = [], torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    for run in (reentrant, lambda function, x: function(x)):
+        models, x.grad = [built({"renorm": (2, 1)}), built({"ghost": 3})], None
+        run(functools.partial(both, models, [0, 1]), x).sin().sum().backward()
+        found.append([x.grad, [model.state_dict() for model in models]])
+    assert_close(*found)
+
+
+def test_a_thread_that_no_checkpoint_has_given_work_makes_calls_of_its_own():
+    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    barrier = threading.Barrier(2, timeout=60)
+
+    def train():
+        for _ in range(2):
+            barrier.wait(), model(x), barrier.wait()
+
+    def waiting(x):
+        barrier.wait(), barrier.wait()
+        return model(x)
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    reentrant(waiting, x).sum().backward()
+    thread.join()
+    assert model[3].num_batches_tracked == 3
+
+
+def test_an_executor_that_a_recomputation_has_started_is_free_afterwards():
+    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        executors = [second, first]
+        y = reentrant(lambda x: executors.pop().submit(model, x).result(), x)
+        y.sum().backward()
+        second.submit(model, x).result()
+    assert model[3].num_batches_tracked == 2
+
+
+class RunsFirst(torch.autograd.Function):
+    """With `RunsAgain`, the checkpoint of a pipeline, which recomputes ahead of time."""
+
+    @staticmethod
+    def forward(ctx, function, shared, x):
+        ctx.shared = shared
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.shared.pop()
+        y.backward(gradient)
+        return None, None, x.grad
+
+
+class RunsAgain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, shared, x, y):
+        ctx.given = function, shared, x.detach().requires_grad_()
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        function, shared, x = ctx.given
+        with torch.enable_grad():
+            shared.append((x, function(x)))
+        return None, None, None, gradient
+
+
+def pipelined(function, x):
+    shared = []
+    return RunsAgain.apply(function, shared, x, RunsFirst.apply(function, shared, x))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled])
+def test_another_function_repeats_the_calls(wrap):
+    assert_repeats({}, lambda model: functools.partial(pipelined, wrap(model)))
+
+
+def test_another_function_finds_the_mask_and_statistics_of_its_own_graph():
+    found, x = [], torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    for run in (pipelined, lambda function, x: function(x)):
+        norm, x.grad = bt.BatchNorm1d(4, renorm=(2, 1), dtype=torch.float64), None
+        with bt.mask(norm, torch.arange(6) < 4):
+            first = run(norm, x)
+        second = run(norm, 3 * x)
+        first.sin().sum().backward(), second.cos().sum().backward()
+        found.append([x.grad, norm.state_dict()])
+    assert_close(*found)
+
+
+def test_another_function_cannot_choose_between_calls_that_differ():
+    with pytest.raises(RuntimeError, match="cannot tell which call it repeats"):
+        assert_repeats(OPTIONS[2], lambda model: functools.partial(pipelined, model))
+
+
+def test_a_checkpointed_model_may_also_train_inside_another_function():
+    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    Trains.apply(reentrant(model, x), model).sum().backward()
+    assert model[3].num_batches_tracked == 2

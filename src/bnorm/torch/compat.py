@@ -179,6 +179,10 @@ _push_hooks = _private("torch._C:_autograd._push_saved_tensors_default_hooks")
 if None in (_pop_hooks, _push_hooks):
     _top_hooks = None
 is_forward_ad_on = _private("torch._C:_is_fwd_grad_enabled", torch.is_grad_enabled)
+is_in_this_backward: Callable[[Any], bool] = _private(
+    "torch._C:_will_engine_execute_node", lambda node: True
+)
+"""Whether the backward pass that is running comes to this node, sooner or later."""
 COUNTS_VERSIONS = _has(_SAMPLE, "_version", "_base")
 
 

@@ -1,15 +1,17 @@
 """Telling a checkpoint's recomputation from any other call, and keeping notes between its two runs.
 
 A call is a recomputation in two cases. One is that `torch.utils.checkpoint` is running a function
-again. The other is that the `backward` of an `autograd.Function` calls a norm which its `forward`
-has called, as reentrant checkpoints and reversible networks do. The notes hang on the object that
-autograd keeps for the checkpoint, so they last exactly as long, and no thread or order matters.
+again. The other is that the `backward` of an `autograd.Function` calls a norm which the `forward`
+of one has called, as in reentrant checkpoints, pipelines and reversible networks. The notes hang on
+the object that autograd keeps for the checkpoint, so they last exactly as long.
 """
 
+import operator
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from threading import get_ident
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -53,6 +55,18 @@ class Notes:
     def advance(self, key: Hashable) -> None:
         self._repeated[key] += 1
 
+    def take_for_work(self, key: Hashable) -> "Notes | None":
+        """The notes of the next work for another thread, ready for its replay.
+
+        If that work has called no norm, a pool of threads may have given its share to another.
+        """
+        candidates = self.peek(key), *self._calls.get(key, ())
+        self.advance(key)
+        notes: Notes | None = next((n for n in candidates if n and n._calls), None)
+        if notes is not None:
+            notes.enter(self._replay)
+        return notes
+
 
 class Place(NamedTuple):
     """Where a call stands among the checkpoints around it."""
@@ -72,6 +86,10 @@ class Place(NamedTuple):
     unseen_replayed: "weakref.WeakKeyDictionary[Any, bool] | None" = None
 
     @property
+    def is_in_replay(self) -> bool:
+        return self.replayed is not None or self.unseen_replayed is not None
+
+    @property
     def checkpoints(self) -> list[Notes]:
         return self.recording if self.replayed is None else [*self.recording, self.replayed]
 
@@ -80,10 +98,16 @@ NOWHERE = Place([])
 _unseen: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, bool]] = (
     weakref.WeakKeyDictionary()
 )
+_functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The contexts that have notes, and whose calls another `Function` may repeat."""
 
 
 def _notes_of(owner: Any) -> Notes:
-    notes: Notes = vars(owner).get(_NOTES) or vars(owner).setdefault(_NOTES, Notes())
+    notes: Notes | None = vars(owner).get(_NOTES)
+    if notes is None:
+        notes = vars(owner)[_NOTES] = Notes()
+        if stack.may_be_repeated_by_another(owner):
+            _functions[id(owner)] = owner
     return notes
 
 
@@ -91,6 +115,12 @@ def locate() -> Place:
     """Find the checkpoints around this call, up to the innermost one that is running again."""
     if compat.graph_task() == -1 and not stack.may_be_in_first_run():
         return NOWHERE
+    place = _in_this_thread()
+    given: Handover | None = stack.handovers.get(get_ident())
+    return place if given is None or place.is_in_replay else given.around(place)
+
+
+def _in_this_thread() -> Place:
     place = Place([])
     for owner, replay, kind in stack.checkpoints():
         if kind == "graph":
@@ -107,3 +137,63 @@ def locate() -> Place:
             (notes := _notes_of(owner)).enter(replay)
             return place._replace(replayed=notes, is_surely_replayed=kind == "checkpoint")
     return NOWHERE if place == NOWHERE else place
+
+
+def of_other_functions(key: Hashable) -> list[Notes]:
+    """The notes with this key of the `Function`s that the running backward pass comes to."""
+    if (task := compat.graph_task()) == -1:
+        return []
+    owners = (reference() for reference in _functions.valuerefs())
+    found = [
+        _notes_of(owner)
+        for owner in owners
+        if owner is not None and _notes_of(owner).count(key) and compat.is_in_this_backward(owner)
+    ]
+    for notes in found:
+        notes.enter([task])
+    return found
+
+
+def unseen_with(layer: Any) -> "weakref.WeakKeyDictionary[Any, bool] | None":
+    """The norms of some `Function` without a context that has called this layer, or None."""
+    return next((seen for seen in [*_unseen.values()] if layer in seen), None)
+
+
+class Handover:
+    """The place of work that is given to another thread, made in the thread that gives it.
+
+    The work gets notes of its own, since its calls have no order among those of other threads. They
+    are held weakly, because a thread may outlive the checkpoint that has started it.
+    """
+
+    def __init__(self, place: Place, key: Hashable) -> None:
+        """`key` is the same for the same work in both runs."""
+        recording, replayed = [Notes() for _ in place.recording], None
+        for outer, notes in zip(place.recording, recording, strict=True):
+            outer.add(key, notes)
+        if place.replayed is not None:
+            replayed = place.replayed.take_for_work(key)
+        self._recording = [*map(weakref.ref, recording)]
+        self._replayed = replayed and weakref.ref(replayed)
+        self._rest = place._replace(recording=[], replayed=None, in_graph=None)
+
+    def around(self, inner: Place) -> Place:
+        """The place of a call that stands at `inner` within the work."""
+        recording = [*inner.recording, *filter(None, map(operator.call, self._recording))]
+        replayed = self._replayed and self._replayed()
+        is_known = replayed is not None or self._rest.unseen_replayed is not None
+        return self._rest._replace(
+            recording=recording,
+            replayed=replayed,
+            is_surely_replayed=self._rest.is_surely_replayed and is_known,
+            in_graph=inner.in_graph,
+            is_graph_replayed=inner.is_graph_replayed,
+            unseen=(*inner.unseen, *self._rest.unseen),
+        )
+
+    def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stack.handovers[get_ident()] = self
+        try:
+            return work(*args, **kwargs)
+        finally:
+            del stack.handovers[get_ident()]

@@ -7,6 +7,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterator
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,9 @@ from bnorm.torch.compat import (
 )
 from bnorm.utilities.cache import REMEMBERED, Cache
 
+handovers: dict[int, Any] = {}
+"""The `replays.Handover` of each thread that works for a checkpoint in another thread."""
+
 
 def is_checkpoint_hook(hook: Any) -> bool:
     """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
@@ -34,6 +38,8 @@ def _may_be_in_function() -> bool:
 
 def may_be_in_first_run() -> bool:
     """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
+    if handovers and get_ident() in handovers:
+        return True
     if (hooks := saved_tensors_hooks()) is None:
         return not (is_forward_ad_on() or is_inference_mode_enabled())
     return (
@@ -91,6 +97,11 @@ def _function(ctx: Any, replay: Any) -> Checkpoint:
         return Checkpoint(ctx, replay, "graph")
     # PyTorch's reentrant checkpoint has this attribute, and so have the libraries that copy it.
     return Checkpoint(ctx, replay, "checkpoint" if hasattr(ctx, "run_function") else "function")
+
+
+def may_be_repeated_by_another(owner: Any) -> bool:
+    """Whether this is the context of a `Function` that is not known to repeat its own calls."""
+    return hasattr(owner, "_forward_cls") and owner._forward_cls.__module__ != _CHECKPOINT_MODULE
 
 
 def _role(frame: FrameType) -> str:

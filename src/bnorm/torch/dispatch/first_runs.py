@@ -18,7 +18,7 @@ from bnorm.torch.options import NormCall, Settings
 
 # Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
 # memory of the running mean.
-_ANY_NORM = "any norm"
+_ANY_NORM, _COMPILED = "any norm", "any compiled norm"
 _WAY_OUT = "checkpoint it with torch.utils.checkpoint, or with a Function whose forward takes ctx"
 _CHANGED = (
     "a compiled norm is checkpointed from outside, and cannot find its mask or its limits for "
@@ -87,6 +87,36 @@ def _without_a_note(call: NormCall, was_masked: bool) -> NormCall:
     return call._replace(padding=None)
 
 
+def _is_interchangeable(a: _FirstRun, b: _FirstRun) -> bool:
+    if a.call is None or b.call is None:
+        return a.call is b.call and not any(t is not None for t in (*a.running, *a.fixed))
+    one, other = a.call.settings, b.call.settings
+    is_alike = (one.training, one.options) == (other.training, other.options)
+    return (
+        is_alike
+        and a.call.padding is b.call.padding
+        and not (one.training and one.reads_statistics)
+    )
+
+
+def _with_another_functions_notes(place: replays.Place, key: Any, layer: Any) -> replays.Place:
+    """The place of a call in a `Function`'s backward pass that its own forward pass has not made.
+
+    It repeats that of another `Function` in the graph, if there is one.
+    """
+    if not (others := replays.of_other_functions(key)):
+        seen = None if layer in (place.unseen_replayed or ()) else replays.unseen_with(layer)
+        return place if seen is None else place._replace(unseen_replayed=seen)
+    if not all(_is_interchangeable(others[0].peek(key), notes.peek(key)) for notes in others[1:]):
+        raise RuntimeError(
+            "a Function runs a norm again that several others have called, with different masks, "
+            f"modes or running statistics, and bnorm cannot tell which call it repeats; {_WAY_OUT}"
+        )
+    if place.replayed is not None:
+        others[0].modes_set |= place.replayed.modes_set
+    return place._replace(replayed=others[0])
+
+
 def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _FirstRun | None:
     """The note of the run that this call repeats, or None if there is none."""
     if (notes := place.replayed) is None:
@@ -120,6 +150,8 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     mean, var, weight, bias, count = call.vectors
     running: Sequence[Any] = mean, var, count
     key = _memory_of(mean) if layer is None else (layer, 0)
+    if place.is_in_replay and not (place.replayed and place.replayed.count(key)):
+        place = _with_another_functions_notes(place, key, key[0])
     first = _first_run_of(call, key, place)
     was_masked = None if place.unseen_replayed is None else place.unseen_replayed.get(key[0])
     if is_replay := first is not None or place.is_surely_replayed or was_masked is not None:
@@ -169,12 +201,14 @@ def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequ
 
     `running` is empty if it reads none. `fixed` has its mask and its limits, or None for either.
     """
-    place, keys = replays.locate(), [_ANY_NORM, *map(_memory_of, running[:1])]
+    place, keys = replays.locate(), [_COMPILED, _ANY_NORM, *map(_memory_of, running[:1])]
     if place.is_graph_replayed and place.in_graph is not None:
         # The graph's own backward pass has called it again. What that computes is never stored.
         first = place.in_graph.peek(keys[-1])
         return running if first is None else first.running, True
     first = None
+    if place.is_in_replay and not (place.replayed and place.replayed.count(_ANY_NORM)):
+        place = _with_another_functions_notes(place, _COMPILED, Tensor)
     if place.replayed is not None:
         first = place.replayed.peek(keys[-1]) or place.replayed.peek(_ANY_NORM)
     is_replay = first is not None or place.is_surely_replayed or bool(place.unseen_replayed)
