@@ -655,11 +655,120 @@ class HasOtherMethods(Pair):
         return self.conv(x)
 
 
-def test_a_method_that_calls_the_layer_alone_raises_after_a_fold_with_an_example():
-    model, x = blocks.randomized(HasOtherMethods()).eval(), blocks.images()
-    expected = model.both(x)
-    model = pickle.loads(pickle.dumps(bt.fold(model, x)))
+@pytest.mark.parametrize("before", [lambda model: model, bt.convert])
+@pytest.mark.parametrize("after", [lambda model: model, bt.convert, bt.revert])
+def test_a_method_that_calls_the_layer_alone_raises_after_a_fold_with_an_example(before, after):
+    original, x = blocks.randomized(HasOtherMethods()).eval(), blocks.images()
+    model = pickle.loads(pickle.dumps(after(bt.fold(before(copy.deepcopy(original)), x))))
     assert bt.report(model).counts == {"folded": 1}
-    assert_close(model.both(x), expected)
-    with pytest.raises(RuntimeError, match=r"HasOtherMethods\.embed calls conv without its norm"):
-        model.embed(x)
+    assert_close(model.both(x), original.both(x))
+    for embed in (model.embed, functools.partial(HasOtherMethods.embed, model)):
+        with pytest.raises(RuntimeError, match=r"Methods\.embed calls conv without its norm"):
+            embed(x)
+    assert_close(original.embed(x), original.conv(x))
+
+
+class Usual(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+
+class TakesAName(Usual):
+    def through(self, x, name):
+        return getattr(self, name)(x)
+
+
+class SpellsTheName(Usual):
+    def embed(self, x):
+        return getattr(self, "conv")(x)  # noqa: B009
+
+
+class TakesTheFirstChild(Usual):
+    def embed(self, x):
+        return next(self.children())(x)
+
+
+class AsksAHelper(Usual):
+    def part(self, index):
+        return list(self._modules.values())[index]
+
+    def embed(self, x):
+        layer = self.part(0)
+        return layer.forward(x)
+
+
+def eldest(module):
+    return next(module.children())
+
+
+class AsksAFunction(Usual):
+    def embed(self, x):
+        return eldest(self)(x)
+
+
+class ReadsAWeightByName(Usual):
+    def embed(self, x, name):
+        return F.conv2d(x, getattr(self, name).weight)
+
+
+class NamesInForward(Pair):
+    def forward(self, x, also="extra_repr"):
+        y = self.norm(self.conv(x))
+        other = getattr(self, also)
+        return y if also == "extra_repr" else y + other(x)
+
+
+class LooksBelow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Usual()
+
+    def forward(self, x):
+        return self.block(x)
+
+    def through(self, x, path):
+        return self.get_submodule(path)(x)
+
+
+class LooksIntoAChild(LooksBelow):
+    def through(self, x, name):
+        return getattr(self.block, name)(x)
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        *(TakesAName, SpellsTheName, TakesTheFirstChild, AsksAHelper, NamesInForward),
+        *(AsksAFunction, ReadsAWeightByName, LooksBelow, LooksIntoAChild),
+    ],
+)
+@pytest.mark.parametrize("watch", [False, True])
+def test_what_a_computed_name_could_part_is_left(cls, watch):
+    (entry,) = folded(cls(), (2, 4, 3, 3), watch=watch)
+    assert "not folded" in entry.detail
+
+
+class NamesOtherThings(Usual):
+    def head(self, x, index, kind):
+        return getattr(F, kind)(getattr(self, f"head{index}")(x))
+
+    def stop_training(self):
+        for module in self.modules():
+            module.eval()
+
+
+class NamesWholeBlocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Usual()
+
+    def forward(self, x):
+        return self.block(x)
+
+    def through(self, x, name):
+        return getattr(self, name)(x)
+
+
+@pytest.mark.parametrize("cls", [NamesOtherThings, NamesWholeBlocks])
+def test_computed_names_that_part_nothing_do_not_get_in_the_way(cls):
+    assert folded(cls(), (2, 4, 3, 3), watch=True).counts == {"folded": 1}

@@ -174,13 +174,13 @@ class Handover:
         if place.replayed is not None:
             replayed = place.replayed.take_for_work(key)
         self._recording = [*map(weakref.ref, recording)]
-        self._replayed = replayed and weakref.ref(replayed)
+        self._replayed = None if replayed is None else weakref.ref(replayed)
         self._rest = place._replace(recording=[], replayed=None, in_graph=None)
 
     def around(self, inner: Place) -> Place:
         """The place of a call that stands at `inner` within the work."""
         recording = [*inner.recording, *filter(None, map(operator.call, self._recording))]
-        replayed = self._replayed and self._replayed()
+        replayed = None if self._replayed is None else self._replayed()
         is_known = replayed is not None or self._rest.unseen_replayed is not None
         return self._rest._replace(
             recording=recording,

@@ -15,14 +15,15 @@ from torch.compiler import is_dynamo_compiling
 
 from bnorm.torch import replays
 
-_start, _submit = Thread.start, ThreadPoolExecutor.submit
+_start: Any = Thread.start
+_submit: Any = ThreadPoolExecutor.submit
 
 
 def _handover(work: Any) -> replays.Handover | None:
     """The place of work that this thread is giving away, or None outside any checkpoint."""
     if is_dynamo_compiling() or (place := replays.locate()) is replays.NOWHERE:
         return None
-    return replays.Handover(place, (Thread, getattr(work, "__qualname__", type(work))))
+    return replays.Handover(place, ("work", getattr(work, "__qualname__", type(work).__name__)))
 
 
 @functools.wraps(_start)
@@ -48,4 +49,4 @@ def submit(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kw
     return _submit(self, fn, *args, **kwargs)
 
 
-Thread.start, ThreadPoolExecutor.submit = start, submit  # type: ignore[method-assign]
+Thread.start, ThreadPoolExecutor.submit = start, submit  # type: ignore[method-assign, assignment]

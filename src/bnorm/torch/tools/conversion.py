@@ -10,7 +10,6 @@ from bnorm.torch import compat
 from bnorm.torch.analysis.chains import ChainSurvey
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.fusion.chaining import MARK
-from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import (
     converting,
     instances,
@@ -84,16 +83,16 @@ def _check_options(
             raise ValueError(f"{coverage.label(name)} cannot take these options: {error}") from None
 
 
-def _revert_blocks(model: nn.Module) -> None:
+def revert_blocks(model: nn.Module) -> None:
+    """Leave no block rewritten or marked. The methods that `fold` has closed stay so."""
     for module in model.modules():
         vars(module).pop(MARK, None)
-        if converting.is_converted_block(module):
-            del vars(module)[CONVERSION]
+        converting.revert_block(module)
 
 
 def fuse_blocks(model: nn.Module) -> None:
     """Choose anew which blocks are rewritten and which modules are marked for a chain."""
-    _revert_blocks(model)
+    revert_blocks(model)
     chains = ChainSurvey(model, assume_converted=True)
     blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
     converting.convert_blocks([*{id(block): block for block in blocks}.values()])
@@ -118,7 +117,7 @@ def _convert(
         if instance:
             converting.convert_instance_norm(module)
         _convert_norm(module, sync, statistics, chosen)
-    (fuse_blocks if fuse else _revert_blocks)(model)
+    (fuse_blocks if fuse else revert_blocks)(model)
     purposes = ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]
     if purposes:
         coverage.warn(coverage.gaps(model), " or ".join(purposes), stacklevel=3)
@@ -200,4 +199,5 @@ def revert(model: M) -> M:
 def revert_quietly(model: M) -> M:
     for module in model.modules():
         reverting.revert_module(module)
+        converting.close_methods(module)
     return model

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import compat, patches
-from bnorm.torch.analysis import references
+from bnorm.torch.analysis import computed_names, references
 from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
 from bnorm.torch.analysis.other_ways import OtherMethod, OtherWays
 from bnorm.torch.analysis.pairs import PairSurvey
@@ -24,7 +24,7 @@ from bnorm.torch.nn.converting import is_converted_block
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples
-from bnorm.torch.tools.conversion import M, check_model, fuse_blocks
+from bnorm.torch.tools.conversion import M, check_model, fuse_blocks, revert_blocks
 from bnorm.torch.tools.coverage import why_not_as_converted
 from bnorm.torch.tools.folding_example import READ_ELSEWHERE, USED_ALONE, Watch
 from bnorm.torch.tools.folding_weights import absorbed, channels_of
@@ -159,6 +159,8 @@ def _methods_to_close(
     _, called_path = _as_called(norm, paths[norm][0])
     if ways.flag_may_part(paths[layer][0], called_path):
         return "with other flags, it or the layer before it may be used alone"
+    if method := computed_names.parting_method(paths[layer][0], called_path):
+        return f"{method} may reach it or the layer before it by a computed name"
     methods = ways.parting_methods(paths[layer][0], called_path)
     for module, name, can_be_closed in methods:
         if not can_be_closed:
@@ -267,4 +269,6 @@ def fold(model: M, example: Any = None) -> M:
         undo.pop_all()
     if any(map(is_converted_block, model.modules())):
         fuse_blocks(model)
+    else:
+        revert_blocks(model)
     return model
