@@ -1,5 +1,6 @@
 """The frozen norms that transformers defines model by model, and those that timm makes."""
 
+import copy
 import importlib
 import re
 from pathlib import Path
@@ -58,3 +59,14 @@ def test_timm_freezes_a_bfloat16_model_whose_statistics_follow_it():
         on_kernels=False,
         prepare=lambda model: bt.convert(model, statistics="model"),
     )
+
+
+def test_timms_convert_sync_batchnorm_keeps_what_a_norm_was_given():
+    norms = timm.layers.BatchNormAct2d(2), nn.BatchNorm2d(2), bt.BatchNorm2d(2, renorm=(2, 1))
+    model, x = bt.convert(nn.Sequential(*norms)), torch.randn(4, 2, 3, 3)
+    bt.freeze(model[0]), bt.convert(model[1], ghost=2)
+    twin = copy.deepcopy(model)
+    model = timm.layers.convert_sync_batchnorm(model)
+    torch.testing.assert_close(*((m.train()(x), m.state_dict()) for m in (model, twin)))
+    assert [isinstance(norm, bt.SyncBatchNorm) for norm in model] == [True, False, True]
+    assert not timm.layers.convert_sync_batchnorm(twin[0]).train().training

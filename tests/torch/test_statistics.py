@@ -140,3 +140,63 @@ def test_a_frozen_norm_whose_momentum_is_set_before_the_reset():
     norm.reset_running_stats()
     norm.momentum = 0.1
     assert norm.running_var.tolist() == [9, 9]
+
+
+def zero_in_place(norm):
+    norm.running_mean.zero_(), norm.running_var.fill_(1), norm.num_batches_tracked.zero_()
+
+
+def zero_through_data(norm):
+    norm.running_mean.data.zero_(), norm.running_var.data.fill_(1)
+
+
+def zero_one_and_assign_one(norm):
+    norm.running_var.fill_(1)
+    norm.running_mean = torch.zeros(2)
+
+
+def loaded(norm):
+    norm.load_state_dict({name: t + 1 for name, t in norm.state_dict().items()})
+    return norm
+
+
+def written_and_called(norm):
+    for _ in range(2):
+        norm.running_var.add_(1)
+        norm(torch.randn(4, 2))
+    return norm
+
+
+@pytest.mark.parametrize("reset", [zero_in_place, zero_through_data, zero_one_and_assign_one])
+@pytest.mark.parametrize("since", [lambda norm: norm, copy.deepcopy, loaded, written_and_called])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_frozen_norm_that_is_reset_in_place_before_its_momentum_is_set(reset, since, momentum):
+    norm = nn.BatchNorm1d(2, momentum=momentum)
+    norm(torch.randn(4, 2))
+    norm = since(bt.freeze(norm))
+    expected = copy.deepcopy(norm.state_dict())
+    reset(norm)
+    norm.momentum = None
+    assert_close(norm.state_dict(), expected)
+
+
+@pytest.mark.parametrize("reset", [zero_in_place, nn.BatchNorm1d.reset_running_stats])
+def test_a_reset_that_a_call_has_followed_is_meant(reset):
+    norm = bt.freeze(TwoDomains()).idle
+    reset(norm)
+    norm(torch.randn(4, 2))
+    norm.momentum = 0.5
+    assert norm.running_var.tolist() == [1, 1]
+
+
+def test_any_converter_to_pytorchs_synchronized_norm_keeps_what_a_norm_was_given():
+    model = nn.Sequential(bt.freeze(nn.BatchNorm1d(2)), bt.BatchNorm1d(2, ghost=2))
+    norms = [*model]
+    for name, old in [*model.named_children()]:
+        new = nn.SyncBatchNorm(2)
+        new.weight, new.running_mean = old.weight, old.running_mean
+        model.add_module(name, new)
+    assert [*model.train()] == norms
+    assert (isinstance(model[0], bt.SyncBatchNorm), model[0].training) == (True, False)
+    model[1] = unrelated = nn.SyncBatchNorm(2)
+    assert model[1] is unrelated

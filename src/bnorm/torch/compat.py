@@ -218,6 +218,14 @@ def version(t: Tensor) -> int:
     return t._version
 
 
+def versions(a: Any, b: Any) -> tuple[int, int] | None:
+    """The `version` of both, or None unless both are tensors that count theirs."""
+    try:
+        return a._version, b._version
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def base(t: Tensor) -> Tensor:
     """The tensor that `t` is a view of, or else `t` itself."""
     return t if t._base is None else t._base

@@ -5,6 +5,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from abc import ABCMeta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 else:
     BatchNormBase = compat.BatchNormBase
 
-_PUBLIC_MODULE = "bnorm.torch"
+_PUBLIC_MODULE, _TIMMS_NORMS = "bnorm.torch", "timm.layers.norm_act"
 
 
 class Layer(BatchNormBase):
@@ -253,16 +254,36 @@ def synchronize(module: Any, process_group: Any) -> None:
         module.process_group = process_group
 
 
-def _convert_sync_batchnorm(_: Any, module: Any, cls: Any, process_group: Any) -> Any:
-    """PyTorch's function would build a new norm, without the options, `freeze` or the guard.
+def _instead_of_a_new_norm(module: Any, process_group: Any) -> Any:
+    """A converter would build a new norm, without the options, `freeze` or the guard.
 
     A norm with `ghost` stays as it is, since its statistics are of fewer samples than one rank has.
     """
     if module.ghost is None:
         synchronize(module, process_group)
+    return module
+
+
+def _convert_sync_batchnorm(_: Any, module: Any, cls: Any, process_group: Any) -> Any:
     for name, child in module.named_children():
         module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
-    return module
+    return _instead_of_a_new_norm(module, process_group)
+
+
+def _timms_convert_sync_batchnorm(_: Any, module: Any, process_group: Any) -> Any:
+    return _instead_of_a_new_norm(module, process_group)
+
+
+def _on_new_child(parent: nn.Module, name: str, new: Any) -> Any:
+    """Catch a converter that has no entry, as it puts its synchronized twin in a norm's place."""
+    if not isinstance(new, nn.SyncBatchNorm) or conversion_of(new) is not None:
+        return None
+    old: Any = dict(compat.children(parent)).get(name)
+    if not (isinstance(old, BatchNormBase) and norms.is_trainable_norm(old)):
+        return None
+    is_twin = new.running_mean is old.running_mean and new.weight is old.weight
+    is_known = type(new) is nn.SyncBatchNorm or type(new).__module__ == _TIMMS_NORMS
+    return _instead_of_a_new_norm(old, new.process_group) if is_twin and is_known else None
 
 
 def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conversion:
@@ -272,14 +293,18 @@ def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conver
         if kind in ("layer", "instance")
         else foreign.own_forward(getattr(cls, "bnorm_base", cls))
     )
-    return _norm_conversion(cls, kind, description, own, own and entries.code_of(own))
+    timms = getattr(sys.modules.get(_TIMMS_NORMS), "convert_sync_batchnorm", None)
+    return _norm_conversion(cls, kind, description, own, timms, own and entries.code_of(own))
 
 
 @functools.lru_cache(REMEMBERED)
 def _norm_conversion(
-    cls: Any, kind: str, description: tuple[Any, ...], own: Any, *version: Any
+    cls: Any, kind: str, description: tuple[Any, ...], own: Any, timms: Any, *version: Any
 ) -> Conversion:
-    """`own` is the class's own `forward`. `version` keys the cache, so that a reload is noticed."""
+    """`own` is the class's own `forward`, and `timms` is that library's converter if it is loaded.
+
+    `version` keys the cache, so that a reload is noticed.
+    """
     if kind == "instance":
         normalizing = instances.forward_methods()
     else:
@@ -293,6 +318,8 @@ def _norm_conversion(
     if kind in ("layer", "trainable"):
         converter = inspect.unwrap(nn.SyncBatchNorm.convert_sync_batchnorm.__func__)  # type: ignore[attr-defined]
         methods.append(Around(converter, _convert_sync_batchnorm, position=1))
+        if type(timms) is types.FunctionType:
+            methods.append(Around(inspect.unwrap(timms), _timms_convert_sync_batchnorm))
     return Conversion(methods, normalizing[0].norm, norm_conversion, cls, kind, description)
 
 
@@ -309,6 +336,7 @@ def convert_norm(module: nn.Module) -> None:
         attach(module, *foreign.recipe(module))
 
 
+nn.modules.module.register_module_module_registration_hook(_on_new_child)
 # The layers hold their conversion in their class.
 setattr(Layer, CONVERSION, norm_conversion(Layer, "layer", ()))
 # Pickles name them by this module.

@@ -29,6 +29,8 @@ ATTRIBUTES = {
     "bnorm_skipped": None,
     # The layer's earlier momentum and buffers, if it has been reset while it was frozen.
     "bnorm_before_reset": None,
+    # If the layer is frozen, the latest versions of its statistics, and copies of its buffers.
+    "bnorm_remembered": None,
     "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,
 }
@@ -84,6 +86,8 @@ class Trainable(Normalizer):
         if not training:
             count, counter, momentum = None, None, 0.0
             training = mean is None and var is None
+            if module.bnorm_frozen is not None:
+                resets.follow_writes(module, mean, var)
         elif not tracks:
             mean = var = count = counter = None
         elif updates is not None:
@@ -176,7 +180,11 @@ def _prepare(module: Any, x: Tensor) -> None:
     compat.check_rank(module, x)
     if module.bnorm_before_reset is not None:
         resets.undo_if_mistaken(module)
-        module.bnorm_before_reset = None
+        module.bnorm_before_reset = module.bnorm_remembered = None
+        if context.is_eager():
+            resets.remember(module)
+    if module.bnorm_frozen is not None and context.is_eager():
+        resets.follow_writes(module, *compat.tensors_of_norm(module)[:2])
     if module.training and not context.is_recording():
         statistics.widen_in_place(module)
 

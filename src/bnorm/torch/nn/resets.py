@@ -1,7 +1,10 @@
 """Giving a frozen layer its statistics back, when weight averaging has reset them."""
 
+from collections.abc import Container
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from bnorm.torch import compat
@@ -18,13 +21,43 @@ def _are_initial(layer: Any) -> bool:
     )
 
 
+def _copies(layer: Any, names: Container[str]) -> dict[str, Tensor]:
+    buffers = layer.named_buffers(recurse=False)
+    return {n: t.clone() for n, t in buffers if n in names and not (is_lazy(t) or t.is_meta)}
+
+
+def remember(layer: Any) -> None:
+    """Copy a frozen layer's buffers, since nothing announces a reset that writes to them."""
+    is_frozen = getattr(layer, "bnorm_frozen", None) is not None
+    vars(layer)["bnorm_remembered"] = (None, _copies(layer, BUFFERS)) if is_frozen else None
+
+
+def follow_writes(layer: Any, mean: Any, var: Any) -> None:
+    """In a frozen layer's eager call, remember what has been written to its statistics since."""
+    seen, copies = layer.bnorm_remembered or (None, {})
+    if (now := (id(mean), id(var), compat.versions(mean, var))) == seen:
+        return
+    if type(mean) is type(var) is Tensor and not mean.is_meta and mean.shape == var.shape:
+        # One operator does, as DistributedDataParallel writes to every buffer in every step.
+        copies = copies | dict(zip(INITIAL, torch.stack((mean, var)).detach(), strict=True))
+        vars(layer)["bnorm_remembered"] = now, copies
+
+
 def note_before(layer: Any, *names: str) -> None:
     """Save these buffers of a frozen layer, in case the coming change proves to be a mistake."""
     if layer.bnorm_frozen is not None:
         momentum, noted = layer.bnorm_before_reset or (layer.momentum, {})
-        buffers = layer.named_buffers(recurse=False)
-        new = {n: t.clone() for n, t in buffers if n in names and not (is_lazy(t) or t.is_meta)}
-        layer.bnorm_before_reset = momentum, noted | new
+        layer.bnorm_before_reset = momentum, noted | _copies(layer, names)
+
+
+def note_before_momentum(layer: Any) -> None:
+    """The reset may follow the change of momentum, or have come before it unannounced."""
+    if layer.bnorm_before_reset is not None:
+        return
+    if _are_initial(layer):
+        note_before(layer)
+    elif layer.momentum is not None:
+        note_before(layer, *BUFFERS)
 
 
 def undo_if_mistaken(layer: Any) -> None:
@@ -38,6 +71,7 @@ def undo_if_mistaken(layer: Any) -> None:
     momentum, buffers = layer.bnorm_before_reset
     if (layer.momentum is None or layer.momentum != momentum) and _are_initial(layer):
         layer.bnorm_before_reset = None
-        for name, old in buffers.items():
+        _, remembered = layer.bnorm_remembered or (None, {})
+        for name, old in (remembered | buffers).items():
             if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
                 now.data.copy_(old)

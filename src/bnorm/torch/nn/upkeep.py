@@ -50,8 +50,7 @@ def _set_attribute(set_attribute: Original, layer: Any, name: str, value: Any) -
         set_attribute(layer, name, value)
         return
     resets.undo_if_mistaken(layer)
-    if layer.bnorm_before_reset is None and layer.momentum is not None:
-        resets.note_before(layer, *resets.BUFFERS)
+    resets.note_before_momentum(layer)
     set_attribute(layer, name, value)
     resets.undo_if_mistaken(layer)
 
@@ -68,12 +67,14 @@ def _load(load: Original, layer: Any, *args: Any) -> None:
     """Statistics that are loaded owe nothing to what the layer has been through."""
     load(layer, *args)
     layer.bnorm_before_reset = None
+    resets.remember(layer)
     statistics.forget_skipped(layer)
 
 
 def _set_state(set_state: Original, layer: Any, state: Any) -> None:
     """In pickles of 0.1.0 and 0.2.0, the back end "cpu" is the default one."""
     set_state(layer, state)
+    resets.remember(layer)
     if layer.backend == "cpu":
         layer.backend = backends.AUTO
 

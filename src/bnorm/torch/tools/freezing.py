@@ -3,6 +3,7 @@
 from typing import Any
 
 from bnorm.core import checks
+from bnorm.torch.nn import resets
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import is_trainable_norm
 from bnorm.torch.nn.recognition import is_norm
@@ -38,6 +39,7 @@ def freeze(model: M, *, affine: bool = True) -> M:
             parameter = getattr(layer, name)
             parameter.requires_grad, parameter.grad = False, None
         layer.bnorm_frozen, layer.training = tuple(held), False
+        resets.remember(layer)
     return model
 
 
@@ -46,7 +48,7 @@ def _release(layer: Any) -> None:
     for name in layer.bnorm_frozen or ():
         if (parameter := _affine(layer).get(name)) is not None:
             parameter.requires_grad = True
-    layer.bnorm_frozen = layer.bnorm_before_reset = None
+    layer.bnorm_frozen = layer.bnorm_before_reset = layer.bnorm_remembered = None
 
 
 def unfreeze(model: M) -> M:
