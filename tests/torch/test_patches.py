@@ -4,6 +4,7 @@ import copy
 import functools
 import subprocess
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -170,3 +171,50 @@ assert torch.allclose(converted(x), plain(x), atol=1e-3)
 def test_patches_that_are_older_than_the_import():
     done = subprocess.run([sys.executable, "-c", OLDER_PATCHES], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def own_forward(self, x):
+    return F.batch_norm(x, self.running_mean, self.running_var, training=self.training)
+
+
+REPLACEMENTS = {
+    "instance": lambda norm, new: mock.patch.object(norm, "forward", types.MethodType(new, norm)),
+    "class": lambda norm, new: mock.patch.object(type(norm), "forward", new),
+    "base": lambda norm, new: mock.patch.object(nn.BatchNorm1d, "forward", new),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.* cannot take a mask")
+@pytest.mark.parametrize("where", REPLACEMENTS)
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, bt.BatchNorm1d])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_replaced_forward_runs_unless_it_would_drop_a_mask_or_an_option(where, cls, is_alone):
+    norm, x = cls(4), torch.randn(6, 4)
+    model = bt.convert(norm if is_alone else nn.Sequential(norm, nn.Identity()))
+    with REPLACEMENTS[where](norm, own_forward):
+        assert torch.equal(model(x), own_forward(copy.deepcopy(norm), x))
+        before = copy.deepcopy(norm.state_dict())
+        with bt.mask(model, torch.arange(6) < 4), pytest.raises(RuntimeError, match="its mask"):
+            model(x)
+        norm.ghost = 2
+        with pytest.raises(RuntimeError, match="would ignore ghost=2"):
+            model(x)
+        torch.testing.assert_close(norm.state_dict(), before)
+        assert torch.equal(model.eval()(x), own_forward(norm, x))
+
+
+@pytest.mark.parametrize("where", REPLACEMENTS)
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, bt.BatchNorm1d])
+def test_a_replaced_forward_that_calls_the_original_keeps_the_options(where, cls):
+    norm, x = bt.convert(cls(4), ghost=2), torch.randn(6, 4)
+    expected, original = norm(x), (nn.BatchNorm1d if where == "base" else cls).forward
+    with REPLACEMENTS[where](norm, lambda self, x: 2 * original(self, x)):
+        assert torch.equal(norm(x), 2 * expected)
+
+
+def test_a_forward_that_is_replaced_by_its_compiled_self():
+    norm, x = bt.convert(nn.BatchNorm1d(4), ghost=2), torch.randn(6, 4)
+    expected = norm(x)
+    norm.forward = torch.compile(norm.forward, backend="eager", fullgraph=True)
+    for _ in range(12):
+        torch.testing.assert_close(norm(x), expected)

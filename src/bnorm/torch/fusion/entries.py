@@ -85,16 +85,17 @@ def _body(code: CodeType) -> tuple[list[ast.stmt], list[CodeType]]:
         return _statements(text, code.co_firstlineno), [code]
 
 
-def _with_entry(code: CodeType, position: int, takes_more: bool) -> CodeType:
+def _with_entry(code: CodeType, position: int, takes_more: bool, condition: str) -> CodeType:
     key = uuid.uuid4().hex
     parameters, arguments, keywords = _header(code, (_MORE, _MORE_KEYWORDS) * takes_more)
     module = arguments.pop(position)
     passed = "".join(f"{argument}, " for argument in arguments)
     conversion = f"{module}.{CONVERSION}"
+    tests = filter(None, [condition, f"{conversion}.takes({key!r})"])
     text = f"""
 @bnorm_first_line
 def bnorm_entered({parameters}):
-    if getattr({module}, {CONVERSION!r}, None) is not None and {conversion}.takes({key!r}):
+    if getattr({module}, {CONVERSION!r}, None) is not None and {" and ".join(tests)}:
         return {conversion}.methods[{key!r}].call({module}, ({passed}), {keywords})
 """
     if takes_more:
@@ -112,7 +113,12 @@ def bnorm_entered({parameters}):
 
 
 def install(
-    function: Any, *, position: int = 0, takes_more: bool = False, is_of_norm: bool = False
+    function: Any,
+    *,
+    position: int = 0,
+    takes_more: bool = False,
+    is_of_norm: bool = False,
+    condition: str = "",
 ) -> str:
     """Give the function an entry unless it has one, and return the entry's key.
 
@@ -120,12 +126,13 @@ def install(
         position: Which of its parameters is the module.
         takes_more: Whether converted modules may be given arguments that the function lacks.
         is_of_norm: Whether the entry changes results, so that no graph may go on without it.
+        condition: An expression that has to hold too, for an entry that most calls pass by.
     """
     with _installing:
         if not _has_entry(function.__code__):
             if takes_more:
                 function.__signature__ = inspect.signature(function)
-            function.__code__ = _with_entry(function.__code__, position, takes_more)
+            function.__code__ = _with_entry(function.__code__, position, takes_more, condition)
             if is_of_norm:
                 compat.forget_compiled_code(function)
     key: str = function.__code__.co_consts[-2]

@@ -20,8 +20,14 @@ _changing = threading.RLock()
 _entered: ContextVar[tuple[object, ...]] = ContextVar("bnorm blocks", default=())
 
 
+class Receipt:
+    """A block's value that shows whether bnorm has run the layer, as it then asks for the mask."""
+
+    is_signed = False
+
+
 class _Setting:
-    """What one block gives one layer: a mask, `PAUSED` or a pool. It is None after the block."""
+    """What one block gives one layer: a mask, `PAUSED`, a pool or a `Receipt`, and then None."""
 
     def __init__(self, block: object, layer: Any, value: Any) -> None:
         self.block, self.layer_id, self.value = block, id(layer), value
@@ -44,8 +50,15 @@ def _open(layer: Any) -> list[_Setting]:
 
 def padding_of(layer: Any) -> BlockMask | None:
     """The mask of the innermost `mask` block."""
-    found = [s.value for s in _open(layer) if isinstance(s.value, BlockMask)]
-    return found[-1] if found else None
+    if layer.bnorm_blocks is None:
+        return None
+    found = None
+    for setting in _open(layer):
+        if isinstance(setting.value, BlockMask):
+            found = setting.value
+        elif isinstance(setting.value, Receipt):
+            setting.value.is_signed = True
+    return found
 
 
 def updates_of(layer: Any) -> Any:
@@ -53,7 +66,9 @@ def updates_of(layer: Any) -> Any:
 
     A pool is the mean, variance and count of the outermost `pool_updates` block.
     """
-    found = [s.value for s in _open(layer) if not isinstance(s.value, BlockMask)]
+    if layer.bnorm_blocks is None:
+        return None
+    found = [s.value for s in _open(layer) if isinstance(s.value, str | tuple)]
     if any(isinstance(value, str) for value in found):
         return PAUSED
     return found[0] if found else None
@@ -74,7 +89,7 @@ def _refresh(layer: Any, *new: _Setting) -> None:
 
 @contextmanager
 def entered(values: Mapping[Any, Any]) -> Iterator[None]:
-    """Inside the block each layer has its value, which is a `BlockMask`, `PAUSED` or a pool."""
+    """Inside the block each layer has its value, as `_Setting` describes it."""
     block = object()
     settings = {layer: _Setting(block, layer, value) for layer, value in values.items()}
     masked = [layer for layer, value in values.items() if isinstance(value, BlockMask)]

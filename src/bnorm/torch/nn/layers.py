@@ -22,7 +22,16 @@ from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion import entries
 from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
-from bnorm.torch.nn import foreign, forwards, instances, norms, reverting, statistics, upkeep
+from bnorm.torch.nn import (
+    foreign,
+    forwards,
+    instances,
+    norms,
+    replacements,
+    reverting,
+    statistics,
+    upkeep,
+)
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.utilities.cache import REMEMBERED
@@ -42,6 +51,7 @@ class Layer(BatchNormBase):
     and so the class has the defaults of `norms.ATTRIBUTES`.
     """
 
+    bnorm_conversion: Conversion
     bnorm_base: ClassVar[Any] = BatchNormBase
     """The class whose `forward` this one calls, so that a patch of it runs here too."""
 
@@ -76,6 +86,8 @@ class Layer(BatchNormBase):
         if isinstance(input, Proxy):
             return reverting.record(self, input, mask)
         forward = self.bnorm_base.forward
+        if forward not in self.bnorm_conversion.flowing:
+            forward = functools.partial(replacements.checked, forward)
         y: Tensor = forward(self, input) if mask is None else forward(self, input, mask)
         return y
 

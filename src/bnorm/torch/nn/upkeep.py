@@ -1,4 +1,4 @@
-"""What a converted norm does around PyTorch's methods that set a module's mode or its buffers."""
+"""What a converted norm does around PyTorch's methods that call a module or set its state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from bnorm import backends
 from bnorm.torch import compat, patches
 from bnorm.torch.dispatch import devices, first_runs
 from bnorm.torch.fusion.converted import Around, Method
-from bnorm.torch.nn import resets, statistics
+from bnorm.torch.nn import replacements, resets, statistics
 
 Original = Callable[..., Any]
 
@@ -92,4 +92,7 @@ _AROUND: dict[tuple[Any, str], Callable[..., Any]] = {
 
 def methods() -> list[Method]:
     found = ((patches.stock_method(*place), around) for place, around in _AROUND.items())
-    return [Around(function, around) for function, around in found if function is not None]
+    own: list[Method] = [Around(function, around) for function, around in found if function]
+    if call := patches.stock_method(nn.Module, compat.OWN_CALL):
+        own.append(Around(call, replacements.around_call, condition=replacements.CONDITION))
+    return own

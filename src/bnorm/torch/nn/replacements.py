@@ -1,0 +1,58 @@
+"""Refusing a call in which a replaced `forward` has passed over a norm's mask or options.
+
+The replacement runs in any case. Only then can it be known whether it has called the original.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from bnorm.torch import context
+from bnorm.torch.dispatch import collectives
+from bnorm.torch.nn import blocks, norms, statistics
+
+# In Python, whether the `forward` that a call of the module `self` comes to is not bnorm's.
+CONDITION = "getattr(self.forward, '__func__', None) not in self.bnorm_conversion.flowing"
+
+
+def _is_overridden(cls: Any) -> bool:
+    """Whether the class has its `forward` from the body of a subclass, and not from a patch."""
+    code = getattr(cls.forward, "__code__", None)
+    return any(getattr(code, "co_qualname", "") == f"{b.__qualname__}.forward" for b in cls.__mro__)
+
+
+def _at_stake(layer: Any) -> list[str]:
+    """What only bnorm's own `forward` would do in this call."""
+    chosen = norms.choices(layer)
+    names = [n for n in chosen if n == "axis" or (layer.training and n != "backend")]
+    found = [f"{name}={chosen[name]!r}" for name in names]
+    if layer.training and blocks.updates_of(layer) is not None:
+        found.append("its block of paused or pooled updates")
+    if layer.training and layer.bnorm_is_synchronized:
+        found += ["the other ranks"] * (collectives.describe(layer.process_group)[1] > 1)
+    return found + ["its mask"] * (blocks.padding_of(layer) is not None)
+
+
+def checked(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Do `call(layer, ...)`. If that drops anything, put the layer's buffers back and raise."""
+    if context.is_compiling() or not (at_stake := _at_stake(layer)):
+        return call(layer, *args, **kwargs)
+    before = [(t, t.clone()) for t in layer.buffers(recurse=False) if not is_lazy(t)]
+    with blocks.entered({layer: (receipt := blocks.Receipt())}):
+        y = call(layer, *args, **kwargs)
+    if receipt.is_signed:
+        return y
+    statistics.store(before)
+    raise RuntimeError(
+        f"the forward of a {type(layer).__name__} has been replaced by one that does not call the "
+        f"original, and so would ignore {' and '.join(at_stake)}; call the original from it, or "
+        "undo the replacement"
+    )
+
+
+def around_call(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the call of a norm for which `CONDITION` holds."""
+    if "forward" not in vars(layer) and _is_overridden(type(layer)):
+        return call(layer, *args, **kwargs)
+    return checked(call, layer, *args, **kwargs)
