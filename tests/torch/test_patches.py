@@ -218,3 +218,16 @@ def test_a_forward_that_is_replaced_by_its_compiled_self():
     norm.forward = torch.compile(norm.forward, backend="eager", fullgraph=True)
     for _ in range(12):
         torch.testing.assert_close(norm(x), expected)
+
+
+def test_a_patch_that_a_hook_makes_between_two_steps(monkeypatch):
+    layers = (layer for _ in range(2) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()))
+    outputs, x = [], torch.randn(6, 4, dtype=torch.float64)
+    for model in blocks.pair(nn.Sequential(*layers)):
+        model(x)
+        model[3].register_forward_hook(
+            lambda *_: monkeypatch.setattr(F, "relu", lambda x, inplace: x.sin())
+        )
+        outputs.append(model(x))
+        monkeypatch.undo()
+    assert_close(*outputs)

@@ -418,3 +418,22 @@ def test_a_checkpointed_model_may_also_train_inside_another_function():
     model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
     Trains.apply(reentrant(model, x), model).sum().backward()
     assert model[3].num_batches_tracked == 2
+
+
+def test_a_backward_pass_with_checkpoints_inside_a_first_run():
+    found, x = [], torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    for run in (reentrant, lambda function, x: function(x)):
+        model, x.grad = built({"renorm": (2, 1)}), None
+
+        def step(_, run=run, model=model):
+            (run(model, x).sin() + run(model, 3 * x)).sum().backward()
+
+        plain_checkpoint(step, x)
+        found.append([x.grad, model.state_dict()])
+    assert_close(*found)
+
+
+def test_compiled_code_may_use_workers():
+    model, x = built({}).eval(), torch.randn(6, 4, dtype=torch.float64)
+    run = compiled(lambda x: by_a_new_thread(model, by_a_new_executor(model, x.sin())).cos())
+    assert_close(run(x), model(model(x.sin())).cos())

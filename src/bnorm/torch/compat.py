@@ -153,6 +153,18 @@ def outside_graphs(function: F) -> F:
 _disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
 
 
+_frames = _private("torch._C:_dynamo.eval_frame")
+
+
+def never_compiled(function: F) -> F:
+    """Keep the compiler from starting at this function, as it would when a skipped one calls it."""
+    if not hasattr(_frames, "_FrameExecStrategy"):
+        return outside_graphs(function)
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def forget_compiled_code(function: Any) -> None:
     """Tell the compiler that the function has new code, of which it would not notice by itself."""
     if (dynamo := sys.modules.get("torch._dynamo")) is not None:
@@ -385,27 +397,37 @@ def _namespaces(cls: type[Any]) -> tuple[Any, ...]:
     return tuple(vars(base).keys() for base in cls.__mro__ if base not in (nn.Module, object))
 
 
+def leaves_to_tables(cls: Any, names: set[str] = _OF_NORMS) -> bool:
+    """Whether nothing in a module's class comes before its tables, for these attributes."""
+    for defined in _namespaces(cls):
+        if not names.isdisjoint(defined):
+            return False
+    is_usual = cls.__getattr__ is _GETATTR and cls.__getattribute__ is object.__getattribute__
+    return is_usual and _HAS_TABLES
+
+
 def _finds_in_tables(module: Any, names: set[str]) -> bool:
     """Whether Python's own look-up of these attributes would end in the module's tables.
 
     It takes a microsecond for each to get there, but a property or an attribute may come first.
     """
-    if not _HAS_TABLES or is_dynamo_compiling():
-        return False
-    cls: Any = type(module)
-    for defined in _namespaces(cls):
-        if not names.isdisjoint(defined):
-            return False
     return (
-        module.__dict__.keys().isdisjoint(names)
-        and cls.__getattr__ is _GETATTR
-        and cls.__getattribute__ is object.__getattribute__
+        not is_dynamo_compiling()
+        and leaves_to_tables(type(module), names)
+        and module.__dict__.keys().isdisjoint(names)
     )
 
 
-def tensors_of_norm(norm: Any) -> tuple[Any, ...]:
-    """A norm's running mean and variance, weight, bias, running count and batch counter."""
-    if _finds_in_tables(norm, _OF_NORMS):
+def tensors_of_norm(norm: Any, is_left_to_tables: bool = False) -> tuple[Any, ...]:
+    """A norm's running mean and variance, weight, bias, running count and batch counter.
+
+    `is_left_to_tables` says that `leaves_to_tables` is known to hold for its class.
+    """
+    if (
+        norm.__dict__.keys().isdisjoint(_OF_NORMS)
+        if is_left_to_tables
+        else _finds_in_tables(norm, _OF_NORMS)
+    ):
         buffers, parameters = norm._buffers, norm._parameters
         try:
             return (

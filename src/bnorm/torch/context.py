@@ -71,7 +71,7 @@ def is_eager() -> bool:
 
 
 def is_ordinary() -> bool:
-    """Whether this is an eager forward pass outside any backward pass, with bnorm on."""
+    """Whether this is eager code that nothing records or intercepts, and bnorm is surely on."""
     return not (
         is_dynamo_compiling()
         or switch.reasons
@@ -80,11 +80,11 @@ def is_ordinary() -> bool:
         or has_dispatch_modes()
         or has_function_modes()
         or has_dual_level()
-        or graph_task() != -1
+        or (switch.has_been_used and graph_task() != -1)  # It may have been off in a first run.
         or Module.__call__ is not MODULE_CALL  # `torch.fx` replaces it.
     )
 
 
 def is_undisturbed() -> bool:
-    """Whether the pass is ordinary, and nothing watches the calls of its modules."""
+    """Whether the code is ordinary, and nothing watches the calls of its modules."""
     return is_ordinary() and not compat.are_modules_watched()

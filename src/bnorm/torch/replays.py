@@ -113,11 +113,17 @@ def _notes_of(owner: Any) -> Notes:
 
 def locate() -> Place:
     """Find the checkpoints around this call, up to the innermost one that is running again."""
-    if compat.graph_task() == -1 and not stack.may_be_in_first_run():
+    if not stack.may_be_in_checkpoint():
         return NOWHERE
-    place = _in_this_thread()
+    place = _in_this_thread() if (hook := stack.deciding_hook()) is None else _at(hook)
     given: Handover | None = stack.handovers.get(get_ident())
     return place if given is None or place.is_in_replay else given.around(place)
+
+
+def _at(hook: Any) -> Place:
+    """The place of the calls under one of a checkpoint's hooks, which is found once for them."""
+    place: Place = vars(hook).get(_NOTES) or vars(hook).setdefault(_NOTES, _in_this_thread())
+    return place
 
 
 def _in_this_thread() -> Place:
@@ -136,7 +142,7 @@ def _in_this_thread() -> Place:
         else:
             (notes := _notes_of(owner)).enter(replay)
             return place._replace(replayed=notes, is_surely_replayed=kind == "checkpoint")
-    return NOWHERE if place == NOWHERE else place
+    return place if place.recording or place.unseen or place.in_graph else NOWHERE
 
 
 def of_other_functions(key: Hashable) -> list[Notes]:

@@ -36,9 +36,9 @@ def _may_be_in_function() -> bool:
     return not (is_forward_ad_on() or is_inference_mode_enabled())
 
 
-def may_be_in_first_run() -> bool:
-    """A quick test of whether a call outside any backward pass may be inside a checkpoint."""
-    if handovers and get_ident() in handovers:
+def may_be_in_checkpoint() -> bool:
+    """A quick test of whether a call may be inside either run of a checkpoint."""
+    if graph_task() != -1 or (handovers and get_ident() in handovers):
         return True
     if (hooks := saved_tensors_hooks()) is None:
         return not (is_forward_ad_on() or is_inference_mode_enabled())
@@ -48,6 +48,16 @@ def may_be_in_first_run() -> bool:
         or _may_be_in_function()
         or any(is_checkpoint_hook(pack) for pack, _ in all_saved_tensors_hooks())
     )
+
+
+def deciding_hook() -> Any:
+    """The innermost hook on saved tensors, if all calls under it have the same `checkpoints`."""
+    hooks = saved_tensors_hooks()
+    if type(hooks) is not tuple or not is_checkpoint_hook(hooks[0]) or _may_be_in_function():
+        return None
+    pack: Any = getattr(hooks[0], "__wrapped__", hooks[0])
+    is_of_replay = "target_frame_ref" in pack.__code__.co_freevars
+    return hooks[0] if is_of_replay or graph_task() == -1 else None
 
 
 class Checkpoint(NamedTuple):

@@ -18,12 +18,12 @@ reasons: list[str] = []
 if system.IS_DISABLED:
     reasons.append(f"{system.DISABLING_VARIABLE} is set")
 _open: set[_Block] = set()
-_has_been_used = False
+has_been_used = False
 
 
 def is_off() -> bool:
     """Whether bnorm is off. A recomputation gets the answer of its first run, wherever it is."""
-    if system.IS_DISABLED or not _has_been_used:
+    if system.IS_DISABLED or not has_been_used:
         return bool(reasons)
     place, blocks = replays.locate(), {*_open}
     if (replayed := place.replayed) is not None:
@@ -41,8 +41,8 @@ def disabled() -> Iterator[None]:
     Options, masks, synchronization and float32 statistics keep their meaning, on PyTorch's own
     operators. `BNORM_DISABLE=1` does the same for a whole process.
     """
-    global _has_been_used
-    _has_been_used = True
+    global has_been_used
+    has_been_used = True
     _open.add(block := _Block())
     reasons.append("this is inside disabled()")
     try:

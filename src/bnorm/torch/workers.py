@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from bnorm.torch import replays
+from bnorm.torch import compat, replays
 
 _start: Any = Thread.start
 _submit: Any = ThreadPoolExecutor.submit
@@ -27,6 +27,7 @@ def _handover(work: Any) -> replays.Handover | None:
 
 
 @functools.wraps(_start)
+@compat.never_compiled
 def start(self: Any) -> None:
     target = getattr(self, "_target", None) or self
     # An executor's threads outlast the job for which they were started.
@@ -43,6 +44,7 @@ def start(self: Any) -> None:
 
 
 @functools.wraps(_submit)
+@compat.never_compiled
 def submit(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if handover := _handover(fn):
         fn = functools.partial(handover.run, fn)

@@ -138,6 +138,15 @@ def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _First
     return first
 
 
+def _fused_as(now: Settings, call: NormCall) -> NormCall:
+    """The first run's call with what is fused with it now, which is no choice of the layer's."""
+    then = call.settings
+    if (then.activation, then.saves_like_pytorch) == (now.activation, now.saves_like_pytorch):
+        return call
+    fused: Any = {"activation": now.activation, "saves_like_pytorch": now.saves_like_pytorch}
+    return call._replace(settings=then._replace(**fused))
+
+
 def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     """The call to run in the place of this one, which in a recomputation is that of its first run.
 
@@ -158,25 +167,22 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
         if first is None or first.call is None:
             call = _without_a_note(call, bool(was_masked))
         else:
-            # What is fused with the norm is no choice of the layer's.
-            settings = first.call.settings._replace(
-                activation=call.settings.activation,
-                saves_like_pytorch=call.settings.saves_like_pytorch,
-            )
-            running, call = first.running, first.call._replace(settings=settings)
+            running, call = first.running, _fused_as(call.settings, first.call)
+    _, counter, momentum, eps, settings, padding, afterwards = call
     if first is None or first.call is None:
-        running = _copies(running) if call.settings.reads_statistics else running
-        first = _FirstRun(running, call._replace(vectors=(), afterwards=()))
+        running = _copies(running) if settings.reads_statistics else running
+        first = _FirstRun(running, NormCall((), counter, momentum, eps, settings, padding))
     for seen in place.unseen:
-        seen[key[0]] = seen.get(key[0], False) or call.padding is not None
-    note = partial(_note, place, [*{key, _memory_of(mean), _ANY_NORM}], first)
-    if not is_replay:
-        return call._replace(afterwards=(*call.afterwards, note))
-    # The update goes to copies, so that both runs have the same operators and save the same.
-    counter = call.counter if compat.has_dispatch_modes() else None
-    mean, var, count, counter = _copies([*running, counter])
+        seen[key[0]] = seen.get(key[0], False) or padding is not None
+    keys = (key, _ANY_NORM) if layer is None else (key, _memory_of(mean), _ANY_NORM)
+    if is_replay:
+        # The update goes to copies, so that both runs have the same operators and save the same.
+        counter = counter if compat.has_dispatch_modes() else None
+        mean, var, count, counter = _copies([*running, counter])
+        afterwards = ()
+    afterwards = *afterwards, partial(_note, place, keys, first)
     vectors = mean, var, weight, bias, count
-    return call._replace(vectors=vectors, counter=counter, afterwards=(note,))
+    return NormCall(vectors, counter, momentum, eps, settings, padding, afterwards)
 
 
 def _check_repeats(first: _FirstRun, fixed: Sequence[Any]) -> None:

@@ -50,6 +50,13 @@ class Normalizer:
     ) -> Tensor:
         raise NotImplementedError
 
+    def may_repeat(self, cls: type[Any]) -> bool:
+        """Whether no patch, property or checkpoint keeps the class's norms from `normalize_again`.
+
+        The answer holds until other code runs.
+        """
+        return False
+
     def normalize_again(
         self,
         module: Any,
@@ -62,8 +69,8 @@ class Normalizer:
     ) -> Tensor | None:
         """Do `normalize` faster by repeating an earlier call of its kind, or else return None.
 
-        Call it only while `context.is_ordinary()` holds. With `may_overwrite`, nobody else can
-        reach x, and so x may become the result.
+        Call it only while `context.is_ordinary()` and `may_repeat` hold. With `may_overwrite`,
+        nobody else can reach x, and so x may become the result.
         """
         return None
 

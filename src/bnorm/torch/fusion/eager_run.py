@@ -33,12 +33,15 @@ from bnorm.torch.options import Act
 class EagerRun(ChainingRun):
     """A run that starts while `context.is_undisturbed()` holds.
 
-    It checks that condition again only after other code has run.
+    Only after other code has run does it check that again, and look for patches and checkpoints.
     """
 
     _is_undisturbed = True
     _latest: Callable[[], Any] = NoneType
     """Gives the result of the latest harmless module, to which it refers weakly."""
+    _repeating: Any = None
+    _fusable: Any = None
+    """The latest class for which `may_repeat` held, and the latest activation that was fusable."""
 
     def settle(self, *why: Any) -> None:
         if self._waiting:
@@ -56,8 +59,14 @@ class EagerRun(ChainingRun):
             self._is_undisturbed, self._latest = False, NoneType
         return callee(*args, **kwargs)
 
+    def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
+        """A harmless module comes here only with hooks or when watched, so other code may run."""
+        self._is_undisturbed = False
+        return Run._call_harmless(self, callee, function, x)
+
     def _ask_again(self) -> bool:
         self._is_undisturbed = context.is_undisturbed()
+        self._repeating = self._fusable = None
         return self._is_undisturbed
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +117,9 @@ class EagerRun(ChainingRun):
             return value
         elif function in BY_FORWARD:
             is_waiting = type(value) is Box and value.waits
-            if is_waiting and is_fusable(activation := BY_FORWARD[function](callee)):
+            activation = BY_FORWARD[function](callee) if is_waiting else None
+            if activation is not None and (activation is self._fusable or is_fusable(activation)):
+                self._fusable = activation
                 if value.module is None or MARK in value.module.__dict__:
                     return self._activate(value, activation)
                 return self._finish(value, activation, None)
@@ -120,8 +131,11 @@ class EagerRun(ChainingRun):
         if not (self._is_undisturbed or self._ask_again()):
             return Run._finish(self, box, activation, why)
         norm, module, residual = box.normalizer, box.module, box.residual
-        if not norm.remembers_calls:
+        if not norm.remembers_calls or not (
+            type(module) is self._repeating or norm.may_repeat(type(module))
+        ):
             return Run._finish(self, box, activation, why)
+        self._repeating = type(module)
         saves_like_pytorch = residual is None or not self._keeps_anyway(box)
         overwrites = box.may_overwrite and owns_input(box)
         self._stop_waiting(box)
@@ -166,6 +180,5 @@ class RecomputingRun(EagerRun):
         return super()._invoke(callee, args, kwargs)
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
-        """A harmless module comes here only with hooks or when watched, so other code may run."""
         self._forget_untouched()
         return super()._call_harmless(callee, function, x)

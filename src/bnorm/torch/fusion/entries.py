@@ -91,11 +91,11 @@ def _with_entry(code: CodeType, position: int, takes_more: bool, condition: str)
     module = arguments.pop(position)
     passed = "".join(f"{argument}, " for argument in arguments)
     conversion = f"{module}.{CONVERSION}"
-    tests = filter(None, [condition, f"{conversion}.takes({key!r})"])
+    condition = condition or f"getattr({module}, {CONVERSION!r}, None) is not None"
     text = f"""
 @bnorm_first_line
 def bnorm_entered({parameters}):
-    if getattr({module}, {CONVERSION!r}, None) is not None and {" and ".join(tests)}:
+    if {condition} and {conversion}.takes({key!r}):
         return {conversion}.methods[{key!r}].call({module}, ({passed}), {keywords})
 """
     if takes_more:
@@ -126,7 +126,7 @@ def install(
         position: Which of its parameters is the module.
         takes_more: Whether converted modules may be given arguments that the function lacks.
         is_of_norm: Whether the entry changes results, so that no graph may go on without it.
-        condition: An expression that has to hold too, for an entry that most calls pass by.
+        condition: A stricter test than that the module is converted, as an expression.
     """
     with _installing:
         if not _has_entry(function.__code__):

@@ -54,7 +54,11 @@ class InstanceNorm(norms.Trainable):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        if not _is_usual(module, x.shape) or self.needs_more(module):
+        if (
+            not _is_usual(module, x.shape)
+            or module.bnorm_frozen is not None
+            or blocks.padding_of(module)
+        ):
             return None
         call = layer_calls.call_of(module, x, activation, saves_like_pytorch)
         tensors = x, mask, residual, *call.vectors

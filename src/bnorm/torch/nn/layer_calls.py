@@ -82,10 +82,10 @@ def call_of(
 
     `is_patched` says that a patch has replaced the function which PyTorch's own layer would call.
     """
-    mean, var, weight, bias, count, counter = tensors_of(module)
+    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
     training, chosen, ranks = module.training, Options.of(module), ALONE
     if is_instance_norm(module):
-        chosen = chosen._replace(ghost=1)
+        chosen, count, counter = chosen._replace(ghost=1), None, None
     if training and module.bnorm_is_synchronized:
         ranks = collectives.describe(module.process_group)
     if training and not module.track_running_stats:
@@ -98,7 +98,7 @@ def call_of(
     settings = Settings(
         training, (module.axis,), activation, backend, saves_like_pytorch, *ranks, chosen
     )
-    if mean is not None and not context.is_exporting():
+    if chosen.on_single != "raise" and mean is not None and not context.is_exporting():
         settings = settings.for_input(x)
     if not (settings.training and module.training):
         count = counter = None

@@ -286,6 +286,7 @@ def _timms_convert_sync_batchnorm(_: Any, module: Any, process_group: Any) -> An
     return _instead_of_a_new_norm(module, process_group)
 
 
+@compat.never_compiled
 def _on_new_child(parent: nn.Module, name: str, new: Any) -> Any:
     """Catch a converter that has no entry, as it puts its synchronized twin in a norm's place."""
     if not isinstance(new, nn.SyncBatchNorm) or conversion_of(new) is not None:

@@ -36,7 +36,7 @@ ATTRIBUTES = {
 }
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
-    *("bnorm_is_synchronized", "bnorm_blocks"),
+    *("bnorm_is_synchronized", "bnorm_blocks", "bnorm_before_reset"),
 )
 _options_of = attrgetter(*options.KEYWORDS)
 _DEFAULTS = _options_of(options.DEFAULT)
@@ -55,14 +55,9 @@ class Trainable(Normalizer):
     def keeps_input(self, module: Any) -> bool:
         return bool(module.training and not module.online)
 
-    def needs_more(self, module: Any) -> bool:
-        """Whether a reset, a patch, a mask or a checkpoint asks more of a call than its kernel."""
-        return (
-            module.bnorm_before_reset is not None
-            or self.functions.are_patched()
-            or (module.bnorm_blocks is not None and blocks.padding_of(module) is not None)
-            or stack.may_be_in_first_run()
-        )
+    def may_repeat(self, cls: type[Any]) -> bool:
+        is_watched = self.functions.are_patched() or stack.may_be_in_checkpoint()
+        return not is_watched and compat.leaves_to_tables(cls)
 
     def normalize_again(
         self,
@@ -74,11 +69,15 @@ class Trainable(Normalizer):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, is_synced, around = _attributes_of(module)
-        if (training and (is_synced or type(momentum) is not float)) or self.needs_more(module):
+        training, tracks, momentum, eps, axis, backend, is_synced, around, was_reset = (
+            _attributes_of(module)
+        )
+        if was_reset or (training and (is_synced or type(momentum) is not float)):
+            return None
+        if around and blocks.padding_of(module):
             return None
         compat.check_rank(module, x)
-        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module, True)
         chosen, held = _options_of(module), UPDATING
         updates = around and blocks.updates_of(module)
         if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
@@ -126,7 +125,7 @@ class Trainable(Normalizer):
     ) -> Tensor:
         if mask is not None:
             mask = functional.as_mask(mask)
-        if context.is_ordinary():
+        if context.is_ordinary() and self.may_repeat(type(module)):
             y = self.normalize_again(
                 module, x, mask, residual, activation, saves_like_pytorch, False
             )

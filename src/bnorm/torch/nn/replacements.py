@@ -12,8 +12,11 @@ from bnorm.torch import context
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.nn import blocks, norms, statistics
 
-# In Python, whether the `forward` that a call of the module `self` comes to is not bnorm's.
-CONDITION = "getattr(self.forward, '__func__', None) not in self.bnorm_conversion.flowing"
+# Whether `self` is a converted norm whose `forward` is not bnorm's. Every call of a module asks.
+CONDITION = (
+    "self.bnorm_conversion is not None and self.bnorm_conversion.norm is not None "
+    "and getattr(self.forward, '__func__', None) not in self.bnorm_conversion.flowing"
+)
 
 
 def _is_overridden(cls: Any) -> bool:

@@ -61,7 +61,12 @@ def widen_in_place(layer: Any) -> None:
 
     They stay the same tensors, since whoever put them there may expect to see the update.
     """
-    for name, buffer in of(layer).items():
+    for name in NAMES:
+        buffer = compat.buffer(layer, name)
+        if buffer is None or (
+            buffer.dtype is torch.float32 and name in resets.INITIAL and not layer.online
+        ):
+            continue
         if wide := _wider_dtype(layer, name, buffer):
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data = buffer.data.to(wide)
