@@ -18,7 +18,7 @@ from bnorm.torch.options import NormCall, Settings
 
 # Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
 # memory of the running mean.
-_ANY_NORM = "any norm"
+_ANY_NORM, _COMPILED = "any norm", "any compiled norm"
 _WAY_OUT = "checkpoint it with torch.utils.checkpoint, or with a Function whose forward takes ctx"
 _CHANGED = (
     "a compiled norm is checkpointed from outside, and cannot find its mask or its limits for "
@@ -87,6 +87,36 @@ def _without_a_note(call: NormCall, was_masked: bool) -> NormCall:
     return call._replace(padding=None)
 
 
+def _is_interchangeable(a: _FirstRun, b: _FirstRun) -> bool:
+    if a.call is None or b.call is None:
+        return a.call is b.call and not any(t is not None for t in (*a.running, *a.fixed))
+    one, other = a.call.settings, b.call.settings
+    is_alike = (one.training, one.options) == (other.training, other.options)
+    return (
+        is_alike
+        and a.call.padding is b.call.padding
+        and not (one.training and one.reads_statistics)
+    )
+
+
+def _with_another_functions_notes(place: replays.Place, key: Any, layer: Any) -> replays.Place:
+    """The place of a call in a `Function`'s backward pass that its own forward pass has not made.
+
+    It repeats that of another `Function` in the graph, if there is one.
+    """
+    if not (others := replays.of_other_functions(key)):
+        seen = None if layer in (place.unseen_replayed or ()) else replays.unseen_with(layer)
+        return place if seen is None else place._replace(unseen_replayed=seen)
+    if not all(_is_interchangeable(others[0].peek(key), notes.peek(key)) for notes in others[1:]):
+        raise RuntimeError(
+            "a Function runs a norm again that several others have called, with different masks, "
+            f"modes or running statistics, and bnorm cannot tell which call it repeats; {_WAY_OUT}"
+        )
+    if place.replayed is not None:
+        others[0].modes_set |= place.replayed.modes_set
+    return place._replace(replayed=others[0])
+
+
 def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _FirstRun | None:
     """The note of the run that this call repeats, or None if there is none."""
     if (notes := place.replayed) is None:
@@ -108,6 +138,15 @@ def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _First
     return first
 
 
+def _fused_as(now: Settings, call: NormCall) -> NormCall:
+    """The first run's call with what is fused with it now, which is no choice of the layer's."""
+    then = call.settings
+    if (then.activation, then.saves_like_pytorch) == (now.activation, now.saves_like_pytorch):
+        return call
+    fused: Any = {"activation": now.activation, "saves_like_pytorch": now.saves_like_pytorch}
+    return call._replace(settings=then._replace(**fused))
+
+
 def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     """The call to run in the place of this one, which in a recomputation is that of its first run.
 
@@ -120,31 +159,30 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     mean, var, weight, bias, count = call.vectors
     running: Sequence[Any] = mean, var, count
     key = _memory_of(mean) if layer is None else (layer, 0)
+    if place.is_in_replay and not (place.replayed and place.replayed.count(key)):
+        place = _with_another_functions_notes(place, key, key[0])
     first = _first_run_of(call, key, place)
     was_masked = None if place.unseen_replayed is None else place.unseen_replayed.get(key[0])
     if is_replay := first is not None or place.is_surely_replayed or was_masked is not None:
         if first is None or first.call is None:
             call = _without_a_note(call, bool(was_masked))
         else:
-            # What is fused with the norm is no choice of the layer's.
-            settings = first.call.settings._replace(
-                activation=call.settings.activation,
-                saves_like_pytorch=call.settings.saves_like_pytorch,
-            )
-            running, call = first.running, first.call._replace(settings=settings)
+            running, call = first.running, _fused_as(call.settings, first.call)
+    _, counter, momentum, eps, settings, padding, afterwards = call
     if first is None or first.call is None:
-        running = _copies(running) if call.settings.reads_statistics else running
-        first = _FirstRun(running, call._replace(vectors=(), afterwards=()))
+        running = _copies(running) if settings.reads_statistics else running
+        first = _FirstRun(running, NormCall((), counter, momentum, eps, settings, padding))
     for seen in place.unseen:
-        seen[key[0]] = seen.get(key[0], False) or call.padding is not None
-    note = partial(_note, place, [*{key, _memory_of(mean), _ANY_NORM}], first)
-    if not is_replay:
-        return call._replace(afterwards=(*call.afterwards, note))
-    # The update goes to copies, so that both runs have the same operators and save the same.
-    counter = call.counter if compat.has_dispatch_modes() else None
-    mean, var, count, counter = _copies([*running, counter])
+        seen[key[0]] = seen.get(key[0], False) or padding is not None
+    keys = (key, _ANY_NORM) if layer is None else (key, _memory_of(mean), _ANY_NORM)
+    if is_replay:
+        # The update goes to copies, so that both runs have the same operators and save the same.
+        counter = counter if compat.has_dispatch_modes() else None
+        mean, var, count, counter = _copies([*running, counter])
+        afterwards = ()
+    afterwards = *afterwards, partial(_note, place, keys, first)
     vectors = mean, var, weight, bias, count
-    return call._replace(vectors=vectors, counter=counter, afterwards=(note,))
+    return NormCall(vectors, counter, momentum, eps, settings, padding, afterwards)
 
 
 def _check_repeats(first: _FirstRun, fixed: Sequence[Any]) -> None:
@@ -169,12 +207,14 @@ def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequ
 
     `running` is empty if it reads none. `fixed` has its mask and its limits, or None for either.
     """
-    place, keys = replays.locate(), [_ANY_NORM, *map(_memory_of, running[:1])]
+    place, keys = replays.locate(), [_COMPILED, _ANY_NORM, *map(_memory_of, running[:1])]
     if place.is_graph_replayed and place.in_graph is not None:
         # The graph's own backward pass has called it again. What that computes is never stored.
         first = place.in_graph.peek(keys[-1])
         return running if first is None else first.running, True
     first = None
+    if place.is_in_replay and not (place.replayed and place.replayed.count(_ANY_NORM)):
+        place = _with_another_functions_notes(place, _COMPILED, Tensor)
     if place.replayed is not None:
         first = place.replayed.peek(keys[-1]) or place.replayed.peek(_ANY_NORM)
     is_replay = first is not None or place.is_surely_replayed or bool(place.unseen_replayed)

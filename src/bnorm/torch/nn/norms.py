@@ -29,12 +29,14 @@ ATTRIBUTES = {
     "bnorm_skipped": None,
     # The layer's earlier momentum and buffers, if it has been reset while it was frozen.
     "bnorm_before_reset": None,
+    # If the layer is frozen, the latest versions of its statistics, and copies of its buffers.
+    "bnorm_remembered": None,
     "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,
 }
 _attributes_of = attrgetter(
     *("training", "track_running_stats", "momentum", "eps", "axis", "backend"),
-    *("bnorm_is_synchronized", "bnorm_blocks"),
+    *("bnorm_is_synchronized", "bnorm_blocks", "bnorm_before_reset"),
 )
 _options_of = attrgetter(*options.KEYWORDS)
 _DEFAULTS = _options_of(options.DEFAULT)
@@ -53,14 +55,9 @@ class Trainable(Normalizer):
     def keeps_input(self, module: Any) -> bool:
         return bool(module.training and not module.online)
 
-    def needs_more(self, module: Any) -> bool:
-        """Whether a reset, a patch, a mask or a checkpoint asks more of a call than its kernel."""
-        return (
-            module.bnorm_before_reset is not None
-            or self.functions.are_patched()
-            or (module.bnorm_blocks is not None and blocks.padding_of(module) is not None)
-            or stack.may_be_in_first_run()
-        )
+    def may_repeat(self, cls: type[Any]) -> bool:
+        is_watched = self.functions.are_patched() or stack.may_be_in_checkpoint()
+        return not is_watched and compat.leaves_to_tables(cls)
 
     def normalize_again(
         self,
@@ -72,11 +69,15 @@ class Trainable(Normalizer):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, is_synced, around = _attributes_of(module)
-        if (training and (is_synced or type(momentum) is not float)) or self.needs_more(module):
+        training, tracks, momentum, eps, axis, backend, is_synced, around, was_reset = (
+            _attributes_of(module)
+        )
+        if was_reset or (training and (is_synced or type(momentum) is not float)):
+            return None
+        if around and blocks.padding_of(module):
             return None
         compat.check_rank(module, x)
-        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module, True)
         chosen, held = _options_of(module), UPDATING
         updates = around and blocks.updates_of(module)
         if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
@@ -84,6 +85,8 @@ class Trainable(Normalizer):
         if not training:
             count, counter, momentum = None, None, 0.0
             training = mean is None and var is None
+            if module.bnorm_frozen is not None:
+                resets.follow_writes(module, mean, var)
         elif not tracks:
             mean = var = count = counter = None
         elif updates is not None:
@@ -122,7 +125,7 @@ class Trainable(Normalizer):
     ) -> Tensor:
         if mask is not None:
             mask = functional.as_mask(mask)
-        if context.is_ordinary():
+        if context.is_ordinary() and self.may_repeat(type(module)):
             y = self.normalize_again(
                 module, x, mask, residual, activation, saves_like_pytorch, False
             )
@@ -176,7 +179,11 @@ def _prepare(module: Any, x: Tensor) -> None:
     compat.check_rank(module, x)
     if module.bnorm_before_reset is not None:
         resets.undo_if_mistaken(module)
-        module.bnorm_before_reset = None
+        module.bnorm_before_reset = module.bnorm_remembered = None
+        if context.is_eager():
+            resets.remember(module)
+    if module.bnorm_frozen is not None and context.is_eager():
+        resets.follow_writes(module, *compat.tensors_of_norm(module)[:2])
     if module.training and not context.is_recording():
         statistics.widen_in_place(module)
 

@@ -1,4 +1,4 @@
-"""What a converted norm does around PyTorch's methods that set a module's mode or its buffers."""
+"""What a converted norm does around PyTorch's methods that call a module or set its state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from bnorm import backends
 from bnorm.torch import compat, patches
 from bnorm.torch.dispatch import devices, first_runs
 from bnorm.torch.fusion.converted import Around, Method
-from bnorm.torch.nn import resets, statistics
+from bnorm.torch.nn import replacements, resets, statistics
 
 Original = Callable[..., Any]
 
@@ -50,8 +50,7 @@ def _set_attribute(set_attribute: Original, layer: Any, name: str, value: Any) -
         set_attribute(layer, name, value)
         return
     resets.undo_if_mistaken(layer)
-    if layer.bnorm_before_reset is None and layer.momentum is not None:
-        resets.note_before(layer, *resets.BUFFERS)
+    resets.note_before_momentum(layer)
     set_attribute(layer, name, value)
     resets.undo_if_mistaken(layer)
 
@@ -68,12 +67,14 @@ def _load(load: Original, layer: Any, *args: Any) -> None:
     """Statistics that are loaded owe nothing to what the layer has been through."""
     load(layer, *args)
     layer.bnorm_before_reset = None
+    resets.remember(layer)
     statistics.forget_skipped(layer)
 
 
 def _set_state(set_state: Original, layer: Any, state: Any) -> None:
     """In pickles of 0.1.0 and 0.2.0, the back end "cpu" is the default one."""
     set_state(layer, state)
+    resets.remember(layer)
     if layer.backend == "cpu":
         layer.backend = backends.AUTO
 
@@ -91,4 +92,7 @@ _AROUND: dict[tuple[Any, str], Callable[..., Any]] = {
 
 def methods() -> list[Method]:
     found = ((patches.stock_method(*place), around) for place, around in _AROUND.items())
-    return [Around(function, around) for function, around in found if function is not None]
+    own: list[Method] = [Around(function, around) for function, around in found if function]
+    if call := patches.stock_method(nn.Module, compat.OWN_CALL):
+        own.append(Around(call, replacements.around_call, condition=replacements.CONDITION))
+    return own
