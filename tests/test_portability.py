@@ -9,8 +9,9 @@ import pytest
 
 import bnorm
 from bnorm.backends.cpu import runtime
-from bnorm.backends.cpu.runtime import pool
+from bnorm.backends.cpu.runtime import parallel_for, pool, xla
 from bnorm.backends.cpu.vector.target import TARGETS
+from bnorm.torch.dispatch import facts
 from support.engines import kernels_of, run_python
 from support.primitives import every_primitive
 
@@ -76,7 +77,8 @@ def test_code_for_other_systems_calls_no_library(name, triple):
 
     target = replace(TARGETS[name], triple=triple)
     kernels = (kernel.build(target) for kernel in kernels_of(calls))
-    for module in (*kernels, runtime.build(target), pool.build(target)):
+    others = (module.build(target) for module in (runtime, pool, parallel_for, xla, facts))
+    for module in (*kernels, *others):
         assembly = module.assembly()
         defined = set(re.findall(r'^"?([\w.$]+)"?:', assembly, re.M))
         assert set(re.findall(r"^\s(?:callq?|bl)\s+([\w.$]+)", assembly, re.M)) <= defined

@@ -20,6 +20,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.module_tracker import ModuleTracker
 
+from bnorm.utilities import system
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 PUBLIC_ONLY = os.environ.get("BNORM_TORCH_API") == "public"
@@ -256,8 +258,19 @@ _dispatch_keys = _private("torch._C:_dispatch_keys")
 without_dispatch_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
 SHOWS_TENSORS = _has(_SAMPLE, "_cdata") and None not in (_dispatch_keys, without_dispatch_modes)
 """Whether the two functions below work. Generated code needs them to learn how to read a tensor."""
-LIBRARY: str | None = _private("torch._C:__file__")
-"""A shared library that links to all of PyTorch's, and to its OpenMP runtime."""
+# A search of Python's extension goes on through all of PyTorch's libraries, whatever a distribution
+# has named them. On Windows it does not, and the library has to be asked itself.
+_LIBRARIES = [*filter(None, [_private("torch._C:__file__"), system.library_name("torch_cpu")])]
+
+
+def symbol(name: str) -> int:
+    """The address of a function of PyTorch's stable C interface, or 0 if it is `missing`."""
+    for library in _LIBRARIES:
+        if address := system.symbol(library, name):
+            return address
+    if name not in missing:
+        missing.append(name)
+    return 0
 
 
 def dispatch_keys(t: Tensor) -> int:

@@ -85,12 +85,19 @@ def yield_function() -> int:
     return _address(ctypes.CDLL(None).sched_yield)
 
 
-def symbol(library: str, name: str) -> int | None:
-    """The address of a function in a shared library, or in one that it links to."""
+def library_name(stem: str) -> str:
+    return {"win32": f"{stem}.dll", "darwin": f"lib{stem}.dylib"}.get(sys.platform, f"lib{stem}.so")
+
+
+def symbol(library: str, name: str) -> int:
+    """The address of a function in a shared library that is already loaded, or else 0.
+
+    All systems but Windows also search the libraries that it links to.
+    """
     try:
-        return _address(ctypes.CDLL(library)[name])
+        return _address(ctypes.CDLL(library, getattr(os, "RTLD_NOLOAD", 0))[name])
     except (OSError, AttributeError):
-        return None
+        return 0
 
 
 def is_loaded(library: str) -> bool:

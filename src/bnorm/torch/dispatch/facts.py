@@ -34,7 +34,6 @@ from bnorm.core import checks, sizes
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import extent
 from bnorm.torch import compat, tensors
-from bnorm.utilities import system
 
 _MAX_ARGUMENTS = 16
 _NONE, _INTEGER, _TENSOR = range(3)
@@ -178,7 +177,7 @@ def _symbols() -> dict[str, int]:
     keys = [*map(compat.dispatch_keys, samples)]
     in_objects = [*zip(map(id, samples), implementations, strict=True)]
     return {
-        **{name: system.symbol(compat.LIBRARY or "", name) or 0 for name in _FUNCTIONS},
+        **{name: compat.symbol(name) for name in _FUNCTIONS},
         "handle offset": _offset_of(in_objects, Tensor.__basicsize__ // WORD),
         "keys offset": _offset_of([*zip(implementations, keys, strict=True)], _KEYS_WITHIN),
         "plain keys": keys[0] | sum(map(compat.dispatch_keys, on_gpu)),

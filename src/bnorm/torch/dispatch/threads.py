@@ -1,14 +1,12 @@
 """Running CPU programs on PyTorch's threads.
 
-Straight after one of its operations they are still spinning on every core, so a second pool would
-have to compete with them.
+Straight after one of its operations they may still be spinning on every core, so a second pool
+would have to compete with them.
 """
 
 import functools
 
-import torch
-
-from bnorm.backends.cpu.runtime import openmp, pool
+from bnorm.backends.cpu.runtime import parallel_for, pool
 from bnorm.torch import compat
 from bnorm.utilities import system
 
@@ -25,17 +23,18 @@ system.at_fork(after_in_child=_after_fork)
 
 
 @functools.cache
-def _openmp() -> int | None:
-    has_openmp = torch.backends.openmp.is_available()  # type: ignore[no-untyped-call]
-    return openmp.executor(compat.LIBRARY) if has_openmp and compat.LIBRARY else None
+def _pytorchs() -> int:
+    """The address of the executor on PyTorch's threads, or 0 if they cannot be reached."""
+    loop = compat.symbol("torch_parallel_for")
+    return loop and parallel_for.executor(loop)
 
 
 def uses_openmp() -> bool:
     """Whether PyTorch's threads can be used. A forked child would wait for ones that are gone."""
-    return not _forked and _openmp() is not None
+    return not _forked and _pytorchs() != 0
 
 
 @functools.cache
 def executor(threads: int) -> int:
-    """The address of the executor that runs a program: OpenMP's, or else that of bnorm's pool."""
-    return (uses_openmp() and _openmp()) or pool.executor(threads)
+    """The address of the executor that runs a program: on PyTorch's threads, or else bnorm's."""
+    return _pytorchs() if uses_openmp() else pool.executor(threads)

@@ -165,7 +165,8 @@ def define(module: Module) -> None:
     """Defines `run(context, executor)`.
 
     An executor is a function `(work, context, threads)` that calls `work(context, thread)` on one
-    or more threads, with distinct numbers below `threads`, and returns when they all have.
+    or more threads, with distinct numbers below `threads`, and returns when they all have. The
+    calls may also come one after another, since they wait only for tasks that have been taken.
     """
     with module.function("work", 2) as b:
         _work(b)
