@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 
 import pytest
 import torch
@@ -59,3 +60,21 @@ def test_a_team_that_is_smaller_than_pytorch_says():
     print(torch.equal(*results))
     """
     assert run_python(code, env=os.environ | {"OMP_THREAD_LIMIT": "2"}) == "True"
+
+
+@pytest.mark.parametrize("policy", ["active", "passive"])
+def test_a_small_norm_takes_only_threads_that_spin(policy):
+    code = """
+    import torch, bnorm.torch as bt
+    from bnorm.torch.dispatch import threads
+    asked, executor = [], threads.executor
+    threads.executor = lambda count: asked.append(count) or executor(count)
+    torch.set_num_threads(2)
+    for batch in (8, 256):
+        bt.batch_norm(torch.randn(batch, 32, 8, 8), None, None, training=True)
+        print(asked == [2])
+        asked.clear()
+    """
+    environment = {name: value for name, value in os.environ.items() if name != "KMP_BLOCKTIME"}
+    small, large = run_python(code, env=environment | {"OMP_WAIT_POLICY": policy}).split()
+    assert (small, large) == (str(policy == "active" and sys.platform != "darwin"), "True")

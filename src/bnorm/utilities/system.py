@@ -89,15 +89,29 @@ def library_name(stem: str) -> str:
     return {"win32": f"{stem}.dll", "darwin": f"lib{stem}.dylib"}.get(sys.platform, f"lib{stem}.so")
 
 
-def symbol(library: str, name: str) -> int:
+def symbol(library: str | None, name: str) -> int:
     """The address of a function in a shared library that is already loaded, or else 0.
 
-    All systems but Windows also search the libraries that it links to.
+    All systems but Windows also search the libraries that it links to, and take None for the
+    process's global symbols.
     """
     try:
         return _address(ctypes.CDLL(library, getattr(os, "RTLD_NOLOAD", 0))[name])
     except (OSError, AttributeError):
         return 0
+
+
+@functools.cache
+def openmp_spins() -> bool:
+    """Whether OpenMP's idle threads spin for a while, rather than sleep at once.
+
+    The runtimes of Intel and LLVM can be asked, and GNU's spins unless it is told not to. On macOS
+    the runtime is not among the global symbols, and on Apple's processors it does not spin.
+    """
+    runtime = "libiomp5md.dll" if sys.platform == "win32" else None
+    if spin_time := symbol(runtime, "kmp_get_blocktime"):
+        return bool(ctypes.CFUNCTYPE(ctypes.c_int)(spin_time)())
+    return sys.platform != "darwin" and os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive"
 
 
 def is_loaded(library: str) -> bool:

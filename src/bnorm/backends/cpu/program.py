@@ -16,11 +16,12 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout
 from bnorm.core.plan import Host, Plan, Runner
 from bnorm.core.sizes import choose, maximum, minimum
+from bnorm.utilities import system
 
 # A thread gets at least this many elements. Fewer take no longer than it takes to wake the thread.
 MIN_ELEMENTS_PER_THREAD = 32 << 10
-# A thread that a framework lends pays sooner. It is still spinning after the framework's last
-# operation, and holds that operation's result in cache.
+# A thread that a framework lends pays sooner if it is still spinning after the framework's last
+# operation. It also holds that operation's result in cache.
 MIN_ELEMENTS_PER_LENT_THREAD = 4 << 10
 # What is done once for each channel takes about as long as this many elements.
 CHANNEL_ELEMENTS = 32
@@ -39,7 +40,8 @@ def whole_lines(size: int) -> int:
 
 def thread_count(elements: int, allowed: int, are_lent: bool) -> int:
     least = MIN_ELEMENTS_PER_THREAD
-    least = min(least, MIN_ELEMENTS_PER_LENT_THREAD) if are_lent else least
+    if are_lent and system.openmp_spins():
+        least = min(least, MIN_ELEMENTS_PER_LENT_THREAD)
     return maximum(minimum(allowed, elements // least), 1)
 
 
