@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,16 @@ def offer_core() -> None:
         time.sleep(0)
 
 
+def _text(file: Path) -> str:
+    """A file of the kernel's, which is empty on a system that lacks it."""
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
+
+
 def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
+    lines = _text(Path("/proc/cpuinfo")).splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
 
@@ -63,10 +71,29 @@ def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The CPU quota of this process's control group and of each above it, rounded up to cores.
+
+    A container may see its own group at the top, and none of the folders that lead to it.
+    """
+    top = root / "sys/fs/cgroup"
+    for entry in _text(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = entry.partition(":")[2].partition(":/")
+        for group in (Path(path), *Path(path).parents):
+            if "cpu" in controllers.split(","):  # Version 1 has a tree for each controller.
+                folder = top / "cpu" / group
+                limit = _text(folder / "cpu.cfs_quota_us") + _text(folder / "cpu.cfs_period_us")
+            else:
+                limit = "" if controllers else _text(top / group / "cpu.max")
+            match limit.split():
+                case [quota, period] if quota.isdecimal():  # No quota is "max" or -1.
+                    yield math.ceil(int(quota) / int(period))
+
+
 def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The least of Python's count of CPUs, the affinity mask's, and the quotas."""
+    affinity = [len(os.sched_getaffinity(0))] if hasattr(os, "sched_getaffinity") else []
+    return min([os.cpu_count() or 1, *affinity, *cpu_quotas()])
 
 
 def _address(function: Any) -> int:

@@ -15,6 +15,7 @@ import pytest
 import bnorm
 from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
+from bnorm.utilities import system
 from bnorm.utilities.cache import Cache
 from support import engines
 from support.engines import run_python
@@ -162,10 +163,20 @@ def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("requested", "cpus", "expected"),
-    [("", 1, 1), ("1", 2, 1), ("1,4", 2, 1), ("64", 1, 1), ("many", 1, 1), ("0", 2, 2)],
+    ("variable", "requested", "cpus", "expected"),
+    [
+        ("OMP_NUM_THREADS", "", 1, 1),
+        ("OMP_NUM_THREADS", "1", 2, 1),
+        ("OMP_NUM_THREADS", "1,4", 2, 1),
+        ("OMP_NUM_THREADS", "64", 1, 1),
+        ("OMP_NUM_THREADS", "many", 1, 1),
+        ("OMP_NUM_THREADS", "0", 2, 2),
+        ("PYTHON_CPU_COUNT", "1", 2, 1),
+        ("PYTHON_CPU_COUNT", "64", 1, 1),
+        ("PYTHON_CPU_COUNT", "default", 2, 2),
+    ],
 )
-def test_the_default_thread_count(requested, cpus, expected):
+def test_the_default_thread_count(variable, requested, cpus, expected):
     chosen = sorted(os.sched_getaffinity(0))[:cpus]
     code = f"""
     import os
@@ -173,8 +184,9 @@ def test_the_default_thread_count(requested, cpus, expected):
     import bnorm
     print(bnorm.get_num_threads())
     """
-    printed = run_python(code, env=os.environ | {"OMP_NUM_THREADS": requested})
-    assert int(printed) == min(expected, len(chosen))
+    unset = {"OMP_NUM_THREADS": "", "PYTHON_CPU_COUNT": ""}
+    printed = run_python(code, env=os.environ | unset | {variable: requested})
+    assert int(printed) == min(expected, len(chosen), *system.cpu_quotas())
 
 
 def test_caches_are_bounded_and_evicted_code_keeps_running(monkeypatch):

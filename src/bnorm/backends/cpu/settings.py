@@ -11,10 +11,14 @@ MAX_THREADS = 1024
 
 
 def _default_threads() -> int:
-    # OpenMP takes a list, with one entry for each level of nesting.
-    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    limit = int(requested) if requested.isdecimal() else 0
-    return min(system.usable_cpus(), limit or MAX_THREADS, MAX_THREADS)
+    limits = [system.usable_cpus(), MAX_THREADS]
+    # Python itself reads the second only from 3.13 on.
+    for variable in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT"):
+        # OpenMP takes a list, with one entry for each level of nesting.
+        requested = os.environ.get(variable, "").split(",")[0].strip()
+        if requested.isdecimal() and int(requested):
+            limits.append(int(requested))
+    return min(limits)
 
 
 threads = _default_threads()
@@ -29,7 +33,11 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses: at first the CPU affinity, capped by `OMP_NUM_THREADS`."""
+    """The most threads that a call uses.
+
+    At first that is the least of the CPU affinity, a container's CPU quota, `OMP_NUM_THREADS` and
+    `PYTHON_CPU_COUNT`.
+    """
     return threads
 
 
