@@ -132,8 +132,8 @@ def symbol(library: str | None, name: str) -> int:
 def openmp_spins() -> bool:
     """Whether OpenMP's idle threads spin for a while, rather than sleep at once.
 
-    The runtimes of Intel and LLVM can be asked, and GNU's spins unless it is told not to. On macOS
-    the runtime is not among the global symbols, and on Apple's processors it does not spin.
+    Intel's and LLVM's runtimes are asked if they can be found. Otherwise the defaults decide: the
+    threads sleep on macOS, and those of GNU's runtime spin unless they are told not to.
     """
     runtime = "libiomp5md.dll" if sys.platform == "win32" else None
     if spin_time := symbol(runtime, "kmp_get_blocktime"):
