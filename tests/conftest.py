@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import engines, turns
+from support import engines, gpu, turns
 
 pytest_plugins = ["support.heap"]
+# Triton has wheels only for Linux, and these import it.
+if not gpu.HAS_TRITON:
+    collect_ignore_glob = ["backends/triton", "executor", "torch/test_gpu*.py"]
 
 settings.register_profile(
     "seeded",
@@ -46,6 +49,11 @@ def pytest_collection_modifyitems(config, items):
         wanted = turns.first_cases(item for item in items if item in wanted)
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
     items[:] = [item for item in items if item in wanted]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not gpu.HAS_TRITON:
+        pytest.skip("needs Triton")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ from flax.training import train_state
 
 from bnorm import checkpoints
 from support.loading import assert_holds, quietly
+from support.systems import link
 
 
 def randomized(tree):
@@ -109,7 +110,7 @@ def test_every_way_to_save(tmp_path, way, make):
 def test_a_link_out_of_an_orbax_folder(tmp_path):
     folder = with_orbax(of_linen(False)[0], tmp_path, use_ocdbt=False)
     chunk = next(folder.glob("batch_stats*mean/0"))
-    chunk.symlink_to(chunk.rename(tmp_path / "elsewhere"))
+    link(chunk, chunk.rename(tmp_path / "elsewhere"))
     with pytest.raises(ValueError, match="leads outside its folder"):
         checkpoints.load(folder)
 

@@ -25,6 +25,7 @@ from bnorm.checkpoints import assumptions
 from checkpoints.test_checkpoints import Payload
 from support import blocks
 from support.loading import ROLES, assert_holds, quietly
+from support.systems import link
 
 
 def assert_same(found, model, prefix=""):
@@ -201,14 +202,14 @@ def test_a_shard_outside_the_folder(hub_folder, tmp_path):
     moved = shard.rename(tmp_path / shard.name)
     with pytest.raises(ValueError, match="which is not in its folder"):
         checkpoints.load(folder)
-    shard.symlink_to(moved)
+    link(shard, moved)
     for name in (shard.name, f"../{shard.name}", str(moved), f"C:{shard.name}"):
         index.write_text(text.replace(shard.name, name))
         with pytest.raises(ValueError, match="leads outside its folder"):
             checkpoints.load(folder)
     # As in Hugging Face's cache, where every file is a link into one other folder.
     index.write_text(text)
-    index.symlink_to(index.rename(tmp_path / "blob"))
+    link(index, index.rename(tmp_path / "blob"))
     assert_same(quietly(folder), model)
 
 

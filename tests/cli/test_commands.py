@@ -3,8 +3,6 @@
 import io
 import json
 import os
-import pty
-import resource
 import signal
 import subprocess
 import sys
@@ -20,9 +18,12 @@ from numpy.testing import assert_allclose
 import bnorm
 from bnorm import checkpoints
 from bnorm.cli import apply, main, npy
+from support.systems import IS_WINDOWS
 from support.tensors import BFLOAT16
 
 HOSTILE = "[red]a\x1b]0;b\x07\n$x^$:smile:"
+# Windows has other words for it, in its own language.
+NO_SUCH_FILE = "" if IS_WINDOWS else "No such file"
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +116,7 @@ def header(shape, descr="<f4"):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "x: No such file"),
+        (None, f"x: {NO_SUCH_FILE}"),
         (b"", "x is empty"),
         (b"1,2\n3,4\n", "must be a .npy file"),
         (header((4, 2))[:40], "damaged header"),
@@ -147,13 +148,11 @@ def test_a_bad_input_gets_one_line(command, content, message):
 def test_a_bad_output_or_a_missing_extra(monkeypatch):
     save("x", np.ones((3, 2)))
     checkpoints.save("p.pt", bnorm.BatchNorm(2))
-    os.mkfifo("pipe")
-    for output, message in [
-        ("no/y", "no/y: No such"),
-        (".", "regular file"),
-        ("pipe", "regular file"),
-        ("x", "be lost"),
-    ]:
+    refusals = {"no/y": f"{Path('no/y')}: {NO_SUCH_FILE}", ".": "regular file", "x": "be lost"}
+    if not IS_WINDOWS:
+        os.mkfifo("pipe")
+        refusals["pipe"] = "regular file"
+    for output, message in refusals.items():
         assert message in run("stats", "x", "-o", output).output
     assert "be lost" in run("apply", "x", "--params", "p.pt", "-o", "p.pt").output
     monkeypatch.setitem(sys.modules, "matplotlib", None)
@@ -181,7 +180,11 @@ def test_an_interrupt_keeps_the_old_file(monkeypatch, number):
     assert (sorted(os.listdir()), Path("y").read_text()) == (["p.npz", "x", "y"], "old")
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="needs a pseudoterminal and limits on files")
 def test_a_full_disk_on_a_terminal():
+    import pty
+    import resource
+
     save("x", np.ones((2**20, 2)))
     checkpoints.save("p.npz", bnorm.BatchNorm(2))
     Path("y").write_text("old")

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bnorm
 from bnorm.backends.cpu import sampling
 from bnorm.graph import Tape
-from support import engines, gpu, tapes
+from support import engines, gpu, systems, tapes
 from support.engines import run_python
 from support.tensors import BFLOAT16, guarded, same_bits
 
@@ -125,6 +125,7 @@ def test_a_run_allocates_nothing():
     assert peak < 200  # The tuple that finds the replay, and a bound method or two.
 
 
+@systems.needs_fork
 def test_a_forked_child_replays():
     code = """
         import os, bnorm

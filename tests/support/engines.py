@@ -45,12 +45,13 @@ CPU = [SHIPPED, SHRUNK, *(Engine(isa, 1 + i, i % 2 == 0) for i, isa in enumerate
 TRITON = [Engine(backend="triton"), Engine(shrunk=True, backend="triton")]
 GL = Engine(backend="gl")
 
-_SHRUNK = [
-    *shrinking.CPU,
-    (gpu.tiling.slabs, "MAX_VALUES_IN_ONE_LAUNCH", 0),
-    (gpu.tiling, "MIN_VALUES_WITH_SUMS", 32),
-    (gpu.tiling, "MAX_INT32_OFFSET", 0),
-]
+_SHRUNK = [*shrinking.CPU]
+if gpu.HAS_TRITON:
+    _SHRUNK += [
+        (gpu.tiling.slabs, "MAX_VALUES_IN_ONE_LAUNCH", 0),
+        (gpu.tiling, "MIN_VALUES_WITH_SUMS", 32),
+        (gpu.tiling, "MAX_INT32_OFFSET", 0),
+    ]
 
 
 def forget_plans():

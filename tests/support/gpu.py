@@ -5,7 +5,7 @@ such as `BNORM_TESTS_EXECUTOR=90` it runs the compiled PTX in `executor` instead
 """
 
 import functools
-import importlib
+import importlib.util
 import os
 
 import numpy as np
@@ -16,6 +16,7 @@ from bnorm.core import sizes
 from bnorm.core.plan import OPERANDS, Host
 from bnorm.torch.dispatch import devices
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 _CAPABILITY = os.getenv("BNORM_TESTS_EXECUTOR")
 _HAS_GPU = torch.cuda.is_available() and os.getenv("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if _HAS_GPU and not _CAPABILITY else "cpu"
@@ -23,11 +24,11 @@ INTERPRETED = DEVICE == "cpu" and not _CAPABILITY
 os.environ["TRITON_INTERPRET"] = str(int(INTERPRETED))
 
 # Triton reads that when it is imported.
-tiling = importlib.import_module("bnorm.backends.triton.tiling")
+tiling = HAS_TRITON and importlib.import_module("bnorm.backends.triton.tiling")
 EXECUTOR = _CAPABILITY and importlib.import_module("executor.device").install(int(_CAPABILITY))
 if EXECUTOR:
     devices._interprets = lambda: True
-if INTERPRETED:
+if INTERPRETED and HAS_TRITON:
     importlib.import_module("support.interpreter").hasten()
 
 _prepare = backends.prepare

@@ -18,6 +18,7 @@ from bnorm.torch.dispatch import library
 from bnorm.torch.options import Act, Settings
 from support.blocks import operators
 from support.engines import run_python
+from support.systems import needs_fork, needs_proc
 
 (OP,) = (o for o in op_db if (o.name, o.variant_test_name) == ("nn.functional.batch_norm", ""))
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -268,6 +269,8 @@ def test_channels_last_far_from_zero_on_any_number_of_threads():
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@needs_fork
+@needs_proc
 def test_it_uses_pytorchs_threads_but_not_after_a_fork():
     code = """
     import os, torch, bnorm.torch as bt
