@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The package admits others; this is the one that it is developed against.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem bench results compare bench-webgl gpu-check gpu-rehearsal
+.PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem test-wine test-qemu lint-workflow bench results compare bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
 	.venv-run/bin/python examples/photographs.py
@@ -29,11 +29,8 @@ pytest: .venv-test/ready build/web/ready
 	$(PYTEST)
 
 # For daily work: one case of each test, without those that start compilers, browsers or ranks.
-QUICK := $(addprefix tests/,core arrays contract graph cli checkpoints flax torch jax/test_refusals.py)
-SLOW := $(addprefix --ignore=tests/,contract/test_properties.py \
-	$(addprefix torch/test_,compat.py conversion.py graphs.py synchronized.py))
 test-quick: .venv-test/ready
-	$(PYTEST) --first-case $(QUICK) $(SLOW)
+	$(PYTEST) @tests/quick.txt
 
 test-oldest: .venv-oldest/ready build/web/ready
 	$(PYTEST) $(ARGS)
@@ -69,6 +66,52 @@ test-gpu-code: .venv-test/ready $(OLDER_TRITONS)
 
 build/triton-%: | .venv-test/ready
 	.venv-test/bin/python -m pip install --quiet --no-deps --target $@ "triton==$*.*"
+
+# These two run PyTorch's own wheel for another system, with conda-forge's Python for that system.
+# They need micromamba, and Wine or QEMU's user mode.
+test-wine test-qemu: ARGS ?= -m support.mobile_step
+
+WINE := WINEPREFIX=$(CURDIR)/build/windows/wine WINEDEBUG=-all PYTHONPATH="Z:$(CURDIR)/src;Z:$(CURDIR)/tests"
+# Wine has neither the call with which Intel's OpenMP pins its threads, nor symbolic links.
+WINE += KMP_AFFINITY=disabled HF_HUB_DISABLE_SYMLINKS=1
+# Its C runtime lacks functions that NumPy calls, and exceptions crash unless the C++ runtime is
+# Microsoft's too. The rest would open dialogs.
+WINE += WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;mscoree,mshtml,winedbg.exe=" wine
+# The output goes through a pipe, since under Wine 8 Python does not start with its output in a file.
+test-wine: SHELL := bash
+test-wine: .SHELLFLAGS := -o pipefail -c
+test-wine: build/windows/ready
+	$(WINE) winecfg -v win10
+	$(WINE) build/windows/python/python.exe $(ARGS) 2>&1 | cat
+
+# PyTorch crashes on the host's /proc/cpuinfo, so it gets that of the processor which QEMU emulates.
+ARM_ROOT := build/arm/python/aarch64-conda-linux-gnu/sysroot
+test-qemu: build/arm/ready
+	mkdir -p $(ARM_ROOT)/proc
+	printf 'processor : %s\nCPU implementer : 0x41\nCPU architecture: 8\nCPU part : 0xd0c\n\n' \
+		$$(seq 0 $$(($$(nproc --all) - 1))) > $(ARM_ROOT)/proc/cpuinfo
+	PYTHONPATH=src:tests qemu-aarch64 -cpu neoverse-n1 -L $(ARM_ROOT) build/arm/python/bin/python $(ARGS)
+
+CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge
+CONDA_windows := --platform win-64
+CONDA_arm := --platform linux-aarch64 libstdcxx sysroot_linux-aarch64=2.28
+WHEELS_windows := --python-platform windows --extra test --target build/windows/python/Lib/site-packages
+WHEELS_arm := --python-platform aarch64-manylinux_2_28 --target build/arm/python/lib/python3.11/site-packages
+
+# Unlike pip, uv can choose a wheel's dependencies for another system.
+build/windows/ready build/arm/ready: build/%/ready: pyproject.toml build/tools/ready
+	rm -rf build/$*
+	$(CREATE) --prefix $(CURDIR)/build/$*/python python=3.11 $(CONDA_$*)
+	build/tools/bin/uv pip install --quiet --python-version 3.11 $(WHEELS_$*) \
+		--requirements pyproject.toml $(TORCH)
+	touch $@
+
+build/tools/ready:
+	$(CREATE) --prefix $(CURDIR)/build/tools uv actionlint
+	touch $@
+
+lint-workflow: build/tools/ready
+	build/tools/bin/actionlint
 
 bench: .venv-bench/ready
 	.venv-bench/bin/bnorm bench --json bench.json $(ARGS)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_a_team_that_is_smaller_than_pytorch_says():
     assert run_python(code, env=os.environ | {"OMP_THREAD_LIMIT": "2"}) == "True"
 
 
-@pytest.mark.parametrize("policy", ["active", "passive"])
+@pytest.mark.parametrize("policy", ["passive", *["active"] * (sys.platform != "darwin")])
 def test_a_small_norm_takes_only_threads_that_spin(policy):
     code = """
     import torch, bnorm.torch as bt
@@ -77,4 +78,9 @@ def test_a_small_norm_takes_only_threads_that_spin(policy):
     """
     environment = {name: value for name, value in os.environ.items() if name != "KMP_BLOCKTIME"}
     small, large = run_python(code, env=environment | {"OMP_WAIT_POLICY": policy}).split()
-    assert (small, large) == (str(policy == "active" and sys.platform != "darwin"), "True")
+    assert (small, large) == (str(policy == "active"), "True")
+
+
+def test_a_mobile_network_keeps_every_fast_path():
+    code = "from support import mobile_step; mobile_step.check()"
+    assert "The step agrees" in run_python(code, cwd=Path(__file__).parents[1])
