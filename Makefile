@@ -96,7 +96,8 @@ CREATE := micromamba create --yes --quiet --override-channels --channel conda-fo
 CONDA_windows := --platform win-64
 CONDA_arm := --platform linux-aarch64 libstdcxx sysroot_linux-aarch64=2.28
 WHEELS_windows := --python-platform windows --extra test --target build/windows/python/Lib/site-packages
-WHEELS_arm := --python-platform aarch64-manylinux_2_28 --target build/arm/python/lib/python3.11/site-packages
+WHEELS_arm := --python-platform aarch64-manylinux_2_28 pytest hypothesis \
+	--target build/arm/python/lib/python3.11/site-packages
 
 # Unlike pip, uv can choose a wheel's dependencies for another system.
 build/windows/ready build/arm/ready: build/%/ready: pyproject.toml build/tools/ready

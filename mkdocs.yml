@@ -41,6 +41,7 @@ nav:
       - Symptoms and remedies: symptoms.md
       - API reference: api.md
       - Accuracy and limits: accuracy.md
+      - Systems and threads: systems.md
       - Changes: changes.md
       - The tape's format: tape-format.md
       - Architecture: architecture.md
