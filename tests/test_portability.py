@@ -10,7 +10,7 @@ import pytest
 import bnorm
 from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.runtime import parallel_for, pool, xla
-from bnorm.backends.cpu.vector.target import TARGETS
+from bnorm.backends.vector.target import TARGETS
 from bnorm.torch.dispatch import facts
 from support.engines import kernels_of, run_python
 from support.primitives import every_primitive

@@ -11,7 +11,7 @@ import pytest
 
 from bnorm import backends
 from bnorm.backends.cpu import kernels, settings
-from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.vector.jit import host_targets
 from bnorm.core import sizes
 from bnorm.core.plan import Host
 from bnorm.graph import steps

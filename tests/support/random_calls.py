@@ -15,8 +15,8 @@ import numpy as np
 import bnorm
 from bnorm.backends import kinds
 from bnorm.backends.cpu import settings
-from bnorm.backends.cpu.vector.jit import host_targets
-from bnorm.backends.cpu.vector.target import TARGETS
+from bnorm.backends.vector.jit import host_targets
+from bnorm.backends.vector.target import TARGETS
 from support import chain_promise, promise, shrinking
 from support.tensors import DTYPES, channels_last, guarded, in_order, poisoned
 

@@ -22,7 +22,7 @@ import numpy as np
 
 import bnorm
 from bnorm import activations
-from bnorm.backends.cpu.vector import disk_cache
+from bnorm.backends.vector import disk_cache
 from support.tensors import BFLOAT16, channels_last, same_bits
 
 THREADS = 4

@@ -11,9 +11,9 @@ import numpy as np
 from bnorm.arrays.allocate import allocator
 from bnorm.backends.cpu import program, runtime, settings, tiling
 from bnorm.backends.cpu.runtime import job, pool
-from bnorm.backends.cpu.vector import INT, Module, Pointer
-from bnorm.backends.cpu.vector.jit import Code
-from bnorm.backends.cpu.vector.types import INT16
+from bnorm.backends.vector import INT, Module, Pointer
+from bnorm.backends.vector.jit import Code
+from bnorm.backends.vector.types import INT16
 from bnorm.bench import contenders
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import memory_order

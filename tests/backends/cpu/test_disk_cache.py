@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from bnorm.backends.cpu.vector import Module, disk_cache, jit, load
+from bnorm.backends.vector import Module, disk_cache, jit, load
 from bnorm.utilities import system
 from support.engines import run_python
 
 STEP = """
 import hashlib, numpy as np, bnorm
-from bnorm.backends.cpu.vector import jit
+from bnorm.backends.vector import jit
 compiled, translate = [], jit.translate
 jit.translate = lambda *arguments: compiled.append(1) or translate(*arguments)
 x = np.random.default_rng(0).standard_normal((64, 16, 100), np.float32)

@@ -10,7 +10,7 @@ import os
 os.environ["BNORM_CACHE"] = "off"
 import numpy as np, bnorm
 from bnorm.backends.cpu import stages
-from bnorm.backends.cpu.vector import Pointer
+from bnorm.backends.vector import Pointer
 from support.tensors import shifted
 
 stages.STREAM_FROM_BYTES = 0

@@ -11,9 +11,9 @@ from elftools.elf.elffile import ELFFile
 import bnorm
 from bnorm.backends.cpu import kernels, runtime
 from bnorm.backends.cpu.runtime import pool
-from bnorm.backends.cpu.vector import Module, jit
-from bnorm.backends.cpu.vector.target import TARGETS
-from bnorm.backends.cpu.vector.types import llvm_type
+from bnorm.backends.vector import Module, jit
+from bnorm.backends.vector.target import TARGETS
+from bnorm.backends.vector.types import llvm_type
 from bnorm.core.dtypes import FLOAT32
 from support import engines
 from support.engines import kernels_of

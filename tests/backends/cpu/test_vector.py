@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from bnorm.backends.cpu.vector import Module, Pointer
-from bnorm.backends.cpu.vector.jit import host_targets
+from bnorm.backends.vector import Module, Pointer
+from bnorm.backends.vector.jit import host_targets
 from bnorm.core.dtypes import in_plan
 from bnorm.core.term import PRIMITIVES, TRANSCENDENTALS, apply
 from support.tensors import BFLOAT16, guarded

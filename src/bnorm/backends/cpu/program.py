@@ -9,8 +9,8 @@ from bnorm.backends.cpu.kernels import columns, geometry
 from bnorm.backends.cpu.kernels.frame import RECORD_FIELDS
 from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.cpu.stages import Stages
-from bnorm.backends.cpu.vector import CACHE_LINE
-from bnorm.backends.cpu.vector.jit import Code
+from bnorm.backends.vector import CACHE_LINE
+from bnorm.backends.vector.jit import Code
 from bnorm.core import sizes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout

@@ -2,8 +2,8 @@
 
 import os
 
-from bnorm.backends.cpu.vector import jit
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import jit
+from bnorm.backends.vector.target import Target
 from bnorm.core import checks
 from bnorm.utilities import system
 

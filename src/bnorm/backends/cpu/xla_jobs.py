@@ -17,7 +17,7 @@ from bnorm.backends.cpu import settings, stencil
 from bnorm.backends.cpu.program import CpuProgram, Job
 from bnorm.backends.cpu.runtime import job, xla
 from bnorm.backends.cpu.runtime.xla import JobEntry, Operand, OperandOrigin
-from bnorm.backends.cpu.vector import load_forever
+from bnorm.backends.vector import load_forever
 from bnorm.core import depthwise
 from bnorm.core.dtypes import Array
 from bnorm.core.plan import OPERANDS, Plan

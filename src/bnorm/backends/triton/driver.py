@@ -11,9 +11,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from bnorm.backends.cpu.runtime import python
-from bnorm.backends.cpu.vector import INT, INT32, Builder, Module, Pointer, Value, load_forever
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import INT, INT32, Builder, Module, Pointer, Value, load_forever, python
+from bnorm.backends.vector.target import Target
 from bnorm.core import sizes
 from bnorm.core.dtypes import FLOAT32, FLOAT64
 from bnorm.utilities import system

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bnorm.backends.cpu.runtime import python
-from bnorm.backends.cpu.vector import (
+from bnorm.backends.vector import (
     INT,
     INT32,
     WORD,
@@ -28,8 +27,9 @@ from bnorm.backends.cpu.vector import (
     Pointer,
     Value,
     load_forever,
+    python,
 )
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector.target import Target
 from bnorm.core import checks, sizes
 from bnorm.core.dtypes import Shape
 from bnorm.core.layout import extent

@@ -9,9 +9,9 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import Frame
-from bnorm.backends.cpu.vector import Builder, Module, load
-from bnorm.backends.cpu.vector.jit import Code
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import Builder, Module, load
+from bnorm.backends.vector.jit import Code
+from bnorm.backends.vector.target import Target
 from bnorm.core.activation import Function
 from bnorm.utilities.cache import CodeCache
 

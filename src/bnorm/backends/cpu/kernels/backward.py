@@ -13,7 +13,7 @@ from bnorm.backends.cpu.kernels.frame import (
     SlabVectors,
     Tile,
 )
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value
+from bnorm.backends.vector import Lanes, Pointer, Value
 from bnorm.core import formulas, passes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value
+from bnorm.backends.vector import Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64, DType
 from bnorm.core.term import where
 

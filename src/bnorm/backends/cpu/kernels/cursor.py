@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import OUTPUTS, Frame
-from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value, Variable
+from bnorm.backends.vector import CACHE_LINE, Lanes, Pointer, Value, Variable
 from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from bnorm.core.term import fma, where
 

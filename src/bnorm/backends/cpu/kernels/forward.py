@@ -8,7 +8,7 @@ from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, SlabVectors, Tile
-from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.backends.vector import Lanes, Value
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
 from bnorm.core.call import saved_fields

@@ -8,8 +8,8 @@ import numpy as np
 
 from bnorm.backends.cpu import tiling
 from bnorm.backends.cpu.kernels.geometry import Geometry
-from bnorm.backends.cpu.vector import INT, Bits, Builder, Lanes, Pointer, Value
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import INT, Bits, Builder, Lanes, Pointer, Value
+from bnorm.backends.vector.target import Target
 from bnorm.core import formulas
 from bnorm.core.dtypes import BOOL, FLOAT64, DType, compute_dtype
 from bnorm.core.plan import OPERANDS, TENSORS, Step

@@ -5,7 +5,7 @@ import functools
 from typing import NamedTuple
 
 from bnorm.backends.cpu.tiling import Tiling
-from bnorm.backends.cpu.vector import Pointer, Value
+from bnorm.backends.vector import Pointer, Value
 from bnorm.core.layout import Layout
 from bnorm.core.plan import TENSORS
 

@@ -23,7 +23,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     stretches,
 )
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
-from bnorm.backends.cpu.vector import CACHE_LINE, Lanes, Pointer, Value
+from bnorm.backends.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import where
 from bnorm.utilities.system import PAGE

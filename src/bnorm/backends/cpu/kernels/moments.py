@@ -10,7 +10,7 @@ from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
 from bnorm.backends.cpu.kernels.families import sweep
 from bnorm.backends.cpu.kernels.frame import CHANNEL_LANES, Frame, Record, Tile
-from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.backends.vector import Lanes, Value
 from bnorm.core import formulas
 from bnorm.core.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from bnorm.core.formulas import Moments

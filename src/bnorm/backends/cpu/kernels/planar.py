@@ -12,7 +12,7 @@ from bnorm.backends.cpu.kernels.cursor import (
     stretches,
 )
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
-from bnorm.backends.cpu.vector import Pointer, Value, Variable
+from bnorm.backends.vector import Pointer, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 
 

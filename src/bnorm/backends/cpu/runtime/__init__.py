@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bnorm.backends.cpu.runtime import entry, job, python, recipes
-from bnorm.backends.cpu.vector import Module, load_forever
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.cpu.runtime import entry, job, recipes
+from bnorm.backends.vector import Module, load_forever, python
+from bnorm.backends.vector.target import Target
 
 
 class Builtins(NamedTuple):

@@ -1,7 +1,7 @@
 """The builtins through which Python starts jobs, so that a whole pass is one foreign call."""
 
-from bnorm.backends.cpu.runtime import job, python
-from bnorm.backends.cpu.vector import INT, INT32, Builder, Module, Pointer, Value
+from bnorm.backends.cpu.runtime import job
+from bnorm.backends.vector import INT, INT32, Builder, Module, Pointer, Value, python
 from bnorm.core.dtypes import FLOAT64
 
 _EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)

@@ -9,7 +9,7 @@ make the same calls, so they give the same bits. A closing stage may follow, onc
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bnorm.backends.cpu.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
+from bnorm.backends.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
 from bnorm.core.term import where
 from bnorm.utilities import system
 

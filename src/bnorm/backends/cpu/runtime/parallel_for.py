@@ -4,8 +4,8 @@ The loop is a C function `(begin, end, grain, body, data)`. It cuts the range in
 `body(begin, end, data)` for each in any order and on any threads, and returns 0 unless it fails.
 """
 
-from bnorm.backends.cpu.vector import INT, INT32, Module, Pointer, load_forever
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import INT, INT32, Module, Pointer, load_forever
+from bnorm.backends.vector.target import Target
 
 _WORK, _CONTEXT = range(2)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from bnorm.backends.cpu.runtime.job import SPINS, SYMBOLS, wait_while
 from bnorm.backends.cpu.settings import MAX_THREADS
-from bnorm.backends.cpu.vector import (
+from bnorm.backends.vector import (
     CACHE_LINE,
     INT,
     WORD,
@@ -27,7 +27,7 @@ from bnorm.backends.cpu.vector import (
     Value,
     load_forever,
 )
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector.target import Target
 from bnorm.utilities.system import at_fork, python_api
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)

@@ -3,8 +3,7 @@
 import struct
 from collections.abc import Callable
 
-from bnorm.backends.cpu.runtime import python
-from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Value
+from bnorm.backends.vector import INT, WORD, Builder, Module, Value, python
 from bnorm.core.sizes import FIELD_BITS, OPERATIONS, RecipeHeader
 from bnorm.core.term import where
 

@@ -9,8 +9,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from bnorm.backends.cpu.runtime import job
-from bnorm.backends.cpu.vector import INT, WORD, Builder, Module, Pointer, Value
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import INT, WORD, Builder, Module, Pointer, Value
+from bnorm.backends.vector.target import Target
 from bnorm.core.dtypes import FLOAT32, FLOAT64
 
 # The oldest and the newest header that the positions below have been checked against. A new minor

@@ -9,7 +9,7 @@ from bnorm.backends.cpu.stencil import correlation, transfer
 from bnorm.backends.cpu.stencil import frame as places
 from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import BEFORE, WEIGHTS, ChannelBlock, Frame, Stretch, channels
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
+from bnorm.backends.vector import Lanes, Pointer, Value, Variable
 from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
 from bnorm.core.derivative import chain

@@ -10,7 +10,7 @@ from bnorm.backends.cpu.stencil.frame import (
     Frame,
     channels,
 )
-from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.backends.vector import Lanes, Value
 from bnorm.core import formulas, passes
 from bnorm.core.formulas import Moments, Statistics
 from bnorm.core.options import DEFAULT

@@ -6,7 +6,7 @@ It works in place, in the order of memory, on what the stage before the last has
 from collections.abc import Callable
 
 from bnorm.backends.cpu.stencil.frame import BEFORE, SLOPE, Band, Frame
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value
+from bnorm.backends.vector import Lanes, Pointer, Value
 from bnorm.core import formulas
 from bnorm.core.formulas import Affine, Slope
 

@@ -3,7 +3,7 @@
 from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import Frame
 from bnorm.backends.cpu.stencil.tiling import LONGEST_RUN, OUTPUTS_AT_ONCE, TAPS_AT_ONCE
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value, Variable
+from bnorm.backends.vector import Lanes, Pointer, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import fma
 

@@ -5,7 +5,7 @@ would wait for memory and compute in turns.
 """
 
 from bnorm.backends.cpu.stencil.frame import Band, ChannelBlock, Frame, Stretch
-from bnorm.backends.cpu.vector import CACHE_LINE, Value
+from bnorm.backends.vector import CACHE_LINE, Value
 from bnorm.core.term import where
 
 # With channels last, so many positions are asked for at a time. More would stall the core.

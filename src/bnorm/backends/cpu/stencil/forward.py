@@ -3,7 +3,7 @@
 from bnorm.backends.cpu.stencil import correlation, transfer
 from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import AFTER, BEFORE, KERNEL_BIAS, WEIGHTS, Frame
-from bnorm.backends.cpu.vector import Lanes, Value
+from bnorm.backends.vector import Lanes, Value
 from bnorm.core import formulas
 from bnorm.core.activation import Function
 from bnorm.core.formulas import Affine

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from bnorm.backends.cpu.kernels.frame import Record, SlabVectors, narrowed
 from bnorm.backends.cpu.kernels.geometry import Words
 from bnorm.backends.cpu.stencil.tiling import TAPS_AT_ONCE, Tables, Tiling
-from bnorm.backends.cpu.vector import INT, Builder, Lanes, Pointer, Value
+from bnorm.backends.vector import INT, Builder, Lanes, Pointer, Value
 from bnorm.core import depthwise
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
 from bnorm.core.formulas import Affine, Statistics

@@ -17,8 +17,8 @@ from bnorm.backends.cpu.runtime import job
 from bnorm.backends.cpu.stencil import backward, coefficients, correction, forward, frame, tiling
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Scratch, Signature
 from bnorm.backends.cpu.tiling import is_balanced
-from bnorm.backends.cpu.vector import CACHE_LINE
-from bnorm.backends.cpu.vector.target import Target
+from bnorm.backends.vector import CACHE_LINE
+from bnorm.backends.vector.target import Target
 from bnorm.core import depthwise, passes, sizes
 from bnorm.core.depthwise import DepthwisePlan, Window
 from bnorm.core.dtypes import FLOAT64, compute_dtype

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from bnorm.backends.cpu.stencil.fetching import Fetcher
 from bnorm.backends.cpu.stencil.frame import CHUNK, Frame, Stretch
 from bnorm.backends.cpu.stencil.tiling import SLAB_MULTIPLE
-from bnorm.backends.cpu.vector import Lanes, Pointer, Value
-from bnorm.backends.cpu.vector.transposing import transposed
+from bnorm.backends.vector import Lanes, Pointer, Value
+from bnorm.backends.vector.transposing import transposed
 from bnorm.core.term import where
 
 

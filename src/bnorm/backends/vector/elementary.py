@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bnorm.backends.cpu.vector.types import same_size_integer
+from bnorm.backends.vector.types import same_size_integer
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.elementary import Elementary, exp_as_ratio, expm1_near_zero, log_near_one
 from bnorm.core.term import fma, magnitude, where
 
 if TYPE_CHECKING:
-    from bnorm.backends.cpu.vector.value import Value
+    from bnorm.backends.vector.value import Value
 
 _LN2 = math.log(2)
 # ln 2 is split in two. The high part has so few bits that its product with any exponent is exact.

@@ -1,6 +1,6 @@
 """Transposing a square of vectors, in shuffles that every target has as single instructions."""
 
-from bnorm.backends.cpu.vector.value import Value
+from bnorm.backends.vector.value import Value
 
 # A group is this many bytes of a vector. Shuffles are cheapest if they stay within groups, or move
 # whole groups.

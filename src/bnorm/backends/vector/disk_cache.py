@@ -32,7 +32,7 @@ _writes = itertools.count()
 
 def _source_digest() -> bytes | None:
     """A hash of the source that generates code, or None if the package is installed without it."""
-    package = Path(__file__).parents[3]
+    package = Path(__file__).parents[2]
     files = sorted(package.rglob("*.py"))
     digest = hashlib.sha256(sys.version.encode())
     for path in files:

@@ -6,10 +6,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from bnorm.backends.cpu.vector.memory import Lanes, Pointer
-from bnorm.backends.cpu.vector.target import Target
-from bnorm.backends.cpu.vector.types import INT, INT32, POINTER, llvm_type
-from bnorm.backends.cpu.vector.value import Value
+from bnorm.backends.vector.memory import Lanes, Pointer
+from bnorm.backends.vector.target import Target
+from bnorm.backends.vector.types import INT, INT32, POINTER, llvm_type
+from bnorm.backends.vector.value import Value
 from bnorm.core.dtypes import DType
 
 # These control words for x86 and Arm round to nearest, keep subnormals and trap on nothing.

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llvmlite import ir
 
-from bnorm.backends.cpu.vector import halves
-from bnorm.backends.cpu.vector.types import BYTE, INT, INT16, INT32, POINTER, llvm_type, suffix
-from bnorm.backends.cpu.vector.value import Value
+from bnorm.backends.vector import halves
+from bnorm.backends.vector.types import BYTE, INT, INT16, INT32, POINTER, llvm_type, suffix
+from bnorm.backends.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from bnorm.core.term import where
 from bnorm.utilities.system import CACHE_LINE
 
 if TYPE_CHECKING:
-    from bnorm.backends.cpu.vector.builder import Builder
+    from bnorm.backends.vector.builder import Builder
 
 _STORED_AS = {BOOL: BYTE, FLOAT16: INT16, BFLOAT16: INT16}
 

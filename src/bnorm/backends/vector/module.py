@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from bnorm.backends.cpu.vector import disk_cache, jit
-from bnorm.backends.cpu.vector.builder import Builder
-from bnorm.backends.cpu.vector.memory import Pointer
-from bnorm.backends.cpu.vector.target import Target
-from bnorm.backends.cpu.vector.types import INT, llvm_type
-from bnorm.backends.cpu.vector.value import Value
+from bnorm.backends.vector import disk_cache, jit
+from bnorm.backends.vector.builder import Builder
+from bnorm.backends.vector.memory import Pointer
+from bnorm.backends.vector.target import Target
+from bnorm.backends.vector.types import INT, llvm_type
+from bnorm.backends.vector.value import Value
 
 _MAX_SYMBOLS = 64
 

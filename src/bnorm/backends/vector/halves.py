@@ -3,8 +3,8 @@
 LLVM would call helpers that a JIT lacks, for bfloat16 everywhere and for float16 on old x86.
 """
 
-from bnorm.backends.cpu.vector.types import INT, INT16, INT32
-from bnorm.backends.cpu.vector.value import Value
+from bnorm.backends.vector.types import INT, INT16, INT32
+from bnorm.backends.vector.value import Value
 from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from bnorm.core.term import where
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import llvmlite
 import llvmlite.binding as llvm
 
-from bnorm.backends.cpu.vector.target import TARGETS, Target
+from bnorm.backends.vector.target import TARGETS, Target
 from bnorm.utilities import system
 
 T = TypeVar("T")

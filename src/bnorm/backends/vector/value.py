@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from llvmlite import ir
 
-from bnorm.backends.cpu.vector import elementary
-from bnorm.backends.cpu.vector.types import INT32, llvm_type, suffix
+from bnorm.backends.vector import elementary
+from bnorm.backends.vector.types import INT32, llvm_type, suffix
 from bnorm.core.dtypes import BOOL, FLOAT32, DType
 from bnorm.core.elementary import extreme
 from bnorm.core.term import TRANSCENDENTALS, Term
 
 if TYPE_CHECKING:
-    from bnorm.backends.cpu.vector.builder import Builder
+    from bnorm.backends.vector.builder import Builder
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {

@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from bnorm.backends.cpu.vector import INT, WORD, Builder, Pointer, Value
+from bnorm.backends.vector import INT, WORD, Builder, Pointer, Value
 from bnorm.utilities.system import python_api
 
 # From CPython's stable ABI.
