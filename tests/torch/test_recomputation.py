@@ -437,3 +437,12 @@ def test_compiled_code_may_use_workers():
     model, x = built({}).eval(), torch.randn(6, 4, dtype=torch.float64)
     run = compiled(lambda x: by_a_new_thread(model, by_a_new_executor(model, x.sin())).cos())
     assert_close(run(x), model(model(x.sin())).cos())
+
+
+def test_a_norm_that_a_chain_leaves_to_run_alone_is_noted_too():
+    layers = nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8, 0.5)
+    (original, converted), x = blocks.pair(nn.Sequential(*layers)), blocks.images(8)
+    with torch.no_grad():
+        original(x), converted(x)
+    found = blocks.outcome(converted, x, functools.partial(reentrant, converted))
+    assert_close(found, blocks.outcome(original, x))

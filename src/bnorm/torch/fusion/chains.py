@@ -192,7 +192,7 @@ def _run(chain: Chain, x: Tensor, last: Act | None) -> Tensor:
         y = _run(chain.followed_by(None), x, None)
         # Nobody else has y, and so the norm may write over it.
         z = None
-        if context.is_undisturbed():
+        if context.is_ordinary() and norm.may_repeat(type(module)):
             z = norm.normalize_again(module, y, None, None, last, True, True)
         return norm.normalize(module, y, None, last, None, True) if z is None else z
     if chain.before is not None:
