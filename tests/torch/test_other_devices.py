@@ -363,3 +363,19 @@ def test_recompute_still_spares_what_no_other_code_has_had():
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t), around():
             model(torch.randn(2, 4, 6, device=gpu.DEVICE))
     assert len(kept[1]) == len(kept[0]) - 1
+
+
+@pytest.mark.usefixtures("_without_triton")
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_cumulative_mean_without_kernels(skips):
+    plain, batches = nn.BatchNorm1d(2, momentum=None), torch.randn(4, 5, 2)
+    spared = copy.deepcopy(plain)
+    norm = bt.convert(copy.deepcopy(plain), **({} if skips else {"skip_nonfinite": False}))
+    batches[2, 0, 0] = torch.nan
+    for i, x in enumerate(batches):
+        assert_close(norm(x), plain(x), equal_nan=True)
+        if i != 2:
+            spared(x)
+    if skips:
+        plain.running_mean[0], plain.running_var[0] = spared.running_mean[0], spared.running_var[0]
+    assert_close(norm.state_dict(), plain.state_dict(), equal_nan=True)

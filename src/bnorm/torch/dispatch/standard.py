@@ -231,6 +231,13 @@ def _by_pytorchs_norm(
     return z if axis == 1 else z.movedim(1, axis)
 
 
+def _can_blend(x: Tensor, count: Any, momentum: Any, skips: bool) -> bool:
+    """Whether these are the count or the momentum of a layer with `momentum=None`."""
+    if count is None:
+        return isinstance(momentum, Tensor) and momentum.device == x.device and x.numel() > 0
+    return skips and count.shape == x.shape[1:2] and count.is_floating_point() and x.numel() > 0
+
+
 def run_usual(
     tensors: tuple[Any, ...], counter: Any, momentum: Any, eps: float, settings: Any
 ) -> Tensor | None:
@@ -240,10 +247,12 @@ def run_usual(
     """
     x, mask, residual, mean, var, weight, bias, count = tensors
     training, axis, activation, _, _, _, ranks, chosen = settings
-    if mask is not None or count is not None or axis != (1,) or ranks > 1:
-        return None
     fits = residual is None or getattr(residual, "shape", None) == x.shape
-    if not fits or type(momentum) is not float:
+    if not fits or mask is not None or axis != (1,) or ranks > 1:
+        return None
+    is_update = training and mean is not None and var is not None
+    is_cumulative = count is not None or type(momentum) is not float
+    if is_cumulative and not (is_update and _can_blend(x, count, momentum, chosen[_SKIPS])):
         return None
     if chosen in _OF_BATCH_NORMS:
         norm: Callable[..., Tensor] = F.batch_norm
@@ -254,7 +263,10 @@ def run_usual(
     if x.dtype in HALF_DTYPES:
         weight, bias = _beside(mean, x, (weight, bias))
     try:
-        if training and chosen[_SKIPS] and mean is not None and var is not None:
+        if is_cumulative:
+            y = norm(x, *(batch := updates.unmeasured(mean)), weight, bias, True, 1.0, eps)
+            updates.blend((mean, var, count), batch, momentum, None, chosen[_SKIPS])
+        elif is_update and chosen[_SKIPS]:
             y = updates.guarded(norm, x, mean, var, weight, bias, True, momentum, eps)
         else:
             y = norm(x, mean, var, weight, bias, training, momentum, eps)

@@ -20,20 +20,28 @@ def unmeasured(mean: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def blend(
-    running: Sequence[Any], batch: Sequence[Tensor], momentum: Any, takes: Tensor, skips: bool
+    running: Sequence[Any], batch: Sequence[Tensor], momentum: Any, takes: Any, skips: bool
 ) -> None:
     """Move the running mean, variance and any count towards a batch's, in the channels of `takes`.
 
-    This is `formulas.update` in few operators, for what has become of `unmeasured`.
+    This is `formulas.update` in few operators, for what has become of `unmeasured`. `takes` is None
+    if every channel is known to have a variance.
     """
     (mean, var, count), dtype = running, batch[0].dtype
     if count is not None:
         momentum = (count + 1).reciprocal().clamp(min=momentum)
     momentum = momentum.detach().to(dtype) if isinstance(momentum, Tensor) else momentum
+    if takes is None and not skips:
+        mean.lerp_(batch[0], momentum)
+        var.lerp_(batch[1], momentum)
+        return
     new_mean = torch.lerp(mean.to(dtype), batch[0], momentum).to(mean.dtype)
     new_var = torch.lerp(var.to(dtype), batch[1], momentum).to(var.dtype)
-    new_var = torch.where(batch[1] < 0, var, new_var)
-    takes = takes & _are_finite(new_mean, new_var) if skips else takes
+    if takes is None:
+        takes = _are_finite(new_mean, new_var)
+    else:
+        new_var = torch.where(batch[1] < 0, var, new_var)
+        takes = takes & _are_finite(new_mean, new_var) if skips else takes
     mean.copy_(torch.where(takes, new_mean, mean))
     var.copy_(torch.where(takes, new_var, var))
     if count is not None:
