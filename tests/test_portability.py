@@ -39,7 +39,7 @@ def test_every_fallback_at_once():
     expected = torch.nn.BatchNorm2d(16)(x)
     torch.testing.assert_close(bt.BatchNorm2d(16)(x), expected)
     torch.testing.assert_close(torch.from_numpy(bnorm.BatchNorm(16)(x.numpy())), expected)
-    print(threads.uses_openmp(), system.is_loaded("libc.so.6"), system.usable_cpus() > 0)
+    print(threads.uses_pytorchs(), system.is_loaded("libc.so.6"), system.usable_cpus() > 0)
     """
     assert run_python(code) == "False False True"
 

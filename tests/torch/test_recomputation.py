@@ -258,104 +258,16 @@ def test_a_compiled_model_that_changes_its_mode_before_backward_does_as_pytorchs
     assert_close(*found)
 
 
-def by_a_new_thread(function, x):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function(x)))
-    thread.start()
-    thread.join()
-    assert "run" not in vars(thread)
-    return results[0]
-
-
-def by_a_new_executor(function, x):
-    with ThreadPoolExecutor(2) as executor:
-        return executor.submit(function, x).result()
-
-
-@pytest.fixture
-def by_a_lasting_executor():
-    with ThreadPoolExecutor(1) as executor:
-        yield lambda function, x: executor.submit(function, x).result()
-
-
-def assert_repeats_with_a_mask(options, wrap):
-    found = []
-    for run in (wrap, lambda model: model):
-        model = built(options)
-        masked = functools.partial(bt.mask, model, torch.arange(6) < 4)
-        found.append(outcome(model, run(model), (nullcontext, masked, nullcontext)))
-    assert_close(*found)
-
-
-@pytest.mark.parametrize("options", OPTIONS[:3], ids=str)
 @pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
-@pytest.mark.parametrize(
-    "hand_over",
-    [by_a_new_thread, by_a_new_executor, nested(by_a_new_executor, by_a_new_thread), None],
-)
-def test_a_function_that_calls_the_model_in_a_worker(
-    options, way, hand_over, by_a_lasting_executor
-):
-    hand_over = hand_over or by_a_lasting_executor
-
-    def wrap(model):
-        # The product makes the checkpoint keep something, and has the model's own values.
-        return functools.partial(way, lambda x: hand_over(model, x).exp().log())
-
-    assert_repeats_with_a_mask(options, wrap)
-
-
-def test_workers_that_finish_in_another_order():
-    def both(models, order, x):
-        started = [threading.Event() for _ in models]
-
-        def work(i):
-            started[i].wait()
-            return copy.copy(models[i][1])(x)  # As the replicas of DataParallel, it is a new layer.
-
-        with ThreadPoolExecutor(2) as executor:
-            futures = [executor.submit(work, i) for i in range(2)]
-            for i in order:
-                started[i].set()
-                futures[i].result()
-        order.reverse()
-        return futures[0].result() * futures[1].result()
-
-    found, x = [], torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
-    for run in (reentrant, lambda function, x: function(x)):
-        models, x.grad = [built({"renorm": (2, 1)}), built({"ghost": 3})], None
-        run(functools.partial(both, models, [0, 1]), x).sin().sum().backward()
-        found.append([x.grad, [model.state_dict() for model in models]])
+def test_a_function_that_calls_the_model_in_a_worker_does_as_pytorchs(way):
+    """Nothing tells a worker from a thread that trains by itself."""
+    found, x = [], torch.randn(6, 4, dtype=torch.float64)
+    for model in (built({}), bt.revert(built({}))):
+        with ThreadPoolExecutor(1) as pool:
+            leaf = x.clone().requires_grad_()
+            way(lambda x, m=model: pool.submit(m, x).result().exp(), leaf).sum().backward()
+        found.append([leaf.grad, [p.grad for p in model.parameters()], model.state_dict()])
     assert_close(*found)
-
-
-def test_a_thread_that_no_checkpoint_has_given_work_makes_calls_of_its_own():
-    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
-    barrier = threading.Barrier(2, timeout=60)
-
-    def train():
-        for _ in range(2):
-            barrier.wait(), model(x), barrier.wait()
-
-    def waiting(x):
-        barrier.wait(), barrier.wait()
-        return model(x)
-
-    thread = threading.Thread(target=train)
-    thread.start()
-    reentrant(waiting, x).sum().backward()
-    thread.join()
-    assert model[3].num_batches_tracked == 3
-
-
-def test_an_executor_that_a_recomputation_has_started_is_free_afterwards():
-    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        executors = [second, first]
-        y = reentrant(lambda x: executors.pop().submit(model, x).result(), x)
-        y.sum().backward()
-        second.submit(model, x).result()
-    assert model[3].num_batches_tracked == 2
 
 
 class RunsFirst(torch.autograd.Function):
@@ -431,12 +343,6 @@ def test_a_backward_pass_with_checkpoints_inside_a_first_run():
         plain_checkpoint(step, x)
         found.append([x.grad, model.state_dict()])
     assert_close(*found)
-
-
-def test_compiled_code_may_use_workers():
-    model, x = built({}).eval(), torch.randn(6, 4, dtype=torch.float64)
-    run = compiled(lambda x: by_a_new_thread(model, by_a_new_executor(model, x.sin())).cos())
-    assert_close(run(x), model(model(x.sin())).cos())
 
 
 def test_a_norm_that_a_chain_leaves_to_run_alone_is_noted_too():

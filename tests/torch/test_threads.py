@@ -31,7 +31,7 @@ def test_the_library_that_exports_a_function_is_asked_itself(monkeypatch):
         system, "symbol", lambda library, name: "torch_cpu" in library and find(library, name)
     )
     assert compat.symbol("torch_parallel_for") == expected != 0
-    assert threads.uses_openmp()
+    assert threads.uses_pytorchs()
 
 
 def test_the_report_counts_a_function_that_is_missing(monkeypatch):

@@ -1,6 +1,5 @@
 """bnorm for PyTorch: `convert(model)`, or the function and layers that it is made of."""
 
-from bnorm.torch import workers  # noqa: F401
 from bnorm.torch.dispatch.functional import batch_norm
 from bnorm.torch.dispatch.recomputation import recompute
 from bnorm.torch.nn.foreign import register

@@ -6,12 +6,10 @@ of one has called, as in reentrant checkpoints, pipelines and reversible network
 the object that autograd keeps for the checkpoint, so they last exactly as long.
 """
 
-import operator
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from threading import get_ident
+from collections.abc import Hashable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -54,18 +52,6 @@ class Notes:
 
     def advance(self, key: Hashable) -> None:
         self._repeated[key] += 1
-
-    def take_for_work(self, key: Hashable) -> "Notes | None":
-        """The notes of the next work for another thread, ready for its replay.
-
-        If that work has called no norm, a pool of threads may have given its share to another.
-        """
-        candidates = self.peek(key), *self._calls.get(key, ())
-        self.advance(key)
-        notes: Notes | None = next((n for n in candidates if n and n._calls), None)
-        if notes is not None:
-            notes.enter(self._replay)
-        return notes
 
 
 class Place(NamedTuple):
@@ -115,9 +101,7 @@ def locate() -> Place:
     """Find the checkpoints around this call, up to the innermost one that is running again."""
     if not stack.may_be_in_checkpoint():
         return NOWHERE
-    place = _in_this_thread() if (hook := stack.deciding_hook()) is None else _at(hook)
-    given: Handover | None = stack.handovers.get(get_ident())
-    return place if given is None or place.is_in_replay else given.around(place)
+    return _in_this_thread() if (hook := stack.deciding_hook()) is None else _at(hook)
 
 
 def _at(hook: Any) -> Place:
@@ -163,43 +147,3 @@ def of_other_functions(key: Hashable) -> list[Notes]:
 def unseen_with(layer: Any) -> "weakref.WeakKeyDictionary[Any, bool] | None":
     """The norms of some `Function` without a context that has called this layer, or None."""
     return next((seen for seen in [*_unseen.values()] if layer in seen), None)
-
-
-class Handover:
-    """The place of work that is given to another thread, made in the thread that gives it.
-
-    The work gets notes of its own, since its calls have no order among those of other threads. They
-    are held weakly, because a thread may outlive the checkpoint that has started it.
-    """
-
-    def __init__(self, place: Place, key: Hashable) -> None:
-        """`key` is the same for the same work in both runs."""
-        recording, replayed = [Notes() for _ in place.recording], None
-        for outer, notes in zip(place.recording, recording, strict=True):
-            outer.add(key, notes)
-        if place.replayed is not None:
-            replayed = place.replayed.take_for_work(key)
-        self._recording = [*map(weakref.ref, recording)]
-        self._replayed = None if replayed is None else weakref.ref(replayed)
-        self._rest = place._replace(recording=[], replayed=None, in_graph=None)
-
-    def around(self, inner: Place) -> Place:
-        """The place of a call that stands at `inner` within the work."""
-        recording = [*inner.recording, *filter(None, map(operator.call, self._recording))]
-        replayed = None if self._replayed is None else self._replayed()
-        is_known = replayed is not None or self._rest.unseen_replayed is not None
-        return self._rest._replace(
-            recording=recording,
-            replayed=replayed,
-            is_surely_replayed=self._rest.is_surely_replayed and is_known,
-            in_graph=inner.in_graph,
-            is_graph_replayed=inner.is_graph_replayed,
-            unseen=(*inner.unseen, *self._rest.unseen),
-        )
-
-    def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        stack.handovers[get_ident()] = self
-        try:
-            return work(*args, **kwargs)
-        finally:
-            del stack.handovers[get_ident()]

@@ -7,7 +7,6 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterator
-from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -22,9 +21,6 @@ from bnorm.torch.compat import (
 )
 from bnorm.utilities.cache import REMEMBERED, Cache
 
-handovers: dict[int, Any] = {}
-"""The `replays.Handover` of each thread that works for a checkpoint in another thread."""
-
 
 def is_checkpoint_hook(hook: Any) -> bool:
     """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
@@ -38,7 +34,7 @@ def _may_be_in_function() -> bool:
 
 def may_be_in_checkpoint() -> bool:
     """A quick test of whether a call may be inside either run of a checkpoint."""
-    if graph_task() != -1 or (handovers and get_ident() in handovers):
+    if graph_task() != -1:
         return True
     if (hooks := saved_tensors_hooks()) is None:
         return not (is_forward_ad_on() or is_inference_mode_enabled())

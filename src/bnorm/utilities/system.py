@@ -22,6 +22,7 @@ IS_DISABLED = os.environ.get(DISABLING_VARIABLE, "").lower() not in ("", "0", "f
 
 # Windows has no JITLink in llvmlite, and takes its older linker.
 HAS_JIT_LINK = sys.platform != "win32"
+CUDA_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 LOOPBACK_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 # On Windows, a file that is made in a private folder stays private wherever it moves.
 DRAFT_FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import plans
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.bench import cases
 from bnorm.core.dtypes import BFLOAT16, FLOAT32
+from support import plans
 
 WORKERS = 64
 LARGE_BYTES = 64 << 20

@@ -30,7 +30,7 @@ def test_a_crash_an_error_and_a_spill_are_findings():
         from support import gpu_compiler
 
         registers.USUAL = 24
-        kernel = Stages(plan("backward", (64, 64, 56, 56), True, FLOAT32)).launches[0].kernel
+        kernel = Stages(plan("forward", (64, 64, 56, 56), True, FLOAT32)).launches[0].kernel
         jobs = [
             (lambda: os.kill(os.getpid(), signal.SIGSEGV),),
             (gpu_compiler.faults, kernel, "sm_1"),

@@ -7,7 +7,6 @@ order of a kernel's arguments.
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ from bnorm.utilities import system
 # What a launch returns, before anything has run, if an address lacks the alignment that it needs.
 MISALIGNED = -1
 
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _FUNCTIONS = (
     *("cuLaunchKernelEx", "cuStreamIsCapturing", "cuGetErrorString"),
     *("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"),
@@ -158,9 +156,14 @@ def _build(target: Target) -> Module:
 
 
 @functools.cache
+def _driver() -> dict[str, int]:
+    """The addresses of the driver's functions. Ask only once Triton has loaded a kernel."""
+    return {name: system.symbol(system.CUDA_DRIVER, name) for name in _FUNCTIONS}
+
+
+@functools.cache
 def _builtin() -> Callable[..., int | None]:
-    symbols = {name: system.symbol(_LIBRARY, name) or 0 for name in _FUNCTIONS}
-    symbols |= {"data_ptr": id("data_ptr"), "RuntimeError": id(RuntimeError)}
+    symbols = _driver() | {"data_ptr": id("data_ptr"), "RuntimeError": id(RuntimeError)}
     symbols["format"] = ctypes.addressof(_ERROR)
     return python.as_builtin("launch", load_forever("gpu launches", _build, symbols)["launch"])
 
@@ -168,9 +171,8 @@ def _builtin() -> Callable[..., int | None]:
 def can_launch(compiled: Any) -> bool:
     """Whether a kernel needs nothing of Triton's launcher. An instrumented one needs scratch."""
     about = compiled.metadata
-    return about.target.backend == "cuda" and not (
-        about.global_scratch_size or about.profile_scratch_size
-    )
+    needs_scratch = about.global_scratch_size or about.profile_scratch_size
+    return about.target.backend == "cuda" and not needs_scratch and all(_driver().values())
 
 
 def launcher(uses: Sequence[Use], launches: Sequence[Launch]) -> Callable[..., int | None]:
@@ -182,7 +184,8 @@ def launcher(uses: Sequence[Use], launches: Sequence[Launch]) -> Callable[..., i
     assert all(len(each.places) + _ADDED_BY_TRITON <= _MOST_VALUES for each in launches)
     assert all(use.slot < _MOST_VALUES for use in uses)
     context = ctypes.c_void_p()
-    ctypes.CDLL(_LIBRARY).cuCtxGetCurrent(ctypes.byref(context))
+    get_context = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_driver()["cuCtxGetCurrent"])
+    get_context(ctypes.byref(context))
     table = [context.value or 0, len(uses)]
     for slot, kind, alignment in uses:
         table += (

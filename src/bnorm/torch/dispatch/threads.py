@@ -29,7 +29,7 @@ def _pytorchs() -> int:
     return loop and parallel_for.executor(loop)
 
 
-def uses_openmp() -> bool:
+def uses_pytorchs() -> bool:
     """Whether PyTorch's threads can be used. A forked child would wait for ones that are gone."""
     return not _forked and _pytorchs() != 0
 
@@ -37,4 +37,4 @@ def uses_openmp() -> bool:
 @functools.cache
 def executor(threads: int) -> int:
     """The address of the executor that runs a program: on PyTorch's threads, or else bnorm's."""
-    return _pytorchs() if uses_openmp() else pool.executor(threads)
+    return _pytorchs() if uses_pytorchs() else pool.executor(threads)

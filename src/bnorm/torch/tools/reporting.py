@@ -54,7 +54,7 @@ class Report(tuple[Entry, ...]):
         ]
         statuses = ("fused", "plain", "skipped", *["folded"] * ("folded" in self.counts))
         counts = ", ".join(f"{self.counts[s]} {s}" for s in statuses)
-        pool = "PyTorch's threads" if threads.uses_openmp() else "bnorm's own threads"
+        pool = "PyTorch's threads" if threads.uses_pytorchs() else "bnorm's own threads"
         if compat.missing:
             pool += (
                 f"; {len(compat.missing)} of PyTorch's private names are replaced by slower code"
