@@ -37,6 +37,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """A run and all its child processes share one kernel cache, which starts empty."""
+    if config.getoption("--every-case"):
+        os.environ[turns.EVERY_CASE] = "1"
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="bnorm-cache-")
         config.add_cleanup(folder.cleanup)

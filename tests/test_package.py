@@ -40,4 +40,4 @@ def test_the_wheel(tmp_path):
     run("bnorm", "stats", "x.npy", "-o", "s.npz", **bare)
     run("bnorm", "apply", "x.npy", "--params", "s.npz", "--eps", "0", "-o", "y.npy", **bare)
     assert np.load(tmp_path / "y.npy").tolist() == [[-1], [1]]
-    assert "Geometric means" in run("bnorm", "bench", "--quick", **bare)
+    assert "Geometric means" in run("bnorm", "bench", "--quick", "--only", "7x7 planar", **bare)

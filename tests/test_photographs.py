@@ -1,8 +1,7 @@
 """Real input: scikit-learn's two photographs."""
 
 import copy
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import nn
 
 import bnorm
 import bnorm.torch as bt
+from bnorm.bench import timing
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -70,7 +70,8 @@ def losses_on_patches(model, steps=80):
         yield loss.item()
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.in_turns
 def test_a_mobile_network_learns_the_same_with_its_chains(memory_format):
     torch.manual_seed(0)
     original = mobile_network().to(memory_format=memory_format)
@@ -81,11 +82,12 @@ def test_a_mobile_network_learns_the_same_with_its_chains(memory_format):
     np.testing.assert_allclose(curves, [expected] * 2, rtol=2e-3)
 
 
-def test_the_example():
-    example = Path(__file__).parents[1] / "examples" / "photographs.py"
-    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    rows = [line.split() for line in printed.stdout.splitlines()]
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "in_turns", lambda calls, _, timed=timing.in_turns: timed(calls, 1))
+    runpy.run_path(Path(__file__).parents[1] / "examples" / "photographs.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    rows = [line.split() for line in printed.splitlines()]
     errors = [float(word) for row in rows if row[:1] == ["bnorm"] for word in row[3:]]
     assert len(errors) == 4
     assert max(errors) < 1e-5
-    assert printed.stdout.count("PyTorch") == printed.stdout.count("copied:  nothing") == 2
+    assert printed.count("PyTorch") == printed.count("copied:  nothing") == 2

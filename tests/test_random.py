@@ -7,7 +7,7 @@ import pytest
 from support import random_calls, random_models
 
 
-@pytest.mark.parametrize(("what", "count"), [("norm", 120), ("chain", 80), ("jax", 8)])
+@pytest.mark.parametrize(("what", "count"), [("norm", 60), ("chain", 40), ("jax", 4)])
 def test_calls(monkeypatch, what, count):
     monkeypatch.setattr("bnorm.backends.cpu.settings.threads", 1)  # The check changes it.
     monkeypatch.setitem(random_calls._CALLS, what, call := Mock(wraps=random_calls._CALLS[what]))

@@ -105,9 +105,9 @@ DATA = {
 
 @pytest.mark.parametrize("eps", [1e-5, 0.0])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
-def test_hard_data(cpu, rng, dtype, eps):
+def test_hard_data(cpu, share, rng, dtype, eps):
     beyond_a_gpu = ["huge", "huge and narrow", *["tiny"] * (eps == 0)]
-    for name, make in DATA.items():
+    for name, make in share(DATA.items()):
         if cpu.backend in ("triton", "plain") and dtype != np.float64 and name in beyond_a_gpu:
             continue
         x = make(rng.normal(size=(8, 3, 3001 if cpu.isa or not gpu.INTERPRETED else 400))).astype(

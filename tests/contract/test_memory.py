@@ -25,7 +25,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_operand_ends_at_a_guard_page(cpu, rng, dtype, masked):
+def test_every_operand_ends_at_a_guard_page(cpu, share, rng, dtype, masked):
     def step(place, x, mask, dy, *parameters):
         mask = place(mask) if masked else None
         x, dy, *parameters = map(place, (x, dy, *parameters))
@@ -37,7 +37,7 @@ def test_every_operand_ends_at_a_guard_page(cpu, rng, dtype, masked):
         bnorm.backward(dy, saved, out=buffers)
         return y, *parameters[:2], *buffers.values()
 
-    for shape in SHAPES:
+    for shape in share(SHAPES):
         x = rng.normal(size=shape).astype(dtype)
         operands = (
             x,

@@ -9,7 +9,7 @@ import pytest
 from contract import test_exact, test_family, test_statistics
 from support import promise, through_jax
 
-pytestmark = pytest.mark.in_turns
+pytestmark = pytest.mark.in_turns(7)
 
 _TESTS = {
     test_exact: """

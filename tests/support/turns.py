@@ -6,17 +6,19 @@ the usual tiling takes every case. Every test function reaches at least one of e
 `--every-case` nothing takes turns. The shaders take the tests that are marked as inference.
 """
 
+import os
 from collections import Counter
 
 import numpy as np
 
 from support import engines, gpu
 
+EVERY_CASE = "BNORM_TESTS_EVERY_CASE"
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
-    **{e: (5 if e.isa.startswith("sse") else 3, turn) for turn, e in enumerate(engines.CPU[2:])},
-    engines.TRITON[0]: (5 if gpu.INTERPRETED else 1, 0),
-    engines.TRITON[1]: (7, 2),
+    **{e: (9 if e.isa.startswith("sse") else 5, turn) for turn, e in enumerate(engines.CPU[2:])},
+    engines.TRITON[0]: (11 if gpu.INTERPRETED else 1, 0),
+    engines.TRITON[1]: (13 if gpu.INTERPRETED else 7, 2),
 }
 # What the marker `on_triton` can ask for, and whether this run has it.
 _TRITON_RUNS_ON = {
@@ -25,6 +27,11 @@ _TRITON_RUNS_ON = {
     "executor": bool(gpu.EXECUTOR),
     "compiled": not gpu.INTERPRETED,
 }
+
+
+def amount(usual, with_every_case):
+    """How many random cases a test draws. Ask once pytest has been configured."""
+    return with_every_case if os.getenv(EVERY_CASE) else usual
 
 
 def wanted(items, every_case):
@@ -38,7 +45,9 @@ def wanted(items, every_case):
         is_inference = item.get_closest_marker("inference") and not parameters.get("training")
         if engine == engines.GL and (not is_inference or parameters.get("dtype") is np.float64):
             continue
-        period, turn = (3, 0) if item.get_closest_marker("in_turns") else _TURNS.get(engine, (1, 0))
+        period, turn = _TURNS.get(engine, (1, 0))
+        if marker := item.get_closest_marker("in_turns"):
+            period, turn = marker.args[0] if marker.args else 3, 0
         key = item.path, item.originalname, engine
         if every_case or seen[key] % period == turn:
             chosen.add(item)
@@ -47,11 +56,11 @@ def wanted(items, every_case):
 
 
 def share(engine, every_case, cases, turn=0):
-    """The cases of a loop within a test. Triton's engines in the interpreter each take half, and
-    with the next `turn` the other half."""
+    """The cases of a loop within a test. Triton's engines in the interpreter each take a
+    quarter, and with the next `turn` the other two."""
     if every_case or engine not in engines.TRITON or not gpu.INTERPRETED:
         return [*cases]
-    return [*cases][(engines.TRITON.index(engine) + turn) % 2 :: 2]
+    return [*cases][engines.TRITON.index(engine) + 2 * turn :: 4]
 
 
 def first_cases(items):

@@ -11,6 +11,7 @@ from torch import nn
 
 import bnorm.torch as bt
 from bnorm.torch import compat
+from support import turns
 
 TESTS = Path(__file__).parent
 # Between them these reach every fallback. The other tests also check what is fused or saved.
@@ -38,7 +39,14 @@ def test_only_the_variable_makes_fallbacks_serve():
 
 
 def test_the_fallbacks():
-    command = [sys.executable, "-m", "pytest", "-q", *WITHOUT_PRIVATE_NAMES]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *["--first-case"] * turns.amount(1, 0),
+        *WITHOUT_PRIVATE_NAMES,
+    ]
     environment = os.environ | {"BNORM_TORCH_API": "public"}
     done = subprocess.run(command, cwd=TESTS, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

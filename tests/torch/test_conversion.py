@@ -1,6 +1,7 @@
 """Real models, and everything that a converted model has to survive."""
 
 import copy
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -273,10 +274,10 @@ def test_only_modules(function):
         function({})
 
 
-def test_the_digits_example():
-    example = TESTS.parent / "examples" / "digits.py"
-    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    rows = [line.split()[2:] for line in printed.stdout.splitlines() if line.startswith("epoch")]
+def test_the_digits_example(capsys):
+    runpy.run_path(TESTS.parent / "examples" / "digits.py", run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.split()[2:] for line in lines if line.startswith("epoch")]
     theirs, ours = np.array(rows, float).T
     np.testing.assert_allclose(ours, theirs, rtol=0.02)
     assert ours[-1] < ours[0] / 3

@@ -179,6 +179,7 @@ def closure(extras, training):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("extras", EXTRAS)
+@pytest.mark.in_turns
 def test_derivatives_of_every_order_and_mode(extras, training):
     function, inputs = closure(extras, training)
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)

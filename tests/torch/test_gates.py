@@ -39,6 +39,7 @@ def test_on_the_cpu(engine, memory):
 @pytest.mark.triton
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.in_turns
 def test_on_triton(memory, dtype):
     for shape in SHAPES:
         check(shape, memory, dtype, gpu.DEVICE, backend="triton")

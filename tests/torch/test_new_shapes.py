@@ -39,6 +39,7 @@ def operands(shape, last=False, cropped=False):
 @pytest.mark.parametrize("engine", [engines.SHIPPED, engines.SHRUNK], ids=str)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("step", [with_pytorch, with_numpy])
+@pytest.mark.in_turns
 def test_the_same_bits_and_strides_as_from_deciding_anew(step, training, engine):
     choices, lengths = random.Random(0), (1, 2, 3, 7, 8, 16, 17, 33, 64)
     shapes = [(choices.choice(lengths[1:6]), *choices.choices(lengths, k=3)) for _ in range(60)]

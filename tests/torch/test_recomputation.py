@@ -96,6 +96,7 @@ def compiled(function, backend="aot_eager"):
     ("options", "way"),
     [(OPTIONS[i], (plain_checkpoint, reentrant)[i % 2]) for i in (0, 1, 2, 4)] + [({}, reentrant)],
 )
+@pytest.mark.in_turns
 def test_compiled_code_that_is_checkpointed_from_outside(options, way):
     assert_repeats(options, lambda model: functools.partial(way, compiled(model)))
 

@@ -54,6 +54,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("frozen", [False, True], ids=["trainable", "frozen"])
 @pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.in_turns
 def test_a_residual_network(transform, memory, frozen):
     models = [m.eval().requires_grad_(not frozen) for m in blocks.pair(blocks.small_resnet())]
     x = blocks.images(size=2).contiguous(memory_format=memory)
