@@ -1,12 +1,15 @@
 """`convert`, `revert` and `report`."""
 
+import functools
+import zipfile
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 from sklearn.datasets import load_digits
 
-from bnorm.keras import BatchNormalization, convert, report, revert
+from bnorm.keras import BatchNormalization, convert, passes, report, revert
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -109,33 +112,87 @@ def lines(model):
     return [line.partition(": ")[2] for line in sorted(report(model).splitlines()[1:])]
 
 
+def twins(make):
+    """Two models with equal weights, of which the second is converted."""
+    first, second = (make(np.random.default_rng(0)) for _ in range(2))
+    assert convert(second) is second
+    return first, second
+
+
 @pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: graph.__name__)
-def test_the_same_model_with_the_same_weights(rng, x, tmp_path, graph):
-    original = built(graph, rng)
-    before, converted = original.to_json(), convert(original)
-    assert original.to_json() == before
-    assert lines(converted) == GRAPHS[graph]
-    for kind in ("weights", "trainable_weights"):
-        assert [*map(id, getattr(converted, kind))] == [*map(id, getattr(original, kind))]
-    assert [layer.name for layer in converted.layers] == [layer.name for layer in original.layers]
-
-    converted.save_weights(tmp_path / "converted.weights.h5")
-    fresh = built(graph, rng)
-    fresh.load_weights(tmp_path / "converted.weights.h5")
-    assert_close(fresh.weights, original.weights, 0)
-    assert revert(converted).to_json().count("bnorm") == 0
-
+def test_it_computes_and_learns_the_same(rng, x, graph):
+    model = built(graph, rng)
+    expected = model(x), train_once(model, x)
+    description, weights = model.to_json(), [*map(id, model.weights)]
+    assert convert(model) is model
+    assert (model.to_json(), [*map(id, model.weights)]) == (description, weights)
+    assert lines(model) == GRAPHS[graph]
     tolerance = 2e-3 if graph is unlike_neighbours else 1e-4
-    assert_close(converted(x), original(x), tolerance)
-    assert_close(train_once(converted, x), train_once(original, x), tolerance)
+    assert_close((model(x), train_once(model, x)), expected, tolerance)
 
 
-def test_the_fused_nodes_do_not_run(rng, x, monkeypatch):
-    converted = convert(built(residual_blocks, rng))
-    expected = converted(x)
-    for kind in (layers.Add, layers.ReLU):
-        monkeypatch.setattr(kind, "call", None)
-    assert_close(converted(x), expected, 0)
+@pytest.fixture
+def passes_run(monkeypatch):
+    """Each pass of a norm through bnorm, as its name and what is fused."""
+    seen, run = [], passes.run
+
+    def noted(call):
+        seen.append((call.layer.name, call.residual is not None, repr(call.activation)))
+        return run(call)
+
+    monkeypatch.setattr(passes, "run", noted)
+    return seen
+
+
+def block(x):
+    return layers.ReLU(name="relu")(layers.Add(name="add")([norm("a")(x), x]))
+
+
+def test_predict_follows_convert_and_revert(rng, x, passes_run):
+    model = built(block, rng)
+    expected = model.predict(x, verbose=0)
+    assert_close(convert(model).predict(x, verbose=0), expected)
+    assert {*passes_run} == {("a", True, "relu")}
+    passes_run.clear()
+    assert revert(model) is model
+    assert_close(model.predict(x, verbose=0), expected, 0)
+    assert not passes_run
+    assert lines(model) == ["left to Keras: it has not been converted"]
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *given, **named: 2 * function(*given, **named))
+
+
+CHANGES = {
+    "a class's call": lambda m, patch: patch(layers.ReLU, "call", doubled(layers.ReLU.call)),
+    "a layer's call": lambda m, patch: patch(a := m.get_layer("add"), "call", doubled(a.call)),
+    "the norm's call": lambda m, patch: patch(a := m.get_layer("a"), "call", doubled(a.call)),
+    "a setting": lambda m, patch: patch(m.get_layer("relu"), "negative_slope", 0.5),
+    "a threshold": lambda m, patch: patch(m.get_layer("relu"), "threshold", 0.5),
+    "eps": lambda m, patch: patch(m.get_layer("a"), "epsilon", 2.0),
+}
+if BACKEND == "torch":
+    CHANGES["a hook"] = lambda m, _: m.get_layer("a").register_forward_hook(lambda *a: a[2] - 1)
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_after_converting_shows(x, change):
+    found = []
+    for model in twins(functools.partial(built, block)):
+        before = model(x)
+        with pytest.MonkeyPatch.context() as patch:
+            change(model, patch.setattr)
+            found.append(model(x))
+        assert not np.allclose(numpy(found[-1]), numpy(before))
+    assert_close(*found)
+
+
+def test_an_operation_after_a_norm_still_drops_the_mask(x):
+    def graph(x):
+        return layers.GlobalAveragePooling1D()(ops.relu(norm("a")(layers.Masking()(x))))
+
+    assert_close(*(model(x) for model in twins(functools.partial(built, graph))))
 
 
 @pytest.mark.parametrize(
@@ -146,78 +203,64 @@ def test_the_fused_nodes_do_not_run(rng, x, monkeypatch):
         ((9, 8, 8), {"kernel_size": 3, "dilation_rate": 2, "activation": "tanh"}),
         ((9, 8, 8), {"kernel_size": 3, "dtype": "mixed_bfloat16"}),
         ((9, 8, 8), {"kernel_size": 3, "trainable": False}),
+        ((9, 8, 8), {"kernel_size": 3, "filters": 5, "strides": 2, "activation": "tanh"}),
         ((9, 16), {"kernel_size": 4, "padding": "same"}),
         *[((8, 9, 7), {"kernel_size": 3, "data_format": "channels_first"})] * (BACKEND == "jax"),
     ],
     ids=str,
 )
-def test_a_depthwise_convolution_before_a_norm(rng, monkeypatch, shape, arguments):
-    kind = layers.DepthwiseConv2D if len(shape) == 3 else layers.DepthwiseConv1D
+def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
+    family = "Separable" if "filters" in arguments else "Depthwise"
+    kind = getattr(layers, f"{family}Conv{len(shape) - 1}D")
     stack = layers.Dense(shape[-1]), kind(name="b", **arguments), norm("a"), layers.ReLU(6)
-    original = randomize(keras.Sequential([keras.Input(shape), *stack]), rng)
-    x, converted = rng.normal(size=(3, *shape)).astype("f4"), convert(original)
-    expected = original(x), train_once(original, x)
-    assert lines(converted) == ["norm + relu6"] + ["depthwise convolution"] * (BACKEND == "jax")
+    model = randomize(keras.Sequential([keras.Input(shape), *stack]), rng)
+    x = rng.normal(size=(3, *shape)).astype("f4")
+    expected = model(x), train_once(model, x)
+    first, second = lines(convert(model))
+    assert first == "norm + relu6"
+    assert ("only on the JAX back end" if BACKEND != "jax" else "depthwise convolution") in second
     if BACKEND == "jax":
-        monkeypatch.setattr(kind, "call", None)
-    found = converted(x), train_once(converted, x)
+        monkeypatch.setattr(keras.src.ops, f"{family.lower()}_conv", None)
+    found = model(x), train_once(model, x)
     assert_close(found, expected, 0.03 if "dtype" in arguments else 1e-4)
 
 
-def test_inner_outputs_can_still_be_taken(rng, x):
-    original = built(residual_blocks, rng)
-    taken = [keras.Model(m.input, m.get_layer("c").output) for m in (convert(original), original)]
-    assert_close(*(model(x) for model in taken))
-
-
-def test_a_model_that_is_cut_from_it_is_converted_too(rng, x):
-    original = keras.Sequential(
-        [keras.Input((5, WIDTH)), norm("a"), layers.ReLU(name="b"), norm("c")]
-    )
-    converted = convert(randomize(original, rng))
+def test_a_model_that_is_cut_from_it_has_fusions_of_its_own(x, passes_run):
     cut = [
-        keras.Model(m.inputs[0], [m.get_layer("b").output, m.outputs[0]])
-        for m in (converted, original)
+        keras.Model(model.input, [model.get_layer("add").output, model.output])
+        for model in twins(functools.partial(built, block))
     ]
-    assert lines(cut[0]) == ["norm"] * 2
     assert_close(*(model(x) for model in cut))
+    assert passes_run == [("a", True, "None")]
 
 
-def test_freezing_either_model_holds_the_statistics(rng, x):
+def test_a_base_is_frozen_and_thawed_and_saves_as_plain_keras(rng, x, tmp_path):
     base = built(residual_blocks, rng)
-    converted = convert(keras.Sequential([keras.Input((5, WIDTH)), base]))
+    model = convert(keras.Sequential([keras.Input((5, WIDTH)), base]))
     for is_trainable in (False, True):
         base.trainable, before = is_trainable, base.get_layer("a").moving_mean.numpy()
-        converted(x, training=True)
+        model(x, training=True)
         assert np.array_equal(base.get_layer("a").moving_mean.numpy(), before) != is_trainable
-
-
-def test_what_is_attached_to_a_model_comes_along(rng):
-    original = built(frozen, rng)
-    original.temperature, original.note = keras.Variable(1.0), "kept"
-    original.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
-    converted = convert(original)
-    assert (len(converted.weights), converted.note) == (len(original.weights), "kept")
-    assert converted.optimizer is original.optimizer
+        model.save(path := tmp_path / "model.keras")
+        assert b"bnorm" not in zipfile.ZipFile(path).read("config.json")
+        loaded = keras.saving.load_model(path)
+        assert len(loaded.trainable_weights) == len(base.trainable_weights)
+        assert_close(loaded(x), model(x))
 
 
 def test_an_add_that_broadcasts_only_at_run_time(x):
     inputs = [keras.Input((None, WIDTH)) for _ in range(2)]
-    original = keras.Model(inputs, ops.relu(norm("a")(inputs[0]) + inputs[1]))
+    model = keras.Model(inputs, ops.relu(norm("a")(inputs[0]) + inputs[1]))
     for pair in ([x, x[:, :1]], [x[:, :1], x]):
-        assert_close(convert(original)(pair), original(pair))
+        assert_close(convert(model)(pair), revert(model)(pair))
 
 
-def test_a_frozen_model_thaws_and_a_sequential_one_grows(x):
-    original = keras.Sequential([keras.Input((5, WIDTH)), norm("a"), layers.ReLU()])
-    original.trainable = False
-    converted = convert(original)
-    assert not converted.trainable
-    assert not converted.trainable_weights
-    converted.trainable = True
-    assert [w.name for w in converted.trainable_weights] == ["gamma", "beta"]
-    converted.add(layers.Rescaling(-1))
-    assert_close(converted(x), -original(x))
+def test_a_sequential_model_grows(x, passes_run):
+    model = convert(keras.Sequential([keras.Input((5, WIDTH)), norm("a")]))
+    expected = ops.relu(model(x))
+    model.add(layers.ReLU())
+    assert_close(model(x), expected)
+    assert passes_run[-1] == ("a", False, "relu")
 
 
 class Block(layers.Layer):
@@ -232,39 +275,64 @@ class Block(layers.Layer):
         return self.inner(x)
 
 
-class Special(layers.BatchNormalization):
-    pass
+class Scaled(layers.BatchNormalization):
+    def call(self, inputs, training=None):
+        return 2 * super().call(inputs, training=training)
 
 
-class OwnStep(keras.Model):
-    def compute_loss(self, *given, **named):
-        return 2 * super().compute_loss(*given, **named)
+class OwnMoments(layers.BatchNormalization):
+    def _moments(self, inputs, mask):
+        return ops.min(inputs, (0, 1)), ops.var(inputs, (0, 1))
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        spread = layers.TimeDistributed(norm("b"))
+        self.stack = [Block(norm("a")), spread, Scaled(name="c"), layers.ReLU()]
+
+    def call(self, x, training=None):
+        for layer in self.stack:
+            x = layer(x)
+        return x
+
+
+def test_it_reaches_norms_that_python_calls(x, passes_run):
+    def make(rng):
+        (model := Subclassed())(x)
+        return randomize(model, rng)
+
+    original, converted = twins(make)
+    assert_close(converted(x, training=True), original(x, training=True))
+    assert_close(converted.weights, original.weights)
+    assert {name for name, _, _ in passes_run} == {*"abc"}
 
 
 @pytest.mark.skipif(not HAS_RENORM, reason="this Keras has no renorm")
-def test_it_says_what_it_left(x):
-    inputs, hidden = keras.Input((5, WIDTH)), norm("a")
-    y = norm("d")(Special(name="c")(norm("b", renorm=True)(hidden(Block(hidden)(inputs)))))
-    original = OwnStep(inputs, y)
+def test_it_says_what_it_left(rng, x):
+    def graph(x):
+        x = ops.relu(OwnMoments(name="b")(ops.relu(norm("a", renorm=True)(x))))
+        return layers.DepthwiseConv1D(3, name="d")(ops.relu(Scaled(name="c")(x)))
+
     with pytest.warns(UserWarning, match="left these norms") as caught:
-        converted = convert(original)
-    assert sorted(str(caught.pop(UserWarning).message).splitlines()[1:]) == [
-        "  'a': the Python of Block calls it; use bnorm.keras.BatchNormalization there",
-        "  'b': it has Keras' own renorm",
-        "  'c': it is of the subclass Special",
+        original, converted = twins(functools.partial(built, graph))
+    assert str(caught.pop(UserWarning).message).splitlines()[1:] == [
+        "  'a': it has Keras' own renorm",
+        "  'b': it finds its statistics in a way of its own",
     ]
-    assert type(converted) is OwnStep
-    assert [converted.get_layer(n) is original.get_layer(n) for n in "abcd"] == [True] * 3 + [False]
-    assert_close(converted(x), original(x))
+    why = "fewer than 8 channels" if BACKEND == "jax" else "only on the JAX back end"
+    assert lines(converted)[2] == "norm, if its own call comes to that of Keras"
+    assert why in lines(converted)[3]
+    assert_close(converted(x, training=True), original(x, training=True))
 
 
 def test_refusals():
     with pytest.raises(TypeError, match="model is a BatchNormalization"):
         convert(norm("a"))
-    with pytest.raises(ValueError, match="'a' has no weights yet"):
-        convert(keras.Sequential([norm("a")]))
-    with pytest.raises(ValueError, match="the Python of Block calls it"):
-        revert(keras.Sequential([keras.Input((3,)), Block(BatchNormalization())]))
+    with pytest.raises(ValueError, match="has no norm yet"):
+        convert(keras.Sequential([layers.Dense(3)]))
+    with pytest.warns(UserWarning, match="of bnorm's class: 'a'"):
+        revert(keras.Sequential([keras.Input((3,)), Block(BatchNormalization(name="a"))]))
 
 
 def test_digits_are_learned_alike_and_training_goes_on_after_converting(tmp_path):

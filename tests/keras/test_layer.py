@@ -1,6 +1,7 @@
 """The layer beside Keras' own, over its arguments."""
 
 import inspect
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from keras import layers, ops
 
 import bnorm
-from bnorm.keras import BatchNormalization, passes, revert
+from bnorm.keras import BatchNormalization, convert, passes, report
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -137,15 +138,22 @@ def test_an_activation_means_what_it_does_in_keras(rng, name):
     ["relu", bnorm.activations.leaky_relu(0.3), lambda v: v * bnorm.ops.sigmoid(1.702 * v)],
     ids=["a name", "an object", "a function"],
 )
-def test_it_is_saved_with_its_activation_and_reverted(rng, tmp_path, activation):
+def test_it_is_saved_with_its_activation(rng, tmp_path, activation):
     inputs, x = keras.Input((4,)), rng.normal(size=(6, 4)).astype("f4")
     inner = keras.Sequential([keras.Input((4,)), BatchNormalization(activation=activation)])
     outputs = BatchNormalization(activation=activation)(inner(inputs), residual=inputs)
     model = randomize(keras.Model(inputs, outputs), rng)
-    for name, saved in (("ours", model), ("reverted", revert(model))):
-        saved.save(tmp_path / f"{name}.keras")
-        assert_close(keras.saving.load_model(tmp_path / f"{name}.keras")(x), model(x))
-    assert "bnorm" not in saved.to_json()
+    model.save(tmp_path / "ours.keras")
+    assert_close(keras.saving.load_model(tmp_path / "ours.keras")(x), model(x))
+
+
+def test_a_converted_model_that_0_2_0_saved():
+    model = keras.saving.load_model(Path(__file__).parents[1] / "fixtures/converted-0.2.0.keras")
+    x = np.float32([[1, -2], [3, 5], [-1, 0.5]])
+    expected = np.float32([[2.478779, -0.131193], [2.739007, 4.746413], [-0.094842, 0.15323]])
+    assert_close(model(x), expected)
+    assert_close(convert(model)(x), expected)
+    assert "norm + relu" in report(model)
 
 
 def test_synchronized_on_one_device_changes_nothing(rng):

@@ -1,4 +1,4 @@
-"""bnorm for Keras 3: `convert(model)`, or the layer that it puts in."""
+"""bnorm for Keras 3: `convert(model)`, or a layer with a fused activation and residual."""
 
 from bnorm.keras.conversion import convert, revert
 from bnorm.keras.layer import BatchNormalization

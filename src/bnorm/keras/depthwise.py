@@ -1,23 +1,32 @@
-"""Keras' depthwise convolutions on bnorm's kernels, on the JAX back end."""
+"""Keras' depthwise and separable convolutions on bnorm's kernels, on the JAX back end."""
 
 from typing import Any
 
 import keras
-from keras import ops
+from keras import layers, ops
 
 from bnorm.core.depthwise import MIN_CHANNELS, Window, same_padding
-from bnorm.keras import activating
+from bnorm.keras import entries
+
+_SEPARABLE = layers.SeparableConv1D, layers.SeparableConv2D
+KINDS = layers.DepthwiseConv1D, layers.DepthwiseConv2D, *_SEPARABLE
 
 
-def supports(layer: Any) -> bool:
-    """Whether this layer is a depthwise convolution for which `run` does all that Keras would."""
-    return bool(
-        keras.backend.backend() == "jax"
-        and activating.class_name(layer) in ("DepthwiseConv1D", "DepthwiseConv2D")
-        and layer.depth_multiplier == 1
-        and layer.kernel.shape[-2] >= MIN_CHANNELS
-        and layer.activity_regularizer is None
-    )
+def _kernel_of(layer: Any) -> Any:
+    return layer.depthwise_kernel if isinstance(layer, _SEPARABLE) else layer.kernel
+
+
+def why_left(layer: Any) -> str | None:
+    """Why the layer's depthwise convolution is Keras', or None if it is bnorm's."""
+    if not entries.is_marked(layer):
+        return "it has not been converted"
+    if keras.backend.backend() != "jax":
+        return "bnorm takes convolutions only on the JAX back end"
+    if layer.depth_multiplier != 1:
+        return "it has several filters for each channel"
+    if layer.built and _kernel_of(layer).shape[-2] < MIN_CHANNELS:
+        return f"it has fewer than {MIN_CHANNELS} channels"
+    return None
 
 
 def _window(layer: Any, axis: int, inputs: int) -> Window:
@@ -25,22 +34,37 @@ def _window(layer: Any, axis: int, inputs: int) -> Window:
     return Window(*sizes, *(same_padding(*sizes, inputs) if layer.padding == "same" else ()))
 
 
-def run(layer: Any, x: Any) -> Any:
-    """The layer's output, or None if Keras has to compute it or to raise its own error for x."""
+def _convolve(layer: Any, x: Any, bias: Any) -> Any:
+    """The depthwise part, or None if Keras has to compute it or to raise its own error for x."""
     from bnorm.jax.convolution import ConvolutionOperation
 
-    is_last, channels = layer.data_format == "channels_last", layer.kernel.shape[-2]
+    is_last, channels = layer.data_format == "channels_last", _kernel_of(layer).shape[-2]
     lengths = x.shape[1:-1] if is_last else x.shape[2:]
     if x.shape[-1 if is_last else 1] != channels or not all(type(n) is int for n in lengths):
         return None
     # A sequence is an image of one column.
     column, is_sequence = 2 if is_last else 3, layer.rank == 1
     rows, columns, *_ = *(_window(layer, axis, n) for axis, n in enumerate(lengths)), Window()
-    kernel = ops.reshape(layer.kernel, (rows.size, columns.size, channels))
+    kernel = ops.reshape(_kernel_of(layer), (rows.size, columns.size, channels))
     operands = {"x": ops.expand_dims(x, column) if is_sequence else x}
     operands |= {"kernel": ops.transpose(kernel, (2, 0, 1))}
-    operands |= {"kernel_bias": layer.bias} if layer.use_bias else {}
+    operands |= {} if bias is None else {"kernel_bias": bias}
     cast = {name: ops.cast(tensor, layer.compute_dtype) for name, tensor in operands.items()}
-    if (y := ConvolutionOperation((rows, columns), is_last).try_to_run(cast)) is None:
-        return None
-    return layer.activation(ops.squeeze(y, column) if is_sequence else y)
+    y = ConvolutionOperation((rows, columns), is_last).try_to_run(cast)
+    return ops.squeeze(y, column) if is_sequence and y is not None else y
+
+
+def _call(own: Any, layer: Any, inputs: Any) -> Any:
+    bias, is_separable = layer.bias if layer.use_bias else None, isinstance(layer, _SEPARABLE)
+    y = None if why_left(layer) else _convolve(layer, inputs, None if is_separable else bias)
+    if y is None:
+        return own(layer, inputs)
+    if is_separable:
+        y = ops.conv(y, layer.pointwise_kernel, data_format=layer.data_format)
+        trailing = (1,) * layer.rank * (layer.data_format == "channels_first")
+        y = y if bias is None else y + ops.reshape(bias, (-1, *trailing))
+    return y if layer.activation is None else layer.activation(y)
+
+
+for _kind in KINDS:
+    entries.install(_kind, "call", _call)

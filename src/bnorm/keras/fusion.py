@@ -1,8 +1,7 @@
 """Running a norm together with the add and the activation that follow it in a model's graph.
 
-The graph itself stays as it is, so that its layers, its outputs and its files of weights are those
-of the original. Only a run on real tensors goes another way: a norm takes over the work of the
-nodes after it, and they pass its result on.
+Nothing is stored. Each run looks at the graph and at its layers as they are then, and a norm takes
+over the work of the nodes after it, which pass its result on.
 """
 
 import functools
@@ -13,114 +12,86 @@ from typing import Any, NamedTuple
 import keras
 
 from bnorm.activations import Activation
-from bnorm.keras import activating, compat, depthwise
-from bnorm.keras.layer import BatchNormalization
-
-
-class _Node(NamedTuple):
-    operation: Any
-    inputs: list[Any]
-    """The tensors among the operation's arguments."""
-    keywords: dict[str, Any]
-    output: Any
+from bnorm.keras import activating, compat, entries, norms
 
 
 class Fusion(NamedTuple):
     """One call of a norm, with the add and the activation that it takes over, if any. A node is
     given by its position in the order in which Keras runs them."""
 
-    layer: BatchNormalization
+    layer: Any
     norm_node: int
     add_node: int | None
     activation_node: int | None
     activation: Activation | None
 
 
-def _tensors(structure: Any) -> list[Any]:
-    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+def _is_converted_norm(operation: Any) -> bool:
+    return isinstance(operation, norms.KERAS_NORM) and entries.is_marked(operation)
 
 
-class _Graph:
-    """The nodes of a functional model, recorded from one run on symbolic tensors."""
-
+class Graph:
     def __init__(self, graph: Any) -> None:
-        self.nodes: list[_Node] = []
-        self._outputs = _tensors(compat.run_graph(graph, graph.inputs, call_fn=self._record))
+        self.nodes = compat.nodes_in_order(graph)
+        self._outputs = {*map(id, graph.outputs)}
         self._readers = defaultdict(list)
         for position, node in enumerate(self.nodes):
-            for tensor in node.inputs:
+            for tensor in node.input_tensors:
                 self._readers[id(tensor)].append(position)
 
-    def _record(self, operation: Any, *given: Any, **keywords: Any) -> Any:
-        output = operation(*given, **keywords)
-        self.nodes.append(_Node(operation, _tensors([given, keywords]), keywords, output))
-        return output
-
-    def _only_reader(self, position: int) -> int | None:
+    def _only_reader(self, position: int, dtype: str) -> int | None:
         """The one node that reads this one's output, or None if the two cannot be fused: something
-        else needs that output, either has an activity regularizer, or the dtypes differ."""
-        node = self.nodes[position]
-        readers = self._readers[id(node.output)]
-        if len(readers) != 1 or any(node.output is output for output in self._outputs):
+        else needs that output, something watches the reader, or it has another dtype."""
+        (output,) = self.nodes[position].outputs
+        readers = self._readers[id(output)]
+        if len(readers) != 1 or id(output) in self._outputs:
             return None
-        reader = self.nodes[readers[0]]
-        if any(getattr(n.operation, "activity_regularizer", None) for n in (node, reader)):
-            return None
-        own = node.output.dtype
-        dtypes = {getattr(reader.operation, "compute_dtype", own)}
-        dtypes |= {tensor.dtype for tensor in _tensors([reader.inputs, reader.output])}
-        return readers[0] if dtypes == {own} else None
+        reader = self.nodes[readers[0]].operation
+        fits = getattr(reader, "compute_dtype", dtype) == dtype and entries.is_unwatched(reader)
+        return readers[0] if fits else None
 
     def _is_add(self, norm: int, position: int) -> bool:
         """Whether the node at `position` is an add that the norm can take as its residual."""
         node, layer = self.nodes[position], self.nodes[norm].operation
         # The norm waits for its residual, and a shared one must still update in the same order.
         between = (other.operation for other in self.nodes[norm + 1 : position])
+        output = node.outputs[0]
         return (
             activating.class_name(node.operation) == "Add"
-            and self.nodes[norm].keywords.get("residual") is None
-            and [tensor.shape for tensor in node.inputs] == [node.output.shape] * 2
+            and len(self.nodes[norm].input_tensors) == 1
+            and [(t.shape, t.dtype) for t in node.input_tensors]
+            == [(output.shape, output.dtype)] * 2
             and not any(layer in compat.layers_within(operation) for operation in between)
         )
 
     def _fusion(self, norm: int, taken: set[int | None]) -> Fusion:
-        layer, add, reader = self.nodes[norm].operation, None, self._only_reader(norm)
-        if layer.activation is not None or layer.runs_keras_code:
-            reader = None
+        layer, add, reader = self.nodes[norm].operation, None, None
+        has_activation = getattr(layer, "activation", None) is not None
+        if entries.is_unwatched(layer) and not (has_activation or norms.why_left(layer)):
+            reader = self._only_reader(norm, layer.compute_dtype)
         if reader is not None and reader not in taken and self._is_add(norm, reader):
-            add, reader = reader, self._only_reader(reader)
+            add, reader = reader, self._only_reader(reader, layer.compute_dtype)
         activation = (
             None if reader is None else activating.of_operation(self.nodes[reader].operation)
         )
         return Fusion(layer, norm, add, reader if activation else None, activation)
 
     def fusions(self) -> list[Fusion]:
-        """A fusion for each call of a norm. Of two norms that meet in an add, the later takes
-        it."""
+        """A fusion for each call of a converted norm. Of two norms that meet in an add, the later
+        takes it."""
         fusions: list[Fusion] = []
+        taken: set[int | None] = set()
         for position, node in reversed([*enumerate(self.nodes)]):
-            if type(node.operation) is BatchNormalization:
-                fusions.append(self._fusion(position, {fusion.add_node for fusion in fusions}))
+            if _is_converted_norm(node.operation):
+                fusions.append(self._fusion(position, taken))
+                taken.add(fusions[-1].add_node)
         return fusions[::-1]
-
-    def convolutions(self) -> dict[int, Any]:
-        """The depthwise convolutions that bnorm can run and whose output goes to a norm, by the
-        positions of their nodes."""
-        return {
-            position: node.operation
-            for position, node in enumerate(self.nodes)
-            if depthwise.supports(node.operation)
-            and any(
-                type(self.nodes[reader].operation) is BatchNormalization
-                for reader in self._readers[id(node.output)]
-            )
-        }
 
 
 class _Waiting:
     """Stands for the output of a norm that runs when its residual is there."""
 
-    def __init__(self, x: Any, norm: Callable[..., Any]) -> None:
+    def __init__(self, x: Any, norm: Callable[[], Any]) -> None:
         self.x, self.norm = x, norm
 
 
@@ -131,26 +102,41 @@ class _Activated:
         self.y = y
 
 
-def _finish(fusion: Fusion, norm: Callable[..., Any], **residual: Any) -> Any:
-    y = norm(fused_activation=fusion.activation, **residual)
+def _finish(fusion: Fusion, norm: Callable[[], Any], residual: Any = None) -> Any:
+    token = norms.fused.set(norms.Epilogue(residual, fusion.activation))
+    try:
+        y = norm()
+    finally:
+        norms.fused.reset(token)
     return _Activated(y) if fusion.activation else y
 
 
 def _at_norm(fusion: Fusion, layer: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
-    norm = functools.partial(layer, *given, **keywords)
-    if fusion.add_node is None:
-        return _finish(fusion, norm)
-    return _Waiting(given[0] if given else keywords["inputs"], norm)
+    norm, x = (
+        functools.partial(layer, *given, **keywords),
+        given[0] if given else keywords["inputs"],
+    )
+    # An add and an activation each pass a mask on in their own way, or drop it.
+    if compat.get_keras_mask(x) is not None or any(m is not None for m in _masks(given, keywords)):
+        return norm()
+    return _finish(fusion, norm) if fusion.add_node is None else _Waiting(x, norm)
+
+
+def _masks(given: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    return [*given[2:3], keywords.get("mask"), keywords.get("inputs_mask")]
 
 
 def _at_add(fusion: Fusion, add: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
     leaves = [leaf for leaf in keras.tree.flatten([given, keywords]) if leaf is not None]
-    waiting, residual = sorted(leaves, key=lambda leaf: not isinstance(leaf, _Waiting))
-    # The add may broadcast sizes that the graph did not know, and it joins masks in its own way.
-    has_masks = any(compat.get_keras_mask(t) is not None for t in (waiting.x, residual))
+    waiting, residual, *_ = sorted(leaves, key=lambda leaf: not isinstance(leaf, _Waiting))
+    if not isinstance(waiting, _Waiting):
+        return add(*given, **keywords)
+    # The add may broadcast sizes that the graph did not know.
     shape = tuple(residual.shape)
-    if tuple(waiting.x.shape) == shape and None not in shape and not has_masks:
-        return _finish(fusion, waiting.norm, residual=residual)
+    is_alike = tuple(waiting.x.shape) == shape and None not in shape
+    is_alike &= keras.backend.standardize_dtype(residual.dtype) == fusion.layer.compute_dtype
+    if is_alike and compat.get_keras_mask(residual) is None:
+        return _finish(fusion, waiting.norm, residual)
     z = waiting.norm()
     given, keywords = keras.tree.map_structure(
         lambda a: z if a is waiting else a, (given, keywords)
@@ -167,50 +153,41 @@ def _at_activation(
     return activation(*given, **keywords)
 
 
-def _at_convolution(layer: Any, usual: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
-    y = depthwise.run(layer, given[0] if given else keywords["inputs"])
-    return usual(*given, **keywords) if y is None else y
+def _run(
+    own: Any,
+    graph: Any,
+    inputs: Any,
+    operation_fn: Callable[[Any], Any] = lambda op: op,
+    **rest: Any,
+) -> Any:
+    if rest or any(isinstance(t, keras.KerasTensor) for t in keras.tree.flatten(inputs)):
+        return own(graph, inputs, operation_fn, **rest)  # Keras clones it, or asks for its shapes.
+    found = Graph(graph)
+    roles = {
+        node: functools.partial(role, fusion)
+        for fusion in found.fusions()
+        if fusion.add_node is not None or fusion.activation
+        for node, role in (
+            (fusion.norm_node, _at_norm),
+            (fusion.add_node, _at_add),
+            (fusion.activation_node, _at_activation),
+        )
+    }
+    expected = enumerate(found.nodes)
+
+    def in_its_role(operation: Any) -> Any:
+        position, node = next(expected)
+        if operation.name != node.operation.name:
+            raise RuntimeError(f"Keras {keras.__version__} runs a graph in a way new to bnorm")
+        role, usual = roles.get(position), operation_fn(operation)
+        return usual if role is None else functools.partial(role, usual)
+
+    return own(graph, inputs, in_its_role)
 
 
-class FusedRun:
-    """Takes the place of the method with which Keras runs a graph."""
-
-    def __init__(self, graph: Any) -> None:
-        recorded = _Graph(graph)
-        self._graph, self.fusions = graph, recorded.fusions()
-        self.convolutions = recorded.convolutions()
-        self._names = [node.operation.name for node in recorded.nodes]
-        self._roles = {
-            node: functools.partial(role, fusion)
-            for fusion in self.fusions
-            for node, role in (
-                (fusion.norm_node, _at_norm),
-                (fusion.add_node, _at_add),
-                (fusion.activation_node, _at_activation),
-            )
-        }
-        for node, layer in self.convolutions.items():
-            self._roles[node] = functools.partial(_at_convolution, layer)
-
-    def __call__(
-        self, inputs: Any, operation_fn: Callable[[Any], Any] = lambda op: op, **others: Any
-    ) -> Any:
-        if others or _tensors(inputs):  # Keras is cloning the model, or asking for its shapes.
-            return compat.run_graph(self._graph, inputs, operation_fn, **others)
-        position = -1
-
-        def in_its_role(operation: Any) -> Any:
-            nonlocal position
-            position += 1
-            if operation.name != self._names[position]:
-                raise RuntimeError(f"Keras {keras.__version__} runs a graph in a way new to bnorm")
-            role, usual = self._roles.get(position), operation_fn(operation)
-            return usual if role is None else functools.partial(role, usual)
-
-        return compat.run_graph(self._graph, inputs, in_its_role)
-
-
-def fuse(model: Any) -> None:
-    """Makes the model run its graph through a `FusedRun`, if it has a graph."""
-    if (graph := compat.graph_of(model)) is not None:
-        compat.replace_run(graph, FusedRun(graph))
+entries.install(
+    keras.Function,
+    compat.RUN_GRAPH,
+    _run,
+    lambda graph: any(map(_is_converted_norm, graph.operations)),
+)

@@ -1,0 +1,76 @@
+"""How a layer of Keras' comes to run bnorm's code, and whether it still runs Keras' own.
+
+`convert` only marks a layer. The method is replaced on the class, and asks for that mark. A method
+on the instance would go on using the original's weights in the copies that NNX makes.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from bnorm.keras import activating, compat
+
+MARK = "bnorm_is_converted"
+_KERAS_FOLDER = str(Path(keras.__file__).parent)
+_installed: set[Callable[..., Any]] = set()
+
+
+def is_marked(layer: Any) -> bool:
+    return MARK in vars(layer)
+
+
+def is_unpatched(function: Any) -> bool:
+    """Whether a method is Keras' own or an entry. A wrapper can copy a name, but not the code."""
+    code = getattr(function, "__code__", None)
+    return code is not None and (
+        function in _installed or code.co_filename.startswith(_KERAS_FOLDER)
+    )
+
+
+def install(
+    cls: Any, name: str, ours: Callable[..., Any], applies: Callable[[Any], bool] = is_marked
+) -> None:
+    """Makes a method do `ours(own, self, ...)` if that `applies` to the instance, where `own` is
+    the method as it was. A method that someone has patched is left to run."""
+    own = getattr(cls, name)
+    if not is_unpatched(own):
+        return
+
+    @functools.wraps(own)
+    def entry(self: Any, *given: Any, **keywords: Any) -> Any:
+        if applies(self):
+            return ours(own, self, *given, **keywords)
+        return own(self, *given, **keywords)
+
+    _installed.add(entry)
+    setattr(cls, name, entry)
+
+
+def trust(function: Callable[..., Any]) -> None:
+    """Counts a method of bnorm's own layer as unpatched."""
+    _installed.add(function)
+
+
+def _has_hooks(operation: Any) -> bool:
+    if keras.backend.backend() != "torch" or not isinstance(operation, keras.Layer):
+        return False
+    from bnorm.torch.compat import are_modules_watched, hooks_in
+
+    return are_modules_watched() or any(hooks_in(vars(operation)))
+
+
+def is_unwatched(operation: Any) -> bool:
+    """Whether nothing could tell if a call of this layer or operation were fused with another."""
+    kind = type(operation)
+    return (
+        (activating.class_name(operation) is not None or kind.__module__.startswith("bnorm."))
+        and "call" not in vars(operation)
+        and is_unpatched(kind.call)
+        and is_unpatched(kind.__call__)
+        and getattr(operation, "activity_regularizer", None) is None
+        and not compat.is_rematerialized(operation)
+        and not _has_hooks(operation)
+    )
