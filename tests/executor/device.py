@@ -115,7 +115,7 @@ class Device(CudaDriver):
         """From now on a launch only goes as far as the driver, and has no result to check."""
         self._library.executor_run_nothing()
         self.launcher_cls, driver.launcher = CudaLauncher, self._bnorms_launcher
-        trial.run = lambda plan, layout, launch, operands: launch(*operands)
+        trial.run = lambda plan, layout, launch, operands: launch(*operands) or True
 
     def _load(self, module, function, name, files, key):
         self.kernels.append(_assemble(Path(files[f"{name}.ptx"]).read_text()))

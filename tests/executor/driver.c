@@ -28,6 +28,7 @@ typedef struct {
 enum { FINISHED = -1, SHARED_BYTES = 48 << 10, MOST_THREADS = 1024, POISON = 0xff };
 
 static __thread struct {
+    CUcontext context, pushed_over;  // A new thread has none.
     const Kernel *next_kernel;
     const Extent *extents;
     int extent_count;
@@ -171,6 +172,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **paramete
     *state.fault = 0;
     state.instruction = NULL;
     state.shared_bytes = c->sharedMemBytes;
+    if (!state.context) refuse("the thread has no context");
     if (c->blockDimX != kernel->threads || c->gridDimY * c->gridDimZ != 1)
         refuse("the executor takes one-dimensional grids of the kernel's own block size");
     for (int i = 0; i < kernel->threads / LANES; i++) warps[i] = start_warp(kernel, i, parameters);
@@ -186,7 +188,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **paramete
 static char context;
 
 CUresult cuGetErrorString(CUresult error, const char **text) ANSWER(text, state.fault)
-CUresult cuCtxGetCurrent(CUcontext *c) ANSWER(c, (CUcontext)&context)
+CUresult cuCtxGetCurrent(CUcontext *c) ANSWER(c, state.context)
+CUresult cuCtxSetCurrent(CUcontext c) ANSWER(&state.context, c)
+CUresult cuDevicePrimaryCtxRetain(CUcontext *c, CUdevice device) ANSWER(c, (CUcontext)&context)
+CUresult cuCtxPushCurrent(CUcontext c) { state.pushed_over = state.context; ANSWER(&state.context, c) }
+CUresult cuCtxPopCurrent(CUcontext *c) { *c = state.context; ANSWER(&state.context, state.pushed_over) }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) ANSWER(status, 0)
 CUresult cuDeviceGet(CUdevice *device, int number) ANSWER(device, number)
 CUresult cuModuleLoadData(CUmodule *m, const void *binary) ANSWER(m, (CUmodule)state.next_kernel)
@@ -207,7 +213,6 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute asked, CUdevicep
 #define UNUSED(name) \
     CUresult unused_##name(void) __asm__(#name); \
     CUresult unused_##name(void) { refuse("the executor has no " #name); return CUDA_ERROR_NOT_SUPPORTED; }
-UNUSED(cuInit) UNUSED(cuDriverGetVersion) UNUSED(cuDevicePrimaryCtxRetain) UNUSED(cuCtxSetCurrent)
+UNUSED(cuInit) UNUSED(cuDriverGetVersion)
 UNUSED(cuCtxGetDevice) UNUSED(cuCtxGetLimit) UNUSED(cuCtxSetLimit)
-UNUSED(cuCtxPushCurrent_v2) UNUSED(cuCtxPopCurrent_v2)
 UNUSED(cuFuncSetAttribute) UNUSED(cuFuncSetCacheConfig) UNUSED(cuPointerGetAttributes)

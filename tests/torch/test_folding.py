@@ -452,7 +452,7 @@ class AsksForItsNorm(Safe):
 
 class NeedsItsNorm(Safe):
     def forward(self, x):
-        return self.norm(self.conv(x)) + operator.attrgetter("eps")(self.norm)
+        return self.norm(self.conv(x)) + next(map(getattr, [self.norm], ["eps"]))
 
 
 @pytest.mark.parametrize(("cls", "message"), [(AsksForItsNorm, "changes"), (NeedsItsNorm, "fails")])
@@ -735,9 +735,29 @@ class LooksIntoAChild(LooksBelow):
         return getattr(self.block, name)(x)
 
 
+class UsesAttrgetter(Usual):
+    def embed(self, x, name):
+        return operator.attrgetter(name)(self)(x)
+
+
+class CollectsChildren(Usual):
+    def embed(this, x):
+        found = []
+        for child in this.children():
+            found.append(child)
+        return found[0](x)
+
+
+class KeepsWhatItFinds(Usual):
+    def embed(self, x, name):
+        self.tap = getattr(self, name)
+        return self.tap(x)
+
+
 @pytest.mark.parametrize(
     "cls",
     [
+        *(UsesAttrgetter, CollectsChildren, KeepsWhatItFinds),
         *(TakesAName, SpellsTheName, TakesTheFirstChild, AsksAHelper, NamesInForward),
         *(AsksAFunction, ReadsAWeightByName, LooksBelow, LooksIntoAChild),
     ],

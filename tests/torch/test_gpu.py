@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -290,13 +291,15 @@ def test_a_graph_captures_a_converted_models_step(recomputes):
     assert_close(converted.state_dict(), original.state_dict())
 
 
-@needs_gpu
+@pytest.mark.on_triton("compiled")
 def test_a_new_thread_has_no_context_yet():
-    tensors = on_device(inputs((4, 8, 16)))
-    x, _, _, mean, var, *_ = tensors
-    expected = bt.batch_norm(x, mean, var)
+    """It decides a call of its own, on kernels that another thread has loaded."""
+    x, _, _, mean, var, *_ = on_device(inputs((4, 8, 16)))
+    call = functools.partial(bt.batch_norm, x, mean, var, backend="triton")
+    expected = call()
     with ThreadPoolExecutor(1) as thread:
-        assert_equal(thread.submit(bt.batch_norm, x, mean, var).result(), expected)
+        assert_equal(thread.submit(torch.no_grad()(call)).result(), expected)
+    assert_equal(torch.no_grad()(call)(), expected)
 
 
 @needs_gpu

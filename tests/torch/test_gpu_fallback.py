@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import bnorm.torch as bt
 from bnorm import backends
@@ -178,6 +179,30 @@ class TestASabotagedKernel:
         for _ in range(2):
             layer = assert_raises_by_name("gave a wrong y")
             torch.testing.assert_close(layer.state_dict(), nn.BatchNorm1d(3).state_dict())
+
+    def test_is_caught_after_a_result_that_shows_nothing(self, monkeypatch):
+        sabotage(monkeypatch, "backward_whole")
+        layer, x = bt.BatchNorm1d(3), torch.randn(5, 3, requires_grad=True)
+        layer(x).backward(torch.full_like(x, torch.inf))
+        with pytest.warns(UserWarning, match="gave a wrong dx"):
+            layer(x).backward(torch.randn_like(x))
+
+    @pytest.mark.parametrize("stage", ["forward_whole", "backward_whole"])
+    def test_is_caught_inside_the_operator(self, stage, monkeypatch):
+        sabotage(monkeypatch, stage)
+        original, converted = models()
+        with pytest.warns(UserWarning, match="gave a wrong"), FlopCounterMode(display=False):
+            blocks.assert_same(original, converted, blocks.images())
+
+    def test_raises_in_a_compiled_graph_until_that_is_compiled_again(self, monkeypatch):
+        sabotage(monkeypatch, "forward_whole")
+        layer, x = bt.BatchNorm1d(3), torch.randn(5, 3)
+        compiled = torch.compile(layer, backend="eager")
+        with pytest.warns(UserWarning, match="wrong"), pytest.raises(ValueError, match="wrong y"):
+            compiled(x)
+        torch.compiler.reset()
+        torch.testing.assert_close(compiled(x), nn.BatchNorm1d(3)(x))
+        assert layer.num_batches_tracked == 1
 
     def test_only_the_first_result_is_checked(self, monkeypatch):
         monkeypatch.setattr(kernel, "_loaded", CodeCache())

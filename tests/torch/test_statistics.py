@@ -187,16 +187,3 @@ def test_a_reset_that_a_call_has_followed_is_meant(reset):
     norm(torch.randn(4, 2))
     norm.momentum = 0.5
     assert norm.running_var.tolist() == [1, 1]
-
-
-def test_any_converter_to_pytorchs_synchronized_norm_keeps_what_a_norm_was_given():
-    model = nn.Sequential(bt.freeze(nn.BatchNorm1d(2)), bt.BatchNorm1d(2, ghost=2))
-    norms = [*model]
-    for name, old in [*model.named_children()]:
-        new = nn.SyncBatchNorm(2)
-        new.weight, new.running_mean = old.weight, old.running_mean
-        model.add_module(name, new)
-    assert [*model.train()] == norms
-    assert (isinstance(model[0], bt.SyncBatchNorm), model[0].training) == (True, False)
-    model[1] = unrelated = nn.SyncBatchNorm(2)
-    assert model[1] is unrelated

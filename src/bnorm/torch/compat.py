@@ -155,18 +155,6 @@ def outside_graphs(function: F) -> F:
 _disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
 
 
-_frames = _private("torch._C:_dynamo.eval_frame")
-
-
-def never_compiled(function: F) -> F:
-    """Keep the compiler from starting at this function, as it would when a skipped one calls it."""
-    if not hasattr(_frames, "_FrameExecStrategy"):
-        return outside_graphs(function)
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-    return function
-
-
 def forget_compiled_code(function: Any) -> None:
     """Tell the compiler that the function has new code, of which it would not notice by itself."""
     if (dynamo := sys.modules.get("torch._dynamo")) is not None:

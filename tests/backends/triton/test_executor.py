@@ -22,6 +22,7 @@ in_the_executor = pytest.mark.on_triton("executor")
 SAMPLE = [
     "tests/backends/triton",
     "tests/torch/test_gpu_fallback.py",
+    "tests/torch/test_gpu.py::test_a_new_thread_has_no_context_yet",
     "tests/torch/test_gpu.py::test_a_resnet_trains_on_photographs",
 ]
 

@@ -135,14 +135,14 @@ def _build(target: Target) -> Module:
         # The thread may have another GPU's context, or none yet.
         found[0] = 0
         b.call("cuCtxGetCurrent", found.address, returns=INT32)
-        is_foreign = found[0] != context
-        with b.when(is_foreign):
-            b.call("cuCtxPushCurrent_v2", context, returns=INT32)
+        has_pushed = b.variable(0)
+        with b.when(found[0] != context):
+            has_pushed.value = (b.call("cuCtxPushCurrent_v2", context, returns=INT32) == 0).to(INT)
         status = _launch_all(b, read, words, numbers, stream)
         found[0] = 0
         b.call("cuStreamIsCapturing", stream, found.address, returns=INT32)
         is_captured = found[0] != 0
-        with b.when(is_foreign):
+        with b.when(has_pushed.value != 0):
             b.call("cuCtxPopCurrent_v2", found.address, returns=INT32)
         b.call("PyEval_RestoreThread", state)
         # A CUDA graph points into the code that it has captured, so that must never be unloaded.
@@ -175,18 +175,24 @@ def can_launch(compiled: Any) -> bool:
     return about.target.backend == "cuda" and not needs_scratch and all(_driver().values())
 
 
-def launcher(uses: Sequence[Use], launches: Sequence[Launch]) -> Callable[..., int | None]:
-    """A function `launch(stream, numbers, values)`, for kernels that the current context has.
+def current_context() -> int:
+    context = ctypes.c_void_p()
+    get_context = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_driver()["cuCtxGetCurrent"])
+    get_context(ctypes.byref(context))
+    return context.value or 0
+
+
+def launcher(
+    context: int, uses: Sequence[Use], launches: Sequence[Launch]
+) -> Callable[..., int | None]:
+    """A function `launch(stream, numbers, values)`, for kernels that were loaded in `context`.
 
     `numbers` are 64-bit words, and `values` a tuple. It returns None or `MISALIGNED`, and raises
     the driver's errors.
     """
     assert all(len(each.places) + _ADDED_BY_TRITON <= _MOST_VALUES for each in launches)
     assert all(use.slot < _MOST_VALUES for use in uses)
-    context = ctypes.c_void_p()
-    get_context = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_driver()["cuCtxGetCurrent"])
-    get_context(ctypes.byref(context))
-    table = [context.value or 0, len(uses)]
+    table = [context, len(uses)]
     for slot, kind, alignment in uses:
         table += (
             slot,

@@ -11,13 +11,15 @@ import numpy as np
 import triton
 from triton.compiler import ASTSource
 
-from bnorm.backends.triton import helpers
+from bnorm.backends.triton import driver, helpers
 from bnorm.backends.triton.frame import Frame, Signature
 from bnorm.backends.triton.slabs import WARP
 from bnorm.backends.triton.source import Argument
 from bnorm.core.layout import ceil_div
 from bnorm.utilities.cache import CodeCache
 
+# A gradient scaler's first steps overflow in every layer, and such a result shows nothing.
+MOST_TRIALS = 512
 # The interpreter keeps its state in globals.
 _interpreting = threading.RLock()
 
@@ -53,8 +55,10 @@ class Code:
         self.text, self.arguments = frame.k.finish(name)
         self._form = kernel.signature.form
         self._loaded: Any = None
-        self.has_been_tried = False
-        """Whether a result of it has been checked; see `trial`."""
+        self.context = 0
+        """The context into which it has been loaded, or 0 unless `driver` can launch it."""
+        self.trials_left = MOST_TRIALS
+        """How many more of its results `trial` may check. One that is right ends that."""
 
         # Triton reads a function's source through `inspect`.
         file = f"<{name} {hashlib.sha256(self.text.encode()).hexdigest()[:16]} {id(self)}>"
@@ -94,6 +98,7 @@ class Code:
         elif self._loaded is None:
             compiled = self.compile()
             compiled[1, 1, 1]  # This loads the code onto the device, which may fail.
+            self.context = driver.current_context() if driver.can_launch(compiled) else 0
             self._loaded = compiled
         return self._loaded
 

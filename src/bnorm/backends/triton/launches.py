@@ -60,15 +60,15 @@ class Launches:
         self._direct: Callable[..., int | None] | None = None
         with availability.building(device):
             loaded = [code.load() for code in self._code]
-            if loaded and not is_interpreted() and all(map(driver.can_launch, loaded)):
+            if loaded and all(code.context for code in self._code):
                 launches = [*map(driver.Launch, loaded, self._places)]
-                self._direct = driver.launcher([*uses.values()], launches)
+                self._direct = driver.launcher(self._code[0].context, [*uses.values()], launches)
                 self._stream = functools.partial(
                     triton.runtime.driver.active.get_current_stream, device
                 )
 
     def _forget_the_plan_if_tried(self) -> None:
-        if all(code.has_been_tried for code in self._code):
+        if not any(code.trials_left for code in self._code):
             self._plan_to_try = None
 
     def run(
@@ -127,6 +127,6 @@ class Launches:
 
     def _try(self, layout: Layout, launch: Callable[..., None], operands: Any) -> None:
         assert self._plan_to_try is not None
-        trial.run(self._plan_to_try, layout, launch, operands)
+        is_telling = trial.run(self._plan_to_try, layout, launch, operands)
         for code in self._code:
-            code.has_been_tried = True
+            code.trials_left = 0 if is_telling else max(code.trials_left - 1, 0)

@@ -166,8 +166,11 @@ def _agree(actual: Array, expected: Array, floor: float) -> bool:
     return bool(differs.sum() <= differs.size // VALUES_FOR_AN_OUTLIER)
 
 
-def run(plan: Plan, layout: Layout, launch: Callable[..., None], operands: Sequence[Any]) -> None:
-    """Runs the pass, or raises `Miscompiled` before any vector has changed."""
+def run(plan: Plan, layout: Layout, launch: Callable[..., None], operands: Sequence[Any]) -> bool:
+    """Runs the pass, or raises `Miscompiled` before any vector has changed.
+
+    Returns whether the result was one that could show a fault: finite, and not all zeros.
+    """
     plan = replace(plan, layout=layout)
     named, sample = dict(zip(OPERANDS[plan.step], operands, strict=False)), _Sample(plan)
     tensors = {name: t for name, t in named.items() if isinstance(t, Tensor)}
@@ -180,14 +183,17 @@ def run(plan: Plan, layout: Layout, launch: Callable[..., None], operands: Seque
         launch(*(named | copies).values())
 
         expected, scale = sample.run(given), _size_of_the_inputs(sample.plan, given)
-        for name in filter(tensors.__contains__, _results(plan)):
+        results = [*filter(tensors.__contains__, _results(plan))]
+        is_in_range = max(scale, _largest(given["x"])) < LARGEST_INPUT
+        for name in results if is_in_range else ():
             terms = sample.values if plan.step == "backward" and name not in TENSORS else 1
             actual = sample.take(name, copies.get(name, tensors[name]))
-            agrees = _agree(actual, expected[name], CANCELLATION * scale * terms)
-            if not agrees and max(scale, _largest(given["x"])) < LARGEST_INPUT:
+            if not _agree(actual, expected[name], CANCELLATION * scale * terms):
                 raise backends.Miscompiled(
                     f"a kernel that Triton {triton.__version__} has built gave a wrong {name} in "
                     f"its first {plan.step} pass"
                 )
         for name, copy in copies.items():
             tensors[name].data.copy_(copy)
+    first = _thinned(expected[results[0]]) if results else np.ones(1)
+    return is_in_range and bool(first.any() and np.isfinite(first).all())

@@ -1,6 +1,7 @@
 """A check for `fold`: could code call a layer or a norm that it finds without naming it?"""
 
 import ast
+import copy
 import functools
 import re
 from collections import defaultdict
@@ -17,6 +18,7 @@ from bnorm.torch.fusion import entries, source
 
 _TO_DESCENDANTS = ("modules", "named_modules", "get_submodule")
 _TO_MODULES = ("children", "named_children", "__getattr__", compat.CHILDREN, *_TO_DESCENDANTS)
+_BY_NAME = ("getattr", "attrgetter")
 _SELF, _UNKNOWN = ast.Name("self"), object()
 
 
@@ -57,6 +59,8 @@ class _Flow:
                     found.add(_LookUp(function, owner, name, is_indexed))
                 case ast.Attribute(owner, word) if word in _TO_MODULES:
                     found.add(_LookUp(function, owner, None, word in _TO_DESCENDANTS))
+                case ast.Name("attrgetter") | ast.Attribute(_, "attrgetter"):
+                    found.add(_LookUp(function, _SELF, None, True))
                 case ast.Name(word):
                     found |= self._held[function, word] | self._held[word]
                 case ast.Attribute(ast.Name("self"), word):
@@ -75,6 +79,10 @@ class _Flow:
                 for part in ast.walk(target):
                     if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
                         self._held[function, part.id] |= self._origins(value, function)
+                    elif isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
+                        self._held[part.attr] |= self._origins(value, function)
+            case ast.Call(ast.Attribute(ast.Name(word), "append" | "extend" | "add"), [value]):
+                self._held[function, word] |= self._origins(value, function)
             case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
                 self._held[function.__name__] |= self._origins(value, function)
             case ast.Attribute(value, "forward" | "__call__", ast.Load()):
@@ -84,7 +92,9 @@ class _Flow:
             case ast.Call(callee, [_, *others] as arguments):
                 if isinstance(callee, ast.Name):
                     self.used |= self._held[function, callee.id]
-                elif not isinstance(callee, ast.Attribute):
+                elif isinstance(callee, ast.Attribute):
+                    self.used |= self._held[callee.attr]
+                else:
                     self.used |= self._origins(callee, function)
                 for argument in arguments if others else ():
                     self.used.update(filter(_is_of_own_child, self._origins(argument, function)))
@@ -92,20 +102,33 @@ class _Flow:
                     self.given_self.add(ast.unparse(callee))
 
 
+def _is_method(function: Any) -> bool:
+    return function.__qualname__.rpartition(".")[0].rpartition(".")[2].isidentifier()
+
+
+def _with_self(tree: ast.AST, function: FunctionType) -> ast.AST:
+    """A copy of the tree in which a method's first parameter is called `self`."""
+    tree, first = copy.deepcopy(tree), function.__code__.co_varnames[:1] * _is_method(function)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in first:
+            node.id = "self"
+    return tree
+
+
 @functools.lru_cache(4096)
 def _used_look_ups(*functions: FunctionType) -> list[_LookUp]:
     """A global function's look-ups count if it is given the module, and are taken to be in that."""
     codes: dict[Any, CodeType] = {function: entries.code_of(function) for function in functions}
-    looking = [f for f, code in codes.items() if names.names_in(code) & {"getattr", *_TO_MODULES}]
+    looking = [f for f, code in codes.items() if names.names_in(code) & {*_BY_NAME, *_TO_MODULES}]
     found, trees = [], dict[FunctionType, ast.AST]()
     for function in functions if looking else ():
         try:
-            trees[function] = source.parse(codes[function])
+            trees[function] = _with_self(source.parse(codes[function]), function)
         except source.UnreadableError:
             found += [_LookUp(function, _SELF, None, False)] * (function in looking)
     flow = _Flow(trees)
     for used in flow.used:
-        if "self" in codes[used.function].co_varnames:
+        if _is_method(used.function) or "self" in codes[used.function].co_varnames:
             found.append(used)
         elif used.function.__name__ in flow.given_self:
             found.append(used._replace(owner=_SELF))

@@ -74,6 +74,17 @@ def _find_or_decide(
         return None
 
 
+def run_or_give_up(
+    prepared: TensorCall | None, settings: Settings, inputs: tuple[Any, ...], *scalars: Any
+) -> list[Any] | None:
+    """The call's results, or None if there is no call or its kernels prove to be wrong."""
+    try:
+        return prepared and prepared.run(inputs, *scalars)
+    except backends.Miscompiled as error:
+        devices.give_up(inputs[X].device, settings.backend, settings.ranks, error)
+        return None
+
+
 def _as_vector(name: str, spec: ArraySpec, shape: tuple[int, ...]) -> ArraySpec:
     """PyTorch takes a parameter of any shape that has one value for each channel."""
     if len(shape) > 1 or len(spec.shape) == 1:
@@ -241,7 +252,7 @@ def backward(inputs: tuple[Any, ...], asked: BackwardRequest) -> list[Any] | Non
     prepared = prepared or _decide_with_statistics(
         _backwards, _BACKWARD_INPUTS, inputs, asked, functools.partial(_decide_backward, asked)
     )
-    try:
+    try:  # This is `run_or_give_up` without the cost of a call.
         gradients = prepared and prepared.run(inputs, 1.0)
     except backends.Miscompiled as error:
         devices.give_up(x.device, asked.settings.backend, asked.settings.ranks, error)
@@ -302,9 +313,11 @@ def output(inputs: tuple[Any, ...], asked: BackwardRequest) -> Tensor:
 
     prepared = _outputs.recall(asked, get_num_threads(), *inputs[-1].shape, *inputs[:-1])
     prepared = prepared or _decide_with_statistics(_outputs, _OUTPUT_INPUTS, inputs, asked, decide)
-    if prepared is None:
-        raise RuntimeError("a hook on saved tensors has returned something else than it was given")
-    y: Tensor = prepared.run(inputs, 0.0, 0.0)[0]
+    if (results := run_or_give_up(prepared, settings, inputs, 0.0, 0.0)) is None:
+        why = devices.obstacle(inputs[X].device, settings.backend)
+        why = why or "a hook on saved tensors has returned something else than it was given"
+        raise RuntimeError(f"recompute cannot rebuild a norm's output: {why}")
+    y: Tensor = results[0]
     return y
 
 
@@ -324,11 +337,8 @@ def moments(x: Tensor, mask: Tensor | None, axis: int) -> Tensor | None:
     if mask is not None and mask.device != x.device:
         raise RuntimeError(f"expected all tensors to be on the same device as x, {x.device}")
     prepared = _find_or_decide(_moments, axis, {"x": x, "mask": mask}, settings, decide)
-    try:
-        return None if prepared is None else prepared.run((x, mask))[0]
-    except backends.Miscompiled as error:
-        devices.give_up(x.device, settings.backend, 1, error)
-        return None
+    results = run_or_give_up(prepared, settings, (x, mask))
+    return None if results is None else results[0]
 
 
 def forget(*, kinds: bool = True) -> None:

@@ -110,7 +110,12 @@ def _on_kernels(
     operands.check(tensors, settings)
     if not operands.kernels_accept(tensors, settings):
         return None
-    return library.forward(tensors, *rest)
+    if compiling:
+        return library.forward(tensors, *rest)
+    try:
+        return library.forward(tensors, *rest)
+    except library.NoKernelError:
+        return None
 
 
 def _updating_in_a_transform(tensors: tuple[Any, ...], counter: Any, *rest: Any) -> Tensor:

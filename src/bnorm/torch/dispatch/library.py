@@ -56,6 +56,10 @@ _MOMENTUM_TENSOR, _MOMENTUM, _EPS, _LIMITS = range(8, 12)
 _STORES_Z, _STORES_GATE, _MEASURES, _ASKS_IF_FIRST, _FORWARD_SETTINGS = range(12, 17)
 
 
+class NoKernelError(ValueError):
+    """An operator cannot run its call. Outside a compiled graph, standard operators still can."""
+
+
 def _flatten_settings(s: Settings) -> tuple[Any, ...]:
     """The settings as the operators' arguments, in the order of `_SETTINGS`."""
     name, constants, _, keeps_output = s.activation or Act("")
@@ -128,11 +132,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         _, answer = first_runs.in_compiled_code((), (tensors[MASK], None))
         is_first = tensors[X].new_full((), answer, dtype=torch.bool)
     prepared = engine.forward((settings, stored), tensors, None, settings, lambda *_: None, stored)
-    if prepared is None:
-        why = devices.obstacle(tensors[X].device, settings.backend) or "call bnorm.torch.batch_norm"
-        raise ValueError(f"bnorm::batch_norm has no kernel for these tensors; {why}")
     momentum = arguments[_MOMENTUM]
-    if arguments[_MOMENTUM_TENSOR] is not None:
+    if prepared and arguments[_MOMENTUM_TENSOR] is not None:
         momentum = prepared.momentum(arguments[_MOMENTUM_TENSOR], tensors[X])
     limits = None
     if settings.in_effect.renorm is not None:
@@ -140,7 +141,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         limits = checks.limits(
             "renorm", settings.options.renorm if given is None else given.tolist()
         )
-    y, z, gate, statistics = prepared.call.run(tensors, arguments[_EPS], momentum, *limits or ())
+    scalars = arguments[_EPS], momentum, *(limits or ())
+    results = engine.run_or_give_up(prepared and prepared.call, settings, tensors, *scalars)
+    if results is None:
+        why = devices.obstacle(tensors[X].device, settings.backend) or "call bnorm.torch.batch_norm"
+        raise NoKernelError(f"bnorm::batch_norm has no kernel for these tensors; {why}")
+    y, z, gate, statistics = results
     statistics = torch.as_tensor(statistics, device=y.device)
     return _none_as_empty([y, z, gate, statistics, *_updated(tensors, settings), is_first], y)
 
@@ -186,7 +192,7 @@ def _backward(
     if results is None:
         why = devices.obstacle(device, request.settings.backend)
         problem = f"has no kernel: {why}" if why else "takes only plain tensors on one device"
-        raise ValueError(f"bnorm::batch_norm_backward {problem}")
+        raise NoKernelError(f"bnorm::batch_norm_backward {problem}")
     return _none_as_empty(results, x)
 
 
@@ -234,12 +240,15 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _through_op(tensors: tuple[Any, ...], request: engine.BackwardRequest) -> list[Any]:
+def _through_op(tensors: tuple[Any, ...], request: engine.BackwardRequest) -> list[Any] | None:
     wanted = [dtype is not None for dtype in request.dtypes]
     dtypes = [dtype or torch.float32 for dtype in request.dtypes]
-    results = backward_op(
-        *tensors, wanted, *dtypes, list(request.order), *_flatten_settings(request.settings)
-    )
+    try:
+        results = backward_op(
+            *tensors, wanted, *dtypes, list(request.order), *_flatten_settings(request.settings)
+        )
+    except NoKernelError:
+        return None
     return [result if want else None for result, want in zip(results, wanted, strict=True)]
 
 

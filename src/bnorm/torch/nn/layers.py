@@ -286,19 +286,6 @@ def _timms_convert_sync_batchnorm(_: Any, module: Any, process_group: Any) -> An
     return _instead_of_a_new_norm(module, process_group)
 
 
-@compat.never_compiled
-def _on_new_child(parent: nn.Module, name: str, new: Any) -> Any:
-    """Catch a converter that has no entry, as it puts its synchronized twin in a norm's place."""
-    if not isinstance(new, nn.SyncBatchNorm) or conversion_of(new) is not None:
-        return None
-    old: Any = dict(compat.children(parent)).get(name)
-    if not (isinstance(old, BatchNormBase) and norms.is_trainable_norm(old)):
-        return None
-    is_twin = new.running_mean is old.running_mean and new.weight is old.weight
-    is_known = type(new) is nn.SyncBatchNorm or type(new).__module__ == _TIMMS_NORMS
-    return _instead_of_a_new_norm(old, new.process_group) if is_twin and is_known else None
-
-
 def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conversion:
     """The conversion for a norm whose `kind` is "layer", "instance", "trainable" or "frozen"."""
     own = (
@@ -349,7 +336,6 @@ def convert_norm(module: nn.Module) -> None:
         attach(module, *foreign.recipe(module))
 
 
-nn.modules.module.register_module_module_registration_hook(_on_new_child)
 # The layers hold their conversion in their class.
 setattr(Layer, CONVERSION, norm_conversion(Layer, "layer", ()))
 # Pickles name them by this module.

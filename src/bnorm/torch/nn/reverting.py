@@ -43,7 +43,6 @@ def twin(module: Any) -> Any:
     copied = copy.copy(module)
     vars(copied).update({n: t.copy() for n, t in vars(copied).items() if isinstance(t, dict)})
     for name, child in compat.children(module):
-        copied.register_module(name, None)  # Or the twin would be taken for a converter's.
         copied.register_module(name, twin(child))
     revert_module(copied)
     return copied
