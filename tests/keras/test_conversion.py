@@ -188,6 +188,15 @@ def test_a_change_after_converting_shows(x, change):
     assert_close(*found)
 
 
+if BACKEND == "torch":
+
+    def test_torch_compile_traces_it(x):
+        import torch
+
+        original, converted = twins(functools.partial(built, block))
+        assert_close(torch.compile(lambda x: converted(x), backend="eager")(x), original(x))
+
+
 def test_an_operation_after_a_norm_still_drops_the_mask(x):
     def graph(x):
         return layers.GlobalAveragePooling1D()(ops.relu(norm("a")(layers.Masking()(x))))

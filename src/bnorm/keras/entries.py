@@ -5,6 +5,7 @@ on the instance would go on using the original's weights in the copies that NNX 
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from bnorm.keras import activating, compat
 
 MARK = "bnorm_is_converted"
 _KERAS_FOLDER = str(Path(keras.__file__).parent)
+_ON_TORCH = keras.backend.backend() == "torch"
 _installed: set[Callable[..., Any]] = set()
 
 
@@ -54,8 +56,22 @@ def trust(function: Callable[..., Any]) -> None:
     _installed.add(function)
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing this code."""
+    return _ON_TORCH and sys.modules["torch"].compiler.is_compiling()
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `torch.compile` out of a function that sees no tensors, and that it cannot trace."""
+    if not _ON_TORCH:
+        return function
+    from bnorm.torch.compat import outside_graphs
+
+    return outside_graphs(function)
+
+
 def _has_hooks(operation: Any) -> bool:
-    if keras.backend.backend() != "torch" or not isinstance(operation, keras.Layer):
+    if not (_ON_TORCH and isinstance(operation, keras.Layer)):
         return False
     from bnorm.torch.compat import are_modules_watched, hooks_in
 

@@ -103,11 +103,11 @@ class _Activated:
 
 
 def _finish(fusion: Fusion, norm: Callable[[], Any], residual: Any = None) -> Any:
-    token = norms.fused.set(norms.Epilogue(residual, fusion.activation))
+    norms.fused.epilogue = norms.Epilogue(residual, fusion.activation)
     try:
         y = norm()
     finally:
-        norms.fused.reset(token)
+        norms.fused.epilogue = norms.Epilogue()
     return _Activated(y) if fusion.activation else y
 
 
@@ -153,15 +153,9 @@ def _at_activation(
     return activation(*given, **keywords)
 
 
-def _run(
-    own: Any,
-    graph: Any,
-    inputs: Any,
-    operation_fn: Callable[[Any], Any] = lambda op: op,
-    **rest: Any,
-) -> Any:
-    if rest or any(isinstance(t, keras.KerasTensor) for t in keras.tree.flatten(inputs)):
-        return own(graph, inputs, operation_fn, **rest)  # Keras clones it, or asks for its shapes.
+@entries.untraced
+def _roles(graph: Any) -> list[tuple[str, Callable[..., Any] | None]]:
+    """The name of each node's operation, and what runs in its place if it is part of a fusion."""
     found = Graph(graph)
     roles = {
         node: functools.partial(role, fusion)
@@ -173,13 +167,27 @@ def _run(
             (fusion.activation_node, _at_activation),
         )
     }
-    expected = enumerate(found.nodes)
+    return [(node.operation.name, roles.get(i)) for i, node in enumerate(found.nodes)]
+
+
+def _run(
+    own: Any,
+    graph: Any,
+    inputs: Any,
+    operation_fn: Callable[[Any], Any] = lambda op: op,
+    **rest: Any,
+) -> Any:
+    if rest or any(isinstance(t, keras.KerasTensor) for t in keras.tree.flatten(inputs)):
+        return own(graph, inputs, operation_fn, **rest)  # Keras clones it, or asks for its shapes.
+    if entries.is_compiling():  # The compiler fuses the add and the activation itself.
+        return own(graph, inputs, operation_fn)
+    expected = iter(_roles(graph))
 
     def in_its_role(operation: Any) -> Any:
-        position, node = next(expected)
-        if operation.name != node.operation.name:
+        name, role = next(expected)
+        if operation.name != name:
             raise RuntimeError(f"Keras {keras.__version__} runs a graph in a way new to bnorm")
-        role, usual = roles.get(position), operation_fn(operation)
+        usual = operation_fn(operation)
         return usual if role is None else functools.partial(role, usual)
 
     return own(graph, inputs, in_its_role)

@@ -60,7 +60,7 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
         if getattr(self, "renorm", False):
             z = super().call(inputs, training=training, mask=mask)
             return activating.apply(z if residual is None else z + residual, self.activation)
-        fused = norms.fused.get()
+        fused = norms.fused.epilogue
         residual = fused.residual if residual is None else residual
         epilogue = norms.Epilogue(residual, self.activation or fused.activation)
         return norms.normalize(self, inputs, training, mask, epilogue)

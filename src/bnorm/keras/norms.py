@@ -1,6 +1,6 @@
 """The call of a norm, whether that is a converted one of Keras' or bnorm's own layer."""
 
-from contextvars import ContextVar
+import threading
 from typing import Any, NamedTuple
 
 import keras
@@ -19,8 +19,12 @@ class Epilogue(NamedTuple):
     activation: Activation | None = None
 
 
-fused: ContextVar[Epilogue] = ContextVar("bnorm's fused steps", default=Epilogue())  # noqa: B039
-"""What the running norm takes over from a graph. Keras refuses arguments that its layer lacks."""
+class _Fused(threading.local):
+    epilogue = Epilogue()
+    """What the running norm takes over from a graph. Keras refuses arguments that it lacks."""
+
+
+fused = _Fused()
 
 
 def why_left(norm: Any) -> str | None:
@@ -56,7 +60,7 @@ def normalize(layer: Any, inputs: Any, training: Any, mask: Any, epilogue: Epilo
 
 
 def _call(own: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    return normalize(layer, inputs, training, mask, fused.get())
+    return normalize(layer, inputs, training, mask, fused.epilogue)
 
 
 entries.install(KERAS_NORM, "call", _call, lambda n: entries.is_marked(n) and not why_left(n))
