@@ -58,7 +58,7 @@ def trust(function: Callable[..., Any]) -> None:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing this code."""
-    return _ON_TORCH and sys.modules["torch"].compiler.is_compiling()
+    return _ON_TORCH and bool(sys.modules["torch"].compiler.is_compiling())
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -103,7 +103,8 @@ class _Flow:
 
 
 def _is_method(function: Any) -> bool:
-    return function.__qualname__.rpartition(".")[0].rpartition(".")[2].isidentifier()
+    owner: str = function.__qualname__.rpartition(".")[0]
+    return owner.rpartition(".")[2].isidentifier()
 
 
 def _with_self(tree: ast.AST, function: FunctionType) -> ast.AST:
