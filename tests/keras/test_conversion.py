@@ -213,13 +213,14 @@ def test_an_operation_after_a_norm_still_drops_the_mask(x):
         ((9, 8, 8), {"kernel_size": 3, "dtype": "mixed_bfloat16"}),
         ((9, 8, 8), {"kernel_size": 3, "trainable": False}),
         ((9, 8, 8), {"kernel_size": 3, "filters": 5, "strides": 2, "activation": "tanh"}),
+        ((9, 8, 8), {"kernel_size": (3, 2), "filters": 8, "groups": 8, "padding": "same"}),
         ((9, 16), {"kernel_size": 4, "padding": "same"}),
         *[((8, 9, 7), {"kernel_size": 3, "data_format": "channels_first"})] * (BACKEND == "jax"),
     ],
     ids=str,
 )
 def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
-    family = "Separable" if "filters" in arguments else "Depthwise"
+    family = "" if "groups" in arguments else "Separable" if "filters" in arguments else "Depthwise"
     kind = getattr(layers, f"{family}Conv{len(shape) - 1}D")
     stack = layers.Dense(shape[-1]), kind(name="b", **arguments), norm("a"), layers.ReLU(6)
     model = randomize(keras.Sequential([keras.Input(shape), *stack]), rng)
@@ -229,7 +230,7 @@ def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
     assert first == "norm + relu6"
     assert ("only on the JAX back end" if BACKEND != "jax" else "depthwise convolution") in second
     if BACKEND == "jax":
-        monkeypatch.setattr(keras.src.ops, f"{family.lower()}_conv", None)
+        monkeypatch.setattr(keras.src.ops, f"{family.lower()}_conv".lstrip("_"), None)
     found = model(x), train_once(model, x)
     assert_close(found, expected, 0.03 if "dtype" in arguments else 1e-4)
 

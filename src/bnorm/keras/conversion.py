@@ -35,7 +35,7 @@ def convert(model: Any) -> Any:
         raise ValueError(
             f"the model {model.name!r} has no norm yet; give it a keras.Input, or call it once"
         )
-    for layer in (*found, *(layer for layer in layers if isinstance(layer, depthwise.KINDS))):
+    for layer in (*found, *filter(depthwise.is_candidate, layers)):
         setattr(layer, entries.MARK, True)
     _forget_traces(layers)
     if left := [f"\n  {norm.name!r}: {why}" for norm in found if (why := norms.why_left(norm))]:

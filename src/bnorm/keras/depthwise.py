@@ -1,5 +1,6 @@
 """Keras' depthwise and separable convolutions on bnorm's kernels, on the JAX back end."""
 
+import math
 from typing import Any
 
 import keras
@@ -9,11 +10,21 @@ from bnorm.core.depthwise import MIN_CHANNELS, Window, same_padding
 from bnorm.keras import entries
 
 _SEPARABLE = layers.SeparableConv1D, layers.SeparableConv2D
-KINDS = layers.DepthwiseConv1D, layers.DepthwiseConv2D, *_SEPARABLE
+_GROUPED = layers.Conv1D, layers.Conv2D
+_KINDS = layers.DepthwiseConv1D, layers.DepthwiseConv2D, *_SEPARABLE, *_GROUPED
+
+
+def is_candidate(layer: Any) -> bool:
+    """Whether the layer may convolve each channel alone, as one with groups can too."""
+    return layer.groups > 1 if isinstance(layer, _GROUPED) else isinstance(layer, _KINDS)
 
 
 def _kernel_of(layer: Any) -> Any:
     return layer.depthwise_kernel if isinstance(layer, _SEPARABLE) else layer.kernel
+
+
+def _channels(layer: Any) -> int:
+    return int(layer.groups if isinstance(layer, _GROUPED) else _kernel_of(layer).shape[-2])
 
 
 def why_left(layer: Any) -> str | None:
@@ -22,9 +33,15 @@ def why_left(layer: Any) -> str | None:
         return "it has not been converted"
     if keras.backend.backend() != "jax":
         return "bnorm takes convolutions only on the JAX back end"
-    if layer.depth_multiplier != 1:
-        return "it has several filters for each channel"
-    if layer.built and _kernel_of(layer).shape[-2] < MIN_CHANNELS:
+    if not layer.built:
+        return "it has not been built"
+    if math.prod(_kernel_of(layer).shape[-2:]) != _channels(layer):
+        return "it has other than one filter for each channel"
+    if isinstance(layer, _GROUPED):
+        is_usual = entries.is_unpatched(getattr(layer.convolution_op, "__func__", None))
+        if layer.padding == "causal" or not is_usual:
+            return "it is causal, or convolves in a way of its own"
+    if _channels(layer) < MIN_CHANNELS:
         return f"it has fewer than {MIN_CHANNELS} channels"
     return None
 
@@ -38,7 +55,7 @@ def _convolve(layer: Any, x: Any, bias: Any) -> Any:
     """The depthwise part, or None if Keras has to compute it or to raise its own error for x."""
     from bnorm.jax.convolution import ConvolutionOperation
 
-    is_last, channels = layer.data_format == "channels_last", _kernel_of(layer).shape[-2]
+    is_last, channels = layer.data_format == "channels_last", _channels(layer)
     lengths = x.shape[1:-1] if is_last else x.shape[2:]
     if x.shape[-1 if is_last else 1] != channels or not all(type(n) is int for n in lengths):
         return None
@@ -66,5 +83,5 @@ def _call(own: Any, layer: Any, inputs: Any) -> Any:
     return y if layer.activation is None else layer.activation(y)
 
 
-for _kind in KINDS:
+for _kind in _KINDS:
     entries.install(_kind, "call", _call)

@@ -32,6 +32,6 @@ def report(model: Any) -> str:
     for norm in (layer for layer in layers if isinstance(layer, norms.KERAS_NORM)):
         own = f"norm + {norm.activation!r}" if getattr(norm, "activation", None) else "norm"
         lines.append(_line(norm, norms.why_left(norm), "; ".join(fused[id(norm)]) or own))
-    for layer in (layer for layer in layers if isinstance(layer, depthwise.KINDS)):
+    for layer in filter(depthwise.is_candidate, layers):
         lines.append(_line(layer, depthwise.why_left(layer), "depthwise convolution"))
     return "\n".join(lines)
