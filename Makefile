@@ -51,7 +51,7 @@ test-ecosystem: .venv-ecosystem/ready
 	.venv-ecosystem/bin/python -m benchmarks.pages
 
 # The environment has the newest Triton, and these lie beside it.
-OLDER_TRITONS := build/triton-3.6 build/triton-3.8
+OLDER_TRITONS := build/triton-3.6 build/triton-3.7 build/triton-3.8
 IN_THE_EXECUTOR := .venv-test/bin/pytest -q -n auto --dist worksteal -m triton
 FEWER := tests/backends/triton $(addprefix tests/torch/test_,gpu.py gpu_fallback.py gates.py)
 
@@ -59,6 +59,7 @@ test-gpu-code: .venv-test/ready $(OLDER_TRITONS)
 	BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) --every-case
 	PYTHONPATH=$(CURDIR)/build/triton-3.6 BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) $(FEWER) \
 		tests/contract/test_exact.py::test_hard_data tests/contract/test_exact.py::test_every_layout
+	PYTHONPATH=$(CURDIR)/build/triton-3.7 BNORM_TESTS_EXECUTOR=90 $(IN_THE_EXECUTOR) $(FEWER)
 	PYTHONPATH=$(CURDIR)/build/triton-3.8 BNORM_TESTS_EXECUTOR=120 $(IN_THE_EXECUTOR) $(FEWER)
 	for older in "" $(OLDER_TRITONS); do \
 		PYTHONPATH=tests:$$older .venv-test/bin/python -m support.gpu_compiler || exit; \

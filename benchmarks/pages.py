@@ -18,6 +18,11 @@ PAGES = {
             "autocast": ("Under bfloat16 autocast", "Both sides are tuned, and under autocast."),
             "inference": ("Inference in PyTorch", "bnorm folds only beside the last two peers."),
             "costs": ("Memory, the first step and Python", "These are for training in PyTorch."),
+            "gpu_steps": (
+                "On a GPU",
+                "These are forward and backward passes beside eager PyTorch with cuDNN, and "
+                "[not from the GPU check](gpu.md#speed).",
+            ),
             "flax": ("Flax", "The peer is Flax with its own norm."),
             "keras": ("Keras", "The peer is the same application without `convert`."),
             "ecosystem": ("Architectures", "How much is fused and folded in real models."),
