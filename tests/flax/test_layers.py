@@ -231,3 +231,22 @@ def test_a_channel_skips_a_batch_that_is_not_finite():
     norm, x = bnorm.flax.linen.BatchNorm(False), jnp.ones((4, 2)).at[0, 0].set(jnp.inf)
     _, state = norm.apply(norm.init(KEY, x), x, mutable="batch_stats")
     assert_close(state["batch_stats"]["mean"], np.float32([0, 0.01]))
+
+
+def test_statistics_that_were_cast_to_16_bits_are_updated_in_float32():
+    x = jnp.array([[8.0], [12.0]], jnp.bfloat16)
+
+    def narrowed(tree):
+        return jax.tree.map(lambda a: (a + 7).astype(jnp.bfloat16), tree)
+
+    def of_linen(kind):
+        norm = kind.BatchNorm(False)
+        return norm.apply(narrowed(norm.init(KEY, x)), x, mutable="batch_stats")[1]
+
+    # Flax rounds the old statistics' share to 16 bits in this first step.
+    assert_close(of_linen(bnorm.flax.linen), of_linen(nn), 0.01)
+    assert_close(of_linen(bnorm.flax.linen)["batch_stats"]["mean"], np.float32([7.03]))
+    norm = bnorm.flax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    nnx.update(norm, narrowed(nnx.state(norm)))
+    norm(x)
+    assert_close((norm.mean[...], norm.var[...]), (np.float32([7.03]), np.float32([7.96])))

@@ -28,6 +28,13 @@ def is_left_to_flax(layer: Any, x: Any, residual: Any) -> bool:
     return is_left
 
 
+def _updates_in_float32(layer: Any, x: Any) -> bool:
+    """Whether the running statistics are widened to float32, as they are by linen's own layer. In
+    16 bits, the small steps of an update are rounded away."""
+    reduced = jnp.result_type(x if layer.dtype is None else layer.dtype)
+    return getattr(layer, "force_float32_reductions", True) or reduced.itemsize >= 4
+
+
 def normalize(
     layer: Any,
     x: Any,
@@ -40,12 +47,15 @@ def normalize(
 ) -> tuple[Any, tuple[Any, Any]]:
     """Returns the output and the running statistics after this call. `vectors` are the running mean
     and variance, the scale and the bias."""
+    mean, var, scale, bias = vectors
+    if training and _updates_in_float32(layer, x):
+        mean, var = (jnp.asarray(v, jnp.promote_types(v.dtype, jnp.float32)) for v in (mean, var))
     dtype = layer.dtype
     if dtype is None:
-        dtype = jnp.result_type(float, *(a for a in (x, *vectors[2:], residual) if a is not None))
+        dtype = jnp.result_type(float, *(a for a in (x, scale, bias, residual) if a is not None))
     y, running = functional.for_a_layer(
         jnp.asarray(x, jnp.result_type(x, dtype)),
-        *vectors,
+        *(mean, var, scale, bias),
         training=training,
         decay=layer.momentum,
         mask=mask,

@@ -41,7 +41,7 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
             # Without a mode, this raises Flax's own error.
             return super().__call__(x, use_running_average, mask=mask)
         variables = self.mean, self.var, self.scale, self.bias
-        stored = [None if variable is None else variable[...] for variable in variables]
+        stored: list[Any] = [None if variable is None else variable[...] for variable in variables]
         x, mean, var, scale, bias = self.promote_dtype((x, *stored), dtype=self.dtype)
         y, running = calling.normalize(
             self,
@@ -53,5 +53,9 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
             axis_name=self.axis_name,
         )
         if not mode:
-            self.mean[...], self.var[...] = running
+            for variable, old, new in zip(variables, stored, running, strict=False):
+                if new.dtype == old.dtype:
+                    variable[...] = new
+                else:  # Assigning to an index would round the statistics to 16 bits again.
+                    variable.set_value(new)
         return y

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import checkify  # Its table of rules has no public name.
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -131,6 +132,7 @@ class _Primitive:
         mlir.register_lowering(primitive, self._lower)
         batching.primitive_batchers[primitive] = self._map
         ad.primitive_jvps[primitive] = self._differentiate
+        checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
 
     def __call__(self, site: Site, *arguments: Any) -> list[Any]:
         """Binds the primitive. Inside `shard_map`, all arguments are first made to vary over the
