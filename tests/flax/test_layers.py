@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import errors, nnx, serialization
 from flax import linen as nn
-from flax import nnx, serialization
 from sklearn.datasets import load_digits
 
 import bnorm.flax
+import bnorm.jax as bj
 from support.jax_checks import assert_close, draw, kernel_calls
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -250,3 +251,28 @@ def test_statistics_that_were_cast_to_16_bits_are_updated_in_float32():
     nnx.update(norm, narrowed(nnx.state(norm)))
     norm(x)
     assert_close((norm.mean[...], norm.var[...]), (np.float32([7.03]), np.float32([7.96])))
+
+
+class Mobile(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        h = nn.Conv(8, (3, 3), feature_group_count=8)(x)
+        return nn.relu6(bnorm.flax.linen.BatchNorm(not train)(h) + x)
+
+
+def test_fuse_takes_an_apply_and_explain_names_the_layers(rng):
+    (x,) = draw(rng, (2, 4, 4, 8))
+    variables = jax.jit(Mobile().init, static_argnums=2)(KEY, x, True)
+    fused, keywords = bj.fuse(Mobile().apply), {"train": True, "mutable": ["batch_stats"]}
+    both = jax.jit(lambda: [f(variables, x, **keywords) for f in (fused, Mobile().apply)])
+    assert_close(*both())
+    assert bj.explain(fused, variables, x, **keywords).splitlines() == [
+        "convolution Mobile/Conv_0 to float32 (2, 4, 4, 8): on the kernels",
+        "norm Mobile/BatchNorm_0 to float32 (2, 4, 4, 8): joined by add and relu6",
+    ]
+
+
+def test_fuse_does_not_lose_an_update_of_an_nnx_module_in_silence():
+    norm = bnorm.flax.nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with pytest.raises(errors.TraceContextError):
+        bj.fuse(lambda norm, x: norm(x))(norm, jnp.ones(SHAPE))

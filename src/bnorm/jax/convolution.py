@@ -27,6 +27,8 @@ class ConvolutionOperation:
 
     windows: tuple[Window, Window]
     is_channels_last: bool
+    precision: Any = None
+    """The precision of XLA's convolution, wherever that runs in the place of the kernels."""
 
     def _plan(self, x: Any) -> DepthwisePlan:
         unsized = DepthwisePlan("forward", (), self.windows, self.is_channels_last, {})
@@ -53,6 +55,7 @@ class ConvolutionOperation:
             rhs_dilation=[window.dilation for window in self.windows],
             dimension_numbers=(layout, "HWIO", layout),
             feature_group_count=len(kernel),
+            precision=self.precision,
         )
         if (bias := operands.get("kernel_bias")) is not None:
             y = y + bias.reshape([-1 if letter == "C" else 1 for letter in layout])

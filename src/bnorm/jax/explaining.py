@@ -1,23 +1,26 @@
-"""`explain`, which says whether `batch_norm` would run the kernels or plain operators, and why."""
+"""`explain`, which says whether `batch_norm` would run the kernels or plain operators, and why,
+and what `fuse` does to a function."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from bnorm import backends
 from bnorm.core import checks
-from bnorm.jax import functional, paths
+from bnorm.jax import finding, functional, fusing, paths
 from bnorm.jax.norm import NormOperation
 from bnorm.jax.settings import Operands, Settings
 
 
-def _destination(operands: Operands) -> paths.Destination:
+def _destination(arrays: Iterable[Any]) -> paths.Destination:
     """Where a call on these arrays would run. A tracer is on no device yet, so without any concrete
     array the call is taken to go to the default one."""
     devices = {
         device
-        for array in operands.values()
+        for array in arrays
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
         for device in array.devices()
     }
@@ -36,13 +39,9 @@ def _lines(given: Operands, settings: Settings, destination: paths.Destination) 
     return {"call": call, "path": "bnorm's CPU kernels, through XLA's FFI", **program.describe()}
 
 
-def explain(x: Any, *arrays: Any, training: bool = True, **keywords: Any) -> str:
-    """The path that `batch_norm` takes with these arguments, and why. Nothing is computed.
-
-    Statistics may be left out. The devices are those of the arrays, so call it outside `jit`.
-    """
-    operands, settings = functional.checked_call(x, *arrays, training=training, **keywords)
-    destination, lines = _destination(operands), {}
+def _of_a_norm(*arrays: Any, training: bool = True, **keywords: Any) -> str:
+    operands, settings = functional.checked_call(*arrays, training=training, **keywords)
+    destination, lines = _destination(operands.values()), {}
 
     def trace(given: Operands) -> None:
         if "mean" not in given and "var" not in given:
@@ -55,3 +54,52 @@ def explain(x: Any, *arrays: Any, training: bool = True, **keywords: Any) -> str
     names = jax.tree.leaves(settings.axis_name)
     jax.make_jaxpr(trace, axis_env=[(name, 2) for name in names])(operands)
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())
+
+
+def _outcome(step: finding.Norm | finding.Convolution | finding.Left) -> str:
+    if isinstance(step, finding.Left):
+        return f"left, because {step.reason}"
+    if isinstance(step, finding.Convolution):
+        return "on the kernels"
+    added = [] if step.residual is None else ["add"]
+    return f"joined by {' and '.join(added + ([step.activation.name] if step.activation else []))}"
+
+
+def _lines_of_steps(jaxpr: Jaxpr, scope: str = "", closed_by: str | None = None) -> Iterator[str]:
+    """`closed_by` names an enclosing primitive whose body `fuse` does not rewrite."""
+    steps = {} if closed_by else finding.steps(jaxpr)
+    for index, equation in enumerate(jaxpr.eqns):
+        name = equation.primitive.name
+        place = f"{scope}/{equation.source_info.name_stack}".strip("/")
+        if kind := finding.kind_of(equation):
+            subject, y = f"{kind} {place}".strip(), equation.outvars[0].aval
+            step = finding.Left(f"it is inside {closed_by}") if closed_by else steps[index]
+            yield f"{subject} to {y.dtype} {y.shape}: {_outcome(step)}"
+        for body in jaxprs_in_params(equation.params):
+            closing = None if name in fusing.WITH_BODIES else name
+            yield from _lines_of_steps(body, place, closed_by or closing)
+
+
+def _of_a_function(fused: Any, /, *arguments: Any, **keywords: Any) -> str:
+    if not hasattr(fused, "unfused"):
+        raise TypeError(f"{fused!r} is a function, but not one that bnorm.jax.fuse has returned")
+    if reason := paths.reason_against_fusing():
+        return f"nothing is fused, because {reason}"
+    closed, _ = fusing.trace(lambda: fused.unfused(*arguments, **keywords))
+    lines = [*_lines_of_steps(closed.jaxpr)] or ["there is no convolution or norm for the kernels"]
+    if reason := paths.reason_when_lowered(_destination(jax.tree.leaves((arguments, keywords)))):
+        lines.append(f"all of it runs on plain JAX operators, because {reason}")
+    return "\n".join(lines)
+
+
+def explain(*arguments: Any, **keywords: Any) -> str:
+    """What bnorm does with a call, and why. Nothing is computed.
+
+    Given the arguments of `batch_norm`, it says which path they take. Statistics may be left out,
+    and `training` is True by default. Given a function from `fuse` and then its arguments, it has a
+    line for each norm and convolution, which says what joined it or why it was left.
+
+    The devices are those of the arrays, so call it outside `jit`.
+    """
+    is_function = bool(arguments) and callable(arguments[0])
+    return (_of_a_function if is_function else _of_a_norm)(*arguments, **keywords)

@@ -167,7 +167,8 @@ def _broadcast(operands: Operands, arranged: call.Arrangement) -> dict[str, Any]
     }
 
 
-@functools.partial(jax.jit, static_argnums=1)
+# It is inlined, so that `fuse` finds the primitive in one jaxpr with what follows it.
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def _batch_norm(given: Operands, settings: Settings) -> Any:
     operands, settings = prepared(given, settings)
     norm = NormOperation(settings)

@@ -35,6 +35,14 @@ def reason_when_traced(operands: Operands) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def reason_against_fusing() -> str | None:
+    """Why `fuse` leaves every function as it is, or None if it does not."""
+    if system.IS_DISABLED:
+        return f"{system.DISABLING_VARIABLE} is set"
+    platform = jax.default_backend()
+    return None if platform == "cpu" else f"the platform is {platform}"
+
+
 class Destination(NamedTuple):
     """Where a call is going to run."""
 

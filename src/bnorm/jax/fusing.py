@@ -1,0 +1,140 @@
+"""`fuse`, which traces a function, puts the steps that `finding` gives on the kernels, and
+evaluates the jaxpr again."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from bnorm.jax import finding, paths
+from bnorm.jax.convolution import ConvolutionOperation
+from bnorm.jax.norm import NormOperation
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The primitives whose bodies are rewritten too. A function with a derivative of its own is not
+# among them, since its rule would go on running the original. Nor is `shard_map`, whose types
+# cannot be traced from outside it.
+WITH_BODIES = ("jit", "scan", "remat2", "cond", "while")
+# JAX compiles a body once for each object, so the same body has to give the same rewritten one.
+# None stands for a body that stays as it is.
+_BODIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _norm_equation(step: finding.Norm) -> JaxprEqn:
+    equation, site = step.equation, step.equation.params["site"]
+    added = {} if step.residual is None else {"residual": step.residual}
+    activation = step.activation.activation if step.activation else None
+    operation = NormOperation(site.operation.settings._replace(activation=activation))
+    return equation.replace(
+        invars=[*equation.invars, *added.values()],
+        outvars=[step.y, *equation.outvars[1:]],
+        params={"site": site._replace(operation=operation, primals=(*site.primals, *added))},
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _depthwise(operation: ConvolutionOperation, dimensions: Any, x: Any, kernel: Any) -> Any:
+    """Runs the operation on arrays whose axes lie as the `dimensions` of XLA's convolution say."""
+    of_x, of_kernel, of_y = dimensions
+    order = [0, *range(2, x.ndim), 1] if operation.is_channels_last else [*range(x.ndim)]
+    column = () if x.ndim == 4 else 2 if operation.is_channels_last else 3
+    operands = {
+        "x": jnp.expand_dims(x.transpose([of_x[axis] for axis in order]), column),
+        "kernel": kernel.transpose(of_kernel).reshape(-1, *(w.size for w in operation.windows)),
+    }
+    y = operation.try_to_run(operands).squeeze(column)
+    return y.transpose(np.argsort([of_y[axis] for axis in order]))
+
+
+def _convolution_equation(step: finding.Convolution) -> JaxprEqn:
+    old = step.equation
+    run = functools.partial(_depthwise, step.operation, old.params["dimension_numbers"])
+    with old.ctx.manager:
+        (new,) = jax.make_jaxpr(run)(*(atom.aval for atom in old.invars)).eqns
+    return new.replace(invars=old.invars, outvars=old.outvars, source_info=old.source_info)
+
+
+def _with_new_bodies(parameter: Any) -> Any:
+    """An equation's parameter, which is the same object unless a body in it has changed."""
+    if type(parameter) is tuple:
+        items = tuple(map(_with_new_bodies, parameter))
+        return parameter if all(map(operator.is_, items, parameter)) else items
+    if not isinstance(parameter, Jaxpr | ClosedJaxpr):
+        return parameter
+    if parameter not in _BODIES:
+        is_closed = isinstance(parameter, ClosedJaxpr)
+        new = _rewritten(parameter.jaxpr if is_closed else parameter)
+        _BODIES[parameter] = parameter.replace(jaxpr=new) if new and is_closed else new
+    return _BODIES[parameter] or parameter
+
+
+def _rewritten(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The jaxpr with its steps, and those of its bodies, on the kernels. None if it has none."""
+    changes: dict[int, JaxprEqn | None] = {}
+    for index, equation in enumerate(jaxpr.eqns):
+        if equation.primitive.name in WITH_BODIES:
+            params = {name: _with_new_bodies(value) for name, value in equation.params.items()}
+            if any(params[name] is not value for name, value in equation.params.items()):
+                changes[index] = equation.replace(params=params)
+    for index, step in finding.steps(jaxpr).items():
+        if isinstance(step, finding.Norm):
+            changes |= dict.fromkeys(step.indices) | {step.position: _norm_equation(step)}
+        elif isinstance(step, finding.Convolution):
+            changes[index] = _convolution_equation(step)
+    equations = (changes.get(index, equation) for index, equation in enumerate(jaxpr.eqns))
+    return jaxpr.replace(eqns=[e for e in equations if e is not None]) if changes else None
+
+
+def trace(call: Callable[[], R]) -> tuple[ClosedJaxpr, Callable[[list[Any]], R]]:
+    """The jaxpr of a call, and a function that makes the call's result from the jaxpr's.
+
+    The arguments stay in the closure, where JAX finds the arrays and nothing else is touched.
+    """
+    structure: Any = None
+    untraced: dict[int, Any] = {}
+
+    def traced_leaves() -> list[Any]:
+        nonlocal structure
+        leaves, structure = jax.tree.flatten(call())
+        untraced.update((i, a) for i, a in enumerate(leaves) if not isinstance(a, jax.core.Tracer))
+        return [leaf for i, leaf in enumerate(leaves) if i not in untraced]
+
+    def result(arrays: list[Any]) -> Any:
+        rest, indices = iter(arrays), range(structure.num_leaves)
+        return structure.unflatten(untraced[i] if i in untraced else next(rest) for i in indices)
+
+    return jax.make_jaxpr(traced_leaves)(), result
+
+
+def fuse(function: Callable[P, R]) -> Callable[P, R]:
+    """The same function, in which the adds and activations after bnorm's norms join them, and
+    depthwise convolutions run on bnorm's kernels.
+
+    Whatever it does not recognize runs unchanged, and `explain` says what was joined. It composes
+    with `jit`, `grad`, `vmap`, `scan` and `remat`, and gains most inside `grad`. Where the default
+    device is not a CPU, it only calls the function.
+
+    Args:
+        function: A pure function that `jit` could trace, such as a loss or a Flax model's `apply`.
+            Arguments and results that are not arrays are passed as they are.
+    """
+    if not callable(function):
+        raise TypeError(f"function is a {type(function).__name__}, but must be callable")
+
+    @functools.wraps(function, updated=())
+    def fused(*arguments: P.args, **keywords: P.kwargs) -> R:
+        if paths.reason_against_fusing():
+            return function(*arguments, **keywords)
+        closed, result = trace(lambda: function(*arguments, **keywords))
+        return result(jax.core.eval_jaxpr(_rewritten(closed.jaxpr) or closed.jaxpr, closed.consts))
+
+    fused.unfused = function  # type: ignore[attr-defined]
+    return fused
