@@ -1,4 +1,4 @@
-"""Jitted steps of one Flax layer and of whole Flax networks, with either norm."""
+"""Jitted steps of one Flax layer and of whole Flax networks, with either norm and with `fuse`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,6 +15,7 @@ from benchmarks.sections import Trial
 from bnorm.bench import heaps, timing
 from bnorm.bench.figures import Row
 from bnorm.flax import linen
+from bnorm.jax import fuse
 
 Shape = tuple[int, ...]
 
@@ -28,7 +29,11 @@ IMAGES = 8, 96, 96, 3
 def _norm(x: Any, is_ours: bool, train: bool, activation: Any = None, residual: Any = None) -> Any:
     if is_ours:
         return linen.BatchNorm(not train, activation=activation)(x, residual=residual)
-    z = nn.BatchNorm(not train)(x)
+    return _followed(nn.BatchNorm(not train), x, activation, residual)
+
+
+def _followed(norm: nn.Module, x: Any, activation: Any = None, residual: Any = None) -> Any:
+    z = norm(x)
     z = z if residual is None else z + residual
     return activation(z) if activation else z
 
@@ -110,10 +115,16 @@ NETWORKS = {"MobileNetV2": _mobilenet_v2, "ResNet-50": _resnet50}
 class _Classifier(nn.Module):
     network: str
     is_ours: bool
+    is_fused: bool
+    """Whether the adds and activations stay outside bnorm's layer, for `fuse` to find."""
 
     @nn.compact
     def __call__(self, x: Any) -> Any:
-        norm = functools.partial(_norm, is_ours=self.is_ours, train=True)
+        def norm(x: Any, **after: Any) -> Any:
+            if self.is_fused:
+                return _followed(linen.BatchNorm(False), x, **after)
+            return _norm(x, self.is_ours, True, **after)
+
         return nn.Dense(10)(NETWORKS[self.network](x, norm).mean((1, 2)))
 
 
@@ -130,8 +141,9 @@ def _initial(model: nn.Module, images: Any) -> Any:
     return jax.tree_util.tree_map_with_path(filled, shapes)
 
 
-def _training_step(network: str, is_ours: bool) -> sides.Step:
-    model, optimizer = _Classifier(network, is_ours), optax.sgd(1e-5, 0.9)
+def _training_step(network: str, with_fuse: bool, is_ours: bool) -> sides.Step:
+    is_fused = is_ours and with_fuse
+    model, optimizer = _Classifier(network, is_ours, is_fused), optax.sgd(1e-5, 0.9)
     images = jax.random.normal(jax.random.key(0), IMAGES)
     variables = jax.device_put(_initial(model, images))
     state = variables["params"], variables["batch_stats"], optimizer.init(variables["params"])
@@ -144,7 +156,7 @@ def _training_step(network: str, is_ours: bool) -> sides.Step:
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state: Any, images: Any) -> Any:
         params, batch_stats, moments = state
-        differentiated = jax.value_and_grad(loss_of, has_aux=True)
+        differentiated = jax.value_and_grad(fuse(loss_of) if is_fused else loss_of, has_aux=True)
         (loss, updated), gradients = differentiated(params, batch_stats, images)
         changes, moments = optimizer.update(gradients, moments)
         return loss, (optax.apply_updates(params, changes), updated, moments)
@@ -159,9 +171,11 @@ def _training_step(network: str, is_ours: bool) -> sides.Step:
 
 def trials() -> Iterator[Trial]:
     for network in NETWORKS:
-        build = functools.partial(_training_step, network)
-        measure = functools.partial(sides.beside_the_framework, build)
-        yield Trial(f"Training {network}", "x".join(map(str, IMAGES)), measure)
+        for with_fuse in (False, True):
+            build = functools.partial(_training_step, network, with_fuse)
+            measure = functools.partial(sides.beside_the_framework, build)
+            group = f"Training {network}{' with fuse' * with_fuse}"
+            yield Trial(group, "x".join(map(str, IMAGES)), measure)
     for task, train in (("Step", True), ("Inference", False)):
         for size, shapes in LAYERS.items():
             for shape in shapes:
