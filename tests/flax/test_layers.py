@@ -15,6 +15,7 @@ from sklearn.datasets import load_digits
 
 import bnorm.flax
 import bnorm.jax as bj
+from bnorm.flax import calling
 from support.jax_checks import assert_close, draw, kernel_calls
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -97,7 +98,7 @@ def test_nnx(rng, built, called):
     assert_close(run(bnorm.flax.nnx, x), run(nnx, x), tolerance)
 
 
-def test_the_arguments_are_flaxs_and_one_more():
+def test_the_arguments_are_flaxs_and_bnorms():
     def fields(kind):
         return {f.name: f.default for f in dataclasses.fields(kind.BatchNorm) if f.name != "parent"}
 
@@ -106,12 +107,42 @@ def test_the_arguments_are_flaxs_and_one_more():
             n: p.default for n, p in inspect.signature(kind.BatchNorm.__init__).parameters.items()
         }
 
-    assert fields(bnorm.flax.linen) == fields(nn) | {"activation": None}
-    assert defaults(bnorm.flax.nnx) == defaults(nnx) | {"activation": None}
+    assert fields(bnorm.flax.linen) == fields(nn) | {"activation": None} | calling.OPTIONS
+    assert defaults(bnorm.flax.nnx) == defaults(nnx) | {"activation": None} | calling.OPTIONS
     with pytest.raises(ValueError, match="No `use_running_average`"):
         bnorm.flax.nnx.BatchNorm(3, use_running_average=None, rngs=nnx.Rngs(0))(jnp.ones((2, 3)))
     with pytest.raises(ValueError, match="activation is 'rleu'"):
         bnorm.flax.nnx.BatchNorm(3, activation="rleu", rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("option", "x"),
+    [
+        ({"unbiased": True, "ghost": 2, "renorm": (2.0, 0.5)}, [[1], [4], [2], [9]]),
+        ({"skip_nonfinite": False}, [[1], [np.nan]]),
+        ({"on_single": "running"}, [[3]]),
+    ],
+    ids=str,
+)
+def test_an_option_acts_as_in_the_function(option, x):
+    x, ones, zeros = np.float32(x), np.ones(1, np.float32), np.zeros(1, np.float32)
+
+    @jax.jit
+    def of_all_three(x):
+        first = bnorm.flax.linen.BatchNorm(False, **option)
+        y, new = first.apply(first.init(KEY, x), x, mutable="batch_stats")
+        second = bnorm.flax.nnx.BatchNorm(1, rngs=nnx.Rngs(0), **option)
+        given = {"training": True, "momentum": 0.01, "unbiased": False} | option
+        return (
+            (y, tuple(new["batch_stats"].values())),
+            (second(x), (second.mean[...], second.var[...])),
+            bj.batch_norm(x, zeros, ones, ones, zeros, **given),
+        )
+
+    *layers, expected = jax.tree.map(lambda a: np.nan_to_num(a, nan=-99), of_all_three(x))
+    assert_close(layers, [expected] * 2)
+    with pytest.raises(TypeError, match="options need real numbers"):
+        bnorm.flax.linen.BatchNorm(False, **option).init(KEY, x * 1j)
 
 
 def test_a_copy_keeps_its_activation(rng):

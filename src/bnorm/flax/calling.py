@@ -5,7 +5,18 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from bnorm.core import options
 from bnorm.jax import functional
+
+# The options of `batch_norm` that a layer takes. Flax's running variance is biased.
+OPTIONS = {name: options.DEFAULTS[name] for name in options.KEYWORDS if name != "online"}
+OPTIONS["unbiased"] = False
+
+
+def _changed_options(layer: Any) -> dict[str, Any]:
+    """The options that do not have their defaults. An older pickle may lack some."""
+    held = {name: getattr(layer, name, default) for name, default in OPTIONS.items()}
+    return {name: value for name, value in held.items() if value != OPTIONS[name]}
 
 
 def feature_axes(x: Any, axis: int | Iterable[int]) -> tuple[int, ...]:
@@ -20,10 +31,12 @@ def is_left_to_flax(layer: Any, x: Any, residual: Any) -> bool:
     """Whether Flax's own code has to run this call: bnorm has no complex numbers, and no statistics
     without a feature axis."""
     is_left = bool(jnp.iscomplexobj(x)) or not feature_axes(x, layer.axis)
-    if is_left and (layer.activation is not None or residual is not None):
+    if is_left and (
+        layer.activation is not None or residual is not None or _changed_options(layer)
+    ):
         raise TypeError(
             f"x has dtype {x.dtype} and axis is {layer.axis}, "
-            "but activation and residual need real numbers and a feature axis"
+            "but activation, residual and bnorm's options need real numbers and a feature axis"
         )
     return is_left
 
@@ -65,5 +78,6 @@ def normalize(
         eps=layer.epsilon,
         activation=layer.activation,
         residual=residual,
+        **_changed_options(layer),
     )
     return y.astype(dtype), running

@@ -20,9 +20,16 @@ class BatchNorm(linen.BatchNorm):  # type: ignore[misc]
     Attributes:
         activation: It follows the norm and any `residual`, in the same kernel. It is a function
             such as `nn.relu`, or anything else that `bnorm.jax.batch_norm` takes.
+        unbiased, skip_nonfinite, ghost, renorm, on_single: The options of `bnorm.jax.batch_norm`.
+            `unbiased` is False by default, as in Flax.
     """
 
     activation: ActivationLike = None
+    unbiased: bool = calling.OPTIONS["unbiased"]
+    skip_nonfinite: bool = calling.OPTIONS["skip_nonfinite"]
+    ghost: int | None = calling.OPTIONS["ghost"]
+    renorm: tuple[float, float] | None = calling.OPTIONS["renorm"]
+    on_single: str = calling.OPTIONS["on_single"]
 
     def __post_init__(self) -> None:
         self.activation = resolve(self.activation)  # JAX's functions would not survive a copy.

@@ -20,12 +20,27 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
     Args:
         activation: It follows the norm and any `residual`, in the same kernel. It is a function
             such as `nnx.relu`, or anything else that `bnorm.jax.batch_norm` takes.
+        unbiased, skip_nonfinite, ghost, renorm, on_single: The options of `bnorm.jax.batch_norm`.
+            `unbiased` is False by default, as in Flax.
     """
 
     @extending(nnx.BatchNorm.__init__)
-    def __init__(self, num_features: int, *, activation: ActivationLike = None, **others: Any):
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: ActivationLike = None,
+        unbiased: bool = calling.OPTIONS["unbiased"],
+        skip_nonfinite: bool = calling.OPTIONS["skip_nonfinite"],
+        ghost: int | None = calling.OPTIONS["ghost"],
+        renorm: tuple[float, float] | None = calling.OPTIONS["renorm"],
+        on_single: str = calling.OPTIONS["on_single"],
+        **others: Any,
+    ):
         super().__init__(num_features, **others)
         self.activation = resolve(activation)  # JAX's functions would not survive a copy.
+        self.unbiased, self.skip_nonfinite, self.on_single = unbiased, skip_nonfinite, on_single
+        self.ghost, self.renorm = ghost, renorm
 
     def __call__(
         self,

@@ -255,7 +255,6 @@ def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: A
         training=training,
         momentum=1 - decay if training else 0.0,
         mask=mask if training else None,
-        unbiased=False,
-        **others,
+        **{"unbiased": False} | others,
     )
     return run(operands, settings._replace(has_layer_rules=True))
