@@ -85,9 +85,10 @@ def _of_a_function(fused: Any, /, *arguments: Any, **keywords: Any) -> str:
         raise TypeError(f"{fused!r} is a function, but not one that bnorm.jax.fuse has returned")
     if reason := paths.reason_against_fusing():
         return f"nothing is fused, because {reason}"
+    destination = _destination(jax.tree.leaves((arguments, keywords)))
     closed, _ = fusing.trace(lambda: fused.unfused(*arguments, **keywords))
     lines = [*_lines_of_steps(closed.jaxpr)] or ["there is no convolution or norm for the kernels"]
-    if reason := paths.reason_when_lowered(_destination(jax.tree.leaves((arguments, keywords)))):
+    if reason := paths.reason_when_lowered(destination):
         lines.append(f"all of it runs on plain JAX operators, because {reason}")
     return "\n".join(lines)
 
