@@ -291,6 +291,11 @@ def test_without_the_kernels_the_function_is_only_called(monkeypatch, patch, rea
     assert bj.explain(bj.fuse(block), X, KERNEL) == f"nothing is fused, because {reason}"
 
 
+def test_without_jit_the_function_sees_values():
+    with jax.disable_jit():
+        assert bj.fuse(lambda x: float(jnp.sum(x)))(X) == X.size
+
+
 def test_refusals():
     with pytest.raises(TypeError, match="function is a dict"):
         bj.fuse({})

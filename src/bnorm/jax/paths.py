@@ -3,6 +3,7 @@
 Some reasons are known while JAX traces the call, and the others only once it lowers it for devices.
 """
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from bnorm.jax.settings import Operands
 from bnorm.utilities import system
 
 BACKENDS = ("auto", "plain")
+_FOR_ONNX = "an ONNX model has to run without bnorm"
 
 
 def mesh_with_explicit_axes(operands: Operands) -> Any:
@@ -23,12 +25,21 @@ def mesh_with_explicit_axes(operands: Operands) -> Any:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
+def _is_traced_for_onnx() -> bool:
+    """Whether jax2onnx is tracing, which translates a jaxpr and never lowers it. Its flag is part
+    of the key of `jit`'s cache, so such a trace serves no other call."""
+    plugins = sys.modules.get("jax2onnx.plugins.plugin_system")
+    flag = getattr(plugins, "_PLUGIN_JIT_CONTEXT", None)
+    return flag is not None and bool(flag.value)
+
+
 def reason_when_traced(operands: Operands) -> str | None:
     """Why the kernels cannot take these arrays, or None if tracing shows nothing against it."""
     x = operands["x"]
     reasons = {
         f"{system.DISABLING_VARIABLE} is set": system.IS_DISABLED,
         "x has a symbolic shape": any(map(jax.export.is_symbolic_dim, x.shape)),
+        _FOR_ONNX: _is_traced_for_onnx(),
         "x is empty": 0 in x.shape,
         "the mesh has explicit axes": mesh_with_explicit_axes(operands) is not None,
     }
@@ -39,6 +50,10 @@ def reason_against_fusing() -> str | None:
     """Why `fuse` leaves every function as it is, or None if it does not."""
     if system.IS_DISABLED:
         return f"{system.DISABLING_VARIABLE} is set"
+    if _is_traced_for_onnx():
+        return _FOR_ONNX
+    if jax.config.jax_disable_jit:
+        return "jit is disabled"
     platform = jax.default_backend()
     return None if platform == "cpu" else f"the platform is {platform}"
 
