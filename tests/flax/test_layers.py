@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import errors, nnx, serialization
 from flax import linen as nn
-from flax import nnx, serialization
 from sklearn.datasets import load_digits
 
 import bnorm.flax
+import bnorm.jax as bj
+from bnorm.flax import calling
 from support.jax_checks import assert_close, draw, kernel_calls
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -96,7 +98,7 @@ def test_nnx(rng, built, called):
     assert_close(run(bnorm.flax.nnx, x), run(nnx, x), tolerance)
 
 
-def test_the_arguments_are_flaxs_and_one_more():
+def test_the_arguments_are_flaxs_and_bnorms():
     def fields(kind):
         return {f.name: f.default for f in dataclasses.fields(kind.BatchNorm) if f.name != "parent"}
 
@@ -105,12 +107,42 @@ def test_the_arguments_are_flaxs_and_one_more():
             n: p.default for n, p in inspect.signature(kind.BatchNorm.__init__).parameters.items()
         }
 
-    assert fields(bnorm.flax.linen) == fields(nn) | {"activation": None}
-    assert defaults(bnorm.flax.nnx) == defaults(nnx) | {"activation": None}
+    assert fields(bnorm.flax.linen) == fields(nn) | {"activation": None} | calling.OPTIONS
+    assert defaults(bnorm.flax.nnx) == defaults(nnx) | {"activation": None} | calling.OPTIONS
     with pytest.raises(ValueError, match="No `use_running_average`"):
         bnorm.flax.nnx.BatchNorm(3, use_running_average=None, rngs=nnx.Rngs(0))(jnp.ones((2, 3)))
     with pytest.raises(ValueError, match="activation is 'rleu'"):
         bnorm.flax.nnx.BatchNorm(3, activation="rleu", rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("option", "x"),
+    [
+        ({"unbiased": True, "ghost": 2, "renorm": (2.0, 0.5)}, [[1], [4], [2], [9]]),
+        ({"skip_nonfinite": False}, [[1], [np.nan]]),
+        ({"on_single": "running"}, [[3]]),
+    ],
+    ids=str,
+)
+def test_an_option_acts_as_in_the_function(option, x):
+    x, ones, zeros = np.float32(x), np.ones(1, np.float32), np.zeros(1, np.float32)
+
+    @jax.jit
+    def of_all_three(x):
+        first = bnorm.flax.linen.BatchNorm(False, **option)
+        y, new = first.apply(first.init(KEY, x), x, mutable="batch_stats")
+        second = bnorm.flax.nnx.BatchNorm(1, rngs=nnx.Rngs(0), **option)
+        given = {"training": True, "momentum": 0.01, "unbiased": False} | option
+        return (
+            (y, tuple(new["batch_stats"].values())),
+            (second(x), (second.mean[...], second.var[...])),
+            bj.batch_norm(x, zeros, ones, ones, zeros, **given),
+        )
+
+    *layers, expected = jax.tree.map(lambda a: np.nan_to_num(a, nan=-99), of_all_three(x))
+    assert_close(layers, [expected] * 2)
+    with pytest.raises(TypeError, match="options need real numbers"):
+        bnorm.flax.linen.BatchNorm(False, **option).init(KEY, x * 1j)
 
 
 def test_a_copy_keeps_its_activation(rng):
@@ -231,3 +263,47 @@ def test_a_channel_skips_a_batch_that_is_not_finite():
     norm, x = bnorm.flax.linen.BatchNorm(False), jnp.ones((4, 2)).at[0, 0].set(jnp.inf)
     _, state = norm.apply(norm.init(KEY, x), x, mutable="batch_stats")
     assert_close(state["batch_stats"]["mean"], np.float32([0, 0.01]))
+
+
+def test_statistics_that_were_cast_to_16_bits_are_updated_in_float32():
+    x = jnp.array([[8.0], [12.0]], jnp.bfloat16)
+
+    def narrowed(tree):
+        return jax.tree.map(lambda a: (a + 7).astype(jnp.bfloat16), tree)
+
+    def of_linen(kind):
+        norm = kind.BatchNorm(False)
+        return norm.apply(narrowed(norm.init(KEY, x)), x, mutable="batch_stats")[1]
+
+    # Flax rounds the old statistics' share to 16 bits in this first step.
+    assert_close(of_linen(bnorm.flax.linen), of_linen(nn), 0.01)
+    assert_close(of_linen(bnorm.flax.linen)["batch_stats"]["mean"], np.float32([7.03]))
+    norm = bnorm.flax.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    nnx.update(norm, narrowed(nnx.state(norm)))
+    norm(x)
+    assert_close((norm.mean[...], norm.var[...]), (np.float32([7.03]), np.float32([7.96])))
+
+
+class Mobile(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        h = nn.Conv(8, (3, 3), feature_group_count=8)(x)
+        return nn.relu6(bnorm.flax.linen.BatchNorm(not train)(h) + x)
+
+
+def test_fuse_takes_an_apply_and_explain_names_the_layers(rng):
+    (x,) = draw(rng, (2, 4, 4, 8))
+    variables = jax.jit(Mobile().init, static_argnums=2)(KEY, x, True)
+    fused, keywords = bj.fuse(Mobile().apply), {"train": True, "mutable": ["batch_stats"]}
+    both = jax.jit(lambda: [f(variables, x, **keywords) for f in (fused, Mobile().apply)])
+    assert_close(*both())
+    assert bj.explain(fused, variables, x, **keywords).splitlines() == [
+        "convolution Mobile/Conv_0 to float32 (2, 4, 4, 8): on the kernels",
+        "norm Mobile/BatchNorm_0 to float32 (2, 4, 4, 8): joined by add and relu6",
+    ]
+
+
+def test_fuse_does_not_lose_an_update_of_an_nnx_module_in_silence():
+    norm = bnorm.flax.nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with pytest.raises(errors.TraceContextError):
+        bj.fuse(lambda norm, x: norm(x))(norm, jnp.ones(SHAPE))

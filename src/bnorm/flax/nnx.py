@@ -20,12 +20,27 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
     Args:
         activation: It follows the norm and any `residual`, in the same kernel. It is a function
             such as `nnx.relu`, or anything else that `bnorm.jax.batch_norm` takes.
+        unbiased, skip_nonfinite, ghost, renorm, on_single: The options of `bnorm.jax.batch_norm`.
+            `unbiased` is False by default, as in Flax.
     """
 
     @extending(nnx.BatchNorm.__init__)
-    def __init__(self, num_features: int, *, activation: ActivationLike = None, **others: Any):
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: ActivationLike = None,
+        unbiased: bool = calling.OPTIONS["unbiased"],
+        skip_nonfinite: bool = calling.OPTIONS["skip_nonfinite"],
+        ghost: int | None = calling.OPTIONS["ghost"],
+        renorm: tuple[float, float] | None = calling.OPTIONS["renorm"],
+        on_single: str = calling.OPTIONS["on_single"],
+        **others: Any,
+    ):
         super().__init__(num_features, **others)
         self.activation = resolve(activation)  # JAX's functions would not survive a copy.
+        self.unbiased, self.skip_nonfinite, self.on_single = unbiased, skip_nonfinite, on_single
+        self.ghost, self.renorm = ghost, renorm
 
     def __call__(
         self,
@@ -41,7 +56,7 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
             # Without a mode, this raises Flax's own error.
             return super().__call__(x, use_running_average, mask=mask)
         variables = self.mean, self.var, self.scale, self.bias
-        stored = [None if variable is None else variable[...] for variable in variables]
+        stored: list[Any] = [None if variable is None else variable[...] for variable in variables]
         x, mean, var, scale, bias = self.promote_dtype((x, *stored), dtype=self.dtype)
         y, running = calling.normalize(
             self,
@@ -53,5 +68,9 @@ class BatchNorm(nnx.BatchNorm):  # type: ignore[misc]
             axis_name=self.axis_name,
         )
         if not mode:
-            self.mean[...], self.var[...] = running
+            for variable, old, new in zip(variables, stored, running, strict=False):
+                if new.dtype == old.dtype:
+                    variable[...] = new
+                else:  # Assigning to an index would round the statistics to 16 bits again.
+                    variable.set_value(new)
         return y

@@ -167,7 +167,8 @@ def _broadcast(operands: Operands, arranged: call.Arrangement) -> dict[str, Any]
     }
 
 
-@functools.partial(jax.jit, static_argnums=1)
+# It is inlined, so that `fuse` finds the primitive in one jaxpr with what follows it.
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def _batch_norm(given: Operands, settings: Settings) -> Any:
     operands, settings = prepared(given, settings)
     norm = NormOperation(settings)
@@ -254,7 +255,6 @@ def for_a_layer(*arrays: Any, training: bool, decay: Any, mask: Any, **others: A
         training=training,
         momentum=1 - decay if training else 0.0,
         mask=mask if training else None,
-        unbiased=False,
-        **others,
+        **{"unbiased": False} | others,
     )
     return run(operands, settings._replace(has_layer_rules=True))
