@@ -147,7 +147,7 @@ VISION := torch==2.14.1 torchvision==0.29.1 timm ultralytics monai torchrl
 PACKAGES_models := $(VISION) -e ".[gpu,flax,keras,bench,plot]" onnxscript
 PACKAGES_ecosystem := $(VISION) -e ".[torch]" pytest hypothesis transformers accelerate lightning \
 	opacus captum torchinfo fvcore torch-pruning torch-geometric torchao pytorch-tabnet \
-	flax keras tensorflow-cpu
+	flax keras tensorflow-cpu dm-haiku equinox jax2onnx onnxruntime
 PACKAGES_bench := $(TORCH) -e ".[bench]"
 
 .venv-%/ready: pyproject.toml

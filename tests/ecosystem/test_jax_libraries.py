@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import jax2onnx
 import numpy as np
+import onnxruntime
 import pytest
 
 import bnorm.jax as bj
@@ -18,7 +20,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "jax.md"
 
 @pytest.mark.parametrize("library", ["haiku", "equinox"])
 def test_the_manuals_example(rng, library):
-    pytest.importorskip(library)
     (example,) = re.findall(rf"^```py\n(import {library}.*?)^```", PAGE.read_text(), re.S | re.M)
     (x,) = draw(rng, (8, 10, 10, 16))
     exec(example, {"__name__": "__main__", "jax": jax, "jnp": jnp, "bj": bj, "x": x})
@@ -41,7 +42,6 @@ def test_only_a_trace_for_onnx_is_without_the_primitives(monkeypatch):
 
 
 def test_export_to_onnx_with_a_fixed_batch(rng):
-    jax2onnx, onnxruntime = map(pytest.importorskip, ("jax2onnx", "onnxruntime"))
     (x,) = draw(rng, (4, 8))
     expected = model(x)
     session = onnxruntime.InferenceSession(jax2onnx.to_onnx(model, [x.shape]).SerializeToString())
