@@ -1,4 +1,4 @@
-"""Haiku, Equinox and jax2onnx. A test of one that is not installed is skipped."""
+"""Haiku, Equinox and jax2onnx."""
 
 import re
 import sys
