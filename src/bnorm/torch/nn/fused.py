@@ -46,13 +46,13 @@ class Fused(nn.Module):
     def activation(self) -> Activation | None:
         return None if self._act is None else self._act.resolved()
 
-    def fusing_norm(self) -> Normalizer | None:
-        """The norm's `Normalizer` if calling the norm would only normalize, or else None."""
-        forward: Any = self.norm.forward
+    def fusing_norm(self, norm: Any) -> Normalizer | None:
+        """The `Normalizer` of `self.norm` if calling that would only normalize, or else None."""
+        forward: Any = norm.forward
         method = method_of(forward)
         if method is None or method.norm is None or method.norm.then or not method.norm.fuses:
             return None
-        is_plain_call = forward.__self__ is self.norm and compat.runs_only_forward(self.norm)
+        is_plain_call = forward.__self__ is norm and compat.runs_only_forward(norm)
         if patches.ADDITION.are_patched() or (self._act and not activations.is_fusable(self._act)):
             return None
         return method.norm if is_plain_call else None
@@ -63,7 +63,7 @@ class Fused(nn.Module):
         norm: Any = self.norm
         if isinstance(mask, Proxy):
             raise TypeError("torch.fx traces Fused only inside a model, and without a mask")
-        fusing = None if isinstance(x, Proxy) else self.fusing_norm()
+        fusing = None if isinstance(x, Proxy) else self.fusing_norm(norm)
         if fusing is not None and fusing.accepts(norm, x):
             return fusing.normalize(norm, x, residual, self._act, mask)
         if mask is None:

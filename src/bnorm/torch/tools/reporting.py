@@ -133,7 +133,7 @@ def _fused_or_plain(
     sites: list[survey.NormSite],
     possible: list[survey.NormSite],
 ) -> tuple[str, str]:
-    if isinstance(parent, Fused) and parent.fusing_norm() is not None:
+    if isinstance(parent, Fused) and parent.fusing_norm(parent.norm) is not None:
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
     if not (fused := [site for site in sites if site.fused]):
         return "plain", _why_plain(norm, parent, possible)
