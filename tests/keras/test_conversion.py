@@ -86,8 +86,9 @@ def frozen(x):
 GRAPHS = {
     residual_blocks: ["norm + add + relu", "norm", "norm + add + silu", "norm + relu6"],
     activations: [
-        *(f"norm + {a}" for a in ("hardswish", "leaky_relu(0.3)", "elu(0.5)", "gelu_tanh")),
-        *("norm + hardtanh(0, 0.5)", "norm + relu", "norm", "norm"),
+        *("norm + hardswish", "norm" + " + leaky_relu(0.3)" * (BACKEND == "torch")),
+        *("norm + elu(0.5)", "norm + gelu_tanh"),
+        *("norm" + " + hardtanh(0, 0.5)" * (BACKEND == "torch"), "norm + relu", "norm", "norm"),
     ],
     needed_elsewhere: ["norm", "norm", "norm + add", "norm"],
     unlike_neighbours: ["norm"] * 4,
@@ -173,6 +174,9 @@ CHANGES = {
     "eps": lambda m, patch: patch(m.get_layer("a"), "epsilon", 2.0),
 }
 if BACKEND == "torch":
+    CHANGES["a forward"] = lambda m, patch: patch(
+        m.get_layer("a"), "forward", lambda *_, **__: ops.ones((6, 5, WIDTH))
+    )
     CHANGES["a hook"] = lambda m, _: m.get_layer("a").register_forward_hook(lambda *a: a[2] - 1)
 
 
@@ -197,10 +201,23 @@ if BACKEND == "torch":
         assert_close(torch.compile(lambda x: converted(x), backend="eager")(x), original(x))
 
 
-def test_an_operation_after_a_norm_still_drops_the_mask(x):
-    def graph(x):
-        return layers.GlobalAveragePooling1D()(ops.relu(norm("a")(layers.Masking()(x))))
+def mask_that_an_operation_drops(x):
+    return layers.GlobalAveragePooling1D()(ops.relu(norm("a")(layers.Masking()(x))))
 
+
+def dropout_that_always_trains(x):
+    """Keras hands that flag on to the layers that run later, and the norm is not among them."""
+    return layers.Add()([norm("a")(x), layers.Dropout(0.0)(dense(x), training=True)])
+
+
+def constant_residual(x):
+    return BatchNormalization()(x, residual=ops.ones((6, 5, WIDTH))) + x
+
+
+@pytest.mark.parametrize(
+    "graph", [mask_that_an_operation_drops, dropout_that_always_trains, constant_residual]
+)
+def test_what_a_fusion_could_change(x, graph):
     assert_close(*(model(x) for model in twins(functools.partial(built, graph))))
 
 

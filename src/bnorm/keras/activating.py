@@ -134,3 +134,14 @@ def of_operation(operation: Any) -> Activation | None:
     """What a node of a graph computes, if that is an activation that can be fused."""
     find = _OF_OPERATION.get(class_name(operation) or "")
     return find(operation) if find else None
+
+
+def to_fuse(operation: Any) -> Activation | None:
+    """As `of_operation`, but None where the kernels would not give Keras' very gradient."""
+    try:
+        activation = of_operation(operation)
+    except (TypeError, ValueError):  # Its slope or limit is no plain number.
+        return None
+    # At their kinks these have PyTorch's slope, and with a gamma of 0 every value is at one.
+    differs = activation is not None and activation.function.name in ("leaky_relu", "hardtanh")
+    return None if differs and keras.backend.backend() != "torch" else activation

@@ -83,9 +83,10 @@ def is_unwatched(operation: Any) -> bool:
     kind = type(operation)
     return (
         (activating.class_name(operation) is not None or kind.__module__.startswith("bnorm."))
-        and "call" not in vars(operation)
+        and vars(operation).keys().isdisjoint(("call", "forward"))
         and is_unpatched(kind.call)
         and is_unpatched(kind.__call__)
+        and is_unpatched(getattr(kind, "forward", kind.call))
         and getattr(operation, "activity_regularizer", None) is None
         and not compat.is_rematerialized(operation)
         and not _has_hooks(operation)

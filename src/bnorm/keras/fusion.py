@@ -30,6 +30,19 @@ def _is_converted_norm(operation: Any) -> bool:
     return isinstance(operation, norms.KERAS_NORM) and entries.is_marked(operation)
 
 
+def _sets_the_mode(node: Any) -> bool:
+    """Whether the call may be given `training`, which Keras hands on to the layers after it."""
+    has_more = isinstance(node.operation, keras.Layer) and len(node.arguments.args) > 1
+    return has_more or node.arguments.kwargs.get("training") is not None
+
+
+def _can_overtake(node: Any, norm: Any) -> bool:
+    """Whether the node may run before a norm that waits for its residual, without any effect."""
+    operation = node.operation
+    is_simple = len(compat.layers_within(operation)) <= 1 and entries.is_unwatched(operation)
+    return is_simple and operation is not norm and not _sets_the_mode(node)
+
+
 class Graph:
     def __init__(self, graph: Any) -> None:
         self.nodes = compat.nodes_in_order(graph)
@@ -52,16 +65,16 @@ class Graph:
 
     def _is_add(self, norm: int, position: int) -> bool:
         """Whether the node at `position` is an add that the norm can take as its residual."""
-        node, layer = self.nodes[position], self.nodes[norm].operation
-        # The norm waits for its residual, and a shared one must still update in the same order.
-        between = (other.operation for other in self.nodes[norm + 1 : position])
-        output = node.outputs[0]
+        node, own, between = self.nodes[position], self.nodes[norm], self.nodes[norm + 1 : position]
+        output, arguments = node.outputs[0], own.arguments
         return (
             activating.class_name(node.operation) == "Add"
-            and len(self.nodes[norm].input_tensors) == 1
+            and len(arguments.args) <= 1
+            and arguments.kwargs.get("residual") is None
             and [(t.shape, t.dtype) for t in node.input_tensors]
             == [(output.shape, output.dtype)] * 2
-            and not any(layer in compat.layers_within(operation) for operation in between)
+            and not (between and _sets_the_mode(own))
+            and all(_can_overtake(other, own.operation) for other in between)
         )
 
     def _fusion(self, norm: int, taken: set[int | None]) -> Fusion:
@@ -71,9 +84,7 @@ class Graph:
             reader = self._only_reader(norm, layer.compute_dtype)
         if reader is not None and reader not in taken and self._is_add(norm, reader):
             add, reader = reader, self._only_reader(reader, layer.compute_dtype)
-        activation = (
-            None if reader is None else activating.of_operation(self.nodes[reader].operation)
-        )
+        activation = None if reader is None else activating.to_fuse(self.nodes[reader].operation)
         return Fusion(layer, norm, add, reader if activation else None, activation)
 
     def fusions(self) -> list[Fusion]:
