@@ -14,9 +14,11 @@ _PEERS = {"torch": "PyTorch", "onednn": "oneDNN", "compile": "torch.compile", "j
 _WORDS = """\
 {pytorch}
 
+{gpu}
+
 {others}
 
-These are geometric means in float32 on {hardware}.{quick}
+These are geometric means. All but the GPU's are in float32 on {hardware}.{quick}
 MobileNetV2 in PyTorch keeps {kept}% of the memory for backward. A mobile network's first step
 pauses for {cold:.1f} s while kernels compile, and for {warm:.2f} s once they are kept on disk.
 A norm with its ReLU alone, forward and backward on tensors from 4 MB, is {first:.2f} times
@@ -40,6 +42,11 @@ def figures_in_words() -> str:
         for group, rows in _groups(section).items()
         if group.startswith("Training")
     ]
+    gpu = [
+        [group, *_means(rows, "eager", "graphed", "compiled")]
+        for group, rows in _groups("gpu_models").items()
+    ]
+    on_gpu = f"In PyTorch on an {results.load('gpu_models').hardware}"
     costs, layers, training = _groups("costs"), _groups("layers"), results.load("training")
     cold, warm = costs["The first step's pause"][0]["figures"].values()
     first, last = (
@@ -47,6 +54,7 @@ def figures_in_words() -> str:
     )
     return _WORDS.format(
         pytorch=Table(["In PyTorch", "Gain over stock", "Gain over tuned"], pytorch),
+        gpu=Table([on_gpu, "Eager", "In a CUDA graph", "Compiled"], gpu),
         others=Table(["Training elsewhere", "Gain over the framework"], others),
         hardware=training.hardware,
         quick=" They come from a quick run." * training.is_quick,

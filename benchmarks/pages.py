@@ -18,10 +18,9 @@ PAGES = {
             "autocast": ("Under bfloat16 autocast", "Both sides are tuned, and under autocast."),
             "inference": ("Inference in PyTorch", "bnorm folds only beside the last two peers."),
             "costs": ("Memory, the first step and Python", "These are for training in PyTorch."),
-            "gpu_steps": (
+            "gpu_models": (
                 "On a GPU",
-                "These are forward and backward passes beside eager PyTorch with cuDNN, and "
-                "[not from the GPU check](gpu.md#speed).",
+                "These have channels last and run under bfloat16 autocast, unless a line says not.",
             ),
             "flax": ("Flax", "The peer is Flax with its own norm."),
             "keras": ("Keras", "The peer is the same application without `convert`."),
@@ -44,6 +43,7 @@ PAGES = {
             "files": ("Opening checkpoints", "The time has the import of the format's library."),
             "streaming": ("Streaming a large file", "The commands took turns on 10 GB of float32."),
             "webgl": ("Shaders", "These ran on a software renderer, on data of mean 1000."),
+            "gpu_shaders": ("Shaders on a GPU", "These ran through EGL, on data of mean 1000."),
             "gpu_host": ("Issuing a step to a GPU", "This is the host's time, for norm and ReLU."),
             "fallback": (
                 "A device without kernels",

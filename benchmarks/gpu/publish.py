@@ -15,19 +15,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    statuses = summary.statuses_in(folder, _PARTS)
-    found = {}
-    for part in _PARTS:
-        if part not in statuses or statuses[part].rehearsed or statuses[part].outcome != "passed":
-            parser.error(f"the part {part} has not passed on a GPU in {folder}")
-        found[part] = json.loads((folder / f"{part}.json").read_text(encoding="utf-8"))
-    for row in found["layers"]["rows"]:
+    found = {
+        part: json.loads((folder / f"{part}.json").read_text(encoding="utf-8"))
+        for part, status in summary.statuses_in(folder, _PARTS).items()
+        if status.outcome == "passed" and not status.rehearsed
+    }
+    if not found:
+        parser.error(f"none of the parts {', '.join(_PARTS)} has passed on a GPU in {folder}")
+    for row in found["layers"]["rows"] if "layers" in found else ():
         layout = next(words for name, words in _LAYOUTS.items() if name in row["case"])
         row["group"] = f"{row['task'].capitalize()}, {layout}"
     for part, fields in found.items():
         kept = {name: fields.get(name, False) for name in results.Results._fields}
         results.save(results.Results(**kept), results.FOLDER / f"gpu_{part}.json")
     pages.write()
+    print(f"Wrote the figures of {', '.join(found)}. A page shows those that `pages.PAGES` lists.")
 
 
 if __name__ == "__main__":
