@@ -789,6 +789,24 @@ class NamesWholeBlocks(nn.Module):
         return getattr(self, name)(x)
 
 
-@pytest.mark.parametrize("cls", [NamesOtherThings, NamesWholeBlocks])
+class CountsItsLayers(Usual):
+    def info(self):
+        return len(list(self.modules()))
+
+    def embed(self, x, log):
+        log.info("embedding")
+        return self(x)
+
+
+class RewiresItsLayers(NamesWholeBlocks):
+    def rewire(self, x, runner):
+        for module in self.modules():
+            module.run = module.extra_repr
+        return runner.run(x)
+
+
+@pytest.mark.parametrize(
+    "cls", [NamesOtherThings, NamesWholeBlocks, CountsItsLayers, RewiresItsLayers]
+)
 def test_computed_names_that_part_nothing_do_not_get_in_the_way(cls):
     assert folded(cls(), (2, 4, 3, 3), watch=True).counts == {"folded": 1}

@@ -35,6 +35,16 @@ def _is_of_own_child(look_up: _LookUp) -> bool:
     return not look_up.is_deep and ast.unparse(look_up.owner).startswith("self")
 
 
+def _parts(value: ast.AST) -> Iterator[ast.AST]:
+    """Walk what the value may be made of. A count or a comparison holds none of its operands."""
+    match value:
+        case ast.Call(ast.Name("len" | "isinstance" | "hasattr")) | ast.Compare():
+            return
+    yield value
+    for child in ast.iter_child_nodes(value):
+        yield from _parts(child)
+
+
 class _Flow:
     """Which look-ups each variable and each function's result may stem from, in any order."""
 
@@ -52,7 +62,7 @@ class _Flow:
 
     def _origins(self, value: ast.AST, function: FunctionType) -> set[_LookUp]:
         found = set()
-        for node in ast.walk(value):
+        for node in _parts(value):
             match node:
                 case ast.Call(ast.Name("getattr"), [owner, name, *_]):
                     is_indexed = isinstance(value, ast.Subscript) and value.value is node
@@ -80,7 +90,9 @@ class _Flow:
                     if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
                         self._held[function, part.id] |= self._origins(value, function)
                     elif isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
-                        self._held[part.attr] |= self._origins(value, function)
+                        # What is put back into a found module leads nowhere new.
+                        inside = self._origins(part.value, function)
+                        self._held[part.attr] |= self._origins(value, function) - inside
             case ast.Call(ast.Attribute(ast.Name(word), "append" | "extend" | "add"), [value]):
                 self._held[function, word] |= self._origins(value, function)
             case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
