@@ -80,6 +80,7 @@ class Layer(BatchNormBase):
         self.backend = devices.check_backend(backend)
         vars(self).update(chosen.as_attributes())
         statistics.fit_to_options(self, keywords)
+        _give_layers_their_conversion()
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the true positions of `mask` enter the statistics; the others come out as 0."""
@@ -336,7 +337,12 @@ def convert_norm(module: nn.Module) -> None:
         attach(module, *foreign.recipe(module))
 
 
-# The layers hold their conversion in their class.
-setattr(Layer, CONVERSION, norm_conversion(Layer, "layer", ()))
+def _give_layers_their_conversion() -> None:
+    """The layers hold it in their class. It changes once timm has been imported."""
+    if (conversion := norm_conversion(Layer, "layer", ())) is not vars(Layer).get(CONVERSION):
+        setattr(Layer, CONVERSION, conversion)
+
+
+_give_layers_their_conversion()
 # Pickles name them by this module.
 norm_conversion.__module__ = empty_synchronized.__module__ = "bnorm.torch.classes"
