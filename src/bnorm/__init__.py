@@ -8,8 +8,12 @@ from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convolution import (
     DepthwiseGradients,
     DepthwiseSaved,
+    PointwiseGradients,
+    PointwiseSaved,
     depthwise,
     depthwise_backward,
+    pointwise,
+    pointwise_backward,
 )
 from bnorm.arrays.explain import explain
 from bnorm.arrays.forward import forward, normalize
@@ -24,6 +28,8 @@ __all__ = [
     "DepthwiseSaved",
     "Gradients",
     "Moments",
+    "PointwiseGradients",
+    "PointwiseSaved",
     "Saved",
     "activations",
     "backward",
@@ -35,6 +41,8 @@ __all__ = [
     "moments",
     "normalize",
     "ops",
+    "pointwise",
+    "pointwise_backward",
     "set_num_threads",
 ]
 

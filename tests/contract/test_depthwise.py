@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import bnorm
-from bnorm.arrays import convolution
+from bnorm.arrays import regions
 from bnorm.backends.cpu import kernels
-from bnorm.backends.cpu.stencil import program
 from support import engines, promise
 from support.chain_promise import check_bounds, layer, step
 from support.promise import assert_within, wide
@@ -92,15 +91,6 @@ def test_fewer_channels_than_a_vector_holds(shrunk, rng, arrange):
         check_bounds(x, kernel, bias, layer(rng, len(kernel), "relu6"), "relu6", **options)
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [(np.float32, 16), (np.float64, 8)])
-def test_the_widest_vectors_on_any_machine(shrunk, rng, dtype, lanes, monkeypatch):
-    monkeypatch.setattr(program, "_lanes", lambda *_: lanes)
-    for geometry in GEOMETRIES:
-        x, kernel, bias, options = draw(rng, geometry, dtype)
-        before = layer(rng, len(kernel), "relu6", dtype=dtype)
-        check_bounds(x, kernel, bias, before, "relu6", **options)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", ["none", "training", "eval", "online"])
 def test_every_dtype_and_mode(shrunk, rng, dtype, mode):
@@ -157,7 +147,7 @@ def two_norms(rng, channels):
 
 @pytest.mark.parametrize("arrange", LAYOUTS.values(), ids=LAYOUTS)
 def test_every_operand_ends_at_a_guard_page(engine, rng, arrange, monkeypatch):
-    run = convolution._run
+    run = regions._run
 
     def on_guarded(at_end):
         def placed(plan, operands, backend):
@@ -168,7 +158,7 @@ def test_every_operand_ends_at_a_guard_page(engine, rng, arrange, monkeypatch):
             for name in results:
                 moved[name][...] = np.nan
             run(plan, operands | moved, backend)
-            for name in moved.keys() - {"constants"}:
+            for name in (name for name in moved if "constants" not in name):
                 operands[name][...] = moved[name]
 
         return placed
@@ -177,7 +167,7 @@ def test_every_operand_ends_at_a_guard_page(engine, rng, arrange, monkeypatch):
         x, kernel, bias, options = draw(rng, geometry, arrange=arrange)
         before, found = layer(rng, len(kernel), "relu6"), []
         for runner in (run, on_guarded(True), on_guarded(False)):
-            monkeypatch.setattr(convolution, "_run", runner)
+            monkeypatch.setattr(regions, "_run", runner)
             found.append(step(x, kernel, bias, before=copy.deepcopy(before), **options)[0])
         for name, expected in found[0].items():
             assert same_bits(found[1][name], expected), name
@@ -226,7 +216,7 @@ def test_sizes_enter_no_kernel(rng, monkeypatch):
     monkeypatch.setattr(
         kernels.Kernel, "compile", lambda k, t: used.append(k) or compile_kernel(k, t)
     )
-    convolution.forget()
+    regions.forget()
     for number, geometry in enumerate(GEOMETRIES):
         known = set(used)
         x, kernel, bias, options = draw(rng, geometry)
@@ -266,7 +256,7 @@ class OwnForward(bnorm.BatchNorm):
 
 REFUSALS = {
     "after has a forward of its own": {"after": OwnForward(8)},
-    "x has shape": {"x": np.ones((4, 8))},
+    "x has 2 axes": {"x": np.ones((4, 8))},
     "none of them empty": {"x": np.ones((0, 8, 5, 5))},
     "kernel has shape": {"kernel": np.ones((7, 3, 3))},
     "kernel has dtype": {"kernel": np.ones((8, 3, 3), complex)},

@@ -10,9 +10,9 @@ from jax.experimental import checkify
 
 import bnorm
 import bnorm.jax as bj
-from bnorm.core.depthwise import Window
+from bnorm.core.convolutions import Depthwise, Window
 from bnorm.jax import primitives
-from bnorm.jax.convolution import ConvolutionOperation
+from bnorm.jax.region import JaxLink, RegionOperation
 from support.jax_checks import assert_close, draw, kernel_calls, textbook
 
 pytestmark = pytest.mark.usefixtures("_quick_xla")
@@ -104,11 +104,13 @@ def test_eagerly(operands, name):
 
 @pytest.mark.parametrize("name", ["grad", "two vmaps", "hessian"])
 def test_the_convolution_has_the_same_rules(rng, name):
-    convolution = ConvolutionOperation((Window(3, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)), True)
+    convolution = RegionOperation(
+        (JaxLink(None, Depthwise((Window(3, 2, 1, 1, 0), Window(2, 1, 2, 1, 1)))),), True
+    )
 
     def through(run):
         return lambda x, kernel, bias, gain: (
-            run({"x": x, "kernel": kernel, "kernel_bias": bias})["y"] * jnp.tanh(gain.sum()) / 100
+            run({"x": x, "kernel0": kernel, "kernel_bias0": bias})["y"] * jnp.tanh(gain.sum()) / 100
         )
 
     transform, calls = TRANSFORMATIONS[name]
@@ -119,11 +121,11 @@ def test_the_convolution_has_the_same_rules(rng, name):
     assert kernel_calls(on_kernels, *operands) == calls
 
 
-@pytest.mark.parametrize("wanted", ["x", "kernel", "kernel_bias"])
+@pytest.mark.parametrize("wanted", ["x", "kernel0", "kernel_bias0"])
 def test_one_gradient_of_the_convolution_alone(rng, wanted):
-    convolution = ConvolutionOperation((Window(3), Window(2)), True)
+    convolution = RegionOperation((JaxLink(None, Depthwise((Window(3), Window(2)))),), True)
     operands = dict(
-        zip(("x", "kernel", "kernel_bias"), draw(rng, (2, 6, 5, 9), (9, 3, 2), (9,)), strict=True)
+        zip(("x", "kernel0", "kernel_bias0"), draw(rng, (2, 6, 5, 9), (9, 3, 2), (9,)), strict=True)
     )
     found = (
         jax.jit(jax.grad(loss(lambda a, run=run: run(operands | {wanted: a})["y"])))(

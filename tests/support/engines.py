@@ -16,7 +16,7 @@ from bnorm.core import sizes
 from bnorm.core.plan import Host
 from bnorm.graph import steps
 from bnorm.torch.dispatch import engine as torch_engine
-from bnorm.torch.dispatch.depthwise import plans as torch_depthwise
+from bnorm.torch.dispatch.regions import plans as torch_regions
 from support import gl, gpu, promise, shrinking
 
 
@@ -57,7 +57,7 @@ if gpu.HAS_TRITON:
 def forget_plans():
     shrinking.forget_plans()
     torch_engine.forget()
-    torch_depthwise.forget()
+    torch_regions.forget()
     steps._programs.clear()
 
 

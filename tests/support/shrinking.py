@@ -3,8 +3,10 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from bnorm.arrays import backward, convolution, forward, moments
+from bnorm.arrays import backward, forward, moments, regions
 from bnorm.backends.cpu import program, stages, tiling
+from bnorm.backends.cpu.links import program as links
+from bnorm.backends.cpu.pointwise import tiling as products
 from bnorm.backends.cpu.stencil import tiling as bands
 from bnorm.core import layout
 
@@ -28,14 +30,20 @@ CPU = [
     (bands, "MIN_ROWS_PER_SHARED_ROW", 0),
     (bands, "MIN_PART_POSITIONS", 1),
     (bands, "TASKS", 12),
-    (bands, "MIN_CHANNELS_LAST_SLAB", 16),
+    (bands, "MIN_CHANNELS_LAST_BLOCKS", 1),
+    (links, "STREAM_FROM_BYTES", 0),
+    (links, "FETCH_FROM_BYTES", 0),
+    (links, "VALUES_OF_A_SHARE", 1),
+    (products, "MIN_PART_ROWS", 8),
+    (products, "MIN_PART_OVER_KERNEL", 1),
+    (products, "MAX_SLAB_BLOCKS", {"forward": 5, "backward": 4}),
 ]
 
 
 def forget_plans():
     for module in (forward, backward, moments):
         module._calls.clear()
-    convolution.forget()
+    regions.forget()
 
 
 @contextmanager

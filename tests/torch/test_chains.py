@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import bnorm.torch as bt
 from benchmarks.models import build, kept_bytes
 from bnorm.torch.dispatch import calls
-from bnorm.torch.dispatch.depthwise import plans
+from bnorm.torch.dispatch.regions import plans
 from support import blocks, torchscript
 
 C = 16
@@ -29,12 +29,18 @@ ALONE = {"depthwise_forward": 1, "depthwise_backward": 1}
 
 @contextmanager
 def counted():
-    """The convolution's calls by their names, without a profiler, which changes the road."""
+    """The calls with a depthwise convolution, without a profiler, which changes the road. Their
+    names are cut down to that convolution and the norm before it."""
     names, run = Counter(), calls.TensorCall.run
 
     def counting(call, *arguments):
         if "depthwise" in call.name:
-            names[call.name.removeprefix("bnorm::")] += 1
+            before = (
+                call.name.removeprefix("bnorm::")
+                .partition("depthwise")[0]
+                .rpartition("pointwise")[2]
+            )
+            names[f"{'norm_' * ('norm' in before)}depthwise_{call.name.rpartition('_')[2]}"] += 1
         return run(call, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -114,7 +120,7 @@ def test_a_chain_gives_pytorchs_results(middle, memory_format):
     models = [model.to(memory_format=memory_format) for model in pair(chain(*middle()))]
     x = sample().contiguous(memory_format=memory_format)
     assert check(*models, x) == WHOLE
-    assert check_inference(*models, x) == {"norm_depthwise_norm_forward": 1}
+    assert check_inference(*models, x) == {"norm_depthwise_forward": 1}
     assert check(*models, x) == WHOLE
 
 
@@ -134,14 +140,15 @@ def test_the_output_has_pytorchs_strides(of_input, of_weight):
 
 @pytest.mark.parametrize(
     ("shape", "layer"),
-    [((1, C, 3, 1100), conv), ((2, C, 8, 8), lambda: conv(1, stride=2)), ((2, C, 1, 1), conv)],
-    ids=["wide rows", "a stride beyond the kernel", "mostly padding"],
+    [((1, C, 3, 1100), conv), ((2, C, 8, 8), lambda: conv(1, stride=2))],
+    ids=["wide rows", "a stride beyond the kernel"],
 )
 def test_some_shapes_are_left_to_pytorch_and_the_report_says_so(shape, layer):
     models = [model.to(memory_format=torch.channels_last) for model in pair(chain(layer()))]
-    assert "depthwise" in str(bt.report(models[1]))
+    assert "+ depthwise" in str(bt.report(models[1]))
     assert not check_inference(*models, sample(*shape))
-    assert "depthwise" not in str(bt.report(models[1]))
+    assert "+ depthwise" not in str(bt.report(models[1]))
+    assert "depthwise convolution 1.0 is left, since its" in str(bt.report(models[1]))
 
 
 class Conformer(nn.Module):
@@ -156,7 +163,7 @@ class Conformer(nn.Module):
 def test_a_long_kernel_on_a_sequence():
     models, x = pair(Conformer()), sample(2, 50, 2 * C)
     assert check(*models, x) == ALONE
-    assert check_inference(*models, x) == {"depthwise_norm_forward": 1}
+    assert check_inference(*models, x) == {"depthwise_forward": 1}
     bt.fold(models[1])
     assert check_inference(*models, x) == {"depthwise_forward": 1}
 
@@ -218,7 +225,7 @@ def test_code_that_only_pads_is_taken_in(middle):
     models = pair(chain(middle()))
     for size in (8, 9):
         assert check(*models, sample(2, C, size, 17 - size)) == WHOLE
-    assert check_inference(*models) == {"norm_depthwise_norm_forward": 1}
+    assert check_inference(*models) == {"norm_depthwise_forward": 1}
 
 
 class Standardized(nn.Conv2d):
@@ -274,7 +281,7 @@ def test_any_other_convolution_stays_pytorchs(middle):
     models = pair(chain(middle()))
     assert not check(*models)
     assert not check_inference(*models)
-    assert "depthwise" not in str(bt.report(models[1]))
+    assert "+ depthwise" not in str(bt.report(models[1]))
 
 
 def doubled(module, arguments, output):
@@ -338,7 +345,7 @@ def test_a_second_reader_gets_its_tensor_and_an_add_stays_fused():
     assert check_inference(*models) == {"depthwise_forward": 1}
     assert [entry.detail for entry in bt.report(models[1])] == [
         "relu",
-        "add + relu; in a chain after depthwise convolution conv",
+        "depthwise convolution conv + norm + add + relu",
     ]
 
 
@@ -371,7 +378,7 @@ class Pyramid(nn.Module):
 
 def test_no_chain_is_claimed_across_a_sequence_that_is_never_called():
     models = pair(Pyramid())
-    assert bt.report(models[1])[0].detail == "relu6"
+    assert bt.report(models[1])[0].detail.endswith("relu6")
     assert check(*models) == ALONE
 
 
@@ -436,7 +443,7 @@ class ChangesWhatItPadded(Block):
 
 def test_what_pytorch_does_not_keep_may_still_be_changed():
     assert check(*pair(chain(first=FrozenNorm()))) == WHOLE
-    assert check(*pair(ChangesItsInput(FrozenNorm()))) == ALONE
+    assert check(*pair(ChangesItsInput(FrozenNorm()))) == WHOLE
     model = ChangesWhatItPadded()
     model.conv = conv(cls=Same)
     assert check(*pair(model)) == ALONE
@@ -481,8 +488,8 @@ def test_after_fold_the_activations_run_with_the_convolution():
     original, converted = pair(chain().eval())
     bt.fold(converted)
     assert [entry.detail for entry in bt.report(converted)] == [
-        "into 0.0; without gradients, in a chain with relu6 + depthwise convolution 1.0",
-        "into 1.0; in a chain after depthwise convolution 1.0",
+        "into 0.0; in a region",
+        "into 1.0; in a region",
     ]
     x = sample().requires_grad_()
     gradients = [torch.autograd.grad(model(x).sum(), x) for model in (original, converted)]
@@ -537,11 +544,8 @@ def test_transforms_and_batched_gradients():
         torch.testing.assert_close(*map(transform, models))
 
 
-def test_graphs_hold_pytorchs_convolution():
+def test_exported_graphs_hold_pytorchs_convolutions():
     original, converted = pair(chain())
-    assert not check(
-        original, converted, run=torch.compile(converted, fullgraph=True, backend="aot_eager")
-    )
     x = sample()
     expected = original.eval()(x)
     for to_graph in (
@@ -563,7 +567,7 @@ def test_sixteen_bits_are_no_worse_than_pytorchs(dtype, is_autocast):
     expected = trained(exact, x)
     with torch.autocast("cpu", dtype, enabled=is_autocast), counted() as names:
         theirs, ours = (trained(model, x.to(own)) for model in models)
-    assert names == WHOLE | ALONE
+    assert names == ALONE  # One region holds both.
     for i in range(2):
         assert ours[i].dtype == theirs[i].dtype
         assert (ours[i] - expected[i]).norm() < 1.5 * (theirs[i] - expected[i]).norm()
@@ -629,9 +633,9 @@ def test_a_new_shape_is_not_decided_again(monkeypatch):
     assert check(*models, sample(4, C, 21, 23)) == WHOLE
 
 
-def test_mobilenet_keeps_little_more_than_half():
+def test_mobilenet_keeps_two_fifths():
     original = build("mobilenetv2")
     converted = bt.convert(copy.deepcopy(original))
     x = torch.randn(2, 3, 96, 96)
     theirs, ours = (kept_bytes(m, lambda m=m: m(x).logits.sum()) for m in (original, converted))
-    assert ours < 0.55 * theirs
+    assert ours < 0.42 * theirs

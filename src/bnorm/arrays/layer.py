@@ -11,7 +11,7 @@ from bnorm.arrays.backward import Gradients, backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import Axis, forward, normalize
 from bnorm.arrays.saved import Saved
-from bnorm.core import checks, depthwise, options
+from bnorm.core import checks, options, region
 from bnorm.core.dtypes import FLOAT64, Array, Shape, compute_dtype, is_float, named, native_float
 from bnorm.core.plan import RUNNING
 
@@ -211,7 +211,7 @@ class BatchNorm:
 
 
 class StagedLayer:
-    """A layer's checked operands for a depthwise call, which works on copies until `commit`."""
+    """A layer's checked operands for a region, which works on copies until `commit`."""
 
     def __init__(self, layer: BatchNorm, shape: Shape, name: str) -> None:
         """`shape` is that of the layer's input, and `name` is what errors call the layer."""
@@ -220,8 +220,10 @@ class StagedLayer:
         axes = checks.channel_axes(layer.axis, shape)
         self.mode = chosen.mode_for(layer.training or not tracks, shape, axes)
         self.options = chosen.in_effect(self.mode, tracks)
-        if option := depthwise.refused_option(self.options):
-            raise ValueError(f"{name} has {option}, which a chain cannot train with; call it apart")
+        if option := region.refused_option(self.options):
+            raise ValueError(
+                f"{name} has {option}, which a region cannot train with; call it apart"
+            )
         self._updated = RUNNING if self.mode != "given" else {}
         if self.mode == "batch":
             checks.enough_to_train(shape, axes)

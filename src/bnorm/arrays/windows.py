@@ -3,7 +3,7 @@
 from typing import Any
 
 from bnorm.core import checks
-from bnorm.core.depthwise import Window, same_padding
+from bnorm.core.convolutions import Window, same_padding
 from bnorm.core.dtypes import Shape
 
 

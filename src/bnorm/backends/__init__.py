@@ -1,9 +1,13 @@
-"""Finds a back end by name. Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`."""
+"""Finds a back end by name. Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`.
+
+Those in `WITH_REGIONS` also take a `bnorm.core.region.Region` in the place of a plan.
+"""
 
 import importlib
 from typing import Any
 
 from bnorm.core.plan import Host, Plan, Program, Runner
+from bnorm.core.region import Region
 from bnorm.utilities import forks  # noqa: F401  (It has to be watching before the first fork.)
 
 # The back ends that take NumPy's arrays, and those that a tape can run on.
@@ -13,6 +17,8 @@ FOR_TAPES = (*NAMES, "triton")
 AUTO = "auto"
 # These cannot stop between the stages of a pass, as a synchronized norm has to.
 WHOLE_PASSES_ONLY = ("reference", "gl")
+# These have the convolutions. On any other, a region is cut into its lone norms.
+WITH_REGIONS = ("cpu", "reference")
 
 
 class Unavailable(RuntimeError):
@@ -34,10 +40,10 @@ def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
     return backend
 
 
-def prepare(plan: Plan, backend: str) -> Program:
+def prepare(plan: Plan | Region, backend: str) -> Program:
     program: Program = importlib.import_module(f"{__name__}.{backend}").prepare(plan)
     return program
 
 
-def bind(plan: Plan, backend: str, host: Host) -> Runner:
+def bind(plan: Plan | Region, backend: str, host: Host) -> Runner:
     return prepare(plan, backend).bind(host)

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from bnorm.backends.reference_regions import RegionReference
 from bnorm.core.derivative import chain
 from bnorm.core.dtypes import Array
 from bnorm.core.graph import replay
 from bnorm.core.plan import OPERANDS, Host, Plan, Runner
+from bnorm.core.region import Region
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _SELU = 1.0507009873554805, 1.6732632423543772
@@ -302,4 +304,5 @@ class _Reference:
         return {"kernel": "reference, in float64 NumPy over whole tensors", "threads": "1"}
 
 
-prepare = _Reference
+def prepare(plan: Plan | Region) -> _Reference | RegionReference:
+    return RegionReference(plan, _Reference) if isinstance(plan, Region) else _Reference(plan)

@@ -204,7 +204,7 @@ def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sw
             first, second = from_dy._replace(g_into=place), Sweep(place, None)
         jobs = [first._replace(sums=True), second._replace(dx=True, through_statistics=True)]
     else:
-        sums = not plan.dtypes.keys().isdisjoint(PARAMETER_GRADIENTS)
+        sums = plan.part == "reduce" or not plan.dtypes.keys().isdisjoint(PARAMETER_GRADIENTS)
         jobs = [from_dy._replace(sums=sums, g_into=dresidual, dx=dx)]
     return [
         job._replace(accumulate=plan.accumulate.intersection(job.written))

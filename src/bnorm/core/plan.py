@@ -17,7 +17,7 @@ that are absent. Back ends check nothing.
 - `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
   memory, and backward then needs no activation. It is a tensor of bits: the element at offset `i`
   is bit `i % n` of byte `i // n`, for the back end's `n` in `GATE_BITS_IN_A_BYTE`.
-- `counter` is one int64, to which forward adds 1. Only Triton takes it, where it saves a launch.
+- `counter` is one int64, to which forward adds 1. Only Triton and the CPU take it.
 - `constants` is the activation's, in float64. Scalars are Python floats.
 """
 
@@ -89,6 +89,10 @@ class Plan:
     """Whether dx is known to be dy. Kernels are right in that case without knowing it."""
 
     @property
+    def operands(self) -> tuple[str, ...]:
+        return OPERANDS[self.step]
+
+    @property
     def scalars(self) -> tuple[str, ...]:
         """The operands that are numbers."""
         has_limits = self.step == "forward" and self.part != "output" and self.options.renorm
@@ -102,6 +106,10 @@ class Plan:
         return writes and self.layout.runs is not None
 
 
+# The C library reuses smaller blocks of memory by itself, without page faults.
+LENT_FROM_BYTES = 128 << 10
+
+
 class Host(NamedTuple):
     """What a front end lends to the kernels."""
 
@@ -113,6 +121,8 @@ class Host(NamedTuple):
     """The number of the GPU, which has to be the current one during a call."""
     allocator: Callable[[int, DType], Callable[[], Any]] | None = None
     """Returns a function that makes a vector of that length and dtype on the GPU."""
+    scratch: Callable[[int], Any] | None = None
+    """Lends at least that many bytes on the CPU, for as long as what it returns is alive."""
 
 
 Runner: TypeAlias = Callable[..., None]

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from bnorm import backends
 from bnorm.core import checks
-from bnorm.jax import finding, functional, fusing, paths
+from bnorm.jax import finding, functional, fusing, joining, paths
 from bnorm.jax.norm import NormOperation
 from bnorm.jax.settings import Operands, Settings
 
@@ -56,25 +56,40 @@ def _of_a_norm(*arrays: Any, training: bool = True, **keywords: Any) -> str:
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())
 
 
-def _outcome(step: finding.Norm | finding.Convolution | finding.Left) -> str:
-    if isinstance(step, finding.Left):
-        return f"left, because {step.reason}"
-    if isinstance(step, finding.Convolution):
-        return "on the kernels"
-    added = [] if step.residual is None else ["add"]
-    return f"joined by {' and '.join(added + ([step.activation.name] if step.activation else []))}"
+def _outcomes(jaxpr: Jaxpr) -> dict[int, str]:
+    """What becomes of each norm and convolution, by its equation's index."""
+    norms, outcomes = finding.norms(jaxpr), {}
+    regions = joining.regions(fusing.with_norms_joined(jaxpr, norms), jaxpr.outvars)
+    # A norm's last result is the same variable, whatever has joined it.
+    numbers = {s.equations[0].outvars[-1]: n for n, steps in enumerate(regions, 1) for s in steps}
+    for index, equation in enumerate(jaxpr.eqns):
+        if not (kind := finding.kind_of(equation)):
+            continue
+        step = norms[index] if kind == "norm" else finding.convolution(equation)
+        parts = [f"in region {numbers[v]}" for v in equation.outvars[-1:] if v in numbers]
+        if isinstance(step, finding.Norm):
+            joined = ["add"] * (step.residual is not None)
+            joined += [step.activation.name] if step.activation else []
+            parts.insert(0, f"joined by {' and '.join(joined)}")
+        reason = step.reason if isinstance(step, finding.Left) else "no norm is next to it"
+        outcomes[index] = ", ".join(parts) or f"left, because {reason}"
+    return outcomes
 
 
 def _lines_of_steps(jaxpr: Jaxpr, scope: str = "", closed_by: str | None = None) -> Iterator[str]:
     """`closed_by` names an enclosing primitive whose body `fuse` does not rewrite."""
-    steps = {} if closed_by else finding.steps(jaxpr)
+    outcomes = {} if closed_by else _outcomes(jaxpr)
     for index, equation in enumerate(jaxpr.eqns):
         name = equation.primitive.name
         place = f"{scope}/{equation.source_info.name_stack}".strip("/")
         if kind := finding.kind_of(equation):
-            subject, y = f"{kind} {place}".strip(), equation.outvars[0].aval
-            step = finding.Left(f"it is inside {closed_by}") if closed_by else steps[index]
-            yield f"{subject} to {y.dtype} {y.shape}: {_outcome(step)}"
+            outcome = outcomes.get(index, f"left, because it is inside {closed_by}")
+            subject, y = (
+                f"{'product' if name == 'dot_general' else kind} {place}",
+                equation.outvars[0].aval,
+            )
+            if name != "dot_general" or outcome.startswith("in region"):
+                yield f"{subject.strip()} to {y.dtype} {y.shape}: {outcome}"
         for body in jaxprs_in_params(equation.params):
             closing = None if name in fusing.WITH_BODIES else name
             yield from _lines_of_steps(body, place, closed_by or closing)

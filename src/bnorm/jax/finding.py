@@ -1,14 +1,13 @@
 """Finds the steps in one jaxpr that the kernels can take. It changes nothing and runs nothing."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from bnorm.core.depthwise import MIN_CHANNELS, Window
+from bnorm.core.convolutions import MIN_DEPTHWISE_CHANNELS, Depthwise, Pointwise, Window
 from bnorm.jax import paths, primitives, recognizing
-from bnorm.jax.convolution import ConvolutionOperation
 from bnorm.jax.norm import NormOperation
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -28,10 +27,14 @@ class Norm(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """A depthwise convolution."""
+    """A convolution or a matrix product that a region can hold."""
 
-    equation: JaxprEqn
-    operation: ConvolutionOperation
+    kind: Depthwise | Pointwise
+    precision: Any
+    of_x: tuple[int, ...]
+    of_kernel: tuple[int, ...]
+    of_y: tuple[int, ...]
+    """These three say where the axes lie, as XLA's dimension numbers do."""
 
 
 class Left(NamedTuple):
@@ -40,40 +43,54 @@ class Left(NamedTuple):
     reason: str
 
 
-def _reason_against_convolution(equation: JaxprEqn) -> str | None:
-    x, kernel, y = (atom.aval for atom in (*equation.invars, *equation.outvars))
-    params = equation.params
-    of_x, _, of_y = params["dimension_numbers"]
-    types = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in (x, kernel))
-    if reason := paths.reason_when_traced(dict(zip(("x", "kernel"), types, strict=True))):
-        return reason
-    channels = x.shape[of_x[1]]
+def _product(equation: JaxprEqn) -> Convolution | Left:
+    """A dense layer multiplies the last axis of x with a matrix."""
+    x, kernel = (atom.aval for atom in equation.invars)
+    (of_x, of_kernel), batched = equation.params["dimension_numbers"]
+    if any(batched) or of_x != (x.ndim - 1,) or kernel.ndim != 2 or x.ndim not in (2, 3, 4):
+        return Left("it is no dense layer")
+    axes, outputs = (0, x.ndim - 1, *range(1, x.ndim - 1)), 1 - of_kernel[0]
+    kind, precision = Pointwise(kernel.shape[outputs]), equation.params["precision"]
+    return Convolution(kind, precision, axes, (outputs, of_kernel[0]), axes)
+
+
+def _sliding(equation: JaxprEqn) -> Convolution | Left:
+    params, (x, kernel) = equation.params, (atom.aval for atom in equation.invars)
+    of_x, of_kernel, of_y = map(tuple, params["dimension_numbers"])
+    channels, (outputs, _, *sizes) = x.shape[of_x[1]], (kernel.shape[axis] for axis in of_kernel)
+    axes = zip(sizes, params["window_strides"], params["rhs_dilation"], strict=True)
+    windows = [Window(*map(int, (*a, *p))) for a, p in zip(axes, params["padding"], strict=True)]
+    is_pointwise = params["feature_group_count"] == 1 and set(windows) == {Window()}
     reasons = {
         "it is transposed, or the gradient of another": params["batch_group_count"] != 1
         or any(dilation != 1 for dilation in params["lhs_dilation"]),
-        "it is not depthwise": params["feature_group_count"] != channels,
-        "it has several outputs for each channel": y.shape[of_y[1]] != channels,
-        f"it has fewer than {MIN_CHANNELS} channels": channels < MIN_CHANNELS,
         f"it slides along {x.ndim - 2} axes": x.ndim not in (3, 4),
-        f"it takes {x.dtype} to {y.dtype}": x.dtype.name not in _FLOATS
-        or not x.dtype == kernel.dtype == y.dtype,
-        "its padding is negative": any(min(pair) < 0 for pair in params["padding"]),
-        "its kernel or its output is empty": 0 in (*kernel.shape, *y.shape),
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _convolution(equation: JaxprEqn) -> Convolution | Left:
-    if reason := _reason_against_convolution(equation):
+    if not is_pointwise:
+        reasons |= {
+            "it is neither depthwise nor pointwise": params["feature_group_count"] != channels,
+            "it has several outputs for each channel": outputs != channels,
+            f"it has fewer than {MIN_DEPTHWISE_CHANNELS} channels": channels
+            < MIN_DEPTHWISE_CHANNELS,
+            "its padding is negative": any(min(pair) < 0 for pair in params["padding"]),
+        }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return Left(reason)
-    params = equation.params
-    of_x, of_kernel, _ = params["dimension_numbers"]
-    sizes = [equation.invars[1].aval.shape[axis] for axis in of_kernel[2:]]
-    axes = zip(sizes, params["window_strides"], params["rhs_dilation"], strict=True)
-    windows = [Window(*map(int, (*a, *p))) for a, p in zip(axes, params["padding"], strict=True)]
     rows, columns, *_ = *windows, Window()  # A sequence is an image of one column.
-    operation = ConvolutionOperation((rows, columns), of_x[1] != 1, params["precision"])
-    return Convolution(equation, operation)
+    kind = Pointwise(outputs) if is_pointwise else Depthwise((rows, columns))
+    return Convolution(kind, params["precision"], of_x, of_kernel, of_y)
+
+
+def convolution(equation: JaxprEqn) -> Convolution | Left:
+    x, kernel, y = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    types = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in (x, kernel))
+    if reason := paths.reason_when_traced(dict(zip(("x", "kernel"), types, strict=True))):
+        return Left(reason)
+    if x.dtype.name not in _FLOATS or not x.dtype == kernel.dtype == y.dtype:
+        return Left(f"it takes {x.dtype} to {y.dtype}")
+    if 0 in (*kernel.shape, *y.shape):
+        return Left("its kernel or its output is empty")
+    return (_product if equation.primitive.name == "dot_general" else _sliding)(equation)
 
 
 class _Finder:
@@ -141,17 +158,15 @@ class _Finder:
 
 
 def kind_of(equation: JaxprEqn) -> str | None:
-    """Whether the equation is a "norm" of bnorm's or a "convolution" of XLA's, or None."""
+    """Whether the equation is a "norm" of bnorm's or a "convolution" of XLA's, or None. A
+    matrix product counts as a convolution."""
     if equation.primitive is primitives.forward.primitive:
         return "norm" if isinstance(equation.params["site"].operation, NormOperation) else None
-    return "convolution" if equation.primitive.name == "conv_general_dilated" else None
+    is_convolution = equation.primitive.name in ("conv_general_dilated", "dot_general")
+    return "convolution" if is_convolution else None
 
 
-def steps(jaxpr: Jaxpr) -> dict[int, Norm | Convolution | Left]:
-    """What becomes of each of the jaxpr's own norms and convolutions, by its equation's index."""
-    finder = _Finder(jaxpr)
-    return {
-        index: finder.norm(equation, index) if kind == "norm" else _convolution(equation)
-        for index, equation in enumerate(jaxpr.eqns)
-        if (kind := kind_of(equation))
-    }
+def norms(jaxpr: Jaxpr) -> dict[int, Norm | Left]:
+    """What joins each of the jaxpr's own norms, by its equation's index."""
+    finder, equations = _Finder(jaxpr), enumerate(jaxpr.eqns)
+    return {i: finder.norm(equation, i) for i, equation in equations if kind_of(equation) == "norm"}

@@ -4,16 +4,13 @@ evaluates the jaxpr again."""
 import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from bnorm.jax import finding, paths
-from bnorm.jax.convolution import ConvolutionOperation
+from bnorm.jax import finding, joining, paths
 from bnorm.jax.norm import NormOperation
 
 P = ParamSpec("P")
@@ -40,26 +37,14 @@ def _norm_equation(step: finding.Norm) -> JaxprEqn:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _depthwise(operation: ConvolutionOperation, dimensions: Any, x: Any, kernel: Any) -> Any:
-    """Runs the operation on arrays whose axes lie as the `dimensions` of XLA's convolution say."""
-    of_x, of_kernel, of_y = dimensions
-    order = [0, *range(2, x.ndim), 1] if operation.is_channels_last else [*range(x.ndim)]
-    column = () if x.ndim == 4 else 2 if operation.is_channels_last else 3
-    operands = {
-        "x": jnp.expand_dims(x.transpose([of_x[axis] for axis in order]), column),
-        "kernel": kernel.transpose(of_kernel).reshape(-1, *(w.size for w in operation.windows)),
-    }
-    y = operation.try_to_run(operands).squeeze(column)
-    return y.transpose(np.argsort([of_y[axis] for axis in order]))
-
-
-def _convolution_equation(step: finding.Convolution) -> JaxprEqn:
-    old = step.equation
-    run = functools.partial(_depthwise, step.operation, old.params["dimension_numbers"])
-    with old.ctx.manager:
-        (new,) = jax.make_jaxpr(run)(*(atom.aval for atom in old.invars)).eqns
-    return new.replace(invars=old.invars, outvars=old.outvars, source_info=old.source_info)
+def with_norms_joined(jaxpr: Jaxpr, norms: Mapping[int, Any]) -> list[JaxprEqn]:
+    """The jaxpr's equations, with the adds and activations of `finding.norms` in their norms."""
+    changes: dict[int, JaxprEqn | None] = {}
+    for step in norms.values():
+        if isinstance(step, finding.Norm):
+            changes |= dict.fromkeys(step.indices) | {step.position: _norm_equation(step)}
+    equations = (changes.get(index, equation) for index, equation in enumerate(jaxpr.eqns))
+    return [equation for equation in equations if equation is not None]
 
 
 def _with_new_bodies(parameter: Any) -> Any:
@@ -78,19 +63,15 @@ def _with_new_bodies(parameter: Any) -> Any:
 
 def _rewritten(jaxpr: Jaxpr) -> Jaxpr | None:
     """The jaxpr with its steps, and those of its bodies, on the kernels. None if it has none."""
-    changes: dict[int, JaxprEqn | None] = {}
-    for index, equation in enumerate(jaxpr.eqns):
+    equations = with_norms_joined(jaxpr, finding.norms(jaxpr))
+    for index, equation in enumerate(equations):
         if equation.primitive.name in WITH_BODIES:
             params = {name: _with_new_bodies(value) for name, value in equation.params.items()}
             if any(params[name] is not value for name, value in equation.params.items()):
-                changes[index] = equation.replace(params=params)
-    for index, step in finding.steps(jaxpr).items():
-        if isinstance(step, finding.Norm):
-            changes |= dict.fromkeys(step.indices) | {step.position: _norm_equation(step)}
-        elif isinstance(step, finding.Convolution):
-            changes[index] = _convolution_equation(step)
-    equations = (changes.get(index, equation) for index, equation in enumerate(jaxpr.eqns))
-    return jaxpr.replace(eqns=[e for e in equations if e is not None]) if changes else None
+                equations[index] = equation.replace(params=params)
+    equations = joining.joined(equations, jaxpr.outvars) or equations
+    is_same = len(equations) == len(jaxpr.eqns) and all(map(operator.is_, equations, jaxpr.eqns))
+    return None if is_same else jaxpr.replace(eqns=equations)
 
 
 def trace(call: Callable[[], R]) -> tuple[ClosedJaxpr, Callable[[list[Any]], R]]:
@@ -115,8 +96,8 @@ def trace(call: Callable[[], R]) -> tuple[ClosedJaxpr, Callable[[list[Any]], R]]
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
-    """The same function, in which the adds and activations after bnorm's norms join them, and
-    depthwise convolutions run on bnorm's kernels.
+    """The same function, in which the convolutions, adds and activations next to bnorm's
+    norms run as regions. Any other depthwise convolution runs on bnorm's kernels too.
 
     Whatever it does not recognize runs unchanged, and `explain` says what was joined. It composes
     with `jit`, `grad`, `vmap`, `scan` and `remat`, and gains most inside `grad`. Where the default

@@ -14,9 +14,9 @@ import numpy as np
 from bnorm.backends.cpu import xla_jobs
 from bnorm.backends.cpu.runtime import xla
 from bnorm.backends.cpu.runtime.xla import Operand, OperandOrigin
-from bnorm.core import depthwise
 from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.plan import Plan
+from bnorm.core.region import Region
 from bnorm.jax.settings import NUMBERS, Operands
 
 TARGET = "bnorm"
@@ -26,14 +26,11 @@ _UNSCALED = Operand(OperandOrigin.WORD, int(np.float64(1).view(np.int64)))
 class Pass(NamedTuple):
     """What `run` needs to know of a pass, apart from its arrays."""
 
-    plan: Plan | depthwise.DepthwisePlan
-    constants: Array | None
-    """The constants of the activation, if there is one."""
+    plan: Plan | Region
+    constants: Mapping[str, Array]
+    """The constants of the activations, by their operands' names."""
     read: Collection[str]
     """The names of the operands that the kernels take. Any others are not passed."""
-    unwanted: Mapping[str, str] = {}
-    """Results that the kernels write although nobody asked for them. Each maps to the name of an
-    operand with the same shape and dtype."""
 
 
 def _ffi_version() -> tuple[int, ...]:
@@ -76,20 +73,25 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
     """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
     handler repeats the pass along the first `mapped` axes."""
     register_handler()
-    plan, constants, read, unwanted = decided
-    wanted, results = len(results), {**results, **{n: operands[o] for n, o in unwanted.items()}}
+    plan, constants, read = decided
     arguments = {name: array for name, array in operands.items() if name in read}
     located = _located(OperandOrigin.ARGUMENT, unmapped(arguments, mapped))
     located |= _located(OperandOrigin.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
-    if numbers := located.pop("numbers", None):
-        is_wide = arguments["numbers"].dtype == FLOAT64
+    located["kept"] = located["statistics"]
+    # In a region, the number of a link follows the name.
+    for own in (name for name in arguments if name.startswith("numbers")):
+        numbers, link, is_wide = (
+            located.pop(own),
+            own.removeprefix("numbers"),
+            arguments[own].dtype == FLOAT64,
+        )
         pair = numbers._replace(
             source=OperandOrigin.FLOAT64_PAIR if is_wide else OperandOrigin.FLOAT32_PAIR
         )
         for row, name in enumerate(NUMBERS):
-            located[name] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
+            located[name + link] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
     key = xla_jobs.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)
-    return foreign_call(*arguments.values(), job=np.int64(key))[:wanted]
+    return foreign_call(*arguments.values(), job=np.int64(key))

@@ -53,6 +53,9 @@ class NormOperation:
         is_last = self.settings.activation is None and "mask" not in operands
         return "residual" if is_last and "residual" in operands else None
 
+    def for_gradients(self) -> "NormOperation":
+        return self
+
     def plan(self, step: Step, operands: Operands, results: Operands) -> Plan:
         settings, arranged = self.settings, self.settings.arrange(operands)
         if step == "backward":
@@ -78,5 +81,5 @@ class NormOperation:
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass:
         activation = self.settings.activation
         read = *OPERANDS[step], *["numbers"] * (step == "forward")
-        constants = activation.constants if activation else None
+        constants = {"constants": activation.constants} if activation and activation.values else {}
         return kernels.Pass(self.plan(step, operands, results), constants, read)

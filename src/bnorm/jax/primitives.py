@@ -25,7 +25,7 @@ from bnorm.jax.settings import Operands
 
 
 class Operation(Protocol):
-    """A norm or a convolution, without its arrays. Its methods see no axes of `vmap`."""
+    """A norm or a region, without its arrays. Its methods see no axes of `vmap`."""
 
     def results(self, operands: Operands) -> Operands:
         """The shapes and dtypes of the results: "y", then "statistics" for backward, then any that
@@ -40,7 +40,11 @@ class Operation(Protocol):
     def additive_operand(self, operands: Operands) -> str | None:
         """The name of an operand that is only added to y, or None if there is none."""
 
-    def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass: ...
+    def for_gradients(self) -> "Operation":
+        """The same operation, with all in its "statistics" that backward needs."""
+
+    def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass | None:
+        """The pass, or None if the kernels do not find all these results."""
 
 
 class Site(NamedTuple):
@@ -164,9 +168,9 @@ class _Primitive:
             operands = dict(zip((*site.primals, "statistics", "dy"), arguments, strict=False))
             results = self._types(site, context.avals_in)
             types = (kernels.unmapped(named, site.mapped) for named in (operands, results))
-            return kernels.run(
-                site.operation.on_kernels(step, *types), operands, results, site.mapped
-            )
+            if (decided := site.operation.on_kernels(step, *types)) is None:
+                return self._mapped_plain(site)(*arguments)
+            return kernels.run(decided, operands, results, site.mapped)
 
         return mlir.lower_fun(on_kernels)(context, *values)
 
@@ -200,7 +204,12 @@ def _zero(value: Any) -> Any:
 
 
 def _forward_jvp(arguments: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
-    results = y, statistics, *_ = forward(site, *arguments)
+    shown = _forward_types(site, [*map(jax.typeof, arguments)])["statistics"]
+    site = site._replace(operation=site.operation.for_gradients())
+    y, statistics, *others = forward(site, *arguments)
+    # The caller's own equation may have no room for what backward needs, and then never reads it.
+    own = statistics if shown.shape == statistics.shape else statistics[..., :0]
+    results = [y, own, *others]
     primals = site.named(arguments)
     dots = {
         name: dot

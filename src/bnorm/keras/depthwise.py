@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from bnorm.core.depthwise import MIN_CHANNELS, Window, same_padding
+from bnorm.core.convolutions import MIN_DEPTHWISE_CHANNELS, Depthwise, Window, same_padding
 from bnorm.keras import entries
 
 _SEPARABLE = layers.SeparableConv1D, layers.SeparableConv2D
@@ -41,8 +41,8 @@ def why_left(layer: Any) -> str | None:
         is_usual = entries.is_unpatched(getattr(layer.convolution_op, "__func__", None))
         if layer.padding == "causal" or not is_usual:
             return "it is causal, or convolves in a way of its own"
-    if _channels(layer) < MIN_CHANNELS:
-        return f"it has fewer than {MIN_CHANNELS} channels"
+    if _channels(layer) < MIN_DEPTHWISE_CHANNELS:
+        return f"it has fewer than {MIN_DEPTHWISE_CHANNELS} channels"
     return None
 
 
@@ -53,7 +53,7 @@ def _window(layer: Any, axis: int, inputs: int) -> Window:
 
 def _convolve(layer: Any, x: Any, bias: Any) -> Any:
     """The depthwise part, or None if Keras has to compute it or to raise its own error for x."""
-    from bnorm.jax.convolution import ConvolutionOperation
+    from bnorm.jax.region import JaxLink, RegionOperation
 
     is_last, channels = layer.data_format == "channels_last", _channels(layer)
     lengths = x.shape[1:-1] if is_last else x.shape[2:]
@@ -64,11 +64,13 @@ def _convolve(layer: Any, x: Any, bias: Any) -> Any:
     rows, columns, *_ = *(_window(layer, axis, n) for axis, n in enumerate(lengths)), Window()
     kernel = ops.reshape(_kernel_of(layer), (rows.size, columns.size, channels))
     operands = {"x": ops.expand_dims(x, column) if is_sequence else x}
-    operands |= {"kernel": ops.transpose(kernel, (2, 0, 1))}
-    operands |= {} if bias is None else {"kernel_bias": bias}
+    operands |= {"kernel0": ops.transpose(kernel, (2, 0, 1))}
+    operands |= {} if bias is None else {"kernel_bias0": bias}
     cast = {name: ops.cast(tensor, layer.compute_dtype) for name, tensor in operands.items()}
-    y = ConvolutionOperation((rows, columns), is_last).try_to_run(cast)
-    return ops.squeeze(y, column) if is_sequence and y is not None else y
+    results = RegionOperation((JaxLink(None, Depthwise((rows, columns))),), is_last).try_to_run(
+        cast
+    )
+    return results and (ops.squeeze(results["y"], column) if is_sequence else results["y"])
 
 
 def _call(own: Any, layer: Any, inputs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from bnorm.torch.dispatch.functional import batch_norm
 from bnorm.torch.dispatch.recomputation import recompute
+from bnorm.torch.dispatch.regions.memory import release_memory
 from bnorm.torch.nn.foreign import register
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -33,6 +34,7 @@ __all__ = [
     "recalibrate",
     "recompute",
     "register",
+    "release_memory",
     "report",
     "revert",
     "unfreeze",

@@ -11,7 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -513,7 +513,7 @@ def _keeps_methods(module: Any, *names: str) -> bool:
         return bool(type(module).__module__.startswith("torch.nn."))
     for name in names:
         method = getattr(module, name)
-        if getattr(method, "__self__", None) is not module:
+        if type(method) is not MethodType or method.__self__ is not module:
             return False
         if not is_pytorchs_own(method.__func__, name):
             return False

@@ -100,7 +100,8 @@ INSTANCE_NORM = Functions(_namespaces("instancenorm"), "instance_norm", compat.C
 ALGEBRA = Functions(
     ("", "Tensor."), "sqrt", "rsqrt", "__add__", "__sub__", "__mul__", "__truediv__"
 )
-CONVOLUTION = Functions(_namespaces("conv"), "conv1d", "conv2d", "pad")
+CONVOLUTION = Functions(_namespaces("conv"), "conv1d", "conv2d", "conv3d", "pad")
+LINEAR = Functions(_namespaces("linear"), "linear")
 _DROPOUTS = [f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")]
 DROPOUT = Functions(
     ("nn.modules.dropout.F.", compat.DROPOUT_FUNCTIONS),

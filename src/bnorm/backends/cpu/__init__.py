@@ -1,6 +1,13 @@
 """The CPU back end: vector code generated with llvmlite, run as tiles on several threads."""
 
-from bnorm.backends.cpu.program import CpuProgram as prepare
+from bnorm.backends.cpu.program import CpuProgram
+from bnorm.backends.cpu.regions import RegionProgram
 from bnorm.backends.cpu.settings import get_num_threads, set_num_threads
+from bnorm.core.plan import Plan
+from bnorm.core.region import Region
 
 __all__ = ["get_num_threads", "prepare", "set_num_threads"]
+
+
+def prepare(plan: Plan | Region) -> CpuProgram | RegionProgram:
+    return RegionProgram(plan) if isinstance(plan, Region) else CpuProgram(plan)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnorm.backends.cpu import runtime, settings, tiling
 from bnorm.backends.cpu.kernels import columns, geometry
@@ -14,7 +14,7 @@ from bnorm.backends.vector.jit import Code
 from bnorm.core import sizes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout
-from bnorm.core.plan import Host, Plan, Runner
+from bnorm.core.plan import LENT_FROM_BYTES, Host, Plan, Runner
 from bnorm.core.sizes import choose, maximum, minimum
 from bnorm.utilities import system
 
@@ -45,15 +45,26 @@ def thread_count(elements: int, allowed: int, are_lent: bool) -> int:
     return maximum(minimum(allowed, elements // least), 1)
 
 
+def _with_lent_scratch(
+    start: Runner, lend: Callable[[int], Any], scratch_bytes: int, *operands: Any
+) -> None:
+    start(lend(scratch_bytes), *operands)
+
+
 def _runner(
     launch: Runner,
     executor: Callable[[int], int],
+    lend: Callable[[int], Any] | None,
     code: list[Code],
     threads: int,
     table: bytes,
     scratch_bytes: int,
 ) -> Runner:
-    bound = functools.partial(launch, executor(threads) if threads > 1 else 0, table, scratch_bytes)
+    start = functools.partial(launch, executor(threads) if threads > 1 else 0, table)
+    if lend is None or scratch_bytes < LENT_FROM_BYTES:
+        bound = functools.partial(start, scratch_bytes)
+    else:
+        bound = functools.partial(_with_lent_scratch, start, lend, scratch_bytes)
     bound.code = code  # type: ignore[attr-defined]  # The table points into the code.
     return bound
 
@@ -67,9 +78,8 @@ class Job(NamedTuple):
     scratch_bytes: int
 
     def bind(self, host: Host) -> Runner:
-        return sizes.later(
-            _runner, runtime.builtins().launch, host.executor or pool.executor, *self
-        )
+        executor = host.executor or pool.executor
+        return sizes.later(_runner, runtime.builtins().launch, executor, host.scratch, *self)
 
 
 class CpuProgram:
@@ -121,6 +131,7 @@ class CpuProgram:
             closing_slabs=tiles.slabs // layout.runs.number
             if layout.runs and stages.closing
             else 0,
+            reversed_stage=len(stages.kernels) - 1 or -1,
         )
         table = self.table(header, self.job_stages, layout, tiles)
         return Schedule(header, table, job.scratch_bytes(header), tiles)

@@ -5,9 +5,12 @@ import os
 from bnorm.backends.vector import jit
 from bnorm.backends.vector.target import Target
 from bnorm.core import checks
+from bnorm.core.dtypes import BFLOAT16, DType
 from bnorm.utilities import system
 
 MAX_THREADS = 1024
+# These are LLVM's names. Any Arm core is taken to have such units, since most recent ones do.
+_BFLOAT16_UNITS, _FLOAT16_UNITS = ("avx512bf16", "amx-bf16"), ("avx512fp16", "amx-fp16")
 
 
 def _default_threads() -> int:
@@ -48,3 +51,9 @@ def target() -> Target:
     if name not in available:
         raise ValueError(f"BNORM_ISA is {name!r}, but this machine runs {', '.join(available)}")
     return available[name]
+
+
+def has_units_for(dtype: DType) -> bool:
+    """Whether this processor can multiply a 16-bit dtype without widening it, as kernels do not."""
+    units = _BFLOAT16_UNITS if dtype == BFLOAT16 else _FLOAT16_UNITS
+    return not target().is_x86 or not jit.host_features().isdisjoint(units)

@@ -127,7 +127,7 @@ class Stages:
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
         options = (passes.Rule.of(plan), plan.part == "finish", plan.joins_runs)
-        finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count"]), options)
+        finish = Kernel(forward.finish, self._signature([*PARAMETERS, "count", "counter"]), options)
         apply = partial(
             self._per_tile,
             forward.apply,

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.backends.cpu import settings, stencil
-from bnorm.backends.cpu.program import CpuProgram, Job
+from bnorm.backends.cpu import prepare, settings
+from bnorm.backends.cpu.kernels import key_text
+from bnorm.backends.cpu.program import Job
 from bnorm.backends.cpu.runtime import job, xla
 from bnorm.backends.cpu.runtime.xla import JobEntry, Operand, OperandOrigin
 from bnorm.backends.vector import load_forever
-from bnorm.core import depthwise
 from bnorm.core.dtypes import Array
-from bnorm.core.plan import OPERANDS, Plan
+from bnorm.core.plan import Plan
+from bnorm.core.region import Region
 
 _registering = threading.Lock()
 # The newest job of each key.
@@ -48,37 +49,34 @@ def handler(version: tuple[int, ...]) -> int:
     return load_forever("xla", xla.build, symbols)["handle"]
 
 
-def _key(plan: Plan | depthwise.DepthwisePlan, *others: object) -> int:
+def _key(plan: Plan | Region, *others: object) -> int:
     """A 63-bit hash that is the same in every process, whatever its threads and instruction set."""
-    fields = vars(plan) | {"activation": plan.activation and plan.activation.graph}
-    return int.from_bytes(hashlib.sha256(repr((fields, others)).encode()).digest()[:8]) >> 1
+    text = key_text((*vars(plan).values(), *others))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
 
 
 def register(
-    plan: Plan | depthwise.DepthwisePlan,
+    plan: Plan | Region,
     operands: Mapping[str, Operand],
-    constants: Array | None,
+    constants: Mapping[str, Array],
     repeats: int,
 ) -> int:
     """Compiles the plan as a job, and returns the key by which the handler finds it.
 
-    `constants` are the activation's. The handler runs the job `repeats` times, as `vmap` needs.
+    `constants` are the activations', by their operands' names. The handler runs the job `repeats`
+    times, as `vmap` needs.
     """
-    if isinstance(plan, Plan):
-        names, new = OPERANDS[plan.step], CpuProgram(plan).as_job(settings.threads)
-    else:
-        names, new = depthwise.OPERANDS[plan.step], stencil.job_of(plan, settings.threads)
-    values = b"" if constants is None else constants.tobytes()
+    names, new = plan.operands, prepare(plan).as_job(settings.threads)
+    values = {name: array.tobytes() for name, array in constants.items()}
     key = _key(plan, operands, values, repeats)
     with _registering:
         if _jobs.get(key) == new:
             return key
         for code in new.code:
             code.keep_forever()
-        operands = {
-            **operands,
-            "constants": Operand(OperandOrigin.WORD, _permanent_copy(values).ctypes.data),
-        }
+        operands = dict(operands)
+        for name, content in values.items():
+            operands[name] = Operand(OperandOrigin.WORD, _permanent_copy(content).ctypes.data)
         listed = [operands.get(name, Operand(OperandOrigin.WORD)) for name in names]
         bucket, table = key % xla.BUCKETS, _permanent_copy(new.table).ctypes.data
         entry = JobEntry(_buckets[bucket], key, table, new.scratch_bytes, repeats, len(listed))

@@ -82,12 +82,19 @@ class Code:
 
 
 @functools.cache
+def host_features() -> frozenset[str]:
+    """The extensions of an x86 processor, by LLVM's names."""
+    return frozenset(
+        name for name, has in _uninterrupted(llvm.get_host_cpu_features).items() if has
+    )
+
+
+@functools.cache
 def host_targets() -> dict[str, Target]:
     """The targets that this machine can run, widest first."""
     triple = _uninterrupted(llvm.get_process_triple)
     is_x86 = triple.startswith("x86_64")
-    listed = _uninterrupted(llvm.get_host_cpu_features) if is_x86 else {}
-    features = {feature for feature, has in listed.items() if has}
+    features = host_features() if is_x86 else frozenset()
     if not is_x86 and not triple.startswith(("aarch64", "arm64")):
         raise RuntimeError(f"bnorm has no kernels for {triple}; backend='reference' runs anywhere")
     return {

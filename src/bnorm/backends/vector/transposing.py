@@ -41,6 +41,8 @@ def _transpose_whole_groups(rows: list[Value]) -> list[Value]:
 
 
 def transposed(rows: list[Value]) -> list[Value]:
+    if len(rows) == 1:
+        return rows
     size = min(_GROUP_BYTES // rows[0].dtype.itemsize, len(rows))
     squares = [_transpose_within_groups(rows[i : i + size]) for i in range(0, len(rows), size)]
     columns = [_transpose_whole_groups([square[i] for square in squares]) for i in range(size)]

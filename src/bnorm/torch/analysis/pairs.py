@@ -68,7 +68,7 @@ class _Output(Box):
     """A box that stands for the output of a convolution or linear layer, to track who reads it."""
 
     def __init__(self, layer: nn.Module, branches: int, inside: list[int]) -> None:
-        super().__init__(None, None, UNKNOWN)
+        super().__init__(UNKNOWN)
         self.waits, self.result = False, UNKNOWN
         self.layer, self.branches, self.inside = layer, branches, inside
         self.is_read = False
@@ -262,6 +262,9 @@ class PairSurvey(Survey):
             return super()._enter(method, module, value, args, kwargs)
         finally:
             self._functions.pop()
+
+    def _may_join(self, x: Any) -> bool:
+        return False
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         is_plain = function in LINEAR and callee.forward.__self__ is callee

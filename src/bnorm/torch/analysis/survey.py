@@ -11,12 +11,14 @@ from torch import fx, nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
-from bnorm.torch.fusion import methods
+from bnorm.torch.fusion import methods, padding
 from bnorm.torch.fusion.box import Box
-from bnorm.torch.fusion.converted import Method, Normalizer, method_of
+from bnorm.torch.fusion.converted import Method, method_of
+from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
+from bnorm.torch.fusion.steps import Convolving, Normalizing
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
-from bnorm.torch.options import Act
 from bnorm.utilities.wording import escaped
 
 # These builtins are really called, since loops over a model's layers are written with them.
@@ -25,23 +27,27 @@ _MISSING = object()
 # A walk gives up after entering each module this many times on average, as recursion can make it.
 _ENTRIES_PER_MODULE = 100
 _DEEPEST_CALL = 40
+# Whether code only pads is tried on an input of this many positions along each axis.
+_SAMPLE_SIZE = 61
 
 
 class NormSite(NamedTuple):
     """One call of a norm."""
 
-    fused: bool
-    detail: str
-    """What the norm is fused with, or why it is not fused."""
+    joined: tuple[str, ...]
+    """The add and the activation that run with the norm."""
+    why: str
+    """Why no more of those follows it."""
+    before: nn.Module | None = None
+    after: nn.Module | None = None
+    """These two are the convolutions next to it in a region."""
 
 
 class SurveyBox(Box):
     """A box without tensors."""
 
-    def __init__(self, norm: Any, module: Any, residual: Any, route: list[Any]) -> None:
-        super().__init__(norm, module, UNKNOWN, residual)
-        self.route = route
-        """The blocks whose code has run while the box waited."""
+    route: list[Any]
+    """The blocks whose code has run while the box waited."""
 
     def as_tensor(self) -> Any:
         return UNKNOWN
@@ -67,6 +73,11 @@ class Survey(Run):
         self._entered: set[tuple[int, int]] = set()
         self.sites: dict[int, list[NormSite]] = {}
         """The calls of each norm, by the id of the norm."""
+        self.in_regions: set[int] = set()
+        """The ids of what `fold` has left of norms, where a region has formed around that."""
+        self.left_out: dict[int, tuple[nn.Module, str]] = {}
+        """By the id of a norm, a convolution after it that no region can take, and why."""
+        self.called: set[int] = set()
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -116,6 +127,7 @@ class Survey(Run):
             self.done(self._enter(method, module, UNKNOWN, (), {}))
 
     def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.called.add(id(callee))
         owner = getattr(callee, "__self__", None) if isinstance(callee, MethodType) else callee
         if isinstance(owner, nn.Module) and norm_of(owner):
             # Even a norm that stays plain is reached sooner from a converted block. And one that
@@ -123,34 +135,68 @@ class Survey(Run):
             self._blocks |= {id(block): block for block in self._stack[-1:]}
         return super().call(callee, value, *args, **kwargs)
 
-    def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
-        return SurveyBox(
-            norm, module, residual, self._stack[-1:] if source is None else source.route
-        )
+    def _box(self, *fields: Any) -> Box:  # type: ignore[override]
+        box = SurveyBox(*fields)
+        box.route = self._stack[-1:]
+        return box
 
-    def _finish(self, box: Any, activation: Act | None, why: Any) -> Any:
-        self._stop_waiting(box)
-        parts = ["add"] * (box.residual is not None)
-        parts += [repr(activation.resolved())] if activation else []
-        if parts:
-            self._blocks |= {id(block): block for block in box.route}
-        elif isinstance(why, nn.Module) and not compat.runs_only_forward(why):
+    def _move(self, old: Any, *fields: Any) -> Box:
+        box: Any = super()._move(old, *fields)
+        box.route = old.route
+        return box
+
+    def _may_join(self, x: Any) -> bool:
+        return x is UNKNOWN
+
+    def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
+        if layer is None:
+            return 1, 1, _SAMPLE_SIZE, _SAMPLE_SIZE
+        return 1, layer.groups, *[_SAMPLE_SIZE] * len(layer.kernel_size)
+
+    def _trace(self, *arguments: Any) -> padding.PaddingTrace | None:
+        callee, shape, widths, args, kwargs = arguments
+        if callee is nn.functional.pad and args and (args[0] is UNKNOWN or UNKNOWN in args[0]):
+            args = (1, 1), *args[1:]
+        return padding.trace(callee, shape, widths, args, kwargs)
+
+    def _finish(self, box: Any, why: Any) -> Any:
+        if isinstance(why, nn.Module) and not compat.runs_only_forward(why):
             why = f"the {_name(why)} that follows it has hooks"
         elif not isinstance(why, str):
             why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
-        site = NormSite(bool(parts), " + ".join(parts) or why)
-        self.sites.setdefault(id(box.module), []).append(site)
+        if box.norms and (box.steps or (box.last and (box.last.added or box.last.activation))):
+            self._blocks |= {id(block): block for block in box.route}
+        if box.steps:
+            self.in_regions.update(map(id, box.norms))
+        steps = [None, *box.steps, box.last, None]
+        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+            if isinstance(step, Normalizing) and step.module is not None:
+                joined = ["add"] * (step.added is not None)
+                joined += [repr(step.activation.resolved())] if step.activation else []
+                neighbours = (
+                    own.module
+                    if isinstance(own, Convolving) and not is_instance_norm(step.module)
+                    else None
+                    for own in (before, after)
+                )
+                reason = f"{_name(after.module)} follows it" if after else why
+                site = NormSite(tuple(joined), reason, *neighbours)
+                self.sites.setdefault(id(step.module), []).append(site)
         return UNKNOWN
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         return UNKNOWN
 
+    def _note_left_out(self, layer: Any, why: str) -> None:
+        for box in self._waiting[-1:]:
+            self.left_out |= {id(norm): (layer, why) for norm in box.norms[-1:]}
+
     def _note_apart(self, box: Box) -> None:
-        if box.waits and box.module in ADDED_APART:
+        if box.waits and box.norms[-1] in ADDED_APART:
             self.value(box, "the two sides of its add have differed in shape, dtype or layout")
 
-    def _alike(self, box: Box, residual: Any) -> bool:
-        return residual is UNKNOWN and box.module not in ADDED_APART
+    def _may_add(self, box: Box, residual: Any) -> bool:
+        return residual is UNKNOWN and box.norms[-1] not in ADDED_APART
 
     def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         if self.is_too_deep():
@@ -224,6 +270,10 @@ def survey(model: nn.Module, *, assume_converted: bool = False) -> Survey:
     """Survey the model as it is, or with `assume_converted` as if every block were converted."""
     result = Survey(assume_converted)
     for module in model.modules():
-        if any(norm_of(part) for part in module.modules()):
+        # Other code may call a sequence's items, as it does for a pyramid of features.
+        is_sequence = isinstance(module, nn.Sequential) and not assume_converted
+        if is_sequence and any(id(child) in result.called for child in module.children()):
+            continue
+        if any(norm_of(part) or isinstance(part, Folded) for part in module.modules()):
             result.start(module)
     return result

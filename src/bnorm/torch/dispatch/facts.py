@@ -35,7 +35,9 @@ from bnorm.core.dtypes import Shape
 from bnorm.core.layout import extent
 from bnorm.torch import compat, tensors
 
-_MAX_ARGUMENTS = 16
+# The most words that generated code gives. Its frame must stay under a page, since Windows would
+# probe it. A region has the most arguments, and needs about half as many.
+_MAX_WORDS = 448
 _NONE, _INTEGER, _TENSOR = range(3)
 # Each getter takes a tensor's handle and a place for its result, and returns 0 unless it fails.
 _GETTERS = ("dim", "sizes", "strides", "storage_offset", "storage_size", "dtype", "device_index")
@@ -137,9 +139,11 @@ def build(target: Target) -> Module:
     module = Module(target)
     with module.function("read", 3) as b:
         _, arguments, count = python.arguments(b)
-        words = b.stack(_MAX_ARGUMENTS * (1 + 2 * checks.MAX_RANK))
+        words = b.stack(_MAX_WORDS)
         end = b.variable(count)
         with b.loop(0, count) as i:
+            with b.when(end.value + 2 * checks.MAX_RANK > _MAX_WORDS):
+                python.return_none(b)
             argument, kind = arguments[i], python.type_of(arguments[i])
             is_tensor = (kind == b.symbol("Tensor")) | (kind == b.symbol("Parameter"))
             is_integer = kind == b.symbol("PyLong_Type")

@@ -57,13 +57,27 @@ def check(tensors: tuple[Any, ...], settings: Settings) -> None:
                 raise TypeError(f"{name} has dtype {vector.dtype}, but must hold floats")
 
 
-def _dtypes_agree(x: Tensor, pairs: list[list[Tensor]]) -> bool:
+def _dtypes_agree(x: Any, pairs: list[list[Any]]) -> bool:
     """Whether the dtypes obey PyTorch's rule, or are float32 statistics with 16-bit weights."""
     statistics, affine = [[t.dtype for t in pair] for pair in pairs]
     allowed = (x.dtype, torch.float32) if x.dtype in standard.HALF_DTYPES else (x.dtype,)
     return all(
         dtype in allowed and dtype == group[0] for group in (statistics, affine) for dtype in group
     ) and not (statistics and affine and statistics[0] != torch.float32 == affine[0])
+
+
+def vectors_suit(x: Any, vectors: tuple[Any, ...], settings: Settings) -> bool:
+    """Whether a norm has the statistics that it needs, and dtypes that go with x's.
+
+    `vectors` are in a call's order. Only dtypes are read, so these may also be `TensorSpec`s.
+    """
+    mean, var, weight, bias, count = vectors
+    pairs = [[t for t in pair if t is not None] for pair in ((mean, var), (weight, bias))]
+    # Statistics that have a count may be float64, whatever the rest is.
+    is_wide = count is not None and all(t.dtype == torch.float64 for t in pairs[0])
+    return len(pairs[0]) in ((0, 2) if settings.mode == "batch" else (2,)) and (
+        settings.options.counts_values or _dtypes_agree(x, [[], pairs[1]] if is_wide else pairs)
+    )
 
 
 def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
@@ -81,22 +95,16 @@ def kernels_accept(tensors: tuple[Any, ...], settings: Settings) -> bool:
     channels = 1
     for a in settings.axis:
         channels *= x.shape[a]
-    pairs = [[t for t in pair if t is not None] for pair in ((mean, var), (weight, bias))]
-    # Statistics that have a count may be float64, whatever the rest is.
-    is_wide = count is not None and all(t.dtype == torch.float64 for t in pairs[0])
     return (
         all(t is None or t.device == x.device for t in tensors)
         and all(t is None or t.numel() == channels for t in (mean, var, weight, bias, count))
-        and len(pairs[0]) in ((0, 2) if settings.mode == "batch" else (2,))
         and (
             settings.mode != "batch"
             or mask is not None
             or x.numel() > channels
             or settings.ranks > 1
         )
-        and (
-            settings.options.counts_values or _dtypes_agree(x, [[], pairs[1]] if is_wide else pairs)
-        )
+        and vectors_suit(x, tensors[MEAN:], settings)
     )
 
 

@@ -6,35 +6,59 @@ from sys import getrefcount
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.torch import compat
+from bnorm.torch.dispatch.terms import activate
+from bnorm.torch.fusion.padding import Widths
+from bnorm.torch.fusion.steps import Convolving, Normalizing, Waiting
 
 
 class Box:
-    """The result of a norm that may not have run yet.
+    """The result of steps that may not have run yet: a norm with its neighbours, or a region.
 
     Rewritten code passes a box on only where its variable is used for the last time. So whoever
     gets a waiting box is the only reader of the result. Only a debugger or a traceback can show a
-    box to anyone else, and to them it behaves as its tensor.
+    box to anyone else, and to them it behaves as its tensor. So a further step makes a new box.
+
+    The `steps` end with a convolution. Then comes `last`, which may still grow, and then padding.
     """
 
-    def __init__(self, norm: Any, module: Any, x: Any, residual: Any = None) -> None:
-        self.normalizer, self.module, self.x, self.residual = norm, module, x, residual
-        # A box waits until its work is done or moves to another box. It was given once any code has
-        # asked for its tensor.
-        self.waits, self.was_given = True, False
-        self.result: Any = None
-        self.may_overwrite = False
-        """Whether the result may take the place of x, as far as is known; see `eager_run`."""
+    # A box waits until its work is done or moves to another box. It was given once any code has
+    # asked for its tensor, and is shown if a variable may go on holding it.
+    waits, was_given, is_shown = True, False, False
+    result: Any = None
+
+    def __init__(
+        self,
+        x: Any,
+        may_overwrite: bool = False,
+        steps: tuple[Waiting, ...] = (),
+        norms: tuple[Any, ...] = (),
+        last: Normalizing | None = None,
+        widths: Widths = (),
+    ) -> None:
+        self.x, self.steps, self.last, self.widths = x, steps, last, widths
+        self.may_overwrite = may_overwrite
+        """Whether a result may take the place of x, as far as is known; see `Run`."""
+        self.norms = norms
+        """The modules of all its norms, and whatever `fold` has left of others."""
 
     def as_tensor(self) -> Any:
-        """Return the result. If there is none yet, a copy of the norm runs, so nothing changes."""
+        """Return the result. If there is none yet, copies of the steps run, so nothing changes."""
         if self.result is not None:
             return self.result
+        y = self.x
         with torch.no_grad():
-            normalizer, module = copy.deepcopy((self.normalizer, self.module))
-            return normalizer.normalize(module, self.x, self.residual)
+            for step in (*self.steps, *filter(None, [self.last])):
+                if isinstance(step, Convolving):
+                    y = step.module.forward(F.pad(y, step.widths))
+                    continue
+                normalizer, module = copy.deepcopy((step.normalizer, step.module))
+                y = normalizer.normalize(module, y) if normalizer else y
+                y = activate(y + step.added.residual if step.added else y, step.activation)
+            return F.pad(y, self.widths)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,7 +69,7 @@ def _references_to_input(box: Box) -> int:
     return getrefcount(box.x)
 
 
-_ONLY_THE_BOX = _references_to_input(Box(None, None, object()))
+_ONLY_THE_BOX = _references_to_input(Box(object()))
 
 
 def owns_input(box: Box) -> bool:

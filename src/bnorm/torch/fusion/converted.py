@@ -31,10 +31,6 @@ class Normalizer:
         """Whether `normalize` does for this input what the module's own code would."""
         return True
 
-    def modules(self, module: Any) -> list[Any]:
-        """Return the norm modules that a box with this normalizer and this module will run."""
-        return [module]
-
     def keeps_input(self, module: Any) -> bool:
         """Whether backward is sure to need the input."""
         return False
@@ -74,10 +70,11 @@ class Normalizer:
         """
         return None
 
-    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
-        """Return the norm's call as a part of a depthwise chain, or None if it cannot join now.
+    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
+        """Return the norm's call as a step of a region, or None if it cannot be one now.
 
-        The chain's tensors have the rank and the channels of x.
+        x is the region's input, which has the rank of the norm's. `is_ordinary` says that
+        `context.is_ordinary()` holds. The call may be a plain tuple, and so may its settings.
         """
         return None
 

@@ -50,6 +50,16 @@ class FoldedFeatures(FoldedRank):
         return (before * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
 
 
+_FORWARDS = (Folded.forward, FoldedRank.forward)
+
+
+def is_passed_over(module: Any, function: Any, x: Any) -> bool:
+    """Whether the module, with that `forward`, is what is left of a norm and returns x as it is."""
+    if function is FoldedRank.forward and isinstance(x, Tensor):
+        return bool(x.dim() == module.rank)
+    return function in _FORWARDS and isinstance(module, Folded)
+
+
 class Closed:
     """Stands in the place of a method that would use a folded layer without its norm."""
 

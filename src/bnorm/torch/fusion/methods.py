@@ -14,9 +14,7 @@ from bnorm.torch import context
 from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.dispatch.devices import never_has_kernels
 from bnorm.torch.fusion import decorators, entries, source
-from bnorm.torch.fusion.chaining import ChainingRun
 from bnorm.torch.fusion.converted import Method
-from bnorm.torch.fusion.eager_run import EagerRun, RecomputingRun
 from bnorm.torch.fusion.rewrite import rewrite
 from bnorm.torch.fusion.run import Run
 
@@ -44,12 +42,10 @@ class Rewritten(Method):
         x = args[0] if args else None
         if isinstance(x, Tensor) and not is_dynamo_compiling() and never_has_kernels(x):
             return self.original(module, *args, **kwargs)
-        if context.is_undisturbed():
-            run: Run = EagerRun() if context.saving.untouched is None else RecomputingRun()
-        elif context.needs_standard_operators():
+        is_undisturbed = context.is_undisturbed()
+        if not is_undisturbed and context.needs_standard_operators():
             return self.original(module, *args, **kwargs)
-        else:
-            run = Run() if context.is_compiling() else ChainingRun()
+        run = Run(is_undisturbed)
         try:
             return run.done(self.flow(module, run, *args, **kwargs))
         except Exception:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from bnorm.torch.dispatch.pad_widths import added
 from bnorm.torch.fusion import effects
 
 # These are the numbers of zeros before and after, for the last axis first, as `F.pad` takes them.
@@ -27,14 +29,6 @@ class PaddingTrace(NamedTuple):
     widths: Widths = ()
     convolution: tuple[Any, ...] | None = None
     """The arguments of `F.conv2d` after its input."""
-
-
-def added(widths: Widths, more: Widths) -> Widths:
-    """Return the widths of two paddings that are applied one after the other."""
-    longest = max(len(widths), len(more))
-    return tuple(
-        map(sum, zip(*((*w, *[0] * (longest - len(w))) for w in (widths, more)), strict=True))
-    )
 
 
 def padded_shape(shape: tuple[int, ...], widths: Widths) -> tuple[int, ...]:
@@ -116,6 +110,11 @@ def _stand_in(shape: tuple[int, ...], noted: PaddingTrace) -> _StandIn:
     return result
 
 
+def may_pad(callee: Any) -> bool:
+    """Whether calling this has no effects, so that `trace` can try it."""
+    return not is_dynamo_compiling() and effects.is_pure(callee)
+
+
 def trace(
     callee: Callable[..., Any], shape: tuple[int, ...], widths: Widths, args: Any, kwargs: Any
 ) -> PaddingTrace | None:
@@ -124,7 +123,7 @@ def trace(
     Return None if it may do anything but pad the tensor further and convolve it. `shape` is the
     tensor's shape before any padding.
     """
-    if len(shape) not in (3, 4) or not effects.is_pure(callee):
+    if len(shape) not in (3, 4) or not may_pad(callee):
         return None
     try:
         result = callee(_stand_in(shape, PaddingTrace(widths)), *args, **kwargs)

@@ -1,11 +1,20 @@
 """The `Run`, through which rewritten code makes its calls and additions.
 
-It decides when a waiting norm runs, and with what. It is plain Python, so `torch.compile` traces
-through it.
+It decides which steps wait in a box, and when they run. It is plain Python, so `torch.compile`
+traces through it. Between two convolutions the interpreter's caches are cold, so the commonest
+steps of an undisturbed eager call take as few functions as they can.
+
+Without gradients, a norm writes its result over its input if all of these hold:
+
+- The input is the result of the harmless module that has just run, and so was not lent by anyone.
+- Only the norm's box refers to it, and no other tensor shares its memory, which is PyTorch's own.
+- No variable will go on showing an earlier box to a debugger, which would need the input to compute
+  it. Code that leaves such a variable behind passes the box through `Run.shown`.
 """
 
 import itertools
 import weakref
+from collections.abc import Callable
 from functools import cached_property
 from types import MethodType, NoneType
 from typing import Any
@@ -14,12 +23,22 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
+from bnorm.core import region
 from bnorm.torch import compat, context, patches, tensors
-from bnorm.torch.compat import runs_only_forward
-from bnorm.torch.fusion import activations
-from bnorm.torch.fusion.box import Box
+from bnorm.torch.compat import (
+    COMPILED_CALL,
+    OWN_CALL,
+    USUAL_CALLS,
+    calls_of,
+    hooks_in,
+    runs_only_forward,
+)
+from bnorm.torch.dispatch.terms import activate
+from bnorm.torch.fusion import activations, padding, steps
+from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.converted import Method, Normalizer, method_of
-from bnorm.torch.options import Act
+from bnorm.torch.fusion.folded import is_passed_over
+from bnorm.torch.fusion.steps import RAN_APART, Added, Convolving, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
@@ -45,6 +64,7 @@ _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torc
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
+_NOTHING = Normalizing(None, None, None, None)
 
 
 def does_nothing(forward: Any, module: Any) -> bool:
@@ -100,16 +120,59 @@ def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
     return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
+def _is_alike(x: Any, residual: Any) -> bool:
+    """Whether the sum has the shape, dtype and strides of the result of a norm on x."""
+    return (
+        (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
+        and (residual.shape, residual.dtype, residual.device, residual.layout)
+        == (x.shape, x.dtype, x.device, x.layout)
+        # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
+        and not context.is_transforming()
+        and _has_the_same_layout(x, residual)
+    )
+
+
+def _takes_activation(box: Box) -> bool:
+    return bool(box.norms) and not box.widths and (box.last is None or box.last.activation is None)
+
+
+def _takes_residual(box: Box) -> bool:
+    has_room = bool(box.steps) if box.last is None else box.last.added is None
+    return has_room and _takes_activation(box)
+
+
 class Run:
     """The state of one call of a rewritten method, and of the rewritten methods that it enters.
 
     Throughout, `why` is the reason that `report` gives for a norm that is not fused.
     """
 
-    def __init__(self) -> None:
+    _box: Callable[..., Box] = Box
+    _latest: Callable[[], Any] = NoneType
+    """Gives the result of the latest harmless module, to which it refers weakly."""
+    _repeating: Any = None
+    _fusable: Any = None
+    """The latest class for which `may_repeat` held, and the latest activation that was fusable."""
+
+    def __init__(self, is_undisturbed: bool = False) -> None:
+        """`is_undisturbed` says that `context.is_undisturbed()` holds. Such a run asks that again,
+        and looks for patches and checkpoints, only after other code has run."""
+        self._began_undisturbed = self._is_undisturbed = is_undisturbed
+        self._untouched = context.saving.untouched if is_undisturbed else None
         self._waiting: list[Box] = []
         self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
+
+    def _let_other_code_run(self) -> None:
+        self._is_undisturbed, self._latest = False, NoneType
+        if self._untouched:
+            self._untouched.clear()
+
+    def _ask_again(self) -> bool:
+        if self._began_undisturbed:
+            self._is_undisturbed = context.is_undisturbed()
+            self._repeating = self._fusable = None
+        return self._is_undisturbed
 
     def value(
         self, value: Any, why: Any = "its result is used in another way, or more than once"
@@ -126,7 +189,7 @@ class Run:
         The norm must then not write over its input, from which the box would compute its value.
         """
         if isinstance(value, Box):
-            value.may_overwrite = False
+            value.is_shown = True
         return value
 
     def operand(self, value: Any) -> Any:
@@ -150,29 +213,40 @@ class Run:
         """Run every waiting norm, because code follows that could tell."""
         while self._waiting:
             self._open(self._waiting[0], why)
+        self._let_other_code_run()
 
     def done(self, value: Any) -> Any:
         """Unbox a value that leaves the rewritten code, and run all waiting norms."""
         if isinstance(value, Box):
             value = self.value(value, "no add or activation follows it in code that can be fused")
-        if self._waiting:
-            self.settle()
+        self.settle()
         return value
 
     def defer(self, norm: Normalizer, module: Any, value: Any) -> Box:
-        """Return a box in which this call of a norm waits for an add or an activation."""
-        x = self.value(value, module) if isinstance(value, Box) else value
+        """Return a box in which this call of a norm waits for the steps that follow it."""
+        last, is_box = Normalizing(norm, module, None, None), isinstance(value, Box)
         if self._waiting:
             self._settle_if_shared(module)
-        box = self._box(norm, module, x, None)
+        if is_box and value.waits and value.last is None and not value.widths and value.steps:
+            return self._move(value, value.steps, (*value.norms, module), last)
+        x = self.value(value, module) if is_box else value
+        box = self._box(x, self._is_undisturbed and x is self._latest(), (), (module,), last)
+        self._latest = NoneType
         self._waiting.append(box)
+        return box
+
+    def _move(self, old: Box, *fields: Any) -> Box:
+        """Return a box with these fields after the input, which waits in the place of `old`."""
+        box = self._box(old.x, old.may_overwrite and not old.is_shown, *fields)
+        old.waits = False
+        self._waiting = [box if other is old else other for other in self._waiting]
         return box
 
     def _settle_if_shared(self, module: Any) -> None:
         """Settle if a waiting norm has this module's statistics, to keep the updates in order."""
         mean = compat.buffer(module, "running_mean")
         for box in self._waiting:
-            for other in box.normalizer.modules(box.module):
+            for other in box.norms:
                 shares = mean is not None and compat.buffer(other, "running_mean") is mean
                 if shares or other is module:
                     return self.settle()
@@ -187,16 +261,18 @@ class Run:
         # `left += right` changes a tensor that others may hold, unless nobody has been given it.
         commutes = not in_place or (isinstance(left, Box) and not left.was_given)
         for box, other in ((left, right), (right, left)) if commutes else ((left, right),):
-            if isinstance(box, Box) and box.waits and box.residual is None:
+            if isinstance(box, Box) and box.waits and _takes_residual(box):
                 residual = self.value(other, "it is added to another norm's result")
                 # Of two subclasses, the sum takes its metadata from the first.
                 keeps_order = box is left or not (_is_subclass(box.x) and _is_subclass(residual))
-                if box.waits and keeps_order and self._alike(box, residual):
-                    self._stop_waiting(box)
-                    total = self._box(box.normalizer, box.module, box.x, residual, box)
-                    total.may_overwrite = box.may_overwrite
-                    self._waiting.append(total)
-                    return total
+                if box.waits and keeps_order and self._may_add(box, residual):
+                    norm, module, *_ = box.last or _NOTHING
+                    added = Added(
+                        residual, box is left, in_place, self._keeps_anyway(box, residual)
+                    )
+                    return self._move(
+                        box, box.steps, box.norms, Normalizing(norm, module, added, None)
+                    )
                 self._note_apart(box)
         left, right = self.value(left), self.value(right)
         self.operand(left), self.operand(right)
@@ -215,30 +291,66 @@ class Run:
         bound: Any = callee.forward
         if args or kwargs or type(bound) is not MethodType:
             return self.call_unknown(callee, value, args, kwargs)
-        function, owner = bound.__func__, bound.__self__
-        if function in HARMLESS and (not self._waiting or runs_only_forward(callee)):
-            x = self.value(value, callee) if isinstance(value, Box) else value
-            return self._call_harmless(callee, function, x)
-        if not (owner is callee and runs_only_forward(callee)):
+        function, is_waiting = bound.__func__, isinstance(value, Box) and value.waits
+        if is_undisturbed := self._is_undisturbed or self._ask_again():
+            state = callee.__dict__  # This is `runs_only_forward` without the global hooks.
+            is_watched = any(hooks_in(state)) or COMPILED_CALL in state or OWN_CALL in state
+            is_watched = is_watched or calls_of(type(callee)) != USUAL_CALLS
+        else:
+            is_watched = not runs_only_forward(callee)
+        if is_watched or bound.__self__ is not callee:
+            if function in HARMLESS and not self._waiting:
+                return self._call_harmless(callee, function, self.value(value, callee))
             return self.call_unknown(callee, value, args, kwargs)
-        if function in activations.BY_FORWARD:
-            if isinstance(value, Box) and value.waits:
-                activation = activations.BY_FORWARD[function](callee)
-                if activations.is_fusable(activation):
-                    return self._activate(value, activation)
+
+        if is_undisturbed and (conversion := callee.bnorm_conversion) is not None:
+            method = conversion.flowing.get(function)  # type: ignore[union-attr]
+            if method is not None and method.applies(callee):
+                if (norm := method.norm) is None:
+                    if is_waiting:  # The caller's variable outlasts the steps inside the block.
+                        value.is_shown = True
+                    return method.flow(callee, self, value)
+                if norm.remembers_calls and (type(value) is Tensor or (is_waiting and value.steps)):
+                    box = self.defer(norm, callee, value)
+                    return norm.follow(self, callee, box) if norm.then else box
+        if isinstance(callee, compat.FOLDABLE_LAYERS):
+            if (joined := self._convolve(callee, function, value)) is not None:
+                return joined
+        elif function in activations.BY_FORWARD:
+            activation = activations.BY_FORWARD[function](callee) if is_waiting else None
+            is_known = activation is not None and is_undisturbed and activation is self._fusable
+            if (is_known or activations.is_fusable(activation)) and _takes_activation(value):
+                self._fusable = activation
+                return self._activate(value, activation)
+        elif (joined := self._pass_over(callee, function, value)) is not None:
+            return joined
         elif does_nothing(function, callee):
             return value
-        elif (method := self._method(callee, bound, value)) is not None:
+        elif is_waiting and (joined := self._pad(callee, value, args, kwargs)) is not None:
+            return joined
+        if function in HARMLESS:
+            x = self.value(value, callee) if isinstance(value, Box) else value
+            if not is_undisturbed:
+                return self._call_harmless(callee, function, x)
+            if is_grad_enabled():
+                self._note_kept(callee, x)
+                return bound(x)
+            y = bound(x)
+            self._latest = weakref.ref(y) if type(y) is Tensor else NoneType
+            return y
+        if (method := self._method(callee, bound, value)) is not None:
             return self._enter(method, callee, value, args, kwargs)
         return self.call_unknown(callee, value, args, kwargs)
 
     def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Box) and value.waits:
             activation = activations.of_function(callee, args, kwargs)
-            if activations.is_fusable(activation):
+            if activations.is_fusable(activation) and _takes_activation(value):
                 return self._activate(value, activation)
             if callee is nn.functional.dropout and _drops_nothing(*args, **kwargs):
                 return value
+            if (padded := self._pad(callee, value, args, kwargs)) is not None:
+                return padded
         if isinstance(callee, MethodType) and isinstance(owner := callee.__self__, Module):
             method = self._method(owner, callee, value)
             if method is not None and (method.norm is None or not (args or kwargs)):
@@ -255,46 +367,161 @@ class Run:
             self.settle()
         return self._invoke(callee, (x, *args), kwargs)
 
-    def _activate(self, box: Box, activation: Act) -> Any:
-        return self._finish(box, activation, None)
+    def _activate(self, box: Box, activation: Any) -> Any:
+        """Add the activation to the box. It goes on waiting if a convolution could still join."""
+        norm, module, added, _ = box.last or _NOTHING
+        box = self._move(box, box.steps, box.norms, Normalizing(norm, module, added, activation))
+        return box if added is None and self._may_join(box.x) else self._open(box, None)
 
-    def _stop_waiting(self, box: Box) -> None:
-        box.waits = False
-        if len(self._waiting) == 1:
-            self._waiting = []
-        else:
-            self._waiting = [other for other in self._waiting if other is not box]
+    def _is_open_ended(self, value: Any) -> bool:
+        """Whether the value is a waiting box that padding or a convolution could join."""
+        if not (isinstance(value, Box) and value.waits and self._may_join(value.x)):
+            return False
+        return value.last is None or value.last.added is None
+
+    def _convolve(self, layer: Any, function: Any, value: Any) -> Box | None:
+        """Return a box in which the layer's call waits, or None if no region can take it."""
+        is_depthwise = steps.is_depthwise(layer)
+        if not (is_depthwise or steps.is_pointwise(layer)):
+            return None
+        # A pointwise convolution with a stride can only start a region.
+        joins = self._is_open_ended(value) and bool(value.norms)
+        joins = joins and (is_depthwise or not steps.has_stride(layer))
+        if joins and value.steps:
+            count = sum([type(step) is Convolving for step in value.steps])
+            joins = region.has_room(count, not is_depthwise and steps.widens(layer))
+        x = value.x if joins else self.value(value, layer)
+        if not (joins or self._may_join(x)):
+            return None
+        is_stock = function in steps.CONVOLUTION_FORWARDS or function in steps.LINEAR_FORWARDS
+        shape = None if is_stock or not is_depthwise else self._shape(value if joins else x, layer)
+        step = steps.convolving(layer, function, value.widths if joins else (), shape)
+        if isinstance(step, str):
+            self._note_left_out(layer, step)
+            return None
+        if joins:
+            before = () if value.last is None else (value.last,)
+            return self._move(value, (*value.steps, *before, step), value.norms)
+        if is_grad_enabled():
+            self._note_kept(layer, x)
+        self._waiting.append(box := self._box(x, False, (step,)))
+        return box
+
+    def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
+        """Return the box with the callee's padding added, or None unless the callee only pads."""
+        if not (box.norms and self._is_open_ended(box) and padding.may_pad(callee)):
+            return None
+        shape = self._shape(box, None)
+        noted = shape and self._trace(callee, shape, box.widths, args, kwargs)
+        if not noted or noted.convolution is not None or noted.widths == box.widths:
+            return None
+        return self._move(box, box.steps, box.norms, box.last, noted.widths)
+
+    def _pass_over(self, callee: Any, function: Any, value: Any) -> Any:
+        """Skip what `fold` has left of a norm, around which a region forms as around the norm.
+
+        Return None if the callee is something else, or cannot be skipped.
+        """
+        is_waiting = isinstance(value, Box) and value.waits
+        x = value.x if is_waiting else value.result if isinstance(value, Box) else value
+        if not (is_passed_over(callee, function, x) and self._may_join(x)):
+            return None
+        if is_waiting:
+            return self._move(value, value.steps, (*value.norms, callee), value.last, value.widths)
+        self._waiting.append(box := self._box(x, False, (), (callee,)))
+        return box
 
     def _open(self, box: Box, why: Any) -> Any:
-        """Run the box's norm without an activation, and keep the result there for later reads."""
-        result = box.result = self._finish(box, None, why)
-        box.x = box.residual = None
+        """Run the box's steps, and keep the result there for later reads.
+
+        `why` is a reason for not fusing more, or the callee that takes the result.
+        """
+        box.waits = False
+        self._waiting = [other for other in self._waiting if other is not box]
+        result = box.result = self._finish(box, why)
+        box.x, box.steps, box.last = None, (), None
         return result
 
     # Only the methods below touch tensors or run other code, so `analysis.survey` overrides them.
 
-    def _box(self, norm: Normalizer, module: Any, x: Any, residual: Any, source: Any = None) -> Box:
-        return Box(norm, module, x, residual)
+    def _may_join(self, x: Any) -> bool:
+        """Whether a region with a convolution can start from this value."""
+        if not (type(x) is Tensor and x.is_cpu):
+            return False
+        if self._is_undisturbed:
+            return True
+        return not context.is_transforming() if context.is_compiling() else context.is_eager()
 
-    def _finish(self, box: Box, activation: Act | None, why: Any) -> Any:
-        """Run the box's norm, with its residual and this activation, and return the result.
-
-        `why` is a reason for not fusing more, or the callee that takes the result.
-        """
-        self._stop_waiting(box)
-        is_kept = box.residual is not None and self._keeps_anyway(box)
-        return box.normalizer.normalize(
-            box.module, box.x, box.residual, activation, None, not is_kept
+    def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
+        """The shape of a tensor or of a box's result, for trying code on. `layer` will take it."""
+        x, earlier = (value.x, value.steps) if isinstance(value, Box) else (value, ())
+        return (
+            None if context.is_compiling() or x.is_nested else steps.output_shape(earlier, x.shape)
         )
 
-    def _keeps_anyway(self, box: Box) -> bool:
-        """Whether backward keeps both the box's input and its residual in any case.
+    def _trace(self, *arguments: Any) -> padding.PaddingTrace | None:
+        return padding.trace(*arguments)
+
+    def _finish(self, box: Box, why: Any) -> Any:
+        last, is_eager = box.last, self._is_undisturbed or self._ask_again()
+        is_ours = box.may_overwrite and owns_input(box)
+        if not box.steps:
+            y = box.x if last is None else self._normalize(last, box.x, is_ours)
+        elif not box.norms:
+            y = steps.one_by_one(box.steps, box.x, is_ours, self._run_apart)
+            self._latest = weakref.ref(y) if is_eager and not is_grad_enabled() else NoneType
+        else:
+            needs_copy = steps.keeps_more(box.steps[0], box.x) and not owns_input(box)
+            # `recompute` can rebuild only the result of a norm that has run by itself.
+            is_apart = last is not None and self._untouched is not None
+            joined = box.steps if last is None or is_apart else (*box.steps, last)
+            x = box.x.clone() if needs_copy else box.x
+            y = steps.run(joined, x, is_ours, is_eager, self._run_apart)
+            y = self._run_apart(last, y, True) if last and is_apart else y
+        return nn.functional.pad(y, box.widths) if box.widths else y
+
+    def _run_apart(self, step: Normalizing, x: Tensor, is_ours: bool) -> Any:
+        """Run a step of a region by itself. Only now can its add be seen to suit it, or not."""
+        norm, module, added, activation = step
+        if added is None or (norm is not None and _is_alike(x, added.residual)):
+            return self._normalize(step, x, is_ours)
+        if norm is not None:
+            x = self._normalize(Normalizing(norm, module, None, None), x, is_ours)
+            if not context.is_recording():
+                ADDED_APART.add(module)
+        left, right = (x, added.residual) if added.is_right else (added.residual, x)
+        return activate(self._sum(left, right, added.in_place and added.is_right), activation)
+
+    def _normalize(self, step: Normalizing, x: Tensor, is_ours: bool) -> Any:
+        norm, module, added, activation = step
+        if norm is None:
+            return activate(x, activation)
+        residual, saves_like_pytorch = (None, True) if added is None else (added[0], not added[3])
+        y = None
+        if (
+            self._is_undisturbed
+            and norm.remembers_calls
+            and (type(module) is self._repeating or norm.may_repeat(type(module)))
+        ):
+            self._repeating = type(module)
+            y = norm.normalize_again(
+                module, x, None, residual, activation, saves_like_pytorch, is_ours
+            )
+        if y is None:
+            y = norm.normalize(module, x, residual, activation, None, saves_like_pytorch)
+        if self._untouched is not None:
+            self._untouched.add(y.grad_fn)
+        return y
+
+    def _keeps_anyway(self, box: Box, residual: Any) -> bool:
+        """Whether backward keeps both the input of the box's last norm and the residual.
 
         Saving the residual then costs no memory, and other code has to leave it unchanged anyway.
         """
-        for layer, kept in self._kept:
-            if kept() is box.residual and _keeps_input(layer):
-                return bool(box.normalizer.keeps_input(box.module))
+        norm, module, *_ = box.last or _NOTHING
+        for layer, kept in self._kept if norm is not None else ():
+            if kept() is residual and _keeps_input(layer):
+                return bool(norm.keeps_input(module))
         return False
 
     def _note_kept(self, layer: Any, x: Any) -> None:
@@ -302,25 +529,23 @@ class Run:
             self._kept = [*self._kept[-_REMEMBERED_INPUTS:], (layer, weakref.ref(x))]
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
+        """Call a harmless module that has hooks, or may be watched in another way."""
         if is_grad_enabled():
             self._note_kept(callee, x)
+        self._let_other_code_run()
         return callee(x)
 
-    def _note_apart(self, box: Box) -> None:
-        if not context.is_recording():
-            ADDED_APART.add(box.module)
+    def _note_left_out(self, layer: Any, why: str) -> None:
+        if not context.is_compiling():
+            RAN_APART[layer] = why
 
-    def _alike(self, box: Box, residual: Any) -> bool:
-        """Whether the sum has the shape, dtype and strides of the norm's own result."""
-        x = box.x
-        return (
-            (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
-            and (residual.shape, residual.dtype, residual.device, residual.layout)
-            == (x.shape, x.dtype, x.device, x.layout)
-            # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
-            and not context.is_transforming()
-            and _has_the_same_layout(x, residual)
-        )
+    def _note_apart(self, box: Box) -> None:
+        if box.last is not None and box.last.module is not None and not context.is_recording():
+            ADDED_APART.add(box.last.module)
+
+    def _may_add(self, box: Box, residual: Any) -> bool:
+        """Whether the box can take the add. In a region that shows only when it runs."""
+        return type(residual) in PLAIN_TYPES if box.steps else _is_alike(box.x, residual)
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         if in_place:
@@ -333,6 +558,14 @@ class Run:
         method = method_of(bound)
         if method is None or method.norm is None:
             return method
+        if (
+            isinstance(value, Box)
+            and value.waits
+            and value.steps
+            and not method.norm.remembers_calls
+        ):
+            value.norms += (module,)
+            self.value(value, module)  # Whether this norm accepts its input shows only on that.
         x = value if not isinstance(value, Box) else value.x if value.waits else value.result
         is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
         is_usual = is_usual and x.layout == torch.strided and not x.is_nested
@@ -342,4 +575,6 @@ class Run:
         return method.flow(module, self, value, *args, **kwargs)  # type: ignore[misc]
 
     def _invoke(self, callee: Any, args: Any, kwargs: Any) -> Any:
+        if callee is not getattr:
+            self._let_other_code_run()
         return callee(*args, **kwargs)

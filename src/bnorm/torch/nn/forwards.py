@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from bnorm.torch import compat, context, patches
 from bnorm.torch.fusion.converted import Method, Normalizer
-from bnorm.torch.fusion.eager_run import EagerRun
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.nn import norms
 from bnorm.torch.nn.foreign import Description
@@ -42,15 +41,13 @@ class NormForward(Method):
             return self.original(module, *args, **kwargs)
         if not self.norm.then:
             return self.norm.normalize(module, x, None, None, mask)
-        if context.is_undisturbed():
-            run: Run = EagerRun()
-        elif not context.needs_standard_operators():
-            run = Run()
-        else:
+        is_undisturbed = context.is_undisturbed()
+        if not is_undisturbed and context.needs_standard_operators():
             y = self.norm.normalize(module, x, None, None, mask)
             for name in self.norm.then:
                 y = compat.child(module, name)(y)
             return y
+        run = Run(is_undisturbed)
         return run.done(self.norm.flow(module, run, x))
 
 

@@ -91,7 +91,7 @@ class InstanceNorm(norms.Trainable):
         with statistics.narrow_meanwhile(module):
             return standard.finish(self.pytorchs_forward(module, x), residual, activation, None)
 
-    def as_link(self, module: Any, x: Tensor) -> None:
+    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> None:
         return None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bnorm import backends
-from bnorm.core import depthwise, options
+from bnorm.core import options
 from bnorm.torch import compat, context, patches, stack
 from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
@@ -69,50 +69,13 @@ class Trainable(Normalizer):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        training, tracks, momentum, eps, axis, backend, is_synced, around, was_reset = (
-            _attributes_of(module)
-        )
-        if was_reset or (training and (is_synced or type(momentum) is not float)):
+        if (call := _usual_call(module, x, activation, saves_like_pytorch)) is None:
             return None
-        if around and blocks.padding_of(module):
-            return None
-        compat.check_rank(module, x)
-        mean, var, weight, bias, count, counter = compat.tensors_of_norm(module, True)
-        chosen, held = _options_of(module), UPDATING
-        updates = around and blocks.updates_of(module)
-        if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
-            return None
-        if not training:
-            count, counter, momentum = None, None, 0.0
-            training = mean is None and var is None
-            if module.bnorm_frozen is not None:
-                resets.follow_writes(module, mean, var)
-        elif not tracks:
-            mean = var = count = counter = None
-        elif updates is not None:
-            mean, var, count, momentum, held = redirected(
-                module, updates, mean, var, count, momentum
-            )
-            counter = None
-        elif (
-            getattr(mean, "dtype", None) in HALF_DTYPES
-            and module.bnorm_statistics != statistics.MODEL
-        ):
-            return None
-        # A plain tuple finds the same call as `Settings`, which take twice as long to build.
-        fields = (
-            training,
-            (axis,),
-            activation,
-            backend,
-            saves_like_pytorch,
-            *ALONE,
-            chosen + held,
-        )
-        tensors = x, mask, residual, mean, var, weight, bias, count
-        if devices.unserved and devices.falls_back(x.device, backend):
-            return standard.run_usual(tensors, counter, momentum, eps, fields)
-        return eager.run(tensors, counter, momentum, eps, fields, may_overwrite)
+        vectors, counter, momentum, eps, settings, _, _ = call
+        tensors = x, mask, residual, *vectors
+        if devices.unserved and devices.falls_back(x.device, module.backend):
+            return standard.run_usual(tensors, counter, momentum, eps, settings)
+        return eager.run(tensors, counter, momentum, eps, settings, may_overwrite)
 
     def normalize(
         self,
@@ -137,12 +100,65 @@ class Trainable(Normalizer):
         with statistics.narrow_meanwhile(module):
             return _run(call_of(module, x, activation, saves_like_pytorch, True), x, mask, residual)
 
-    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
+    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
+        is_usual = is_ordinary and self.may_repeat(type(module))
+        call: NormCall | None = _usual_call(module, x, None, False) if is_usual else None
+        if call is not None and type(call[3]) is float and call[3] > 0:
+            return call
         _prepare(module, x)
         call = call_of(module, None, None, False, self.functions.are_patched())
-        is_valid = isinstance(call.momentum, float | int | Tensor) and call.eps > 0
-        is_link = is_valid and call.padding is None and _can_be_a_link(call.settings, x.dim())
-        return call if is_link else None
+        if not (isinstance(call.momentum, float | int | Tensor) and call.eps > 0):
+            return None
+        if call.settings.in_effect.renorm is not None:
+            return None  # Its limits would become constants of a compiled graph.
+        if not context.is_compiling():
+            call = call._replace(momentum=float(call.momentum), eps=float(call.eps))
+        return call if call.padding is None else None
+
+
+def _usual_call(module: Any, x: Tensor, activation: Act | None, saves_like_pytorch: bool) -> Any:
+    """What `call_of` gives, as plain tuples and in a fraction of the time, or else None.
+
+    Call it only while `context.is_ordinary()` and `may_repeat` hold.
+    """
+    training, tracks, momentum, eps, axis, backend, is_synced, around, was_reset = _attributes_of(
+        module
+    )
+    if was_reset or (training and (is_synced or type(momentum) is not float)):
+        return None
+    if around and blocks.padding_of(module):
+        return None
+    compat.check_rank(module, x)
+    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module, True)
+    chosen, held = _options_of(module), UPDATING
+    updates = around and blocks.updates_of(module)
+    if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
+        return None
+    if not training:
+        count, counter, momentum = None, None, 0.0
+        training = mean is None and var is None
+        if module.bnorm_frozen is not None:
+            resets.follow_writes(module, mean, var)
+    elif not tracks:
+        mean = var = count = counter = None
+    elif updates is not None:
+        mean, var, count, momentum, held = redirected(module, updates, mean, var, count, momentum)
+        counter = None
+    elif (
+        getattr(mean, "dtype", None) in HALF_DTYPES and module.bnorm_statistics != statistics.MODEL
+    ):
+        return None
+    # A plain tuple finds the same call as `Settings`, which take twice as long to build.
+    fields = (
+        training,
+        (axis,),
+        activation,
+        backend,
+        saves_like_pytorch,
+        *ALONE,
+        chosen + held,
+    )
+    return (mean, var, weight, bias, count), counter, momentum, eps, fields, None, ()
 
 
 def _run(call: NormCall, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -155,15 +171,6 @@ def _run(call: NormCall, x: Tensor, mask: Tensor | None, residual: Tensor | None
             alone = call._replace(settings=call.settings._replace(activation=None))
             return standard.finish(functional.run(alone, x, mask, None), residual, activation, None)
     return functional.run(call, x, mask, residual)
-
-
-def _can_be_a_link(settings: Settings, rank: int) -> bool:
-    """Whether a norm with these settings can be part of a depthwise chain."""
-    is_on_channels = settings.axis in ((1,), (1 - rank,))
-    is_plain = settings.options == options.DEFAULT or not depthwise.refused_option(
-        settings.in_effect
-    )
-    return is_on_channels and is_plain and settings.ranks == 1 and settings.backend == backends.AUTO
 
 
 def _needs_extra_steps(module: Any, x: Tensor, updates: Any) -> bool:
@@ -232,9 +239,9 @@ class Frozen(Normalizer):
         call = self._call_of(module, activation, saves_like_pytorch)
         return functional.run(call, x, mask, residual)
 
-    def as_link(self, module: Any, x: Tensor) -> NormCall | None:
+    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
         call = self._call_of(module)
-        return call if call.eps >= 0 else None
+        return call._replace(eps=float(call.eps)) if call.eps >= 0 else None
 
     def _call_of(
         self, module: Any, activation: Act | None = None, saves_like_pytorch: bool = False

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import compat
-from bnorm.torch.fusion.chaining import MARK
 from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import norms, statistics
@@ -16,7 +15,7 @@ from bnorm.torch.nn import norms, statistics
 def revert_module(module: Any) -> None:
     """Undo one module's conversion, unless it is a layer with an option that PyTorch's lack."""
     is_trainable_norm = norms.is_trainable_norm(module)
-    vars(module).pop(MARK, None)
+    vars(module).pop("bnorm_chain", None)  # Pickles of version 0.2.0 have this mark.
     keeps_options = is_trainable_norm and bool(norms.choices(module))
     conversion = conversion_of(module)
     # A synchronized class names what it was made from, and that may be one of bnorm's again.

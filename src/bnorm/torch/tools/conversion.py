@@ -7,9 +7,8 @@ from torch import nn
 
 from bnorm.core import checks, options
 from bnorm.torch import compat
-from bnorm.torch.analysis.chains import ChainSurvey
 from bnorm.torch.analysis.survey import survey
-from bnorm.torch.fusion.chaining import MARK
+from bnorm.torch.dispatch.regions.memory import release_memory
 from bnorm.torch.nn import (
     converting,
     instances,
@@ -84,20 +83,15 @@ def _check_options(
 
 
 def revert_blocks(model: nn.Module) -> None:
-    """Leave no block rewritten or marked. The methods that `fold` has closed stay so."""
+    """Leave no block rewritten. The methods that `fold` has closed stay so."""
     for module in model.modules():
-        vars(module).pop(MARK, None)
         converting.revert_block(module)
 
 
 def fuse_blocks(model: nn.Module) -> None:
-    """Choose anew which blocks are rewritten and which modules are marked for a chain."""
+    """Choose anew which blocks are rewritten."""
     revert_blocks(model)
-    chains = ChainSurvey(model, assume_converted=True)
-    blocks = *survey(model, assume_converted=True).blocks, *chains.blocks
-    converting.convert_blocks([*{id(block): block for block in blocks}.values()])
-    for module in chains.members:
-        vars(module)[MARK] = True
+    converting.convert_blocks(survey(model, assume_converted=True).blocks)
 
 
 def _convert(
@@ -200,4 +194,5 @@ def revert_quietly(model: M) -> M:
     for module in model.modules():
         reverting.revert_module(module)
         converting.close_methods(module)
+    release_memory()
     return model

@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 from torch.autograd import profiler
 
 from bnorm.torch import compat
-from bnorm.torch.dispatch.depthwise.plans import name_in_profiles
 
 _PYTORCHS_FORWARD_NORM = "aten::batch_norm"
-# Each of bnorm's forward calls, by its name in a profile, stands for this many norms.
-_KERNELS = {"bnorm::forward": 1} | {
-    name_in_profiles("forward", *norms): sum(norms)
-    for norms in itertools.product((False, True), repeat=2)
-}
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
@@ -64,13 +58,20 @@ def _outermost(events: list[Any]) -> list[Any]:
     return found
 
 
+def _norms_in(name: str) -> int:
+    """How many norms a forward call of bnorm's stands for. A region's name lists its steps."""
+    if not (name.startswith("bnorm::") and name.endswith("forward")):
+        return 0
+    return 1 if name == "bnorm::forward" else name.removeprefix("bnorm::").split("_").count("norm")
+
+
 def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
     device = "cuda" if on_gpu else None
     with _recording(record_shapes=True, use_device=device) as recorded:
         step()
     events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
     names = Counter(event.name for event in events)
-    on_kernels = sum(names[name] * norms for name, norms in _KERNELS.items())
+    on_kernels = sum(calls * _norms_in(name) for name, calls in names.items())
     found = Profile(on_kernels, names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
     for event in _outermost([event for event in events if event.cpu_parent is None]):
         key = f"{event.name} {event.input_shapes[:1]}"

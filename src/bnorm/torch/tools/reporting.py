@@ -1,6 +1,7 @@
 """Saying what runs for each norm of a model, and why."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,20 +9,17 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
-from bnorm.core import depthwise, options
+from bnorm.core import options, region
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses, survey
-from bnorm.torch.analysis.chains import ChainSurvey, FoundChain
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
-from bnorm.torch.fusion.chains import RAN_APART
 from bnorm.torch.fusion.folded import Folded
+from bnorm.torch.fusion.steps import RAN_APART, is_depthwise
 from bnorm.torch.nn.fused import Fused
-from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, is_trainable_norm, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
-from bnorm.torch.options import Act
 from bnorm.torch.tools.conversion import check_model
 from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
 from bnorm.utilities.wording import escaped
@@ -76,7 +74,7 @@ def _unreadable(block: nn.Module) -> str | None:
 
 
 def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.NormSite]) -> str:
-    if any(site.fused for site in possible):
+    if any(site.joined for site in possible):
         return "the code around it has not been converted, or has changed since"
     if isinstance(norm, LazyModuleMixin):
         return "it is lazy, and is fused with nothing in its first call"
@@ -89,7 +87,7 @@ def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.
     # Graph modules hold their layers in bare modules.
     is_container = type(parent) is nn.Module or isinstance(parent, nn.ModuleList | nn.ModuleDict)
     unreadable = None if parent is None or is_container else _unreadable(parent)
-    return unreadable or (possible[0].detail if possible else "it has a forward of its own")
+    return unreadable or (possible[0].why if possible else "it has a forward of its own")
 
 
 def _devices(norm: nn.Module) -> set[torch.device]:
@@ -99,12 +97,13 @@ def _devices(norm: nn.Module) -> set[torch.device]:
 def _outcome(
     norm: nn.Module,
     parent: nn.Module | None,
-    sites: list[survey.NormSite],
+    sites: list[str],
     possible: list[survey.NormSite],
 ) -> tuple[str, str]:
-    """Return a norm's status and detail, leaving chains aside.
+    """Return a norm's status and detail.
 
-    `sites` are its calls as the model is, and `possible` those with every block converted.
+    `sites` say what each of its calls is fused with as the model is, and `possible` are its calls
+    with every block converted.
     """
     if switch.reasons:
         return "skipped", f"bnorm is off, since {switch.reasons[0]}"
@@ -130,48 +129,50 @@ def _share(calls: int, total: int) -> str:
 def _fused_or_plain(
     norm: nn.Module,
     parent: nn.Module | None,
-    sites: list[survey.NormSite],
+    sites: list[str],
     possible: list[survey.NormSite],
 ) -> tuple[str, str]:
     if isinstance(parent, Fused) and parent.fusing_norm(parent.norm) is not None:
         return "fused", f"{parent.activation or 'no activation'}, and any residual"
-    if not (fused := [site for site in sites if site.fused]):
+    if not (fused := [*filter(None, sites)]):
         return "plain", _why_plain(norm, parent, possible)
     share = _share(len(fused), len(sites))
-    return "fused", ", ".join(dict.fromkeys(site.detail for site in fused)) + share
+    return "fused", ", ".join(dict.fromkeys(fused)) + share
 
 
-def _activation(act: Act | None) -> list[str]:
-    return [repr(act.resolved())] if act else []
+def _why_no_region(norm: nn.Module) -> str | None:
+    """Why a norm runs apart from the convolutions. Some reasons show only in its latest call."""
+    if getattr(norm, "backend", backends.AUTO) != backends.AUTO:
+        return "it has another back end"
+    if isinstance(norm, SyncBatchNorm) and norm.training:
+        return "it is synchronized"
+    trains = is_trainable_norm(norm) and norm.training
+    if trains and (option := region.refused_option(options.Options.of(norm))):
+        return f"it trains with {option}"
+    return RAN_APART.get(norm)
 
 
-def _in_chains(model: nn.Module) -> dict[nn.Module, tuple[list[str], list[str]]]:
-    """Map each norm to labels of the convolutions that it leads into, and of those it follows."""
-    names = {module: escaped(name) for name, module in model.named_modules()}
-    found: dict[nn.Module, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for chain in filter(_runs_as_one, ChainSurvey(model, assume_converted=False).found):
-        layer = f"depthwise convolution {names.get(chain.layer, '')}"
-        if chain.before is not None and _may_join(chain.before):
-            found[chain.before][0].append(" + ".join([*_activation(chain.activation), layer]))
-        if chain.after is not None and not is_instance_norm(chain.after):
-            found[chain.after][1].append(layer)
-    return found
+def _label(layer: nn.Module, names: Mapping[nn.Module, str]) -> str:
+    kind = "depthwise convolution" if is_depthwise(layer) else "pointwise convolution"
+    kind = "linear layer" if isinstance(layer, nn.Linear) else kind
+    return f"{kind} {escaped(names.get(layer, ''))}"
 
 
-def _runs_as_one(chain: FoundChain) -> bool:
-    is_on_cpu = all(device.type == "cpu" for device in _devices(chain.layer))
-    return is_on_cpu and not switch.reasons and chain.layer not in RAN_APART
-
-
-def _may_join(norm: nn.Module) -> bool:
-    """Whether the norm can lead a chain. What only a call can show is taken from the latest one."""
-    is_default = getattr(norm, "backend", backends.AUTO) == backends.AUTO
-    synchronizes = isinstance(norm, SyncBatchNorm) and norm.training
-    if is_trainable_norm(norm):
-        chosen = options.Options.of(norm)
-        if norm.training and depthwise.refused_option(chosen):
-            return False
-    return is_default and not synchronizes and norm not in RAN_APART
+def _site(
+    norm: nn.Module, site: survey.NormSite, names: Mapping[nn.Module, str]
+) -> tuple[str, list[str]]:
+    """What one call of a norm is fused with, and remarks on the convolutions that were left."""
+    layers = [layer for layer in (site.before, site.after) if layer is not None]
+    if not layers or any(device.type != "cpu" for device in _devices(norm)):
+        return " + ".join(site.joined), []
+    if why := _why_no_region(norm):
+        return " + ".join(site.joined), [f"in no region, since {why}"]
+    left = [f"{_label(m, names)} is left, since {RAN_APART[m]}" for m in layers if m in RAN_APART]
+    before, after = (
+        [_label(layer, names)] if layer is not None and layer not in RAN_APART else []
+        for layer in (site.before, site.after)
+    )
+    return " + ".join([*before, *["norm"] * bool(before), *site.joined, *after]), left
 
 
 def _remarks(norm: nn.Module) -> str:
@@ -189,28 +190,25 @@ def report(model: nn.Module) -> Report:
     """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
 
     It reads the model's code and does not run it. Only a run can show that the operands of an add
-    differ in shape, layout or dtype; from then on that add is no longer listed as fused. Nor is a
-    chain whose latest call ran apart, as it does on shapes for which PyTorch is faster.
+    differ in shape, layout or dtype, or that a convolution has shapes on which PyTorch is faster.
+    From then on the report says so.
     """
     check_model(model)
-    surveys = [survey.survey(model, assume_converted=assume).sites for assume in (False, True)]
+    now, possible = (survey.survey(model, assume_converted=assume) for assume in (False, True))
     parents = {id(child): module for module in model.modules() for child in module.children()}
-    bypassed, chains = bypasses.of(model), _in_chains(model)
+    bypassed, names = bypasses.of(model), {module: name for name, module in model.named_modules()}
 
     def entry(name: str, m: nn.Module) -> Entry:
-        into, after = (", ".join(dict.fromkeys(part)) for part in chains[m])
-        follows = f"; in a chain after {after}" if after else ""
         if isinstance(m, Folded):
-            leads = f"; without gradients, in a chain with {into}" if into else ""
-            return Entry(name, "folded", f"into {escaped(m.into)}{leads}{follows}")
-        status, detail = _outcome(m, parents.get(id(m)), *(s.get(id(m), []) for s in surveys))
-        if status != "skipped":
-            if into:
-                status, detail = (
-                    "fused",
-                    into + _share(len(chains[m][0]), len(surveys[0].get(id(m), []))),
-                )
-            detail += follows
+            is_joined = id(m) in now.in_regions and not switch.reasons
+            return Entry(name, "folded", f"into {escaped(m.into)}" + "; in a region" * is_joined)
+        sites = [_site(m, site, names) for site in now.sites.get(id(m), [])]
+        fused, left = [own for own, _ in sites], [remark for _, own in sites for remark in own]
+        status, detail = _outcome(m, parents.get(id(m)), fused, possible.sites.get(id(m), []))
+        if id(m) in now.left_out:
+            layer, why = now.left_out[id(m)]
+            left.append(f"{_label(layer, names)} is left, since {why}")
+        detail += "".join(f"; {remark}" for remark in dict.fromkeys(left) if status != "skipped")
         if m in bypassed and status != "skipped":
             status = status if bypassed[m] else "skipped"
             detail = f"{detail}; {BY_ITS_TENSORS} too" if bypassed[m] else BY_ITS_TENSORS

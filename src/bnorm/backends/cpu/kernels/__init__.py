@@ -16,15 +16,15 @@ from bnorm.core.activation import Function
 from bnorm.utilities.cache import CodeCache
 
 
-def _key_text(value: object) -> str:
-    """Spells a kernel, or a field of one, the same way in every process, for the disk cache."""
+def key_text(value: object) -> str:
+    """Spells a kernel or a plan, or a field of one, the same way in every process."""
     if isinstance(value, FunctionType):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, Function):
         return repr(value.graph)
     if isinstance(value, frozenset):
         return repr(sorted(value))
-    return f"({', '.join(map(_key_text, value))})" if isinstance(value, tuple) else repr(value)
+    return f"({', '.join(map(key_text, value))})" if isinstance(value, tuple) else repr(value)
 
 
 class Kernel(NamedTuple):
@@ -35,15 +35,17 @@ class Kernel(NamedTuple):
     options: tuple[Hashable, ...] = ()
     frame: Callable[[Builder, Any], Any] = Frame
     """Makes the frame that the stage is called with, from a builder and the signature."""
+    arguments: int = 6
+    """How many words the function takes. A helper of the stages has others than they have."""
 
     def build(self, target: Target) -> Module:
         module = Module(target)
-        with module.function("stage", 6) as b:
+        with module.function("stage", self.arguments) as b:
             self.stage(self.frame(b, self.signature), *self.options)
         return module
 
     def compile(self, target: Target) -> Code:
-        return _compiled.get((self, target), lambda: load(_key_text(self), target, self.build))
+        return _compiled.get((self, target), lambda: load(key_text(self), target, self.build))
 
 
 _compiled: CodeCache[tuple[Kernel, Target], Code] = CodeCache()

@@ -22,6 +22,7 @@ def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bo
     With `leaves_moments`, the merged moments replace the first part's record, for `join_runs`.
     """
     statistics = frame.statistics(saved_fields(rule.options))
+    frame.count_batch()
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         batch = None if rule.mode == "given" else moments.merged(frame, at, given=from_ranks)
         statistics[at] = passes.saved(SlabVectors(frame, at), batch, rule).fields

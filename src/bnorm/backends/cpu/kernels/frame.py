@@ -66,12 +66,6 @@ class Signature(NamedTuple):
         return self.lanes(target) == tiling.line_elements(dict(self.dtypes)["x"])
 
 
-def narrowed(value: Value, real: DType) -> Value:
-    """Rounds float64 to the nearest finite value of `real`. This is a `formulas.Narrow`."""
-    largest = float(np.finfo(real).max)
-    return clip(value, -largest, largest).to(real).to(FLOAT64)
-
-
 class Record:
     """Several float64 vectors over the channels, one after another."""
 
@@ -86,22 +80,61 @@ class Record:
             field[at] = value
 
 
-class Frame:
+class Operands:
+    """What every stage knows of its job's operands, whichever way it walks its tensors."""
+
+    lanes: int
+
+    def __init__(
+        self, b: Builder, names: tuple[str, ...], dtypes: tuple[tuple[str, DType], ...]
+    ) -> None:
+        """`names` are those of all operands in their order, and `dtypes` of the present ones."""
+        self.b, self._names, self.dtypes = b, names, dict(dtypes)
+        self.real = compute_dtype(self.dtypes["x"])
+        self._operands = Pointer.at(b.arguments[1], INT)
+
+    def has(self, name: str) -> bool:
+        return name in self.dtypes
+
+    def word(self, name: str) -> Value:
+        return self._operands[self._names.index(name)]
+
+    def scalar(self, name: str) -> Value:
+        return self.word(name).view(FLOAT64)
+
+    def constants(self, count: int, name: str = "constants") -> list[Value]:
+        values = Pointer.at(self.word(name), FLOAT64)
+        return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
+
+    def vector(self, name: str) -> Pointer:
+        return Pointer.at(self.word(name), self.dtypes[name])
+
+    def count_batch(self) -> None:
+        """Adds 1 to any "counter", if this is the stage's first task."""
+        if self.has("counter"):
+            *_, slab, part = self.b.arguments
+            with self.b.when((slab | part) == 0):
+                self.vector("counter")[0] += 1
+
+    def narrow(self, value: Value) -> Value:
+        """Rounds float64 to the nearest finite value of `real`. This is a `formulas.Narrow`."""
+        largest = float(np.finfo(self.real).max)
+        return clip(value, -largest, largest).to(self.real).to(FLOAT64)
+
+
+class Frame(Operands):
     """What one call of a stage works on. Its vectors and records start at its first channel.
 
     A stage without a family sweeps no tile. Its `part` is some of the slab's channels.
     """
 
     def __init__(self, b: Builder, signature: Signature) -> None:
-        self.b = b
+        super().__init__(b, OPERANDS[signature.step], signature.dtypes)
         self.signature = signature
-        self.dtypes = dict(signature.dtypes)
-        self.real = compute_dtype(self.dtypes["x"])
         self.lanes = signature.lanes(b.target)
-        geometry, operands, shared, self.local, slab, self.part = b.arguments
+        geometry, _, shared, self.local, slab, self.part = b.arguments
         with b.at_entry():
             self.geometry = g = Geometry(Pointer.at(geometry, INT))
-        self._operands = Pointer.at(operands, INT)
         self._shared = Pointer.at(shared, FLOAT64)
         self.may_stream = self._overwrites_nothing()
         """False if a streamed output turns out to be an input. Its lines have just been read, and
@@ -138,32 +171,19 @@ class Frame:
         for output in self.signature.streamed:
             for name in TENSORS:
                 if name != output and self.has(name):
-                    differ &= self._word(name) != self._word(output)
+                    differ &= self.word(name) != self.word(output)
         return differ
 
-    def has(self, name: str) -> bool:
-        return name in self.dtypes
-
-    def _word(self, name: str) -> Value:
-        return self._operands[OPERANDS[self.signature.step].index(name)]
-
-    def scalar(self, name: str) -> Value:
-        return self._word(name).view(FLOAT64)
-
-    def constants(self, count: int) -> list[Value]:
-        values = Pointer.at(self._word("constants"), FLOAT64)
-        return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
-
     def gate(self) -> Bits:
-        return Bits(self._word("gate"))
+        return Bits(self.word("gate"))
 
     def vector(self, name: str) -> Pointer:
         first = self._first_channel % self.geometry.channels_of_a_run
-        return Pointer.at(self._word(name), self.dtypes[name]) + first
+        return super().vector(name) + first
 
     def record(self, name: str, fields: int, number: Value | int = 0) -> Record:
         start = self.geometry.channels * number * fields + self._first_channel
-        first = Pointer.at(self._word(name), FLOAT64) + start
+        first = Pointer.at(self.word(name), FLOAT64) + start
         return Record(first, self.geometry.channels, fields)
 
     def statistics(self, fields: int = len(formulas.Statistics._fields)) -> Record:
@@ -182,26 +202,32 @@ class Frame:
         with self.b.loop(0, self.geometry.channels, self.geometry.channels_of_a_run) as skipped:
             yield self.scratch(0, RECORD_FIELDS, skipped)
 
-    def narrow(self, value: Value) -> Value:
-        return narrowed(value, self.real)
-
 
 class SlabVectors:
     """One vector's worth of the slab's channels, as `passes.ChannelVectors`."""
 
-    def __init__(self, frame: Frame, at: Lanes) -> None:
-        self._frame, self._at = frame, at
-        self.has, self.scalar, self.narrow = frame.has, frame.scalar, frame.narrow
+    def __init__(self, frame: Operands, at: Lanes, prefix: str = "") -> None:
+        """`prefix` comes before the names of the operands, where a job has two norms."""
+        self._frame, self._at, self._prefix, self.narrow = frame, at, prefix, frame.narrow
+
+    def has(self, name: str) -> bool:
+        return self._frame.has(self._prefix + name)
+
+    def scalar(self, name: str) -> Value:
+        return self._frame.scalar(self._prefix + name)
+
+    def _vector(self, name: str) -> Pointer:
+        return self._frame.vector(self._prefix + name)
 
     def __getitem__(self, name: str) -> Value:
-        return self._frame.vector(name)[self._at].to(FLOAT64)
+        return self._vector(name)[self._at].to(FLOAT64)
 
     def write(self, values: Mapping[str, Value]) -> None:
         for name, value in values.items():
-            self._frame.vector(name)[self._at] = value
+            self._vector(name)[self._at] = value
 
     def as_stored(self, name: str, value: Value) -> Value:
-        return self._frame.vector(name).as_stored(value)
+        return self._vector(name).as_stored(value)
 
     def number(self, value: float) -> Value:
         return self._frame.b.value(value, FLOAT64, self._at.width)
@@ -230,7 +256,7 @@ class Tile:
             if name != "mask" or not frame.signature.mask_per_row:
                 offset += start
             # A gate's "address" counts its bits from the start.
-            first = frame.b.value(0) if name == "gate" else frame._word(name)
+            first = frame.b.value(0) if name == "gate" else frame.word(name)
             self._origins[name] = Pointer.at(first, frame.dtypes[name]) + offset
 
     def row_bytes(self, rows: Value | int) -> dict[str, Value]:

@@ -4,7 +4,8 @@ A tile sums deviations from a pivot, which is exact enough when the pivot is nea
 checked afterwards, and a channel that fails is summed again about the mean that it has just found.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from bnorm.backends.cpu.kernels.columns import Columns
 from bnorm.backends.cpu.kernels.cursor import Addend, Cursor, Work
@@ -117,18 +118,23 @@ def reduce(frame: Frame, has_float32_sums: bool) -> None:
         b.leave()
 
 
-def merged(frame: Frame, at: Lanes, *, given: bool = False) -> Moments[Value]:
-    """Merges the moments of all parts in their order. If `given`, it merges the ranks' records in
-    the operand "moments" instead."""
-    b, parts = frame.b, frame.geometry.records if given else frame.geometry.parts
+def merge_all(count: Value, record_of: Callable[[Value], Record], at: Lanes) -> Moments[Value]:
+    """Merges the moments in so many records, in their order."""
+    b = count.b
     fields = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(FIELDS)]
-    with b.loop(0, parts) as part:
+    with b.loop(0, count) as number:
         so_far = Moments(*(field.value for field in fields))
-        record = frame.record("moments", FIELDS, part) if given else frame.scratch(part, FIELDS)
-        m = formulas.merge(so_far, Moments(*record[at]))
+        m = formulas.merge(so_far, Moments(*record_of(number)[at]))
         for field, value in zip(fields, m, strict=True):
             field.value = value
     return Moments(*(field.value for field in fields))
+
+
+def merged(frame: Frame, at: Lanes, *, given: bool = False) -> Moments[Value]:
+    """Merges the moments of all parts, or if `given` the records in the operand "moments"."""
+    if given:
+        return merge_all(frame.geometry.records, partial(frame.record, "moments", FIELDS), at)
+    return merge_all(frame.geometry.parts, lambda part: frame.scratch(part, FIELDS), at)
 
 
 def finish(frame: Frame) -> None:

@@ -5,8 +5,9 @@ from bnorm.backends.vector import INT, INT32, Builder, Module, Pointer, Value, p
 from bnorm.core.dtypes import FLOAT64
 
 _EXECUTOR, _TABLE, _SCRATCH, _OPERANDS = range(4)
-# No step has as many as 32 operands.
-_MAX_ARGUMENTS = _OPERANDS + 32
+_MAX_ARGUMENTS = _OPERANDS + job.MAX_OPERANDS
+# So many of them may be arrays. The frame must stay under a page, since Windows would probe it.
+_MAX_BUFFERS = 28
 
 # From CPython's stable ABI.
 _PYBUF_STRIDES = 0x18
@@ -16,7 +17,7 @@ _BUFFER_WORDS = 10  # The size of a Py_buffer, whose first word is the data's ad
 def _launch(b: Builder) -> None:
     method, arguments, count = python.arguments(b)
     words = b.stack(_MAX_ARGUMENTS)
-    buffers = b.stack(_MAX_ARGUMENTS * _BUFFER_WORDS)
+    buffers = b.stack(_MAX_BUFFERS * _BUFFER_WORDS)
     held = b.variable(0)
 
     def release_buffers() -> None:
@@ -29,6 +30,10 @@ def _launch(b: Builder) -> None:
             b.leave(0)
 
     with b.loop(0, count) as i:
+        with b.when((i == _MAX_ARGUMENTS) | (held.value == _MAX_BUFFERS)):
+            b.call("PyErr_BadArgument")
+            release_buffers()
+            b.leave(0)
         argument = arguments[i]
         kind = python.type_of(argument)
         is_int, is_float = kind == b.symbol("PyLong_Type"), kind == b.symbol("PyFloat_Type")
@@ -55,14 +60,16 @@ def _launch(b: Builder) -> None:
                     words[i] = b.call("PyLong_AsVoidPtr", address)
                     b.call("Py_DecRef", address)
 
-    words[_SCRATCH] = scratch = b.call("PyMem_RawMalloc", words[_SCRATCH])
-    with b.when(scratch == 0):
-        release_buffers()
-        b.leave(b.call("PyErr_NoMemory"))
+    scratch = b.variable(0)
+    with b.when(python.type_of(arguments[_SCRATCH]) == b.symbol("PyLong_Type")):
+        words[_SCRATCH] = scratch.value = b.call("PyMem_RawMalloc", words[_SCRATCH])
+        with b.when(scratch.value == 0):
+            release_buffers()
+            b.leave(b.call("PyErr_NoMemory"))
     state = b.call("PyEval_SaveThread")
     b.call("run", (words + _TABLE).address, words[_EXECUTOR])
     b.call("PyEval_RestoreThread", state)
-    b.call("PyMem_RawFree", scratch)
+    b.call("PyMem_RawFree", scratch.value)
     release_buffers()
     python.return_none(b)
 
@@ -80,11 +87,11 @@ def _replay(b: Builder) -> None:
 
 
 def define(module: Module) -> None:
-    """Defines `launch(executor, table, scratch_bytes, *operands)`, to run a job without the GIL.
+    """Defines `launch(executor, table, scratch, *operands)`, to run a job without the GIL.
 
-    Each argument becomes one word: an array's address, an int, a float's bits, or 0 for None. An
-    array without a buffer is asked for its address by the method whose name the builtin is bound
-    to.
+    The scratch is an array, or a number of bytes to allocate. Each argument becomes one word: an
+    array's address, an int, a float's bits, or 0 for None. An array without a buffer is asked for
+    its address by the method whose name the builtin is bound to.
 
     Also defines `replay(executor, address)`, which runs many jobs from prepared words: the number
     of jobs, and then for each job the number of its words, its table, its scratch and its operands.

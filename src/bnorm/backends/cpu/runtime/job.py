@@ -4,16 +4,22 @@ A job is a few stages over the same slabs of channels. A stage is a compiled fun
 `(geometry, operands, shared, local, slab, part)`, to be called for every slab and part. It runs
 either slab by slab, each through all the stages while it is in cache, or stage by stage. Both ways
 make the same calls, so they give the same bits. A closing stage may follow, once all are done.
+
+A list of jobs runs as one job does. Its jobs share its scratch, and each of their operands names
+its origin: the scratch, one of the list's own operands, or a fixed word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from bnorm.backends.vector import CACHE_LINE, INT, WORD, Builder, Module, Pointer, Value
+from bnorm.core import sizes
 from bnorm.core.term import where
 from bnorm.utilities import system
 
 MAX_STAGES = 4
+# No job and no list of jobs has more operands.
+MAX_OPERANDS = 128
 
 # This many `pause`s take some 100 us on current x86. That is longer than the Python between two
 # calls, so that workers are awake for the next one, and too short to matter once they are idle.
@@ -34,6 +40,8 @@ class JobHeader(NamedTuple):
     local_bytes: int
     closing_slabs: int = 0
     """How many slabs the closing stage has. It is not counted among the `stages`."""
+    reversed_stage: int = -1
+    """The stage that takes its tasks in reverse, to start with what is still in cache."""
 
 
 class Stage(NamedTuple):
@@ -58,6 +66,40 @@ def scratch_bytes(header: JobHeader) -> int:
     """
     threads = header.threads
     return (2 + threads) * CACHE_LINE + header.shared_bytes + threads * header.local_bytes
+
+
+class Origin(NamedTuple):
+    """Where a job of a list finds an operand: `offset` bytes after the start of `base`."""
+
+    base: int
+    """`FIXED`, `SCRATCH`, or `FIRST_OPERAND` plus the position of an operand of the list."""
+    offset: int = 0
+
+
+FIXED, SCRATCH, FIRST_OPERAND = range(3)
+# In the place of a job's number of threads, this word says that the table is a list's.
+_IS_A_LIST = 0
+
+
+def _joined(*parts: bytes) -> bytes:
+    return sizes.pack(_IS_A_LIST, len(parts) // 2) + b"".join(
+        sizes.pack(len(part) // WORD) + part for part in parts
+    )
+
+
+def table_of_list(jobs: Sequence[tuple[bytes, Origin, Sequence[Origin]]]) -> bytes:
+    """The table of a list, from each job's table, scratch and operands.
+
+    After its first word it has the number of jobs. For each follow its origins and its table, both
+    after their number of words.
+    """
+    parts = []
+    for own_table, scratch, operands in jobs:
+        parts += [
+            sizes.packed(word for origin in (scratch, *operands) for word in origin),
+            own_table,
+        ]
+    return sizes.later(_joined, *parts)
 
 
 class _Job:
@@ -136,8 +178,7 @@ def _work(b: Builder) -> None:
 
             def take() -> Value:
                 ticket = tickets.fetch_add(1)
-                # The last stage takes its tasks in reverse, to start with what is still in cache.
-                goes_back = (phase > 0) & (phase == header["stages"] - 1)
+                goes_back = phase == header["reversed_stage"]
                 task.value = where(goes_back, stop - 1 - ticket, first + ticket)
                 return first + ticket < stop
 
@@ -149,7 +190,7 @@ def _work(b: Builder) -> None:
         wait_while(b, lambda: (job.finished + phase).atomic_load() < tasks)
 
 
-def _run(b: Builder, work: Value) -> None:
+def _run_one(b: Builder, work: Value) -> None:
     context, executor = b.arguments
     job = _Job(context)
     with b.loop(job.finished.address, job.shared, WORD) as counter:
@@ -161,8 +202,30 @@ def _run(b: Builder, work: Value) -> None:
             b.call(executor, work, context, job.threads)
 
 
+def _run(b: Builder) -> None:
+    context, executor = b.arguments
+    words = Pointer.at(context, INT)
+    own_table = Pointer.at(words[0], INT)
+    with b.when(own_table[0] != _IS_A_LIST):
+        b.leave(b.call("run_one", context, executor))
+    scratch, at = (words[1] + (CACHE_LINE - 1)) & -CACHE_LINE, b.variable(2)
+    inner = b.stack(3 + MAX_OPERANDS) + 1
+    inner[-1] = words[-1]
+    with b.loop(0, own_table[1]):
+        origins = own_table + (at.value + 1)
+        count = origins[-1]
+        with b.loop(0, count // len(Origin._fields)) as i:
+            base, offset = (origins[i * len(Origin._fields) + field] for field in range(2))
+            start = where(base == SCRATCH, scratch, where(base == FIXED, 0, words[base]))
+            inner[i + 1] = start + offset
+        inner[0] = (origins + (count + 1)).address
+        b.call("run_one", inner.address, executor)
+        at.value += count + origins[count] + 2
+
+
 def define(module: Module) -> None:
-    """Defines `run(context, executor)`.
+    """Defines `run(context, executor)`, for a job or a list of them. The word before the context
+    is the executor's own.
 
     An executor is a function `(work, context, threads)` that calls `work(context, thread)` on one
     or more threads, with distinct numbers below `threads`, and returns when they all have. The
@@ -170,5 +233,7 @@ def define(module: Module) -> None:
     """
     with module.function("work", 2) as b:
         _work(b)
+    with module.function("run_one", 2) as b:
+        _run_one(b, b.symbol("work"))
     with module.function("run", 2) as b:
-        _run(b, b.symbol("work"))
+        _run(b)

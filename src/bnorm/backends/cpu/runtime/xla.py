@@ -18,7 +18,6 @@ from bnorm.core.dtypes import FLOAT32, FLOAT64
 # that XLA refuses it once it has stopped supporting that one.
 OLDEST_VERSION, NEWEST_VERSION = (0, 3), (0, 6)
 BUCKETS = 4096
-MAX_OPERANDS = 32
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
 _FRAME_ARGUMENTS, _FRAME_RESULTS, _FRAME_ATTRIBUTES = 9, 14, 20
@@ -180,7 +179,7 @@ def _handle(b: Builder) -> None:
     scratch = b.call("PyMem_RawMalloc", header["scratch_bytes"])
     with b.when(scratch == 0):
         b.leave(_call_xla(b, frame, _API_CREATE_ERROR, b.symbol("no_memory"), _RESOURCE_EXHAUSTED))
-    context = b.stack(3 + MAX_OPERANDS) + 1
+    context = b.stack(3 + job.MAX_OPERANDS) + 1
     context[-1], context[0], context[1] = frame.address, header["table"], scratch
     with b.loop(0, header["repeats"]) as repeat:
         with b.default_float_mode(), b.loop(0, header["operands"]) as i:

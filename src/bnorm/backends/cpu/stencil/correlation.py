@@ -1,14 +1,12 @@
 """The multiply-adds of a convolution and of its gradients, over the slots of buffers."""
 
-from bnorm.backends.cpu.stencil.fetching import Fetcher
-from bnorm.backends.cpu.stencil.frame import Frame
+from bnorm.backends.cpu.links.fetching import Cursor
+from bnorm.backends.cpu.links.frame import CHUNK
+from bnorm.backends.cpu.stencil.bands import Task
 from bnorm.backends.cpu.stencil.tiling import LONGEST_RUN, OUTPUTS_AT_ONCE, TAPS_AT_ONCE
 from bnorm.backends.vector import Lanes, Pointer, Value, Variable
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.term import fma
-
-# A tap's gradient moves to float64 after this many additions, which lose 8e-6 at the very worst.
-SHORT_SUM = 128
 
 
 def _add_run(sums: list[Variable], read: Pointer, weights: list[Value], step: int) -> None:
@@ -31,33 +29,34 @@ def _add_run(sums: list[Variable], read: Pointer, weights: list[Value], step: in
 
 
 def correlate(
-    frame: Frame,
+    task: Task,
     source: Pointer,
     target: Pointer,
     slots: tuple[Value | int, Value],
     weights: Pointer,
     taps: tuple[Value | int, Value],
-    fetcher: Fetcher,
+    lines: Cursor,
 ) -> None:
     """Sets each slot of `target` to the sum, over the taps, of a weight times a slot of `source`.
 
     `slots` and `taps` are each a start and a stop. A few slots past the stop are written too. In
     a backward pass the taps reach back, from an input to the outputs that it has entered.
     """
-    b, lanes, width = frame.b, frame.lanes, frame.register_lanes
-    is_forward, runs = frame.signature.step == "forward", frame.table("runs")
-    offsets = frame.table("offsets" if is_forward else "reversed_offsets")
+    frame, runs, places = task.frame, task.table("runs"), task.table("places")
+    b, lanes, width, is_forward = frame.b, frame.lanes, task.register_lanes, frame.is_forward
+    offsets = task.table("offsets" if is_forward else "reversed_offsets")
     with b.loop(*slots, OUTPUTS_AT_ONCE) as first:
-        fetcher.keep_pace(first, OUTPUTS_AT_ONCE)
-        with frame.registers() as lane:
+        lines.before_chunk()
+        for _ in range(OUTPUTS_AT_ONCE):
+            lines.fetch_one()
+        with task.registers() as lane:
             sums = [Variable(b.value(0, frame.real, width)) for _ in range(OUTPUTS_AT_ONCE)]
             start = source + (first * lanes + lane)
             tap = b.variable(taps[0])
             with b.loop_while(lambda: tap.value < taps[1]):
-                own, read = weights + (tap.value * lanes + lane), start + offsets[tap.value]
-                length = runs[tap.value]
+                read, length = start + offsets[tap.value], runs[tap.value]
                 for n in b.cases(length, range(LONGEST_RUN, 0, -1)):
-                    loaded = [own[Lanes(i * lanes, width)] for i in range(n)]
+                    loaded = [weights[Lanes(places[tap.value + i] + lane, width)] for i in range(n)]
                     _add_run(sums, read, loaded, lanes if is_forward else -lanes)
                     tap.value += n
             written = target + (first * lanes + lane)
@@ -66,23 +65,30 @@ def correlate(
 
 
 def add_tap_gradients(
-    frame: Frame, inputs: Pointer, dy: Pointer, slots: tuple[Value, Value], totals: Pointer
+    task: Task,
+    inputs: Pointer,
+    dy: Pointer,
+    slots: tuple[Value, Value],
+    totals: Pointer,
+    lines: Cursor,
 ) -> None:
     """Adds to each tap's total the sum, over `slots`, of dy times the input that the tap read."""
-    b, lanes, width, offsets = frame.b, frame.lanes, frame.register_lanes, frame.table("offsets")
+    frame, offsets, places = task.frame, task.table("offsets"), task.table("places")
+    b, lanes, width, taps = frame.b, frame.lanes, task.register_lanes, task.tiles.taps
     with (
-        b.loop(*slots, SHORT_SUM) as start,
-        b.loop(0, frame.tiles.taps, TAPS_AT_ONCE) as first_tap,
-        frame.registers() as lane,
+        b.loop(*slots, CHUNK) as start,
+        b.loop(0, taps, TAPS_AT_ONCE) as first_tap,
+        task.registers() as lane,
     ):
         reads = [inputs + offsets[first_tap + i] for i in range(TAPS_AT_ONCE)]
         sums = [Variable(b.value(0, frame.real, width)) for _ in reads]
-        with b.loop(
-            start * lanes + lane, slots[1].min(start + SHORT_SUM) * lanes, lanes
-        ) as element:
+        lines.before_chunk()
+        with b.loop(start * lanes + lane, slots[1].min(start + CHUNK) * lanes, lanes) as element:
+            lines.fetch_one()
             at = Lanes(element, width)
             gradient = dy[at]
             for total, read in zip(sums, reads, strict=True):
                 total.value = fma(read[at], gradient, total.value)
         for i, total in enumerate(sums):
-            totals[Lanes((first_tap + i) * lanes + lane, width)] += total.value.to(FLOAT64)
+            with b.when(first_tap + i < taps):
+                totals[Lanes(places[first_tap + i] + lane, width)] += total.value.to(FLOAT64)

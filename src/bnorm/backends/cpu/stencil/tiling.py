@@ -1,22 +1,23 @@
 """How a convolution is cut into tasks, and where its values lie in a thread's buffers.
 
 A piece is one band of rows of one sample. A task takes some consecutive pieces, which make a part,
-for one slab of channels. Parts fix the order of summation, so they depend on shapes alone.
+for one slab of blocks. Parts fix the order of summation, so they depend on shapes alone.
 
 A buffer is a run of slots of one vector each. With a stride, the input is dealt out to one plane
 for each remainder of row and column, so that every tap of the kernel moves one slot for each
 output. All planes have one `pitch`, and the zeros at the end of a row also start the next.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnorm.backends.cpu.links.program import LinkPlan
 from bnorm.backends.cpu.tiling import even_size
-from bnorm.core.depthwise import DepthwisePlan, Window
+from bnorm.core.convolutions import Depthwise, Window
 from bnorm.core.dtypes import Array
 from bnorm.core.layout import ceil_div
-from bnorm.core.sizes import choose, maximum
+from bnorm.core.sizes import choose, maximum, minimum
 
 # Summing so many outputs at once hides the latency of a multiply-add, and fits 16 registers.
 OUTPUTS_AT_ONCE = 8
@@ -31,22 +32,19 @@ MIN_ROWS_PER_SHARED_ROW = 4
 # With channels last the hardware fetches a position's other channels too, which should stay in L2
 # until their turn. So a band is smaller by this factor, and half as tall at the least.
 CHANNELS_LAST_SHRINKS = 4
-# Slabs start at multiples of this, the most lanes of any target. Fewer lanes give the same bits.
-SLAB_MULTIPLE = 16
 # With channels last, slabs are as wide as they can be while each thread gets this many tasks, and
 # no narrower than a few cache lines.
 TASKS_PER_THREAD = 4
-MIN_CHANNELS_LAST_SLAB = 64
+MIN_CHANNELS_LAST_BLOCKS = 4
 # The pieces are gathered into parts that make about this many tasks.
 TASKS = 64
-# A part leaves float64 sums for every tap, which should be small beside its values.
+# A part leaves its moments, or float64 sums for every tap, which should be small beside its values.
 MIN_PART_POSITIONS = 1024
 
 
 class Tiling(NamedTuple):
     """The numbers that kernels read at run time. Distances within a buffer are counted in slots."""
 
-    channels: int
     rows: int
     columns: int
     output_rows: int
@@ -63,9 +61,6 @@ class Tiling(NamedTuple):
     bands: int
     pieces: int
     part_pieces: int
-    parts: int
-    slab_channels: int
-    slabs: int
     pitch: int
     lead: int
     """How many zeros come before a plane, which is as far as any tap reaches."""
@@ -98,10 +93,17 @@ class Tables(NamedTuple):
     """The length of the run that starts at each tap. Planes lie too far apart to share one."""
 
 
-def cut(plan: DepthwisePlan, threads: int) -> Tiling:
-    samples, channels, rows, columns = plan.shape
-    (vertical, across), (*_, output_rows, output_columns) = plan.windows, plan.output_shape
-    shared_rows, shared_columns = (w.reach // w.stride for w in plan.windows)
+def buffer_slots(tiles: Any) -> Any:
+    """How many slots a buffer has, from a `Tiling` or from its words in generated code."""
+    return tiles.lead + tiles.planes * tiles.plane + tiles.lead
+
+
+def cut(plan: LinkPlan, convolution: Depthwise, threads: int) -> tuple[Tiling, int, int]:
+    """Returns the tiling, and how many slabs and parts it has."""
+    (samples, _, rows, columns), (*_, output_rows, output_columns) = plan.shapes
+    vertical, across = windows = convolution.windows
+    blocks, is_channels_last = plan.blocks[0], "last" in plan.lying
+    shared_rows, shared_columns = (w.reach // w.stride for w in windows)
     pitch = maximum(
         ceil_div(columns + across.before, across.stride),
         output_columns + max(shared_columns - across.before // across.stride, 0),
@@ -110,34 +112,30 @@ def cut(plan: DepthwisePlan, threads: int) -> Tiling:
     if plan.step == "backward":
         covered = maximum(covered, ceil_div(rows + vertical.before, vertical.stride))
     slots, least_rows = BAND_SLOTS, MIN_ROWS_PER_SHARED_ROW * shared_rows
-    if plan.is_channels_last:
+    if is_channels_last:
         slots, least_rows = slots // CHANNELS_LAST_SHRINKS, least_rows // 2
     band_rows = even_size(covered, maximum(slots // (pitch * planes), least_rows))
     bands = ceil_div(covered, band_rows)
 
-    pieces, least = samples * bands, 1
-    if plan.step == "backward":
-        least = ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
-    narrowest = MIN_CHANNELS_LAST_SLAB if plan.is_channels_last else SLAB_MULTIPLE
-    side_by_side = 1 if plan.is_channels_last else ceil_div(channels, narrowest)
+    pieces, least = samples * bands, ceil_div(MIN_PART_POSITIONS, band_rows * pitch * planes)
+    side_by_side = 1 if is_channels_last else blocks
     part_pieces = even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
-    parts, slab_channels = ceil_div(pieces, part_pieces), narrowest
-    if plan.is_channels_last:
-        wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
-        slab_channels = maximum(
-            ceil_div(channels, wanted * SLAB_MULTIPLE) * SLAB_MULTIPLE, narrowest
-        )
-    # The last slab takes the rest, so that its last vector can overlap the one before.
-    slabs = maximum((channels - SLAB_MULTIPLE) // slab_channels + 1, 1)
+    parts = ceil_div(pieces, part_pieces)
+    # A task has to outweigh the clearing of its buffers.
+    slabs = ceil_div(blocks, ceil_div(least, part_pieces))
+    if is_channels_last:
+        slabs = maximum(blocks // MIN_CHANNELS_LAST_BLOCKS, 1)
+    wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
+    slabs = minimum(slabs, wanted) if is_channels_last else maximum(slabs, minimum(wanted, blocks))
     lead = shared_rows * pitch + shared_columns
-    return Tiling(
-        *(channels, rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
-        *(vertical.reach + 1, shared_rows, band_rows, bands, pieces, part_pieces, parts),
-        *(slab_channels, slabs, pitch, lead),
+    tiles = Tiling(
+        *(rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
+        *(vertical.reach + 1, shared_rows, band_rows, bands, pieces, part_pieces, pitch, lead),
         plane=(band_rows + 1) * pitch + lead + OUTPUTS_AT_ONCE,
         planes=planes,
-        taps=plan.taps,
+        taps=convolution.taps,
     )
+    return tiles, slabs, parts
 
 
 def _runs(offsets: list[int]) -> Array:

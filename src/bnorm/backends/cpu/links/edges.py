@@ -1,0 +1,276 @@
+"""The way into a convolution and out of it, on which the norms and activations do their work.
+
+Each function takes a `Stretch` of a tensor, and a buffer that is indexed from the stretch's start.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, Protocol
+
+from bnorm.backends.cpu.links import fetching
+from bnorm.backends.cpu.links import frame as slots
+from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows, SideOfFrame
+from bnorm.backends.vector import CACHE_LINE, Lanes, Pointer, Value, Variable
+from bnorm.core import formulas
+from bnorm.core.activation import Function
+from bnorm.core.derivative import chain
+from bnorm.core.dtypes import FLOAT64
+from bnorm.core.formulas import Affine, Moments, Slope
+from bnorm.core.graph import replay
+from bnorm.core.term import TRANSCENDENTALS, fma, where
+
+# A thread's scratch has its list of lines, then room for a chunk of each of two tensors, and from
+# this vector on the convolution's own buffers.
+BUFFERS_AT = fetching.ROOM + 2 * CHUNK
+
+
+class Buffer(Protocol):
+    def __getitem__(self, position: Value) -> Value: ...
+
+    def __setitem__(self, position: Value, value: Value) -> None: ...
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of one block of a tensor."""
+
+    block: Value
+    row: Value
+    rows: Value
+
+
+def _normalized(x: Value, affine: Affine[Value] | None) -> tuple[Value, Value]:
+    """Returns `u` and `z`, which are both x if there is no norm."""
+    if affine is None:
+        return x, x
+    u = formulas.scaled_deviation(x, affine)
+    return u, formulas.preactivation(u, affine, None)
+
+
+class _Activation:
+    """An activation with its constants. Without a function it changes nothing."""
+
+    def __init__(self, frame: Frame, function: Function | None, constants: str) -> None:
+        self._graph = function.graph if function else ()
+        self._constants = frame.constants(function.constants, constants) if function else []
+        self.exists = function is not None
+        self.is_costly = any(node.op in TRANSCENDENTALS for node in self._graph)
+
+    def __call__(self, z: Value) -> Value:
+        return replay(self._graph, [z, *self._constants]) if self._graph else z
+
+    def gradient(self, z: Value, by_result: Value) -> Value:
+        return chain(self._graph, [z, *self._constants], by_result) if self._graph else by_result
+
+
+class _Target(NamedTuple):
+    rows: Rows
+    streams: Value
+
+    def store(self, row: Value, value: Value) -> None:
+        first, step, lanes = self.rows
+        for streams in value.b.either(self.streams):
+            if streams:
+                first.stream(Lanes(row * step, lanes), value)
+            else:
+                self.rows[row] = value
+
+
+class _Edges:
+    def __init__(self, frame: Frame, activation: Function | None) -> None:
+        self._frame, self.queue = frame, fetching.Queue(frame)
+        self._activation = _Activation(frame, activation, "constants")
+
+    def _affine(self, block: Value) -> Affine[Value] | None:
+        return self._frame.inputs.affine(block) if self._frame.has("statistics") else None
+
+    @contextmanager
+    def _chunks(self, whole: Stretch) -> Iterator[tuple[Value, Stretch]]:
+        """Loops over a stretch in chunks, and yields each with its start in the stretch."""
+        with self._frame.b.loop(0, whole.rows, CHUNK) as start:
+            yield start, Stretch(whole.block, whole.row + start, (whole.rows - start).min(CHUNK))
+
+    @contextmanager
+    def _positions(self, chunk: Stretch) -> Iterator[Value]:
+        self.queue.before_chunk()
+        with self._frame.b.loop(0, chunk.rows) as i:
+            self.queue.fetch_one()
+            yield i
+
+    def _rows(self, name: str, side: SideOfFrame, chunk: Stretch, room: int) -> Rows:
+        """The chunk in the tensor itself, or else the room that stands for it."""
+        frame, is_direct = self._frame, chunk.block < side.direct_blocks
+        direct = frame.vector(name) + (chunk.block * side.block_step + chunk.row * side.row_step)
+        aside = frame.local(fetching.ROOM + room * CHUNK).first
+        first = Pointer.at(where(is_direct, direct.address, aside.address), direct.dtype)
+        return Rows(first, where(is_direct, side.row_step, frame.lanes), frame.lanes)
+
+    def _move(self, move: Value, name: str, side: SideOfFrame, chunk: Stretch, rows: Rows) -> None:
+        frame = self._frame
+        with frame.b.when(chunk.block >= side.direct_blocks):
+            where_to = side.channels, side.plane, chunk.block * frame.lanes, chunk.row, chunk.rows
+            frame.b.call(move, frame.word(name), rows.first.address, *where_to)
+
+    def _source(self, name: str, side: SideOfFrame, chunk: Stretch, room: int = 0) -> Rows:
+        rows = self._rows(name, side, chunk, room)
+        self._move(self._frame.sizes.gather, name, side, chunk, rows)
+        return rows
+
+    @contextmanager
+    def _target(self, name: str, side: SideOfFrame, chunk: Stretch) -> Iterator[_Target]:
+        rows = self._rows(name, side, chunk, 0)
+        yield _Target(rows, (side.streams != 0) & (self._frame.word(name) % CACHE_LINE == 0))
+        self._move(self._frame.sizes.scatter, name, side, chunk, rows)
+
+    def will_read(self, name: str, stretch: Stretch) -> None:
+        side = self._frame.inputs if name == "x" else self._frame.outputs
+        self.queue.add(name, side, *stretch)
+
+    def will_write(self, stretch: Stretch) -> None:
+        frame, name = self._frame, "y" if self._frame.is_forward else "dx"
+        if frame.has(name):
+            with frame.b.when(frame.divided.streams == 0):
+                self.queue.add(name, frame.divided, *stretch)
+
+
+class Forward(_Edges):
+    def __init__(self, frame: Frame, activation: Function | None, after: Function | None) -> None:
+        super().__init__(frame, activation)
+        self._after = _Activation(frame, after, "after_constants")
+        if frame.has("after_moments"):
+            self._moments = frame.outputs.record("after_moments", len(Moments._fields), frame.part)
+            with frame.b.loop(*frame.outputs.slab()) as block:
+                self._moments[frame.outputs.lanes_of(block)] = [frame.zeros(FLOAT64)] * 4
+
+    def read_x(self, stretch: Stretch, buffer: Buffer) -> None:
+        affine = self._affine(stretch.block)
+        with self._chunks(stretch) as (start, chunk):
+            x = self._source("x", self._frame.inputs, chunk)
+            with self._positions(chunk) as i:
+                buffer[start + i] = self._activation(_normalized(x[i], affine)[1])
+
+    def write_y(self, stretch: Stretch, buffer: Buffer) -> None:
+        frame, side = self._frame, self._frame.outputs
+        bias = side.coefficients(stretch.block)[slots.KERNEL_BIAS]
+        affine = side.affine(stretch.block) if frame.has("after_mean") else None
+
+        def convolved(position: Value) -> Value:
+            return buffer[position] + bias if frame.has("kernel_bias") else buffer[position]
+
+        with self._chunks(stretch) as (start, chunk), self._target("y", side, chunk) as y:
+            if frame.has("after_moments"):
+                self._store_and_measure(chunk, y, lambda i: convolved(start + i))
+            else:
+                residual = (
+                    self._source("residual", side, chunk, 1) if frame.has("residual") else None
+                )
+                with self._positions(chunk) as i:
+                    _, z = _normalized(convolved(start + i), affine)
+                    y.store(i, self._after(z if residual is None else z + residual[i]))
+
+    def _store_and_measure(
+        self, chunk: Stretch, y: _Target, value_at: Callable[[Value], Value]
+    ) -> None:
+        """Stores the chunk, and merges the moments of the stored values into the part's.
+
+        The sums are in float64. For narrower data any value of a chunk is near enough as a pivot,
+        and float64 data first finds its mean.
+        """
+        frame, size = self._frame, chunk.rows.to(FLOAT64)
+
+        def wide(value: Value) -> Value:
+            return y.rows.first.as_stored(value).to(FLOAT64)
+
+        pivot = wide(value_at(frame.b.value(0)))
+        if frame.real == FLOAT64:
+            total = Variable(frame.zeros(FLOAT64))
+            with frame.b.loop(0, chunk.rows) as i:
+                total.value += value_at(i) - pivot
+            pivot += total.value / size
+        deviations, squares = Variable(frame.zeros(FLOAT64)), Variable(frame.zeros(FLOAT64))
+        with self._positions(chunk) as i:
+            y.store(i, value := value_at(i))
+            deviation = wide(value) - pivot
+            deviations.value += deviation
+            squares.value = fma(deviation, deviation, squares.value)
+        at = frame.outputs.lanes_of(chunk.block)
+        so_far = Moments(*self._moments[at])._replace(size=self._moments.fields[0][at.start])
+        own = formulas.moments_about(pivot, size, deviations.value, squares.value)
+        self._moments[at] = formulas.merge(so_far, own)
+
+
+class Backward(_Edges):
+    def __init__(self, frame: Frame, activation: Function | None) -> None:
+        super().__init__(frame, activation)
+        self.needs_by_inputs = frame.has("dx") or frame.has("statistics")
+        """Whether `write_dx` has anything to do."""
+        if frame.has("statistics"):
+            with frame.b.loop(*frame.inputs.slab()) as block:
+                sums = frame.inputs.sums(block, frame.part)
+                sums[slots.SUM_G] = sums[slots.SUM_GU] = 0
+
+    def clear_bias_sums(self, first: Value | int, stop: Value) -> None:
+        """Call this for the blocks of dy that the task is to count."""
+        if self._frame.has("dkernel_bias"):
+            with self._frame.b.loop(first, stop) as block:
+                self._frame.outputs.sums(block, self._frame.part)[slots.SUM_DY] = 0
+
+    def will_read_dy(self, stretch: Stretch) -> None:
+        for name in filter(self._frame.has, ("dy", "y")):
+            self.will_read(name, stretch)
+
+    def read_dy(self, stretch: Stretch, buffer: Buffer, counted_from: Value) -> None:
+        """Forms the gradient by y. The bias's gradient counts it from that position on."""
+        frame, side = self._frame, self._frame.outputs
+        own, affine = side.coefficients(stretch.block), side.affine(stretch.block)
+        slope = Slope(own[slots.SLOPE], own[slots.SLOPE + 1])
+        with self._chunks(stretch) as (start, chunk):
+            dy, total = self._source("dy", side, chunk), Variable(frame.zeros(frame.real))
+            y = self._source("y", side, chunk, 1) if frame.has("after_sums") else None
+            with self._positions(chunk) as i:
+                value = dy[i]
+                if y is not None:
+                    u = formulas.scaled_deviation(y[i], affine)
+                    value = formulas.input_gradient(value, u, affine, slope)
+                buffer[start + i] = value
+                total.value += where(start + i >= counted_from, value, 0.0)
+            if frame.has("dkernel_bias"):
+                with frame.b.when(counted_from < stretch.rows):
+                    side.sums(stretch.block, frame.part)[slots.SUM_DY] += total.value.to(FLOAT64)
+
+    def read_x(self, stretch: Stretch, buffer: Buffer, us: Rows, slopes: Rows) -> None:
+        """Forms the convolution's input again, and leaves in `us` and `slopes` what `write_dx`
+        needs. A costly activation shares most of its work with its slope."""
+        frame, affine = self._frame, self._affine(stretch.block)
+        with self._chunks(stretch) as (start, chunk):
+            x = self._source("x", frame.inputs, chunk)
+            with self._positions(chunk) as i:
+                u, z = _normalized(x[i], affine)
+                buffer[start + i] = self._activation(z)
+                if affine is not None or self._activation.exists:
+                    us[start + i] = u
+                if self._activation.is_costly:
+                    one = frame.b.value(1, frame.real, frame.lanes)
+                    slopes[start + i] = self._activation.gradient(z, one)
+
+    def write_dx(self, stretch: Stretch, buffer: Buffer, us: Rows, slopes: Rows) -> None:
+        """Takes the gradient by the convolution's input back through the activation and norm."""
+        frame, side, affine = self._frame, self._frame.inputs, self._affine(stretch.block)
+        with self._chunks(stretch) as (start, chunk), ExitStack() as stack:
+            dx = stack.enter_context(self._target("dx", side, chunk)) if frame.has("dx") else None
+            of_g, of_gu = Variable(frame.zeros(frame.real)), Variable(frame.zeros(frame.real))
+            with self._positions(chunk) as i:
+                g, u = buffer[start + i], us[start + i]
+                if self._activation.is_costly:
+                    g *= slopes[start + i]
+                else:
+                    z = u if affine is None else formulas.preactivation(u, affine, None)
+                    g = self._activation.gradient(z, g)
+                of_g.value, of_gu.value = of_g.value + g, fma(g, u, of_gu.value)
+                if affine is not None and not frame.has("sums"):
+                    g = formulas.input_gradient(g, u, affine, None)
+                if dx is not None:
+                    dx.store(i, g)
+            if affine is not None:
+                sums = side.sums(stretch.block, frame.part)
+                sums[slots.SUM_G] += of_g.value.to(FLOAT64)
+                sums[slots.SUM_GU] += of_gu.value.to(FLOAT64)

@@ -1,0 +1,115 @@
+"""The product of two small matrices that are in cache, for every width of vector.
+
+The left one has `LEFT_PITCH` values in a row. The right one and the result lie in blocks of
+columns, with a vector for each row. Every sum is taken in the order of its terms, whatever the
+width, and starts from 0 before it is added to the result.
+"""
+
+from typing import NamedTuple
+
+from bnorm.backends.cpu.links.fetching import Cursor
+from bnorm.backends.cpu.links.frame import CHUNK
+from bnorm.backends.vector import INT, Builder, Lanes, Pointer, Value, Variable
+from bnorm.core import region
+from bnorm.core.dtypes import DType
+from bnorm.core.term import fma, where
+
+# One cache line more than a power of two spreads the rows over all sets of the cache.
+LEFT_PITCH = CHUNK + 16
+# The sums of this many registers of columns are taken at once, for 8 rows if there are 32 registers
+# and otherwise for 4. That leaves a register for each of the columns and one for the left value.
+VECTORS = 3
+ROWS = 8
+
+
+class Signature(NamedTuple):
+    real: DType
+    is_transposed: bool
+    """Whether the left matrix is used with its rows as columns."""
+
+
+class Blocked(NamedTuple):
+    """A matrix in blocks of columns."""
+
+    first: Pointer
+    block_step: Value
+
+
+class Product:
+    """A call of the function. It returns the place that it has reached in the list of lines."""
+
+    ARGUMENTS = 11
+
+    def __init__(self, b: Builder, signature: Signature) -> None:
+        result, result_step, left, right, right_step, *sizes, place, end = b.arguments
+        self.b, self.real = b, signature.real
+        self.rows, self.columns, self.depth, self.adds = sizes
+        self.result = Blocked(Pointer.at(result, self.real), result_step)
+        self.right = Blocked(Pointer.at(right, self.real), right_step)
+        self.left = Pointer.at(left, self.real)
+        self.row_step, self.depth_step = (
+            (1, LEFT_PITCH) if signature.is_transposed else (LEFT_PITCH, 1)
+        )
+        self.lanes, self.width = (
+            region.block_channels(self.real),
+            b.target.register_bytes // self.real.itemsize,
+        )
+        self.lines = Cursor(place, end)
+
+    def column(self, matrix: Blocked, column: Value) -> Pointer:
+        return matrix.first + (column // self.lanes * matrix.block_step + column % self.lanes)
+
+
+def call(
+    function: Value,
+    result: Blocked,
+    left: Pointer,
+    right: Blocked,
+    sizes: tuple[Value, Value, Value],
+    adds: Value,
+    lines: Cursor,
+) -> None:
+    """Emits a call. `sizes` are the result's rows and columns, and a depth of at most `CHUNK`."""
+    matrices = result.first.address, result.block_step, left.address, right.first.address
+    rest = right.block_step, *sizes, adds.to(INT), lines.place.value, lines.end.value
+    lines.place.value = function.b.call(function, *matrices, *rest)
+
+
+def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: list[Pointer]) -> None:
+    b, left = p.b, p.left + row * p.row_step
+    sums = [[Variable(b.value(0, p.real, p.width)) for _ in rights] for _ in range(rows)]
+    p.lines.before_chunk()
+    with b.loop(0, p.depth) as term:
+        p.lines.fetch_one()
+        vectors = [right[Lanes(term * p.lanes, p.width)] for right in rights]
+        values = left + term * p.depth_step
+        for i, own in enumerate(sums):
+            value = values[i * p.row_step].repeated(p.width)
+            for total, vector in zip(own, vectors, strict=True):
+                total.value = fma(value, vector, total.value)
+    targets = [result + row * p.lanes for result in results]
+    for adds in b.either(p.adds != 0):
+        for i, own in enumerate(sums):
+            at = Lanes(i * p.lanes, p.width)
+            for target, total in zip(targets, own, strict=True):
+                target[at] = target[at] + total.value if adds else total.value
+
+
+def multiply(p: Product) -> None:
+    b, target = p.b, p.b.target
+    most_rows = ROWS if target.register_bytes == 64 or not target.is_x86 else ROWS // 2
+    column = b.variable(0)
+    with b.loop_while(lambda: column.value < p.columns):
+        left = (p.columns - column.value) // p.width
+        # A single vector has too few sums to keep the multipliers busy, so four make two pairs.
+        count = where(left == VECTORS + 1, VECTORS - 1, left.min(VECTORS))
+        for vectors in b.cases(count, range(VECTORS, 0, -1)):
+            columns = [column.value + i * p.width for i in range(vectors)]
+            results, rights = ([p.column(m, c) for c in columns] for m in (p.result, p.right))
+            row = b.variable(0)
+            for rows in (most_rows >> i for i in range(most_rows.bit_length())):
+                with b.loop_while(lambda row=row, rows=rows: row.value + rows <= p.rows):  # type: ignore[misc]
+                    _tile(p, row.value, rows, results, rights)
+                    row.value += rows
+        column.value += count * p.width
+    b.leave(p.lines.place.value)

@@ -1,0 +1,171 @@
+"""The pointwise convolution's two passes over one part of a slab."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bnorm.backends.cpu.kernels import Kernel
+from bnorm.backends.cpu.kernels.geometry import Words
+from bnorm.backends.cpu.links import edges
+from bnorm.backends.cpu.links.edges import Stretch
+from bnorm.backends.cpu.links.fetching import Cursor
+from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows
+from bnorm.backends.cpu.links.program import LinkPlan, Work
+from bnorm.backends.cpu.pointwise import product, tiling
+from bnorm.backends.cpu.pointwise.product import LEFT_PITCH, Blocked
+from bnorm.backends.cpu.program import thread_count
+from bnorm.backends.vector import Value
+from bnorm.core import sizes
+from bnorm.core.activation import Function
+from bnorm.core.dtypes import compute_dtype
+from bnorm.core.term import where
+
+# These are the buffers with a tile of the slab. Forward has only the first.
+_RESULTS, _INPUTS, _US, _SLOPES = range(4)
+_BUFFERS = {"forward": 1, "backward": 4}
+
+
+class _Task:
+    """The loops and buffers that both passes have."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self.tiles = frame, Words(frame.tiling, tiling.Tiling._fields)
+        self.summed = frame.inputs if frame.is_forward else frame.outputs
+        self.first, self.stop = frame.divided.slab()
+        self.columns = (self.stop - self.first) * frame.lanes
+        self.first_row = frame.part * self.tiles.part_rows
+        self._stop_row = (self.first_row + self.tiles.part_rows).min(frame.sizes.rows)
+        self.left = frame.local(edges.BUFFERS_AT).first
+
+    def _rows_from(self, row: Value) -> Value:
+        return (self._stop_row - row).min(self.tiles.tile_rows).max(0)
+
+    @contextmanager
+    def each_tile(self) -> Iterator[tuple[Value, Value]]:
+        """Loops over the part's tiles, and yields the first row and the number of rows."""
+        with self._frame.b.loop(self.first_row, self._stop_row, self.tiles.tile_rows) as row:
+            yield row, self._rows_from(row)
+
+    def next_tile(self, row: Value) -> tuple[Value, Value]:
+        return row + self.tiles.tile_rows, self._rows_from(row + self.tiles.tile_rows)
+
+    @contextmanager
+    def each_depth(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over the side that is summed over. Yields the start and stop of some blocks, and
+        how many channels they have."""
+        side, lanes = self.summed, self._frame.lanes
+        with self._frame.b.loop(0, side.blocks, self.tiles.depth_blocks) as start:
+            stop = (start + self.tiles.depth_blocks).min(side.blocks)
+            yield start, stop, (stop * lanes).min(side.channels) - start * lanes
+
+    @contextmanager
+    def coming(self, row: Value, stop: Value) -> Iterator[Stretch]:
+        """Loops over what is brought in after the blocks before `stop` of the tile at `row`."""
+        is_last = stop == self.summed.blocks
+        start, row = where(is_last, 0, stop), where(is_last, row + self.tiles.tile_rows, row)
+        stop = (start + self.tiles.depth_blocks).min(self.summed.blocks)
+        with self._frame.b.loop(start, stop) as block:
+            yield Stretch(block, row, self._rows_from(row))
+
+    def in_left(self, blocks: Value) -> Rows:
+        return Rows(self.left + blocks * self._frame.lanes, LEFT_PITCH, self._frame.lanes)
+
+    def buffer(self, number: int, block: Value) -> Rows:
+        start = edges.BUFFERS_AT + _left_vectors(self._frame.lanes)
+        blocks = self.tiles.slab_blocks * number + (block - self.first)
+        return self._frame.local(blocks * self.tiles.tile_rows + start)
+
+    def matrix(self, number: int) -> Blocked:
+        step = self.tiles.tile_rows * self._frame.lanes
+        return Blocked(self.buffer(number, self.first).first, step)
+
+    def of_kernel(self, first_rows: Rows, start: Value) -> Blocked:
+        """The slab of the weights or of their gradient, from the summed side's block `start`."""
+        lanes = self._frame.lanes
+        step = self._frame.sizes.kernel_rows * lanes
+        return Blocked(first_rows.first + start * (lanes * lanes), step)
+
+    def multiply(self, start: Value, rows: Value, depth: Value, lines: Cursor) -> None:
+        """Adds the product of the left buffer and its weights to the results."""
+        weights = self.of_kernel(self._frame.weights(self.first), start)
+        shape, results = (rows, self.columns, depth), self.matrix(_RESULTS)
+        product.call(self.tiles.multiply, results, self.left, weights, shape, start > 0, lines)
+
+
+def _left_vectors(lanes: int) -> int:
+    return CHUNK * LEFT_PITCH // lanes
+
+
+def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
+    b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after)
+    with task.each_tile() as (row, rows):
+        with task.each_depth() as (start, stop, depth):
+            edge.queue.clear()
+            with b.when(stop == task.summed.blocks), b.loop(task.first, task.stop) as block:
+                edge.will_write(Stretch(block, row, rows))
+            with task.coming(row, stop) as stretch:
+                edge.will_read("x", stretch)
+            edge.queue.close()
+            with b.loop(start, stop) as block:
+                edge.read_x(Stretch(block, row, rows), task.in_left(block - start))
+            task.multiply(start, rows, depth, edge.queue)
+        with b.loop(task.first, task.stop) as block:
+            edge.write_y(Stretch(block, row, rows), task.buffer(_RESULTS, block))
+
+
+def differentiate(frame: Frame, activation: Function | None) -> None:
+    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation)
+    # Every slab sees all of dy, and the first one counts it for the bias.
+    edge.clear_bias_sums(0, where(frame.slab == 0, frame.outputs.blocks, 0))
+    with task.each_tile() as (row, rows):
+        with b.loop(task.first, task.stop) as block:
+            buffers = (task.buffer(number, block) for number in (_INPUTS, _US, _SLOPES))
+            edge.read_x(Stretch(block, row, rows), *buffers)
+        with task.each_depth() as (start, stop, depth):
+            edge.queue.clear()
+            with b.when(stop == task.summed.blocks), b.loop(task.first, task.stop) as block:
+                edge.will_write(Stretch(block, row, rows))
+                edge.will_read("x", Stretch(block, *task.next_tile(row)))
+            with task.coming(row, stop) as stretch:
+                edge.will_read_dy(stretch)
+            edge.queue.close()
+            with b.loop(start, stop) as block:
+                counted_from = where(frame.slab == 0, 0, rows)
+                edge.read_dy(Stretch(block, row, rows), task.in_left(block - start), counted_from)
+            if frame.has("dkernel"):
+                sums = task.of_kernel(frame.kernel_sums(task.first, frame.part, frame.real), start)
+                factors = task.left, task.matrix(_INPUTS), (depth, task.columns, rows)
+                adds = row > task.first_row
+                product.call(task.tiles.multiply_transposed, sums, *factors, adds, edge.queue)
+            if edge.needs_by_inputs:
+                task.multiply(start, rows, depth, edge.queue)
+        if edge.needs_by_inputs:
+            with b.loop(task.first, task.stop) as block:
+                buffers = (task.buffer(number, block) for number in (_RESULTS, _US, _SLOPES))
+                edge.write_dx(Stretch(block, row, rows), *buffers)
+
+
+def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
+    is_forward, real = plan.step == "forward", compute_dtype(plan.dtypes["x"])
+    threads = thread_count(tiling.work(plan), allowed, are_lent)
+    tiles, slabs, parts = tiling.cut(plan, threads)
+    (_, inputs, *_), (_, outputs, *_) = plan.shapes
+    products = (product.Signature(real, is_transposed) for is_transposed in (False, not is_forward))
+    return Work(
+        convolve if is_forward else differentiate,
+        threads,
+        slabs,
+        parts,
+        keeps_channels_apart=False,
+        kernel_rows=inputs if is_forward else outputs,
+        kernel_plane=inputs if is_forward else 1,
+        kernel_sums_dtype=real,
+        buffer_vectors=_left_vectors(plan.lanes)
+        + _BUFFERS[plan.step] * tiles.slab_blocks * tiles.tile_rows,
+        tiling=lambda plain, transposed: sizes.packed(
+            tiles._replace(multiply=plain, multiply_transposed=transposed)
+        ),
+        helpers=tuple(
+            Kernel(product.multiply, signature, (), product.Product, product.Product.ARGUMENTS)
+            for signature in products
+        ),
+    )

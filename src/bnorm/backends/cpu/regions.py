@@ -1,0 +1,242 @@
+"""A region made ready to run: a list of jobs, and where the values lie that pass between them.
+
+A link with a convolution is one job. A norm that has no convolution on one side does that side's
+share as a lone norm would: the first finds its moments and finishes dx, and the last writes y and
+takes its sums.
+"""
+
+import functools
+import struct
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from bnorm.backends.cpu import pointwise, stencil
+from bnorm.backends.cpu.links import frame, program
+from bnorm.backends.cpu.links.program import LinkPlan, Lying
+from bnorm.backends.cpu.program import CpuProgram, Job, whole_lines
+from bnorm.backends.cpu.runtime import job
+from bnorm.backends.cpu.runtime.job import FIRST_OPERAND, FIXED, SCRATCH, Origin
+from bnorm.backends.vector import CACHE_LINE
+from bnorm.core import sizes
+from bnorm.core.dtypes import FLOAT64, DType
+from bnorm.core.formulas import Moments, Sums
+from bnorm.core.plan import TENSORS, Host, Part, Runner
+from bnorm.core.region import (
+    CONVOLUTION_INPUTS,
+    NORM_INPUTS,
+    NORM_VECTORS,
+    PARAMETERS,
+    Link,
+    Region,
+)
+
+_KINDS = {"depthwise": stencil.work_of, "pointwise": pointwise.work_of}
+_SCALARS = ("constants", "eps", "momentum")
+_UNSCALED = Origin(FIXED, struct.unpack("q", struct.pack("d", 1.0))[0])
+
+
+class _Operand(NamedTuple):
+    origin: Origin
+    dtype: DType = FLOAT64
+
+
+_Operands = dict[str, _Operand]
+
+
+class _Jobs:
+    """The list of jobs while it is being made, with the memory that they share."""
+
+    def __init__(self, region: Region, allowed: int, are_lent: bool) -> None:
+        self.region, self.shapes, self._threads = region, region.shapes, (allowed, are_lent)
+        self._positions = {name: i for i, name in enumerate(region.operands)}
+        self._jobs: list[tuple[Job, list[Origin]]] = []
+        self._scratch_bytes = 0
+        self._kept = self.given("kept").origin
+        if not region.keeps:
+            self._kept = self.reserve(region.statistics_offsets[-1]).origin
+        # A tensor that is not kept is needed by two links only, so two places serve all in turn.
+        inner = [*map(region.padded_bytes, self.shapes[1:-1])]
+        self._kept_inputs = [region.statistics_offsets[-1]]
+        for size in inner:
+            self._kept_inputs.append(self._kept_inputs[-1] + size)
+        self._passing: list[_Operand] = []
+        if region.step == "backward" or not region.keeps:
+            largest = (functools.reduce(sizes.maximum, inner[i::2], 0) for i in range(2))
+            self._passing = [self.reserve(size, region.dtypes["x"]) for size in largest]
+
+    def given(self, name: str) -> _Operand:
+        dtype = self.region.dtypes.get("x" if name in TENSORS else name, FLOAT64)
+        return _Operand(Origin(FIRST_OPERAND + self._positions[name]), dtype)
+
+    def of_link(self, number: int, names: Iterable[str], prefix: str = "") -> _Operands:
+        """Those of a link's operands that are present, by the names that its job knows."""
+        present = (name for name in names if f"{name}{number}" in self._positions)
+        return {prefix + name: self.given(f"{name}{number}") for name in present}
+
+    def reserve(self, size: int, dtype: DType = FLOAT64) -> _Operand:
+        start = self._scratch_bytes
+        self._scratch_bytes += whole_lines(size)
+        return _Operand(Origin(SCRATCH, start), dtype)
+
+    def records(self, number: int, fields: int) -> _Operand:
+        """Room for that many float64 vectors over the channels of a link's input."""
+        return self.reserve(fields * self.shapes[number][1] * FLOAT64.itemsize)
+
+    def _in_kept(self, offset: int, dtype: DType = FLOAT64) -> _Operand:
+        return _Operand(Origin(self._kept.base, self._kept.offset + offset), dtype)
+
+    def statistics(self, number: int) -> _Operands:
+        offset = self.region.statistics_offsets[number]
+        return {"statistics": self._in_kept(offset)} if self.region.links[number].norm else {}
+
+    def input_of(self, number: int) -> _Operand:
+        """The input of a link. That of the link past the last is y."""
+        if number in (0, len(self.region.links)):
+            return self.given("y" if number else "x")
+        if self.region.keeps:
+            return self._in_kept(self._kept_inputs[number - 1], self.region.dtypes["x"])
+        return self._passing[(number - 1) % 2]
+
+    def gradient_by(self, number: int) -> _Operand:
+        """Where the gradient by the input of any link but the first is passed on."""
+        return self._passing[(number - 1) % 2]
+
+    def _lying(self, number: int) -> Lying:
+        region = self.region
+        if 0 < number < len(region.links) and region.links[number].convolution:
+            return "blocks"
+        return (
+            "last"
+            if (region.y_is_channels_last if number else region.x_is_channels_last)
+            else "first"
+        )
+
+    def _add(self, new: Job, names: Iterable[str], operands: _Operands) -> None:
+        origins = {name: operand.origin for name, operand in operands.items()} | {
+            "scale": _UNSCALED
+        }
+        self._jobs.append((new, [origins.get(name, Origin(FIXED)) for name in names]))
+
+    def add_norm(self, number: int, operands: _Operands, part: Part, **fields: Any) -> None:
+        """Adds a part of a lone norm's pass. `fields` go to its plan."""
+        tensors = {name: o.dtype for name, o in operands.items() if name in TENSORS}
+        plan = self.region.plan_of_norm(number, tensors)
+        vectors = (*NORM_INPUTS, "dweight", "dbias")
+        dtypes = tensors | {name: operands[name].dtype for name in vectors if name in operands}
+        plan = replace(plan, dtypes=dtypes, part=part, **fields)
+        self._add(CpuProgram(plan).as_job(*self._threads), plan.operands, operands)
+
+    def add_convolution(self, number: int, operands: _Operands, **fields: Any) -> int:
+        """Adds the job of a link, and returns how many parts it has. `fields` go to its plan.
+
+        If "after_moments" is among the operands, it is given room for a record from each part.
+        """
+        region, link = self.region, self.region.links[number]
+        plan = LinkPlan(
+            region.step,
+            link,
+            (self.shapes[number], self.shapes[number + 1]),
+            (self._lying(number), self._lying(number + 1)),
+            {name: operand.dtype for name, operand in operands.items()},
+            # Each job starts on the rows that the one before has left in cache.
+            is_reversed=len(self._jobs) % 2 == 1,
+            **fields,
+        )
+        assert link.convolution is not None
+        work = _KINDS[link.convolution.name](plan, *self._threads)
+        if "after_moments" in operands:
+            operands["after_moments"] = self.records(number + 1, len(Moments._fields) * work.parts)
+        self._add(program.job_of(plan, work), frame.OPERANDS[region.step], operands)
+        return work.parts
+
+    def as_job(self) -> Job:
+        jobs = [new for new, _ in self._jobs]
+        shared = self.reserve(functools.reduce(sizes.maximum, (j.scratch_bytes for j in jobs)))
+        table = job.table_of_list([(j.table, shared.origin, own) for j, own in self._jobs])
+        threads = functools.reduce(sizes.maximum, (j.threads for j in jobs))
+        code = [code for j in jobs for code in j.code]
+        return Job(code, threads, table, self._scratch_bytes + CACHE_LINE)
+
+
+def _forward(jobs: _Jobs) -> None:
+    region, links = jobs.region, jobs.region.links
+    moments: _Operands = {}
+    records = 1
+    if links[0].measures:
+        moments = {"moments": jobs.records(0, len(Moments._fields))}
+        jobs.add_norm(0, {"x": jobs.given("x"), **jobs.of_link(0, ["eps"]), **moments}, "reduce")
+    for i, link in enumerate(links):
+        own = jobs.of_link(i, (*NORM_INPUTS, *CONVOLUTION_INPUTS, *_SCALARS)) | jobs.statistics(i)
+        own |= {"x": jobs.input_of(i), "y": jobs.input_of(i + 1), **moments}
+        residual = {"residual": jobs.given("residual")} if links[-1].has_residual else {}
+        if link.convolution is None:
+            part: Part = "finish" if link.measures else "whole"
+            jobs.add_norm(i, own | residual, part, activation=link.activation, records=records)
+            return
+        after = links[i + 1] if i + 1 < len(links) else Link()
+        if i + 2 == len(links) and not (after.convolution or after.measures or region.keeps):
+            own |= jobs.of_link(i + 1, (*NORM_VECTORS, *_SCALARS), "after_") | residual
+            jobs.add_convolution(
+                i, own | {"y": jobs.given("y")}, after=after.activation, records=records
+            )
+            return
+        own |= {"after_moments": _Operand(Origin(FIXED))} if after.measures else {}
+        records = jobs.add_convolution(i, own, records=records)
+        moments = {"moments": own["after_moments"]} if after.measures else {}
+
+
+def _backward_of_the_last_norm(jobs: _Jobs, own: _Operands) -> _Operand:
+    """Adds the job of a last link without a convolution. Returns the gradient that it leaves."""
+    region, number = jobs.region, len(jobs.region.links) - 1
+    link, left = region.links[number], jobs.gradient_by(number)
+    if link.has_residual and link.activation:
+        own |= {"z": jobs.given("y")} if region.reads_y else {"residual": jobs.given("residual")}
+    own |= {"dresidual": jobs.given("dresidual")} if "dresidual" in region.dtypes else {}
+    if not link.has_slope:
+        jobs.add_norm(number, own | {"dx": left}, "whole", activation=link.activation)
+        return left
+    if link.activation:
+        own.setdefault("dresidual", left)  # That is the gradient by z.
+    jobs.add_norm(number, own, "reduce", activation=link.activation)
+    return own.get("dresidual", own["dy"])
+
+
+def _backward(jobs: _Jobs) -> None:
+    region, dy = jobs.region, jobs.given("dy")
+    after: _Operands = {}
+    for i, link in reversed([*enumerate(region.links)]):
+        own = jobs.of_link(i, ("kernel", "constants", *(f"d{name}" for name in PARAMETERS)))
+        own |= {"x": jobs.input_of(i), "dy": dy, **jobs.statistics(i), **after}
+        own |= {"sums": jobs.records(i, len(Sums._fields))} if link.has_slope else {}
+        if link.convolution is None:
+            dy = _backward_of_the_last_norm(jobs, own)
+        else:
+            if i or "dx" in region.dtypes:
+                own["dx"] = dy = jobs.gradient_by(i) if i else jobs.given("dx")
+            jobs.add_convolution(i, own)
+        after = {}
+        if link.has_slope:
+            after = {
+                "y": own["x"],
+                "after_statistics": own["statistics"],
+                "after_sums": own["sums"],
+            }
+    if after and "dx" in region.dtypes:
+        finished = {name: own[name] for name in ("x", "dx", "statistics", "sums")}
+        jobs.add_norm(0, finished | {"dy": dy}, "finish", is_in_place=True)
+
+
+class RegionProgram:
+    """A region with at least one convolution."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+    def as_job(self, allowed: int, are_lent: bool = False) -> Job:
+        jobs = _Jobs(self.region, allowed, are_lent)
+        (_forward if self.region.step == "forward" else _backward)(jobs)
+        return jobs.as_job()
+
+    def bind(self, host: Host) -> Runner:
+        return self.as_job(host.threads, host.executor is not None).bind(host)

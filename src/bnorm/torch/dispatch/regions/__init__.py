@@ -1,0 +1,52 @@
+"""A region as one call on CPU tensors: one autograd node, or in compiled code one operator."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
+
+from bnorm.torch import context
+from bnorm.torch.dispatch.regions import autograd, library, memory, plans
+from bnorm.torch.dispatch.regions.steps import WEIGHTS, ConvolutionStep, Cut, RegionSettings, Step
+
+
+def forward(
+    steps: tuple[Step, ...], tensors: list[Any], buffers: list[Any], scalars: list[Any]
+) -> Tensor | Cut:
+    """Run the steps as one call. If the kernels cannot, change nothing and say where to cut."""
+    autocast = torch.get_autocast_dtype("cpu") if is_autocast_enabled("cpu") else None
+    starts_with_convolution = type(steps[0]) is ConvolutionStep
+    whole, stride = tensors[0], None
+    if starts_with_convolution:
+        if autocast is not None and whole.dtype == torch.float32:
+            tensors[0] = whole = whole.to(autocast)
+        if (stride := steps[0].skipping(whole)) is not None:
+            tensors[0] = whole[(..., *[slice(None, None, step) for step in stride])]
+            steps = steps[0]._replace(stride=1), *steps[1:]
+    settings = RegionSettings(steps, is_grad_enabled(), autocast)
+    if context.is_dynamo_compiling():
+        return library.forward(settings, tensors, buffers, scalars)
+    if type(prepared := plans.forward(settings, tensors, buffers)) is Cut:
+        return prepared
+    call, settings, needs_copy, _ = prepared
+    memory.note_user(tensors[WEIGHTS if starts_with_convolution else WEIGHTS + 2])
+    if stride is not None and whole.dim() == 4:
+        # The gradient of a slice would take a pass for each axis, and have its channels first.
+        tensors[0] = F.avg_pool2d(whole, 1, stride)
+    if needs_copy:
+        tensors[0] = plans.dense(tensors[0], settings.layouts[0])
+    y: Tensor
+    if not settings.has_gradients:
+        y = call.run((*tensors, *buffers), *scalars)[0]
+        return y
+    if autocast is not None:
+        # PyTorch keeps a cast copy of a kernel, and so lets it change before the backward pass.
+        for i, step in enumerate(steps):
+            if (
+                type(step) is ConvolutionStep
+                and (kernel := tensors[WEIGHTS + 2 * i]).dtype != autocast
+            ):
+                tensors[WEIGHTS + 2 * i] = kernel.clone()
+    y = autograd.apply(*tensors, (prepared, buffers, scalars))
+    return y

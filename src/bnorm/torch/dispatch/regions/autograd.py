@@ -1,0 +1,114 @@
+"""The autograd function of a region, and its backward pass on standard operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from bnorm.core.formulas import Statistics
+from bnorm.torch import compat, context, switch
+from bnorm.torch.dispatch import facts, functional, terms
+from bnorm.torch.dispatch.regions import plans
+from bnorm.torch.dispatch.regions.steps import (
+    WEIGHTS,
+    ConvolutionStep,
+    NormStep,
+    RegionSettings,
+    link_numbers,
+)
+from bnorm.torch.options import NormCall, Settings
+
+
+def _norm_again(
+    step: NormStep, z: Tensor, affine: Sequence[Any], eps: float, kept: Tensor
+) -> Tensor:
+    """Repeats a norm without its update. `kept` starts with its statistics."""
+    assert step.norm is not None
+    fields, dtype = len(Statistics._fields), torch.promote_types(z.dtype, torch.float32)
+    used = Statistics(*kept.view(torch.float64)[: fields * z.shape[1]].view(fields, -1))
+    is_given = step.norm.mode != "batch"
+    running = used.mean, (used.inv_std**-2 - eps).clamp(min=0)
+    vectors = [t.to(dtype) if is_given else None for t in running]
+    vectors += [t if t is None else t.to(dtype) for t in affine]
+    return functional.run(
+        NormCall((*vectors, None), None, 0.0, eps, Settings(not is_given)), z, None, None
+    )
+
+
+def _without_the_add(
+    settings: RegionSettings, tensors: Sequence[Any], scalars: Sequence[float], kept: Tensor
+) -> Tensor:
+    """Computes the region step by step, up to any residual."""
+    specs = [
+        t if t is None else facts.TensorSpec(tuple(t.shape), t.stride(), t.dtype) for t in tensors
+    ]
+    offsets, z = plans.saved_region(settings, specs).statistics_offsets, tensors[0]
+    eps = iter(scalars[::2])
+    for i, (step, link) in enumerate(
+        zip(settings.steps, link_numbers(settings.steps), strict=True)
+    ):
+        own = tensors[WEIGHTS + 2 * i :][:2]
+        if isinstance(step, ConvolutionStep):
+            z = step.on_standard_operators(z, *(t if t is None else t.to(z.dtype) for t in own))
+            continue
+        if step.settings is not None:
+            z = _norm_again(step, z, own, next(eps), kept[offsets[link] :])
+        z = z if step.has_residual else terms.activate(z, step.activation)
+    return z
+
+
+def on_standard_operators(
+    settings: RegionSettings,
+    needed: Sequence[bool],
+    saved: Sequence[Any],
+    dy: Tensor,
+    scalars: Sequence[float],
+) -> list[Any]:
+    """Does `plans.backward` step by step, for higher derivatives and for any `dy`."""
+    (x, y, *weights, kept), last = saved, settings.steps[-1]
+    if isinstance(last, NormStep) and y is not None:
+        assert last.activation is not None
+        dy = terms.through_activation(dy, y, last.activation)
+    is_differentiated_again = is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # One saved tensor may depend on another. Views have no paths but those that are made here.
+        aliases = [t if t is None else t.view_as(t) for t in (x, None, *weights)]
+        z = _without_the_add(settings, aliases, scalars, kept)
+    asked = {i: t for i, t in enumerate(aliases) if t is not None and needed[i]}
+    found = {1: dy} if needed[1] else {}
+    if asked:
+        gradients = torch.autograd.grad(
+            z, [*asked.values()], dy, create_graph=is_differentiated_again
+        )
+        found |= zip(asked, gradients, strict=True)
+    return [*map(found.get, range(len(aliases)))]
+
+
+def needs_standard_operators() -> bool:
+    """Whether this backward pass is differentiated or transformed, or bnorm is off."""
+    return bool(is_grad_enabled() or switch.reasons or context.is_transforming())
+
+
+class FusedRegion(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, residual, *weights, (prepared, buffers, scalars) = arguments
+        y, kept = prepared.call.run((x, residual, *weights, *buffers), *scalars)
+        ctx.region = prepared.settings, scalars
+        ctx.save_for_backward(x, y if prepared.reads_y else None, *weights, kept)
+        return y  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if context.is_dynamo_compiling():
+            return _outside_graphs(ctx, dy)
+        settings, scalars = ctx.region
+        given = settings, ctx.needs_input_grad, ctx.saved_tensors, dy
+        gradients = None if needs_standard_operators() else plans.backward(*given)
+        return *(gradients or on_standard_operators(*given, scalars)), None
+
+
+apply = compat.direct_apply(FusedRegion)
+# Compiled autograd would trace the kernels' Python.
+_outside_graphs = compat.outside_graphs(FusedRegion.backward)

@@ -1,0 +1,156 @@
+"""From a call's steps and the shapes of its tensors to a `Region`, or to where it must be cut.
+
+Whatever is cut out runs as the model wrote it, so PyTorch names a fault in its own words.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from bnorm import backends
+from bnorm.backends.cpu import settings as cpu
+from bnorm.core.convolutions import Convolution, Depthwise, Pointwise, Window
+from bnorm.core.dtypes import INT64, Shape
+from bnorm.core.layout import is_dense
+from bnorm.core.passes import Rule
+from bnorm.core.region import Link, Region, order_of
+from bnorm.torch.dispatch import calls, operands, standard
+from bnorm.torch.dispatch.facts import TensorSpec
+from bnorm.torch.dispatch.regions.steps import (
+    ConvolutionStep,
+    Cut,
+    NormStep,
+    RegionSettings,
+    link_numbers,
+)
+from bnorm.torch.tensors import suggested_order
+
+Specs = Mapping[str, TensorSpec]
+
+
+class _ApartError(Exception):
+    """The step cannot be a part of the region. The message is the reason."""
+
+
+def _require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise _ApartError(otherwise)
+
+
+def _is_vector(spec: TensorSpec, channels: int) -> bool:
+    return spec.shape == (channels,) and is_dense(spec.shape, spec.strides)
+
+
+def _norm(step: NormStep, named: Specs, link: int, channels: int, is_forward: bool) -> Rule | None:
+    if (norm := step.norm) is None:
+        return None
+    x, names = named["x"], ("mean", "var", "weight", "bias", "count", "counter")
+    mean, var, weight, bias, count, counter = (named.get(f"{name}{link}") for name in names)
+    _require(norm.axis in ((1,), (1 - len(x.shape),)), "its channels are on another axis")
+    _require(norm.ranks == 1, "it is synchronized")
+    _require(norm.backend == backends.AUTO, "it has another back end, or a patch")
+    vectors = [v for v in (mean, var, weight, bias, count) if v]
+    is_usual = all(_is_vector(v, channels) and v.dtype in operands.FLOATS for v in vectors)
+    is_usual &= counter is None or (counter.shape, counter.dtype) == ((), torch.int64)
+    if is_forward:
+        is_usual &= operands.vectors_suit(x, (mean, var, weight, bias, count), norm)
+    _require(is_usual, "its tensors have unusual shapes or dtypes")
+    return Rule(norm.mode, norm.options.in_effect(norm.mode, mean is not None))
+
+
+def _convolution(
+    step: ConvolutionStep, named: Specs, link: int, channels: int, autocast: Any
+) -> Convolution:
+    x, kernel, bias = named["x"], named[f"kernel{link}"], named.get(f"kernel_bias{link}")
+    _require(len(kernel.shape) == len(x.shape), "its channels are on another axis")
+    takes = {torch.float32, *standard.HALF_DTYPES} if x.dtype == autocast else {x.dtype}
+    outputs, inputs, *sizes = kernel.shape
+    is_usual = is_dense(kernel.shape, kernel.strides) and (not bias or _is_vector(bias, outputs))
+    is_usual &= all(t.dtype in takes for t in (kernel, bias) if t) and 0 not in kernel.shape
+    _require(
+        is_usual and inputs * step.groups == channels, "its tensors have unusual shapes or dtypes"
+    )
+    if (windows := step.windows([*map(int, sizes)])) is None:
+        raise _ApartError("its settings are not valid")
+    if step.groups == 1 and all(w._replace(dilation=1) == Window() for w in windows):
+        return Pointwise(outputs)
+    _require(inputs == 1 and outputs == channels and len(windows) < 3, "it has a stride or padding")
+    return Depthwise((windows[0], windows[1] if len(windows) == 2 else Window()))
+
+
+def _layouts(named: Specs) -> tuple[bool, bool]:
+    """Whether x has its channels last, or is to be copied so; and whether PyTorch's y would."""
+    x, rank = named["x"], len(named["x"].shape)
+    deciding = (t for name, t in named.items() if len(t.shape) == rank and name != "residual")
+    is_last = rank > 3 and any(suggested_order(t.shape, t.strides)[1] != 1 for t in deciding)
+    is_other = not lies_as(x, is_last) and lies_as(x, not is_last)
+    return is_last != is_other, is_last
+
+
+def lies_as(tensor: TensorSpec, is_channels_last: bool) -> bool:
+    return is_dense(tensor.shape, tensor.strides, order_of(is_channels_last, len(tensor.shape)))
+
+
+def output_shape(region: Region, x: Shape) -> Shape:
+    samples, channels, *lengths = region.shapes[-1]
+    return samples, channels, *(lengths[: len(x) - 2] if len(x) < 5 else x[2:])
+
+
+def _why_not_added(region: Region, activation: Any, named: Specs) -> str | None:
+    x, residual = named["x"], named["residual"]
+    is_alike = (residual.shape, residual.dtype) == (output_shape(region, x.shape), x.dtype)
+    if not (is_alike and lies_as(residual, region.y_is_channels_last)):
+        return "its residual has another shape, dtype or layout"
+    # Backward can take the slope from y only where PyTorch keeps y too.
+    reads_y = (
+        activation and activation.keeps_output and activation.of_output().name == activation.name
+    )
+    if region.keeps and activation and not reads_y:
+        return "the activation after its add needs its own input for backward"
+    return None
+
+
+def _is_outmatched(dtype: torch.dtype) -> bool:
+    return dtype in standard.HALF_DTYPES and cpu.has_units_for(calls.DTYPES[dtype])
+
+
+def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -> Region | Cut:
+    """The forward region for these tensors, which are named as its operands."""
+    steps, x = settings.steps, named["x"]
+    if settings.autocast is not None and x.dtype not in (settings.autocast, torch.float64):
+        return Cut(0, 1, "autocast changes the dtype of its input or its result")
+    if x.dtype not in operands.FLOATS or not 2 <= len(x.shape) <= 5 or 0 in x.shape:
+        return Cut(0, len(steps), "its input has an unusual shape or dtype")
+    numbers, links, link, channels = link_numbers(steps), [], Link(), x.shape[1]
+    for i, (step, number) in enumerate(zip(steps, numbers, strict=True)):
+        try:
+            if isinstance(step, NormStep):
+                rule = _norm(step, named, number, channels, is_forward)
+                link = Link(rule, step.has_residual, calls.function_of(step.activation))
+                continue
+            convolution = _convolution(step, named, number, channels, settings.autocast)
+        except _ApartError as error:
+            return Cut(i, i + 1, str(error))
+        links.append(link._replace(convolution=convolution))
+        link, channels = Link(), named[f"kernel{number}"].shape[0]
+    links += [link] * isinstance(steps[-1], NormStep)
+    shape = x.shape if len(x.shape) == 4 else (*x.shape[:2], math.prod(x.shape[2:]), 1)
+    dtypes = {n: calls.DTYPES.get(t.dtype, INT64) for n, t in named.items() if n != "residual"}
+    layouts = settings.layouts or _layouts(named)
+    region = Region(
+        "forward", shape, tuple(links), dtypes, *layouts, settings.has_gradients, settings.reads_y
+    )
+
+    obstacle = region.misfit() if settings.layouts else region.obstacle(_is_outmatched(x.dtype))
+    if obstacle is not None:
+        kind = ConvolutionStep if obstacle.is_convolution else NormStep
+        places = enumerate(zip(steps, numbers, strict=True))
+        i = next(i for i, (step, n) in places if n == obstacle.link and type(step) is kind)
+        return Cut(i, i + 1, obstacle.reason)
+    last = steps[-1]
+    is_added = is_forward and isinstance(last, NormStep) and last.has_residual
+    if is_added and (reason := _why_not_added(region, last.activation, named)):
+        return Cut(len(steps) - 1, len(steps), reason)
+    return region

@@ -1,0 +1,283 @@
+"""A region as a custom operator on flat lists of tensors, for `torch.compile`.
+
+Its settings travel as text. As with a lone norm, the operator changes no input: it measures the
+batch for each training norm, and the graph makes the update. An absent result is an empty tensor.
+"""
+
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnorm.core.layout import dense_strides
+from bnorm.core.region import order_of
+from bnorm.torch import compat
+from bnorm.torch.dispatch import first_runs, updates
+from bnorm.torch.dispatch.facts import TensorSpec
+from bnorm.torch.dispatch.regions import autograd, describing, memory, plans
+from bnorm.torch.dispatch.regions.steps import (
+    BUFFERS,
+    WEIGHTS,
+    ConvolutionStep,
+    Cut,
+    NormStep,
+    RegionSettings,
+    Step,
+    operand_names,
+)
+from bnorm.torch.options import Act
+from bnorm.torch.tensors import is_plain
+from bnorm.utilities.cache import REMEMBERED
+
+# Whether a region is worthwhile is decided as if each dynamic size were this.
+_USUAL_SIZE = 32
+
+
+class _Recipe(NamedTuple):
+    settings: RegionSettings
+    present: tuple[bool, ...]
+    """Which of a call's tensors and buffers the operator is given."""
+    trains: tuple[bool, ...]
+    """For each norm, whether it is training, and so measures the batch."""
+
+    def as_text(self) -> str:
+        autocast = self.settings.autocast and str(self.settings.autocast).removeprefix("torch.")
+        return json.dumps(self._replace(settings=self.settings._replace(autocast=autocast)))  # type: ignore[arg-type]
+
+    def spread(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """A call's tensors and buffers from the operator's, with None for the absent ones."""
+        rest, count = iter(given), WEIGHTS + 2 * len(self.settings.steps)
+        spread = [next(rest) if is_present else None for is_present in self.present]
+        return spread[:count], spread[count:]
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _as_steps(plain: Any) -> tuple[Step, ...]:
+    return tuple(
+        NormStep(*step[:2], step[2] and Act(*step[2]))
+        if len(step) == len(NormStep._fields)
+        else ConvolutionStep(*step)
+        for step in plain
+    )
+
+
+@functools.lru_cache(REMEMBERED)
+def _from_text(text: str) -> _Recipe:
+    (steps, has_gradients, autocast, layouts), *flags = _tuples(json.loads(text))
+    dtype = autocast and getattr(torch, autocast)
+    return _Recipe(RegionSettings(_as_steps(steps), has_gradients, dtype, layouts), *flags)
+
+
+def _spec(t: Tensor | None) -> TensorSpec | None:
+    return None if t is None else TensorSpec(tuple(t.shape), t.stride(), t.dtype)
+
+
+def _measuring(recipe: _Recipe, tensors: Sequence[Any], buffers: list[Any]) -> list[Tensor]:
+    """Gives each training norm new statistics in `buffers`, which its update makes the batch's.
+
+    It returns them as one tensor for each norm, with a row for the mean, variance and count.
+    """
+    batches, channels, norms = [], tensors[0].shape[1], enumerate(recipe.trains)
+    for i, step in enumerate(recipe.settings.steps):
+        if isinstance(step, ConvolutionStep):
+            channels = tensors[WEIGHTS + 2 * i].shape[0]
+        elif step.settings is not None and (norm := next(norms))[1]:
+            batches.append(batch := tensors[0].new_zeros((3, channels), dtype=torch.float64))
+            buffers[norm[0] * len(BUFFERS) : (norm[0] + 1) * len(BUFFERS)] = *batch.unbind(), None
+    return batches
+
+
+def _forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
+    recipe = _from_text(text)
+    (tensors, buffers), settings = recipe.spread(given), recipe.settings
+    batches = _measuring(recipe, tensors, buffers)
+    if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
+        raise ValueError(f"bnorm::region cannot run step {prepared.start}: {prepared.reason}")
+    are_first = [first_runs.in_compiled_code((), (None, None))[1] for _ in batches]
+    memory.note_user(tensors[WEIGHTS + 2 * isinstance(settings.steps[0], NormStep)])
+    if prepared.needs_copy:
+        tensors[0] = plans.dense(tensors[0], settings.layouts[0])  # type: ignore[index]
+    y, kept = prepared.call.run((*tensors, *buffers), *_scalars(eps))
+    kept = y.new_empty(0, dtype=torch.uint8) if kept is None else kept
+    return [y, kept, y.new_full((), all(are_first), dtype=torch.bool), *batches]
+
+
+def _scalars(eps: Sequence[float]) -> list[float]:
+    return [scalar for own in eps for scalar in (own, 0.0)]
+
+
+def _empty(like: Tensor, shape: Any, is_channels_last: bool) -> Tensor:
+    strides = dense_strides(shape, order_of(is_channels_last, len(shape)))
+    return like.new_empty_strided(shape, strides)
+
+
+def _fake_forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
+    recipe, x = _from_text(text), given[0]
+    tensors, buffers = recipe.spread(given)
+    region = plans.saved_region(recipe.settings, [*map(_spec, tensors)])
+    y = _empty(x, describing.output_shape(region, tuple(x.shape)), region.y_is_channels_last)
+    kept = x.new_empty(region.kept_bytes if region.keeps else 0, dtype=torch.uint8)
+    return [y, kept, x.new_empty((), dtype=torch.bool), *_measuring(recipe, tensors, buffers)]
+
+
+def _spread_saved(given: Sequence[Tensor], text: str) -> tuple[RegionSettings, list[Any]]:
+    """The settings, and what `plans.backward` takes as saved."""
+    settings, present, _ = _from_text(text)
+    rest = iter(given)
+    flags = True, settings.reads_y, *present[WEIGHTS : WEIGHTS + 2 * len(settings.steps)], True
+    return settings, [next(rest) if flag else None for flag in flags]
+
+
+def _backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) -> list[Tensor]:
+    settings, saved = _spread_saved(given, text)
+    if (gradients := plans.backward(settings, tuple(needed), saved, dy)) is None:
+        raise ValueError("bnorm::region_backward takes only plain tensors on the CPU")
+    return [*itertools.compress(gradients, needed)]
+
+
+def _fake_backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) -> list[Tensor]:
+    settings, (x, _, *weights, _) = _spread_saved(given, text)
+    assert settings.layouts is not None
+    gradients = [
+        _empty(t, tuple(t.shape), own) for t, own in zip((x, dy), settings.layouts, strict=True)
+    ]
+    gradients += [t if t is None else t.new_empty_strided(t.shape, t.stride()) for t in weights]
+    return [*itertools.compress(gradients, needed)]
+
+
+forward_op = torch.library.custom_op(
+    "bnorm::region",
+    _forward,
+    mutates_args=(),
+    schema="(Tensor[] tensors, float[] eps, str settings) -> Tensor[]",
+)
+backward_op = torch.library.custom_op(
+    "bnorm::region_backward",
+    _backward,
+    mutates_args=(),
+    schema="(Tensor[] saved, Tensor dy, bool[] needed, str settings) -> Tensor[]",
+)
+forward_op.register_fake(_fake_forward)
+backward_op.register_fake(_fake_backward)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    (given, ctx.eps, ctx.text), (y, kept, *others) = inputs, output
+    recipe = _from_text(ctx.text)
+    (x, _, *weights), _ = recipe.spread(given)
+    ctx.mark_non_differentiable(kept, *others)
+    ctx.save_for_backward(
+        x, *[y] * recipe.settings.reads_y, *(t for t in weights if t is not None), kept
+    )
+
+
+def _gradients(ctx: Any, by_results: list[Tensor]) -> tuple[Any, ...]:
+    recipe, dy, given = _from_text(ctx.text), by_results[0], [*ctx.saved_tensors]
+    needed = [bool(need) for need in recipe.spread(ctx.needs_input_grad[0])[0]]
+    settings, saved = _spread_saved(given, ctx.text)
+    if autograd.needs_standard_operators():
+        gradients = autograd.on_standard_operators(settings, needed, saved, dy, _scalars(ctx.eps))
+    else:
+        passes_dy = needed[1] and saved[1] is None
+        needed[1] &= not passes_dy
+        found = iter(backward_op(given, dy, needed, ctx.text))
+        gradients = [next(found) if need else None for need in needed]
+        gradients[1] = dy if passes_dy else gradients[1]
+    padded = itertools.chain(gradients, itertools.repeat(None))
+    return [*itertools.compress(padded, recipe.present)], None if ctx.eps else [], None
+
+
+forward_op.register_autograd(_gradients, setup_context=_setup)
+
+
+@compat.constant_under_compile
+def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int]:
+    """The operator's text, or else an empty one and the steps to cut out."""
+    settings = RegionSettings(_as_steps(plain[0]), *plain[1:])
+    names, of_buffers, _ = operand_names(settings.steps)
+    named = {n: TensorSpec(*t) for n, t in zip((*names, *of_buffers), specs, strict=True) if t}
+    steps, trains = [*settings.steps], []
+    for i, step in enumerate(settings.steps):
+        if isinstance(step, NormStep) and (norm := step.norm) is not None:
+            if (
+                norm.options.paused
+                or norm.options.pooled
+                or (norm.training and norm.reads_statistics)
+            ):
+                return "", i, i + 1
+            steps[i] = step._replace(settings=norm.with_options(skip_nonfinite=False))
+            trains.append(norm.training)
+    if isinstance(
+        found := plans.settled(settings._replace(steps=tuple(steps)), named, learned), Cut
+    ):
+        return "", found.start, found.stop
+    given = [not own and name in BUFFERS[:2] for own in trains for name in BUFFERS]
+    present = *(name in named for name in names), *given
+    return _Recipe(found[0], present, tuple(trains)).as_text(), 0, 0
+
+
+def _constant(value: Any) -> Any:
+    """The value in plain tuples, which the compiler can pass on. Its numbers become fixed."""
+    # This module takes a while to import, and the compiler has done so already.
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, tuple):
+        return tuple([_constant(item) for item in value])
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+def _usual_spec(t: Tensor, x: Tensor) -> tuple[Any, ...]:
+    """The spec of x or the residual, with a usual size for each dynamic one that is x's too."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    shape = [*t.shape]
+    for axis, (size, of_x) in enumerate(zip(t.shape, x.shape, strict=False)):
+        if axis != 1 and not has_static_value(size):
+            shape[axis] = _USUAL_SIZE if size == of_x else 0
+    is_last = t.dim() > 2 and not t.is_contiguous() and t.stride(1) == 1
+    if t is not x and not (t.movedim(1, -1) if is_last else t).is_contiguous():
+        shape[0] = 0
+    usual = _constant(tuple(shape))
+    return usual, dense_strides(usual, order_of(is_last, t.dim())), t.dtype
+
+
+def forward(
+    settings: RegionSettings, tensors: list[Any], buffers: list[Any], scalars: list[Any]
+) -> Tensor | Cut:
+    """Run the steps through `forward_op`, update the running statistics, and count the batch."""
+    everything = [t for t in (*tensors, *buffers) if t is not None]
+    is_usual = all([is_plain(t) and t.is_cpu for t in everything])  # noqa: C419
+    is_usual = is_usual and all([t is None or t.dim() > 1 for t in tensors[:WEIGHTS]])  # noqa: C419
+    if not is_usual or any([t is not None and t.requires_grad for t in buffers]):  # noqa: C419
+        return Cut(0, len(settings.steps), "")
+    learned = tuple([t is not None and t.requires_grad for t in tensors])
+    specs = [t if t is None else _usual_spec(t, tensors[0]) for t in tensors[:WEIGHTS]]
+    for t in (*tensors[WEIGHTS:], *buffers):
+        specs.append(t if t is None else _constant((tuple(t.shape), t.stride(), t.dtype)))
+    text, start, stop = _decided(_constant(settings), tuple(specs), learned)
+    if not text:
+        return Cut(start, stop, "")
+    norms = [step.norm for step in settings.steps if type(step) is NormStep and step.settings]
+    running = [buffers[i : i + len(BUFFERS)] for i in range(0, len(buffers), len(BUFFERS))]
+    given = [t for t in tensors if t is not None]
+    given += [
+        t for norm, own in zip(norms, running, strict=True) if not norm.training for t in own[:2]
+    ]
+    y, _, is_first, *batches = forward_op(given, scalars[::2], text)
+    for norm, own, momentum in zip(norms, running, scalars[1::2], strict=True):
+        if norm.training:
+            batch, (*vectors, counter) = batches.pop(0), own
+            if vectors[0] is not None:
+                updates.blend(
+                    vectors, (batch[0], batch[1]), momentum, is_first, norm.options.skip_nonfinite
+                )
+            if counter is not None:
+                counter.add_(is_first)
+    return y  # type: ignore[no-any-return]

@@ -1,0 +1,217 @@
+"""The steps that wait in a box, and how they run: as one region if they can, or else apart."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled, nn
+
+from bnorm.torch import compat, context, patches
+from bnorm.torch.dispatch import regions
+from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Cut, NormStep
+from bnorm.torch.fusion import padding
+from bnorm.torch.fusion.converted import Normalizer
+from bnorm.torch.fusion.padding import Widths
+from bnorm.torch.options import Act
+from bnorm.torch.tensors import PLAIN_TYPES
+
+CONVOLUTION_FORWARDS = patches.stock_forwards(nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LINEAR_FORWARDS = patches.stock_forwards(nn.Linear)
+_LINEAR = ConvolutionStep()
+_ONES = ((1, 1), (1,), (1, 1, 1))
+# `report` reads why these norms and convolutions were left out of a region in their latest call.
+RAN_APART: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+class Added(NamedTuple):
+    """A residual, and how the model's code has added it."""
+
+    residual: Any
+    is_right: bool
+    """Whether the residual is the right operand."""
+    in_place: bool
+    is_kept: bool
+    """Whether backward keeps the residual in any case."""
+
+
+class Normalizing(NamedTuple):
+    """A norm, an add and an activation, any of which may be missing."""
+
+    normalizer: Normalizer | None
+    module: Any
+    added: Added | None
+    activation: Act | None
+
+
+class Convolving(NamedTuple):
+    module: Any
+    weight: Tensor
+    bias: Tensor | None
+    step: ConvolutionStep
+    widths: Widths
+    """Those of the padding that comes before the module's own."""
+    is_depthwise: bool
+
+
+Waiting = Normalizing | Convolving
+
+
+def is_depthwise(module: Any) -> bool:
+    """Whether the module is a 1-D or 2-D convolution with one filter for each of its channels."""
+    return isinstance(module, nn.Conv1d | nn.Conv2d) and (
+        1 < module.groups == module.in_channels == module.out_channels
+    )
+
+
+def is_pointwise(module: Any) -> bool:
+    """Whether the module is a linear layer, or a convolution that is one at each position."""
+    if isinstance(module, nn.Linear):
+        return True
+    is_plain = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
+    return is_plain and module.kernel_size in _ONES
+
+
+def has_stride(layer: Any) -> bool:
+    return not isinstance(layer, nn.Linear) and layer.stride not in _ONES
+
+
+def widens(layer: Any) -> bool:
+    if isinstance(layer, nn.Linear):
+        return layer.out_features > layer.in_features
+    return bool(layer.out_channels > layer.in_channels)
+
+
+def keeps_more(first: Waiting, x: Tensor) -> bool:
+    """Whether a region that starts with this step would keep x for backward, where the original
+    keeps a copy or nothing. Other code may then still change x."""
+    if isinstance(first, Normalizing):
+        is_kept = first.normalizer is not None and first.normalizer.original_keeps_input
+    elif first.step is _LINEAR:
+        is_kept = first.weight.requires_grad
+    else:
+        is_kept = not first.step.widths and first.step.padding != "same"
+    if is_kept or not is_grad_enabled() or context.is_compiling():
+        return False
+    own = () if first.module is None else first.module.parameters()
+    return x.requires_grad or any(parameter.requires_grad for parameter in own)
+
+
+def convolving(
+    layer: Any, function: Any, widths: Widths, shape: tuple[int, ...] | None = None
+) -> Convolving | str:
+    """The step for a call of a convolution or linear layer, or why no region can take that.
+
+    `function` is the layer's `forward`. A subclass's own is tried on an input of that `shape`.
+    """
+    weight, bias = compat.tensors_of_layer(layer)
+    if type(weight) not in PLAIN_TYPES:
+        return "its weight is computed, or is no plain tensor"
+    if function in LINEAR_FORWARDS:
+        is_usual = not widths and not patches.LINEAR.are_patched()
+        return (
+            Convolving(layer, weight, bias, _LINEAR, (), False)
+            if is_usual
+            else "F.linear is patched"
+        )
+    if function in CONVOLUTION_FORWARDS:
+        own = layer.stride, layer.padding, layer.dilation, layer.groups
+        if not compat.convolves_as_usual(layer) or patches.CONVOLUTION.are_patched():
+            return "a function that it calls is overridden or patched"
+        if layer.padding_mode != "zeros":
+            return "it pads with other values than zeros"
+        step = ConvolutionStep(*own, widths)
+    else:
+        traced = None if shape is None else padding.trace(layer, shape, widths, (), {})
+        if traced is None or traced.convolution is None or traced.convolution[0] is not weight:
+            return "its class does more than pad and convolve"
+        _, bias, *rest = traced.convolution
+        step = ConvolutionStep(*rest, traced.widths)
+    if list in (type(step.stride), type(step.padding), type(step.dilation)):
+        step = ConvolutionStep._make([tuple(v) if type(v) is list else v for v in step])
+    return Convolving(layer, weight, bias, step, widths, step.groups != 1)
+
+
+def output_shape(steps: Sequence[Waiting], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the steps' result for an input of that shape, or None if they do not fit it."""
+    for step in steps:
+        if isinstance(step, Convolving):
+            outputs, _, *sizes = step.weight.shape
+            if len(sizes) != len(shape) - 2 or (windows := step.step.windows(sizes)) is None:
+                return None
+            shape = (
+                shape[0],
+                outputs,
+                *(w.outputs(n) for w, n in zip(windows, shape[2:], strict=True)),
+            )
+    return shape
+
+
+class Apart(Protocol):
+    """Runs a norm's step by itself. `is_ours` says that nobody else can reach x."""
+
+    def __call__(self, step: Normalizing, x: Tensor, is_ours: bool) -> Tensor: ...
+
+
+def _at_once(steps: Sequence[Waiting], x: Tensor, is_ordinary: bool) -> Tensor | Cut:
+    described: list[Any] = []
+    tensors, buffers, scalars, afterwards = [x, None], [], [], []
+    for step in steps:
+        if type(step) is Convolving:
+            described.append(step.step)
+            tensors += step.weight, step.bias
+            continue
+        normalizer, module, added, activation = step
+        settings = weight = bias = None
+        if normalizer is not None:
+            if (call := normalizer.in_region(module, x, is_ordinary)) is None:
+                return Cut(len(described), len(described) + 1, "it is masked, or is no usual norm")
+            (mean, var, weight, bias, count), counter, momentum, eps, settings, _, later = call
+            buffers += mean, var, count, counter
+            scalars += eps, momentum
+            afterwards += later
+        described.append(NormStep(settings, added is not None, activation))
+        tensors += weight, bias
+        if added is not None:
+            tensors[1] = added.residual
+    y = regions.forward(tuple(described), tensors, buffers, scalars)
+    if type(y) is not Cut:
+        for finish in afterwards:
+            finish()
+    return y
+
+
+def one_by_one(steps: Sequence[Waiting], x: Tensor, is_ours: bool, apart: Apart) -> Tensor:
+    for step in steps:
+        if isinstance(step, Convolving):
+            x = step.module.forward(F.pad(x, step.widths) if step.widths else x)
+        else:
+            x = apart(step, x, is_ours)
+        is_ours = True
+    return x
+
+
+def run(
+    steps: Sequence[Waiting], x: Tensor, is_ours: bool, is_ordinary: bool, apart: Apart
+) -> Tensor:
+    """Run as many of the steps at once as the kernels take, and the others as the model would.
+
+    `is_ours` is as for `Apart`, and `is_ordinary` says that `context.is_ordinary()` holds.
+    """
+    if len(steps) < 2 and not (steps and type(steps[0]) is Convolving and steps[0].is_depthwise):
+        return one_by_one(steps, x, is_ours, apart)
+    y = _at_once(steps, x, is_ordinary)
+    is_noted = is_ordinary or not context.is_compiling()
+    if not isinstance(y, Cut):
+        for step in steps if is_noted and RAN_APART else ():
+            if step.module is not None:
+                RAN_APART.pop(step.module, None)
+        return y
+    start, stop, reason = y
+    x = run(steps[:start], x, is_ours, is_ordinary, apart)
+    x = one_by_one(steps[start:stop], x, is_ours or start > 0, apart)
+    x = run(steps[stop:], x, is_ours or stop > 0, is_ordinary, apart)
+    for step in steps[start:stop] if is_noted else ():
+        if step.module is not None:
+            RAN_APART[step.module] = reason
+    return x

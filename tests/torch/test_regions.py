@@ -1,0 +1,302 @@
+"""Whole blocks run as one call each way, eager and compiled, and nothing can tell."""
+
+import copy
+import gc
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import bnorm.torch as bt
+from bnorm.core import region
+from bnorm.torch.dispatch import calls
+from bnorm.torch.dispatch.regions import memory
+
+FORMATS = [torch.contiguous_format, torch.channels_last]
+BLOCK = "pointwise_norm_relu6_depthwise_norm_relu6_pointwise_norm"
+
+
+@contextmanager
+def forward_calls():
+    """The names of the forward calls of the kernels. A lone norm's is empty."""
+    names, run = [], calls.TensorCall.run
+
+    def listing(call, *arguments):
+        if call.name.endswith("forward"):
+            names.append(call.name.removeprefix("bnorm::").removesuffix("forward").rstrip("_"))
+        return run(call, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calls.TensorCall, "run", listing)
+        yield names
+
+
+def unit(inputs, outputs, size=1, activation=nn.ReLU6, **settings):
+    convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, **settings)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation())
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs=12, outputs=12, stride=1):
+        super().__init__()
+        self.adds = inputs == outputs and stride == 1
+        self.body = nn.Sequential(
+            unit(inputs, 40, bias=False),
+            unit(40, 40, 3, groups=40, stride=stride),
+            unit(40, outputs, activation=nn.Identity),
+        )
+
+    def forward(self, x):
+        return x + self.body(x) if self.adds else self.body(x)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, activation=nn.ReLU, stride=1):
+        super().__init__()
+        self.first, self.dense = unit(12, 6, activation=nn.ReLU), nn.Conv2d(6, 6, 3, stride, 1)
+        self.norm, self.last = nn.BatchNorm2d(6), unit(6, 20, activation=nn.Identity)
+        self.shortcut = unit(12, 20, activation=nn.Identity, stride=stride)
+        self.activation = activation()
+
+    def forward(self, x):
+        out = self.last(F.relu(self.norm(self.dense(self.first(x)))))
+        out += self.shortcut(x)
+        return self.activation(out)
+
+
+def pair(model):
+    torch.manual_seed(0)
+    model = model.double()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5 if "var" in name else -1, 1.5)
+    return model, bt.convert(copy.deepcopy(model))
+
+
+def sample(*shape):
+    return torch.randn(shape or (3, 12, 7, 6), dtype=torch.float64)
+
+
+def trained(model, x, run=None, needs_dx=True):
+    x = x.clone().requires_grad_(needs_dx)
+    model.zero_grad()
+    y = (model if run is None else run)(x)
+    y.sin().sum().backward()
+    return y, x.grad, [p.grad for p in model.parameters()], model.state_dict()
+
+
+def check(original, converted, x=None, run=None, needs_dx=True):
+    """Two steps, as the second takes another road. Returns the forward calls of one."""
+    x = sample() if x is None else x
+    for _ in range(2):
+        expected = trained(original, x, None, needs_dx)
+        with forward_calls() as names:
+            actual = trained(converted, x, run, needs_dx)
+        torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-7)
+        assert actual[0].stride() == expected[0].stride() or x.dim() == 5
+    return names
+
+
+def check_inference(original, converted, x):
+    with torch.no_grad(), forward_calls() as names:
+        torch.testing.assert_close(converted.eval()(x), original.eval()(x), rtol=1e-9, atol=1e-9)
+    return names
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_an_inverted_residual_block_is_one_call_and_one_node(memory_format):
+    models = [model.to(memory_format=memory_format) for model in pair(InvertedResidual())]
+    x = sample().contiguous(memory_format=memory_format)
+    assert check(*models, x) == [f"{BLOCK}_add"]
+    assert check(*models, x, needs_dx=False) == [f"{BLOCK}_add"]
+    nodes = {type(node).__name__ for node, _ in models[1](x).grad_fn.next_functions if node}
+    assert nodes == {"AccumulateGrad"}
+    models[0](x)
+    assert check_inference(*models, x) == [f"{BLOCK}_add"]
+    assert check(*models, x) == [f"{BLOCK}_add"]
+
+
+def test_a_long_network_is_cut_where_it_is_narrow():
+    blocks = nn.Sequential(*(InvertedResidual(n, n + 1) for n in (12, 13, 14)))
+    assert check(*pair(blocks)) == [BLOCK] * 3
+    layers = nn.Sequential(*(unit(12, 12) for _ in range(region.MAX_CONVOLUTIONS + 1)))
+    assert [name.count("pointwise") for name in check(*pair(layers))] == [6, 1]
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_a_bottleneck_leaves_its_dense_convolution(memory_format):
+    models = [model.to(memory_format=memory_format) for model in pair(Bottleneck())]
+    expected = ["pointwise_norm_relu", "pointwise_norm", "norm_relu_pointwise_norm_add_relu"]
+    assert check(*models) == check_inference(*models, sample()) == expected
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_a_shortcut_with_a_stride(memory_format):
+    models = [model.to(memory_format=memory_format) for model in pair(Bottleneck(stride=2))]
+    assert check(*models)[1] == check_inference(*models, sample())[1] == "pointwise_norm"
+
+
+def test_an_activation_that_needs_its_input_after_an_add_runs_apart():
+    models = pair(Bottleneck(nn.SiLU))
+    assert check(*models)[2:] == ["norm_relu_pointwise", ""]
+    assert "in no region, since the activation" in str(bt.report(models[1]))
+    assert check_inference(*models, sample())[2:] == ["norm_relu_pointwise_norm_add_silu"]
+
+
+class Broadcasts(InvertedResidual):
+    def forward(self, x):
+        return F.relu(x[:1, :, :1] + self.body(x))
+
+
+def test_a_residual_of_another_shape_is_added_apart():
+    assert check(*pair(Broadcasts())) == [BLOCK.removesuffix("_norm"), ""]
+
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(12, 12), nn.BatchNorm1d, (9, 12)),
+    "1d": (lambda: nn.Conv1d(12, 12, 1), nn.BatchNorm1d, (3, 12, 37)),
+    "3d": (lambda: nn.Conv3d(12, 12, 1), nn.BatchNorm3d, (2, 12, 3, 4, 5)),
+}
+
+
+@pytest.mark.parametrize(("layer", "norm", "shape"), LAYERS.values(), ids=LAYERS)
+def test_every_rank(layer, norm, shape):
+    models = pair(
+        nn.Sequential(layer(), norm(12), nn.GELU(), layer(), nn.ReLU(), layer(), norm(12))
+    )
+    for x in (sample(*shape), sample(*shape).movedim(1, -1).contiguous().movedim(-1, 1)):
+        assert check(*models, x) == ["pointwise_norm_gelu_pointwise_relu_pointwise_norm"]
+
+
+def test_a_linear_layer_on_another_axis_stays_pytorchs():
+    models = pair(nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Linear(12, 5)))
+    assert check(*models, sample(3, 12, 12)) == [""]
+
+
+def test_a_layer_without_a_norm_stays_pytorchs():
+    model = nn.Sequential(nn.Linear(12, 12), nn.ReLU(), nn.Linear(12, 12), nn.BatchNorm1d(12))
+    assert check(*pair(model), sample(5, 12)) == ["pointwise_norm"]
+
+
+def test_a_patch_of_linear_runs(monkeypatch):
+    models = pair(nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12)))
+    check(*models, sample(5, 12))
+    monkeypatch.setattr(F, "linear", lambda x, w, b: (x @ w.T + b).tanh())
+    assert check(*models, sample(5, 12)) == [""]
+
+
+def test_steps_that_need_no_gradient_keep_nothing():
+    models = pair(InvertedResidual(12, 13))
+    for model in models:
+        model.body[:2].requires_grad_(False)
+    assert check(*models, needs_dx=False) == [BLOCK[: -len("_pointwise_norm")], "pointwise_norm"]
+
+
+class ChangesTheInputOfAFrozenLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(12, 12).requires_grad_(False), nn.BatchNorm1d(12)
+
+    def forward(self, x):
+        x = x * 2
+        y = self.norm(self.layer(x))
+        x.add_(y)
+        return x
+
+
+def test_the_input_of_a_frozen_linear_layer_may_change():
+    assert check(*pair(ChangesTheInputOfAFrozenLayer()), sample(5, 12)) == ["pointwise_norm"]
+
+
+def test_a_folded_model_runs_its_blocks_as_regions():
+    original, converted = pair(InvertedResidual().eval())
+    bt.fold(converted)
+    assert check_inference(original, converted, sample()) == [
+        "pointwise_relu6_depthwise_relu6_pointwise_add"
+    ]
+
+
+@pytest.mark.parametrize("block", [InvertedResidual, Bottleneck])
+@pytest.mark.parametrize("training", [True, False])
+def test_second_derivatives(block, training):
+    def penalized(model):
+        def run(x):
+            (gradient,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+            return gradient / 100
+
+        return run
+
+    models, x = pair(block().train(training)), sample()
+    torch.testing.assert_close(*(trained(m, x, penalized(m)) for m in models))
+
+
+def test_backward_may_run_twice():
+    _, converted = pair(InvertedResidual())
+    loss, weights = converted(sample()).sin().sum(), [*converted.parameters()]
+    first = torch.autograd.grad(loss, weights, retain_graph=True)
+    converted(sample()).sum().backward()
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, weights)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("block", [InvertedResidual, Bottleneck])
+def test_regions_run_in_compiled_code(block, dynamic):
+    torch.compiler.reset()
+    original, converted = (model.to(memory_format=torch.channels_last) for model in pair(block()))
+    compiled = torch.compile(converted, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    x = sample().contiguous(memory_format=torch.channels_last)
+    assert check(original, converted, x, compiled) == check(original, converted, x)
+    if dynamic:
+        other = sample(5, 12, 9, 8).contiguous(memory_format=torch.channels_last)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert len(check(original, converted, other, compiled)) in (1, 3)
+
+
+def test_compiled_regions_with_frozen_norms_and_checkpoints():
+    torch.compiler.reset()
+    original, converted = pair(InvertedResidual())
+    for model in (original, converted):
+        model.body[1][1].eval()
+    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    names = check(original, converted, run=lambda x: checkpoint(compiled, x, use_reentrant=False))
+    assert set(names) == {f"{BLOCK}_add"}
+
+
+def pooled_blocks():
+    return [
+        weakref.ref(block)
+        for pool in (memory._kept, memory._scratch)
+        for block in pool.free.values()
+    ]
+
+
+def test_memory_is_used_again_and_goes_with_the_last_model(monkeypatch):
+    monkeypatch.setattr(memory, "_users", {})
+    bt.release_memory()
+    model, x = bt.convert(InvertedResidual()), torch.randn(8, 12, 32, 32)
+    model(x).sum().backward()
+    blocks = pooled_blocks()
+    model(x).sum().backward()
+    assert len(blocks) == 2
+    assert all(block() is not None for block in blocks)
+    assert len(pooled_blocks()) == 2
+    bt.release_memory()
+    assert not any(block() is not None for block in blocks)
+    model(x).sum().backward()
+    assert pooled_blocks()
+    del model
+    gc.collect()
+    assert not pooled_blocks()
+
+
+def test_shapes_that_never_repeat_keep_little_memory():
+    bt.release_memory()
+    model = bt.convert(InvertedResidual())
+    for size in (*range(30, 60, 3), *range(59, 30, -7)):
+        model(torch.randn(4, 12, size, size)).sum().backward()
+    largest = 4 * (2 * 48 + 16) * 59**2 * 4
+    assert sum(map(len, memory._kept.free.values())) < 1.1 * largest
