@@ -3,6 +3,8 @@
 import copy
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,17 @@ def test_timms_convert_sync_batchnorm_keeps_what_a_norm_was_given():
     torch.testing.assert_close(*((m.train()(x), m.state_dict()) for m in (model, twin)))
     assert [isinstance(norm, bt.SyncBatchNorm) for norm in model] == [True, False, True]
     assert not timm.layers.convert_sync_batchnorm(twin[0]).train().training
+
+
+IMPORTED_LATER = """
+import torch, bnorm.torch as bt
+norms = bt.BatchNorm2d(2, ghost=2), bt.freeze(torch.nn.BatchNorm2d(2))
+from timm.layers import convert_sync_batchnorm
+ghost, frozen = map(convert_sync_batchnorm, norms)
+assert ghost.ghost == 2 and isinstance(frozen, bt.SyncBatchNorm) and not frozen.train().training
+"""
+
+
+def test_it_does_so_when_timm_is_imported_later():
+    done = subprocess.run([sys.executable, "-c", IMPORTED_LATER], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -754,9 +754,54 @@ class KeepsWhatItFinds(Usual):
         return self.tap(x)
 
 
+class ReadsItsVariables(Usual):
+    def embed(self, x):
+        return vars(self)["_modules"]["conv"](x)
+
+
+class ReadsItsDict(Usual):
+    def embed(self, x):
+        return self.__dict__["_modules"]["conv"](x)
+
+
+class Evaluates(Usual):
+    def embed(self, x):
+        return eval("self.conv(x)")
+
+
+class UsesMethodcaller(Usual):
+    def embed(self, x):
+        return operator.methodcaller("conv", x)(self)
+
+
+class RenamesGetattr(Usual):
+    def embed(self, x):
+        return functools.reduce(getattr, ["conv"], self)(x)
+
+
+find = getattr
+
+
+class ImportsGetattrByAnotherName(Usual):
+    def embed(self, x):
+        return find(self, "conv")(x)
+
+
+class NamesAParameter(Usual):
+    def embed(self, x):
+        return F.conv2d(x, self.get_parameter("conv.weight"))
+
+
+class ReadsItsState(Usual):
+    def embed(self, x):
+        return F.conv2d(x, self.state_dict()["conv.weight"])
+
+
 @pytest.mark.parametrize(
     "cls",
     [
+        *(ReadsItsVariables, ReadsItsDict, Evaluates, UsesMethodcaller, RenamesGetattr),
+        *(ImportsGetattrByAnotherName, NamesAParameter, ReadsItsState),
         *(UsesAttrgetter, CollectsChildren, KeepsWhatItFinds),
         *(TakesAName, SpellsTheName, TakesTheFirstChild, AsksAHelper, NamesInForward),
         *(AsksAFunction, ReadsAWeightByName, LooksBelow, LooksIntoAChild),

@@ -165,6 +165,11 @@ def test_what_it_cannot_do_gets_a_warning():
         pass
 
 
+def test_convert_says_so_if_it_leaves_the_only_norms():
+    with pytest.warns(UserWarning, match="0 cannot be converted: .* instance=True"):
+        bt.convert(nn.Sequential(nn.InstanceNorm2d(3)))
+
+
 def test_compare():
     plain, _ = pair()
     x = torch.randn(2, 4, 5, 6, dtype=torch.float64)

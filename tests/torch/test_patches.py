@@ -212,6 +212,22 @@ def test_a_replaced_forward_that_calls_the_original_keeps_the_options(where, cls
         assert torch.equal(norm(x), 2 * expected)
 
 
+@pytest.mark.parametrize("where", REPLACEMENTS)
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, bt.BatchNorm1d])
+def test_compiled_code_checks_a_replaced_forward_too(where, cls):
+    norm, x = cls(4), torch.randn(6, 4)
+    model = bt.convert(nn.Sequential(norm, nn.Identity()), ghost=2, fuse=cls is nn.BatchNorm1d)
+    expected, original = model(x), (nn.BatchNorm1d if where == "base" else cls).forward
+    torch.compiler.reset()
+    with REPLACEMENTS[where](norm, lambda self, x: 2 * original(self, x)):
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), 2 * expected)
+    before = copy.deepcopy(norm.state_dict())
+    torch.compiler.reset()
+    with REPLACEMENTS[where](norm, own_forward), pytest.raises(RuntimeError, match="ghost=2"):
+        torch.compile(model, backend="eager")(x)
+    assert_close(norm.state_dict(), before)
+
+
 def test_a_forward_that_is_replaced_by_its_compiled_self():
     norm, x = bt.convert(nn.BatchNorm1d(4), ghost=2), torch.randn(6, 4)
     expected = norm(x)

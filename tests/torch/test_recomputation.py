@@ -248,27 +248,87 @@ def test_a_function_that_sets_another_mode_makes_a_call_of_its_own():
     assert_close(x.grad, norm(torch.ones(6, 4)))
 
 
-def test_a_compiled_model_that_changes_its_mode_before_backward_does_as_pytorchs():
-    """The checkpoint runs the graph for eval mode, which holds nothing of bnorm's."""
-    found, x = [], torch.randn(6, 4, dtype=torch.float64)
-    for model in (built({}), bt.revert(built({}))):
-        loss = reentrant(compiled(model), leaf := x.clone().requires_grad_()).sin().sum()
-        model.eval()
+def test_a_compiled_model_that_changes_its_mode_before_backward_is_refused():
+    model, x = built({}), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    loss = reentrant(compiled(model), x).sin().sum()
+    model.eval()
+    with pytest.raises(RuntimeError, match="leave its mode as it was"):
         loss.backward()
-        found.append([leaf.grad, [p.grad for p in model.parameters()], model.state_dict()])
-    assert_close(*found)
+    assert all(t.grad is None for t in (x, *model.parameters()))
+
+
+def on_a_new_thread(function, x):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(x)))
+    thread.start()
+    thread.join()
+    return results[0]
 
 
 @pytest.mark.parametrize("way", [plain_checkpoint, reentrant])
-def test_a_function_that_calls_the_model_in_a_worker_does_as_pytorchs(way):
-    """Nothing tells a worker from a thread that trains by itself."""
-    found, x = [], torch.randn(6, 4, dtype=torch.float64)
-    for model in (built({}), bt.revert(built({}))):
-        with ThreadPoolExecutor(1) as pool:
-            leaf = x.clone().requires_grad_()
-            way(lambda x, m=model: pool.submit(m, x).result().exp(), leaf).sum().backward()
-        found.append([leaf.grad, [p.grad for p in model.parameters()], model.state_dict()])
+@pytest.mark.parametrize("worker", ["thread", "executor", "both", "checkpointing"])
+def test_a_function_that_calls_the_model_in_a_worker(way, worker):
+    def on_the_executor(function, x):
+        return executor.submit(function, x).result()
+
+    hand_over = {
+        "thread": on_a_new_thread,
+        "executor": on_the_executor,
+        "both": nested(on_the_executor, on_a_new_thread),
+        "checkpointing": nested(on_the_executor, plain_checkpoint),
+    }[worker]
+    found = []
+    for run in (way, lambda function, x: function(x)):
+        model = built({"renorm": (2, 1)})
+        masked = functools.partial(bt.mask, model, torch.arange(6) < 4)
+        with ThreadPoolExecutor(1) as executor:
+            step = functools.partial(run, lambda x, model=model: hand_over(model, x).exp())
+            found.append(outcome(model, step, (masked, nullcontext, masked)))
+            on_the_executor(model, torch.ones(6, 4).double())
+        assert model[3].num_batches_tracked == 4
     assert_close(*found)
+
+
+def test_workers_that_swap_their_tasks_in_the_recomputation():
+    norms, order = [bt.BatchNorm1d(4), bt.BatchNorm1d(4)], [0, 1]
+
+    def function(x):
+        results = {i: on_a_new_thread(norms[i], x) for i in order}
+        return results[0] * results[1].exp()
+
+    x, gradients = torch.randn(6, 4, requires_grad=True), []
+    for run in (reentrant, lambda function, x: function(x)):
+        with bt.mask(norms[0], torch.arange(6) < 4):
+            y, x.grad = run(function, x), None
+        order.reverse()
+        y.sum().backward()
+        gradients.append(x.grad)
+    assert_close(*gradients)
+    assert [norm.num_batches_tracked for norm in norms] == [2, 2]
+
+
+def test_a_thread_that_trains_by_itself_is_no_part_of_a_checkpoint():
+    norm, turns = bt.BatchNorm1d(4), threading.Barrier(2, timeout=60)
+
+    def train():
+        for _ in range(2):
+            turns.wait(), norm(torch.randn(6, 4)), turns.wait()
+
+    def function(x):
+        turns.wait(), turns.wait()
+        return norm(x)
+
+    (thread := threading.Thread(target=train)).start()
+    reentrant(function, torch.randn(6, 4, requires_grad=True)).sum().backward()
+    thread.join()
+    assert norm.num_batches_tracked == 3
+
+
+def test_compiled_code_that_hands_work_over():
+    def wrap(model):
+        return functools.partial(reentrant, compiled(lambda x: on_a_new_thread(model, x + 0)))
+
+    assert_repeats({}, wrap)
 
 
 class RunsFirst(torch.autograd.Function):

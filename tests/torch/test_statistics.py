@@ -162,7 +162,7 @@ def loaded(norm):
 
 def written_and_called(norm):
     for _ in range(2):
-        norm.running_var.add_(1)
+        norm.running_var.data.add_(1)
         norm(torch.randn(4, 2))
     return norm
 

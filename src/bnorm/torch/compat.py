@@ -153,6 +153,16 @@ def outside_graphs(function: F) -> F:
 
 
 _disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
+_frames = _private("torch._C:_dynamo.eval_frame")
+
+
+def never_compiled(function: F) -> F:
+    """As `outside_graphs`, but in place, and without ever importing Dynamo."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    if _has(_frames, "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def forget_compiled_code(function: Any) -> None:
@@ -218,14 +228,6 @@ def all_saved_tensors_hooks() -> list[Any]:
 def version(t: Tensor) -> int:
     """How often `t` has been changed in place. This and `base` need `COUNTS_VERSIONS`."""
     return t._version
-
-
-def versions(a: Any, b: Any) -> tuple[int, int] | None:
-    """The `version` of both, or None unless both are tensors that count theirs."""
-    try:
-        return a._version, b._version
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def base(t: Tensor) -> Tensor:
@@ -390,6 +392,18 @@ def runs_only_forward(module: Any) -> bool:
         or type(module).__call__ is not USUAL_CALLS[0]
         or type(module)._call_impl is not USUAL_CALLS[1]
     )
+
+
+def compile_whole_call(module: nn.Module, does: bool = True) -> None:
+    """Keep the compiler from going straight to the module's `forward`, or let it do so again.
+
+    It takes any key of this table for a hook, where an eager call only looks its hooks up there.
+    """
+    table = vars(module).get("_forward_hooks_with_kwargs", {})
+    if does:
+        table[-1] = True
+    else:
+        table.pop(-1, None)
 
 
 _OF_LAYERS = {"weight", "bias"}

@@ -4,18 +4,28 @@ A call is a recomputation in two cases. One is that `torch.utils.checkpoint` is 
 again. The other is that the `backward` of an `autograd.Function` calls a norm which the `forward`
 of one has called, as in reentrant checkpoints, pipelines and reversible networks. The notes hang on
 the object that autograd keeps for the checkpoint, so they last exactly as long.
+
+A thread that a checkpointed function starts, or a task that it submits to a `ThreadPoolExecutor`,
+is part of that function. Python does not tell who has handed over such work, so both are wrapped.
 """
 
+import functools
+import sys
+import threading
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from types import CodeType
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from bnorm.torch import compat, stack
 
 _NOTES = "bnorm_notes"
+# Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
+# memory of the running mean.
+ANY_NORM, COMPILED = "any norm", "any compiled norm"
 
 
 class Notes:
@@ -44,14 +54,28 @@ class Notes:
 
         A reversible network repeats each call twice, so after the last one comes the first again.
         """
-        calls = self._calls.get(key)
+        calls = self.calls(key)
         return calls[self._repeated[key] % len(calls)] if calls else None
 
-    def count(self, key: Hashable) -> int:
-        return len(self._calls.get(key, ()))
+    def calls(self, key: Hashable) -> list[Any]:
+        return self._calls.get(key, [])
 
     def advance(self, key: Hashable) -> None:
         self._repeated[key] += 1
+
+    def repeat(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a reentrant checkpoint's function again, and raise if it leaves compiled norms out.
+
+        Nothing else would notice, since a graph for eval mode holds none of bnorm's operators.
+        """
+        self.enter([compat.graph_task()])
+        result = function(*args)
+        if self.calls(COMPILED) and self._repeated[ANY_NORM] < len(self.calls(ANY_NORM)):
+            raise RuntimeError(
+                "a compiled norm is run again during backward, and no longer trains as in its "
+                "first run; leave its mode as it was until then"
+            )
+        return result
 
 
 class Place(NamedTuple):
@@ -70,6 +94,8 @@ class Place(NamedTuple):
     """For checkpoints in their first run that cannot be told from others of their kind, the norms
     that have run in any of them, each with whether it has ever had a mask there."""
     unseen_replayed: "weakref.WeakKeyDictionary[Any, bool] | None" = None
+    siblings: Sequence[Notes] = ()
+    """In a replay's worker, the notes of all that were started alike, and may share their tasks."""
 
     @property
     def is_in_replay(self) -> bool:
@@ -94,6 +120,8 @@ def _notes_of(owner: Any) -> Notes:
         notes = vars(owner)[_NOTES] = Notes()
         if stack.may_be_repeated_by_another(owner):
             _functions[id(owner)] = owner
+        if callable(function := getattr(owner, "run_function", None)):
+            owner.run_function = functools.partial(notes.repeat, function)
     return notes
 
 
@@ -126,7 +154,66 @@ def _in_this_thread() -> Place:
         else:
             (notes := _notes_of(owner)).enter(replay)
             return place._replace(replayed=notes, is_surely_replayed=kind == "checkpoint")
+    if stack.worker.outer is not None and compat.graph_task() == -1:
+        outer: Place = stack.worker.outer()
+        recording, unseen = place.recording + outer.recording, place.unseen + outer.unseen
+        return outer._replace(recording=recording, unseen=unseen, in_graph=place.in_graph)
     return place if place.recording or place.unseen or place.in_graph else NOWHERE
+
+
+def _handed_over(work: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:
+    """The work that the caller gives to another thread, made to run in this one's place.
+
+    Workers run in any order, so each has notes of its own.
+    """
+    if (place := locate()) is NOWHERE:
+        return work
+    site = caller.f_code.co_filename, caller.f_lineno
+    own, repeated, siblings = Notes(), None, []
+    for notes in place.recording:
+        notes.add(site, own)
+    if place.replayed is not None:
+        if (repeated := place.replayed.peek(site)) is not None:
+            place.replayed.advance(site)
+            repeated.enter(object())
+        siblings = place.replayed.calls(site)
+    is_sure = place.is_surely_replayed and repeated is not None
+    place = Place([], repeated, is_sure, None, False, place.unseen, place.unseen_replayed, siblings)
+    # A thread may outlive the checkpoint, and must then stop taking notes.
+    recording = weakref.WeakSet([own])
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        stack.worker.outer = lambda: place._replace(recording=[*recording])
+        try:
+            return work(*args, **kwargs)
+        finally:
+            stack.worker.outer = None
+
+    return run
+
+
+_start, _submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+
+@compat.never_compiled
+@functools.wraps(_start)
+def _start_in_place(thread: threading.Thread) -> None:
+    caller = sys._getframe(1)
+    # An executor's threads go on to serve other tasks.
+    is_executors = caller.f_globals.get("__name__") == ThreadPoolExecutor.__module__
+    if not is_executors and (run := _handed_over(thread.run, caller)) != thread.run:
+        vars(thread)["run"] = lambda: (vars(thread).pop("run"), run())
+    _start(thread)
+
+
+@compat.never_compiled
+@functools.wraps(_submit)
+def _submit_in_place(executor: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _submit(executor, _handed_over(work, sys._getframe(1)), *args, **kwargs)
+
+
+threading.Thread.start = _start_in_place  # type: ignore[method-assign, assignment]
+ThreadPoolExecutor.submit = _submit_in_place  # type: ignore[method-assign, assignment]
 
 
 def of_other_functions(key: Hashable) -> list[Notes]:
@@ -137,7 +224,7 @@ def of_other_functions(key: Hashable) -> list[Notes]:
     found = [
         _notes_of(owner)
         for owner in owners
-        if owner is not None and _notes_of(owner).count(key) and compat.is_in_this_backward(owner)
+        if owner is not None and _notes_of(owner).calls(key) and compat.is_in_this_backward(owner)
     ]
     for notes in found:
         notes.enter([task])

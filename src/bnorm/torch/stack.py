@@ -5,8 +5,9 @@ PyTorch has no interface for that, so this module knows the variables of `torch.
 
 import inspect
 import sys
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,14 @@ from bnorm.torch.compat import (
 from bnorm.utilities.cache import REMEMBERED, Cache
 
 
+class _Worker(threading.local):
+    outer: Callable[[], Any] | None = None
+    """In work that a checkpoint has handed to this thread, gives the `replays.Place` around it."""
+
+
+worker = _Worker()
+
+
 def is_checkpoint_hook(hook: Any) -> bool:
     """Whether a hook on saved tensors is one of `torch.utils.checkpoint`'s."""
     return getattr(hook, "__module__", "") == _CHECKPOINT_MODULE
@@ -34,7 +43,7 @@ def _may_be_in_function() -> bool:
 
 def may_be_in_checkpoint() -> bool:
     """A quick test of whether a call may be inside either run of a checkpoint."""
-    if graph_task() != -1:
+    if graph_task() != -1 or worker.outer is not None:
         return True
     if (hooks := saved_tensors_hooks()) is None:
         return not (is_forward_ad_on() or is_inference_mode_enabled())

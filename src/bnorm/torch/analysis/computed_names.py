@@ -6,7 +6,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,7 +18,9 @@ from bnorm.torch.fusion import entries, source
 
 _TO_DESCENDANTS = ("modules", "named_modules", "get_submodule")
 _TO_MODULES = ("children", "named_children", "__getattr__", compat.CHILDREN, *_TO_DESCENDANTS)
-_BY_NAME = ("getattr", "attrgetter")
+# These may find anything, and so may `getattr` in the hands of another function.
+_REFLECTING = ("attrgetter", "methodcaller", "getmembers", "vars", "__dict__", "__getattribute__")
+_LOOKING = {*_TO_MODULES, *_REFLECTING, "getattr", "eval", "exec", "get_parameter", "state_dict"}
 _SELF, _UNKNOWN = ast.Name("self"), object()
 
 
@@ -69,12 +71,14 @@ class _Flow:
                     found.add(_LookUp(function, owner, name, is_indexed))
                 case ast.Attribute(owner, word) if word in _TO_MODULES:
                     found.add(_LookUp(function, owner, None, word in _TO_DESCENDANTS))
-                case ast.Name("attrgetter") | ast.Attribute(_, "attrgetter"):
+                case ast.Name(word) | ast.Attribute(_, word) if word in _REFLECTING:
                     found.add(_LookUp(function, _SELF, None, True))
                 case ast.Name(word):
                     found |= self._held[function, word] | self._held[word]
                 case ast.Attribute(ast.Name("self"), word):
                     found |= self._held[word]
+                case ast.Call(_, [ast.Name("getattr"), *_]):
+                    found.add(_LookUp(function, _SELF, None, True))
         return found
 
     def _follow(self, node: ast.AST, function: FunctionType) -> None:
@@ -99,6 +103,10 @@ class _Flow:
                 self._held[function.__name__] |= self._origins(value, function)
             case ast.Attribute(value, "forward" | "__call__", ast.Load()):
                 self.used |= self._origins(value, function)
+            case ast.Call(
+                ast.Name("eval" | "exec") | ast.Attribute(_, "get_parameter")
+            ) | ast.Subscript(ast.Call(ast.Attribute(_, "state_dict"))):
+                self.used.add(_LookUp(function, _SELF, None, True))
             case ast.Call(ast.Name(word), _) if word in (*names.HARMLESS_BUILTINS, "getattr"):
                 pass
             case ast.Call(callee, [_, *others] as arguments):
@@ -119,12 +127,19 @@ def _is_method(function: Any) -> bool:
     return owner.rpartition(".")[2].isidentifier()
 
 
+def _real_name(word: str, function: FunctionType) -> str:
+    """The name, or if it is a global's second name for a way to look things up, the first."""
+    found = function.__globals__.get(word)
+    name = found.__name__ if isinstance(found, BuiltinFunctionType | type) else word
+    return name if name in _LOOKING else word
+
+
 def _with_self(tree: ast.AST, function: FunctionType) -> ast.AST:
-    """A copy of the tree in which a method's first parameter is called `self`."""
+    """A copy of the tree in which a method's first parameter is `self`, and names are real."""
     tree, first = copy.deepcopy(tree), function.__code__.co_varnames[:1] * _is_method(function)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and node.id in first:
-            node.id = "self"
+        if isinstance(node, ast.Name):
+            node.id = "self" if node.id in first else _real_name(node.id, function)
     return tree
 
 
@@ -132,7 +147,7 @@ def _with_self(tree: ast.AST, function: FunctionType) -> ast.AST:
 def _used_look_ups(*functions: FunctionType) -> list[_LookUp]:
     """A global function's look-ups count if it is given the module, and are taken to be in that."""
     codes: dict[Any, CodeType] = {function: entries.code_of(function) for function in functions}
-    looking = [f for f, code in codes.items() if names.names_in(code) & {*_BY_NAME, *_TO_MODULES}]
+    looking = [f for f in codes if _LOOKING & {_real_name(n, f) for n in names.names_in(codes[f])}]
     found, trees = [], dict[FunctionType, ast.AST]()
     for function in functions if looking else ():
         try:

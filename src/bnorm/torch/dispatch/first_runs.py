@@ -15,10 +15,8 @@ from torch import Tensor
 from bnorm.torch import compat, context, replays
 from bnorm.torch.dispatch import devices
 from bnorm.torch.options import NormCall, Settings
+from bnorm.torch.replays import ANY_NORM, COMPILED
 
-# Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
-# memory of the running mean.
-_ANY_NORM, _COMPILED = "any norm", "any compiled norm"
 _WAY_OUT = "checkpoint it with torch.utils.checkpoint, or with a Function whose forward takes ctx"
 _CHANGED = (
     "a compiled norm is checkpointed from outside, and cannot find its mask or its limits for "
@@ -102,9 +100,11 @@ def _is_interchangeable(a: _FirstRun, b: _FirstRun) -> bool:
 def _with_another_functions_notes(place: replays.Place, key: Any, layer: Any) -> replays.Place:
     """The place of a call in a `Function`'s backward pass that its own forward pass has not made.
 
-    It repeats that of another `Function` in the graph, if there is one.
+    It repeats that of another `Function` in the graph, if there is one. In a worker it repeats that
+    of a sibling.
     """
-    if not (others := replays.of_other_functions(key)):
+    others = [notes for notes in place.siblings if notes.calls(key)]
+    if not (others := others or replays.of_other_functions(key)):
         seen = None if layer in (place.unseen_replayed or ()) else replays.unseen_with(layer)
         return place if seen is None else place._replace(unseen_replayed=seen)
     if not all(_is_interchangeable(others[0].peek(key), notes.peek(key)) for notes in others[1:]):
@@ -124,13 +124,13 @@ def _first_run_of(call: NormCall, key: Hashable, place: replays.Place) -> _First
     first: _FirstRun | None = notes.peek(key)
     if place.is_surely_replayed:
         # The function may make its layers or statistics anew in each run.
-        return first or notes.peek(_ANY_NORM)
+        return first or notes.peek(ANY_NORM)
     if first is None or first.call is None:
         return first
     settings = first.call.settings
     if key in notes.modes_set and _trains(settings) != _trains(call.settings):
         return None  # The `Function` uses the norm for another purpose.
-    if notes.count(key) > 1 and settings.training and settings.reads_statistics:
+    if len(notes.calls(key)) > 1 and settings.training and settings.reads_statistics:
         raise RuntimeError(
             f"a Function calls a norm with {settings.options.option_reading_statistics} several "
             "times, and its backward may repeat them in any order; use torch.utils.checkpoint"
@@ -159,7 +159,7 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
     mean, var, weight, bias, count = call.vectors
     running: Sequence[Any] = mean, var, count
     key = _memory_of(mean) if layer is None else (layer, 0)
-    if place.is_in_replay and not (place.replayed and place.replayed.count(key)):
+    if place.is_in_replay and not (place.replayed and place.replayed.calls(key)):
         place = _with_another_functions_notes(place, key, key[0])
     first = _first_run_of(call, key, place)
     was_masked = None if place.unseen_replayed is None else place.unseen_replayed.get(key[0])
@@ -174,7 +174,7 @@ def as_in_first_run(call: NormCall, layer: Any = None) -> NormCall:
         first = _FirstRun(running, NormCall((), counter, momentum, eps, settings, padding))
     for seen in place.unseen:
         seen[key[0]] = seen.get(key[0], False) or padding is not None
-    keys = (key, _ANY_NORM) if layer is None else (key, _memory_of(mean), _ANY_NORM)
+    keys = (key, ANY_NORM) if layer is None else (key, _memory_of(mean), ANY_NORM)
     if is_replay:
         # The update goes to copies, so that both runs have the same operators and save the same.
         counter = counter if compat.has_dispatch_modes() else None
@@ -207,16 +207,16 @@ def in_compiled_code(running: Sequence[Any], fixed: Sequence[Any]) -> tuple[Sequ
 
     `running` is empty if it reads none. `fixed` has its mask and its limits, or None for either.
     """
-    place, keys = replays.locate(), [_COMPILED, _ANY_NORM, *map(_memory_of, running[:1])]
+    place, keys = replays.locate(), [COMPILED, ANY_NORM, *map(_memory_of, running[:1])]
     if place.is_graph_replayed and place.in_graph is not None:
         # The graph's own backward pass has called it again. What that computes is never stored.
         first = place.in_graph.peek(keys[-1])
         return running if first is None else first.running, True
     first = None
-    if place.is_in_replay and not (place.replayed and place.replayed.count(_ANY_NORM)):
-        place = _with_another_functions_notes(place, _COMPILED, Tensor)
+    if place.is_in_replay and not (place.replayed and place.replayed.calls(ANY_NORM)):
+        place = _with_another_functions_notes(place, COMPILED, Tensor)
     if place.replayed is not None:
-        first = place.replayed.peek(keys[-1]) or place.replayed.peek(_ANY_NORM)
+        first = place.replayed.peek(keys[-1]) or place.replayed.peek(ANY_NORM)
     is_replay = first is not None or place.is_surely_replayed or bool(place.unseen_replayed)
     if first is not None:
         _check_repeats(first, fixed)

@@ -5,13 +5,13 @@ A block holds in every thread, and for the replicas that `nn.DataParallel` makes
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import NoneType
 from typing import Any
 
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch.masks import BlockMask
 
 PAUSED = "paused"
@@ -111,3 +111,16 @@ def entered(values: Mapping[Any, Any]) -> Iterator[None]:
                 setting.value = None
                 _refresh(layer)
             _entered.set(tuple(other for other in _entered.get() if other is not block))
+
+
+def call_inside(value: Any, call: Callable[..., Any], layer: Any, /, *args: Any, **kw: Any) -> Any:
+    """Do `call(layer, ...)` in a block of that layer alone. The compiler can trace this."""
+    if not context.is_compiling():
+        with entered({layer: value}):
+            return call(layer, *args, **kw)
+    outer = layer.bnorm_blocks
+    layer.bnorm_blocks = Blocks([*_open(layer), _Setting(None, None, value)])
+    try:
+        return call(layer, *args, **kw)
+    finally:
+        layer.bnorm_blocks = outer

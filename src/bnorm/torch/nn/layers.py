@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from abc import ABCMeta
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -80,7 +81,7 @@ class Layer(BatchNormBase):
         self.backend = devices.check_backend(backend)
         vars(self).update(chosen.as_attributes())
         statistics.fit_to_options(self, keywords)
-        _give_layers_their_conversion()
+        compat.compile_whole_call(self)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the true positions of `mask` enter the statistics; the others come out as 0."""
@@ -263,6 +264,7 @@ def synchronize(module: Any, process_group: Any) -> None:
         return
     module.__class__ = cls
     vars(module).pop(CONVERSION, None)
+    compat.compile_whole_call(module)
     if process_group is not True:
         module.process_group = process_group
 
@@ -283,8 +285,25 @@ def _convert_sync_batchnorm(_: Any, module: Any, cls: Any, process_group: Any) -
     return _instead_of_a_new_norm(module, process_group)
 
 
-def _timms_convert_sync_batchnorm(_: Any, module: Any, process_group: Any) -> Any:
-    return _instead_of_a_new_norm(module, process_group)
+class _Timm:
+    """Stands in for timm's converter in each `waiting` conversion, as soon as that is imported."""
+
+    def __init__(self) -> None:
+        self.waiting: weakref.WeakSet[Conversion] = weakref.WeakSet()
+
+    def enter_converter(self) -> None:
+        converter = getattr(sys.modules.get(_TIMMS_NORMS), "convert_sync_batchnorm", None)
+        while self.waiting and type(converter) is types.FunctionType:
+            method = Around(inspect.unwrap(converter), lambda _, *a: _instead_of_a_new_norm(*a))
+            self.waiting.pop().methods.update(method.install())
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        """As a finder it finds nothing, but hears of the modules that follow timm's norms."""
+        if name.startswith("timm."):
+            self.enter_converter()
+
+
+sys.meta_path.insert(0, _timm := _Timm())
 
 
 def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conversion:
@@ -294,18 +313,14 @@ def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conver
         if kind in ("layer", "instance")
         else foreign.own_forward(getattr(cls, "bnorm_base", cls))
     )
-    timms = getattr(sys.modules.get(_TIMMS_NORMS), "convert_sync_batchnorm", None)
-    return _norm_conversion(cls, kind, description, own, timms, own and entries.code_of(own))
+    return _norm_conversion(cls, kind, description, own, own and entries.code_of(own))
 
 
 @functools.lru_cache(REMEMBERED)
 def _norm_conversion(
-    cls: Any, kind: str, description: tuple[Any, ...], own: Any, timms: Any, *version: Any
+    cls: Any, kind: str, description: tuple[Any, ...], own: Any, *version: Any
 ) -> Conversion:
-    """`own` is the class's own `forward`, and `timms` is that library's converter if it is loaded.
-
-    `version` keys the cache, so that a reload is noticed.
-    """
+    """`own` is the class's own `forward`. `version` keys the cache, so that a reload is noticed."""
     if kind == "instance":
         normalizing = instances.forward_methods()
     else:
@@ -319,9 +334,11 @@ def _norm_conversion(
     if kind in ("layer", "trainable"):
         converter = inspect.unwrap(nn.SyncBatchNorm.convert_sync_batchnorm.__func__)  # type: ignore[attr-defined]
         methods.append(Around(converter, _convert_sync_batchnorm, position=1))
-        if type(timms) is types.FunctionType:
-            methods.append(Around(inspect.unwrap(timms), _timms_convert_sync_batchnorm))
-    return Conversion(methods, normalizing[0].norm, norm_conversion, cls, kind, description)
+    conversion = Conversion(methods, normalizing[0].norm, norm_conversion, cls, kind, description)
+    if kind in ("layer", "trainable"):
+        _timm.waiting.add(conversion)
+        _timm.enter_converter()
+    return conversion
 
 
 def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
@@ -329,6 +346,7 @@ def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
     attributes = {"bnorm_blocks": None} if kind == "frozen" else norms.ATTRIBUTES
     vars(module).update(attributes | vars(module))
     vars(module)[CONVERSION] = norm_conversion(type(module), kind, description)
+    compat.compile_whole_call(module, kind != "frozen")
 
 
 def convert_norm(module: nn.Module) -> None:
@@ -337,12 +355,7 @@ def convert_norm(module: nn.Module) -> None:
         attach(module, *foreign.recipe(module))
 
 
-def _give_layers_their_conversion() -> None:
-    """The layers hold it in their class. It changes once timm has been imported."""
-    if (conversion := norm_conversion(Layer, "layer", ())) is not vars(Layer).get(CONVERSION):
-        setattr(Layer, CONVERSION, conversion)
-
-
-_give_layers_their_conversion()
+# The layers hold their conversion in their class.
+setattr(Layer, CONVERSION, norm_conversion(Layer, "layer", ()))
 # Pickles name them by this module.
 norm_conversion.__module__ = empty_synchronized.__module__ = "bnorm.torch.classes"

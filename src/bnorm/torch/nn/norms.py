@@ -29,7 +29,7 @@ ATTRIBUTES = {
     "bnorm_skipped": None,
     # The layer's earlier momentum and buffers, if it has been reset while it was frozen.
     "bnorm_before_reset": None,
-    # If the layer is frozen, the latest versions of its statistics, and copies of its buffers.
+    # If the layer is frozen, copies of its buffers.
     "bnorm_remembered": None,
     "bnorm_statistics": statistics.FLOAT32,
     "bnorm_is_synchronized": False,

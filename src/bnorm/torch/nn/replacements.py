@@ -6,13 +6,13 @@ The replacement runs in any case. Only then can it be known whether it has calle
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer
 
-from bnorm.torch import context
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.nn import blocks, norms, statistics
 
-# Whether `self` is a converted norm whose `forward` is not bnorm's. Every call of a module asks.
+# Whether `self` is a converted norm whose `forward` is not bnorm's. Every call of a module asks,
+# and after `compat.compile_whole_call` so does a compiled one.
 CONDITION = (
     "self.bnorm_conversion is not None and self.bnorm_conversion.norm is not None "
     "and getattr(self.forward, '__func__', None) not in self.bnorm_conversion.flowing"
@@ -39,11 +39,12 @@ def _at_stake(layer: Any) -> list[str]:
 
 def checked(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Do `call(layer, ...)`. If that drops anything, put the layer's buffers back and raise."""
-    if context.is_compiling() or not (at_stake := _at_stake(layer)):
+    if not (at_stake := _at_stake(layer)):
         return call(layer, *args, **kwargs)
-    before = [(t, t.clone()) for t in layer.buffers(recurse=False) if not is_lazy(t)]
-    with blocks.entered({layer: (receipt := blocks.Receipt())}):
-        y = call(layer, *args, **kwargs)
+    buffers = layer.buffers(recurse=False)
+    before = [(t, t.clone()) for t in buffers if not isinstance(t, UninitializedBuffer)]
+    receipt = blocks.Receipt()
+    y = blocks.call_inside(receipt, call, layer, *args, **kwargs)
     if receipt.is_signed:
         return y
     statistics.store(before)

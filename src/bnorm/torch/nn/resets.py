@@ -29,18 +29,14 @@ def _copies(layer: Any, names: Container[str]) -> dict[str, Tensor]:
 def remember(layer: Any) -> None:
     """Copy a frozen layer's buffers, since nothing announces a reset that writes to them."""
     is_frozen = getattr(layer, "bnorm_frozen", None) is not None
-    vars(layer)["bnorm_remembered"] = (None, _copies(layer, BUFFERS)) if is_frozen else None
+    vars(layer)["bnorm_remembered"] = _copies(layer, BUFFERS) if is_frozen else None
 
 
 def follow_writes(layer: Any, mean: Any, var: Any) -> None:
-    """In a frozen layer's eager call, remember what has been written to its statistics since."""
-    seen, copies = layer.bnorm_remembered or (None, {})
-    if (now := (id(mean), id(var), compat.versions(mean, var))) == seen:
-        return
+    """Copy a frozen layer's statistics in each eager call: a write to `.data` leaves no trace."""
     if type(mean) is type(var) is Tensor and not mean.is_meta and mean.shape == var.shape:
-        # One operator does, as DistributedDataParallel writes to every buffer in every step.
-        copies = copies | dict(zip(INITIAL, torch.stack((mean, var)).detach(), strict=True))
-        vars(layer)["bnorm_remembered"] = now, copies
+        both = torch.stack((mean.detach(), var.detach()))
+        vars(layer)["bnorm_remembered"] = (layer.bnorm_remembered or {}) | {"both": both}
 
 
 def note_before(layer: Any, *names: str) -> None:
@@ -71,7 +67,8 @@ def undo_if_mistaken(layer: Any) -> None:
     momentum, buffers = layer.bnorm_before_reset
     if (layer.momentum is None or layer.momentum != momentum) and _are_initial(layer):
         layer.bnorm_before_reset = None
-        _, remembered = layer.bnorm_remembered or (None, {})
+        remembered = dict(layer.bnorm_remembered or {})
+        remembered.update(zip(INITIAL, remembered.pop("both", ()), strict=False))
         for name, old in (remembered | buffers).items():
             if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
                 now.data.copy_(old)

@@ -34,6 +34,7 @@ def revert_module(module: Any) -> None:
         vars(module).pop(name, None)
     if is_trainable_norm:
         statistics.narrow(module)
+        compat.compile_whole_call(module, False)
 
 
 def twin(module: Any) -> Any:

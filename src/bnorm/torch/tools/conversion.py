@@ -171,6 +171,8 @@ def convert(
         chosen,
         checks.flag("instance", instance),
     )
+    if not instance and not any(map(recognition.is_norm, model.modules())):
+        coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=2)
     return model
 
 
