@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import bnorm.torch as bt
+from bnorm.torch.tools import comparison
+
+
+@pytest.fixture(autouse=True)
+def _short_turns(monkeypatch):
+    monkeypatch.setattr(comparison, "_TURN_SECONDS", 0)
 
 
 def network():
@@ -35,11 +42,17 @@ def test_it_measures_and_changes_nothing(is_converted):
     assert (found.after.kernel_calls, found.after.pytorch_calls) == (1, 0)
     assert 0 < found.output_difference < 1e-5
     assert 0 < found.gradient_difference < 1e-4
+    for side in (found.before, found.after):
+        assert 0 < side.output_error < 1e-5
+        assert 0 < side.gradient_error < 1e-4
+        assert len(side.seconds_channels_last) == len(side.seconds)
     assert 0 < found.share_of_norms < 1
     # The input of SiLU is no longer kept.
     assert found.before.peak_bytes - found.after.peak_bytes > 0.9 * 8 * x.nbytes
     for shown in (str(found), found._repr_html_()):
-        assert all(words in shown for words in ("Step, ms", "Peak memory", "1 fused", "±"))
+        assert all(
+            words in shown for words in ("Step, ms", "Peak memory", "float64", "1 fused", "±")
+        )
     assert max(map(len, str(found).splitlines())) <= 100
 
 
@@ -51,6 +64,71 @@ def test_inference_with_keywords_and_a_bar(capsys, monkeypatch):
     assert found.gradient_difference is None
     assert str(found).startswith("Inference")
     assert "Timing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way", ["in place", "forward", "wrapped", "a part"])
+def test_a_compiled_model_is_timed_compiled(way):
+    model, graphs = nn.Sequential(Block()), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    torch.compiler.reset()
+    if way == "wrapped":
+        model = torch.compile(model, backend=backend)
+    elif way == "forward":
+        model[0].forward = torch.compile(model[0].forward, backend=backend)
+    else:
+        model[0].compile(backend=backend)
+        model = model if way == "a part" else model[0]
+    found = bt.compare(model, torch.randn(2, 4, 3, 3), seconds=0)
+    assert ["bnorm" in code for code in graphs] == [False, True]
+    assert found.share_of_norms is None
+    assert found.after.output_error < 1e-5
+    assert "Both sides are compiled" in str(found)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)).relu()
+
+
+class Fussy(Block):
+    def forward(self, x):
+        return super().forward(x.float()).view(-1)
+
+
+def test_a_model_that_takes_neither_float64_nor_channels_last():
+    found = bt.compare(Fussy(), torch.randn(2, 4, 3, 3), seconds=0)
+    assert (found.after.output_error, found.after.seconds_channels_last) == (None, ())
+    assert "does not run in float64" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("after", "last", "speedup", "words"),
+    [
+        ((0.8, 0.79, 0.81, 0.8, 0.8), 1, 1.25, "1.25x (between 1.23x and 1.27x), which is faster"),
+        ((2, 2, 2, 2, 2), 1, 0.5, "which is slower"),
+        ((0.8, 0.4, 1.25, 0.8, 0.8), 1, 1.25, "the answer, which lies between 0.80x and 2.00x"),
+        ((0.25,) * 5, 1, 2, "the noise hides the answer, since"),
+        ((0.8,) * 5, 0.5, 1.25, "Channels last makes both faster: 2.00x before, 1.60x after"),
+    ],
+)
+def test_what_it_concludes_from_the_times(after, last, speedup, words):
+    found = bt.compare(Block(), torch.randn(2, 4, 3, 3), seconds=0)
+    sides = {
+        name: replace(getattr(found, name), seconds=seconds, seconds_channels_last=(last,) * 5)
+        for name, seconds in {"before": (1,) * 5, "after": after}.items()
+    }
+    found = replace(found, share_of_norms=0.5, **sides)
+    assert found.speedup == speedup
+    assert words in str(found)
+    assert ("Channels last" in str(found)) == (last < 1)
 
 
 def test_refusals():

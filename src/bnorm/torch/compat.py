@@ -552,3 +552,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else this one."""
     is_wrapper = type(module).__name__ == "OptimizedModule"
     return next(module.children()) if is_wrapper else module
+
+
+def compiler_of(function: Any) -> Callable[[Any], Any] | None:
+    """If `torch.compile` has made this function, one that compiles another in the same way."""
+    if type(function) is not FunctionType or not hasattr(function, "_torchdynamo_orig_callable"):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells["self"].cell_contents if "self" in cells else None

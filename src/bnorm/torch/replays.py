@@ -192,7 +192,8 @@ def _handed_over(work: Callable[..., Any], caller: FrameType) -> Callable[..., A
     return run
 
 
-_start, _submit = threading.Thread.start, ThreadPoolExecutor.submit
+_start = threading.Thread.start
+_submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
 
 @compat.never_compiled

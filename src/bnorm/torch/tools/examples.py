@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,9 +35,10 @@ def check(example: Any) -> None:
         )
 
 
-def copied(example: Any) -> Any:
+def copied(example: Any, change: Callable[[Tensor], Tensor] = lambda t: t) -> Any:
     """Return a copy of the example, since a model may change its input in place."""
-    return copy.deepcopy(example, {id(t): t.detach().clone() for t in tensors_in(example)})
+    tensors = {id(t): change(t.detach().clone()) for t in tensors_in(example)}
+    return copy.deepcopy(example, tensors)
 
 
 def call(model: nn.Module, example: Any) -> Any:
