@@ -27,11 +27,9 @@ def _kernel() -> Code:
     with module.function("copy", 6) as b:
         _, operands, _, _, chunk, _ = b.arguments
         words = Pointer.at(operands, INT)
-        source, target, first = (
-            Pointer.at(words[0], INT16),
-            Pointer.at(words[1], INT16),
-            chunk * _CHUNK,
-        )
+        source = Pointer.at(words[0], INT16)
+        target = Pointer.at(words[1], INT16)
+        first = chunk * _CHUNK
         stop = words[2].min(first + _CHUNK)
         for vectors in (b.whole_vectors, b.tail):
             with vectors(first, stop, tiling.line_elements(INT16)) as at:

@@ -54,10 +54,8 @@ def _show(rows: list[dict[str, Any]]) -> None:
         )
     tables.show(table)
     flagged = sum(any(row["flags"].values()) for row in rows)
-    channels, names = (
-        sum(row["channels"] for row in rows),
-        sorted({row["framework"] for row in rows}),
-    )
+    channels = sum(row["channels"] for row in rows)
+    names = sorted({row["framework"] for row in rows})
     total = f"{len(rows)} norm{'s' if len(rows) > 1 else ''} of {channels:,} channels"
     click.echo(f"{total}, named as in {', '.join(names)}; {flagged} flagged")
 

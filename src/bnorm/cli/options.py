@@ -97,10 +97,8 @@ def activation(text: str) -> activations.Activation:
     parsed = re.fullmatch(r"(\w+)(?:\((.*)\))?", re.sub(r"\(\W*tanh\W*\)", "_tanh", text.strip()))
     if parsed is None or (name := parsed[1]) not in activations.BUILT_IN:
         raise ValueError(f"{text!r} is not one of {', '.join(activations.BUILT_IN)}")
-    known, constants = (
-        activations.BUILT_IN[name],
-        [*map(float, parsed[2].split(","))] if parsed[2] else [],
-    )
+    known = activations.BUILT_IN[name]
+    constants = [*map(float, parsed[2].split(","))] if parsed[2] else []
     if constants and len(constants) != len(known.values):
         raise ValueError(f"{name} takes {len(known.values)} constants, but has {len(constants)}")
     return getattr(activations, name)(*constants) if constants else known
@@ -151,10 +149,8 @@ def check_suffix(output: Path, own: Collection[str], written: str) -> None:
 def check_channels(layer: BatchNorm, shape: Shape, source: object) -> tuple[int, ...]:
     """Checks that the shape has the layer's channels, and returns the axes that they lie on.
     `source` is what an error calls the array."""
-    axes, channels = (
-        channel_axes(layer.axis, shape, source),
-        checks.integers("", layer.num_features),
-    )
+    axes = channel_axes(layer.axis, shape, source)
+    channels = checks.integers("", layer.num_features)
     if tuple(shape[a] for a in axes) != channels:
         raise ValueError(
             f"{source} has shape {shape}, but the layer has {' x '.join(map(str, channels))} "

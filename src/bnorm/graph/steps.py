@@ -42,10 +42,8 @@ class LoweredCommand(NamedTuple):
 
 def _glue_as_norm(command: Command) -> tuple[Command, dict[str, Own]]:
     """Gives a glue command a norm's operands, and returns it with the arrays that it owns."""
-    operands, own = (
-        dict(command.operands),
-        {"statistics": Own(tuple((v,) for v in _IDENTITY.values()))},
-    )
+    operands = dict(command.operands)
+    own = {"statistics": Own(tuple((v,) for v in _IDENTITY.values()))}
     if command.op == "fill":
         operands["x"] = operands["y"]
         command = command._replace(activation=Activation(_CONSTANT, (command.value,)))

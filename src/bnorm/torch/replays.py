@@ -68,9 +68,10 @@ class Notes:
 
         Nothing else would notice, since a graph for eval mode holds none of bnorm's operators.
         """
-        self.enter([compat.graph_task()])
+        self.enter([task := compat.graph_task()])
         result = function(*args)
-        if self.calls(COMPILED) and self._repeated[ANY_NORM] < len(self.calls(ANY_NORM)):
+        is_short = self._repeated[ANY_NORM] < len(self.calls(ANY_NORM))
+        if is_short and task != -1 and self.calls(COMPILED):
             raise RuntimeError(
                 "a compiled norm is run again during backward, and no longer trains as in its "
                 "first run; leave its mode as it was until then"

@@ -7,7 +7,6 @@ from types import FunctionType
 from torch import nn
 
 from bnorm.torch.analysis import names
-from bnorm.torch.fusion.entries import code_of
 from bnorm.torch.fusion.run import CONTAINERS
 from bnorm.torch.nn.recognition import is_norm
 
@@ -15,8 +14,7 @@ from bnorm.torch.nn.recognition import is_norm
 @functools.lru_cache(4096)
 def _normalizes_by_hand(functions: tuple[FunctionType, ...]) -> bool:
     """Whether the functions, between them, name both `running_mean` and `batch_norm`."""
-    named = set[str]().union(*(names.names_in(code_of(function)) for function in functions))
-    return {"running_mean", "batch_norm"} <= named
+    return {"running_mean", "batch_norm"} <= names.named_by(functions)
 
 
 def _norms_below(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:

@@ -147,7 +147,7 @@ def _with_self(tree: ast.AST, function: FunctionType) -> ast.AST:
 def _used_look_ups(*functions: FunctionType) -> list[_LookUp]:
     """A global function's look-ups count if it is given the module, and are taken to be in that."""
     codes: dict[Any, CodeType] = {function: entries.code_of(function) for function in functions}
-    looking = [f for f in codes if _LOOKING & {_real_name(n, f) for n in names.names_in(codes[f])}]
+    looking = [f for f in codes if _LOOKING & {_real_name(n, f) for n in names.named_by([f])}]
     found, trees = [], dict[FunctionType, ast.AST]()
     for function in functions if looking else ():
         try:

@@ -4,7 +4,7 @@ import ast
 import enum
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -141,6 +141,10 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def named_by(functions: Iterable[FunctionType]) -> set[str]:
+    return {name for function in functions for name in names_in(entries.code_of(function))}
+
+
 @functools.lru_cache(4096)
 def _reached(cls: type[Any], *starts: Any) -> tuple[FunctionType, ...]:
     found: dict[FunctionType, None] = {}
@@ -163,8 +167,7 @@ def _reached(cls: type[Any], *starts: Any) -> tuple[FunctionType, ...]:
 
 def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
     """`forward`, and the methods and global functions that it names, directly or not."""
-    cls: Any = original_of(module)
-    return _reached(cls, forward_of(cls))
+    return reached_from(module, forward_of(original_of(module)))
 
 
 def reached_from(module: nn.Module, method: FunctionType) -> tuple[FunctionType, ...]:

@@ -12,7 +12,6 @@ from bnorm.torch.analysis.names import Use
 from bnorm.torch.analysis.other_uses import Path, may_be_used_apart, split_at_owner
 from bnorm.torch.analysis.pairs import DoubtingSurvey
 from bnorm.torch.analysis.references import References
-from bnorm.torch.fusion.entries import code_of
 from bnorm.torch.fusion.run import CONTAINERS
 
 
@@ -50,7 +49,7 @@ class OtherWays:
         for module in dict.fromkeys(module for module, _ in (*layer_path, *norm_path)):
             for name, method in names.methods_of(module):
                 reached = names.reached_from(module, method)
-                if _is_internal(module, name) or _names_in(reached).isdisjoint(
+                if _is_internal(module, name) or names.named_by(reached).isdisjoint(
                     _steps(layer_path, norm_path)
                 ):
                     continue
@@ -70,15 +69,11 @@ def _is_internal(module: nn.Module, name: str) -> bool:
     """Whether the method is `forward`, or a private or checkpointed piece of it."""
     pieces = names.reached_from_forward(module)
     checkpointing = [
-        f for f in pieces if f.__name__ != "forward" and "checkpoint" in _names_in([f])
+        f for f in pieces if f.__name__ != "forward" and "checkpoint" in names.named_by([f])
     ]
     is_piece = any(f.__name__ == name for f in pieces)
-    is_checkpointed = any(name == f.__name__ or name in _names_in([f]) for f in checkpointing)
+    is_checkpointed = any(name == f.__name__ or name in names.named_by([f]) for f in checkpointing)
     return is_piece and (name == "forward" or name.startswith("_") or is_checkpointed)
-
-
-def _names_in(functions: Iterable[FunctionType]) -> set[str]:
-    return set[str]().union(*(names.names_in(code_of(function)) for function in functions))
 
 
 def _steps(*paths: Path) -> set[str]:
@@ -106,7 +101,7 @@ def _may_part_unfollowed(
 ) -> bool:
     """Whether the functions name the layer or the norm in more ways than the `calls` followed."""
     functions = [f for f in reached if f not in names.reached_from_forward(module)]
-    if "running_var" in _names_in(functions):
+    if "running_var" in names.named_by(functions):
         return False  # Such code merges the two itself, and fails on what is left of the norm.
     uses = [_uses(functions, module, path) for path in paths]
     if uses[0] == uses[1] == [Use.OTHER] and not any(split_at_owner(p)[1] for p in paths):

@@ -150,8 +150,7 @@ class PairSurvey(Survey):
 
     def _note_unfollowed_methods(self, module: nn.Module) -> None:
         """Take a method that could not be followed to call every block below that it names."""
-        unfollowed = [f for f in names.reached_methods(module) if f not in self._followed]
-        named = set().union(*(names.names_in(entries.code_of(f)) for f in unfollowed))
+        named = names.named_by(f for f in names.reached_methods(module) if f not in self._followed)
         for path, part in module.named_modules() if named else ():
             if path.rpartition(".")[2] in named:
                 self._called_unseen[part] = None

@@ -134,10 +134,8 @@ def _update(
     batch: Any, tensors: tuple[Any, ...], momentum: Any, settings: Settings
 ) -> list[Tensor]:
     """Return the new running statistics, and write them to their buffers unless that is paused."""
-    chosen, running = (
-        settings.options,
-        [tensors[i] for i in (MEAN, VAR, COUNT) if tensors[i] is not None],
-    )
+    chosen = settings.options
+    running = [tensors[i] for i in (MEAN, VAR, COUNT) if tensors[i] is not None]
     if settings.in_effect.ghost is not None and chosen.pooled:
         batch, _ = _Channels(tensors[X].detach(), settings.axis, tensors[MASK]).moments()
     elif settings.in_effect.ghost is not None:

@@ -1,4 +1,4 @@
-"""Converting one block or instance norm, which keeps its class.
+"""Converting one block, which keeps its class.
 
 Choosing the modules of a model is left to `bnorm.torch.tools.conversion`.
 """
@@ -16,8 +16,7 @@ from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.fusion.folded import Closed
-from bnorm.torch.nn import graph_modules, layer_calls, layers, norms
-from bnorm.torch.nn.recognition import obstacle
+from bnorm.torch.nn import graph_modules
 
 
 def _refuse(name: str, own: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,16 +40,6 @@ def block_conversion(
 
 
 block_conversion.__module__ = "bnorm.torch.classes"
-
-
-def convert_instance_norm(module: nn.Module) -> None:
-    """Convert an instance norm in place. Any other module, or one with an obstacle, stays as is."""
-    if (
-        layer_calls.is_instance_norm(module)
-        and norms.norm_of(module) is None
-        and obstacle(module) is None
-    ):
-        layers.attach(module, "instance", ())
 
 
 def _closed(module: nn.Module) -> tuple[str, ...]:

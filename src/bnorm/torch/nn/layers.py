@@ -349,10 +349,11 @@ def attach(module: nn.Module, kind: str, description: tuple[Any, ...]) -> None:
     compat.compile_whole_call(module, kind != "frozen")
 
 
-def convert_norm(module: nn.Module) -> None:
-    """Convert a batch norm in place. Any other module, or one with an obstacle, is left alone."""
-    if is_norm(module) and norms.norm_of(module) is None and obstacle(module) is None:
-        attach(module, *foreign.recipe(module))
+def convert_norm(module: nn.Module, instance: bool = False) -> None:
+    """Convert a batch norm, or with `instance` an instance norm, unless it has an obstacle."""
+    instance = instance and isinstance(module, compat.InstanceNormBase)
+    if (instance or is_norm(module)) and norms.norm_of(module) is None and not obstacle(module):
+        attach(module, *(("instance", ()) if instance else foreign.recipe(module)))
 
 
 # The layers hold their conversion in their class.

@@ -45,7 +45,8 @@ def converted_norms(
             (layer.bnorm_statistics for layer in converted), running_statistics.FLOAT32
         )
         for module in unconverted:
-            _convert_norm(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
+            layers.convert_norm(module)
+            _set_up(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
         fuse_blocks(model)
     coverage.warn(coverage.gaps(model, follows_mode=follows_mode), purpose, stacklevel)
     return {name: m for name, m in model.named_modules() if norms.norm_of(m) is not None}
@@ -56,8 +57,7 @@ def _is_convertible(module: nn.Module) -> bool:
     return is_unconverted and recognition.obstacle(module, sync=True) is None
 
 
-def _convert_norm(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
-    layers.convert_norm(module)
+def _set_up(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
     if layer_calls.is_instance_norm(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
@@ -114,9 +114,8 @@ def _convert(
         sync = checks.flag("sync", sync)
     _check_options(model, sync, statistics, chosen)
     for module in model.modules():
-        if instance:
-            converting.convert_instance_norm(module)
-        _convert_norm(module, sync, statistics, chosen)
+        layers.convert_norm(module, instance)
+        _set_up(module, sync, statistics, chosen)
     (fuse_blocks if fuse else revert_blocks)(model)
     purposes = ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]
     if purposes:
@@ -163,14 +162,8 @@ def convert(
         raise ValueError(f"statistics is {statistics!r}, but must be 'float32' or 'model'")
     checked = options.checked(keywords, "convert")
     chosen = {name: getattr(checked, name) for name in keywords}
-    _convert(
-        model,
-        checks.flag("fuse", fuse),
-        sync,
-        statistics,
-        chosen,
-        checks.flag("instance", instance),
-    )
+    fuse, instance = checks.flag("fuse", fuse), checks.flag("instance", instance)
+    _convert(model, fuse, sync, statistics, chosen, instance)
     if not instance and not any(map(recognition.is_norm, model.modules())):
         coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=2)
     return model

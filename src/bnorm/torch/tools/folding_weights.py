@@ -40,11 +40,9 @@ def _affine(norm: Any, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
 
     described = foreign.describe(norm)
     eps = norm.eps if described is None or described.eps is None else described.eps
-    var, mean, bias = (
-        TensorTerm(wide(norm.running_var, 1)),
-        wide(norm.running_mean, 0),
-        wide(norm.bias, 0),
-    )
+    var = TensorTerm(wide(norm.running_var, 1))
+    mean = wide(norm.running_mean, 0)
+    bias = wide(norm.bias, 0)
     scale = formulas.inverse_std(var, eps, training=False).array * wide(norm.weight, 1)
     return scale, bias - mean * scale, (wide(layer.bias, 0) - mean) * scale + bias
 
