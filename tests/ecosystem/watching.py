@@ -1,5 +1,6 @@
 """What really happens in a run of a model, found without any of bnorm's own analysis."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bnorm.torch.dispatch import depthwise, eager
+from bnorm.torch.dispatch import eager, regions
+from bnorm.torch.dispatch.regions import steps
 from ecosystem.architectures import call, norms_of
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
@@ -57,7 +59,7 @@ def norm_inputs(original):
 def kernel_calls(converted):
     """Collects the calls of each norm that reach bnorm's kernels. Hooks would prevent fusion."""
     names = {norm.running_mean.data_ptr(): name for name, norm in norms_of(converted).items()}
-    calls, repeat, chain = defaultdict(list), eager.run, depthwise.forward
+    calls, repeat, at_once = defaultdict(list), eager.run, regions.forward
 
     def watched(tensors, counter, momentum, eps, settings, *rest, **keywords):
         y = repeat(tensors, counter, momentum, eps, settings, *rest, **keywords)
@@ -67,19 +69,25 @@ def kernel_calls(converted):
             calls[names[mean.data_ptr()]].append(seen)
         return y
 
-    def watched_chain(x, before, activation, convolution, after, after_activation):
-        y = chain(x, before, activation, convolution, after, after_activation)
-        if y is not None and before is not None:
-            seen = KernelCall(x.nbytes, False, activation is not None, True)
-            calls[names[before.vectors[0].data_ptr()]].append(seen)
-        if y is not None and after is not None:
-            seen = KernelCall(y.nbytes, False, after_activation is not None)
-            calls[names[after.vectors[0].data_ptr()]].append(seen)
+    def watched_region(listed, tensors, buffers, scalars):
+        shape = tensors[0].shape
+        y = at_once(listed, tensors, buffers, scalars)
+        means = iter(buffers[:: len(steps.BUFFERS)])
+        for step, weight in zip(listed, tensors[steps.WEIGHTS :: 2], strict=True):
+            if isinstance(y, steps.Cut):
+                break
+            if isinstance(step, steps.ConvolutionStep):
+                along = zip(step.windows(weight.shape[2:]), shape[2:], strict=True)
+                shape = shape[0], len(weight), *(window.outputs(n) for window, n in along)
+            elif step.settings is not None:
+                size = math.prod(shape) * y.element_size()
+                seen = KernelCall(size, step.has_residual, step.activation is not None, True)
+                calls[names[next(means).data_ptr()]].append(seen)
         return y
 
     with (
         mock.patch.object(eager, "run", watched),
-        mock.patch.object(depthwise, "forward", watched_chain),
+        mock.patch.object(regions, "forward", watched_region),
     ):
         yield calls
 

@@ -247,3 +247,18 @@ def test_a_patch_that_a_hook_makes_between_two_steps(monkeypatch):
         outputs.append(model(x))
         monkeypatch.undo()
     assert_close(*outputs)
+
+
+class PatchesRelu(nn.Conv2d):
+    def _conv_forward(self, *arguments):
+        F.relu = lambda x, inplace=False: x.sin()
+        return super()._conv_forward(*arguments)
+
+
+def test_a_patch_that_a_convolution_makes_between_two_steps():
+    layers = nn.BatchNorm2d(4), nn.ReLU(), PatchesRelu(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()
+    outputs, x = [], blocks.images()
+    for model in blocks.pair(nn.Sequential(*layers)):
+        with mock.patch.object(F, "relu", F.relu):
+            outputs.append(model(x))
+    assert_close(*outputs)

@@ -344,6 +344,8 @@ BatchNormBase: Any = nn.BatchNorm2d.__base__
 InstanceNormBase: Any = nn.InstanceNorm2d.__base__
 FOLDABLE_LAYERS: Any = nn.Conv2d.__base__, nn.Linear
 """The base classes of the layers that a norm can be folded into."""
+CONVOLVES = "_conv_forward"
+"""The method that a convolution's `forward` calls."""
 CAST, LOAD = "_apply", "_load_from_state_dict"
 """The methods through which a module is moved or cast, and given a `state_dict`."""
 
@@ -545,7 +547,7 @@ def convolves_as_usual(layer: Any) -> bool:
 
     A subclass can keep `forward`, and still change its weight in that method.
     """
-    return _keeps_methods(layer, "_conv_forward")
+    return _keeps_methods(layer, CONVOLVES)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

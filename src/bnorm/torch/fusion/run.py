@@ -332,6 +332,9 @@ class Run:
             x = self.value(value, callee) if isinstance(value, Box) else value
             if not is_undisturbed:
                 return self._call_harmless(callee, function, x)
+            # A subclass, or a method on the instance, may run code that patches a function.
+            if HARMLESS[function] is not type(callee) or compat.CONVOLVES in state:
+                self._is_undisturbed = False
             if is_grad_enabled():
                 self._note_kept(callee, x)
                 return bound(x)
