@@ -12,9 +12,9 @@ import bnorm
 from bnorm.arrays import regions
 from bnorm.backends.cpu import kernels
 from support import engines, promise
-from support.chain_promise import check_bounds, layer, step
+from support.chain_promise import check_bounds, check_guard_pages, layer, step
 from support.promise import assert_within, wide
-from support.tensors import BFLOAT16, DTYPES, channels_last, guarded, padded, same_bits
+from support.tensors import BFLOAT16, DTYPES, channels_last, padded, same_bits
 
 # x's shape, the kernel's taps, and the other arguments.
 GEOMETRIES = [
@@ -147,31 +147,9 @@ def two_norms(rng, channels):
 
 @pytest.mark.parametrize("arrange", LAYOUTS.values(), ids=LAYOUTS)
 def test_every_operand_ends_at_a_guard_page(engine, rng, arrange, monkeypatch):
-    run = regions._run
-
-    def on_guarded(at_end):
-        def placed(plan, operands, backend):
-            moved = {
-                n: guarded(a, at_end) for n, a in operands.items() if isinstance(a, np.ndarray)
-            }
-            results = [n for n in moved if n == "y" or (n.startswith("d") and n != "dy")]
-            for name in results:
-                moved[name][...] = np.nan
-            run(plan, operands | moved, backend)
-            for name in (name for name in moved if "constants" not in name):
-                operands[name][...] = moved[name]
-
-        return placed
-
     for geometry in GEOMETRIES:
         x, kernel, bias, options = draw(rng, geometry, arrange=arrange)
-        before, found = layer(rng, len(kernel), "relu6"), []
-        for runner in (run, on_guarded(True), on_guarded(False)):
-            monkeypatch.setattr(regions, "_run", runner)
-            found.append(step(x, kernel, bias, before=copy.deepcopy(before), **options)[0])
-        for name, expected in found[0].items():
-            assert same_bits(found[1][name], expected), name
-            assert same_bits(found[2][name], expected), name
+        check_guard_pages(monkeypatch, x, kernel, bias, two_norms(rng, len(kernel)), **options)
 
 
 @pytest.mark.parametrize("arrange", LAYOUTS.values(), ids=LAYOUTS)

@@ -1,4 +1,4 @@
-"""The accuracy promise of a depthwise convolution after a norm, as a check."""
+"""The accuracy promise of a convolution after a norm, and its bounds in memory, as checks."""
 
 import copy
 
@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 
 import bnorm
+from bnorm.arrays import regions
 from support import promise
 from support.promise import assert_within, wide
+from support.tensors import guarded, same_bits
 
 
 def layer(rng, channels, activation=None, training=True, dtype=np.float32, **options):
@@ -17,10 +19,10 @@ def layer(rng, channels, activation=None, training=True, dtype=np.float32, **opt
     return norm.train(training)
 
 
-def step(x, kernel, bias, dy=None, **options):
-    y, saved = bnorm.depthwise(x, kernel, bias, **options)
+def step(x, kernel, bias, dy=None, kind="depthwise", **options):
+    y, saved = getattr(bnorm, kind)(x, kernel, bias, **options)
     dy = np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype) if dy is None else dy
-    found = bnorm.depthwise_backward(dy, saved)
+    found = getattr(bnorm, f"{kind}_backward")(dy, saved)
     results = {"y": y, "dx": found.x, "dkernel": found.kernel, "dkernel_bias": found.bias}
     for name in ("before", "after"):
         if (norm := options.get(name)) is not None:
@@ -83,3 +85,29 @@ def check_bounds(x, kernel, bias, before, name=None, **options):
                 wide(result), exact[key], tol, tol * wide(x).std(), err_msg=key
             )
     assert results["y"].dtype == results["dx"].dtype == x.dtype
+
+
+def check_guard_pages(monkeypatch, x, kernel, bias, norms, **options):
+    """Runs a step with each operand at the end of its memory, then at the start, and poisoned."""
+    run, found = regions._run, []
+
+    def on_guarded(at_end):
+        def placed(region, operands, backend):
+            arrays = {n: a for n, a in operands.items() if isinstance(a, np.ndarray)}
+            moved = {name: guarded(array, at_end) for name, array in arrays.items()}
+            for name in (n for n in moved if n == "y" or (n.startswith("d") and n != "dy")):
+                moved[name][...] = np.nan
+            if region.step == "forward":
+                moved["kept"][...] = 0xFF
+            run(region, operands | moved, backend)
+            for name in (name for name in moved if "constants" not in name):
+                operands[name][...] = moved[name]
+
+        return placed
+
+    for runner in (on_guarded(True), on_guarded(False), run):
+        monkeypatch.setattr(regions, "_run", runner)
+        found.append(step(x, kernel, bias, **copy.deepcopy(norms), **options)[0])
+    for name, expected in found[-1].items():
+        assert same_bits(found[0][name], expected), name
+        assert same_bits(found[1][name], expected), name

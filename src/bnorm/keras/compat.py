@@ -3,9 +3,9 @@
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-__all__ = ["get_keras_mask"]
+__all__ = ["get_keras_mask", "set_keras_mask"]
 
 # The method of `keras.Function` that runs a graph. It asks its `operation_fn` what to call for each
 # of `nodes_in_order`.

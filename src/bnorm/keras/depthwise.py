@@ -1,4 +1,7 @@
-"""Keras' depthwise and separable convolutions on bnorm's kernels, on the JAX back end."""
+"""Keras' depthwise and separable convolutions on bnorm's kernels, on the JAX back end.
+
+This serves the calls that `bnorm.keras.tracing` does not see, such as eager ones.
+"""
 
 import math
 from typing import Any
@@ -7,7 +10,7 @@ import keras
 from keras import layers, ops
 
 from bnorm.core.convolutions import MIN_DEPTHWISE_CHANNELS, Depthwise, Window, same_padding
-from bnorm.keras import entries
+from bnorm.keras import entries, tracing
 
 _SEPARABLE = layers.SeparableConv1D, layers.SeparableConv2D
 _GROUPED = layers.Conv1D, layers.Conv2D
@@ -75,7 +78,8 @@ def _convolve(layer: Any, x: Any, bias: Any) -> Any:
 
 def _call(own: Any, layer: Any, inputs: Any) -> Any:
     bias, is_separable = layer.bias if layer.use_bias else None, isinstance(layer, _SEPARABLE)
-    y = None if why_left(layer) else _convolve(layer, inputs, None if is_separable else bias)
+    is_left = tracing.state.is_fusing or why_left(layer)
+    y = None if is_left else _convolve(layer, inputs, None if is_separable else bias)
     if y is None:
         return own(layer, inputs)
     if is_separable:
