@@ -12,7 +12,8 @@ from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.runtime import parallel_for, pool, xla
 from bnorm.backends.vector.target import TARGETS
 from bnorm.torch.dispatch import facts
-from support.engines import kernels_of, run_python
+from support import warm
+from support.engines import kernels_of
 from support.primitives import every_primitive
 
 NOT_EVERYWHERE = {
@@ -41,7 +42,7 @@ def test_every_fallback_at_once():
     torch.testing.assert_close(torch.from_numpy(bnorm.BatchNorm(16)(x.numpy())), expected)
     print(threads.uses_pytorchs(), system.is_loaded("libc.so.6"), system.usable_cpus() > 0)
     """
-    assert run_python(code) == "False False True"
+    assert warm.run("-c", code) == "False False True"
 
 
 def test_only_one_module_asks_the_system():

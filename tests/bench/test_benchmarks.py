@@ -1,16 +1,15 @@
 """The benchmarks of a checkout: whole models, and the choice of cases."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from benchmarks import ROOT, peers, running, sides, summaries, zoo
+from benchmarks import peers, running, sides, summaries, zoo
 from benchmarks.sections import Trial, sweep
 from bnorm import activations
 from bnorm.bench import cases
+from support import warm
 
 MLP = zoo.Model.parse("plain:mlp 4x8")
 
@@ -79,4 +78,4 @@ def test_a_peer_runs_without_bnorms_changes_to_pytorch():
         "peers.step(zoo.Model.parse('plain:mlp 4x8'), True, peers.PEERS['stock'])();"
         "sys.exit('bnorm.torch' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    warm.run("-c", program)

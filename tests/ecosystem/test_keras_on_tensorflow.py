@@ -1,4 +1,4 @@
-from support.keras_runs import assert_succeed, assert_tests_pass, start
+from support.keras_runs import assert_tests_pass, run
 
 
 def test_the_layer_and_the_conversion():
@@ -6,4 +6,4 @@ def test_the_layer_and_the_conversion():
 
 
 def test_two_replicas():
-    assert_succeed(start("tensorflow", "support.keras_replicas"))
+    run("tensorflow", "support.keras_replicas")

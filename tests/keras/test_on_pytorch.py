@@ -1,6 +1,6 @@
 """The other tests of this folder run on JAX's back end, and here again on PyTorch's."""
 
-from support.keras_runs import assert_succeed, assert_tests_pass, start
+from support.keras_runs import assert_tests_pass, run
 
 
 def test_the_layer_and_the_conversion():
@@ -8,4 +8,4 @@ def test_the_layer_and_the_conversion():
 
 
 def test_two_ranks_on_loopback(tmp_path):
-    assert_succeed(*(start("torch", "support.keras_replicas", tmp_path / "store", r) for r in "01"))
+    run("torch", "support.keras_replicas", tmp_path / "store")

@@ -1,8 +1,9 @@
 """A synchronized Keras norm on two replicas, against one that sees the whole batch.
 
-`python -m support.keras_replicas` on TensorFlow's back end, and with `STORE RANK` on PyTorch's.
+`python -m support.keras_replicas` on TensorFlow's back end, and with `STORE` on PyTorch's.
 """
 
+import multiprocessing
 import sys
 
 import keras
@@ -74,5 +75,15 @@ def on_torch(store, rank):
     dist.destroy_process_group()
 
 
+def on_two_ranks(store):
+    """The second is forked where that is safe, and then need not import Keras again."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    second = context.Process(target=on_torch, args=(store, 1), daemon=True)
+    second.start()
+    on_torch(store, 0)
+    second.join()
+    assert second.exitcode == 0
+
+
 if __name__ == "__main__":
-    on_torch(sys.argv[1], int(sys.argv[2])) if BACKEND == "torch" else on_tensorflow()
+    on_two_ranks(sys.argv[1]) if BACKEND == "torch" else on_tensorflow()

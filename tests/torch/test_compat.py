@@ -1,9 +1,6 @@
 """PyTorch's private names stand in one module, and bnorm is right without any of them."""
 
 import ast
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -11,9 +8,8 @@ from torch import nn
 
 import bnorm.torch as bt
 from bnorm.torch import compat
-from support import turns
+from support import turns, warm
 
-TESTS = Path(__file__).parent
 # Between them these reach every fallback. The other tests also check what is fused or saved.
 WITHOUT_PRIVATE_NAMES = [
     "test_compat.py::test_only_the_variable_makes_fallbacks_serve",
@@ -39,17 +35,9 @@ def test_only_the_variable_makes_fallbacks_serve():
 
 
 def test_the_fallbacks():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        *["--first-case"] * turns.amount(1, 0),
-        *WITHOUT_PRIVATE_NAMES,
-    ]
-    environment = os.environ | {"BNORM_TORCH_API": "public"}
-    done = subprocess.run(command, cwd=TESTS, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]
+    tests = [Path(__file__).parent / name for name in WITHOUT_PRIVATE_NAMES]
+    options = "-q", "-p", "no:cacheprovider", *["--first-case"] * turns.amount(1, 0)
+    warm.run("-m", "pytest", *options, *tests, BNORM_TORCH_API="public")
 
 
 def test_no_other_module_uses_a_private_name():

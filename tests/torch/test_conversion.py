@@ -2,8 +2,6 @@
 
 import copy
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +16,10 @@ from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import bnorm.torch as bt
 from benchmarks import models
-from support import blocks
+from support import blocks, warm
 from support.blocks import assert_same, images, operators, pair, small_resnet
-from support.engines import run_python
 
 TESTS = Path(__file__).parents[1]
-IN_TESTS = f"import sys; sys.path.insert(0, {str(TESTS)!r})\n"
 
 
 @pytest.mark.parametrize(
@@ -118,7 +114,7 @@ from support.blocks import operators
 model, x, y = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
 print(torch.equal(model(x), y), len(operators(lambda: model(x))))
 """
-    assert run_python(IN_TESTS + code) == "True 0"
+    assert warm.run("-c", code) == "True 0"
 
 
 def test_what_the_first_release_pickled_still_opens():
@@ -138,11 +134,8 @@ def test_convert_sync_batchnorm_drops_no_activation():
 
 
 def test_distributed_data_parallel_with_two_forwards(tmp_path):
-    script = tmp_path / "rank.py"
-    script.write_text(
-        IN_TESTS
-        + f"""
-import copy, torch, torch.distributed as dist
+    code = f"""
+import sys, torch, torch.distributed as dist
 from support.blocks import images, pair, small_resnet
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
@@ -155,14 +148,7 @@ sum(original(x).square().sum() / 2 for own in batches for x in own).backward()
 torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (converted, original)))
 dist.destroy_process_group()
 """
-    )
-    environment = {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([sys.executable, script, str(r)], env=environment) for r in range(2)]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    warm.run_together(*(("-c", code, rank) for rank in range(2)), GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -2,9 +2,6 @@
 
 import contextlib
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from support import blocks
+from support import blocks, warm
 
 
 def kernels(call):
@@ -64,6 +61,5 @@ def test_a_checkpoint_runs_again_as_it_ran(is_off_in_forward):
 def test_the_variable():
     code = "import torch, bnorm.torch as bt; n = bt.BatchNorm1d(2); "
     code += "print(n(torch.ones(2, 2)).grad_fn.name(), bt.report(n)[0].detail)"
-    environment = os.environ | {"BNORM_DISABLE": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert printed == "NativeBatchNormBackward0 bnorm is off, since BNORM_DISABLE is set\n"
+    printed = warm.run("-c", code, BNORM_DISABLE="1")
+    assert printed == "NativeBatchNormBackward0 bnorm is off, since BNORM_DISABLE is set"

@@ -16,8 +16,8 @@ import bnorm.torch as bt
 from bnorm import activations, ops
 from bnorm.torch.dispatch import library
 from bnorm.torch.options import Act, Settings
+from support import warm
 from support.blocks import operators
-from support.engines import run_python
 from support.systems import needs_fork, needs_proc
 
 (OP,) = (o for o in op_db if (o.name, o.variant_test_name) == ("nn.functional.batch_norm", ""))
@@ -287,7 +287,7 @@ def test_it_uses_pytorchs_threads_but_not_after_a_fork():
         os._exit(0 if same and threads() == 3 else 1)
     print(os.waitpid(child, 0)[1])
     """
-    assert run_python(code).split() == ["0", "0"]
+    assert warm.run("-c", code).split() == ["0", "0"]
 
 
 def test_meta_tensors_use_pytorchs_operator():

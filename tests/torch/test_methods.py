@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from support import blocks, torchscript
+from support import blocks, torchscript, warm
 
 
 def test_every_method_acts_on_the_clone():
@@ -102,8 +102,7 @@ assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2
     "program", [COMPILED_FIRST, IMPORTED_BY_THE_COMPILER], ids=["after", "during"]
 )
 def test_an_import_that_comes_later_than_the_compiler(program):
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    warm.run("-c", program)
 
 
 @pytest.mark.parametrize("step", [1, -1])

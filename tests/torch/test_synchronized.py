@@ -1,48 +1,23 @@
 """`SyncBatchNorm`, in real processes on loopback."""
 
-import os
 import pickle
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import bnorm.torch as bt
-from support import blocks, gpu, ranks
+from support import blocks, gpu, ranks, turns, warm
 
-TESTS = Path(__file__).parents[1]
-LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
 
 
-def three_ranks(tmp_path, device, env):
-    """Runs them to their end, and returns the log of the first."""
-
-    def start(rank):
-        command = [
-            sys.executable,
-            "-m",
-            "support.ranks",
-            tmp_path / "store",
-            str(rank),
-            "3",
-            device,
-        ]
-        with (tmp_path / f"{rank}.log").open("w") as log:
-            return subprocess.Popen(command, cwd=TESTS, env=env, stdout=log, stderr=log)
-
-    processes = [start(rank) for rank in range(3)]
-    try:
-        statuses = [process.wait(400) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    logs = [(tmp_path / f"{rank}.log").read_text() for rank in range(3)]
-    assert statuses == [0] * 3, "\n".join(logs)
-    return logs[0]
+def three_ranks(tmp_path, device, variables):
+    """Runs them to their end, and returns what the first has printed."""
+    commands = (("-m", "support.ranks", tmp_path / "store", rank, 3, device) for rank in range(3))
+    return warm.run_together(*commands, **variables)[0]
 
 
 def test_three_ranks(tmp_path):
@@ -60,11 +35,12 @@ def test_the_example():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     place = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
-    example = TESTS.parent / "examples" / "synchronized.py"
-    command = [sys.executable, "-m", "torch.distributed.run", *place, example]
-    done = subprocess.run(command, env=LOOPBACK, capture_output=True, text=True, timeout=300)
-    assert "relu; synchronized" in done.stdout, done.stderr
-    assert float(done.stdout.split()[-1]) < 0.2
+    example = warm.TESTS.parent / "examples" / "synchronized.py"
+    forked = ["--start-method", "fork", "--run-path"] * (sys.platform == "linux")
+    options = *place, *turns.amount(forked, [])
+    printed = warm.run("-m", "torch.distributed.run", *options, example, **LOOPBACK)
+    assert "relu; synchronized" in printed
+    assert float(printed.split()[-1]) < 0.2
 
 
 def test_alone_it_is_a_plain_norm_that_pickles_and_reverts():

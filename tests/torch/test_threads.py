@@ -3,7 +3,6 @@
 import ctypes
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import bnorm.torch as bt
 from bnorm.torch import compat
 from bnorm.torch.dispatch import engine, threads
 from bnorm.utilities import system
+from support import warm
 from support.engines import run_python
 
 
@@ -82,5 +82,4 @@ def test_a_small_norm_takes_only_threads_that_spin(policy):
 
 
 def test_a_mobile_network_keeps_every_fast_path():
-    code = "from support import mobile_step; mobile_step.check()"
-    assert "The step agrees" in run_python(code, cwd=Path(__file__).parents[1])
+    assert "The step agrees" in warm.run("-m", "support.mobile_step")

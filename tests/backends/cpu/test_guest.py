@@ -1,5 +1,6 @@
 """Promise 5: threads, fork, exit, the GIL, idle workers and bounded caches."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -17,7 +18,7 @@ from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
 from bnorm.utilities import system
 from bnorm.utilities.cache import Cache
-from support import engines
+from support import engines, warm
 from support.engines import run_python
 from support.tensors import same_bits
 
@@ -142,7 +143,8 @@ for delay in np.geomspace(1e-5, 0.03, 40):
     assert np.array_equal(call(x, *fresh()), expected)
 print(after_the_kernel > 0)
 """
-    assert run_python(PRELUDE + code) == "True"
+    run = run_python if front_end == "numpy" else functools.partial(warm.run, "-c")
+    assert run(PRELUDE + code) == "True"
 
 
 def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
