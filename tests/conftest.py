@@ -4,6 +4,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from support import engines, gpu, turns
@@ -75,14 +76,20 @@ def rng():
 
 @pytest.fixture(scope="module")
 def _quick_xla():
-    """Skips LLVM's optimizer, which takes most of a compile. Not for checks of accuracy."""
-    import jax
+    """Not for checks of accuracy."""
+    from support import xla
 
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+    with xla.compiling_quickly():
+        yield
+
+
+@pytest.fixture(scope="module")
+def _one_thread():
+    """For small tensors, where waking PyTorch's threads takes longer than its operators."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(turns.amount(1, before))
     yield
-    jax.config.update("jax_disable_most_optimizations", before)
-    jax.clear_caches()
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=[*engines.CPU, *_TRITON, engines.GL], ids=str)

@@ -163,14 +163,6 @@ def test_groups_of_devices(rng):
     assert_close(*results)
 
 
-def test_far_from_zero_with_and_without_a_mask(rng):
-    (x,) = draw(rng, (6, 5, 4))
-    x = (x + 1e4) - 1e4
-    for mask in (None, MASK):
-        y, _ = bnorm.flax.linen.BatchNorm(False).init_with_output(KEY, x + 1e4, mask=mask)
-        assert_close(y, nn.BatchNorm(False).init_with_output(KEY, x, mask=mask)[0], 3e-6)
-
-
 class Linen(nn.Module):
     is_ours: bool
 

@@ -8,5 +8,5 @@ def run(backend, *arguments):
 
 
 def assert_tests_pass(backend):
-    files = [f"keras/test_{name}.py" for name in ("layer", "conversion")]
+    files = [f"keras/test_{name}.py" for name in ("accuracy", "layer", "conversion")]
     run(backend, "pytest", "-q", "-p", "no:cacheprovider", *files)

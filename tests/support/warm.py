@@ -27,7 +27,7 @@ def _context(variables):
     if sys.platform != "linux" or torch.cuda.is_available() or not is_alike:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.testing"])
+    context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
     return context
 
 
