@@ -21,6 +21,7 @@ EXAMPLES = {
     "page",
     [pytest.param(page, marks=[pytest.mark.triton] * (page == "gpu.md")) for page in EXAMPLES],
 )
+@pytest.mark.usefixtures("_quick_xla")
 def test_examples(page):
     """The blocks of a page run in order, and hold their own assertions."""
     if page == "glsl.md":

@@ -16,6 +16,7 @@ from torch import nn
 import bnorm
 import bnorm.torch as bt
 from bnorm.bench import timing
+from support import turns
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -72,6 +73,7 @@ def losses_on_patches(model, steps=80):
 
 @pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
 @pytest.mark.in_turns
+@pytest.mark.usefixtures("_one_thread")
 def test_a_mobile_network_learns_the_same_with_its_chains(memory_format):
     torch.manual_seed(0)
     original = mobile_network().to(memory_format=memory_format)
@@ -84,6 +86,9 @@ def test_a_mobile_network_learns_the_same_with_its_chains(memory_format):
 
 def test_the_example(monkeypatch, capsys):
     monkeypatch.setattr(timing, "in_turns", lambda calls, _, timed=timing.in_turns: timed(calls, 1))
+    photographs = load_sample_images()
+    photographs.images = [image[: turns.amount(100, None)] for image in photographs.images]
+    monkeypatch.setattr("sklearn.datasets.load_sample_images", lambda: photographs)
     runpy.run_path(Path(__file__).parents[1] / "examples" / "photographs.py", run_name="__main__")
     printed = capsys.readouterr().out
     rows = [line.split() for line in printed.splitlines()]

@@ -4,17 +4,19 @@ from unittest.mock import Mock
 
 import pytest
 
-from support import random_calls, random_models
+from support import random_calls, random_models, turns
 
 
-@pytest.mark.parametrize(("what", "count"), [("norm", 60), ("chain", 40), ("jax", 4)])
-def test_calls(monkeypatch, what, count):
+@pytest.mark.parametrize(("what", "run"), [("norm", 15), ("chain", 10), ("jax", 1)])
+def test_calls(monkeypatch, what, run):
     monkeypatch.setattr("bnorm.backends.cpu.settings.threads", 1)  # The check changes it.
     monkeypatch.setitem(random_calls._CALLS, what, call := Mock(wraps=random_calls._CALLS[what]))
-    random_calls.check(count, 0, what, count // 4)
+    count = run * turns.amount(2, 4)
+    random_calls.check(count, 0, what, run)
     assert call.call_count == count
 
 
+@pytest.mark.usefixtures("_one_thread")
 def test_models():
-    counts = random_models.check(range(20))
-    assert min(counts["fused"], counts["folded"]) > 5
+    counts = random_models.check(range(count := turns.amount(10, 20)))
+    assert min(counts["fused"], counts["folded"]) > count / 4

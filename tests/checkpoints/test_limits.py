@@ -26,6 +26,7 @@ from bnorm import checkpoints
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.readers import flax_files, protobuf, pytorch
 from bnorm.checkpoints.readers.source import OpenFiles
+from support import turns
 from support.loading import quietly
 
 NAMES = ("running_mean", "running_var")
@@ -246,7 +247,7 @@ def with_tensors(tree):
     return torch.from_numpy(np.array(tree, order="F")) if isinstance(tree, np.ndarray) else tree
 
 
-@settings(max_examples=60)
+@settings(max_examples=turns.amount(30, 60))
 @given(_TREES, st.sampled_from([flax_files.msgpack, pytorch.archive, pytorch.old_format]))
 def test_a_parser_finds_what_the_library_wrote(tmp_path, tree, reader):
     path, separator = tmp_path / "a", "/" if reader is flax_files.msgpack else "."

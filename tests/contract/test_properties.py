@@ -67,14 +67,14 @@ def _call(data, dtype, activation, with_residual, with_mask, mode, most=60000):
 MODES = st.sampled_from(["batch", "given", "online"])
 
 
-@settings(max_examples=turns.amount(300, 1000))
+@settings(max_examples=turns.amount(150, 1000))
 @given(st.data(), st.sampled_from([engines.SHIPPED, engines.SHRUNK]), st.booleans(), MODES)
 def test_shapes_and_strides(data, engine, with_mask, mode):
     with engines.forced(engine):
         _call(data, np.float32, "relu", True, with_mask, mode)
 
 
-@settings(max_examples=turns.amount(20, 60))
+@settings(max_examples=turns.amount(8, 60))
 @given(
     st.data(),
     st.sampled_from(engines.CPU),
@@ -91,7 +91,7 @@ def test_options(data, engine, dtype, activation, with_residual, with_mask, mode
 
 @pytest.mark.triton
 @pytest.mark.parametrize("engine", engines.TRITON, ids=str)
-@settings(max_examples=turns.amount(6, 25) if gpu.INTERPRETED else 25)
+@settings(max_examples=turns.amount(4, 25) if gpu.INTERPRETED else 25)
 @given(st.data(), st.sampled_from(DTYPES), st.booleans(), st.booleans(), MODES)
 def test_on_triton(engine, data, dtype, with_residual, with_mask, mode):
     with engines.forced(engine):

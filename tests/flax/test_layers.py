@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("_quick_xla")
 KEY, SHAPE = jax.random.key(0), (6, 5, 4)
 RANDOM = {"scale_init": nn.initializers.normal(1), "bias_init": nn.initializers.normal(1)}
 MASK = np.arange(30).reshape(6, 5, 1) % 3 > 0
-# The constructor's arguments, and those of the call.
+# The constructor's arguments, and those of the call. The two layers take turns at them.
 BOTH = [
     ({}, {}),
     ({"momentum": 0.7, "epsilon": 0.1, "use_fast_variance": False}, {}),
@@ -40,8 +40,7 @@ BOTH = [
     ({}, {"mask": np.arange(120).reshape(SHAPE) % 7 > 1}),
     ({}, {"dtype": jnp.complex64}),
 ]
-LINEN = [
-    *BOTH,
+ONLY_LINEN = [
     ({"axis": (-1, 1)}, {}),
     ({"axis": (0, 2)}, {"mask": MASK}),
     ({"axis": ()}, {}),
@@ -61,8 +60,18 @@ def weighed(y):
     return (y.real.astype(float) * jnp.cos(jnp.arange(y.size)).reshape(y.shape)).sum()
 
 
-@pytest.mark.parametrize(("built", "called"), LINEN, ids=str)
+@pytest.mark.parametrize(("built", "called"), BOTH, ids=str)
+@pytest.mark.in_turns(2)
 def test_linen(rng, built, called):
+    check_linen(rng, built, called)
+
+
+@pytest.mark.parametrize(("built", "called"), ONLY_LINEN, ids=str)
+def test_the_arguments_that_only_linen_has(rng, built, called):
+    check_linen(rng, built, called)
+
+
+def check_linen(rng, built, called):
     x, mask, tolerance = case(rng, built, called)
 
     def everything(layer, x):
@@ -84,6 +93,7 @@ def test_linen(rng, built, called):
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
 @pytest.mark.parametrize(("built", "called"), BOTH, ids=str)
+@pytest.mark.in_turns(2, turn=1)
 def test_nnx(rng, built, called):
     x, mask, tolerance = case(rng, built, called)
 

@@ -236,6 +236,7 @@ def test_what_a_fusion_could_change(x, graph):
     ],
     ids=str,
 )
+@pytest.mark.in_turns(1 if BACKEND == "jax" else 5)
 def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
     family = "" if "groups" in arguments else "Separable" if "filters" in arguments else "Depthwise"
     kind = getattr(layers, f"{family}Conv{len(shape) - 1}D")

@@ -39,6 +39,7 @@ def around(norm, shape):
     ],
     ids=str,
 )
+@pytest.mark.in_turns(2, turn=BACKEND == "torch")
 def test_like_keras(rng, arguments, shape):
     theirs, ours = (
         randomize(around(kind(**arguments), shape), np.random.default_rng(1))

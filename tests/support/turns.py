@@ -2,11 +2,15 @@
 
 The widest instruction set and the reference take every case. The narrower ones take turns, and so
 do Triton's engines in the interpreter, which needs milliseconds for each block. As compiled code,
-the usual tiling takes every case. Every test function reaches at least one of each. With
-`--every-case` nothing takes turns. The shaders take the tests that are marked as inference.
+the usual tiling takes every case. Every test function reaches at least one of each. The two SSE
+sets get the same IR, so they also take turns at the functions. The shaders take the tests that are
+marked as inference.
+
+Other tests ask for turns with the marker `in_turns`. With `--every-case` nothing takes turns.
 """
 
 import os
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -20,6 +24,7 @@ _TURNS = {
     engines.TRITON[0]: (11 if gpu.INTERPRETED else 1, 0),
     engines.TRITON[1]: (13 if gpu.INTERPRETED else 7, 2),
 }
+_SSE = [engine for engine in engines.CPU[2:] if engine.isa.startswith("sse")]
 # What the marker `on_triton` can ask for, and whether this run has it.
 _TRITON_RUNS_ON = {
     "never": False,
@@ -34,6 +39,16 @@ def amount(usual, with_every_case):
     return with_every_case if os.getenv(EVERY_CASE) else usual
 
 
+def _turns(item, engine):
+    """The period and the turn of the cases that run, where a turn of None never comes."""
+    if marker := item.get_closest_marker("in_turns"):
+        return marker.args[0] if marker.args else 3, marker.kwargs.get("turn", 0)
+    period, turn = _TURNS.get(engine, (1, 0))
+    if engine in _SSE and engine != _SSE[zlib.crc32(item.originalname.encode()) % len(_SSE)]:
+        return period, None
+    return period, turn
+
+
 def wanted(items, every_case):
     seen, chosen = Counter(), set()
     for item in items:
@@ -45,9 +60,7 @@ def wanted(items, every_case):
         is_inference = item.get_closest_marker("inference") and not parameters.get("training")
         if engine == engines.GL and (not is_inference or parameters.get("dtype") is np.float64):
             continue
-        period, turn = _TURNS.get(engine, (1, 0))
-        if marker := item.get_closest_marker("in_turns"):
-            period, turn = marker.args[0] if marker.args else 3, 0
+        period, turn = _turns(item, engine)
         key = item.path, item.originalname, engine
         if every_case or seen[key] % period == turn:
             chosen.add(item)

@@ -19,6 +19,8 @@ from benchmarks import models
 from support import blocks, warm
 from support.blocks import assert_same, images, operators, pair, small_resnet
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 TESTS = Path(__file__).parents[1]
 
 

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import bnorm.torch as bt
 from support import blocks, warm
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 
 def kernels(call):
     with torch.autograd.profiler.profile() as profile:

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import bnorm.torch as bt
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 LIMITS = 1.3, 0.4
 EACH = [{"ghost": 3}, {"ghost": 1}, {"renorm": LIMITS}, {"ghost": 3, "renorm": LIMITS}]
 each = pytest.mark.parametrize("options", EACH, ids=str)

@@ -15,7 +15,10 @@ from bnorm.torch import compat
 from support import torchscript
 from support.blocks import assert_same, images, outcome, pair, small_resnet
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("_one_thread"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import bnorm.torch as bt
 from support import torchscript
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 RANKS = {nn.InstanceNorm1d: (7,), nn.InstanceNorm2d: (5, 6), nn.InstanceNorm3d: (3, 4, 5)}
 
 

@@ -17,6 +17,8 @@ import bnorm.torch as bt
 from bnorm.torch.nn.blocks import padding_of
 from support import blocks
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 LENGTHS = torch.tensor([7, 3, 5])
 MASK = torch.arange(7) < LENGTHS[:, None]
 

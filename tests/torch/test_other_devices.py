@@ -24,6 +24,8 @@ from bnorm.torch.dispatch import devices, eager, facts
 from bnorm.torch.tools import folding_weights
 from support import blocks, engines, gpu
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 MPS = torch.device("mps", 0)
 
 
@@ -156,6 +158,7 @@ class TestWithoutFloat64:
     @pytest.mark.parametrize("use", USES)
     @pytest.mark.parametrize("options", OPTIONS, ids=str)
     @pytest.mark.parametrize("momentum", [0.1, None])
+    @pytest.mark.in_turns
     def test_all_is_as_on_the_cpu(self, momentum, options, use):
         if use == "pooled" and "online" in options:
             options = {"on_single": "running"}

@@ -11,6 +11,8 @@ from benchmarks.models import kept_bytes
 from bnorm.torch.dispatch import standard
 from support import blocks
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 
 def penalty(model, x):
     y = model(x)
@@ -20,6 +22,7 @@ def penalty(model, x):
 
 @pytest.mark.parametrize("mode", ["training", "eval", "frozen"])
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.Tanh, nn.Identity])
+@pytest.mark.in_turns(2)
 def test_it_matches_and_takes_no_standard_operators(activation, mode):
     model = blocks.small_resnet()
     for block in (model, *model.layers):

@@ -7,6 +7,8 @@ from torch.autograd import functional
 
 from support import blocks
 
+pytestmark = pytest.mark.usefixtures("_one_thread")
+
 
 def summed(model):
     return lambda x: model(x).square().sum()

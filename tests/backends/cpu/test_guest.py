@@ -18,7 +18,7 @@ from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
 from bnorm.utilities import system
 from bnorm.utilities.cache import Cache
-from support import engines, warm
+from support import engines, turns, warm
 from support.engines import run_python
 from support.tensors import same_bits
 
@@ -260,6 +260,6 @@ print([np.array_equal(y, expected) for y in results], os_threads() - before)
 
 
 def test_ctrl_c_during_a_compile():
-    command = [sys.executable, "-m", "support.interrupts", "25"]
+    command = [sys.executable, "-m", "support.interrupts", str(turns.amount(12, 25))]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=200)
     assert int(printed.split()[0]) > 0

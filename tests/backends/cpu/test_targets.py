@@ -36,9 +36,9 @@ def external_symbols(module):
     return {s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @every_target
-@pytest.mark.in_turns
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.in_turns(4)
 def test_kernels(target, dtype):
     def calls():
         for shape, activation in (((2, 3, 300), every_primitive), ((50, 3), "relu")):
