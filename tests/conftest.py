@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from support import engines, gpu, turns
 
-pytest_plugins = ["support.heap"]
+pytest_plugins = ["support.heap", "support.stack"]
 # Triton has wheels only for Linux, and these import it.
 if not gpu.HAS_TRITON:
     collect_ignore_glob = ["backends/triton", "executor", "torch/test_gpu*.py"]

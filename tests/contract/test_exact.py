@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bnorm
-from bnorm import activations, backends
+from bnorm import activations
 from support import gpu, promise, turns
 from support.tensors import BFLOAT16, DTYPES, channels_last, in_order, padded
 
@@ -27,12 +27,6 @@ LAYOUTS = {
     "every other": lambda draw: draw(6, 5, 40)[..., ::2],
     "rank 8": lambda draw: in_order(draw(2, 3, 2, 1, 3, 2, 2, 3), (7, 2, 0, 1, 5, 3, 6, 4)),
 }
-
-
-def length(long):
-    """Of a long axis, which the interpreter has time for only with `--every-case`."""
-    is_interpreted = gpu.INTERPRETED and backends.prepare is gpu.prepare
-    return turns.amount(long // 4, long) if is_interpreted else long
 
 
 def normal(rng, dtype, mean=0.0):
@@ -130,7 +124,7 @@ def test_hard_data(cpu, share, rng, dtype, eps):
 
 @pytest.mark.parametrize(("mean", "spread"), [(1e15, 1), (0, 1e150), (1e150, 1e136), (0, 1e-140)])
 def test_the_range_of_float64(cpu, rng, mean, spread):
-    x = mean + spread * np.tanh(rng.normal(size=(4, 3, length(5000))))
+    x = mean + spread * np.tanh(rng.normal(size=(4, 3, turns.length(5000))))
     for tensor in (x, channels_last(x)):
         promise.check(tensor, rng.normal(size=x.shape), training=True, eps=0.0)
 
@@ -145,7 +139,7 @@ def test_given_statistics_keep_their_float64_digits(cpu, rng):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_constant_channel_gives_exactly_bias_plus_residual(backend, rng, dtype):
     constants = np.array([0, 0.1, -1234.5, 6e4]).astype(dtype)[:, None]
-    x = np.broadcast_to(constants, (7, 4, length(2999))).copy()
+    x = np.broadcast_to(constants, (7, 4, turns.length(2999))).copy()
     bias, residual = normal(rng, dtype)(4), normal(rng, dtype)(*x.shape)
     expected = (promise.wide(residual) + promise.wide(bias)[:, None]).astype(dtype)
     for tensor in (x, channels_last(x)):

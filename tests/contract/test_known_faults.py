@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bnorm
 from bnorm import ops
-from support import engines, promise
+from support import engines, promise, turns
 from support.tensors import BFLOAT16, channels_last, same_bits
 
 F32 = np.float32
@@ -31,7 +31,7 @@ def test_channels_last_far_from_zero(cpu, rng):
 def test_sixteen_million_rows(rng):
     x = 100 + rng.standard_normal((2**24, 4), F32)
     y = train(x)
-    for channel in range(4):
+    for channel in turns.amount([3], range(4)):
         values = x[:, channel].astype(float)
         exact = (values - values.mean()) / np.sqrt(values.var() + 1e-5)
         assert np.all(np.abs(y[:, channel] - exact) <= 2e-6 * (1 + np.abs(exact)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bnorm
-from support import engines, promise
+from support import engines, promise, turns
 from support.tensors import DTYPES, channels_last, guarded, padded, poisoned, same_bits
 
 SHAPES = [
@@ -19,7 +19,6 @@ SHAPES = [
     (2, 2, 17),
     (4, 5, 16),
     (5, 3, 23),
-    (300, 130),
 ]
 
 
@@ -37,7 +36,7 @@ def test_every_operand_ends_at_a_guard_page(cpu, share, rng, dtype, masked):
         bnorm.backward(dy, saved, out=buffers)
         return y, *parameters[:2], *buffers.values()
 
-    for shape in share(SHAPES):
+    for shape in share([*SHAPES, (turns.length(300), 130)]):
         x = rng.normal(size=shape).astype(dtype)
         operands = (
             x,

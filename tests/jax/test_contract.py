@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from contract import test_exact, test_family, test_statistics
-from support import promise, through_jax
+from support import promise, through_jax, turns
 
 pytestmark = pytest.mark.in_turns(7)
 
@@ -29,7 +29,7 @@ _TESTS = {
     """,
 }
 # An array of JAX's has no strides, and the other layouts would only be more to compile.
-_SHAPES = {"planes", "short planes", "wide", "rank 8"}
+_SHAPES = {"planes", "wide", *turns.amount([], ["short planes", "rank 8"])}
 for module, names in _TESTS.items():
     globals().update({f"test_{n}": getattr(module, f"test_{n}") for n in names.split()})
 

@@ -99,6 +99,7 @@ def test_each_device_runs_the_kernels_on_its_own_batch(operands):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("options", [{}, {"ghost": 2}], ids=str)
+@pytest.mark.in_turns
 def test_a_sharded_array_has_global_statistics_and_is_not_gathered(operands, kind, options):
     expected, mesh = step(*operands, **options), mesh_of(kind, data=2, model=2)
     specs = P("data", None, "model"), P("model"), P("data")

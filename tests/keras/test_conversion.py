@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from bnorm.keras import BatchNormalization, convert, passes, report, revert
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
-pytestmark = pytest.mark.usefixtures("_quick_xla")
+pytestmark = pytest.mark.usefixtures("_quick_xla", "_one_thread")
 
 WIDTH = 4
 

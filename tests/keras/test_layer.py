@@ -12,7 +12,7 @@ import bnorm
 from bnorm.keras import BatchNormalization, convert, passes, report
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
-pytestmark = pytest.mark.usefixtures("_quick_xla")
+pytestmark = pytest.mark.usefixtures("_quick_xla", "_one_thread")
 
 MASK = np.arange(30).reshape(6, 5) % 3 > 0
 

@@ -4,6 +4,7 @@ A full collection visits two million of their objects, and `fold` asks for one w
 So whatever is alive when a file's tests begin is set aside for good.
 """
 
+import atexit
 import gc
 
 import pytest
@@ -36,5 +37,6 @@ def _small_heap():
 
 
 def pytest_unconfigure():
-    """Triton's bindings would report whatever is still set aside at exit as a leak."""
-    gc.unfreeze()
+    """Triton's bindings would report whatever is still set aside at exit as a leak. Any sooner,
+    and pytest's last collections would walk it all."""
+    atexit.register(gc.unfreeze)

@@ -15,6 +15,7 @@ from collections import Counter
 
 import numpy as np
 
+from bnorm import backends
 from support import engines, gpu
 
 EVERY_CASE = "BNORM_TESTS_EVERY_CASE"
@@ -37,6 +38,12 @@ _TRITON_RUNS_ON = {
 def amount(usual, with_every_case):
     """How many random cases a test draws. Ask once pytest has been configured."""
     return with_every_case if os.getenv(EVERY_CASE) else usual
+
+
+def length(long):
+    """Of a long axis. Triton's interpreter gets a quarter, unless it is to run every case."""
+    is_interpreted = gpu.INTERPRETED and backends.prepare is gpu.prepare
+    return amount(long // 4, long) if is_interpreted else long
 
 
 def _turns(item, engine):

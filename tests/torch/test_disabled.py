@@ -23,7 +23,7 @@ def kernels(call):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_gives_pytorchs_bits_and_ends(compiled):
-    original, converted = blocks.pair(blocks.small_resnet())
+    original, converted = blocks.pair(blocks.ResNet((1,), 2))
     run = torch.compile(converted, backend="eager", fullgraph=True) if compiled else converted
     x = blocks.images()
     y = run(x)

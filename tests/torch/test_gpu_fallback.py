@@ -3,10 +3,8 @@
 CPU tensors stand for a GPU's here, and the executor for the GPU.
 """
 
-import os
 import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ from bnorm.backends.triton import kernel, trial
 from bnorm.torch.dispatch import devices
 from bnorm.utilities.cache import CodeCache
 from executor import ptx
-from support import blocks, engines, gpu
+from support import blocks, engines, gpu, warm
 
 pytestmark = pytest.mark.triton
 in_the_executor = pytest.mark.on_triton("executor")
@@ -73,6 +71,7 @@ def test_a_slim_container(removal, cause, tmp_path):
     """Triton builds its own driver on first use, so that has to be left to bnorm's first call."""
     code = f"""
         import os, runpy, sys, sysconfig
+        os.environ.pop("CC", None)
         from executor import device
         install, device.install = device.install, lambda capability: None
         tests = runpy.run_path({__file__!r})
@@ -82,11 +81,7 @@ def test_a_slim_container(removal, cause, tmp_path):
         tests["assert_falls_back"]({cause!r})
         print(tests["assert_raises_by_name"]({cause!r}).running_var.tolist())
     """
-    root = Path(__file__).parents[2]
-    paths = os.pathsep.join([str(root / "tests"), *filter(None, [os.getenv("PYTHONPATH")])])
-    env = {name: value for name, value in os.environ.items() if name != "CC"}
-    env |= {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
-    assert engines.run_python(code, env=env) == "[1.0, 1.0, 1.0]"
+    assert warm.run("-c", code, TRITON_CACHE_DIR=str(tmp_path)) == "[1.0, 1.0, 1.0]"
 
 
 @in_the_executor

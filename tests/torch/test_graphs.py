@@ -13,7 +13,7 @@ import bnorm.torch as bt
 from bnorm import activations, ops
 from bnorm.torch import compat
 from support import torchscript
-from support.blocks import assert_same, images, outcome, pair, small_resnet
+from support.blocks import ResNet, assert_same, images, outcome, pair, small_resnet
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
@@ -35,7 +35,7 @@ def recording(graphs):
 
 
 def test_one_graph_trains_on_every_shape():
-    original, converted = pair(small_resnet())
+    original, converted = pair(ResNet((1,), 2))
     graphs = []
     compiled = torch.compile(converted, fullgraph=True, dynamic=True, backend=recording(graphs))
     for shape in ((3, 4, 6, 7), (5, 4, 9, 8)):
@@ -43,7 +43,7 @@ def test_one_graph_trains_on_every_shape():
         with torch.compiler.set_stance("fail_on_recompile" if graphs else "default"):
             assert_close(outcome(converted, x, compiled), outcome(original, x))
     graph = graphs[-1]
-    assert graph.count("torch.ops.bnorm.batch_norm") == 8
+    assert graph.count("torch.ops.bnorm.batch_norm") == 5
     assert "functional.relu" not in graph
 
 
@@ -146,7 +146,7 @@ def test_an_fx_graph_holds_pytorchs_layers():
 
 @pytest.mark.parametrize("exporter", EXPORTERS.values(), ids=EXPORTERS)
 def test_a_bfloat16_model_exports(exporter):
-    original, converted = (model.bfloat16().eval() for model in pair(small_resnet()))
+    original, converted = (model.bfloat16().eval() for model in pair(ResNet((1,), 2)))
     x = images().bfloat16()
     assert_close(exporter(converted, x)[0](x), original(x), rtol=0.05, atol=0.05)
 

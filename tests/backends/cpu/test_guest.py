@@ -94,12 +94,14 @@ def disturb(compiles):
         step((lambda v: v ** (power % 100 + 2)) if compiles else None)
 for compiles in (False, True):
     threading.Thread(target=disturb, args=(compiles,), daemon=True).start()
+children = []
 for _ in range(8):
     time.sleep(0.03)
     if (child := os.fork()) == 0:
         good = np.array_equal(step("relu"), np.maximum(expected, 0)) and os_threads() == 3
         os._exit(0 if good else 1)
-    print(os.waitpid(child, 0)[1], end="")
+    children.append(child)
+print(*(os.waitpid(child, 0)[1] for child in children), sep="")
 """
     assert run_python(PRELUDE + code) == "0" * 8
 
