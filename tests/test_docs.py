@@ -21,11 +21,12 @@ EXAMPLES = {
     "page",
     [pytest.param(page, marks=[pytest.mark.triton] * (page == "gpu.md")) for page in EXAMPLES],
 )
-@pytest.mark.usefixtures("_quick_xla")
-def test_examples(page):
+def test_examples(page, request):
     """The blocks of a page run in order, and hold their own assertions."""
     if page == "glsl.md":
         gl.need_driver()
+    if page in ("jax.md", "keras.md"):
+        request.getfixturevalue("_quick_xla")
     names = {"__name__": "__main__"}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), names)

@@ -2,7 +2,7 @@ from support.keras_runs import assert_tests_pass, run
 
 
 def test_the_layer_and_the_conversion():
-    assert_tests_pass("tensorflow")
+    assert_tests_pass("tensorflow", "--every-case")
 
 
 def test_two_replicas():

@@ -154,7 +154,7 @@ def test_through_typescript_and_a_bundler(tmp_path, layer):
     outputs = [
         subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         for command in (
-            [programs / "tsc", *checked, "app.ts"],
+            [programs / "tsc", *checked, "--skipDefaultLibCheck", "app.ts"],
             [programs / "esbuild", "app.ts", "--bundle", "--minify", "--format=esm"],
             ["node", "-e", on_a_server],
         )

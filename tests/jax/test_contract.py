@@ -9,7 +9,7 @@ import pytest
 from contract import test_exact, test_family, test_statistics
 from support import promise, through_jax, turns
 
-pytestmark = pytest.mark.in_turns(7)
+pytestmark = pytest.mark.in_turns(11)
 
 _TESTS = {
     test_exact: """

@@ -89,8 +89,9 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_under_jit(operands, name):
     transform, calls = TRANSFORMATIONS[name]
-    assert_close(jax.jit(transform(ours))(*operands), jax.jit(transform(theirs))(*operands))
-    assert kernel_calls(transform(ours), *operands) == calls
+    on_kernels = transform(ours)
+    assert_close(jax.jit(on_kernels)(*operands), jax.jit(transform(theirs))(*operands))
+    assert kernel_calls(on_kernels, *operands) == calls
 
 
 @pytest.mark.parametrize("name", ["grad", "vmap", "jvp"])

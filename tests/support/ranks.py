@@ -8,10 +8,12 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from torch import nn
 from torch.testing import assert_close
 
 import bnorm.torch as bt
+from bnorm.backends.cpu import kernels
 from bnorm.torch.dispatch import collectives
 from support import blocks
 from support.engines import forget_plans
@@ -184,6 +186,8 @@ def on_one_gpu():
 
 def main(store, rank, size, device="cpu"):
     torch.set_num_threads(1)
+    # All ranks want a kernel at the same moment. This way one compiles it, and the others read it.
+    kernels.load = FileLock(f"{store}.lock")(kernels.load)
     options = {"rank": int(rank), "world_size": int(size), "timeout": timedelta(seconds=120)}
     dist.init_process_group("gloo", f"file://{store}", **options)
     for name, function in ({"on_one_gpu": on_one_gpu} if device == "cuda" else CHECKS).items():

@@ -19,13 +19,14 @@ from bnorm import backends
 from support import engines, gpu
 
 EVERY_CASE = "BNORM_TESTS_EVERY_CASE"
+_SSE = [engine for engine in engines.CPU[2:] if engine.isa.startswith("sse")]
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
-    **{e: (9 if e.isa.startswith("sse") else 5, turn) for turn, e in enumerate(engines.CPU[2:])},
+    **dict.fromkeys(engines.CPU[2:], (5, 0)),
+    **dict.fromkeys(_SSE, (9, 1)),
     engines.TRITON[0]: (11 if gpu.INTERPRETED else 1, 0),
     engines.TRITON[1]: (13 if gpu.INTERPRETED else 7, 2),
 }
-_SSE = [engine for engine in engines.CPU[2:] if engine.isa.startswith("sse")]
 # What the marker `on_triton` can ask for, and whether this run has it.
 _TRITON_RUNS_ON = {
     "never": False,
@@ -36,7 +37,7 @@ _TRITON_RUNS_ON = {
 
 
 def amount(usual, with_every_case):
-    """How many random cases a test draws. Ask once pytest has been configured."""
+    """How much a test takes on, such as how many cases it draws. Ask once pytest is configured."""
     return with_every_case if os.getenv(EVERY_CASE) else usual
 
 

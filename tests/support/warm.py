@@ -15,6 +15,8 @@ import textwrap
 import types
 from pathlib import Path
 
+from support import stack
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -31,6 +33,14 @@ def _context(variables):
     return context
 
 
+def _run(kind, program):
+    if kind == "-m":
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        sys.modules["__main__"] = main = types.ModuleType("__main__")
+        exec(textwrap.dedent(program), vars(main))
+
+
 def _main(words, environment, folder):
     gc.freeze()
     os.environ.clear()
@@ -39,11 +49,7 @@ def _main(words, environment, folder):
     for descriptor, name in enumerate(("out", "errors"), 1):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
     kind, program, *sys.argv[1:] = words
-    if kind == "-m":
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        sys.modules["__main__"] = main = types.ModuleType("__main__")
-        exec(textwrap.dedent(program), vars(main))
+    stack.with_room(lambda: _run(kind, program))
 
 
 def run_together(*commands, timeout=600, **variables):

@@ -29,11 +29,11 @@ def check(shape, memory, dtype, device="cpu", **options):
 
 
 @pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("engine", engines.CPU, ids=str)
-def test_on_the_cpu(engine, memory):
-    with engines.forced(engine):
+@pytest.mark.parametrize("cpu", engines.CPU, ids=str)
+def test_on_the_cpu(cpu, memory):
+    with engines.forced(cpu):
         for shape in SHAPES:
-            check(shape, memory, torch.bfloat16 if engine.shrunk else torch.float32)
+            check(shape, memory, torch.bfloat16 if cpu.shrunk else torch.float32)
 
 
 @pytest.mark.triton
