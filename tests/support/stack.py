@@ -1,7 +1,9 @@
 """A plugin that gives each test room on CPython's stack of frames.
 
 That stack grows in blocks of 16 KB, each of which is mapped on a call and unmapped on its return.
-The tracers of JAX and PyTorch cross such a boundary hundreds of thousands of times in a run.
+The tracers of JAX and PyTorch cross such a boundary all the time.
+
+PYTEST_DONT_REWRITE, since `warm` imports this module before it starts pytest.
 """
 
 import functools
