@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from bnorm.keras import BatchNormalization, convert, passes, report, revert
 from support.keras_checks import BACKEND, HAS_RENORM, assert_close, numpy, randomize, train_once
 
-pytestmark = pytest.mark.usefixtures("_quick_xla")
+pytestmark = pytest.mark.usefixtures("_quick_xla", "_one_thread")
 
 WIDTH = 4
 
@@ -236,6 +236,7 @@ def test_what_a_fusion_could_change(x, graph):
     ],
     ids=str,
 )
+@pytest.mark.in_turns(1 if BACKEND == "jax" else 5)
 def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
     family = "" if "groups" in arguments else "Separable" if "filters" in arguments else "Depthwise"
     kind = getattr(layers, f"{family}Conv{len(shape) - 1}D")

@@ -2,21 +2,28 @@
 
 The widest instruction set and the reference take every case. The narrower ones take turns, and so
 do Triton's engines in the interpreter, which needs milliseconds for each block. As compiled code,
-the usual tiling takes every case. Every test function reaches at least one of each. With
-`--every-case` nothing takes turns. The shaders take the tests that are marked as inference.
+the usual tiling takes every case. Every test function reaches at least one of each. The two SSE
+sets get the same IR, so they also take turns at the functions. The shaders take the tests that are
+marked as inference.
+
+Other tests ask for turns with the marker `in_turns`. With `--every-case` nothing takes turns.
 """
 
 import os
+import zlib
 from collections import Counter
 
 import numpy as np
 
+from bnorm import backends
 from support import engines, gpu
 
 EVERY_CASE = "BNORM_TESTS_EVERY_CASE"
+_SSE = [engine for engine in engines.CPU[2:] if engine.isa.startswith("sse")]
 # Odd, so that the turns go through all of four dtypes and of two modes.
 _TURNS = {
-    **{e: (9 if e.isa.startswith("sse") else 5, turn) for turn, e in enumerate(engines.CPU[2:])},
+    **dict.fromkeys(engines.CPU[2:], (5, 0)),
+    **dict.fromkeys(_SSE, (9, 1)),
     engines.TRITON[0]: (11 if gpu.INTERPRETED else 1, 0),
     engines.TRITON[1]: (13 if gpu.INTERPRETED else 7, 2),
 }
@@ -30,8 +37,24 @@ _TRITON_RUNS_ON = {
 
 
 def amount(usual, with_every_case):
-    """How many random cases a test draws. Ask once pytest has been configured."""
+    """How much a test takes on, such as how many cases it draws. Ask once pytest is configured."""
     return with_every_case if os.getenv(EVERY_CASE) else usual
+
+
+def length(long):
+    """Of a long axis. Triton's interpreter gets a quarter, unless it is to run every case."""
+    is_interpreted = gpu.INTERPRETED and backends.prepare is gpu.prepare
+    return amount(long // 4, long) if is_interpreted else long
+
+
+def _turns(item, engine):
+    """The period and the turn of the cases that run, where a turn of None never comes."""
+    if marker := item.get_closest_marker("in_turns"):
+        return marker.args[0] if marker.args else 3, marker.kwargs.get("turn", 0)
+    period, turn = _TURNS.get(engine, (1, 0))
+    if engine in _SSE and engine != _SSE[zlib.crc32(item.originalname.encode()) % len(_SSE)]:
+        return period, None
+    return period, turn
 
 
 def wanted(items, every_case):
@@ -45,9 +68,7 @@ def wanted(items, every_case):
         is_inference = item.get_closest_marker("inference") and not parameters.get("training")
         if engine == engines.GL and (not is_inference or parameters.get("dtype") is np.float64):
             continue
-        period, turn = _TURNS.get(engine, (1, 0))
-        if marker := item.get_closest_marker("in_turns"):
-            period, turn = marker.args[0] if marker.args else 3, 0
+        period, turn = _turns(item, engine)
         key = item.path, item.originalname, engine
         if every_case or seen[key] % period == turn:
             chosen.add(item)

@@ -2,9 +2,6 @@
 
 import contextlib
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
-from support import blocks
+from support import blocks, warm
+
+pytestmark = pytest.mark.usefixtures("_one_thread")
 
 
 def kernels(call):
@@ -24,7 +23,7 @@ def kernels(call):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_gives_pytorchs_bits_and_ends(compiled):
-    original, converted = blocks.pair(blocks.small_resnet())
+    original, converted = blocks.pair(blocks.ResNet((1,), 2))
     run = torch.compile(converted, backend="eager", fullgraph=True) if compiled else converted
     x = blocks.images()
     y = run(x)
@@ -64,6 +63,5 @@ def test_a_checkpoint_runs_again_as_it_ran(is_off_in_forward):
 def test_the_variable():
     code = "import torch, bnorm.torch as bt; n = bt.BatchNorm1d(2); "
     code += "print(n(torch.ones(2, 2)).grad_fn.name(), bt.report(n)[0].detail)"
-    environment = os.environ | {"BNORM_DISABLE": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert printed == "NativeBatchNormBackward0 bnorm is off, since BNORM_DISABLE is set\n"
+    printed = warm.run("-c", code, BNORM_DISABLE="1")
+    assert printed == "NativeBatchNormBackward0 bnorm is off, since BNORM_DISABLE is set"

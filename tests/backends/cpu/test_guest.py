@@ -1,5 +1,6 @@
 """Promise 5: threads, fork, exit, the GIL, idle workers and bounded caches."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -17,7 +18,7 @@ from bnorm.arrays import forward
 from bnorm.backends.cpu import kernels
 from bnorm.utilities import system
 from bnorm.utilities.cache import Cache
-from support import engines
+from support import engines, turns, warm
 from support.engines import run_python
 from support.tensors import same_bits
 
@@ -93,12 +94,14 @@ def disturb(compiles):
         step((lambda v: v ** (power % 100 + 2)) if compiles else None)
 for compiles in (False, True):
     threading.Thread(target=disturb, args=(compiles,), daemon=True).start()
+children = []
 for _ in range(8):
     time.sleep(0.03)
     if (child := os.fork()) == 0:
         good = np.array_equal(step("relu"), np.maximum(expected, 0)) and os_threads() == 3
         os._exit(0 if good else 1)
-    print(os.waitpid(child, 0)[1], end="")
+    children.append(child)
+print(*(os.waitpid(child, 0)[1] for child in children), sep="")
 """
     assert run_python(PRELUDE + code) == "0" * 8
 
@@ -142,7 +145,8 @@ for delay in np.geomspace(1e-5, 0.03, 40):
     assert np.array_equal(call(x, *fresh()), expected)
 print(after_the_kernel > 0)
 """
-    assert run_python(PRELUDE + code) == "True"
+    run = run_python if front_end == "numpy" else functools.partial(warm.run, "-c")
+    assert run(PRELUDE + code) == "True"
 
 
 def test_saved_from_an_interrupted_call_is_refused(monkeypatch):
@@ -258,6 +262,6 @@ print([np.array_equal(y, expected) for y in results], os_threads() - before)
 
 
 def test_ctrl_c_during_a_compile():
-    command = [sys.executable, "-m", "support.interrupts", "25"]
+    command = [sys.executable, "-m", "support.interrupts", str(turns.amount(12, 25))]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=200)
     assert int(printed.split()[0]) > 0
