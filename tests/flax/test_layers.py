@@ -300,8 +300,8 @@ def test_fuse_takes_an_apply_and_explain_names_the_layers(rng):
     both = jax.jit(lambda: [f(variables, x, **keywords) for f in (fused, Mobile().apply)])
     assert_close(*both())
     assert bj.explain(fused, variables, x, **keywords).splitlines() == [
-        "convolution Mobile/Conv_0 to float32 (2, 4, 4, 8): on the kernels",
-        "norm Mobile/BatchNorm_0 to float32 (2, 4, 4, 8): joined by add and relu6",
+        "convolution Mobile/Conv_0 to float32 (2, 4, 4, 8): in region 1",
+        "norm Mobile/BatchNorm_0 to float32 (2, 4, 4, 8): joined by add and relu6, in region 1",
     ]
 
 

@@ -184,7 +184,7 @@ def test_a_depthwise_convolution_runs_on_the_kernels(rng, shapes, options):
 @pytest.mark.parametrize(
     ("x", "kernel", "options", "reason"),
     [
-        (X, np.ones((1, 1, 8, 8), np.float32), {"feature_group_count": 1}, "not depthwise"),
+        (X, np.ones((1, 1, 8, 8), np.float32), {"feature_group_count": 1}, "no norm is next to it"),
         (X, np.tile(KERNEL, 2), {}, "several outputs"),
         (X[..., :4], KERNEL[..., :4], {}, "fewer than 8 channels"),
         (X, KERNEL, {"lhs_dilation": (2, 2), "padding": [(1, 1)] * 2}, "transposed"),
@@ -220,10 +220,13 @@ AROUND = {
 @pytest.mark.parametrize("name", AROUND)
 def test_it_fuses_on_either_side_of_a_transformation(name):
     around = AROUND[name]
-    assert outcomes(around(block), X, KERNEL) == ["on the kernels", "joined by add and relu"]
+    assert outcomes(around(block), X, KERNEL) == [
+        "in region 1",
+        "joined by add and relu, in region 1",
+    ]
     for function in (around(bj.fuse(block)), bj.fuse(around(block))):
         found = operations(function, X, KERNEL)
-        assert found.count("bnorm_forward") == 2
+        assert found.count("bnorm_forward") == 1
         assert not {"conv_general_dilated", "max"} & set(found)
 
 
@@ -244,7 +247,7 @@ def test_inside_grad_all_passes_are_kernels_and_outside_it_the_gradient_is_the_s
         return jax.grad(lambda x, kernel: jnp.sin(f(x, kernel)).sum(), (0, 1))
 
     arrays = draw(rng, SHAPE, KERNEL.shape)
-    assert kernel_calls(gradient(bj.fuse(block)), *arrays) == 4
+    assert kernel_calls(gradient(bj.fuse(block)), *arrays) == 2
     assert "put fuse inside grad" in outcomes(gradient(block), *arrays)[1]
     assert_close(*jax.jit(lambda *a: [f(gradient(block))(*a) for f in (bj.fuse, jax.jit)])(*arrays))
 

@@ -136,3 +136,13 @@ class DoublingNorm(nn.BatchNorm1d):
 
 
 bt.register(DoublingNorm, calls_super=True)
+
+
+def after_the_norm(entry):
+    """The add and the activation that a report's entry is fused with, without any convolution."""
+    steps = entry.detail.partition(";")[0].partition(" in ")[0].replace(", ", " + ").split(" + ")
+    own = [step for step in steps if step != "norm" and not step.startswith(_CONVOLUTIONS)]
+    return " + ".join(own) if entry.status == "fused" else ""
+
+
+_CONVOLUTIONS = ("pointwise ", "depthwise ", "linear ")

@@ -85,8 +85,11 @@ def watched_step(model, images, labels):
     with mock.patch.object(calls.TensorCall, "run", autospec=True, side_effect=run) as watched:
         found = step(bt.convert(model), images, labels)
     names = Counter(call.args[0].name for call in watched.call_args_list)
-    for name in ("bnorm::norm_depthwise_forward", "bnorm::norm_depthwise_backward"):
-        assert names[name] == len(BLOCKS), names
+    for direction in ("forward", "backward"):
+        joined = sum(
+            n * name.count("depthwise_norm") for name, n in names.items() if direction in name
+        )
+        assert joined == len(BLOCKS), names
     return found
 
 

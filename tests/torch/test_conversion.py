@@ -30,18 +30,18 @@ TESTS = Path(__file__).parents[1]
         (
             lambda: models.build("resnet50", embedding_size=8, hidden_sizes=[16, 16, 32, 32]),
             3,
-            49,
+            53,
             53,
         ),
-        (lambda: models.build("mobilenetv2", depth_multiplier=0.1, expand_ratio=2), 3, 45, 52),
-        (blocks.ResNet, 4, 49, 53),
+        (lambda: models.build("mobilenetv2", depth_multiplier=0.1, expand_ratio=2), 3, 52, 52),
+        (blocks.ResNet, 4, 53, 53),
     ],
     ids=["resnet50", "mobilenetv2", "torchvision style"],
 )
 def test_coverage(make, channels, fused, norms):
     original, converted = pair(make())
     x = images(channels, 33)[:2]
-    assert bt.report(converted).counts == {"fused": fused, "plain": norms - fused}
+    assert bt.report(converted).counts == {"fused": fused}
     assert_same(original, converted, x, tol=1e-6)
     assert not operators(lambda: converted(x))
     assert operators(lambda: original(x))["batch_norm"] == norms
@@ -71,7 +71,7 @@ def test_the_pretrained_resnet_sees_the_same_and_saves_as_itself(tmp_path):
         model.save_pretrained(tmp_path)
         loaded = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
         assert torch.equal(loaded(photographs).logits, expected)
-    assert bt.report(model).counts["fused"] == 49
+    assert bt.report(model).counts["fused"] == 53
     assert torch.equal(actual.topk(5).indices, expected.topk(5).indices)
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
@@ -90,7 +90,7 @@ def test_names_classes_parameters_and_keys_are_kept_and_revert_undoes_it():
     for name, module in model.named_modules():
         assert module is modules[name][0]
         assert isinstance(module, modules[name][1])
-    assert bt.report(model).counts == {"fused": 7, "plain": 1}
+    assert bt.report(model).counts == {"fused": 8}
     assert bt.report(bt.convert(model, fuse=False)).counts == {"plain": 8}
     assert bt.revert(bt.convert(model)) is model
     assert all(type(m) is cls for m, cls in modules.values())
@@ -222,7 +222,7 @@ bt.register(Fixed, frozen=True)
     ],
 )
 def test_other_norms(make, status, detail):
-    original, converted = pair(nn.Sequential(nn.Conv2d(4, 4, 1), make(), nn.ReLU()))
+    original, converted = pair(nn.Sequential(nn.Conv2d(4, 4, 3), make(), nn.ReLU()))
     x = images()
     assert bt.report(converted)[0] == ("1", status, detail)
     converted = copy.deepcopy(converted)

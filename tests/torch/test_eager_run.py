@@ -16,7 +16,7 @@ from support import blocks, torchscript
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm, self.relu = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()
+        self.conv, self.norm, self.relu = nn.Conv2d(4, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.ReLU()
         self.other = nn.BatchNorm2d(4)
 
 

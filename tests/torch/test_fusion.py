@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import bnorm.torch as bt
 from benchmarks.models import kept_bytes
 from support import torchscript
-from support.blocks import Bottleneck, assert_same, images, operators, pair
+from support.blocks import Bottleneck, after_the_norm, assert_same, images, operators, pair
 
 
 class Doubling(torch.autograd.Function):
@@ -286,8 +286,7 @@ def test_sites(name):
     original, converted = pair(type(name, (Parts,), {"forward": forward})())
     x = images()
     assert_same(original, converted, x)
-    details = [e.detail.partition(" in ")[0] for e in bt.report(converted) if e.status == "fused"]
-    assert sorted(details) == fused
+    assert sorted(filter(None, map(after_the_norm, bt.report(converted)))) == fused
     assert sorted(operators(lambda: converted(x)).elements()) == unfused
 
 
@@ -367,7 +366,7 @@ def test_super_defaults_and_keywords():
     x = images()
     assert_same(original, converted, x)
     torch.testing.assert_close(converted(x=x, shift=3), original(x=x, shift=3))
-    assert bt.report(converted).counts["fused"] == 1
+    assert [*filter(None, map(after_the_norm, bt.report(converted)))] == ["relu"]
 
 
 ACTIVATIONS = [

@@ -25,7 +25,7 @@ def test_a_graph_module(copied):
     original = blocks.randomized(blocks.small_resnet())
     converted = bt.convert(fx.symbolic_trace(copy.deepcopy(original)))
     assert_fused(original, copied(converted))
-    assert bt.report(converted).counts == {"fused": 7, "plain": 1}
+    assert bt.report(converted).counts == {"fused": 8}
 
 
 def test_a_graph_module_that_is_edited_compiled_scripted_and_folded():

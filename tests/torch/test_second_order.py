@@ -41,7 +41,7 @@ def test_it_matches_and_takes_no_standard_operators(activation, mode):
 @pytest.mark.parametrize("activation", [nn.LeakyReLU, nn.SiLU])
 def test_it_keeps_no_more_than_pytorch(activation):
     critic = nn.Sequential(
-        nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), activation(), nn.Conv2d(16, 1, 1)
+        nn.Conv2d(4, 16, 3, padding=1), nn.BatchNorm2d(16), activation(), nn.Conv2d(16, 1, 3)
     )
     x = blocks.images(size=16).requires_grad_()
     theirs, ours = (kept_bytes(m, lambda m=m: penalty(m, x)) for m in blocks.pair(critic))

@@ -24,7 +24,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
 from bnorm.core import region
-from bnorm.torch import compat, context, patches, tensors
+from bnorm.torch import compat, context, patches, stack, tensors
 from bnorm.torch.compat import (
     COMPILED_CALL,
     OWN_CALL,
@@ -402,6 +402,8 @@ class Run:
         if isinstance(step, str):
             self._note_left_out(layer, step)
             return None
+        if isinstance(x, Tensor) and not steps.fits(step, x, value.steps if joins else ()):
+            return None
         if joins:
             before = () if value.last is None else (value.last,)
             return self._move(value, (*value.steps, *before, step), value.norms)
@@ -475,8 +477,9 @@ class Run:
             self._latest = weakref.ref(y) if is_eager and not is_grad_enabled() else NoneType
         else:
             needs_copy = steps.keeps_more(box.steps[0], box.x) and not owns_input(box)
-            # `recompute` can rebuild only the result of a norm that has run by itself.
-            is_apart = last is not None and self._untouched is not None
+            # `recompute` can rebuild only the result of a norm that has run by itself. A checkpoint
+            # must save the same in both runs, of which only one may be inside that block.
+            is_apart = self._untouched is not None and not stack.may_be_in_checkpoint()
             joined = box.steps if last is None or is_apart else (*box.steps, last)
             x = box.x.clone() if needs_copy else box.x
             y = steps.run(joined, x, is_ours, is_eager, self._run_apart)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 
 from bnorm.torch import compat, context, patches
 from bnorm.torch.dispatch import regions
@@ -130,6 +130,15 @@ def convolving(
     if list in (type(step.stride), type(step.padding), type(step.dilation)):
         step = ConvolutionStep._make([tuple(v) if type(v) is list else v for v in step])
     return Convolving(layer, weight, bias, step, widths, step.groups != 1)
+
+
+def fits(step: Convolving, x: Tensor, earlier: Sequence[Any]) -> bool:
+    """Whether the step's weight suits what the earlier steps make of x. If it does not, PyTorch
+    gets the call at once, so that its error points at the model's own line."""
+    shape, channels = step.weight.shape, earlier[-1].weight.shape[0] if earlier else None
+    if len(shape) != x.dim() or not (step.weight.dtype == x.dtype or is_autocast_enabled("cpu")):
+        return False
+    return bool(shape[1] * step.step.groups == (x.shape[1] if channels is None else channels))
 
 
 def output_shape(steps: Sequence[Waiting], shape: tuple[int, ...]) -> tuple[int, ...] | None:

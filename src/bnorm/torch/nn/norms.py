@@ -109,6 +109,8 @@ class Trainable(Normalizer):
         call = call_of(module, None, None, False, self.functions.are_patched())
         if not (isinstance(call.momentum, float | int | Tensor) and call.eps > 0):
             return None
+        if call.settings.options.paused and not call.settings.training:
+            return None  # It repeats a call that `on_single` has applied to, which ran apart.
         if call.settings.in_effect.renorm is not None:
             return None  # Its limits would become constants of a compiled graph.
         if not context.is_compiling():

@@ -140,16 +140,14 @@ def _fused_or_plain(
     return "fused", ", ".join(dict.fromkeys(fused)) + share
 
 
-def _why_no_region(norm: nn.Module) -> str | None:
-    """Why a norm runs apart from the convolutions. Some reasons show only in its latest call."""
-    if getattr(norm, "backend", backends.AUTO) != backends.AUTO:
-        return "it has another back end"
-    if isinstance(norm, SyncBatchNorm) and norm.training:
-        return "it is synchronized"
-    trains = is_trainable_norm(norm) and norm.training
-    if trains and (option := region.refused_option(options.Options.of(norm))):
-        return f"it trains with {option}"
-    return RAN_APART.get(norm)
+def _may_be_in_a_region(norm: nn.Module) -> bool:
+    """Whether nothing that the report shows anyway keeps the norm apart from the convolutions."""
+    if is_trainable_norm(norm) and norm.training:
+        has_option = region.refused_option(options.Options.of(norm))
+        if has_option or isinstance(norm, SyncBatchNorm):
+            return False
+    is_default = getattr(norm, "backend", backends.AUTO) == backends.AUTO
+    return is_default and all(device.type == "cpu" for device in _devices(norm))
 
 
 def _label(layer: nn.Module, names: Mapping[nn.Module, str]) -> str:
@@ -163,9 +161,9 @@ def _site(
 ) -> tuple[str, list[str]]:
     """What one call of a norm is fused with, and remarks on the convolutions that were left."""
     layers = [layer for layer in (site.before, site.after) if layer is not None]
-    if not layers or any(device.type != "cpu" for device in _devices(norm)):
+    if not (layers and _may_be_in_a_region(norm)):
         return " + ".join(site.joined), []
-    if why := _why_no_region(norm):
+    if why := RAN_APART.get(norm):
         return " + ".join(site.joined), [f"in no region, since {why}"]
     left = [f"{_label(m, names)} is left, since {RAN_APART[m]}" for m in layers if m in RAN_APART]
     before, after = (

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from bnorm.backends.cpu.links import fetching
 from bnorm.backends.cpu.links import frame as slots
+from bnorm.backends.cpu.links.fetching import Patch
 from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows, SideOfFrame
 from bnorm.backends.vector import CACHE_LINE, Lanes, Pointer, Value, Variable
 from bnorm.core import formulas
@@ -36,6 +37,10 @@ class Stretch(NamedTuple):
     block: Value
     row: Value
     rows: Value
+
+    @property
+    def patch(self) -> Patch:
+        return Patch(self.block, self.block.b.value(1), self.row, self.rows)
 
 
 def _normalized(x: Value, affine: Affine[Value] | None) -> tuple[Value, Value]:
@@ -76,8 +81,10 @@ class _Target(NamedTuple):
 
 
 class _Edges:
-    def __init__(self, frame: Frame, activation: Function | None) -> None:
-        self._frame, self.queue = frame, fetching.Queue(frame)
+    def __init__(self, frame: Frame, activation: Function | None, fetches: bool) -> None:
+        """`fetches` says that these loops take their share of the `queue`. That is for a
+        convolution with too little work of its own to hide the fetching behind."""
+        self._frame, self.queue, self._fetches = frame, fetching.Queue(frame), fetches
         self._activation = _Activation(frame, activation, "constants")
 
     def _affine(self, block: Value) -> Affine[Value] | None:
@@ -91,9 +98,11 @@ class _Edges:
 
     @contextmanager
     def _positions(self, chunk: Stretch) -> Iterator[Value]:
-        self.queue.before_chunk()
+        if self._fetches:
+            self.queue.before_chunk()
         with self._frame.b.loop(0, chunk.rows) as i:
-            self.queue.fetch_one()
+            if self._fetches:
+                self.queue.fetch_one()
             yield i
 
     def _rows(self, name: str, side: SideOfFrame, chunk: Stretch, room: int) -> Rows:
@@ -121,20 +130,22 @@ class _Edges:
         yield _Target(rows, (side.streams != 0) & (self._frame.word(name) % CACHE_LINE == 0))
         self._move(self._frame.sizes.scatter, name, side, chunk, rows)
 
-    def will_read(self, name: str, stretch: Stretch) -> None:
+    def will_read(self, name: str, patch: Patch) -> None:
         side = self._frame.inputs if name == "x" else self._frame.outputs
-        self.queue.add(name, side, *stretch)
+        self.queue.add(name, side, patch)
 
-    def will_write(self, stretch: Stretch) -> None:
+    def will_write(self, patch: Patch) -> None:
         frame, name = self._frame, "y" if self._frame.is_forward else "dx"
         if frame.has(name):
             with frame.b.when(frame.divided.streams == 0):
-                self.queue.add(name, frame.divided, *stretch)
+                self.queue.add(name, frame.divided, patch)
 
 
 class Forward(_Edges):
-    def __init__(self, frame: Frame, activation: Function | None, after: Function | None) -> None:
-        super().__init__(frame, activation)
+    def __init__(
+        self, frame: Frame, activation: Function | None, after: Function | None, *, fetches: bool
+    ) -> None:
+        super().__init__(frame, activation, fetches)
         self._after = _Activation(frame, after, "after_constants")
         if frame.has("after_moments"):
             self._moments = frame.outputs.record("after_moments", len(Moments._fields), frame.part)
@@ -199,8 +210,8 @@ class Forward(_Edges):
 
 
 class Backward(_Edges):
-    def __init__(self, frame: Frame, activation: Function | None) -> None:
-        super().__init__(frame, activation)
+    def __init__(self, frame: Frame, activation: Function | None, *, fetches: bool) -> None:
+        super().__init__(frame, activation, fetches)
         self.needs_by_inputs = frame.has("dx") or frame.has("statistics")
         """Whether `write_dx` has anything to do."""
         if frame.has("statistics"):
@@ -214,9 +225,9 @@ class Backward(_Edges):
             with self._frame.b.loop(first, stop) as block:
                 self._frame.outputs.sums(block, self._frame.part)[slots.SUM_DY] = 0
 
-    def will_read_dy(self, stretch: Stretch) -> None:
+    def will_read_dy(self, patch: Patch) -> None:
         for name in filter(self._frame.has, ("dy", "y")):
-            self.will_read(name, stretch)
+            self.will_read(name, patch)
 
     def read_dy(self, stretch: Stretch, buffer: Buffer, counted_from: Value) -> None:
         """Forms the gradient by y. The bias's gradient counts it from that position on."""

@@ -19,7 +19,7 @@ from bnorm.core.layout import ceil_div
 from bnorm.core.region import Link
 
 # From this size, a tensor within a region is stored without passing through the caches.
-STREAM_FROM_BYTES = 12 << 20
+STREAM_FROM_BYTES = 4 << 20
 # Tensors that are smaller than this together are likely to be in the cores' own caches.
 FETCH_FROM_BYTES = 1 << 20
 # Laying out this many values of a kernel, or adding up so many sums, is worth a task of its own.

@@ -7,7 +7,7 @@ from bnorm.backends.cpu.kernels import Kernel
 from bnorm.backends.cpu.kernels.geometry import Words
 from bnorm.backends.cpu.links import edges
 from bnorm.backends.cpu.links.edges import Stretch
-from bnorm.backends.cpu.links.fetching import Cursor
+from bnorm.backends.cpu.links.fetching import Cursor, Patch
 from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows
 from bnorm.backends.cpu.links.program import LinkPlan, Work
 from bnorm.backends.cpu.pointwise import product, tiling
@@ -45,9 +45,6 @@ class _Task:
         with self._frame.b.loop(self.first_row, self._stop_row, self.tiles.tile_rows) as row:
             yield row, self._rows_from(row)
 
-    def next_tile(self, row: Value) -> tuple[Value, Value]:
-        return row + self.tiles.tile_rows, self._rows_from(row + self.tiles.tile_rows)
-
     @contextmanager
     def each_depth(self) -> Iterator[tuple[Value, Value, Value]]:
         """Loops over the side that is summed over. Yields the start and stop of some blocks, and
@@ -57,14 +54,17 @@ class _Task:
             stop = (start + self.tiles.depth_blocks).min(side.blocks)
             yield start, stop, (stop * lanes).min(side.channels) - start * lanes
 
-    @contextmanager
-    def coming(self, row: Value, stop: Value) -> Iterator[Stretch]:
-        """Loops over what is brought in after the blocks before `stop` of the tile at `row`."""
+    def coming(self, row: Value, stop: Value) -> Patch:
+        """What is brought in after the blocks before `stop` of the tile at `row`."""
         is_last = stop == self.summed.blocks
         start, row = where(is_last, 0, stop), where(is_last, row + self.tiles.tile_rows, row)
-        stop = (start + self.tiles.depth_blocks).min(self.summed.blocks)
-        with self._frame.b.loop(start, stop) as block:
-            yield Stretch(block, row, self._rows_from(row))
+        blocks = self.tiles.depth_blocks.min(self.summed.blocks - start)
+        return Patch(start, blocks, row, self._rows_from(row))
+
+    def share(self, row: Value, start: Value, stop: Value) -> Patch:
+        """The rows of the slab's tile at `row` that are fetched while those blocks are summed."""
+        first, last = (self._rows_from(row) * n // self.summed.blocks for n in (start, stop))
+        return Patch(self.first, self.stop - self.first, row + first, last - first)
 
     def in_left(self, blocks: Value) -> Rows:
         return Rows(self.left + blocks * self._frame.lanes, LEFT_PITCH, self._frame.lanes)
@@ -96,14 +96,12 @@ def _left_vectors(lanes: int) -> int:
 
 
 def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
-    b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after)
+    b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after, fetches=False)
     with task.each_tile() as (row, rows):
         with task.each_depth() as (start, stop, depth):
             edge.queue.clear()
-            with b.when(stop == task.summed.blocks), b.loop(task.first, task.stop) as block:
-                edge.will_write(Stretch(block, row, rows))
-            with task.coming(row, stop) as stretch:
-                edge.will_read("x", stretch)
+            edge.will_read("x", task.coming(row, stop))
+            edge.will_write(task.share(row, start, stop))
             edge.queue.close()
             with b.loop(start, stop) as block:
                 edge.read_x(Stretch(block, row, rows), task.in_left(block - start))
@@ -113,7 +111,7 @@ def convolve(frame: Frame, activation: Function | None, after: Function | None) 
 
 
 def differentiate(frame: Frame, activation: Function | None) -> None:
-    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation)
+    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation, fetches=False)
     # Every slab sees all of dy, and the first one counts it for the bias.
     edge.clear_bias_sums(0, where(frame.slab == 0, frame.outputs.blocks, 0))
     with task.each_tile() as (row, rows):
@@ -122,11 +120,9 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
             edge.read_x(Stretch(block, row, rows), *buffers)
         with task.each_depth() as (start, stop, depth):
             edge.queue.clear()
-            with b.when(stop == task.summed.blocks), b.loop(task.first, task.stop) as block:
-                edge.will_write(Stretch(block, row, rows))
-                edge.will_read("x", Stretch(block, *task.next_tile(row)))
-            with task.coming(row, stop) as stretch:
-                edge.will_read_dy(stretch)
+            edge.will_read_dy(task.coming(row, stop))
+            edge.will_write(task.share(row, start, stop))
+            edge.will_read("x", task.share(row + task.tiles.tile_rows, start, stop))
             edge.queue.close()
             with b.loop(start, stop) as block:
                 counted_from = where(frame.slab == 0, 0, rows)

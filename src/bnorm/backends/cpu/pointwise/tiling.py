@@ -13,6 +13,7 @@ from bnorm.backends.cpu.tiling import MANY_THREADS, even_size
 from bnorm.core.layout import ceil_div
 from bnorm.core.sizes import choose, gcd, maximum, minimum
 
+TILE_ROWS = CHUNK
 # A part's share of the kernel's gradient is summed in the type of x's arithmetic, once for each
 # tile. With the additions within a tile, this many lose 1e-5 at the very worst.
 MAX_PART_TILES = 32
@@ -53,7 +54,7 @@ def cut(plan: LinkPlan, threads: int) -> tuple[Tiling, int, int]:
     least = maximum(MIN_PART_OVER_KERNEL * inputs * outputs // (inputs + outputs), MIN_PART_ROWS)
     parts = minimum(maximum(rows // least, 1), MANY_THREADS)
     parts = 1 << parts.bit_length() - 1
-    parts *= ceil_div(rows, parts * MAX_PART_TILES * CHUNK)
+    parts *= ceil_div(rows, parts * MAX_PART_TILES * TILE_ROWS)
     part_rows = even_size(rows, ceil_div(rows, parts), ROWS)
     parts = ceil_div(rows, part_rows)
 
@@ -63,5 +64,7 @@ def cut(plan: LinkPlan, threads: int) -> tuple[Tiling, int, int]:
     period = choose(parts >= 4 * threads, 1, threads // gcd(threads, parts))
     slabs = minimum(ceil_div(slabs, period) * period, divided)
     depth = even_size(summed, CHUNK // plan.lanes)
-    tiles = Tiling(part_rows, even_size(part_rows, CHUNK, ROWS), depth, ceil_div(divided, slabs))
+    tiles = Tiling(
+        part_rows, even_size(part_rows, TILE_ROWS, ROWS), depth, ceil_div(divided, slabs)
+    )
     return tiles, slabs, parts

@@ -28,15 +28,15 @@ _WORK_PER_ELEMENT = 2
 
 
 def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
-    task, edge = Task(frame), edges.Forward(frame, activation, after)
+    task, edge = Task(frame), edges.Forward(frame, activation, after, fetches=True)
     t, (inputs, outputs) = task.tiles, map(task.buffer, range(_BUFFERS["forward"]))
     with task.bands() as (band, is_stale):
         with frame.b.when(is_stale):
             task.clear(inputs, t.planes)
         (x, x_slots), (y, y_slots) = task.stretch("x", band), task.stretch("y", band)
         edge.queue.clear()
-        edge.will_write(y)
-        edge.will_read("x", task.stretch("x", task.after(band))[0])
+        edge.will_write(y.patch)
+        edge.will_read("x", task.stretch("x", task.after(band))[0].patch)
         edge.queue.close()
         edge.read_x(x, task.slotted(inputs, x_slots))
         slots = 0, (t.band_rows.min(t.output_rows - band.row) - 1) * t.pitch + t.output_columns
@@ -48,7 +48,12 @@ def convolve(frame: Frame, activation: Function | None, after: Function | None) 
 
 
 def differentiate(frame: Frame, activation: Function | None) -> None:
-    b, lanes, task, edge = frame.b, frame.lanes, Task(frame), edges.Backward(frame, activation)
+    b, lanes, task, edge = (
+        frame.b,
+        frame.lanes,
+        Task(frame),
+        edges.Backward(frame, activation, fetches=True),
+    )
     t, (inputs, by_outputs, by_inputs, *kept) = (
         task.tiles,
         map(task.buffer, range(_BUFFERS["backward"])),
@@ -65,9 +70,9 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
             task.clear(by_outputs, 1)
         (x, x_slots), (dy, dy_slots) = task.stretch("x", band), task.stretch("dy", band)
         edge.queue.clear()
-        edge.will_write(x)
-        edge.will_read_dy(task.stretch("dy", task.after(band))[0])
-        edge.will_read("x", task.stretch("x", task.after(band))[0])
+        edge.will_write(x.patch)
+        edge.will_read_dy(task.stretch("dy", task.after(band))[0].patch)
+        edge.will_read("x", task.stretch("x", task.after(band))[0].patch)
         edge.queue.close()
         shared = band.row.min(t.shared_rows)
         edge.read_dy(dy, task.slotted(by_outputs, dy_slots), shared * t.output_columns)

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from bnorm.core.formulas import Statistics
 from bnorm.torch import compat, context, switch
-from bnorm.torch.dispatch import facts, functional, terms
+from bnorm.torch.dispatch import facts, functional, standard, terms
 from bnorm.torch.dispatch.regions import plans
 from bnorm.torch.dispatch.regions.steps import (
     WEIGHTS,
@@ -31,9 +31,10 @@ def _norm_again(
     running = used.mean, (used.inv_std**-2 - eps).clamp(min=0)
     vectors = [t.to(dtype) if is_given else None for t in running]
     vectors += [t if t is None else t.to(dtype) for t in affine]
-    return functional.run(
-        NormCall((*vectors, None), None, 0.0, eps, Settings(not is_given)), z, None, None
-    )
+    call = NormCall((*vectors, None), None, 0.0, eps, Settings(not is_given))
+    if switch.reasons:
+        return standard.forward((z, None, None, *call.vectors), 0.0, eps, call.settings)
+    return functional.run(call, z, None, None)
 
 
 def _without_the_add(

@@ -208,6 +208,9 @@ def backward(
     """
     assert settings.layouts is not None
     (x, y, *others), (x_is_last, y_is_last) = saved, settings.layouts
+    if facts.read(x, y, dy) is None:
+        engine.check_storage({"x": x, "dy": dy})
+        return None
     inputs = (
         dense(x, x_is_last),
         y if y is None else dense(y, y_is_last),
