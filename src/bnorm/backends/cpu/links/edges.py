@@ -81,10 +81,8 @@ class _Target(NamedTuple):
 
 
 class _Edges:
-    def __init__(self, frame: Frame, activation: Function | None, fetches: bool) -> None:
-        """`fetches` says that these loops take their share of the `queue`. That is for a
-        convolution with too little work of its own to hide the fetching behind."""
-        self._frame, self.queue, self._fetches = frame, fetching.Queue(frame), fetches
+    def __init__(self, frame: Frame, activation: Function | None) -> None:
+        self._frame, self.queue = frame, fetching.Queue(frame)
         self._activation = _Activation(frame, activation, "constants")
 
     def _affine(self, block: Value) -> Affine[Value] | None:
@@ -98,11 +96,9 @@ class _Edges:
 
     @contextmanager
     def _positions(self, chunk: Stretch) -> Iterator[Value]:
-        if self._fetches:
-            self.queue.before_chunk()
+        self.queue.before_chunk()
         with self._frame.b.loop(0, chunk.rows) as i:
-            if self._fetches:
-                self.queue.fetch_one()
+            self.queue.fetch_one()
             yield i
 
     def _rows(self, name: str, side: SideOfFrame, chunk: Stretch, room: int) -> Rows:
@@ -142,10 +138,8 @@ class _Edges:
 
 
 class Forward(_Edges):
-    def __init__(
-        self, frame: Frame, activation: Function | None, after: Function | None, *, fetches: bool
-    ) -> None:
-        super().__init__(frame, activation, fetches)
+    def __init__(self, frame: Frame, activation: Function | None, after: Function | None) -> None:
+        super().__init__(frame, activation)
         self._after = _Activation(frame, after, "after_constants")
         if frame.has("after_moments"):
             self._moments = frame.outputs.record("after_moments", len(Moments._fields), frame.part)
@@ -210,8 +204,8 @@ class Forward(_Edges):
 
 
 class Backward(_Edges):
-    def __init__(self, frame: Frame, activation: Function | None, *, fetches: bool) -> None:
-        super().__init__(frame, activation, fetches)
+    def __init__(self, frame: Frame, activation: Function | None) -> None:
+        super().__init__(frame, activation)
         self.needs_by_inputs = frame.has("dx") or frame.has("statistics")
         """Whether `write_dx` has anything to do."""
         if frame.has("statistics"):

@@ -1,7 +1,8 @@
 """Prefetching what a task will read or write next, while it computes.
 
 A thread would otherwise wait for memory and compute in turns. So a task lists the cache lines of
-its next step, and each of its inner loops asks for one of them in every turn.
+its next step, and its inner loops ask for one in every turn, moving through the list at an even
+pace. Lines that were asked for all at once would stall the core as loads do.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,9 @@ _AT_ONCE = CACHE_LINE // WORD
 ROOM = (_MAX_LINES + CHUNK) // _AT_ONCE + 2
 
 
+_FRACTION_BITS = 8
+
+
 class Patch(NamedTuple):
     """Consecutive rows of consecutive blocks."""
 
@@ -27,30 +31,29 @@ class Patch(NamedTuple):
 
 
 class Cursor:
-    """A place in a list of lines that ends at the address `end`."""
+    """A place in a list of lines. It and the others count fractions of a word from address 0."""
 
-    def __init__(self, place: Value, end: Value) -> None:
-        self.place, self.end = place.b.variable(place), place.b.variable(end)
+    def __init__(self, place: Value, end: Value, pace: Value) -> None:
+        self.place, self.end, self.pace = map(place.b.variable, (place, end, pace))
 
     def before_chunk(self) -> None:
         """Call this before every `CHUNK` calls of `fetch_one`."""
         self.place.value = self.place.value.min(self.end.value)
 
     def fetch_one(self) -> None:
-        Pointer.at(Pointer.at(self.place.value, INT)[0], INT).prefetch(2)
-        self.place.value += WORD
+        entry = Pointer.at((self.place.value >> _FRACTION_BITS) * WORD, INT)
+        Pointer.at(entry[0], INT).prefetch(2)
+        self.place.value += self.pace.value
 
 
 class Queue(Cursor):
-    """The list at the start of a thread's scratch."""
+    """The list at the start of a thread's scratch. It is filled, closed, and then followed."""
 
     def __init__(self, frame: Frame) -> None:
-        self._frame, self._start = frame, frame.local(0).first.address
-        super().__init__(self._start, self._start)
-        self.close()
-
-    def clear(self) -> None:
-        self.place.value = self.end.value = self._start
+        self._frame, self._lines = frame, frame.local(0).first.view(INT)
+        self._count, zero = frame.b.variable(0), frame.b.value(0)
+        super().__init__(zero, zero, zero)
+        self.close(zero)
 
     def add(self, name: str, side: SideOfFrame, patch: Patch) -> None:
         """Lists the lines of a patch in the order of memory. With channels first, those of a second
@@ -75,13 +78,18 @@ class Queue(Cursor):
             runs, run_step, count, step = (variable.value for variable in walk)
             lines = b.positions(_AT_ONCE).to(INT) * (step * tensor.dtype.itemsize)
             with b.loop(0, runs) as run:
-                room = (self._start + _MAX_LINES * WORD - self.end.value) // WORD
+                room = _MAX_LINES - self._count.value
                 with b.loop(0, count.min(room), _AT_ONCE) as i:
                     first = tensor + (offset.value + run * run_step + i * step)
-                    Pointer.at(self.end.value, INT)[Lanes(i, _AT_ONCE)] = lines + first.address
-                self.end.value += count.min(room) * WORD
+                    self._lines[Lanes(self._count.value + i, _AT_ONCE)] = lines + first.address
+                self._count.value += count.min(room)
 
-    def close(self) -> None:
-        """Ends the list, which may then be followed."""
+    def close(self, turns: Value) -> None:
+        """Ends the list, and spreads it over about that many calls of `fetch_one`."""
+        count, start = self._count.value, self._lines.address
         with self._frame.b.loop(0, CHUNK, _AT_ONCE) as i:
-            Pointer.at(self.end.value, INT)[Lanes(i, _AT_ONCE)] = self._start
+            self._lines[Lanes(count + i, _AT_ONCE)] = start
+        self.place.value = start // WORD << _FRACTION_BITS
+        self.end.value = self.place.value + (count << _FRACTION_BITS)
+        self.pace.value = ((count << _FRACTION_BITS) // turns.max(1) + 1).min(1 << _FRACTION_BITS)
+        self._count.value = start.b.value(0)

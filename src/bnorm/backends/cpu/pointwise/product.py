@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bnorm.backends.cpu.links.fetching import Cursor
 from bnorm.backends.cpu.links.frame import CHUNK
 from bnorm.backends.vector import INT, Builder, Lanes, Pointer, Value, Variable
+from bnorm.backends.vector.target import Target
 from bnorm.core import region
 from bnorm.core.dtypes import DType
 from bnorm.core.term import fma, where
@@ -38,10 +39,10 @@ class Blocked(NamedTuple):
 class Product:
     """A call of the function. It returns the place that it has reached in the list of lines."""
 
-    ARGUMENTS = 11
+    ARGUMENTS = 12
 
     def __init__(self, b: Builder, signature: Signature) -> None:
-        result, result_step, left, right, right_step, *sizes, place, end = b.arguments
+        result, result_step, left, right, right_step, *sizes, place, end, pace = b.arguments
         self.b, self.real = b, signature.real
         self.rows, self.columns, self.depth, self.adds = sizes
         self.result = Blocked(Pointer.at(result, self.real), result_step)
@@ -54,10 +55,20 @@ class Product:
             region.block_channels(self.real),
             b.target.register_bytes // self.real.itemsize,
         )
-        self.lines = Cursor(place, end)
+        self.lines = Cursor(place, end, pace)
 
     def column(self, matrix: Blocked, column: Value) -> Pointer:
         return matrix.first + (column // self.lanes * matrix.block_step + column % self.lanes)
+
+
+def _most_rows(target: Target) -> int:
+    return ROWS if target.register_bytes == 64 or not target.is_x86 else ROWS // 2
+
+
+def turns(target: Target, real: DType, rows: Value, columns: Value, depth: Value) -> Value:
+    """About how many turns the innermost loop takes for a product of these sizes."""
+    at_once = VECTORS * target.register_bytes // real.itemsize
+    return rows * depth * ((columns + (at_once - 1)) // at_once) // _most_rows(target)
 
 
 def call(
@@ -71,7 +82,14 @@ def call(
 ) -> None:
     """Emits a call. `sizes` are the result's rows and columns, and a depth of at most `CHUNK`."""
     matrices = result.first.address, result.block_step, left.address, right.first.address
-    rest = right.block_step, *sizes, adds.to(INT), lines.place.value, lines.end.value
+    rest = (
+        right.block_step,
+        *sizes,
+        adds.to(INT),
+        lines.place.value,
+        lines.end.value,
+        lines.pace.value,
+    )
     lines.place.value = function.b.call(function, *matrices, *rest)
 
 
@@ -96,8 +114,7 @@ def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: lis
 
 
 def multiply(p: Product) -> None:
-    b, target = p.b, p.b.target
-    most_rows = ROWS if target.register_bytes == 64 or not target.is_x86 else ROWS // 2
+    b, most_rows = p.b, _most_rows(p.b.target)
     column = b.variable(0)
     with b.loop_while(lambda: column.value < p.columns):
         left = (p.columns - column.value) // p.width

@@ -66,6 +66,11 @@ class _Task:
         first, last = (self._rows_from(row) * n // self.summed.blocks for n in (start, stop))
         return Patch(self.first, self.stop - self.first, row + first, last - first)
 
+    def turns(self, rows: Value, depth: Value, products: int) -> Value:
+        """About how many turns the inner loops take to bring in and multiply that depth."""
+        turns = product.turns(self._frame.b.target, self._frame.real, rows, self.columns, depth)
+        return turns * products + rows * depth // self._frame.lanes
+
     def in_left(self, blocks: Value) -> Rows:
         return Rows(self.left + blocks * self._frame.lanes, LEFT_PITCH, self._frame.lanes)
 
@@ -96,13 +101,12 @@ def _left_vectors(lanes: int) -> int:
 
 
 def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
-    b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after, fetches=False)
+    b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after)
     with task.each_tile() as (row, rows):
         with task.each_depth() as (start, stop, depth):
-            edge.queue.clear()
             edge.will_read("x", task.coming(row, stop))
             edge.will_write(task.share(row, start, stop))
-            edge.queue.close()
+            edge.queue.close(task.turns(rows, depth, 1))
             with b.loop(start, stop) as block:
                 edge.read_x(Stretch(block, row, rows), task.in_left(block - start))
             task.multiply(start, rows, depth, edge.queue)
@@ -111,7 +115,7 @@ def convolve(frame: Frame, activation: Function | None, after: Function | None) 
 
 
 def differentiate(frame: Frame, activation: Function | None) -> None:
-    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation, fetches=False)
+    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation)
     # Every slab sees all of dy, and the first one counts it for the bias.
     edge.clear_bias_sums(0, where(frame.slab == 0, frame.outputs.blocks, 0))
     with task.each_tile() as (row, rows):
@@ -119,11 +123,10 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
             buffers = (task.buffer(number, block) for number in (_INPUTS, _US, _SLOPES))
             edge.read_x(Stretch(block, row, rows), *buffers)
         with task.each_depth() as (start, stop, depth):
-            edge.queue.clear()
             edge.will_read_dy(task.coming(row, stop))
             edge.will_write(task.share(row, start, stop))
             edge.will_read("x", task.share(row + task.tiles.tile_rows, start, stop))
-            edge.queue.close()
+            edge.queue.close(task.turns(rows, depth, frame.has("dkernel") + edge.needs_by_inputs))
             with b.loop(start, stop) as block:
                 counted_from = where(frame.slab == 0, 0, rows)
                 edge.read_dy(Stretch(block, row, rows), task.in_left(block - start), counted_from)

@@ -28,16 +28,15 @@ _WORK_PER_ELEMENT = 2
 
 
 def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
-    task, edge = Task(frame), edges.Forward(frame, activation, after, fetches=True)
+    task, edge = Task(frame), edges.Forward(frame, activation, after)
     t, (inputs, outputs) = task.tiles, map(task.buffer, range(_BUFFERS["forward"]))
     with task.bands() as (band, is_stale):
         with frame.b.when(is_stale):
             task.clear(inputs, t.planes)
         (x, x_slots), (y, y_slots) = task.stretch("x", band), task.stretch("y", band)
-        edge.queue.clear()
         edge.will_write(y.patch)
         edge.will_read("x", task.stretch("x", task.after(band))[0].patch)
-        edge.queue.close()
+        edge.queue.close(x.rows + 2 * y.rows)
         edge.read_x(x, task.slotted(inputs, x_slots))
         slots = 0, (t.band_rows.min(t.output_rows - band.row) - 1) * t.pitch + t.output_columns
         weights = frame.weights(band.block).first
@@ -52,7 +51,7 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
         frame.b,
         frame.lanes,
         Task(frame),
-        edges.Backward(frame, activation, fetches=True),
+        edges.Backward(frame, activation),
     )
     t, (inputs, by_outputs, by_inputs, *kept) = (
         task.tiles,
@@ -69,11 +68,10 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
             task.clear(inputs, t.planes)
             task.clear(by_outputs, 1)
         (x, x_slots), (dy, dy_slots) = task.stretch("x", band), task.stretch("dy", band)
-        edge.queue.clear()
         edge.will_write(x.patch)
         edge.will_read_dy(task.stretch("dy", task.after(band))[0].patch)
         edge.will_read("x", task.stretch("x", task.after(band))[0].patch)
-        edge.queue.close()
+        edge.queue.close(2 * dy.rows + 3 * x.rows)
         shared = band.row.min(t.shared_rows)
         edge.read_dy(dy, task.slotted(by_outputs, dy_slots), shared * t.output_columns)
         edge.read_x(x, task.slotted(inputs, x_slots), *kept)

@@ -27,13 +27,13 @@ TAPS_AT_ONCE = 9
 # weights take the registers that the outputs' sums leave.
 LONGEST_RUN = 3
 # A band's buffers should stay in L2 with room to spare, and be tall against its shared rows.
-BAND_SLOTS = 1024
+BAND_SLOTS = 512
 MIN_ROWS_PER_SHARED_ROW = 4
 # With channels last the hardware fetches a position's other channels too, which should stay in L2
 # until their turn. So a band is smaller by this factor, and half as tall at the least.
-CHANNELS_LAST_SHRINKS = 4
-# With channels last, slabs are as wide as they can be while each thread gets this many tasks, and
-# no narrower than a few cache lines.
+CHANNELS_LAST_SHRINKS = 2
+# Nothing is fetched ahead for a task's first band, so slabs are as wide as they can be while each
+# thread gets this many tasks. With channels last they are no narrower than a few cache lines.
 TASKS_PER_THREAD = 4
 MIN_CHANNELS_LAST_BLOCKS = 4
 # The pieces are gathered into parts that make about this many tasks.
@@ -121,12 +121,10 @@ def cut(plan: LinkPlan, convolution: Depthwise, threads: int) -> tuple[Tiling, i
     side_by_side = 1 if is_channels_last else blocks
     part_pieces = even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
     parts = ceil_div(pieces, part_pieces)
-    # A task has to outweigh the clearing of its buffers.
-    slabs = ceil_div(blocks, ceil_div(least, part_pieces))
-    if is_channels_last:
-        slabs = maximum(blocks // MIN_CHANNELS_LAST_BLOCKS, 1)
     wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
-    slabs = minimum(slabs, wanted) if is_channels_last else maximum(slabs, minimum(wanted, blocks))
+    slabs = minimum(
+        wanted, maximum(blocks // (MIN_CHANNELS_LAST_BLOCKS if is_channels_last else 1), 1)
+    )
     lead = shared_rows * pitch + shared_columns
     tiles = Tiling(
         *(rows, columns, output_rows, output_columns, vertical.stride, vertical.before),
