@@ -267,11 +267,8 @@ def test_compiled_regions_with_frozen_norms_and_checkpoints():
 
 
 def pooled_blocks():
-    return [
-        weakref.ref(block)
-        for pool in (memory._kept, memory._scratch)
-        for block in pool.free.values()
-    ]
+    blocks = *memory._free.values(), *(own.block for own in memory._scratches)
+    return [weakref.ref(block) for block in blocks if block is not None]
 
 
 def test_memory_is_used_again_and_goes_with_the_last_model(monkeypatch):
@@ -299,4 +296,40 @@ def test_shapes_that_never_repeat_keep_little_memory():
     for size in (*range(30, 60, 3), *range(59, 30, -7)):
         model(torch.randn(4, 12, size, size)).sum().backward()
     largest = 4 * (2 * 48 + 16) * 59**2 * 4
-    assert sum(map(len, memory._kept.free.values())) < 1.1 * largest
+    assert sum(map(len, memory._free.values())) < 1.1 * largest
+
+
+class MayHaveAShortcut(nn.Module):
+    def __init__(self, has_skip):
+        super().__init__()
+        self.body, self.has_skip = unit(12, 12), has_skip
+
+    def forward(self, x):
+        shortcut = x
+        x = self.body(x)
+        if self.has_skip:
+            x = x + shortcut
+        return x
+
+
+def test_an_unused_shortcut_makes_no_difference():
+    models = pair(nn.Sequential(*map(MayHaveAShortcut, (False, False, True))))
+    assert [name.count("pointwise") for name in check(*models)] == [2, 1]
+    for model in models:
+        model[1].has_skip = True
+    assert [name.count("pointwise") for name in check(*models)] == [1, 1, 1]
+
+
+class GoesOnInTheExpression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Conv2d(12, 12, 1), nn.BatchNorm2d(12)
+
+    def forward(self, x):
+        x = self.layer(x)
+        return F.relu(self.norm(x)).transpose(2, 3)[1:] * self.norm.running_mean[:, None, None]
+
+
+def test_a_step_that_starts_a_larger_expression_joins():
+    original, converted = pair(GoesOnInTheExpression())
+    assert check(original, converted) == ["pointwise_norm_relu"]

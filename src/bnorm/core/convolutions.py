@@ -18,7 +18,7 @@ MAX_COLUMNS_WITH_BACKWARD = 512
 MAX_COLUMNS_AFTER_A_NORM = 1024
 # A framework that multiplies 16-bit values as they are is faster than a product in float32, once
 # each value that is read or written takes more multiply-adds than this.
-MAX_WIDENED_INTENSITY = 96
+MAX_WIDENED_INTENSITY = 32
 
 
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:

@@ -408,8 +408,8 @@ def compile_whole_call(module: nn.Module, does: bool = True) -> None:
         table.pop(-1, None)
 
 
-_OF_LAYERS = {"weight", "bias"}
-_OF_NORMS = {*_OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
+OF_LAYERS = {"weight", "bias"}
+_OF_NORMS = {*OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
 _GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None
 
 
@@ -475,13 +475,23 @@ def tensors_of_norm(norm: Any, is_left_to_tables: bool = False) -> tuple[Any, ..
 
 def tensors_of_layer(layer: Any) -> tuple[Any, Any]:
     """A convolution's weight and bias. The weight is None if other code computes one of them."""
-    if _finds_in_tables(layer, _OF_LAYERS):
+    if _finds_in_tables(layer, OF_LAYERS):
         try:
             return layer._parameters["weight"], layer._parameters["bias"]
         except KeyError:
             pass
-    is_computed = any(hasattr(type(layer), name) for name in _OF_LAYERS)
+    is_computed = any(hasattr(type(layer), name) for name in OF_LAYERS)
     return (None, None) if is_computed else (layer.weight, layer.bias)
+
+
+def tensors_in_tables(layer: Any) -> tuple[Any, Any] | None:
+    """The weight and bias of a layer whose class `leaves_to_tables`. It is None if the layer itself
+    has another attribute of those names, or a method of its own to convolve with."""
+    state = layer.__dict__
+    if "weight" in state or "bias" in state or CONVOLVES in state:
+        return None
+    parameters = state["_parameters"]
+    return (parameters["weight"], parameters["bias"]) if parameters.keys() >= OF_LAYERS else None
 
 
 def buffer(module: Any, name: str) -> Any:

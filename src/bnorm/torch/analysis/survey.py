@@ -140,10 +140,10 @@ class Survey(Run):
         box.route = self._stack[-1:]
         return box
 
-    def _move(self, old: Any, *fields: Any) -> Box:
-        box: Any = super()._move(old, *fields)
-        box.route = old.route
-        return box
+    def _move(self, box: Any, *fields: Any) -> Box:  # type: ignore[override]
+        new: Any = super()._move(box, *fields)
+        new.route = box.route
+        return new
 
     def _may_join(self, x: Any) -> bool:
         return x is UNKNOWN

@@ -20,7 +20,7 @@ class Box:
 
     Rewritten code passes a box on only where its variable is used for the last time. So whoever
     gets a waiting box is the only reader of the result. Only a debugger or a traceback can show a
-    box to anyone else, and to them it behaves as its tensor. So a further step makes a new box.
+    box to anyone else, and to them it behaves as its tensor.
 
     The `steps` end with a convolution. Then comes `last`, which may still grow, and then padding.
     """

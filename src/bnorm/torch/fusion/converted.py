@@ -70,11 +70,11 @@ class Normalizer:
         """
         return None
 
-    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
+    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:
         """Return the norm's call as a step of a region, or None if it cannot be one now.
 
-        x is the region's input, which has the rank of the norm's. `is_ordinary` says that
-        `context.is_ordinary()` holds. The call may be a plain tuple, and so may its settings.
+        x is the region's input, which has the rank of the norm's. `may_repeat` says that
+        `normalize_again` could be called. The call may be a plain tuple, and so may its settings.
         """
         return None
 

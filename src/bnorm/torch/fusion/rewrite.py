@@ -10,6 +10,8 @@ assigned to a plain local variable, or returned to the run.
 """
 
 import ast
+import copy
+from collections import Counter
 from types import FunctionType
 from typing import Any
 
@@ -32,6 +34,12 @@ _OPERANDS: dict[type[Any], tuple[str, ...]] = {
     ast.Compare: ("left", "comparators"),
     ast.Subscript: ("value",),
     ast.FormattedValue: ("value",),
+}
+_EVALUATED_FIRST: dict[type[Any], str] = {
+    ast.Call: "func",
+    ast.Attribute: "value",
+    ast.Subscript: "value",
+    ast.BinOp: "left",
 }
 
 
@@ -101,6 +109,50 @@ class _Simplified(ast.NodeTransformer):
         return node
 
 
+def _is_flag(test: ast.expr, owner: str) -> bool:
+    """Whether the test only looks at an attribute of the module."""
+    match test:
+        case ast.Attribute(ast.Name(name)) | ast.Compare(
+            ast.Attribute(ast.Name(name)), [ast.IsNot()], [ast.Constant(None)]
+        ):
+            return name == owner
+    return False
+
+
+def _with_guarded_aliases(body: list[ast.stmt], owner: str) -> list[ast.stmt]:
+    """Put `shortcut = x` under the one `if self.flag:` that reads it, so that a block without a
+    shortcut does not read x twice. If the flag is set in between, that read raises."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    stores = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store | ast.Del)]
+    stored = Counter(getattr(n, "id", None) or getattr(n, "attr", None) for n in stores)
+    reads = sum(map(liveness.reads, body), Counter[str]())
+
+    def guarded(position: int, statement: ast.stmt) -> ast.stmt:
+        alias = liveness.assigned_name(statement) if isinstance(statement, ast.Assign) else None
+        if not (alias and stored[alias] == 1 and isinstance(statement.value, ast.Name)):  # type: ignore[attr-defined]
+            return statement
+        for later in body[position + 1 :]:
+            if isinstance(later, ast.If) and _is_flag(later.test, owner):
+                is_set = any(stored[getattr(n, "attr", "")] for n in ast.walk(later.test))
+                inside = sum(liveness.reads(own)[alias] for own in later.body)
+                if inside == reads[alias] > 0 and not (is_set or stored[owner]):
+                    return ast.copy_location(
+                        ast.If(copy.deepcopy(later.test), [statement], []), statement
+                    )
+        return statement
+
+    return [guarded(*pair) for pair in enumerate(body)]
+
+
+def _first_step(node: ast.expr) -> tuple[Any, str] | None:
+    """In an expression such as `f(x).t()[0] * 2`, the node and field that hold the step which is
+    evaluated before anything else."""
+    field = _EVALUATED_FIRST.get(type(node))
+    if field is None:
+        return None
+    return (node, field) if _is_step(inner := getattr(node, field)) else _first_step(inner)
+
+
 class _Rewriter(ast.NodeTransformer):
     """Rewrites the body of one method.
 
@@ -126,6 +178,8 @@ class _Rewriter(ast.NodeTransformer):
         """The nodes that name what is called. They are not worth a check for properties."""
         self._vanishing: ast.expr | None = None
         """The input of the statement's outermost call, if its variable does not outlast it."""
+        self._last_in: dict[ast.AST, set[str]] = {}
+        """For a step that starts a larger expression, the variables that it reads last."""
         self.boxed = {self.input, *assigned} - shared - {None}
         """The names of the variables that may hold a box."""
 
@@ -135,7 +189,9 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.Name) and node.id in self.boxed and isinstance(node.ctx, ast.Load):
             return ast.copy_location(_run("value", node), node)
         if isinstance(node, ast.Call) and _is_step(node):
-            return ast.copy_location(_run("done", self.flow(node, set())), node)
+            return ast.copy_location(
+                _run("done", self.flow(node, self._last_in.get(node, set()))), node
+            )
         if (
             isinstance(node, ast.AugAssign)
             and isinstance(node.target, ast.Name)
@@ -196,6 +252,10 @@ class _Rewriter(ast.NodeTransformer):
             result = ast.IfExp(
                 self.opaque(node.test), self.flow(node.body, last), self.flow(node.orelse, last)
             )
+        elif not _is_step(node) and (place := _first_step(node)):
+            # No `settle` has to come before that step, since `done` follows it.
+            self._last_in[getattr(*place)] = last
+            result = self.visit(node)
         elif not isinstance(node, ast.Call) or not _is_step(node):
             # An attribute of the module may be a property, which can read anything.
             return self.opaque(
@@ -277,7 +337,7 @@ def rewrite(function: ast.FunctionDef, original: FunctionType) -> ast.FunctionDe
     It may get a box as its input.
     """
     rewriter = _Rewriter(_Simplified(original).visit(function))
-    function.body = rewriter.block(function.body, set())
+    function.body = rewriter.block(_with_guarded_aliases(function.body, rewriter.owner), set())
     if rewriter.input not in rewriter.boxed:
         function.body.insert(0, rewriter.opened(rewriter.input, function.body[0]))
     parameters = function.args

@@ -8,8 +8,8 @@ Without gradients, a norm writes its result over its input if all of these hold:
 
 - The input is the result of the harmless module that has just run, and so was not lent by anyone.
 - Only the norm's box refers to it, and no other tensor shares its memory, which is PyTorch's own.
-- No variable will go on showing an earlier box to a debugger, which would need the input to compute
-  it. Code that leaves such a variable behind passes the box through `Run.shown`.
+  An earlier box that a variable goes on showing to a debugger refers to it too. Code that leaves
+  such a variable behind passes the box through `Run.shown`.
 """
 
 import itertools
@@ -136,6 +136,16 @@ def _takes_activation(box: Box) -> bool:
     return bool(box.norms) and not box.widths and (box.last is None or box.last.activation is None)
 
 
+def _takes_convolution(box: Box, kind: steps.Kind) -> bool:
+    """Only a region's first convolution may skip positions."""
+    if not box.norms or kind == steps.STRIDED or (box.last and box.last.added):
+        return False
+    if len(box.steps) < region.ENOUGH_CONVOLUTIONS:
+        return True
+    count = [type(step) for step in box.steps].count(Convolving)
+    return region.has_room(count, kind == steps.WIDENING)
+
+
 def _takes_residual(box: Box) -> bool:
     has_room = bool(box.steps) if box.last is None else box.last.added is None
     return has_room and _takes_activation(box)
@@ -152,7 +162,9 @@ class Run:
     """Gives the result of the latest harmless module, to which it refers weakly."""
     _repeating: Any = None
     _fusable: Any = None
-    """The latest class for which `may_repeat` held, and the latest activation that was fusable."""
+    _usual_layer: Any = None
+    """These are the latest class of norm for which `may_repeat` held, the latest activation that
+    was fusable, and the latest class for which `steps.is_usual` held."""
 
     def __init__(self, is_undisturbed: bool = False) -> None:
         """`is_undisturbed` says that `context.is_undisturbed()` holds. Such a run asks that again,
@@ -171,7 +183,7 @@ class Run:
     def _ask_again(self) -> bool:
         if self._began_undisturbed:
             self._is_undisturbed = context.is_undisturbed()
-            self._repeating = self._fusable = None
+            self._repeating = self._fusable = self._usual_layer = None
         return self._is_undisturbed
 
     def value(
@@ -186,7 +198,7 @@ class Run:
     def shown(self, value: Any) -> Any:
         """Pass on a variable's value at its last use, when a debugger can go on showing it.
 
-        The norm must then not write over its input, from which the box would compute its value.
+        The box must then stay as it is, and a further step needs a new one.
         """
         if isinstance(value, Box):
             value.is_shown = True
@@ -235,12 +247,22 @@ class Run:
         self._waiting.append(box)
         return box
 
-    def _move(self, old: Box, *fields: Any) -> Box:
-        """Return a box with these fields after the input, which waits in the place of `old`."""
-        box = self._box(old.x, old.may_overwrite and not old.is_shown, *fields)
-        old.waits = False
-        self._waiting = [box if other is old else other for other in self._waiting]
-        return box
+    def _move(
+        self,
+        box: Box,
+        done: tuple[Any, ...],
+        norms: tuple[Any, ...],
+        last: Any = None,
+        widths: Any = (),
+    ) -> Box:
+        """Return the box with these fields. If a debugger may go on showing it as it is, a new one
+        waits in its place."""
+        if not box.is_shown:
+            box.steps, box.norms, box.last, box.widths = done, norms, last, widths
+            return box
+        new, box.waits = self._box(box.x, box.may_overwrite, done, norms, last, widths), False
+        self._waiting = [new if other is box else other for other in self._waiting]
+        return new
 
     def _settle_if_shared(self, module: Any) -> None:
         """Settle if a waiting norm has this module's statistics, to keep the updates in order."""
@@ -270,6 +292,7 @@ class Run:
                     added = Added(
                         residual, box is left, in_place, self._keeps_anyway(box, residual)
                     )
+                    box.is_shown = box.is_shown or not in_place
                     return self._move(
                         box, box.steps, box.norms, Normalizing(norm, module, added, None)
                     )
@@ -376,37 +399,32 @@ class Run:
         box = self._move(box, box.steps, box.norms, Normalizing(norm, module, added, activation))
         return box if added is None and self._may_join(box.x) else self._open(box, None)
 
-    def _is_open_ended(self, value: Any) -> bool:
-        """Whether the value is a waiting box that padding or a convolution could join."""
-        if not (isinstance(value, Box) and value.waits and self._may_join(value.x)):
-            return False
-        return value.last is None or value.last.added is None
-
     def _convolve(self, layer: Any, function: Any, value: Any) -> Box | None:
         """Return a box in which the layer's call waits, or None if no region can take it."""
-        is_depthwise = steps.is_depthwise(layer)
-        if not (is_depthwise or steps.is_pointwise(layer)):
+        if (kind := steps.kind_of(layer)) is None:
             return None
-        # A pointwise convolution with a stride can only start a region.
-        joins = self._is_open_ended(value) and bool(value.norms)
-        joins = joins and (is_depthwise or not steps.has_stride(layer))
-        if joins and value.steps:
-            count = sum([type(step) is Convolving for step in value.steps])
-            joins = region.has_room(count, not is_depthwise and steps.widens(layer))
+        joins = isinstance(value, Box) and value.waits and _takes_convolution(value, kind)
         x = value.x if joins else self.value(value, layer)
-        if not (joins or self._may_join(x)):
+        if not self._may_join(x):
             return None
-        is_stock = function in steps.CONVOLUTION_FORWARDS or function in steps.LINEAR_FORWARDS
-        shape = None if is_stock or not is_depthwise else self._shape(value if joins else x, layer)
-        step = steps.convolving(layer, function, value.widths if joins else (), shape)
-        if isinstance(step, str):
-            self._note_left_out(layer, step)
-            return None
-        if isinstance(x, Tensor) and not steps.fits(step, x, value.steps if joins else ()):
+        earlier, widths = (value.steps, value.widths) if joins else ((), ())
+        if self._is_undisturbed and type(layer) is self._usual_layer is HARMLESS.get(function):
+            step = steps.usual_convolving(layer, widths)
+        else:
+            step = None
+        if step is None:
+            is_traced = kind == steps.DEPTHWISE and function not in steps.CONVOLUTION_FORWARDS
+            shape = self._shape(value if joins else x, layer) if is_traced else None
+            if isinstance(found := steps.convolving(layer, function, widths, shape), str):
+                self._note_left_out(layer, found)
+                return None
+            step, is_usual = found, self._is_undisturbed and HARMLESS.get(function) is type(layer)
+            self._usual_layer = type(layer) if is_usual and steps.is_usual(layer) else None
+        if isinstance(x, Tensor) and not steps.fits(step, x, earlier):
             return None
         if joins:
-            before = () if value.last is None else (value.last,)
-            return self._move(value, (*value.steps, *before, step), value.norms)
+            done = (*earlier, step) if value.last is None else (*earlier, value.last, step)
+            return self._move(value, done, value.norms)
         if is_grad_enabled():
             self._note_kept(layer, x)
         self._waiting.append(box := self._box(x, False, (step,)))
@@ -414,9 +432,8 @@ class Run:
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
         """Return the box with the callee's padding added, or None unless the callee only pads."""
-        if not (box.norms and self._is_open_ended(box) and padding.may_pad(callee)):
-            return None
-        shape = self._shape(box, None)
+        is_open = _takes_convolution(box, steps.DEPTHWISE) and self._may_join(box.x)
+        shape = self._shape(box, None) if is_open and padding.may_pad(callee) else None
         noted = shape and self._trace(callee, shape, box.widths, args, kwargs)
         if not noted or noted.convolution is not None or noted.widths == box.widths:
             return None
@@ -442,7 +459,10 @@ class Run:
         `why` is a reason for not fusing more, or the callee that takes the result.
         """
         box.waits = False
-        self._waiting = [other for other in self._waiting if other is not box]
+        waiting = self._waiting
+        self._waiting = (
+            [] if len(waiting) == 1 else [other for other in waiting if other is not box]
+        )
         result = box.result = self._finish(box, why)
         box.x, box.steps, box.last = None, (), None
         return result

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
@@ -19,6 +20,7 @@ from bnorm.torch.tensors import PLAIN_TYPES
 CONVOLUTION_FORWARDS = patches.stock_forwards(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LINEAR_FORWARDS = patches.stock_forwards(nn.Linear)
 _LINEAR = ConvolutionStep()
+_settings_of = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
 _ONES = ((1, 1), (1,), (1, 1, 1))
 # `report` reads why these norms and convolutions were left out of a region in their latest call.
 RAN_APART: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -55,6 +57,12 @@ class Convolving(NamedTuple):
 
 
 Waiting = Normalizing | Convolving
+# All but the first are pointwise.
+Kind = Literal["depthwise", "pointwise", "widening", "strided"]
+DEPTHWISE: Kind = "depthwise"
+POINTWISE: Kind = "pointwise"
+WIDENING: Kind = "widening"
+STRIDED: Kind = "strided"
 
 
 def is_depthwise(module: Any) -> bool:
@@ -64,22 +72,19 @@ def is_depthwise(module: Any) -> bool:
     )
 
 
-def is_pointwise(module: Any) -> bool:
-    """Whether the module is a linear layer, or a convolution that is one at each position."""
-    if isinstance(module, nn.Linear):
-        return True
-    is_plain = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
-    return is_plain and module.kernel_size in _ONES
-
-
-def has_stride(layer: Any) -> bool:
-    return not isinstance(layer, nn.Linear) and layer.stride not in _ONES
-
-
-def widens(layer: Any) -> bool:
+def kind_of(layer: Any) -> Kind | None:
+    """What a convolution or linear layer would be in a region, if anything."""
     if isinstance(layer, nn.Linear):
-        return layer.out_features > layer.in_features
-    return bool(layer.out_channels > layer.in_channels)
+        return WIDENING if layer.out_features > layer.in_features else POINTWISE
+    if layer.transposed:
+        return None
+    if layer.groups != 1:
+        return DEPTHWISE if is_depthwise(layer) else None
+    if layer.kernel_size not in _ONES:
+        return None
+    if layer.stride not in _ONES:
+        return STRIDED
+    return WIDENING if layer.out_channels > layer.in_channels else POINTWISE
 
 
 def keeps_more(first: Waiting, x: Tensor) -> bool:
@@ -132,6 +137,27 @@ def convolving(
     return Convolving(layer, weight, bias, step, widths, step.groups != 1)
 
 
+def is_usual(layer: Any) -> bool:
+    """Whether `usual_convolving` may serve layers of this class, once `convolving` has taken one.
+
+    The answer holds until other code runs.
+    """
+    return compat.leaves_to_tables(type(layer), compat.OF_LAYERS)
+
+
+def usual_convolving(layer: Any, widths: Widths) -> Convolving | None:
+    """Does `convolving` in a fraction of the time, or else returns None."""
+    if (tensors := compat.tensors_in_tables(layer)) is None or type(tensors[0]) is not nn.Parameter:
+        return None
+    if type(layer) is nn.Linear:
+        return None if widths else Convolving(layer, *tensors, _LINEAR, (), False)
+    stride, zeros, dilation, groups, mode = _settings_of(layer)
+    if mode != "zeros" or not (type(stride) is type(zeros) is type(dilation) is tuple):
+        return None
+    step = ConvolutionStep(stride, zeros, dilation, groups, widths)
+    return Convolving(layer, *tensors, step, widths, groups != 1)
+
+
 def fits(step: Convolving, x: Tensor, earlier: Sequence[Any]) -> bool:
     """Whether the step's weight suits what the earlier steps make of x. If it does not, PyTorch
     gets the call at once, so that its error points at the model's own line."""
@@ -164,7 +190,7 @@ class Apart(Protocol):
 
 def _at_once(steps: Sequence[Waiting], x: Tensor, is_ordinary: bool) -> Tensor | Cut:
     described: list[Any] = []
-    tensors, buffers, scalars, afterwards = [x, None], [], [], []
+    tensors, buffers, scalars, afterwards, repeating = [x, None], [], [], [], None
     for step in steps:
         if type(step) is Convolving:
             described.append(step.step)
@@ -173,7 +199,13 @@ def _at_once(steps: Sequence[Waiting], x: Tensor, is_ordinary: bool) -> Tensor |
         normalizer, module, added, activation = step
         settings = weight = bias = None
         if normalizer is not None:
-            if (call := normalizer.in_region(module, x, is_ordinary)) is None:
+            if (
+                is_ordinary
+                and type(module) is not repeating
+                and normalizer.may_repeat(type(module))
+            ):
+                repeating = type(module)
+            if (call := normalizer.in_region(module, x, type(module) is repeating)) is None:
                 return Cut(len(described), len(described) + 1, "it is masked, or is no usual norm")
             (mean, var, weight, bias, count), counter, momentum, eps, settings, _, later = call
             buffers += mean, var, count, counter

@@ -91,7 +91,7 @@ class InstanceNorm(norms.Trainable):
         with statistics.narrow_meanwhile(module):
             return standard.finish(self.pytorchs_forward(module, x), residual, activation, None)
 
-    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> None:
+    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> None:
         return None
 
 

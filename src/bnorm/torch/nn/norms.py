@@ -100,9 +100,8 @@ class Trainable(Normalizer):
         with statistics.narrow_meanwhile(module):
             return _run(call_of(module, x, activation, saves_like_pytorch, True), x, mask, residual)
 
-    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
-        is_usual = is_ordinary and self.may_repeat(type(module))
-        call: NormCall | None = _usual_call(module, x, None, False) if is_usual else None
+    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:
+        call: NormCall | None = _usual_call(module, x, None, False) if may_repeat else None
         if call is not None and type(call[3]) is float and call[3] > 0:
             return call
         _prepare(module, x)
@@ -241,7 +240,7 @@ class Frozen(Normalizer):
         call = self._call_of(module, activation, saves_like_pytorch)
         return functional.run(call, x, mask, residual)
 
-    def in_region(self, module: Any, x: Tensor, is_ordinary: bool) -> NormCall | None:
+    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:
         call = self._call_of(module)
         return call._replace(eps=float(call.eps)) if call.eps >= 0 else None
 

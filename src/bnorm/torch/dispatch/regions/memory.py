@@ -1,9 +1,11 @@
 """The memory that regions use again in every step, so that the system need not clear new pages.
 
-A pool grows only while it has nothing free, so it never holds more than has been in use at once.
-All of it goes back once the weights of every region that has used it are gone.
+Each thread has one scratch. The pool for what backward needs grows only while it has nothing free,
+so it never holds more than has been in use at once. All of it goes back once the weights of every
+region that has used it are gone.
 """
 
+import threading
 import weakref
 from typing import Any
 
@@ -16,57 +18,69 @@ from bnorm.core.plan import LENT_FROM_BYTES
 from bnorm.torch import compat
 from bnorm.utilities.system import CACHE_LINE
 
+# A block may be this many times as large as what it is lent for.
+_SLACK = 1.5
+
 _users: dict[int, "weakref.ref[Any]"] = {}
 
 
-class _Pool:
-    """It takes no lock: each step is one atomic operation on a dict."""
+class _Scratch:
+    """A thread's calls follow each other, so one block serves them all."""
 
-    def __init__(self, slack: float) -> None:
-        """A block may be `slack` times as large as what it is lent for."""
-        self._slack = slack
-        self.free: dict[int, Array] = {}
-        self._loans: dict[int, weakref.ref[Array]] = {}
-
-    def _take(self, size: int) -> Array:
-        listed = sorted(self.free.copy().items(), key=lambda item: len(item[1]))
-        for key, block in listed:
-            if size <= len(block) <= size * self._slack and self.free.pop(key, None) is not None:
-                return block
-        dropped = 0
-        for key, block in reversed(listed):
-            if dropped < size and self.free.pop(key, None) is not None:
-                dropped += len(block)
-        del listed
-        return np.empty(size, np.uint8)
-
-    def lend(self, size: int) -> Array:
-        """Aligned memory, which comes back when the array that is returned dies."""
-        block = self._take(size + CACHE_LINE)
-        start, key = -block.ctypes.data % CACHE_LINE, id(block)
-
-        def come_back(_: Any) -> None:
-            del self._loans[key]
-            if _users:
-                self.free[key] = block
-
-        lent = block[start : start + size]
-        self._loans[key] = weakref.ref(lent, come_back)
-        return lent
+    block: Array | None = None
 
 
-# Much is kept at once and for long, and so must fit well. Only one scratch is in use in a thread.
-_kept, _scratch = _Pool(slack=1.5), _Pool(slack=float("inf"))
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = _Scratch()
+        _scratches.add(self.scratch)
+
+
+_scratches: weakref.WeakSet[_Scratch] = weakref.WeakSet()
+_of_thread = _OfThread()
+# These hold the blocks for what is kept, by their ids. They take no lock: each step is one atomic
+# operation on a dict.
+_free: dict[int, Array] = {}
+_loans: dict[int, "weakref.ref[Array]"] = {}
+
+
+def _take(size: int) -> Array:
+    """The smallest free block that fits well, or else a new one in the place of free ones."""
+    sizes = sorted((len(block), key) for key, block in _free.copy().items())
+    for own, key in sizes:
+        if size <= own <= size * _SLACK and (block := _free.pop(key, None)) is not None:
+            return block
+    dropped = 0
+    for own, key in reversed(sizes):
+        if dropped < size and _free.pop(key, None) is not None:
+            dropped += own
+    return np.empty(size, np.uint8)
+
+
+def _lend(size: int) -> Array:
+    """Aligned memory, which comes back when the array that is returned dies."""
+    block = _take(size + CACHE_LINE)
+    start, key = -block.ctypes.data % CACHE_LINE, id(block)
+
+    def come_back(_: Any) -> None:
+        del _loans[key]
+        if _users:
+            _free[key] = block
+
+    lent = block[start : start + size]
+    _loans[key] = weakref.ref(lent, come_back)
+    return lent
 
 
 def release_memory() -> None:
     """Hand back the memory that bnorm keeps for reuse. Later calls allocate it again."""
-    _kept.free.clear()
-    _scratch.free.clear()
+    _free.clear()
+    for own in [*_scratches]:
+        own.block = None
 
 
 def note_user(weight: Tensor) -> None:
-    """Keep the pools for as long as this tensor's memory lives, or any other user's."""
+    """Keep the memory for as long as this tensor's memory lives, or any other user's."""
     if (key := id(storage := weight.untyped_storage())) in _users:
         return
 
@@ -86,8 +100,14 @@ def kept(size: int) -> Tensor:
     """Bytes for a backward pass to read. A profiler sees only what PyTorch allocates."""
     if size < LENT_FROM_BYTES or compat.may_be_profiling():
         return _from_pytorch(size)
-    return torch.from_numpy(_kept.lend(size))
+    return torch.from_numpy(_lend(size))
 
 
 def scratch(size: int) -> Tensor | Array:
-    return _from_pytorch(size) if compat.may_be_profiling() else _scratch.lend(size)
+    if compat.may_be_profiling():
+        return _from_pytorch(size)
+    own = _of_thread.scratch
+    if (block := own.block) is None or len(block) < size:
+        block = own.block = None
+        block = own.block = np.empty(size, np.uint8)
+    return block
