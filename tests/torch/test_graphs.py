@@ -137,7 +137,7 @@ def test_exported_graphs_hold_standard_operators(exporter, training):
     x = images()
     assert_close(exported(x), original(x))
     assert not [part for part in parts if "bnorm" in part or "PythonOp" in part]
-    assert bt.report(converted).counts["fused"] == (0 if compat.PUBLIC_ONLY else 7)
+    assert bt.report(converted).counts["fused"] == (0 if compat.PUBLIC_ONLY else 8)
 
 
 def test_an_fx_graph_holds_pytorchs_layers():

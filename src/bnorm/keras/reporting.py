@@ -28,9 +28,8 @@ def report(model: Any) -> str:
     backend = keras.backend.backend()
     has_kernels = backend in passes.WITH_KERNELS and not system.IS_DISABLED
     way = f"through bnorm.{backend}" if has_kernels else "on plain operators"
+    way += ", and in traced code join their convolutions" * (has_kernels and backend == "jax")
     lines = [f"On Keras' {backend} back end, bnorm's norms run {way}."]
-    if has_kernels and backend == "jax":
-        lines.append("In traced code they join their pointwise and depthwise convolutions.")
     for norm in (layer for layer in layers if isinstance(layer, norms.KERAS_NORM)):
         own = f"norm + {norm.activation!r}" if getattr(norm, "activation", None) else "norm"
         lines.append(_line(norm, norms.why_left(norm), "; ".join(fused[id(norm)]) or own))

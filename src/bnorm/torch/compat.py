@@ -104,6 +104,8 @@ MODULE_CALL = nn.Module.__call__
 is_fx_tracing: Callable[[], bool] = _private(
     "torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: nn.Module.__call__ is not MODULE_CALL
 )
+tracing_context: Callable[[], Any] = _private("torch._guards:TracingContext.try_get", lambda: True)
+"""What the compiler knows of the graph that this thread is making, or None if it makes none."""
 _HAS_DUAL_LEVEL = _private("torch.autograd.forward_ad:_current_level") is not None
 _HAS_EXPORT_FLAG = not PUBLIC_ONLY and hasattr(torch.compiler, "_is_exporting_flag")
 _HAS_PROFILER_FLAG = _private("torch.autograd.profiler:_is_profiler_enabled") is not None

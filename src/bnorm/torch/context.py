@@ -17,8 +17,15 @@ from bnorm.torch.compat import (
     is_tracing,
 )
 
-is_compiling = torch.compiler.is_compiling
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_any_thread_compiling = torch.compiler.is_compiling
+
+
+def is_compiling() -> bool:
+    """Whether this code is being compiled or exported. Another thread's code does not count."""
+    if not _is_any_thread_compiling():
+        return False
+    return is_dynamo_compiling() or compat.is_exporting() or compat.tracing_context() is not None
 
 
 class _Saving(threading.local):
