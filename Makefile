@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 .PHONY: run test lint site pytest test-quick test-oldest test-huge test-every-case test-gpu-code test-ecosystem test-wine test-qemu lint-workflow bench results compare bench-webgl gpu-check gpu-rehearsal
 
 run: .venv-run/ready
-	.venv-run/bin/python examples/photographs.py
+	.venv-run/bin/python examples/digits.py
 
 test: lint site pytest
 
@@ -138,7 +138,7 @@ gpu-rehearsal: override ARGS += --rehearse
 gpu-check gpu-rehearsal:
 	$(PYTHON) -m benchmarks.gpu.check --results $(RESULTS) $(if $(WORKERS),--workers $(WORKERS)) $(ARGS)
 
-PACKAGES_run := -e ".[examples]"
+PACKAGES_run := $(TORCH) -e ".[examples,torch]"
 PACKAGES_test := $(TORCH) -e ".[test]"
 PACKAGES_oldest := -e ".[test]" "torch==2.11.*" "numpy==2.0.*" "ml_dtypes==0.5.*" "click==8.1.*" "rich==13.*" \
 	"safetensors==0.5.*" "jax==0.10.0" "keras==3.12.*" "onnx==1.17.*" "matplotlib==3.8.*"

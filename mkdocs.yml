@@ -27,7 +27,7 @@ nav:
       - Recipes: recipes.md
       - JAX and Flax: jax.md
       - Keras: keras.md
-      - Mobile networks: depthwise.md
+      - Regions: regions.md
       - GPUs: gpu.md
   - Change how it trains:
       - Batches of awkward sizes: batches.md

@@ -32,7 +32,7 @@ PAGES = {
         {
             "layers": ("One norm", "With ReLU, in float32 and from 4 MB, unless a line says not."),
             "sweep": ("Random layers", "Norms with their activations, beside `torch.nn`'s."),
-            "chains": ("Depthwise chains", "The layers of real networks, at batch 16."),
+            "chains": ("Depthwise layers", "The layers of real networks, at batch 16."),
             "features": ("Options", "A gain under 1 over the plain norm is the option's cost."),
         },
     ),

@@ -1,6 +1,10 @@
-"""Trains one small residual network on scikit-learn's digits twice: as it is, and converted."""
+"""Trains a small mobile network and an MLP on scikit-learn's digits: as they are, and converted.
+
+The 1,797 images of handwritten digits come from the UCI repository.
+"""
 
 import copy
+import time
 
 import torch
 import torch.nn.functional as F
@@ -9,47 +13,72 @@ from torch import nn
 
 import bnorm.torch as bt
 
-EPOCHS = 5
-BATCH = 128
+EPOCHS = 4
+BATCH = 64
+SIZE = 32
 
 
-class Block(nn.Module):
-    def __init__(self, channels):
+def unit(inputs, outputs, size=1, stride=1, groups=1):
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs, outputs, stride):
         super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
-        self.norm = nn.BatchNorm2d(channels)
+        wide, self.adds = 4 * inputs, inputs == outputs and stride == 1
+        self.body = nn.Sequential(
+            *(unit(inputs, wide), nn.SiLU()),
+            *(unit(wide, wide, 3, stride, groups=wide), nn.SiLU()),
+            unit(wide, outputs),
+        )
 
     def forward(self, x):
-        return F.silu(self.norm(self.conv(x)) + x)
+        return x + self.body(x) if self.adds else self.body(x)
+
+
+def mobile_network():
+    blocks = (InvertedResidual(*b) for b in ((16, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2)))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(unit(1, 16, 3, 2), nn.SiLU(), *blocks, *head)
+
+
+def mlp():
+    layers = [nn.Flatten()]
+    for inputs in (SIZE * SIZE, 128, 128, 128):
+        layers += nn.Linear(inputs, 128), nn.BatchNorm1d(128), nn.SiLU()
+    return nn.Sequential(*layers, nn.Linear(128, 10))
 
 
 def train(model, images, labels):
-    """The mean loss of each epoch."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    """Yields the mean loss and the seconds of each epoch."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     order = torch.Generator().manual_seed(0)
     for _ in range(EPOCHS):
-        total = 0.0
-        for batch in torch.randperm(len(images), generator=order).split(BATCH):
+        start, losses = time.perf_counter(), []
+        for batch in torch.randperm(len(images), generator=order).split(BATCH)[:-1]:
             optimizer.zero_grad()
             loss = F.cross_entropy(model(images[batch]), labels[batch])
             loss.backward()
             optimizer.step()
-            total += loss.item() * len(batch)
-        yield total / len(images)
+            losses.append(loss.item())
+        yield sum(losses) / len(losses), time.perf_counter() - start
 
 
 def main():
     digits = load_digits()
     images, labels = torch.tensor(digits.images).float()[:, None] / 16, torch.tensor(digits.target)
-    torch.manual_seed(0)
-    stem = nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
-    original = nn.Sequential(*stem, Block(16), Block(16), nn.Flatten(), nn.Linear(16 * 64, 10))
-    converted = bt.convert(copy.deepcopy(original))
-
-    print(f"{bt.report(converted)}\n\nloss      PyTorch     bnorm")
-    curves = (train(model, images, labels) for model in (original, converted))
-    for epoch, (theirs, ours) in enumerate(zip(*curves, strict=True), 1):
-        print(f"epoch {epoch}{theirs:10.6f}{ours:10.6f}")
+    images = F.interpolate(images, SIZE, mode="bilinear")
+    for build in (mobile_network, mlp):
+        torch.manual_seed(0)
+        original = build()
+        converted = bt.convert(copy.deepcopy(original))
+        print(f"{build.__name__:16}{'loss in PyTorch':>16}{'with bnorm':>12}{'gain':>8}")
+        curves = (train(model, images, labels) for model in (original, converted))
+        for epoch, ((theirs, before), (ours, after)) in enumerate(zip(*curves, strict=True), 1):
+            remark = "  with the kernels' first use" * (epoch == 1)
+            print(f"epoch {epoch:<10}{theirs:16.5f}{ours:12.5f}{before / after:7.2f}x{remark}")
+        print()
 
 
 if __name__ == "__main__":

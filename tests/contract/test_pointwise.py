@@ -190,7 +190,7 @@ def test_another_axis_and_pytorchs_shape_of_kernel(rng):
     y, saved = bnorm.pointwise(np.moveaxis(x, 1, -1), kernel[..., None, None, None], bias, axis=-1)
     assert same_bits(np.moveaxis(y, -1, 1), expected)
     assert bnorm.pointwise_backward(y, saved).kernel.shape == (50, 1, 1, 1, 1)
-    with pytest.raises(TypeError, match="must come from bnorm.depthwise"):
+    with pytest.raises(TypeError, match=r"must come from bnorm\.depthwise"):
         bnorm.depthwise_backward(y, saved)
 
 

@@ -121,6 +121,12 @@ def _chain(rng, kind):
         "dilation": dilation.tolist(),
         "padding": padding.tolist(),
     }
+    if rng.random() < 0.5:
+        outputs, geometry = rng.choice(SIZES), {"kind": "pointwise"}
+        kernel, bias = (
+            rng.normal(size=(outputs, shape[1])).astype(x.dtype),
+            rng.normal(size=outputs),
+        )
     chain_promise.check_bounds(x, kernel, bias, before, name, **geometry)
 
 

@@ -262,10 +262,12 @@ def test_only_modules(function):
         function({})
 
 
-def test_the_digits_example(capsys):
-    runpy.run_path(TESTS.parent / "examples" / "digits.py", run_name="__main__")
+def test_the_loss_curves_of_the_digits_example_agree(capsys):
+    main = runpy.run_path(TESTS.parent / "examples" / "digits.py")["main"]
+    main.__globals__.update(EPOCHS=3, SIZE=12)
+    main()
     lines = capsys.readouterr().out.splitlines()
-    rows = [line.split()[2:] for line in lines if line.startswith("epoch")]
-    theirs, ours = np.array(rows, float).T
+    rows = [line.split()[2:4] for line in lines if line.startswith("epoch")]
+    theirs, ours = np.array(rows, float).T.reshape(2, 2, 3)
     np.testing.assert_allclose(ours, theirs, rtol=0.02)
-    assert ours[-1] < ours[0] / 3
+    assert (ours[:, -1] < ours[:, 0] / 3).all()

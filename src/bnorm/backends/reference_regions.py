@@ -107,7 +107,8 @@ class _Call:
             target[...] = values.reshape(target.shape)
 
     def backward(self) -> None:
-        region, inputs, activated = self._region, [self._given["x"]], []
+        region, inputs = self._region, [self._given["x"]]
+        activated: list[Array] = []
         for number in range(len(region.links)):
             own, y = self._through(number, inputs[-1], "output")
             inputs, activated = [*inputs, y], [*activated, own]

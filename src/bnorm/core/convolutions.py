@@ -63,7 +63,10 @@ class Depthwise(NamedTuple):
     """Each channel has a filter of its own. The kernel is dense: (channels, rows, columns)."""
 
     windows: tuple[Window, Window]
-    name = "depthwise"  # type: ignore[misc]
+
+    @property
+    def name(self) -> str:
+        return "depthwise"
 
     @property
     def taps(self) -> int:
@@ -91,7 +94,10 @@ class Pointwise(NamedTuple):
     """A matrix product at each position. The kernel is dense: (outputs, inputs)."""
 
     outputs: int
-    name = "pointwise"  # type: ignore[misc]
+
+    @property
+    def name(self) -> str:
+        return "pointwise"
 
     def output_shape(self, shape: Shape) -> Shape:
         return shape[0], self.outputs, *shape[2:]

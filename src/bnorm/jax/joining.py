@@ -152,8 +152,8 @@ def equation_of(steps: Sequence[_Step]) -> JaxprEqn:
     axes = _Axes(
         convolutions[0].of_x, convolutions[-1].of_y, tuple(c.of_kernel for c in convolutions)
     )
-    is_last, links, norm = axes.of_x[1] != 1 or len(axes.of_x) == 2, [], None
-    operands, running = {"x": steps[0].operands["x"]}, {}
+    is_last, links, norm = axes.of_x[1] != 1 or len(axes.of_x) == 2, list[JaxLink](), None
+    operands, running = {"x": steps[0].operands["x"]}, dict[str, Var]()
     for step in steps:
         for name, atom in step.operands.items():
             operands.setdefault(name if name in ("x", "residual") else f"{name}{len(links)}", atom)

@@ -81,5 +81,9 @@ class NormOperation:
     def on_kernels(self, step: Step, operands: Operands, results: Operands) -> kernels.Pass:
         activation = self.settings.activation
         read = *OPERANDS[step], *["numbers"] * (step == "forward")
-        constants = {"constants": activation.constants} if activation and activation.values else {}
+        constants = (
+            {"constants": activation.constants}
+            if activation and activation.constants is not None
+            else {}
+        )
         return kernels.Pass(self.plan(step, operands, results), constants, read)

@@ -99,7 +99,7 @@ class RegionOperation:
         return y if bias is None else y + bias.reshape([-1 if a == "C" else 1 for a in layout])
 
     def plain(self, operands: Operands) -> Operands:
-        x, running = operands["x"], {}
+        x, running = operands["x"], dict[str, Any]()
         for i, link in enumerate(self.links):
             if link.norm is not None:
                 own = {
@@ -131,7 +131,9 @@ class RegionOperation:
             region = region.for_backward({name: in_plan(a.dtype) for name, a in results.items()})
         activations = (link.norm and link.norm.activation for link in self.links)
         constants = {
-            f"constants{i}": a.constants for i, a in enumerate(activations) if a and a.values
+            f"constants{i}": a.constants
+            for i, a in enumerate(activations)
+            if a and a.constants is not None
         }
         numbers = [name for name in operands if name.startswith("numbers") and step == "forward"]
         return kernels.Pass(region, constants, [*region.operands, "statistics", *numbers])

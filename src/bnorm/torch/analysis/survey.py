@@ -135,13 +135,14 @@ class Survey(Run):
             self._blocks |= {id(block): block for block in self._stack[-1:]}
         return super().call(callee, value, *args, **kwargs)
 
-    def _box(self, *fields: Any) -> Box:  # type: ignore[override]
+    def _box(self, *fields: Any) -> Box:
         box = SurveyBox(*fields)
         box.route = self._stack[-1:]
         return box
 
-    def _move(self, box: Any, *fields: Any) -> Box:  # type: ignore[override]
-        new: Any = super()._move(box, *fields)
+    def _move(self, box: Any, *fields: Any) -> Box:
+        new = super()._move(box, *fields)
+        assert isinstance(new, SurveyBox)
         new.route = box.route
         return new
 

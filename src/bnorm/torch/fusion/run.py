@@ -326,8 +326,9 @@ class Run:
                 return self._call_harmless(callee, function, self.value(value, callee))
             return self.call_unknown(callee, value, args, kwargs)
 
-        if is_undisturbed and (conversion := callee.bnorm_conversion) is not None:
-            method = conversion.flowing.get(function)  # type: ignore[union-attr]
+        conversion: Any = callee.bnorm_conversion if is_undisturbed else None
+        if conversion is not None:
+            method = conversion.flowing.get(function)
             if method is not None and method.applies(callee):
                 if (norm := method.norm) is None:
                     if is_waiting:  # The caller's variable outlasts the steps inside the block.
@@ -545,8 +546,8 @@ class Run:
         Saving the residual then costs no memory, and other code has to leave it unchanged anyway.
         """
         norm, module, *_ = box.last or _NOTHING
-        for layer, kept in self._kept if norm is not None else ():
-            if kept() is residual and _keeps_input(layer):
+        for layer, kept in self._kept:
+            if norm is not None and kept() is residual and _keeps_input(layer):
                 return bool(norm.keeps_input(module))
         return False
 

@@ -125,13 +125,13 @@ def convolving(
             return "a function that it calls is overridden or patched"
         if layer.padding_mode != "zeros":
             return "it pads with other values than zeros"
-        step = ConvolutionStep(*own, widths)
+        step = ConvolutionStep._make((*own, widths))
     else:
         traced = None if shape is None else padding.trace(layer, shape, widths, (), {})
         if traced is None or traced.convolution is None or traced.convolution[0] is not weight:
             return "its class does more than pad and convolve"
         _, bias, *rest = traced.convolution
-        step = ConvolutionStep(*rest, traced.widths)
+        step = ConvolutionStep._make((*rest, traced.widths))
     if list in (type(step.stride), type(step.padding), type(step.dilation)):
         step = ConvolutionStep._make([tuple(v) if type(v) is list else v for v in step])
     return Convolving(layer, weight, bias, step, widths, step.groups != 1)
@@ -190,9 +190,13 @@ class Apart(Protocol):
 
 def _at_once(steps: Sequence[Waiting], x: Tensor, is_ordinary: bool) -> Tensor | Cut:
     described: list[Any] = []
-    tensors, buffers, scalars, afterwards, repeating = [x, None], [], [], [], None
+    tensors: list[Any] = [x, None]
+    buffers: list[Any] = []
+    scalars: list[Any] = []
+    afterwards: tuple[Any, ...] = ()
+    repeating = None
     for step in steps:
-        if type(step) is Convolving:
+        if isinstance(step, Convolving):
             described.append(step.step)
             tensors += step.weight, step.bias
             continue

@@ -72,7 +72,7 @@ class _Target(NamedTuple):
     streams: Value
 
     def store(self, row: Value, value: Value) -> None:
-        first, step, lanes = self.rows
+        first, step, lanes = self.rows.first, self.rows.step, self.rows.lanes
         for streams in value.b.either(self.streams):
             if streams:
                 first.stream(Lanes(row * step, lanes), value)

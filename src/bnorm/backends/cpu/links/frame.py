@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from bnorm.backends.cpu.kernels.frame import Operands, Record
@@ -139,14 +140,15 @@ class SideOfFrame:
             yield block
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """Vectors that lie evenly spaced, indexed by their number."""
 
     first: Pointer
     step: Value | int
     lanes: int
 
-    def __getitem__(self, row: Value | int) -> Value:  # type: ignore[override]
+    def __getitem__(self, row: Value | int) -> Value:
         return self.first[Lanes(row * self.step, self.lanes)]
 
     def __setitem__(self, row: Value | int, value: Value | float) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bnorm.backends.cpu.kernels.geometry import Words
@@ -20,7 +21,8 @@ class Band(NamedTuple):
     """The band's first row in a plane of the buffer, which is also its first row of the output."""
 
 
-class Slotted(NamedTuple):
+@dataclass(frozen=True)
+class Slotted:
     """A buffer, indexed by the positions of a stretch."""
 
     first: Pointer
@@ -28,7 +30,7 @@ class Slotted(NamedTuple):
     """Where each position lies, in elements."""
     lanes: int
 
-    def __getitem__(self, position: Value) -> Value:  # type: ignore[override]
+    def __getitem__(self, position: Value) -> Value:
         return self.first[Lanes(self.slots[position], self.lanes)]
 
     def __setitem__(self, position: Value, value: Value) -> None:

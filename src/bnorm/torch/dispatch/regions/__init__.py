@@ -16,30 +16,26 @@ def forward(
 ) -> Tensor | Cut:
     """Run the steps as one call. If the kernels cannot, change nothing and say where to cut."""
     autocast = torch.get_autocast_dtype("cpu") if is_autocast_enabled("cpu") else None
-    starts_with_convolution = type(steps[0]) is ConvolutionStep
-    whole, stride = tensors[0], None
-    if starts_with_convolution:
+    whole, first, stride = tensors[0], steps[0], None
+    if isinstance(first, ConvolutionStep):
         if autocast is not None and whole.dtype == torch.float32:
             tensors[0] = whole = whole.to(autocast)
-        if (stride := steps[0].skipping(whole)) is not None:
+        if (stride := first.skipping(whole)) is not None:
             tensors[0] = whole[(..., *[slice(None, None, step) for step in stride])]
-            steps = steps[0]._replace(stride=1), *steps[1:]
+            steps = first._replace(stride=1), *steps[1:]
     settings = RegionSettings(steps, is_grad_enabled(), autocast)
     if context.is_dynamo_compiling():
         return library.forward(settings, tensors, buffers, scalars)
-    if type(prepared := plans.forward(settings, tensors, buffers)) is Cut:
+    if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
         return prepared
-    call, settings, needs_copy, _ = prepared
-    memory.note_user(tensors[WEIGHTS if starts_with_convolution else WEIGHTS + 2])
+    memory.note_user(tensors[WEIGHTS if type(first) is ConvolutionStep else WEIGHTS + 2])
     if stride is not None and whole.dim() == 4:
         # The gradient of a slice would take a pass for each axis, and have its channels first.
         tensors[0] = F.avg_pool2d(whole, 1, stride)
-    if needs_copy:
-        tensors[0] = plans.dense(tensors[0], settings.layouts[0])
-    y: Tensor
-    if not settings.has_gradients:
-        y = call.run((*tensors, *buffers), *scalars)[0]
-        return y
+    if prepared.needs_copy:
+        tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
+    if not prepared.settings.has_gradients:
+        return prepared.call.run((*tensors, *buffers), *scalars)[0]  # type: ignore[no-any-return]
     if autocast is not None:
         # PyTorch keeps a cast copy of a kernel, and so lets it change before the backward pass.
         for i, step in enumerate(steps):
@@ -48,5 +44,4 @@ def forward(
                 and (kernel := tensors[WEIGHTS + 2 * i]).dtype != autocast
             ):
                 tensors[WEIGHTS + 2 * i] = kernel.clone()
-    y = autograd.apply(*tensors, (prepared, buffers, scalars))
-    return y
+    return autograd.apply(*tensors, (prepared, buffers, scalars))  # type: ignore[no-any-return]

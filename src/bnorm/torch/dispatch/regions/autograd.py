@@ -39,7 +39,7 @@ def _norm_again(
 
 def _without_the_add(
     settings: RegionSettings, tensors: Sequence[Any], scalars: Sequence[float], kept: Tensor
-) -> Tensor:
+) -> Any:
     """Computes the region step by step, up to any residual."""
     specs = [
         t if t is None else facts.TensorSpec(tuple(t.shape), t.stride(), t.dtype) for t in tensors

@@ -149,8 +149,7 @@ def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -
         places = enumerate(zip(steps, numbers, strict=True))
         i = next(i for i, (step, n) in places if n == obstacle.link and type(step) is kind)
         return Cut(i, i + 1, obstacle.reason)
-    last = steps[-1]
-    is_added = is_forward and isinstance(last, NormStep) and last.has_residual
-    if is_added and (reason := _why_not_added(region, last.activation, named)):
-        return Cut(len(steps) - 1, len(steps), reason)
+    if is_forward and isinstance(last := steps[-1], NormStep) and last.has_residual:
+        reason = _why_not_added(region, last.activation, named)
+        return Cut(len(steps) - 1, len(steps), reason) if reason else region
     return region

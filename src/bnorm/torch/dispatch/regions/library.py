@@ -61,7 +61,7 @@ def _tuples(value: Any) -> Any:
 
 def _as_steps(plain: Any) -> tuple[Step, ...]:
     return tuple(
-        NormStep(*step[:2], step[2] and Act(*step[2]))
+        NormStep(step[0], step[1], step[2] and Act(*step[2]))
         if len(step) == len(NormStep._fields)
         else ConvolutionStep(*step)
         for step in plain
@@ -103,7 +103,7 @@ def _forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
     are_first = [first_runs.in_compiled_code((), (None, None))[1] for _ in batches]
     memory.note_user(tensors[WEIGHTS + 2 * isinstance(settings.steps[0], NormStep)])
     if prepared.needs_copy:
-        tensors[0] = plans.dense(tensors[0], settings.layouts[0])  # type: ignore[index]
+        tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     y, kept = prepared.call.run((*tensors, *buffers), *_scalars(eps))
     kept = y.new_empty(0, dtype=torch.uint8) if kept is None else kept
     return [y, kept, y.new_full((), all(are_first), dtype=torch.bool), *batches]
@@ -145,7 +145,7 @@ def _backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) ->
 def _fake_backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) -> list[Tensor]:
     settings, (x, _, *weights, _) = _spread_saved(given, text)
     assert settings.layouts is not None
-    gradients = [
+    gradients: list[Any] = [
         _empty(t, tuple(t.shape), own) for t, own in zip((x, dy), settings.layouts, strict=True)
     ]
     gradients += [t if t is None else t.new_empty_strided(t.shape, t.stride()) for t in weights]
@@ -264,7 +264,9 @@ def forward(
     text, start, stop = _decided(_constant(settings), tuple(specs), learned)
     if not text:
         return Cut(start, stop, "")
-    norms = [step.norm for step in settings.steps if type(step) is NormStep and step.settings]
+    norms: list[Any] = [
+        step.norm for step in settings.steps if type(step) is NormStep and step.settings
+    ]
     running = [buffers[i : i + len(BUFFERS)] for i in range(0, len(buffers), len(BUFFERS))]
     given = [t for t in tensors if t is not None]
     given += [

@@ -39,6 +39,7 @@ class Prepared(NamedTuple):
     """With its layouts, and with `has_gradients` only if there can be a backward pass."""
     needs_copy: bool
     """Whether x first has to be made dense."""
+    x_is_channels_last: bool
     reads_y: bool
 
 
@@ -120,9 +121,8 @@ def _decide(
         else NoneType,
     }
     call = _call(region, settings, allowed, ((*tensors, *buffers), scalars), results)
-    return Prepared(
-        call, settings, not describing.lies_as(x, region.x_is_channels_last), region.reads_y
-    )
+    is_last = region.x_is_channels_last
+    return Prepared(call, settings, not describing.lies_as(x, is_last), is_last, region.reads_y)
 
 
 def unusual_step(

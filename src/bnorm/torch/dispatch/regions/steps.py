@@ -72,7 +72,7 @@ class ConvolutionStep(NamedTuple):
         widths = pad_widths.added(pad_widths.as_widths(pairs), self.widths)
         along = zip(sizes, stride, dilation, pad_widths.as_pairs(widths), strict=False)
         return (
-            [Window(*moves, *pair) for *moves, pair in along]
+            [Window._make((*moves, *pair)) for *moves, pair in along]
             if len(widths) == 2 * len(sizes)
             else None
         )
@@ -85,7 +85,7 @@ class ConvolutionStep(NamedTuple):
         is_unpadded = self.padding in ((0,) * len(stride), "valid") and not self.widths
         return stride if is_unpadded and min(stride) > 0 and x.dim() == len(stride) + 2 else None
 
-    def on_standard_operators(self, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    def on_standard_operators(self, x: Tensor, kernel: Any, bias: Any) -> Tensor:
         if kernel.dim() == 2:
             return F.linear(x, kernel, bias)
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[kernel.dim() - 3]
@@ -127,7 +127,7 @@ def link_numbers(steps: tuple[Step, ...]) -> list[int]:
 
 def operand_names(steps: tuple[Step, ...]) -> tuple[list[str], list[str], list[str]]:
     """What `bnorm.core.region` calls the tensors, the buffers and the scalars of a call."""
-    tensors, buffers, scalars = ["x", "residual"], [], []
+    tensors, buffers, scalars = ["x", "residual"], list[str](), list[str]()
     for step, link in zip(steps, link_numbers(steps), strict=True):
         if isinstance(step, ConvolutionStep):
             tensors += f"kernel{link}", f"kernel_bias{link}"
