@@ -7,6 +7,8 @@ import numpy as np
 
 import bnorm
 from bnorm.arrays import regions
+from bnorm.backends.cpu import settings
+from bnorm.core.dtypes import in_plan
 from support import promise
 from support.promise import assert_within, wide
 from support.tensors import guarded, same_bits
@@ -43,7 +45,9 @@ def in_float64(norm):
 
 def check_bounds(x, kernel, bias, before, name=None, **options):
     """The bound of `docs/accuracy.md`, for a norm with the activation of that name."""
-    tol = 1e-12 if x.dtype == np.float64 else 1e-5
+    tol = of_the_norm = 1e-12 if x.dtype == np.float64 else 1e-5
+    if options.get("kind") == "pointwise" and settings.takes_dot_products(in_plan(x.dtype)):
+        tol = 2.0**-7 + 2.0**-14
     exact_norm, plain = in_float64(before), in_float64(before)
     results, dy = step(x, kernel, bias, before=before, **options)
     exact, _ = step(
@@ -59,7 +63,7 @@ def check_bounds(x, kernel, bias, before, name=None, **options):
         plain.activation = plain.weight = plain.bias = None
         xhat, saved = plain.forward(wide(x))
         weight, shift, reach = weight.reshape(lined_up), shift.reshape(lined_up), 1 + np.abs(xhat)
-        e = tol * (np.abs(weight) * reach + np.abs(shift))
+        e = of_the_norm * (np.abs(weight) * reach + np.abs(shift))
         errors = e * slope + tol * (np.abs(activated) + bool(curvature))
     magnitudes = {"backend": "reference", **options}
     bounds, _ = step(
@@ -70,7 +74,7 @@ def check_bounds(x, kernel, bias, before, name=None, **options):
     if before is not None:
         # Within rounding of a kink, either side is right.
         on_kink = np.any([np.abs(xhat * weight + shift - k) <= e / 5 for k in kinks], axis=0)
-        g = terms * (tol * slope + curvature * (e + tol) + on_kink * slope)
+        g = terms * (tol * slope + curvature * (e + of_the_norm) + on_kink * slope)
         direct, is_batch = g, before.training and not before.online
         if is_batch:
             direct = g + 2 * reach * (g * reach).mean(others, keepdims=True)

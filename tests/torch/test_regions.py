@@ -333,3 +333,8 @@ class GoesOnInTheExpression(nn.Module):
 def test_a_step_that_starts_a_larger_expression_joins():
     original, converted = pair(GoesOnInTheExpression())
     assert check(original, converted) == ["pointwise_norm_relu"]
+
+
+def test_a_frozen_convolution_that_runs_alone_passes_its_gradient_on():
+    models = pair(unit(12, 12, 3, groups=12).requires_grad_(False))
+    assert check(*models, run=bt.recompute()(models[1])) == ["depthwise", ""]

@@ -53,7 +53,16 @@ def target() -> Target:
     return available[name]
 
 
-def has_units_for(dtype: DType) -> bool:
-    """Whether this processor can multiply a 16-bit dtype without widening it, as kernels do not."""
+def takes_dot_products(dtype: DType) -> bool:
+    """Whether products of this dtype use AVX-512's dot products. The processors with matrix units
+    are no faster with those than in float32."""
+    if dtype != BFLOAT16 or target().name != "avx512":
+        return False
+    return "avx512bf16" in jit.host_features() and "amx-bf16" not in jit.host_features()
+
+
+def has_unused_units_for(dtype: DType) -> bool:
+    """Whether this processor can multiply a 16-bit dtype faster than the kernels do."""
     units = _BFLOAT16_UNITS if dtype == BFLOAT16 else _FLOAT16_UNITS
-    return not target().is_x86 or not jit.host_features().isdisjoint(units)
+    has_units = not target().is_x86 or not jit.host_features().isdisjoint(units)
+    return has_units and not takes_dot_products(dtype)

@@ -36,6 +36,11 @@ class Cursor:
     def __init__(self, place: Value, end: Value, pace: Value) -> None:
         self.place, self.end, self.pace = map(place.b.variable, (place, end, pace))
 
+    @property
+    def words(self) -> tuple[Value, Value, Value]:
+        """What another function needs to go on from here."""
+        return self.place.value, self.end.value, self.pace.value
+
     def before_chunk(self) -> None:
         """Call this before every `CHUNK` calls of `fetch_one`."""
         self.place.value = self.place.value.min(self.end.value)

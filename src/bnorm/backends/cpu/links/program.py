@@ -12,6 +12,7 @@ from bnorm.backends.cpu.links.frame import COEFFICIENTS, SUMS, Frame, Geometry, 
 from bnorm.backends.cpu.program import Job
 from bnorm.backends.cpu.runtime import job
 from bnorm.backends.vector import CACHE_LINE
+from bnorm.backends.vector.jit import Code
 from bnorm.core import region, sizes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import FLOAT64, DType, Shape, compute_dtype
@@ -87,7 +88,7 @@ class Work(NamedTuple):
     """How much of a thread's scratch it needs, from `edges.BUFFERS_AT` on."""
     tiling: Callable[..., bytes]
     """Makes the end of the job's table, from the addresses of the `helpers`."""
-    helpers: tuple[Kernel, ...] = ()
+    helpers: tuple[Code, ...] = ()
 
 
 def _side(plan: LinkPlan, index: int, coefficients_at: int, sums_at: int) -> Side:
@@ -143,8 +144,8 @@ def _movers(plan: LinkPlan) -> list[Kernel]:
 
 def job_of(plan: LinkPlan, work: Work) -> Job:
     target, is_backward = settings.target(), plan.step == "backward"
-    kernels = _stages(plan, work), _movers(plan), work.helpers
-    code = [[k.compile(target) for k in own] for own in kernels]
+    kernels = _stages(plan, work), _movers(plan)
+    code = [*([k.compile(target) for k in own] for own in kernels), work.helpers]
     stages, movers, helpers = ([c.addresses["stage"] for c in own] for own in code)
 
     (inputs, outputs), lanes = plan.blocks, plan.lanes

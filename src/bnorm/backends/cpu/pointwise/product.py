@@ -39,15 +39,15 @@ class Blocked(NamedTuple):
 class Product:
     """A call of the function. It returns the place that it has reached in the list of lines."""
 
-    ARGUMENTS = 12
+    ARGUMENTS = 13
 
     def __init__(self, b: Builder, signature: Signature) -> None:
-        result, result_step, left, right, right_step, *sizes, place, end, pace = b.arguments
+        result, result_step, left, right, right_step, *sizes, room, place, end, pace = b.arguments
         self.b, self.real = b, signature.real
         self.rows, self.columns, self.depth, self.adds = sizes
         self.result = Blocked(Pointer.at(result, self.real), result_step)
         self.right = Blocked(Pointer.at(right, self.real), right_step)
-        self.left = Pointer.at(left, self.real)
+        self.left, self.room = Pointer.at(left, self.real), Pointer.at(room, self.real)
         self.row_step, self.depth_step = (
             (1, LEFT_PITCH) if signature.is_transposed else (LEFT_PITCH, 1)
         )
@@ -59,6 +59,18 @@ class Product:
 
     def column(self, matrix: Blocked, column: Value) -> Pointer:
         return matrix.first + (column // self.lanes * matrix.block_step + column % self.lanes)
+
+    # `pairs` overrides these three.
+
+    def prepare(self) -> None:
+        pass
+
+    def panel(self, columns: list[Value]) -> list[Pointer]:
+        """Where the right matrix has the registers that start at these columns."""
+        return [self.column(self.right, column) for column in columns]
+
+    def add_term(self, total: Value, value: Value, vector: Value) -> Value:
+        return fma(value, vector, total)
 
 
 def _most_rows(target: Target) -> int:
@@ -78,19 +90,16 @@ def call(
     right: Blocked,
     sizes: tuple[Value, Value, Value],
     adds: Value,
+    room: Pointer,
     lines: Cursor,
 ) -> None:
-    """Emits a call. `sizes` are the result's rows and columns, and a depth of at most `CHUNK`."""
+    """Emits a call. `sizes` are the result's rows and columns, and a depth of at most `CHUNK`.
+
+    `room` is for `pairs`.
+    """
     matrices = result.first.address, result.block_step, left.address, right.first.address
-    rest = (
-        right.block_step,
-        *sizes,
-        adds.to(INT),
-        lines.place.value,
-        lines.end.value,
-        lines.pace.value,
-    )
-    lines.place.value = function.b.call(function, *matrices, *rest)
+    rest = right.block_step, *sizes, adds.to(INT), room.address
+    lines.place.value = function.b.call(function, *matrices, *rest, *lines.words)
 
 
 def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: list[Pointer]) -> None:
@@ -104,7 +113,7 @@ def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: lis
         for i, own in enumerate(sums):
             value = values[i * p.row_step].repeated(p.width)
             for total, vector in zip(own, vectors, strict=True):
-                total.value = fma(value, vector, total.value)
+                total.value = p.add_term(total.value, value, vector)
     targets = [result + row * p.lanes for result in results]
     for adds in b.either(p.adds != 0):
         for i, own in enumerate(sums):
@@ -115,6 +124,7 @@ def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: lis
 
 def multiply(p: Product) -> None:
     b, most_rows = p.b, _most_rows(p.b.target)
+    p.prepare()
     column = b.variable(0)
     with b.loop_while(lambda: column.value < p.columns):
         left = (p.columns - column.value) // p.width
@@ -122,7 +132,7 @@ def multiply(p: Product) -> None:
         count = where(left == VECTORS + 1, VECTORS - 1, left.min(VECTORS))
         for vectors in b.cases(count, range(VECTORS, 0, -1)):
             columns = [column.value + i * p.width for i in range(vectors)]
-            results, rights = ([p.column(m, c) for c in columns] for m in (p.result, p.right))
+            results, rights = [p.column(p.result, c) for c in columns], p.panel(columns)
             row = b.variable(0)
             for rows in (most_rows >> i for i in range(most_rows.bit_length())):
                 with b.loop_while(lambda row=row, rows=rows: row.value + rows <= p.rows):  # type: ignore[misc]

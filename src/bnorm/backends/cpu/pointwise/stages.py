@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.kernels import Kernel
 from bnorm.backends.cpu.kernels.geometry import Words
 from bnorm.backends.cpu.links import edges
@@ -10,7 +11,7 @@ from bnorm.backends.cpu.links.edges import Stretch
 from bnorm.backends.cpu.links.fetching import Cursor, Patch
 from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows
 from bnorm.backends.cpu.links.program import LinkPlan, Work
-from bnorm.backends.cpu.pointwise import product, tiling
+from bnorm.backends.cpu.pointwise import pairs, product, tiling
 from bnorm.backends.cpu.pointwise.product import LEFT_PITCH, Blocked
 from bnorm.backends.cpu.program import thread_count
 from bnorm.backends.vector import Value
@@ -35,6 +36,9 @@ class _Task:
         self.first_row = frame.part * self.tiles.part_rows
         self._stop_row = (self.first_row + self.tiles.part_rows).min(frame.sizes.rows)
         self.left = frame.local(edges.BUFFERS_AT).first
+        self.room = self.buffer(
+            _BUFFERS["forward" if frame.is_forward else "backward"], self.first
+        ).first
 
     def _rows_from(self, row: Value) -> Value:
         return (self._stop_row - row).min(self.tiles.tile_rows).max(0)
@@ -93,7 +97,9 @@ class _Task:
         """Adds the product of the left buffer and its weights to the results."""
         weights = self.of_kernel(self._frame.weights(self.first), start)
         shape, results = (rows, self.columns, depth), self.matrix(_RESULTS)
-        product.call(self.tiles.multiply, results, self.left, weights, shape, start > 0, lines)
+        product.call(
+            self.tiles.multiply, results, self.left, weights, shape, start > 0, self.room, lines
+        )
 
 
 def _left_vectors(lanes: int) -> int:
@@ -134,7 +140,9 @@ def differentiate(frame: Frame, activation: Function | None) -> None:
                 sums = task.of_kernel(frame.kernel_sums(task.first, frame.part, frame.real), start)
                 factors = task.left, task.matrix(_INPUTS), (depth, task.columns, rows)
                 adds = row > task.first_row
-                product.call(task.tiles.multiply_transposed, sums, *factors, adds, edge.queue)
+                product.call(
+                    task.tiles.multiply_transposed, sums, *factors, adds, task.room, edge.queue
+                )
             if edge.needs_by_inputs:
                 task.multiply(start, rows, depth, edge.queue)
         if edge.needs_by_inputs:
@@ -149,6 +157,9 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
     tiles, slabs, parts = tiling.cut(plan, threads)
     (_, inputs, *_), (_, outputs, *_) = plan.shapes
     products = (product.Signature(real, is_transposed) for is_transposed in (False, not is_forward))
+    is_paired = settings.takes_dot_products(plan.dtypes["x"])
+    target = pairs.with_instructions(settings.target()) if is_paired else settings.target()
+    call = pairs.PairedProduct if is_paired else product.Product
     return Work(
         convolve if is_forward else differentiate,
         threads,
@@ -159,12 +170,13 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
         kernel_plane=inputs if is_forward else 1,
         kernel_sums_dtype=real,
         buffer_vectors=_left_vectors(plan.lanes)
-        + _BUFFERS[plan.step] * tiles.slab_blocks * tiles.tile_rows,
+        + _BUFFERS[plan.step] * tiles.slab_blocks * tiles.tile_rows
+        + pairs.ROOM * is_paired,
         tiling=lambda plain, transposed: sizes.packed(
             tiles._replace(multiply=plain, multiply_transposed=transposed)
         ),
         helpers=tuple(
-            Kernel(product.multiply, signature, (), product.Product, product.Product.ARGUMENTS)
+            Kernel(product.multiply, signature, (), call, call.ARGUMENTS).compile(target)
             for signature in products
         ),
     )

@@ -113,7 +113,7 @@ def _why_not_added(region: Region, activation: Any, named: Specs) -> str | None:
 
 
 def _is_outmatched(dtype: torch.dtype) -> bool:
-    return dtype in standard.HALF_DTYPES and cpu.has_units_for(calls.DTYPES[dtype])
+    return dtype in standard.HALF_DTYPES and cpu.has_unused_units_for(calls.DTYPES[dtype])
 
 
 def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -> Region | Cut:

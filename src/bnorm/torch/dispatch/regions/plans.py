@@ -96,7 +96,8 @@ def settled(
     """
     if settings.layouts is None and settings.has_gradients:
         steps = [any(learned[WEIGHTS + 2 * i :][:2]) for i in range(len(settings.steps))]
-        steps[0], steps[-1] = steps[0] or learned[0], steps[-1] or learned[1]
+        steps[0] |= learned[0]
+        steps[-1] |= learned[1]
         if any(steps) and (first := steps.index(True)):
             return Cut(first, first, "nothing before it needs a gradient")
         settings = settings._replace(has_gradients=any(steps))
