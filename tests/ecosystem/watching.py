@@ -79,7 +79,7 @@ def kernel_calls(converted):
             if isinstance(step, steps.ConvolutionStep):
                 along = zip(step.windows(weight.shape[2:]), shape[2:], strict=True)
                 shape = shape[0], len(weight), *(window.outputs(n) for window, n in along)
-            elif step.settings is not None:
+            elif isinstance(step, steps.NormStep) and step.settings is not None:
                 size = math.prod(shape) * y.element_size()
                 seen = KernelCall(size, step.has_residual, step.activation is not None, True)
                 calls[names[next(means).data_ptr()]].append(seen)

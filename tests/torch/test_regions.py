@@ -57,8 +57,8 @@ class InvertedResidual(nn.Module):
 class Bottleneck(nn.Module):
     def __init__(self, activation=nn.ReLU, stride=1):
         super().__init__()
-        self.first, self.dense = unit(12, 6, activation=nn.ReLU), nn.Conv2d(6, 6, 3, stride, 1)
-        self.norm, self.last = nn.BatchNorm2d(6), unit(6, 20, activation=nn.Identity)
+        self.first, self.dense = unit(12, 9, activation=nn.ReLU), nn.Conv2d(9, 9, 3, stride, 1)
+        self.norm, self.last = nn.BatchNorm2d(9), unit(9, 20, activation=nn.Identity)
         self.shortcut = unit(12, 20, activation=nn.Identity, stride=stride)
         self.activation = activation()
 
@@ -338,3 +338,28 @@ def test_a_step_that_starts_a_larger_expression_joins():
 def test_a_frozen_convolution_that_runs_alone_passes_its_gradient_on():
     models = pair(unit(12, 12, 3, groups=12).requires_grad_(False))
     assert check(*models, run=bt.recompute()(models[1])) == ["depthwise", ""]
+
+
+class Gate(nn.Module):
+    def __init__(self, channels, is_learned):
+        super().__init__()
+        self.layer, self.is_learned = nn.Conv2d(channels, channels, 1), is_learned
+
+    def forward(self, x):
+        if not self.is_learned:
+            return x.detach().mean((2, 3), keepdim=True).sigmoid() * x
+        return x * torch.sigmoid(self.layer(x.mean((2, 3), keepdim=True)))
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_a_gate_joins_the_pointwise_convolution_after_it(memory_format, is_learned):
+    model = nn.Sequential(unit(12, 21), Gate(21, is_learned), unit(21, 9), Gate(9, is_learned))
+    models = [model.to(memory_format=memory_format) for model in pair(model)]
+    expected = ["pointwise_norm_relu6", "factor_pointwise_norm_relu6"]
+    for shape in ((3, 12, 7, 6), (41, 12, 2, 5), (3, 12, 23, 19)):
+        assert check(*models, sample(*shape).contiguous(memory_format=memory_format)) == expected
+    assert check_inference(*models, sample()) == expected
+    x = sample().requires_grad_()
+    firsts = [torch.autograd.grad(m(x).sin().sum(), x, create_graph=True)[0] for m in models]
+    torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), x) for g in firsts))

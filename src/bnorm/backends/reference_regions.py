@@ -61,6 +61,10 @@ class _Call:
         kernel = np.array(self._given[f"kernel{number}"], np.float64)
         return kernel.reshape(self._region.shapes[number + 1][1], -1)
 
+    def _factor(self, number: int) -> Array:
+        factor = np.array(self._given[f"factor{number}"], np.float64)
+        return factor.reshape(*self._region.shapes[number][:2], 1, 1)
+
     def _norm(self, number: int, step: Any, part: Any, **operands: Any) -> None:
         """Runs a link's steps before its convolution. An identity stands in for a missing norm."""
         region, link = self._region, self._region.links[number]
@@ -87,6 +91,8 @@ class _Call:
         link, activated = self._region.links[number], np.empty(x.shape)
         residual = self._given.get("residual") if link.has_residual else None
         self._norm(number, "forward", part, x=x, y=activated, residual=residual)
+        if link.has_factor:
+            activated *= self._factor(number)
         if link.convolution is None:
             return activated, activated
         y = _convolved(link.convolution, activated, self._kernel(number))
@@ -123,6 +129,9 @@ class _Call:
             else:
                 last = {name: self._given[name] for name in ("residual", "dresidual")}
                 last["z"] = self._given["y"] if region.reads_y else None
+            if link.has_factor:
+                self._store(f"dfactor{number}", (dy * inputs[number]).sum(axis=(2, 3)))
+                dy = dy * self._factor(number)
             dx = np.empty(dy.shape)
             self._norm(number, "backward", "whole", x=inputs[number], dy=dy, dx=dx, **last)
             dy = dx

@@ -8,9 +8,12 @@ import math
 from typing import NamedTuple
 
 from bnorm.core.dtypes import Shape
+from bnorm.core.sizes import minimum
 
 # With fewer channels than this, most of a vector's lanes would be idle.
-MIN_DEPTHWISE_CHANNELS = 8
+MIN_DEPTHWISE_CHANNELS = MIN_POINTWISE_CHANNELS = 8
+# On up to this many elements, saving the framework's calls still pays for that.
+MAX_NARROW_ELEMENTS = 1 << 14
 # With channels last, a few rows of more columns than these outgrow the cache. The more passes a
 # call saves, the more columns it can afford.
 MAX_COLUMNS_IN_INFERENCE = 120
@@ -103,7 +106,12 @@ class Pointwise(NamedTuple):
         return shape[0], self.outputs, *shape[2:]
 
     def why_slower(self, setting: Setting) -> str | None:
-        inputs = setting.shape[1]
+        samples, inputs, *lengths = setting.shape
+        rows, narrowest = samples * math.prod(lengths), minimum(inputs, self.outputs)
+        if (narrowest < MIN_POINTWISE_CHANNELS) & (
+            rows * (inputs + self.outputs) > MAX_NARROW_ELEMENTS
+        ):
+            return f"it has fewer than {MIN_POINTWISE_CHANNELS} channels on one side"
         is_heavy = inputs * self.outputs > MAX_WIDENED_INTENSITY * (inputs + self.outputs)
         if setting.is_outmatched and is_heavy:
             return "the framework has faster units for its dtype"

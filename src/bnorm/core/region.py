@@ -1,9 +1,11 @@
 """The contract between front ends and the kernels of a region, which is a list of links.
 
     link = [norm] [+ residual] [activation] [-> convolution]
+    link = * factor -> pointwise convolution
 
 Each link reads the result of the one before. Only the last may lack a convolution, and only such a
-link may have a residual. A norm before a convolution makes no pass of its own: it is applied on the
+link may have a residual. A factor, such as a gate, has x's dtype and a value for each sample and
+channel. A norm before a convolution makes no pass of its own: it is applied on the
 way in, and its moments come from the convolution before it.
 
 The operands of a link have its number after their names, as in "weight2". Vectors and scalars are
@@ -34,7 +36,7 @@ NORM_VECTORS = ("mean", "var", "weight", "bias", "count")
 NORM_INPUTS = (*NORM_VECTORS, "counter")
 CONVOLUTION_INPUTS = ("kernel", "kernel_bias")
 # The inputs of a link that have gradients, which are named with a "d" before them.
-PARAMETERS = ("weight", "bias", *CONVOLUTION_INPUTS)
+PARAMETERS = ("weight", "bias", "factor", *CONVOLUTION_INPUTS)
 
 # Within a region, a tensor's channels are padded to whole blocks of this many bytes of arithmetic.
 BLOCK_BYTES = 64
@@ -76,6 +78,7 @@ class Link(NamedTuple):
     has_residual: bool = False
     activation: Function | None = None
     convolution: Convolution | None = None
+    has_factor: bool = False
 
     @property
     def measures(self) -> bool:
@@ -117,7 +120,13 @@ class Region:
     def name(self) -> str:
         """The steps in their order, as a profiler shows them."""
         steps = (
-            (link.norm and "norm", link.has_residual and "add", activation, convolution)
+            (
+                link.norm and "norm",
+                link.has_factor and "factor",
+                link.has_residual and "add",
+                activation,
+                convolution,
+            )
             for link in self.links
             for activation in [link.activation and link.activation.name]
             for convolution in [link.convolution and link.convolution.name]
@@ -168,7 +177,9 @@ class Region:
 
     def for_backward(self, gradients: Mapping[str, DType]) -> "Region":
         """The backward pass that finds these gradients, which are named as operands."""
-        read = {n: dtype for n, dtype in self.dtypes.items() if n == "x" or n.startswith("kernel")}
+        read = {
+            n: dtype for n, dtype in self.dtypes.items() if n.startswith(("x", "kernel", "factor"))
+        }
         return replace(self, step="backward", dtypes=read | dict(gradients))
 
     def misfit(self) -> Obstacle | None:

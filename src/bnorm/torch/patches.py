@@ -94,6 +94,7 @@ ACTIVATIONS = {name: _activation(name) for name in NAMES}
 # `nn.ReLU6` calls `hardtanh`.
 ACTIVATIONS |= {"relu6": _activation("relu6", "hardtanh"), "gelu_tanh": ACTIVATIONS["gelu"]}
 ADDITION = Functions(("Tensor.",), "__add__", "__iadd__", "__radd__")
+PRODUCT = Functions(("Tensor.",), "__mul__", "__rmul__")
 BATCH_NORM = Functions(_namespaces("batchnorm"), "batch_norm", compat.CHECKS_OF_SIZES[0])
 INSTANCE_NORM = Functions(_namespaces("instancenorm"), "instance_norm", compat.CHECKS_OF_SIZES[1])
 # What the formula of another library's frozen norm may call.

@@ -167,7 +167,9 @@ def _forward(jobs: _Jobs) -> None:
         moments = {"moments": jobs.records(0, len(Moments._fields))}
         jobs.add_norm(0, {"x": jobs.given("x"), **jobs.of_link(0, ["eps"]), **moments}, "reduce")
     for i, link in enumerate(links):
-        own = jobs.of_link(i, (*NORM_INPUTS, *CONVOLUTION_INPUTS, *_SCALARS)) | jobs.statistics(i)
+        own = jobs.of_link(
+            i, (*NORM_INPUTS, "factor", *CONVOLUTION_INPUTS, *_SCALARS)
+        ) | jobs.statistics(i)
         own |= {"x": jobs.input_of(i), "y": jobs.input_of(i + 1), **moments}
         residual = {"residual": jobs.given("residual")} if links[-1].has_residual else {}
         if link.convolution is None:
@@ -206,7 +208,9 @@ def _backward(jobs: _Jobs) -> None:
     region, dy = jobs.region, jobs.given("dy")
     after: _Operands = {}
     for i, link in reversed([*enumerate(region.links)]):
-        own = jobs.of_link(i, ("kernel", "constants", *(f"d{name}" for name in PARAMETERS)))
+        own = jobs.of_link(
+            i, ("kernel", "factor", "constants", *(f"d{name}" for name in PARAMETERS))
+        )
         own |= {"x": jobs.input_of(i), "dy": dy, **jobs.statistics(i), **after}
         own |= {"sums": jobs.records(i, len(Sums._fields))} if link.has_slope else {}
         if link.convolution is None:

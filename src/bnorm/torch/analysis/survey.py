@@ -234,6 +234,12 @@ class Survey(Run):
             assert isinstance(box, SurveyBox)
             box.route += modules
 
+    def _is_gate(self, factor: Any, x: Any) -> bool:
+        return factor is UNKNOWN and self._may_join(x)
+
+    def _product(self, left: Any, right: Any) -> Any:
+        return left * right if type(left) is type(right) is int else UNKNOWN
+
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         return left + right if type(left) is type(right) is int else UNKNOWN
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from bnorm.torch import compat
 from bnorm.torch.dispatch.terms import activate
 from bnorm.torch.fusion.padding import Widths
-from bnorm.torch.fusion.steps import Convolving, Normalizing, Waiting
+from bnorm.torch.fusion.steps import Convolving, Normalizing, Scaling, Waiting
 
 
 class Box:
@@ -22,7 +22,7 @@ class Box:
     gets a waiting box is the only reader of the result. Only a debugger or a traceback can show a
     box to anyone else, and to them it behaves as its tensor.
 
-    The `steps` end with a convolution. Then comes `last`, which may still grow, and then padding.
+    The `steps` end with a convolution or a gate. Then comes `last`, which may still grow, and then padding.
     """
 
     # A box waits until its work is done or moves to another box. It was given once any code has
@@ -54,6 +54,9 @@ class Box:
             for step in (*self.steps, *filter(None, [self.last])):
                 if isinstance(step, Convolving):
                     y = step.module.forward(F.pad(y, step.widths))
+                    continue
+                if isinstance(step, Scaling):
+                    y = step.times(y)
                     continue
                 normalizer, module = copy.deepcopy((step.normalizer, step.module))
                 y = normalizer.normalize(module, y) if normalizer else y

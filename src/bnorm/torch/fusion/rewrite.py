@@ -248,6 +248,8 @@ class _Rewriter(ast.NodeTransformer):
             return node
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             result = _run("add", self.flow(node.left, last), self.flow(node.right, last))
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            result = _run("multiply", self.flow(node.left, last), self.flow(node.right, last))
         elif isinstance(node, ast.IfExp):
             result = ast.IfExp(
                 self.opaque(node.test), self.flow(node.body, last), self.flow(node.orelse, last)

@@ -38,7 +38,7 @@ from bnorm.torch.fusion import activations, padding, steps
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.folded import is_passed_over
-from bnorm.torch.fusion.steps import RAN_APART, Added, Convolving, Normalizing
+from bnorm.torch.fusion.steps import RAN_APART, Added, Convolving, Normalizing, Scaling
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
@@ -138,12 +138,20 @@ def _takes_activation(box: Box) -> bool:
 
 def _takes_convolution(box: Box, kind: steps.Kind) -> bool:
     """Only a region's first convolution may skip positions."""
+    if box.steps and type(box.steps[-1]) is Scaling:
+        return kind in (steps.POINTWISE, steps.WIDENING)
     if not box.norms or kind == steps.STRIDED or (box.last and box.last.added):
         return False
     if len(box.steps) < region.ENOUGH_CONVOLUTIONS:
         return True
     count = [type(step) for step in box.steps].count(Convolving)
     return region.has_room(count, kind == steps.WIDENING)
+
+
+def _ends_with_convolution(box: Box) -> bool:
+    return (
+        box.last is None and not box.widths and bool(box.steps) and box.steps[-1].module is not None
+    )
 
 
 def _takes_residual(box: Box) -> bool:
@@ -239,7 +247,7 @@ class Run:
         last, is_box = Normalizing(norm, module, None, None), isinstance(value, Box)
         if self._waiting:
             self._settle_if_shared(module)
-        if is_box and value.waits and value.last is None and not value.widths and value.steps:
+        if is_box and value.waits and _ends_with_convolution(value):
             return self._move(value, value.steps, (*value.norms, module), last)
         x = self.value(value, module) if is_box else value
         box = self._box(x, self._is_undisturbed and x is self._latest(), (), (module,), last)
@@ -300,6 +308,16 @@ class Run:
         left, right = self.value(left), self.value(right)
         self.operand(left), self.operand(right)
         return self._sum(left, right, in_place)
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        """Do `left * right`. A product with a gate waits for a pointwise convolution."""
+        left, right = self.value(left), self.value(right)
+        self.operand(left), self.operand(right)
+        for x, factor in ((left, right), (right, left)):
+            if self._is_gate(factor, x):
+                self._waiting.append(box := self._box(x, False, (Scaling(factor, x is left),)))
+                return box
+        return self._product(left, right)
 
     def method(self, value: Any, name: str) -> Any:
         """Do `value.name()`, where the name is one of `activations.METHODS`."""
@@ -449,6 +467,8 @@ class Run:
         x = value.x if is_waiting else value.result if isinstance(value, Box) else value
         if not (is_passed_over(callee, function, x) and self._may_join(x)):
             return None
+        if is_waiting and value.steps and type(value.steps[-1]) is Scaling:
+            return value
         if is_waiting:
             return self._move(value, value.steps, (*value.norms, callee), value.last, value.widths)
         self._waiting.append(box := self._box(x, False, (), (callee,)))
@@ -573,6 +593,14 @@ class Run:
     def _may_add(self, box: Box, residual: Any) -> bool:
         """Whether the box can take the add. In a region that shows only when it runs."""
         return type(residual) in PLAIN_TYPES if box.steps else _is_alike(box.x, residual)
+
+    def _is_gate(self, factor: Any, x: Any) -> bool:
+        """A compiler fuses such a product by itself."""
+        is_gate = not context.is_compiling() and steps.is_gate(factor, x) and self._may_join(x)
+        return is_gate and not patches.PRODUCT.are_patched()
+
+    def _product(self, left: Any, right: Any) -> Any:
+        return left * right
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         if in_place:

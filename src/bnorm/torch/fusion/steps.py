@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 
 from bnorm.torch import compat, context, patches
 from bnorm.torch.dispatch import regions
-from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Cut, NormStep
+from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Cut, FactorStep, NormStep
 from bnorm.torch.fusion import padding
 from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.padding import Widths
@@ -56,7 +57,27 @@ class Convolving(NamedTuple):
     is_depthwise: bool
 
 
-Waiting = Normalizing | Convolving
+class Scaling(NamedTuple):
+    """A product with a gate. It can only start a region, and a pointwise convolution follows it."""
+
+    factor: Tensor
+    is_right: bool
+    module: None = None
+
+    def times(self, x: Tensor) -> Tensor:
+        return x * self.factor if self.is_right else self.factor * x
+
+
+def is_gate(factor: Any, x: Any) -> bool:
+    """Whether the factor has one value for each sample and channel of x, which has more."""
+    if not (type(factor) is type(x) is Tensor and factor.layout == x.layout == torch.strided):
+        return False
+    if factor.is_nested or x.is_nested or x.dim() < 3 or factor.dtype != x.dtype:
+        return False
+    return factor.shape == (*x.shape[:2], *[1] * (x.dim() - 2)) != x.shape and factor.is_cpu
+
+
+Waiting = Normalizing | Convolving | Scaling
 # All but the first are pointwise.
 Kind = Literal["depthwise", "pointwise", "widening", "strided"]
 DEPTHWISE: Kind = "depthwise"
@@ -92,6 +113,8 @@ def keeps_more(first: Waiting, x: Tensor) -> bool:
     keeps a copy or nothing. Other code may then still change x."""
     if isinstance(first, Normalizing):
         is_kept = first.normalizer is not None and first.normalizer.original_keeps_input
+    elif isinstance(first, Scaling):
+        is_kept = first.factor.requires_grad
     elif first.step is _LINEAR:
         is_kept = first.weight.requires_grad
     else:
@@ -161,7 +184,9 @@ def usual_convolving(layer: Any, widths: Widths) -> Convolving | None:
 def fits(step: Convolving, x: Tensor, earlier: Sequence[Any]) -> bool:
     """Whether the step's weight suits what the earlier steps make of x. If it does not, PyTorch
     gets the call at once, so that its error points at the model's own line."""
-    shape, channels = step.weight.shape, earlier[-1].weight.shape[0] if earlier else None
+    shape, channels = step.weight.shape, None
+    if earlier and type(earlier[-1]) is Convolving:
+        channels = earlier[-1].weight.shape[0]
     if len(shape) != x.dim() or not (step.weight.dtype == x.dtype or is_autocast_enabled("cpu")):
         return False
     return bool(shape[1] * step.step.groups == (x.shape[1] if channels is None else channels))
@@ -200,6 +225,10 @@ def _at_once(steps: Sequence[Waiting], x: Tensor, is_ordinary: bool) -> Tensor |
             described.append(step.step)
             tensors += step.weight, step.bias
             continue
+        if isinstance(step, Scaling):
+            described.append(FactorStep())
+            tensors += step.factor, None
+            continue
         normalizer, module, added, activation = step
         settings = weight = bias = None
         if normalizer is not None:
@@ -230,6 +259,8 @@ def one_by_one(steps: Sequence[Waiting], x: Tensor, is_ours: bool, apart: Apart)
     for step in steps:
         if isinstance(step, Convolving):
             x = step.module.forward(F.pad(x, step.widths) if step.widths else x)
+        elif isinstance(step, Scaling):
+            x = step.times(x)
         else:
             x = apart(step, x, is_ours)
         is_ours = True

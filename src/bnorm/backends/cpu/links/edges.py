@@ -43,10 +43,12 @@ class Stretch(NamedTuple):
         return Patch(self.block, self.block.b.value(1), self.row, self.rows)
 
 
-def _normalized(x: Value, affine: Affine[Value] | None) -> tuple[Value, Value]:
-    """Returns `u` and `z`, which are both x if there is no norm."""
+def _normalized(
+    x: Value, affine: Affine[Value] | None, factor: Value | None = None
+) -> tuple[Value, Value]:
+    """Returns `u` and `z`. Without a norm, `u` is x."""
     if affine is None:
-        return x, x
+        return x, x if factor is None else x * factor
     u = formulas.scaled_deviation(x, affine)
     return u, formulas.preactivation(u, affine, None)
 
@@ -93,6 +95,26 @@ class _Edges:
         """Loops over a stretch in chunks, and yields each with its start in the stretch."""
         with self._frame.b.loop(0, whole.rows, CHUNK) as start:
             yield start, Stretch(whole.block, whole.row + start, (whole.rows - start).min(CHUNK))
+
+    @contextmanager
+    def _input_chunks(self, whole: Stretch) -> Iterator[tuple[Value, Stretch, Value | None]]:
+        """As `_chunks`, and yields any factor too. A chunk then ends with its sample."""
+        frame = self._frame
+        if not frame.has("factor"):
+            with self._chunks(whole) as (start, chunk):
+                yield start, chunk, None
+            return
+        done, positions = frame.b.variable(0), frame.sizes.positions
+        with frame.b.loop_while(lambda: done.value < whole.rows):
+            start, row = done.value, whole.row + done.value
+            rows = (whole.rows - start).min(positions - row % positions).min(CHUNK)
+            factors = frame.vector("factor") + row // positions * frame.inputs.channels
+            yield (
+                start,
+                Stretch(whole.block, row, rows),
+                factors[frame.inputs.lanes_of(whole.block)],
+            )
+            done.value = start + rows
 
     @contextmanager
     def _positions(self, chunk: Stretch) -> Iterator[Value]:
@@ -148,10 +170,10 @@ class Forward(_Edges):
 
     def read_x(self, stretch: Stretch, buffer: Buffer) -> None:
         affine = self._affine(stretch.block)
-        with self._chunks(stretch) as (start, chunk):
+        with self._input_chunks(stretch) as (start, chunk, factor):
             x = self._source("x", self._frame.inputs, chunk)
             with self._positions(chunk) as i:
-                buffer[start + i] = self._activation(_normalized(x[i], affine)[1])
+                buffer[start + i] = self._activation(_normalized(x[i], affine, factor)[1])
 
     def write_y(self, stretch: Stretch, buffer: Buffer) -> None:
         frame, side = self._frame, self._frame.outputs
@@ -206,7 +228,7 @@ class Forward(_Edges):
 class Backward(_Edges):
     def __init__(self, frame: Frame, activation: Function | None) -> None:
         super().__init__(frame, activation)
-        self.needs_by_inputs = frame.has("dx") or frame.has("statistics")
+        self.needs_by_inputs = any(map(frame.has, ("dx", "statistics", "dfactor")))
         """Whether `write_dx` has anything to do."""
         if frame.has("statistics"):
             with frame.b.loop(*frame.inputs.slab()) as block:
@@ -246,12 +268,12 @@ class Backward(_Edges):
         """Forms the convolution's input again, and leaves in `us` and `slopes` what `write_dx`
         needs. A costly activation shares most of its work with its slope."""
         frame, affine = self._frame, self._affine(stretch.block)
-        with self._chunks(stretch) as (start, chunk):
+        with self._input_chunks(stretch) as (start, chunk, factor):
             x = self._source("x", frame.inputs, chunk)
             with self._positions(chunk) as i:
-                u, z = _normalized(x[i], affine)
+                u, z = _normalized(x[i], affine, factor)
                 buffer[start + i] = self._activation(z)
-                if affine is not None or self._activation.exists:
+                if affine is not None or self._activation.exists or frame.has("dfactor"):
                     us[start + i] = u
                 if self._activation.is_costly:
                     one = frame.b.value(1, frame.real, frame.lanes)
@@ -260,7 +282,7 @@ class Backward(_Edges):
     def write_dx(self, stretch: Stretch, buffer: Buffer, us: Rows, slopes: Rows) -> None:
         """Takes the gradient by the convolution's input back through the activation and norm."""
         frame, side, affine = self._frame, self._frame.inputs, self._affine(stretch.block)
-        with self._chunks(stretch) as (start, chunk), ExitStack() as stack:
+        with self._input_chunks(stretch) as (start, chunk, factor), ExitStack() as stack:
             dx = stack.enter_context(self._target("dx", side, chunk)) if frame.has("dx") else None
             of_g, of_gu = Variable(frame.zeros(frame.real)), Variable(frame.zeros(frame.real))
             with self._positions(chunk) as i:
@@ -274,7 +296,10 @@ class Backward(_Edges):
                 if affine is not None and not frame.has("sums"):
                     g = formulas.input_gradient(g, u, affine, None)
                 if dx is not None:
-                    dx.store(i, g)
+                    dx.store(i, g if factor is None else g * factor)
+            if frame.has("dfactor"):
+                sums = side.sums(stretch.block, frame.part + chunk.row // frame.sizes.positions)
+                sums[slots.SUM_GU] += of_gu.value.to(FLOAT64)
             if affine is not None:
                 sums = side.sums(stretch.block, frame.part)
                 sums[slots.SUM_G] += of_g.value.to(FLOAT64)

@@ -19,11 +19,11 @@ from bnorm.core.formulas import Affine, Slope
 _OF_A_NORM = (*region.NORM_INPUTS, "statistics", "constants", "eps", "momentum", "moments")
 OPERANDS = {
     "forward": (
-        *("x", "y", "residual", *region.CONVOLUTION_INPUTS),
+        *("x", "y", "residual", "factor", *region.CONVOLUTION_INPUTS),
         *(prefix + name for prefix in ("", "after_") for name in _OF_A_NORM),
     ),
     "backward": (
-        *("x", "y", "dy", "dx", "kernel", *(f"d{name}" for name in region.PARAMETERS)),
+        *("x", "y", "dy", "dx", "kernel", "factor", *(f"d{name}" for name in region.PARAMETERS)),
         *("constants", "scale", "statistics", "sums", "after_statistics", "after_sums"),
     ),
 }
@@ -37,6 +37,7 @@ SLOPE = len(Affine._fields)
 KERNEL_BIAS = SLOPE + len(Slope._fields)
 COEFFICIENTS = KERNEL_BIAS + 1
 # These are the slots of a block's sums in each part. The inputs have two, and the outputs one.
+# With a factor, the inputs have them for each sample of each part, at the sum of those two numbers.
 SUM_G, SUM_GU = range(2)
 SUM_DY = 0
 SUMS = 2
@@ -74,7 +75,10 @@ class Geometry(NamedTuple):
 
     rows: int
     """How many rows the input has."""
-    output_rows: int
+    positions: int
+    """How many of those each sample has."""
+    part_rows: int
+    """How many a part has, if the convolution takes a factor."""
     slabs: int
     parts: int
     shares: int

@@ -27,15 +27,34 @@ FETCH_FROM_BYTES = 1 << 20
 VALUES_OF_A_SHARE = 4096
 
 _OF_THE_CONVOLUTION = {
-    "forward": ("y", "residual", "kernel_bias", "statistics", "after_mean", "after_moments"),
-    "backward": ("y", "dy", "dx", "dkernel", "dkernel_bias", "statistics", "sums", "after_sums"),
+    "forward": (
+        "y",
+        "residual",
+        "factor",
+        "kernel_bias",
+        "statistics",
+        "after_mean",
+        "after_moments",
+    ),
+    "backward": (
+        "y",
+        "dy",
+        "dx",
+        "dkernel",
+        "dkernel_bias",
+        "factor",
+        "dfactor",
+        "statistics",
+        "sums",
+        "after_sums",
+    ),
 }
 _PREPARED = {
     "forward": (
         *(*region.NORM_INPUTS, *region.CONVOLUTION_INPUTS, "statistics"),
         *(f"after_{name}" for name in region.NORM_VECTORS),
     ),
-    "backward": ("kernel", "statistics", "after_sums"),
+    "backward": ("kernel", "dfactor", "statistics", "after_sums"),
 }
 _FINISHED = (*(f"d{name}" for name in region.PARAMETERS), "statistics", "sums")
 
@@ -89,6 +108,7 @@ class Work(NamedTuple):
     tiling: Callable[..., bytes]
     """Makes the end of the job's table, from the addresses of the `helpers`."""
     helpers: tuple[Code, ...] = ()
+    part_rows: int = 0
 
 
 def _side(plan: LinkPlan, index: int, coefficients_at: int, sums_at: int) -> Side:
@@ -149,7 +169,8 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
     stages, movers, helpers = ([c.addresses["stage"] for c in own] for own in code)
 
     (inputs, outputs), lanes = plan.blocks, plan.lanes
-    wide = is_backward * work.parts * lanes * FLOAT64.itemsize
+    records = work.parts + plan.link.has_factor * plan.shapes[0][0]
+    wide = is_backward * records * lanes * FLOAT64.itemsize
     kernel_vectors = (inputs if is_backward else outputs) * work.kernel_rows
     kernel_sums = ("dkernel" in plan.dtypes) * work.parts * kernel_vectors * lanes
     *at, shared_bytes = itertools.accumulate(
@@ -165,7 +186,15 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
     shares = sizes.minimum(ceil_div(threads, work.slabs), ceil_div(values, VALUES_OF_A_SHARE))
     tensor_bytes = sum(map(math.prod, plan.shapes)) * plan.dtypes["x"].itemsize
     geometry = Geometry(
-        *(*plan.rows, work.slabs, work.parts, shares, plan.records),
+        *(
+            plan.rows[0],
+            math.prod(plan.shapes[0][2:]),
+            work.part_rows,
+            work.slabs,
+            work.parts,
+            shares,
+            plan.records,
+        ),
         *(tensor_bytes >= FETCH_FROM_BYTES, work.kernel_rows, work.kernel_plane, *at[4:], *movers),
     )
     header = job.JobHeader(

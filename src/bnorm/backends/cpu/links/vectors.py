@@ -73,6 +73,10 @@ def prepare(frame: Frame, rule: passes.Rule | None) -> None:
             affine = formulas.affine(_statistics(frame, at, rule), frame.narrow)
             _store(frame.inputs, block, lane, 0, affine)
     _prepare_outputs(frame)
+    if frame.has("dfactor"):
+        records = sizes.parts + sizes.rows // sizes.positions
+        with frame.inputs.share() as block, b.loop(0, records) as record:
+            frame.inputs.sums(block, record)[slots.SUM_GU] = 0
     if frame.has("kernel"):
         with frame.divided.share() as block:
             rows = frame.divided.channels, sizes.kernel_plane, block * frame.lanes, 0
@@ -104,10 +108,23 @@ def _finish_kernel(frame: Frame, sums_dtype: DType) -> None:
         b.call(sizes.scatter_kernel, frame.word("dkernel"), totals.first.address, *rows)
 
 
+def _finish_factor(frame: Frame) -> None:
+    b, sizes, side = frame.b, frame.sizes, frame.inputs
+    with side.share() as block, b.loop(0, sizes.rows // sizes.positions) as sample:
+        row, total = sample * sizes.positions, Variable(frame.zeros(FLOAT64))
+        with b.loop(
+            row // sizes.part_rows, (row + sizes.positions - 1) // sizes.part_rows + 1
+        ) as part:
+            total.value += side.sums(block, part + sample)[slots.SUM_GU]
+        (frame.vector("dfactor") + sample * side.channels)[side.lanes_of(block)] = total.value
+
+
 def finish(frame: Frame, sums_dtype: DType) -> None:
     """The stage that adds up the parts' sums, and writes them and the parameters' gradients."""
     if frame.has("dkernel"):
         _finish_kernel(frame, sums_dtype)
+    if frame.has("dfactor"):
+        _finish_factor(frame)
     if frame.has("dkernel_bias"):
         with _channels(frame, frame.outputs) as (block, at, lane):
             total = _total_in_slot(frame, frame.outputs, block, lane, slots.SUM_DY)

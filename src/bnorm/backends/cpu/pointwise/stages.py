@@ -175,6 +175,7 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
         tiling=lambda plain, transposed: sizes.packed(
             tiles._replace(multiply=plain, multiply_transposed=transposed)
         ),
+        part_rows=tiles.part_rows,
         helpers=tuple(
             Kernel(product.multiply, signature, (), call, call.ARGUMENTS).compile(target)
             for signature in products

@@ -13,6 +13,7 @@ from bnorm.torch.dispatch.regions import plans
 from bnorm.torch.dispatch.regions.steps import (
     WEIGHTS,
     ConvolutionStep,
+    FactorStep,
     NormStep,
     RegionSettings,
     link_numbers,
@@ -52,6 +53,9 @@ def _without_the_add(
         own = tensors[WEIGHTS + 2 * i :][:2]
         if isinstance(step, ConvolutionStep):
             z = step.on_standard_operators(z, *(t if t is None else t.to(z.dtype) for t in own))
+            continue
+        if isinstance(step, FactorStep):
+            z = z * own[0]
             continue
         if step.settings is not None:
             z = _norm_again(step, z, own, next(eps), kept[offsets[link] :])

@@ -5,6 +5,7 @@ Whatever is cut out runs as the model wrote it, so PyTorch names a fault in its 
 
 import math
 from collections.abc import Mapping
+from string import digits
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.regions.steps import (
     ConvolutionStep,
     Cut,
+    FactorStep,
     NormStep,
     RegionSettings,
     link_numbers,
@@ -83,7 +85,7 @@ def _convolution(
 def _layouts(named: Specs) -> tuple[bool, bool]:
     """Whether x has its channels last, or is to be copied so; and whether PyTorch's y would."""
     x, rank = named["x"], len(named["x"].shape)
-    deciding = (t for name, t in named.items() if len(t.shape) == rank and name != "residual")
+    deciding = (t for name, t in named.items() if name == "x" or name.rstrip(digits) == "kernel")
     is_last = rank > 3 and any(suggested_order(t.shape, t.strides)[1] != 1 for t in deciding)
     is_other = not lies_as(x, is_last) and lies_as(x, not is_last)
     return is_last != is_other, is_last
@@ -129,6 +131,11 @@ def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -
             if isinstance(step, NormStep):
                 rule = _norm(step, named, number, channels, is_forward)
                 link = Link(rule, step.has_residual, calls.function_of(step.activation))
+                continue
+            if isinstance(step, FactorStep):
+                factor, link = named[f"factor{number}"], Link(has_factor=True)
+                is_usual = (factor.shape[:2], factor.dtype) == (x.shape[:2], x.dtype)
+                _require(is_usual and lies_as(factor, False), "its factor has gaps")
                 continue
             convolution = _convolution(step, named, number, channels, settings.autocast)
         except _ApartError as error:

@@ -88,7 +88,7 @@ def _measuring(recipe: _Recipe, tensors: Sequence[Any], buffers: list[Any]) -> l
     for i, step in enumerate(recipe.settings.steps):
         if isinstance(step, ConvolutionStep):
             channels = tensors[WEIGHTS + 2 * i].shape[0]
-        elif step.settings is not None and (norm := next(norms))[1]:
+        elif isinstance(step, NormStep) and step.settings is not None and (norm := next(norms))[1]:
             batches.append(batch := tensors[0].new_zeros((3, channels), dtype=torch.float64))
             buffers[norm[0] * len(BUFFERS) : (norm[0] + 1) * len(BUFFERS)] = *batch.unbind(), None
     return batches

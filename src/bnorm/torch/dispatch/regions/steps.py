@@ -1,6 +1,6 @@
 """A region's steps as plain values, which can key a cache and pass through `torch.compile`.
 
-A step is a convolution, or all that lies between two: a norm, an add and an activation. A call's
+A step is a convolution, a factor, or a norm with its add and activation. A call's
 tensors are x, the residual, and then a weight and a bias for each step. Its buffers are the running
 mean, variance and count and the counter of each norm, and its scalars that norm's eps and momentum.
 """
@@ -93,7 +93,11 @@ class ConvolutionStep(NamedTuple):
         return convolve(x, kernel, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
-Step = NormStep | ConvolutionStep
+class FactorStep(NamedTuple):
+    """A product with a value for each sample and channel, which counts as the step's weight."""
+
+
+Step = NormStep | ConvolutionStep | FactorStep
 
 
 class RegionSettings(NamedTuple):
@@ -132,8 +136,8 @@ def operand_names(steps: tuple[Step, ...]) -> tuple[list[str], list[str], list[s
         if isinstance(step, ConvolutionStep):
             tensors += f"kernel{link}", f"kernel_bias{link}"
             continue
-        tensors += f"weight{link}", f"bias{link}"
-        if step.settings is not None:
+        tensors += f"{'factor' if isinstance(step, FactorStep) else 'weight'}{link}", f"bias{link}"
+        if isinstance(step, NormStep) and step.settings is not None:
             buffers += (f"{name}{link}" for name in BUFFERS)
             scalars += f"eps{link}", f"momentum{link}"
     return tensors, buffers, scalars
