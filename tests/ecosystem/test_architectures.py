@@ -47,7 +47,7 @@ def _is_borne_out(entry, calls, expected_calls):
     claims = [site.split(" + ") for site in detail.split(", ")]
 
     def bears_out(call, step):
-        if step.startswith("depthwise convolution"):
+        if step == "norm" or step.startswith(("depthwise ", "pointwise ", "linear ")):
             return call.has_convolution
         return call.has_add if step == "add" else call.has_activation
 
@@ -78,8 +78,8 @@ def test_fold_keeps_the_output(name, with_example):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_most_bytes_run_fused(mode):
-    """Most of the rest is one of two norms that meet in an add, where a kernel takes the other."""
-    assert measures.fused_share(mode=mode) >= 0.87
+    """Most of the rest lies between dense convolutions, as one of two norms that meet in an add."""
+    assert measures.fused_share(mode=mode) >= 0.92
 
 
 def test_most_norms_fold_with_example():

@@ -7,15 +7,16 @@ import torch
 from torch.testing import assert_close
 
 import bnorm.torch as bt
+from bnorm.torch.tools import profiling
 from support import blocks
 
 
 def count_kernels(call):
-    """The result of `call()`, and how many forward passes it made on bnorm's kernels."""
+    """The result of `call()`, and how many norms it ran forward on bnorm's kernels."""
     with torch.autograd.profiler.profile() as profile:
         result = call()
     events = profile.kineto_results.events()
-    return result, sum(event.name() == "bnorm::forward" for event in events)
+    return result, sum(profiling.norms_in(event.name()) for event in events)
 
 
 def assert_agree(use, model=None, *, on_kernels=True, tolerance=1e-9, prepare=bt.convert):

@@ -41,4 +41,4 @@ def test_cutting_channels():
 def test_a_model_with_fewer_channels_still_runs_on_the_kernels():
     model = cut_channels(bt.convert(network()))
     assert count_kernels(lambda: model(X))[1] == 8
-    assert bt.report(model).counts["fused"] == 7
+    assert bt.report(model).counts["fused"] == 8

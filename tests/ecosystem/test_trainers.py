@@ -61,7 +61,7 @@ def test_lightning_fits():
 
 def test_a_lightning_modules_own_forward_is_fused():
     model = bt.convert(Classifier())
-    assert bt.report(model)[0] == ("norm", "fused", "relu")
+    assert bt.report(model)[0] == ("norm", "fused", "pointwise convolution conv + norm + relu")
     assert not blocks.operators(lambda: model(batches()[0][0]))["relu"]
 
 

@@ -352,11 +352,12 @@ class Run:
                     if is_waiting:  # The caller's variable outlasts the steps inside the block.
                         value.is_shown = True
                     return method.flow(callee, self, value)
-                if norm.remembers_calls and (type(value) is Tensor or (is_waiting and value.steps)):
+                if norm.remembers_calls and type(value.x if is_waiting else value) is Tensor:
                     box = self.defer(norm, callee, value)
                     return norm.follow(self, callee, box) if norm.then else box
         if isinstance(callee, compat.FOLDABLE_LAYERS):
-            if (joined := self._convolve(callee, function, value)) is not None:
+            kind = steps.kind_of(callee)
+            if kind and (joined := self._convolve(callee, function, kind, value)) is not None:
                 return joined
         elif function in activations.BY_FORWARD:
             activation = activations.BY_FORWARD[function](callee) if is_waiting else None
@@ -418,10 +419,8 @@ class Run:
         box = self._move(box, box.steps, box.norms, Normalizing(norm, module, added, activation))
         return box if added is None and self._may_join(box.x) else self._open(box, None)
 
-    def _convolve(self, layer: Any, function: Any, value: Any) -> Box | None:
+    def _convolve(self, layer: Any, function: Any, kind: steps.Kind, value: Any) -> Box | None:
         """Return a box in which the layer's call waits, or None if no region can take it."""
-        if (kind := steps.kind_of(layer)) is None:
-            return None
         joins = isinstance(value, Box) and value.waits and _takes_convolution(value, kind)
         x = value.x if joins else self.value(value, layer)
         if not self._may_join(x):

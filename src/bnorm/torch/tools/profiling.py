@@ -58,7 +58,7 @@ def _outermost(events: list[Any]) -> list[Any]:
     return found
 
 
-def _norms_in(name: str) -> int:
+def norms_in(name: str) -> int:
     """How many norms a forward call of bnorm's stands for. A region's name lists its steps."""
     if not (name.startswith("bnorm::") and name.endswith("forward")):
         return 0
@@ -71,7 +71,7 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
         step()
     events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
     names = Counter(event.name for event in events)
-    on_kernels = sum(calls * _norms_in(name) for name, calls in names.items())
+    on_kernels = sum(calls * norms_in(name) for name, calls in names.items())
     found = Profile(on_kernels, names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
     for event in _outermost([event for event in events if event.cpu_parent is None]):
         key = f"{event.name} {event.input_shapes[:1]}"

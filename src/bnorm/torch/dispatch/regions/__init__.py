@@ -32,7 +32,7 @@ def forward(
     if stride is not None and whole.dim() == 4:
         # The gradient of a slice would take a pass for each axis, and have its channels first.
         tensors[0] = F.avg_pool2d(whole, 1, stride)
-    if prepared.needs_copy:
+    if prepared.needs_copy or stride is not None:
         tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     if not prepared.settings.has_gradients:
         return prepared.call.run((*tensors, *buffers), *scalars)[0]  # type: ignore[no-any-return]
