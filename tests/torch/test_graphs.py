@@ -43,10 +43,7 @@ def test_one_graph_trains_on_every_shape():
         with torch.compiler.set_stance("fail_on_recompile" if graphs else "default"):
             assert_close(outcome(converted, x, compiled), outcome(original, x))
     graph = graphs[-1]
-    assert (graph.count("torch.ops.bnorm.batch_norm"), graph.count("torch.ops.bnorm.region")) == (
-        1,
-        3,
-    )
+    assert graph.count("torch.ops.bnorm.batch_norm") == 5
     assert "functional.relu" not in graph
 
 

@@ -363,3 +363,51 @@ def test_a_gate_joins_the_pointwise_convolution_after_it(memory_format, is_learn
     x = sample().requires_grad_()
     firsts = [torch.autograd.grad(m(x).sin().sum(), x, create_graph=True)[0] for m in models]
     torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), x) for g in firsts))
+
+
+@pytest.mark.parametrize("stride", [2, (2, 1)])
+def test_a_stride_on_inputs_in_any_order(stride):
+    models = pair(unit(12, 20, stride=stride))
+    last = sample(2, 12, 7, 7).contiguous(memory_format=torch.channels_last)
+    for x in (last, sample(2, 7, 1, 12).transpose(1, 3)):
+        assert check(*models, x) == ["pointwise_norm_relu6"]
+
+
+def test_a_separable_convolution_is_one_region():
+    model = nn.Sequential(nn.Conv2d(12, 12, 3, groups=12), unit(12, 20))
+    assert check(*pair(model)) == ["depthwise_pointwise_norm_relu6"]
+
+
+class SplitsItsResult(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.block = unit(12, 24), InvertedResidual()
+
+    def forward(self, x):
+        x = self.first(x)
+        kept, changed = x.chunk(2, 1)
+        return torch.cat([kept, self.block(changed)], 1)
+
+
+def test_compiled_code_with_a_tensors_method_and_a_residual_with_gaps():
+    torch.compiler.reset()
+    original, converted = pair(SplitsItsResult())
+    check(original, converted, run=torch.compile(converted, fullgraph=True, backend="aot_eager"))
+    assert "its residual has another shape, dtype or layout" in bt.report(converted)[-1].detail
+
+
+def test_a_hook_that_is_gone_when_a_checkpoint_runs_again():
+    def run(x):
+        with converted.body[1][0].register_forward_hook(lambda *_: None):
+            return checkpoint(converted, x, use_reentrant=False)
+
+    original, converted = pair(InvertedResidual())
+    check(original, converted, run=run)
+
+
+def test_a_hook_that_rounds_all_saved_tensors():
+    original, converted = pair(InvertedResidual())
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t if t.is_floating_point() else t // 2 * 2, lambda t: t
+    ):
+        check(original, converted)

@@ -72,6 +72,10 @@ def _with_bias(step: _Step, reader: JaxprEqn | None) -> _Step:
     return step._replace(equations=(*step.equations, reader), bias=bias) if is_bias else step
 
 
+def _is_pointwise(step: _Step) -> bool:
+    return step.convolution is not None and not isinstance(step.convolution.kind, Depthwise)
+
+
 def _may_follow(steps: Sequence[_Step], step: _Step) -> bool:
     last = steps[-1]
     convolutions = [s.convolution for s in (*steps, step) if s.convolution]
@@ -82,11 +86,11 @@ def _may_follow(steps: Sequence[_Step], step: _Step) -> bool:
     if step.convolution is None:
         return last.convolution is not None
     widens = step.y.aval.shape[step.channel_axis] > last.y.aval.shape[step.channel_axis]
-    return last.convolution is None and region.has_room(len(convolutions) - 1, widens)
+    return region.has_room(len(convolutions) - 1, widens)
 
 
 def regions(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[_Step]]:
-    """The lists of steps that run as one. A pointwise convolution needs a norm beside it."""
+    """The lists of steps that run as one. Pointwise convolutions alone stay XLA's."""
     atoms = [*(atom for equation in equations for atom in equation.invars), *results]
     reads = Counter(atom for atom in atoms if not isinstance(atom, Literal))
     only_reader = {
@@ -110,8 +114,7 @@ def regions(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[
     return [
         steps
         for steps in ending_in.values()
-        if len(steps) > 1
-        or (steps[0].convolution and isinstance(steps[0].convolution.kind, Depthwise))
+        if not all(map(_is_pointwise, steps)) and any(s.convolution for s in steps)
     ]
 
 

@@ -4,6 +4,7 @@ Every layer is really called, and the regions are found in what they have comput
 only while JAX traces the function anyway, so code that needs values still gets them.
 """
 
+import sys
 import threading
 from typing import Any
 
@@ -23,24 +24,51 @@ def _is_abstract(leaf: Any) -> bool:
     return hasattr(leaf, "to_concrete_value") and leaf.to_concrete_value() is None
 
 
+def _tracers_in(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [tracer for item in items for tracer in _tracers_in(item)]
+    return [value] if isinstance(value, sys.modules["jax"].core.Tracer) else []
+
+
+def _stored_tracers(layers: list[Any]) -> dict[tuple[int, str], Any]:
+    """The layers' attributes that hold tracers, with those, by the layer's position and the name."""
+    found = {}
+    for number, layer in enumerate(layers):
+        for name, value in vars(layer).items():
+            if tracers := _tracers_in(value):
+                found[number, name] = value, tracers
+    return found
+
+
 def _fused(own: Any, model: Any, *given: Any, **keywords: Any) -> Any:
     import jax
 
     from bnorm.jax import fuse
 
     is_traced = not state.is_fusing and any(map(_is_abstract, jax.tree.leaves((given, keywords))))
-    if not (is_traced and any(map(entries.is_marked, compat.layers_within(model)))):
+    layers = compat.layers_within(model) if is_traced else []
+    if not any(map(entries.is_marked, layers)):
         return own(model, *given, **keywords)
 
-    def with_masks() -> Any:
+    def with_what_is_left() -> Any:
+        before = _stored_tracers(layers)
         result = own(model, *given, **keywords)
-        return result, [*map(compat.get_keras_mask, jax.tree.leaves(result))]
+        stored = {
+            key: value
+            for key, (value, tracers) in _stored_tracers(layers).items()
+            if key not in before or {*map(id, before[key][1])}.isdisjoint(map(id, tracers))
+        }
+        return result, [*map(compat.get_keras_mask, jax.tree.leaves(result))], stored
 
     state.is_fusing = True
     try:
-        result, masks = fuse(with_masks)()
+        result, masks, stored = fuse(with_what_is_left)()
     finally:
         state.is_fusing = False
+    # What a layer has stored belongs to the trace of `fuse`, which has ended.
+    for (number, name), value in stored.items():
+        vars(layers[number])[name] = value
     for leaf, mask in zip(jax.tree.leaves(result), masks, strict=True):
         if mask is not None:
             compat.set_keras_mask(leaf, mask)

@@ -37,6 +37,8 @@ class Notes:
         """The `disabled` blocks around the checkpoint."""
         self.modes_set: set[Hashable] = set()
         """The keys of the norms whose mode the checkpoint's own backward pass has set."""
+        self.watched: set[Any] = set()
+        """The modules that had hooks, and so were fused with nothing."""
         self._calls: defaultdict[Hashable, list[Any]] = defaultdict(list)
         self._replay: Any = None
         self._repeated: Counter[Hashable] = Counter()

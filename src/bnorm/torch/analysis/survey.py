@@ -188,6 +188,9 @@ class Survey(Run):
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
         return UNKNOWN
 
+    def _note_watched(self, module: nn.Module) -> None:
+        pass
+
     def _note_left_out(self, layer: Any, why: str) -> None:
         for box in self._waiting[-1:]:
             self.left_out |= {id(norm): (layer, why) for norm in box.norms[-1:]}

@@ -178,6 +178,8 @@ class _Rewriter(ast.NodeTransformer):
         """The nodes that name what is called. They are not worth a check for properties."""
         self._vanishing: ast.expr | None = None
         """The input of the statement's outermost call, if its variable does not outlast it."""
+        self._receivers: set[ast.AST] = set()
+        """The callees of steps that may be a tensor's method."""
         self._last_in: dict[ast.AST, set[str]] = {}
         """For a step that starts a larger expression, the variables that it reads last."""
         self.boxed = {self.input, *assigned} - shared - {None}
@@ -199,6 +201,8 @@ class _Rewriter(ast.NodeTransformer):
         ):
             return [self.opened(node.target.id, node), self.generic_visit(node)]
         visited = self.with_operands(self.generic_visit(node))
+        if isinstance(node, ast.Attribute) and node in self._receivers:
+            node.value = ast.copy_location(_run("receiver", node.value), node)
         if self._among_waiting and isinstance(node, ast.Attribute) and node not in self._callees:
             node.value = ast.copy_location(_run("owner", node.value, ast.Constant(node.attr)), node)
         return visited
@@ -269,6 +273,11 @@ class _Rewriter(ast.NodeTransformer):
             )
         else:
             first, *settings = node.args
+            if (
+                isinstance(node.func, ast.Attribute)
+                and liveness.reads(node.func).keys() & self.boxed
+            ):
+                self._receivers.add(node.func)
             arguments = [
                 self.quietly(node.func),
                 self.argument(first, last),

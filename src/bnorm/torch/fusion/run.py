@@ -24,7 +24,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
 from bnorm.core import region
-from bnorm.torch import compat, context, patches, stack, tensors
+from bnorm.torch import compat, context, patches, replays, stack, tensors
 from bnorm.torch.compat import (
     COMPILED_CALL,
     OWN_CALL,
@@ -38,7 +38,7 @@ from bnorm.torch.fusion import activations, padding, steps
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.folded import is_passed_over
-from bnorm.torch.fusion.steps import RAN_APART, Added, Convolving, Normalizing, Scaling
+from bnorm.torch.fusion.steps import Added, Convolving, Normalizing, Scaling
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
@@ -138,8 +138,10 @@ def _takes_activation(box: Box) -> bool:
 
 def _takes_convolution(box: Box, kind: steps.Kind) -> bool:
     """Only a region's first convolution may skip positions."""
-    if box.steps and type(box.steps[-1]) is Scaling:
-        return kind in (steps.POINTWISE, steps.WIDENING)
+    # A gate or a lone depthwise convolution waits for a pointwise one, which a norm may follow.
+    if not box.norms and len(box.steps) == 1:
+        is_waiting = isinstance(first := box.steps[0], Scaling) or first.is_depthwise  # type: ignore[union-attr]
+        return is_waiting and kind in (steps.POINTWISE, steps.WIDENING)
     if not box.norms or kind == steps.STRIDED or (box.last and box.last.added):
         return False
     if len(box.steps) < region.ENOUGH_CONVOLUTIONS:
@@ -157,6 +159,16 @@ def _ends_with_convolution(box: Box) -> bool:
 def _takes_residual(box: Box) -> bool:
     has_room = bool(box.steps) if box.last is None else box.last.added is None
     return has_room and _takes_activation(box)
+
+
+class _MethodsOf:
+    """A tensor's methods as functions, since the compiler cannot tell the type of such a method."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
 
 
 class Run:
@@ -179,6 +191,11 @@ class Run:
         and looks for patches and checkpoints, only after other code has run."""
         self._began_undisturbed = self._is_undisturbed = is_undisturbed
         self._untouched = context.saving.untouched if is_undisturbed else None
+        self._once_watched: Any = ()
+        """In a checkpoint's second run, the modules that had hooks in its first. Both runs have to
+        save the same tensors."""
+        if (is_undisturbed or not context.is_compiling()) and compat.graph_task() != -1:
+            self._once_watched = getattr(replays.locate().replayed, "watched", ())
         self._waiting: list[Box] = []
         self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
@@ -211,6 +228,11 @@ class Run:
         if isinstance(value, Box):
             value.is_shown = True
         return value
+
+    def receiver(self, value: Any) -> Any:
+        """Pass on a variable's value whose method is about to be called as a step."""
+        is_opaque = context.is_dynamo_compiling() and isinstance(value, Tensor)
+        return _MethodsOf(value) if is_opaque else value
 
     def operand(self, value: Any) -> Any:
         """Pass on a value that an operator is about to use, and settle if that could run code."""
@@ -339,7 +361,8 @@ class Run:
             is_watched = is_watched or calls_of(type(callee)) != USUAL_CALLS
         else:
             is_watched = not runs_only_forward(callee)
-        if is_watched or bound.__self__ is not callee:
+        if is_watched or bound.__self__ is not callee or callee in self._once_watched:
+            self._note_watched(callee)
             if function in HARMLESS and not self._waiting:
                 return self._call_harmless(callee, function, self.value(value, callee))
             return self.call_unknown(callee, value, args, kwargs)
@@ -424,6 +447,10 @@ class Run:
         joins = isinstance(value, Box) and value.waits and _takes_convolution(value, kind)
         x = value.x if joins else self.value(value, layer)
         if not self._may_join(x):
+            if isinstance(x, Tensor) and x.is_cpu:
+                self._note_left_out(
+                    layer, "it gets a tensor subclass, or a mode or transform is on"
+                )
             return None
         earlier, widths = (value.steps, value.widths) if joins else ((), ())
         if self._is_undisturbed and type(layer) is self._usual_layer is HARMLESS.get(function):
@@ -439,6 +466,7 @@ class Run:
             step, is_usual = found, self._is_undisturbed and HARMLESS.get(function) is type(layer)
             self._usual_layer = type(layer) if is_usual and steps.is_usual(layer) else None
         if isinstance(x, Tensor) and not steps.fits(step, x, earlier):
+            self._note_left_out(layer, "its input has other axes or another dtype than its weight")
             return None
         if joins:
             done = (*earlier, step) if value.last is None else (*earlier, value.last, step)
@@ -581,9 +609,13 @@ class Run:
         self._let_other_code_run()
         return callee(x)
 
-    def _note_left_out(self, layer: Any, why: str) -> None:
+    def _note_watched(self, module: Module) -> None:
         if not context.is_compiling():
-            RAN_APART[layer] = why
+            for notes in replays.locate().recording:
+                notes.watched.add(module)
+
+    def _note_left_out(self, layer: Any, why: str) -> None:
+        steps.note_apart(layer, why)
 
     def _note_apart(self, box: Box) -> None:
         if box.last is not None and box.last.module is not None and not context.is_recording():

@@ -86,6 +86,17 @@ WIDENING: Kind = "widening"
 STRIDED: Kind = "strided"
 
 
+@compat.constant_under_compile
+def note_apart(module: Any, why: str | None) -> bool:
+    """Note why the module has run apart, or with None that it has not. The compiler runs this while
+    it traces."""
+    if why is None:
+        RAN_APART.pop(module, None)
+    else:
+        RAN_APART[module] = why
+    return True
+
+
 def is_depthwise(module: Any) -> bool:
     """Whether the module is a 1-D or 2-D convolution with one filter for each of its channels."""
     return isinstance(module, nn.Conv1d | nn.Conv2d) and (
@@ -277,17 +288,16 @@ def run(
     if len(steps) < 2 and not (steps and type(steps[0]) is Convolving and steps[0].is_depthwise):
         return one_by_one(steps, x, is_ours, apart)
     y = _at_once(steps, x, is_ordinary)
-    is_noted = is_ordinary or not context.is_compiling()
     if not isinstance(y, Cut):
-        for step in steps if is_noted and RAN_APART else ():
+        for step in steps if not is_ordinary or RAN_APART else ():
             if step.module is not None:
-                RAN_APART.pop(step.module, None)
+                note_apart(step.module, None)
         return y
     start, stop, reason = y
     x = run(steps[:start], x, is_ours, is_ordinary, apart)
     x = one_by_one(steps[start:stop], x, is_ours or start > 0, apart)
     x = run(steps[stop:], x, is_ours or stop > 0, is_ordinary, apart)
-    for step in steps[start:stop] if is_noted else ():
+    for step in steps[start:stop]:
         if step.module is not None:
-            RAN_APART[step.module] = reason
+            note_apart(step.module, reason)
     return x

@@ -16,23 +16,21 @@ def forward(
 ) -> Tensor | Cut:
     """Run the steps as one call. If the kernels cannot, change nothing and say where to cut."""
     autocast = torch.get_autocast_dtype("cpu") if is_autocast_enabled("cpu") else None
-    whole, first, stride = tensors[0], steps[0], None
-    if isinstance(first, ConvolutionStep):
-        if autocast is not None and whole.dtype == torch.float32:
-            tensors[0] = whole = whole.to(autocast)
-        if (stride := first.skipping(whole)) is not None:
-            tensors[0] = whole[(..., *[slice(None, None, step) for step in stride])]
+    if isinstance(first := steps[0], ConvolutionStep):
+        if (stride := first.skipping(x := tensors[0])) is not None:
+            # The gradient of a slice would take a pass for each axis, and have its channels first.
+            every = (slice(None, None, step) for step in stride)
+            tensors[0] = F.avg_pool2d(x, 1, stride) if x.dim() == 4 else x[(..., *every)]
             steps = first._replace(stride=1), *steps[1:]
+        if autocast is not None and x.dtype == torch.float32:
+            tensors[0] = tensors[0].to(autocast)
     settings = RegionSettings(steps, is_grad_enabled(), autocast)
     if context.is_dynamo_compiling():
         return library.forward(settings, tensors, buffers, scalars)
     if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
         return prepared
     memory.note_user(tensors[WEIGHTS if type(first) is ConvolutionStep else WEIGHTS + 2])
-    if stride is not None and whole.dim() == 4:
-        # The gradient of a slice would take a pass for each axis, and have its channels first.
-        tensors[0] = F.avg_pool2d(whole, 1, stride)
-    if prepared.needs_copy or stride is not None:
+    if prepared.needs_copy:
         tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     if not prepared.settings.has_gradients:
         return prepared.call.run((*tensors, *buffers), *scalars)[0]  # type: ignore[no-any-return]

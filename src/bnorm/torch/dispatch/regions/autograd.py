@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from bnorm.core.formulas import Statistics
-from bnorm.torch import compat, context, switch
+from bnorm.torch import compat, context, stack, switch
 from bnorm.torch.dispatch import facts, functional, standard, terms
 from bnorm.torch.dispatch.regions import plans
 from bnorm.torch.dispatch.regions.steps import (
@@ -19,6 +19,8 @@ from bnorm.torch.dispatch.regions.steps import (
     link_numbers,
 )
 from bnorm.torch.options import NormCall, Settings
+
+_SAMPLE_BYTES = 1024
 
 
 def _norm_again(
@@ -79,6 +81,9 @@ def on_standard_operators(
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One saved tensor may depend on another. Views have no paths but those that are made here.
         aliases = [t if t is None else t.view_as(t) for t in (x, None, *weights)]
+        for alias, need in zip(aliases, needed, strict=False):
+            if need and alias is not None:
+                alias.requires_grad_()  # Its weight may have been frozen since.
         z = _without_the_add(settings, aliases, scalars, kept)
     asked = {i: t for i, t in enumerate(aliases) if t is not None and needed[i]}
     found = {1: dy} if needed[1] else {}
@@ -95,12 +100,28 @@ def needs_standard_operators() -> bool:
     return bool(is_grad_enabled() or switch.reasons or context.is_transforming())
 
 
+def _sample_of(kept: Tensor, statistics_bytes: int) -> Tensor | None:
+    """A copy of the start of what is kept, if a hook on saved tensors could round that.
+
+    Rounded bytes would mean nothing. Backward then computes all again, from x and the statistics.
+    """
+    hooks = compat.saved_tensors_hooks()
+    if hooks is None or (hooks is not NotImplemented and stack.is_checkpoint_hook(hooks[0])):
+        return None
+    return kept[: statistics_bytes + _SAMPLE_BYTES].clone()
+
+
+def _starts_with(kept: Tensor, sample: Tensor) -> bool:
+    is_alike = (kept.dtype, kept.dim(), kept.device) == (sample.dtype, 1, sample.device)
+    return is_alike and torch.equal(kept[: len(sample)], sample)
+
+
 class FusedRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, residual, *weights, (prepared, buffers, scalars) = arguments
         y, kept = prepared.call.run((x, residual, *weights, *buffers), *scalars)
-        ctx.region = prepared.settings, scalars
+        ctx.region = prepared.settings, scalars, _sample_of(kept, prepared.statistics_bytes)
         ctx.save_for_backward(x, y if prepared.reads_y else None, *weights, kept)
         return y  # type: ignore[no-any-return]
 
@@ -108,9 +129,12 @@ class FusedRegion(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         if context.is_dynamo_compiling():
             return _outside_graphs(ctx, dy)
-        settings, scalars = ctx.region
-        given = settings, ctx.needs_input_grad, ctx.saved_tensors, dy
-        gradients = None if needs_standard_operators() else plans.backward(*given)
+        (settings, scalars, sample), saved, gradients = ctx.region, ctx.saved_tensors, None
+        if sample is not None and not _starts_with(saved[-1], sample):
+            saved = *saved[:-1], sample
+        elif not needs_standard_operators():
+            gradients = plans.backward(settings, ctx.needs_input_grad, saved, dy)
+        given = settings, ctx.needs_input_grad, saved, dy
         return *(gradients or on_standard_operators(*given, scalars)), None
 
 

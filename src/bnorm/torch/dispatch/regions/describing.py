@@ -27,7 +27,7 @@ from bnorm.torch.dispatch.regions.steps import (
     RegionSettings,
     link_numbers,
 )
-from bnorm.torch.tensors import suggested_order
+from bnorm.torch.tensors import output_order, suggested_order
 
 Specs = Mapping[str, TensorSpec]
 
@@ -77,16 +77,27 @@ def _convolution(
     if (windows := step.windows([*map(int, sizes)])) is None:
         raise _ApartError("its settings are not valid")
     if step.groups == 1 and all(w._replace(dilation=1) == Window() for w in windows):
+        # After that, PyTorch's tensors no longer show whether their channels were last.
+        _require(outputs > 1 or len(windows) < 2, "it has a single output")
         return Pointwise(outputs)
     _require(inputs == 1 and outputs == channels and len(windows) < 3, "it has a stride or padding")
     return Depthwise((windows[0], windows[1] if len(windows) == 2 else Window()))
 
 
-def _layouts(named: Specs) -> tuple[bool, bool]:
+def _layouts(named: Specs, starts_with_norm: bool) -> tuple[bool, bool]:
     """Whether x has its channels last, or is to be copied so; and whether PyTorch's y would."""
     x, rank = named["x"], len(named["x"].shape)
-    deciding = (t for name, t in named.items() if name == "x" or name.rstrip(digits) == "kernel")
-    is_last = rank > 3 and any(suggested_order(t.shape, t.strides)[1] != 1 for t in deciding)
+    orders = [
+        suggested_order(t.shape, t.strides)
+        for n, t in named.items()
+        if n.rstrip(digits) == "kernel"
+    ]
+    orders.append(
+        output_order(x.shape, x.strides, (1,))
+        if starts_with_norm
+        else suggested_order(x.shape, x.strides)
+    )
+    is_last = rank > 3 and any(order[1] != 1 for order in orders)
     is_other = not lies_as(x, is_last) and lies_as(x, not is_last)
     return is_last != is_other, is_last
 
@@ -145,7 +156,7 @@ def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -
     links += [link] * isinstance(steps[-1], NormStep)
     shape = x.shape if len(x.shape) == 4 else (*x.shape[:2], math.prod(x.shape[2:]), 1)
     dtypes = {n: calls.DTYPES.get(t.dtype, INT64) for n, t in named.items() if n != "residual"}
-    layouts = settings.layouts or _layouts(named)
+    layouts = settings.layouts or _layouts(named, links[0].norm is not None)
     region = Region(
         "forward", shape, tuple(links), dtypes, *layouts, settings.has_gradients, settings.reads_y
     )

@@ -198,8 +198,8 @@ forward_op.register_autograd(_gradients, setup_context=_setup)
 
 
 @compat.constant_under_compile
-def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int]:
-    """The operator's text, or else an empty one and the steps to cut out."""
+def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int, str]:
+    """The operator's text, or else an empty one and the fields of a `Cut`."""
     settings = RegionSettings(_as_steps(plain[0]), *plain[1:])
     names, of_buffers, _ = operand_names(settings.steps)
     named = {n: TensorSpec(*t) for n, t in zip((*names, *of_buffers), specs, strict=True) if t}
@@ -211,16 +211,16 @@ def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int]:
                 or norm.options.pooled
                 or (norm.training and norm.reads_statistics)
             ):
-                return "", i, i + 1
+                return "", i, i + 1, "it is compiled, and reads or holds back its statistics"
             steps[i] = step._replace(settings=norm.with_options(skip_nonfinite=False))
             trains.append(norm.training)
     if isinstance(
         found := plans.settled(settings._replace(steps=tuple(steps)), named, learned), Cut
     ):
-        return "", found.start, found.stop
+        return "", *found
     given = [not own and name in BUFFERS[:2] for own in trains for name in BUFFERS]
     present = *(name in named for name in names), *given
-    return _Recipe(found[0], present, tuple(trains)).as_text(), 0, 0
+    return _Recipe(found[0], present, tuple(trains)).as_text(), 0, 0, ""
 
 
 def _constant(value: Any) -> Any:
@@ -233,7 +233,7 @@ def _constant(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
-def _usual_spec(t: Tensor, x: Tensor) -> tuple[Any, ...]:
+def _usual_spec(t: Tensor, x: Tensor, may_be_copied: bool) -> tuple[Any, ...]:
     """The spec of x or the residual, with a usual size for each dynamic one that is x's too."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -242,7 +242,7 @@ def _usual_spec(t: Tensor, x: Tensor) -> tuple[Any, ...]:
         if axis != 1 and not has_static_value(size):
             shape[axis] = _USUAL_SIZE if size == of_x else 0
     is_last = t.dim() > 2 and not t.is_contiguous() and t.stride(1) == 1
-    if t is not x and not (t.movedim(1, -1) if is_last else t).is_contiguous():
+    if not may_be_copied and not (t.movedim(1, -1) if is_last else t).is_contiguous():
         shape[0] = 0
     usual = _constant(tuple(shape))
     return usual, dense_strides(usual, order_of(is_last, t.dim())), t.dtype
@@ -256,14 +256,17 @@ def forward(
     is_usual = all([is_plain(t) and t.is_cpu for t in everything])  # noqa: C419
     is_usual = is_usual and all([t is None or t.dim() > 1 for t in tensors[:WEIGHTS]])  # noqa: C419
     if not is_usual or any([t is not None and t.requires_grad for t in buffers]):  # noqa: C419
-        return Cut(0, len(settings.steps), "")
+        return Cut(0, len(settings.steps), "it has a tensor that is not plain memory on the CPU")
     learned = tuple([t is not None and t.requires_grad for t in tensors])
-    specs = [t if t is None else _usual_spec(t, tensors[0]) for t in tensors[:WEIGHTS]]
+    specs = [
+        t if t is None else _usual_spec(t, tensors[0], i == 0)
+        for i, t in enumerate(tensors[:WEIGHTS])
+    ]
     for t in (*tensors[WEIGHTS:], *buffers):
         specs.append(t if t is None else _constant((tuple(t.shape), t.stride(), t.dtype)))
-    text, start, stop = _decided(_constant(settings), tuple(specs), learned)
+    text, start, stop, reason = _decided(_constant(settings), tuple(specs), learned)
     if not text:
-        return Cut(start, stop, "")
+        return Cut(start, stop, reason)
     norms: list[Any] = [
         step.norm for step in settings.steps if type(step) is NormStep and step.settings
     ]

@@ -41,6 +41,7 @@ class Prepared(NamedTuple):
     """Whether x first has to be made dense."""
     x_is_channels_last: bool
     reads_y: bool
+    statistics_bytes: int
 
 
 # There is a table for each number of arguments of `facts.read`.
@@ -123,7 +124,14 @@ def _decide(
     }
     call = _call(region, settings, allowed, ((*tensors, *buffers), scalars), results)
     is_last = region.x_is_channels_last
-    return Prepared(call, settings, not describing.lies_as(x, is_last), is_last, region.reads_y)
+    return Prepared(
+        call,
+        settings,
+        not describing.lies_as(x, is_last),
+        is_last,
+        region.reads_y,
+        region.statistics_offsets[-1],
+    )
 
 
 def unusual_step(
