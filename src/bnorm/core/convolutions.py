@@ -19,9 +19,6 @@ MAX_NARROW_ELEMENTS = 1 << 14
 MAX_COLUMNS_IN_INFERENCE = 120
 MAX_COLUMNS_WITH_BACKWARD = 512
 MAX_COLUMNS_AFTER_A_NORM = 1024
-# A framework that multiplies 16-bit values as they are is faster than a product in float32, once
-# each value that is read or written takes more multiply-adds than this.
-MAX_WIDENED_INTENSITY = 32
 
 
 def same_padding(size: int, stride: int, dilation: int, inputs: int) -> tuple[int, int]:
@@ -58,8 +55,9 @@ class Setting(NamedTuple):
     has_backward: bool
     follows_a_step: bool
     """Whether a norm or an activation is applied on the way in."""
-    is_outmatched: bool
-    """Whether the framework multiplies this dtype on units that the kernels do not use."""
+    most_intensity: int | None
+    """If the framework multiplies this dtype faster than the kernels, it wins once each value that
+    is read or written takes more multiply-adds than this."""
 
 
 class Depthwise(NamedTuple):
@@ -112,9 +110,9 @@ class Pointwise(NamedTuple):
             rows * (inputs + self.outputs) > MAX_NARROW_ELEMENTS
         ):
             return f"it has fewer than {MIN_POINTWISE_CHANNELS} channels on one side"
-        is_heavy = inputs * self.outputs > MAX_WIDENED_INTENSITY * (inputs + self.outputs)
-        if setting.is_outmatched and is_heavy:
-            return "the framework has faster units for its dtype"
+        most = setting.most_intensity
+        if most is not None and inputs * self.outputs > most * (inputs + self.outputs):
+            return "the framework multiplies this dtype faster"
         return None
 
 

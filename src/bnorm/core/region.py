@@ -197,17 +197,17 @@ class Region:
                 return Obstacle(i, True, "its output is empty")
         return None
 
-    def obstacle(self, is_outmatched: bool) -> Obstacle | None:
+    def obstacle(self, most_intensity: int | None) -> Obstacle | None:
         """The first step that cannot be a part of this region, or that a framework runs faster.
 
-        `is_outmatched` is as in `Setting`.
+        `most_intensity` is as in `Setting`.
         """
         if misfit := self.misfit():
             return misfit
         for i, (link, shape) in enumerate(zip(self.links, self.shapes, strict=False)):
             follows_a_step = bool(link.norm or link.activation)
             setting = Setting(
-                shape, self.y_is_channels_last, self.keeps, follows_a_step, is_outmatched
+                shape, self.y_is_channels_last, self.keeps, follows_a_step, most_intensity
             )
             if link.convolution and (reason := link.convolution.why_slower(setting)):
                 return Obstacle(i, True, reason)

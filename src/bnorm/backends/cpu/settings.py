@@ -9,6 +9,10 @@ from bnorm.core.dtypes import BFLOAT16, DType
 from bnorm.utilities import system
 
 MAX_THREADS = 1024
+# A library that keeps its values in 16 bits overtakes the kernels, whose buffers hold float32, at
+# these numbers of multiply-adds for each value: if they widen the values, and if they pair them.
+MAX_WIDENED_INTENSITY = 32
+MAX_PAIRED_INTENSITY = 64
 # These are LLVM's names. Any Arm core is taken to have such units, since most recent ones do.
 _BFLOAT16_UNITS, _FLOAT16_UNITS = ("avx512bf16", "amx-bf16"), ("avx512fp16", "amx-fp16")
 
@@ -61,8 +65,10 @@ def takes_dot_products(dtype: DType) -> bool:
     return "avx512bf16" in jit.host_features() and "amx-bf16" not in jit.host_features()
 
 
-def has_unused_units_for(dtype: DType) -> bool:
-    """Whether this processor can multiply a 16-bit dtype faster than the kernels do."""
+def most_intensity(dtype: DType) -> int | None:
+    """The `core.convolutions.Setting` of that name, for PyTorch's products on this processor."""
+    if takes_dot_products(dtype):
+        return MAX_PAIRED_INTENSITY
     units = _BFLOAT16_UNITS if dtype == BFLOAT16 else _FLOAT16_UNITS
     has_units = not target().is_x86 or not jit.host_features().isdisjoint(units)
-    return has_units and not takes_dot_products(dtype)
+    return MAX_WIDENED_INTENSITY if dtype.itemsize == 2 and has_units else None

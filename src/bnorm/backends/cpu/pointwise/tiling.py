@@ -13,7 +13,7 @@ from bnorm.backends.cpu.tiling import MANY_THREADS, even_size
 from bnorm.core.layout import ceil_div
 from bnorm.core.sizes import choose, gcd, maximum, minimum
 
-TILE_ROWS = CHUNK
+TILE_ROWS = 96
 # A part's share of the kernel's gradient is summed in the type of x's arithmetic, once for each
 # tile. With the additions within a tile, this many lose 1e-5 at the very worst.
 MAX_PART_TILES = 32

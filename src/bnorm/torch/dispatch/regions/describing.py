@@ -125,10 +125,6 @@ def _why_not_added(region: Region, activation: Any, named: Specs) -> str | None:
     return None
 
 
-def _is_outmatched(dtype: torch.dtype) -> bool:
-    return dtype in standard.HALF_DTYPES and cpu.has_unused_units_for(calls.DTYPES[dtype])
-
-
 def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -> Region | Cut:
     """The forward region for these tensors, which are named as its operands."""
     steps, x = settings.steps, named["x"]
@@ -161,7 +157,9 @@ def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -
         "forward", shape, tuple(links), dtypes, *layouts, settings.has_gradients, settings.reads_y
     )
 
-    obstacle = region.misfit() if settings.layouts else region.obstacle(_is_outmatched(x.dtype))
+    obstacle = (
+        region.misfit() if settings.layouts else region.obstacle(cpu.most_intensity(dtypes["x"]))
+    )
     if obstacle is not None:
         kind = ConvolutionStep if obstacle.is_convolution else NormStep
         places = enumerate(zip(steps, numbers, strict=True))
