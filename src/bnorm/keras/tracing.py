@@ -32,7 +32,7 @@ def _tracers_in(value: Any) -> list[Any]:
 
 
 def _stored_tracers(layers: list[Any]) -> dict[tuple[int, str], Any]:
-    """The layers' attributes that hold tracers, with those, by the layer's position and the name."""
+    """The layers' attributes that hold tracers, by the layer's position and their own name."""
     found = {}
     for number, layer in enumerate(layers):
         for name, value in vars(layer).items():

@@ -22,7 +22,8 @@ class Box:
     gets a waiting box is the only reader of the result. Only a debugger or a traceback can show a
     box to anyone else, and to them it behaves as its tensor.
 
-    The `steps` end with a convolution or a gate. Then comes `last`, which may still grow, and then padding.
+    The `steps` end with a convolution or a gate. Then comes `last`, which may still grow, and
+    then padding.
     """
 
     # A box waits until its work is done or moves to another box. It was given once any code has
