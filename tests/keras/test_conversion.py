@@ -247,10 +247,19 @@ def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
     first, second = lines(convert(model))
     assert first == "norm + relu6"
     assert ("only on the JAX back end" if BACKEND != "jax" else "depthwise convolution") in second
+    with monkeypatch.context() as patch:
+        if BACKEND == "jax":
+            patch.setattr(keras.src.ops, f"{family.lower()}_conv".lstrip("_"), None)
+        y = model(x)
+    assert_close((y, train_once(model, x)), expected, 0.03 if "dtype" in arguments else 1e-4)
     if BACKEND == "jax":
-        monkeypatch.setattr(keras.src.ops, f"{family.lower()}_conv".lstrip("_"), None)
-    found = model(x), train_once(model, x)
-    assert_close(found, expected, 0.03 if "dtype" in arguments else 1e-4)
+        import jax
+
+        variables = model.trainable_variables, model.non_trainable_variables
+        call = functools.partial(model.stateless_call, *variables, training=True)
+        assert f"feature_group_count={x.shape[1 if 'data_format' in arguments else -1]}" not in str(
+            jax.make_jaxpr(call)(x)
+        )
 
 
 def test_a_model_that_is_cut_from_it_has_fusions_of_its_own(x, passes_run):

@@ -36,7 +36,7 @@ def _cpu_is_a_gpu(monkeypatch):
 
 
 def models():
-    return blocks.pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()))
+    return blocks.pair(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()))
 
 
 def assert_falls_back(cause):

@@ -102,7 +102,7 @@ class Trainable(Normalizer):
 
     def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:
         call: NormCall | None = _usual_call(module, x, None, False) if may_repeat else None
-        if call is not None and type(call[3]) is float and call[3] > 0:
+        if call is not None and type(call[3]) is float and call[3] > 0 and module.renorm is None:
             return call
         _prepare(module, x)
         call = call_of(module, None, None, False, self.functions.are_patched())
@@ -112,6 +112,9 @@ class Trainable(Normalizer):
             return None  # It repeats a call that `on_single` has applied to, which ran apart.
         if call.settings.in_effect.renorm is not None:
             return None  # Its limits would become constants of a compiled graph.
+        if (chosen := call.settings.options).renorm is not None:
+            settings = call.settings._replace(options=chosen._replace(renorm=None))
+            call = call._replace(settings=settings)
         if not context.is_compiling():
             call = call._replace(momentum=float(call.momentum), eps=float(call.eps))
         return call if call.padding is None else None

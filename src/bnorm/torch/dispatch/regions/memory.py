@@ -85,7 +85,7 @@ def note_user(weight: Tensor) -> None:
         return
 
     def leave(_: Any) -> None:
-        del _users[key]
+        _users.pop(key, None)
         if not _users:
             release_memory()
 
