@@ -644,15 +644,15 @@ class Run:
         method = method_of(bound)
         if method is None or method.norm is None:
             return method
-        if (
-            isinstance(value, Box)
-            and value.waits
-            and value.steps
-            and not method.norm.remembers_calls
-        ):
-            value.norms += (module,)
-            self.value(value, module)  # Whether this norm accepts its input shows only on that.
         x = value if not isinstance(value, Box) else value.x if value.waits else value.result
+        is_after_steps = isinstance(value, Box) and value.waits and value.steps
+        if is_after_steps and not method.norm.remembers_calls:
+            # Whether this norm accepts its input shows on a tensor of that rank, dtype and width.
+            x = steps.empty_result(value.steps, x) if method.norm.fuses else None
+            if x is None:
+                value.norms += (module,)
+                x = self.value(value, module)
+                steps.note_apart(module, "it takes only some inputs, which have to be seen first")
         is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
         is_usual = is_usual and x.layout == torch.strided and not x.is_nested
         return method if is_usual and method.norm.fuses and method.norm.accepts(module, x) else None

@@ -218,6 +218,13 @@ def output_shape(steps: Sequence[Waiting], shape: tuple[int, ...]) -> tuple[int,
     return shape
 
 
+def empty_result(steps: Sequence[Waiting], x: Tensor) -> Tensor | None:
+    """A tensor with the rank, dtype and channels of the steps' result, if those are sure."""
+    if not isinstance(last := steps[-1], Convolving) or is_autocast_enabled("cpu"):
+        return None
+    return x.new_empty((0, last.weight.shape[0], *x.shape[2:]))
+
+
 class Apart(Protocol):
     """Runs a norm's step by itself. `is_ours` says that nobody else can reach x."""
 
