@@ -443,7 +443,7 @@ class ChangesWhatItPadded(Block):
 
 def test_what_pytorch_does_not_keep_may_still_be_changed():
     assert check(*pair(chain(first=FrozenNorm()))) == WHOLE
-    assert check(*pair(chain(first=FrozenNorm(), second=FrozenNorm()))) == WHOLE
+    assert check(*pair(chain(first=FrozenNorm(), last=FrozenNorm()))) == WHOLE
     assert check(*pair(ChangesItsInput(FrozenNorm()))) == WHOLE
     model = ChangesWhatItPadded()
     model.conv = conv(cls=Same)
