@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import bnorm
 from bnorm.arrays import regions
 from bnorm.backends.cpu import kernels
-from support import engines, promise
+from support import promise
 from support.chain_promise import check_bounds, check_guard_pages, layer, step
 from support.promise import assert_within, wide
 from support.tensors import BFLOAT16, DTYPES, channels_last, padded, same_bits
@@ -33,18 +33,6 @@ GEOMETRIES = [
 ]
 NARROW_GEOMETRIES = [((2, c, 6, 9), (3, 3), {"padding": 1}) for c in (1, 3, 5, 9)]
 LAYOUTS = {"first": np.ascontiguousarray, "last": channels_last}
-
-
-@pytest.fixture(params=engines.CPU, ids=str)
-def engine(request):
-    with engines.forced(request.param):
-        yield
-
-
-@pytest.fixture
-def shrunk():
-    with engines.forced(engines.SHRUNK):
-        yield
 
 
 def draw(rng, geometry, dtype=np.float32, arrange=np.ascontiguousarray):

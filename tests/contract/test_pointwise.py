@@ -30,18 +30,6 @@ LAYOUTS = {"first": np.ascontiguousarray, "last": channels_last}
 POINTWISE = {"kind": "pointwise"}
 
 
-@pytest.fixture(params=engines.CPU, ids=str)
-def engine(request):
-    with engines.forced(request.param):
-        yield
-
-
-@pytest.fixture
-def shrunk():
-    with engines.forced(engines.SHRUNK):
-        yield
-
-
 def draw(rng, geometry, dtype=np.float32, arrange=np.ascontiguousarray):
     shape, outputs = geometry
     x = arrange(rng.normal(1, 2, shape).astype(dtype))
