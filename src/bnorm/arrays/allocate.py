@@ -29,9 +29,8 @@ def allocator(
 
     def aligned() -> Array:
         memory = np.empty(size + PAGE, np.uint8)
-        return np.ndarray(
-            shape, dtype, memory, (next(_starts) - memory.ctypes.data) % PAGE, strides
-        )
+        offset = (next(_starts) - memory.ctypes.data) % PAGE
+        return np.ndarray(shape, dtype, memory, offset, strides)
 
     if size >= ALIGN_FROM_BYTES:
         return aligned

@@ -63,9 +63,8 @@ def _new_call(
         if f"d{name}" not in _ROLES.written or f"d{name}" not in arrays:
             raise ValueError(f"accumulate names {name!r}, but out has no such buffer to add to")
 
-    arranged = call.arrange(
-        mode, shape, axes, order, dict(zip(dict(parameters), shapes, strict=True)), chosen
-    )
+    given = dict(zip(dict(parameters), shapes, strict=True))
+    arranged = call.arrange(mode, shape, axes, order, given, chosen)
     decision = call.decide(
         "backward",
         arrays,
@@ -121,17 +120,12 @@ def backward(
     buffers = [None] * len(_NAMES) if out is None else _buffers(out)
     operands = [*saved._borrowed, dy, *buffers, saved._statistics]
     activation = saved._activation
-    function, constants = (
-        (activation.function, activation.constants) if activation else (None, None)
-    )
+    function = activation.function if activation else None
     _, backend, kind, shapes = saved._setup
-    choices = (
-        kind,
-        function,
-        None if wrt is None else checks.names("wrt", wrt),
-        checks.names("accumulate", accumulate),
-    )
+    wanted = None if wrt is None else checks.names("wrt", wrt)
+    choices = kind, function, wanted, checks.names("accumulate", accumulate)
     prepared = _calls.find(operands, _ROLES, backend, choices, shapes)
+    constants = activation.constants if activation else None
     operands += constants, checks.number("param_grad_scale", param_grad_scale)
     prepared.run(operands)
     results = operands[_FIRST_GRADIENT : _FIRST_GRADIENT + len(_NAMES)]

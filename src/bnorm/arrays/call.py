@@ -8,18 +8,17 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 from numpy import ndarray
 
 from bnorm import backends
-from bnorm.arrays import staging
 from bnorm.arrays.allocate import allocator
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.overlap import identical, overlap, repeats
+from bnorm.arrays.staging import StandIns
 from bnorm.backends.cpu import settings
 from bnorm.backends.kinds import Kinds
 from bnorm.core import sizes
-from bnorm.core.call import Arrangement, ArraySpec, Copy, Decision
+from bnorm.core.call import Arrangement, ArraySpec, Decision
 from bnorm.core.dtypes import BOOL, Array, DType, Shape, is_float, native_float
 from bnorm.core.plan import OPERANDS, TENSORS, Host, Runner, Step
 from bnorm.utilities import cache
@@ -55,11 +54,6 @@ class Metadata(NamedTuple):
     is_writable: bool
     owns_memory: bool
 
-    @staticmethod
-    def of(array: Array) -> "Metadata":
-        flags = array.flags
-        return Metadata(array.shape, array.strides, array.dtype, flags.writeable, flags.owndata)
-
 
 class CallMetadata(NamedTuple):
     """All that a call is decided from. Its numbers may be those of `bnorm.core.sizes`."""
@@ -85,9 +79,8 @@ class CallMetadata(NamedTuple):
             unreadable = f"{array.dtype} becomes {dtype}"
         elif any(stride % itemsize for stride in array.strides):
             unreadable = "its strides are not whole elements"
-        return ArraySpec(
-            array.shape, tuple(s // itemsize for s in array.strides), dtype, unreadable
-        )
+        strides = tuple(stride // itemsize for stride in array.strides)
+        return ArraySpec(array.shape, strides, dtype, unreadable)
 
     def call(self, arranged: Arrangement, decision: Decision) -> "ArrayCall":
         """Binds the decided plan to the back end, and returns a call that is ready to run."""
@@ -112,7 +105,9 @@ class CallMetadata(NamedTuple):
                 for name, host in _COPIED_INTO.items()
                 if host in results and plan.dtypes[host] == plan.dtypes[name]
             }
-            staged = sizes.later(_Staged, self.roles, copies, arranged, plan.accumulate, hosts)
+            staged = sizes.later(
+                StandIns, plan.step, copies, arranged, written, plan.accumulate, hosts
+            )
         return ArrayCall(self.roles, pairs, fresh, staged, runner)
 
 
@@ -130,8 +125,8 @@ def metadata(operands: list[Any], roles: Roles) -> dict[str, Metadata]:
     found = {}
     for slot, (name, operand) in enumerate(zip(OPERANDS[roles.step], operands, strict=False)):
         if operand is not None:
-            operands[slot] = as_array(roles.label(name), operand, written=name in roles.written)
-            found[name] = Metadata.of(operands[slot])
+            a = operands[slot] = as_array(roles.label(name), operand, written=name in roles.written)
+            found[name] = Metadata(a.shape, a.strides, a.dtype, a.flags.writeable, a.flags.owndata)
     return found
 
 
@@ -172,9 +167,8 @@ class ArrayCalls(Generic[T]):
             found = self.known.get(key)
         except TypeError:  # An argument cannot be hashed. Deciding raises an error that names it.
             arrays, name = metadata(operands, roles), backends.check(backend)
-            return self._decide(
-                CallMetadata(roles, arrays, [*shapes], name, settings.threads), *choices
-            )
+            request = CallMetadata(roles, arrays, [*shapes], name, settings.threads)
+            return self._decide(request, *choices)
         return found or self.known.keep(key, self._new(operands, roles, backend, choices, shapes))
 
     def _new(
@@ -216,41 +210,6 @@ class ArrayCalls(Generic[T]):
         self._kinds.clear()
 
 
-class _Staged:
-    """Runs a call some of whose operands need stand-ins."""
-
-    def __init__(
-        self,
-        roles: Roles,
-        copies: dict[str, Copy],
-        arranged: Arrangement,
-        accumulate: frozenset[str],
-        hosts: dict[str, int],
-    ) -> None:
-        self._written, self._accumulate, self._hosts = roles.written, accumulate, hosts
-        self._stand_ins = [
-            (
-                name,
-                OPERANDS[roles.step].index(name),
-                staging.stand_in(name, copy, arranged, accumulate=name in accumulate),
-            )
-            for name, copy in copies.items()
-        ]
-
-    def run(self, runner: Runner, operands: list[Any]) -> None:
-        written, staged = self._written, list(operands)
-        with np.errstate(all="ignore"):
-            for name, slot, stand_in in self._stand_ins:
-                hosted = name in self._hosts
-                staged[slot] = operands[self._hosts[name]] if hosted else stand_in.allocate()
-                if name not in written or name not in TENSORS or name in self._accumulate:
-                    stand_in.fill(staged[slot], operands[slot])
-            runner(*staged)
-            for name, slot, stand_in in self._stand_ins:
-                if name in written:
-                    stand_in.drain(operands[slot], staged[slot])
-
-
 class ArrayCall(NamedTuple):
     """A call whose shapes, strides and dtypes have been checked."""
 
@@ -259,7 +218,7 @@ class ArrayCall(NamedTuple):
     """The positions of two operands that must not overlap, and whether either may be a view."""
     fresh: list[tuple[int, Callable[[], Array]]]
     """The position of each result that has to be allocated, and the function that does so."""
-    staged: _Staged | None
+    staged: StandIns | None
     runner: Runner
 
     def run(self, operands: list[Any]) -> None:

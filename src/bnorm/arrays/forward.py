@@ -73,12 +73,10 @@ def _prepare(
         operands[_MASK] = as_mask(operands[_MASK])
     if type(axis) is not int:
         axis = checks.integers("axis", axis)
-    function, constants = (
-        (activation.function, activation.constants) if activation else (None, None)
-    )
+    function = activation.function if activation else None
     writes = roles is not NORMALIZE or operands[_Y] is not None
     prepared = _calls.find(operands, roles, backend, (axis, function, keywords), (), writes)
-    operands += constants, checks.eps(eps), momentum
+    operands += activation.constants if activation else None, checks.eps(eps), momentum
     return prepared
 
 

@@ -142,12 +142,9 @@ class BatchNorm:
             backend=self.backend,
             **options.of_layer(self),
         )
-        if (
-            saved._setup.arranged.mode != "given"
-            and tracks
-            and all(saved._setup.arranged.shape)
-            and (mask is None or as_array("mask", mask).any())
-        ):
+        arranged = saved._setup.arranged
+        updates = tracks and arranged.mode != "given" and all(arranged.shape)
+        if updates and (mask is None or as_array("mask", mask).any()):
             self._note_batch(count)
         return y, saved
 

@@ -42,9 +42,8 @@ class Moments:
         self.mean: Array = np.array(mean, FLOAT64)
         self.count: Any = _checked_count(count, self.mean.shape)
         self.var: Array = np.array(var, FLOAT64)
-        self.mean_low = (
-            np.zeros_like(self.mean) if mean_low is None else np.array(mean_low, FLOAT64)
-        )
+        low = np.zeros_like(self.mean) if mean_low is None else mean_low
+        self.mean_low = np.array(low, FLOAT64)
         checks.same_shape("var", self.var.shape, "mean", self.mean.shape)
         checks.same_shape("mean_low", self.mean_low.shape, "mean", self.mean.shape)
 
@@ -102,12 +101,7 @@ def _present(x: Array, hidden: Any, skip_nan: bool, mask: Any, axis: Any) -> Arr
 
 
 def moments(
-    x: Any,
-    *,
-    axis: Axis = 1,
-    mask: Any = None,
-    skip_nan: bool = False,
-    backend: str | None = None,
+    x: Any, *, axis: Axis = 1, mask: Any = None, skip_nan: bool = False, backend: str | None = None
 ) -> Moments:
     """The count, mean and biased variance of each channel of `x`, in one pass.
 

@@ -1,48 +1,60 @@
-"""Fills and drains the stand-ins for arrays that a back end cannot take as they are."""
+"""Runs a call on stand-ins for the arrays that a back end cannot take as they are."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bnorm.arrays.allocate import allocator
 from bnorm.core.call import Arrangement, Copy
 from bnorm.core.dtypes import FLOAT64, Array
-from bnorm.core.plan import PARAMETER_GRADIENTS, TENSORS
+from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Runner, Step
 
 
-class StandIn(NamedTuple):
-    allocate: Callable[[], Array]
-    fill: Callable[[Array, Array], None]
-    """Takes (stand-in, operand), and prepares the stand-in before the run."""
-    drain: Callable[[Array, Array], None]
-    """Takes (operand, stand-in), and copies back after the run, if the operand is written."""
+class StandIns:
+    def __init__(
+        self,
+        step: Step,
+        copies: dict[str, Copy],
+        arranged: Arrangement,
+        written: frozenset[str],
+        accumulate: frozenset[str],
+        hosts: dict[str, int],
+    ) -> None:
+        """`hosts` has the position of a fresh result for each copy that can be made in one."""
+        self._channels, self._lined_up = arranged.channels, arranged.lined_up
+        self._written, self._accumulate, self._hosts = written, accumulate, hosts
+        self._slots = {name: OPERANDS[step].index(name) for name in copies}
+        self._allocators = {
+            name: allocator(s.shape, s.dtype, self._channels.order if name in TENSORS else None)
+            for name, (_, s) in copies.items()
+        }
 
+    def run(self, runner: Runner, operands: list[Any]) -> None:
+        staged = list(operands)
+        with np.errstate(all="ignore"):
+            for name, slot in self._slots.items():
+                host = self._hosts.get(name)
+                staged[slot] = self._allocators[name]() if host is None else operands[host]
+                self._fill(name, staged[slot], operands[slot])
+            runner(*staged)
+            for name, slot in self._slots.items():
+                if name in self._written:
+                    self._copy_back(name, staged[slot], operands[slot])
 
-def _assign(target: Array, source: Array) -> None:
-    target[...] = source.reshape(target.shape)
+    def _fill(self, name: str, stand_in: Array, operand: Array) -> None:
+        if name in PARAMETER_GRADIENTS:
+            stand_in.fill(0)
+        elif name not in TENSORS:
+            self._channels.arranged(stand_in)[...] = operand.reshape(self._lined_up[name])
+        elif name not in self._written or name in self._accumulate:
+            stand_in[...] = operand.reshape(stand_in.shape)
 
-
-def stand_in(name: str, copy: Copy, arranged: Arrangement, *, accumulate: bool) -> StandIn:
-    channels, spec = arranged.channels, copy.spec
-    if name in TENSORS:
-        return StandIn(allocator(spec.shape, spec.dtype, channels.order), _assign, _assign)
-    allocate, lined_up = (
-        allocator(spec.shape, spec.dtype),
-        arranged.lined_up[name.removeprefix("d")],
-    )
-
-    def fill(vector: Array, parameter: Array) -> None:
-        channels.arranged(vector)[...] = parameter.reshape(lined_up)
-
-    def drain(parameter: Array, vector: Array) -> None:
-        _assign(parameter, channels.arranged(vector))
-
-    def sum_gradient(gradient: Array, vector: Array) -> None:
-        broadcast = tuple(a for a, size in enumerate(lined_up) if size != channels.kept[a])
-        total = np.asarray(channels.arranged(vector).sum(broadcast)).reshape(gradient.shape)
-        gradient[...] = total + gradient.astype(FLOAT64) if accumulate else total
-
-    if name in PARAMETER_GRADIENTS:
-        return StandIn(allocate, lambda vector, _: vector.fill(0), sum_gradient)
-    return StandIn(allocate, fill, drain)
+    def _copy_back(self, name: str, stand_in: Array, operand: Array) -> None:
+        values = stand_in if name in TENSORS else self._channels.arranged(stand_in)
+        if name in PARAMETER_GRADIENTS:
+            lined_up = self._lined_up[name.removeprefix("d")]
+            broadcast = tuple(a for a, size in enumerate(lined_up) if size != values.shape[a])
+            values = np.asarray(values.sum(broadcast)).reshape(operand.shape)
+            if name in self._accumulate:
+                values = values + operand.astype(FLOAT64)
+        operand[...] = values.reshape(operand.shape)

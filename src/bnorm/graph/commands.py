@@ -87,8 +87,6 @@ OPS = {
     "batch_norm_backward": _Roles(("x", "dy", "statistics"), ("mask", "residual", *GRADIENTS)),
     "activation_backward": _Roles(("x", "dy", "dx")),
 }
-
-
 # The fields of a `Command` that each op may set, beside `activation` and `accumulate`.
 _OPTIONS = {
     "batch_norm": ("value", "mode", "axes", "eps", "options"),
@@ -194,15 +192,14 @@ def _check_norm(command: Command) -> None:
     chosen = (command.options or DEFAULT).validated()
     if command.is_backward and command.options != command.options_for_backward:
         raise ValueError(f"{command.op} takes no options but those that change it")
+    channels = tuple(x.shape[a] for a in axes)
     for role, tensor in operands.items():
         if role == "statistics":
             if tensor != statistics_of(tensor.name, x, axes, mode, chosen):
                 raise ValueError(f"{tensor} cannot hold the statistics of {x}")
         elif role not in TENSORS:
-            expected = tuple(x.shape[a] for a in axes)
-            checks.same_shape(
-                _label(role, tensor), tensor.shape, f"the channel axis of {x.name}", expected
-            )
+            label = _label(role, tensor)
+            checks.same_shape(label, tensor.shape, f"the channel axis of {x.name}", channels)
     if "mask" in operands:
         checks.mask_shape(operands["mask"].shape, x.shape, axes)
     elif mode == "batch":
@@ -243,16 +240,12 @@ def check(command: Command) -> None:
         raise ValueError(f"{op} accumulates what is not one of its gradients")
     _check_tensors(command)
     (checks.finite if op == "scaled_add" else checks.number)("the value or scale", command.value)
+    allowed = *_OPTIONS.get(op, ()), "activation", "accumulate"
     for option, default in Command._field_defaults.items():
-        if (
-            option not in (*_OPTIONS.get(op, ()), "activation", "accumulate")
-            and getattr(command, option) != default
-        ):
+        if option not in allowed and getattr(command, option) != default:
             raise ValueError(f"{op} takes no {option}")
     if command.is_norm:
         _check_norm(command)
-        return
-    if (command.activation is None) == op.startswith("activation"):
-        raise ValueError(
-            f"{op} {'has no' if command.activation is None else 'takes no'} activation"
-        )
+    elif (command.activation is None) == op.startswith("activation"):
+        fault = "has no" if command.activation is None else "takes no"
+        raise ValueError(f"{op} {fault} activation")

@@ -6,6 +6,9 @@ from bnorm.core.plan import PARAMETERS
 from bnorm.graph.commands import GRAD, Command, Tensor
 
 _OVERWRITING = ("batch_norm", "activation", "add", "fill", "copy")
+# The commands that have a backward command of their own, and the operands that it reads again.
+_NONLINEAR = ("batch_norm", "activation")
+_READ_AGAIN = ("x", "mask", "residual", "statistics")
 
 
 def _sources(command: Command) -> dict[str, Tensor]:
@@ -54,12 +57,11 @@ class _Recorder:
 
     def through(self, command: Command, g: Tensor, wanted: dict[str, Tensor]) -> None:
         """Records how `g`, the gradient by the command's output, reaches the `wanted` operands."""
-        if command.op not in ("batch_norm", "activation"):
+        if command.op not in _NONLINEAR:
             for tensor in wanted.values():
                 self.pass_on(g, tensor, command.value if command.op == "scaled_add" else 1.0)
             return
-        kept = ("x", "mask", "residual", "statistics")
-        operands = {r: t for r, t in command.operands.items() if r in kept} | {"dy": g}
+        operands = {r: t for r, t in command.operands.items() if r in _READ_AGAIN} | {"dy": g}
         accumulate, later = set(), []
         for i, (role, tensor) in enumerate(wanted.items()):
             # One command cannot write two gradients of the same tensor.
@@ -69,16 +71,9 @@ class _Recorder:
                 continue
             operands[f"d{role}"], adds = self.target(tensor)
             accumulate |= {f"d{role}"} if adds else set()
-        options = (
-            command.activation,
-            0.0,
-            command.mode,
-            command.axes,
-            0.0,
-            command.options_for_backward,
-        )
-        op = f"{command.op}_backward"
-        self.commands.append(Command(op, operands, *options, accumulate=frozenset(accumulate)))
+        back = command._replace(op=f"{command.op}_backward", operands=operands, value=0.0, eps=0.0)
+        options = command.options_for_backward
+        self.commands.append(back._replace(options=options, accumulate=frozenset(accumulate)))
         for part, tensor in later:
             self.pass_on(part, tensor)
 
@@ -104,8 +99,8 @@ def backward(
     for command, sources in zip(reversed(commands), reversed(wanted), strict=True):
         output = command.operands["y"]
         if output in recorder.started:
-            if sources and command.op in ("batch_norm", "activation"):
-                for role in command.operands.keys() & ("x", "mask", "residual", "statistics"):
+            if sources and command.op in _NONLINEAR:
+                for role in command.operands.keys() & _READ_AGAIN:
                     if (tensor := command.operands[role]) in changed_later:
                         raise ValueError(
                             f"backward needs {tensor.name} as {output.name} read it, "

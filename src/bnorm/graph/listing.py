@@ -96,11 +96,6 @@ def tree(recorded: Sequence[Command], output: Tensor) -> str:
             if not note:
                 shown.add(position)
                 for i, source in enumerate(reversed(sources[position])):
-                    stack.append(
-                        (
-                            *source,
-                            indent + ("|- " if i else "`- "),
-                            indent + ("|  " if i else "   "),
-                        )
-                    )
+                    twig, below = ("|- ", "|  ") if i else ("`- ", "   ")
+                    stack.append((*source, indent + twig, indent + below))
     return "\n".join(lines)

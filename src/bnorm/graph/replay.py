@@ -1,7 +1,10 @@
 """Binds fused commands to a workspace's arrays, as one function that takes no arguments."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from bnorm import backends
 from bnorm.arrays.convert import as_tensor
@@ -65,19 +68,16 @@ def backend_for(ws: Workspace, backend: Any) -> str:
 
 
 def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.LoweredCommand]:
-    """Lowers each command, and fills in its arrays in the form that the back end takes."""
-    calls = [steps.lower(command, ws._strides, backend) for command in commands]
-    names = names_in(commands)
-    if backend != "triton":
-        arrays = {name: ws._memory.to_host(ws[name]) for name in names}
-        return [call._replace(operands=steps.with_arrays(call, arrays)) for call in calls]
-    import torch
+    """Lowers each command, with its arrays in the form that the back end takes."""
+    make: Callable[[list[Any]], Any] = np.array
+    if backend == "triton":
+        import torch
 
-    def make(values: Any) -> Any:
-        return torch.tensor(values, dtype=torch.float64, device=ws.device or "cpu")
-
-    tensors = {name: ws[name] if ws.device else as_tensor(ws[name]) for name in names}
-    return [call._replace(operands=steps.with_arrays(call, tensors, make)) for call in calls]
+        arrays = {n: ws[n] if ws.device else as_tensor(ws[n]) for n in names_in(commands)}
+        make = functools.partial(torch.tensor, dtype=torch.float64, device=ws.device or "cpu")
+    else:
+        arrays = {name: ws._memory.to_host(ws[name]) for name in names_in(commands)}
+    return [steps.lower(command, arrays, ws._strides, backend, make) for command in commands]
 
 
 def prepare(commands: Sequence[Command], ws: Workspace, backend: str) -> Callable[[], None]:

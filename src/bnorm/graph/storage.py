@@ -96,11 +96,7 @@ def dump(tensors: Sequence[Tensor], commands: Sequence[Command]) -> bytes:
     version = VERSION if any(further) else 1
     if version > 1:
         records = [record + _text(text) for record, text in zip(records, further, strict=True)]
-    tables = (
-        [*map(_tensor, tensors)],
-        [*numbers][1:],
-        records,
-    )
+    tables = [*map(_tensor, tensors)], [*numbers][1:], records
     body = b"".join(struct.pack("<I", len(table)) + b"".join(table) for table in tables)
     size = _HEADER.size + len(body) + _CHECKSUM.size
     if size > MAX_BYTES or max(map(len, tables)) > MAX_RECORDS:

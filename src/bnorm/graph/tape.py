@@ -1,5 +1,6 @@
 """`Tape`, on which users record commands. The other modules fuse, differentiate and run them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -68,11 +69,8 @@ class Tape:
         return self._tensors[given] if isinstance(given, str) else given
 
     def _name(self, name: str | None, op: str) -> str:
-        number = len(self._commands)
-        while name is None:
-            name, number = f"{op}_{number}", number + 1
-            name = None if name in self._tensors else name
-        return name
+        numbered = (f"{op}_{number}" for number in itertools.count(len(self._commands)))
+        return next(n for n in numbered if n not in self._tensors) if name is None else name
 
     def _record(self, command: Command | None, new: Iterable[Tensor] = ()) -> None:
         """Checks and adds the command and the `new` tensors. An error changes nothing."""
@@ -150,21 +148,18 @@ class Tape:
             self._find("running_count", running_count)
         shape, real = tuple(x.shape[a] for a in axes), compute_dtype(x.dtype)
         running = real if running_count in (None, False) else FLOAT64
+        if inv_std is not None and running_var is True:
+            running_var = None
         arguments = {
             "mean": (running_mean, running, 0.0),
-            "var": (
-                None if inv_std is not None and running_var is True else running_var,
-                running,
-                1.0,
-            ),
+            "var": (running_var, running, 1.0),
             "weight": (weight, real, 1.0),
             "bias": (bias, real, 0.0),
             "count": (running_count if training else None, FLOAT64, 0.0),
         }
+        owner = y.name if parameters is None else parameters
         own = {
-            role: Tensor(
-                f"{y.name if parameters is None else parameters}/{role}", shape, dtype, initial
-            )
+            role: Tensor(f"{owner}/{role}", shape, dtype, initial)
             for role, (given, dtype, initial) in arguments.items()
             if given is True
         }

@@ -4,23 +4,28 @@ import os
 import re
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
+
+import safetensors
 
 from bnorm.arrays import dlpack
 from bnorm.arrays.overlap import repeats
 from bnorm.core import checks
 from bnorm.core.dtypes import Shape
-from bnorm.core.layout import dense_strides, follows
+from bnorm.core.layout import follows, is_dense
 from bnorm.core.plan import PARAMETERS
-from bnorm.graph import files
 from bnorm.graph.commands import GRAD, Command, Tensor, first_reads, names_in
 from bnorm.graph.fusion import fuse
 from bnorm.graph.memory import DeviceMemory, HostMemory
 from bnorm.utilities.cache import Cache
+from bnorm.utilities.files import replacing, save_safetensors
 
 MAX_ALIGN = 4096
 # How many pairs of a tape and a back end stay ready to run.
 _REPLAYS = 64
+# The names of the dtypes in a safetensors file.
+_CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 
 
 class Recording(Protocol):
@@ -144,26 +149,41 @@ class Workspace(Mapping[str, Any]):
         """Write the arrays, or those named, to a safetensors file: whole or not at all."""
         chosen = list(self) if names is None else names_of("names", names)
         self._check_loans()
-        files.save(path, {name: self._memory.to_host(self[name]) for name in chosen})
+        arrays = {name: self._memory.to_host(self[name]) for name in chosen}
+        with replacing(Path(path)) as draft:
+            save_safetensors(draft, arrays)
 
     def load(self, path: str | os.PathLike[str], names: Any = None) -> None:
         """Copy a file's arrays, or those with these names, into this workspace: all or none."""
-
-        def declared(name: str) -> Tensor:
-            try:
-                tensor = self._declared(name)
-            except KeyError as error:
-                raise ValueError(f"{error.args[0]}; names= chooses what to load") from None
-            if name in self._arrays:
-                self._check_use(name, self._arrays[name], vector=False, written=True)
-            return tensor
-
         chosen = None if names is None else names_of("names", names)
         self._check_loans()
-        for name, values in files.load(path, chosen, declared).items():
+        Path(path).open("rb").close()  # Python's own errors name the path and the cause.
+        try:
+            with safetensors.safe_open(os.fspath(path), "numpy") as file:
+                chosen = file.keys() if chosen is None else chosen
+                if missing := set(chosen).difference(file.keys()):
+                    raise ValueError(f"{path} has no {min(missing)!r}")
+                for name in chosen:
+                    self._check_stored(path, name, file.get_slice(name))
+                loaded = {name: file.get_tensor(name) for name in chosen}
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is not a whole safetensors file: {error!r}") from None
+        for name, values in loaded.items():
             if name not in self._arrays:
                 self._allocate(self._declared(name))
             self._memory.assign(self._arrays[name], values)
+
+    def _check_stored(self, path: object, name: str, stored: Any) -> None:
+        """Checks that an array in a safetensors file can be loaded, before it is read."""
+        try:
+            tensor = self._declared(name)
+        except KeyError as error:
+            raise ValueError(f"{error.args[0]}; names= chooses what to load") from None
+        if name in self._arrays:
+            self._check_use(name, self._arrays[name], vector=False, written=True)
+        code, shape = stored.get_dtype(), tuple(stored.get_shape())
+        if (code, shape) != (_CODES[tensor.dtype.name], tensor.shape):
+            raise ValueError(f"{path} has {code} {shape}, but the tape {tensor}")
 
     def _check_loans(self) -> None:
         for loan in self._loans.values():
@@ -201,7 +221,7 @@ class Workspace(Mapping[str, Any]):
         dtype, strides, writable = self._memory.layout(array)
         if written and not writable:
             raise ValueError(f"{name} is read-only, but it is written to")
-        if vector and not _is_dense(tuple(array.shape), strides, dtype.itemsize):
+        if vector and not is_dense(tuple(array.shape), tuple(s // dtype.itemsize for s in strides)):
             raise ValueError(f"{name} has padded rows, but a norm's parameters must be dense")
 
     def _admit(self, tape: Recording, keep: Sequence[str], *, needs_inputs: bool) -> list[Command]:
@@ -276,9 +296,3 @@ def _are_one(a: Command, b: Command, may_be_a_copy: bool) -> bool:
 def _has_rows(shape: Shape, strides: Shape) -> bool:
     """Whether an array is in C order with contiguous rows, and no elements share an address."""
     return follows(shape, strides, tuple(range(len(shape)))) and not repeats(shape, strides, 1)
-
-
-def _is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    dense = dense_strides(shape, tuple(range(len(shape))))
-    pairs = zip(shape, strides, dense, strict=True)
-    return 0 in shape or all(n == 1 or stride == d * itemsize for n, stride, d in pairs)
