@@ -90,9 +90,8 @@ def with_roles(
     has_scales = any("weight" in own.arrays for own in norms.values())
     verdict = what_all_lack(in_doubt, has_scales or "center" in given.values())
     if unsaid := [name for name in wanted if name in vectors and name not in given]:
-        doubt = (
-            f"does not say whether {some_of(map(repr, unsaid), 1)} lacks its scale or its center"
-        )
+        which = some_of(map(repr, unsaid), 1)
+        doubt = f"does not say whether {which} lacks its scale or its center"
         way_out = "pass lacks= with scale or center, for each layer if they differ"
         if asks and not verdict:
             raise ValueError(f"{path} {doubt}; {way_out}, or open the .keras file")

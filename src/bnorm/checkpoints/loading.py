@@ -63,9 +63,8 @@ def _layer(
         # Some files keep their vectors in the shape in which they broadcast against x.
         if array.ndim > len(axes) > 1 and all(-array.ndim <= a < array.ndim for a in axes):
             array = array.reshape([array.shape[a] for a in axes])
-        arrays[role] = (
-            array if several_axes or array.size not in (1, *array.shape) else array.ravel()
-        )
+        is_vector = not several_axes and array.size in (1, *array.shape)
+        arrays[role] = array.ravel() if is_vector else array
     mean, affine = arrays["running_mean"], [arrays[r] for r in ROLES[:2] if r in arrays]
     if not several_axes and mean.ndim != 1:
         raise ValueError(
@@ -79,17 +78,13 @@ def _layer(
     if affine and layer.weight is None:
         layer.weight = np.ones_like(affine[0])
     for role in ROLES[2:]:
-        is_wide = arrays[role].dtype == FLOAT64
-        setattr(
-            layer, role, arrays[role].astype(FLOAT64 if is_wide else getattr(layer, role).dtype)
-        )
+        dtype = FLOAT64 if arrays[role].dtype == FLOAT64 else getattr(layer, role).dtype
+        setattr(layer, role, arrays[role].astype(dtype))
     if layer.running_count is not None and RUNNING_COUNT in arrays:
         layer.running_count[...] = arrays[RUNNING_COUNT]
+    counter = float(arrays[BATCHES_TRACKED].reshape(())) if BATCHES_TRACKED in arrays else 0
     # Casting a whole state_dict to float16 makes a large counter infinite.
-    if (
-        BATCHES_TRACKED in arrays
-        and 0 <= (counter := float(arrays[BATCHES_TRACKED].reshape(()))) < math.inf
-    ):
+    if 0 <= counter < math.inf:
         layer.num_batches_tracked = int(counter)
     return layer.eval()
 
@@ -100,9 +95,7 @@ def _settings(
     """The settings in `known`, completed with the framework's defaults. An eps that is assumed adds
     a note, and so does an axis if `needs_axis`."""
     first, *others = (CONVENTIONS[name] for name in found.frameworks)
-    settings = {
-        option: getattr(first, option) for option in ("eps", "axis", "momentum", "unbiased")
-    }
+    settings = {name: getattr(first, name) for name in ("eps", "axis", "momentum", "unbiased")}
     assumed = [option for option in ("eps", "axis")[: 1 + needs_axis] if option not in known]
     if "axis" in assumed and any(own.axis != first.axis for own in others):
         raise ValueError(
@@ -142,17 +135,18 @@ def _norms_in(
     """The file's norms under the names that `load` gives them, and what `save` has recorded."""
     if framework is not None:
         convention(framework)
-    norms, wrapper, text, why_empty = readers.read(path, framework, notes)
+    norms, contents = readers.read(path, framework, notes)
     if not norms:
         whose = f"{framework}'s names" if framework else "names such as running_mean or moving_mean"
-        why = notes[-1] if notes else why_empty or f"no arrays have {whose}"
+        why = notes[-1] if notes else contents.why_empty or f"no arrays have {whose}"
         raise ValueError(f"{path} holds no batch norm; {why}")
+    recorded = _recorded(contents.recorded)
+    wrapper = "" if recorded else naming.wrapper_of([n.name for n in norms], contents.holders)
     if isinstance(axis, int):
         norms = [layer for found in norms for layer in _unstacked(found)]
-    recorded = _recorded(text)
     positions = {name: i for i, name in enumerate(recorded)}
     norms.sort(key=lambda found: positions.get(found.name, 0))
-    return {found.name[0 if recorded else len(wrapper) :]: found for found in norms}, recorded
+    return {found.name[len(wrapper) :]: found for found in norms}, recorded
 
 
 def read(
@@ -205,12 +199,9 @@ def read(
         said = own.get("framework")
         result.frameworks[name] = str(said) if said in found.frameworks else found.frameworks[0]
     check_eps(path, without_eps, len(without_eps) < len(result))
-    for role in ROLES[:2] if not recorded else ():
-        if bare := [
-            name
-            for name, found in named.items()
-            if role not in found.arrays and not found.is_complete
-        ]:
+    in_doubt = {name: own for name, own in named.items() if not (recorded or own.is_complete)}
+    for role in ROLES[:2]:
+        if bare := [name for name, own in in_doubt.items() if role not in own.arrays]:
             notes.append(f"no {role} was found for {some_of(map(repr, bare), 1)}")
     result.notes = list(dict.fromkeys(notes))
     return result

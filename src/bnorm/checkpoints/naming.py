@@ -28,8 +28,9 @@ _OPTIMIZER = re.compile(r"(^|[./])(opt_state|param_states)[./]")
 _AFFINE = {name for convention in CONVENTIONS.values() for name in convention.names[:2]}
 _UNMISTAKABLE = {"running_mean", "running_var", "moving_mean", "moving_variance"}
 
-# For each key in a file, a function that reads its array.
-LazyArrays = Mapping[str, Callable[[], Array]]
+# A function that reads an array, and one such for each key in a file.
+LazyArray = Callable[[], Array]
+LazyArrays = Mapping[str, LazyArray]
 # One layer's keys in the file, by their last part, such as "running_mean".
 Keys = dict[str, str]
 

@@ -100,13 +100,10 @@ def save(
             parts = (_arrays(name, layer, framework) for name, layer in named.items())
             arrays = {key: array for part in parts for key, array in part.items()}
             writers.arrays_file(draft, kind, arrays, {"layers": settings})
-    return {
-        name: {
-            "eps": layer.eps,
-            "axis": layer.axis,
-            "momentum": flipped_momentum(m)
-            if (m := layer.momentum) is not None and own.weights_old
-            else m,
-        }
-        for name, layer in named.items()
-    }
+    for_framework = {}
+    for name, layer in named.items():
+        momentum = layer.momentum
+        if momentum is not None and own.weights_old:
+            momentum = flipped_momentum(momentum)
+        for_framework[name] = {"eps": layer.eps, "axis": layer.axis, "momentum": momentum}
+    return for_framework

@@ -34,9 +34,8 @@ def _plain(layer: BatchNorm, **changes: Any) -> BatchNorm:
 
 def standardizing(layer: BatchNorm) -> BatchNorm:
     """The layer with a variance of 1 in each constant channel, which is then only centred."""
-    return _plain(
-        layer, running_var=np.where(are_constant(layer), 1, np.asarray(layer.running_var))
-    )
+    var = np.where(are_constant(layer), 1, np.asarray(layer.running_var))
+    return _plain(layer, running_var=var)
 
 
 class Standardizer(BatchNorm):
@@ -44,9 +43,9 @@ class Standardizer(BatchNorm):
     does. Its `running_var` stays the true variance, so that training can add more data."""
 
     def __call__(self, x: Any, **operands: Any) -> Array:
-        return (
-            self.forward(x, **operands)[0] if self.training else standardizing(self)(x, **operands)
-        )
+        if self.training:
+            return self.forward(x, **operands)[0]
+        return standardizing(self)(x, **operands)
 
     def forward(self, x: Any, **operands: Any) -> tuple[Array, Saved]:
         if not self.training:

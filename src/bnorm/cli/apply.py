@@ -18,6 +18,7 @@ from bnorm.checkpoints import statistics
 from bnorm.cli import by_channel, npy, options
 from bnorm.core.dtypes import Array, DType, native_float
 from bnorm.utilities.files import replacing
+from bnorm.utilities.npy import is_array
 from bnorm.utilities.progress import counting_bytes
 
 
@@ -52,7 +53,7 @@ def _normalized_pieces(
 
 
 def _is_a_checkpoint_in(path: Path, folder: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve()) and not npy.is_array(path)
+    return path.resolve().is_relative_to(folder.resolve()) and not is_array(path)
 
 
 @click.command()
@@ -76,9 +77,7 @@ def _is_a_checkpoint_in(path: Path, folder: Path) -> bool:
     "channel is only centred.",
 )
 @options.ACTIVATION
-@click.option(
-    "-o", "--output", type=options.PATH, metavar="Y.npy", required=True, help="It may be X.npy."
-)
+@options.output("Y.npy", "It may be X.npy.")
 @options.one_line_errors
 def apply(
     source: Path,

@@ -45,11 +45,8 @@ def _columns(layer: BatchNorm) -> tuple[Array | None, Array, Array]:
     as after loading an ONNX file."""
     own, count = health.vectors(layer), layer.running_count
     with np.errstate(invalid="ignore"):
-        return (
-            count.ravel() if count is not None and count.any() else None,
-            own["mean"],
-            np.sqrt(own["var"]),
-        )
+        std = np.sqrt(own["var"])
+    return count.ravel() if count is not None and count.any() else None, own["mean"], std
 
 
 def show(layer: BatchNorm) -> None:
@@ -57,19 +54,18 @@ def show(layer: BatchNorm) -> None:
     counts = [] if count is None else dict.fromkeys(f"{n:,.0f}" for n in (count.min(), count.max()))
     values = f"{' to '.join(counts)} values in each of " * bool(counts)
     click.echo(f"{values}{mean.size:,} channel{'s' * (mean.size > 1)}, on axis {layer.axis}")
-    table, half = tables.new(*_HEADINGS, on_the_right=_HEADINGS), MAX_ROWS // 2
+    rows, half = [], MAX_ROWS // 2
     is_cut = mean.size > MAX_ROWS
     for row in (*range(half), *range(mean.size - half, mean.size)) if is_cut else range(mean.size):
         counted = "-" if count is None else f"{count[row]:,.0f}"
         # A mean has as many digits as it takes to place it within its spread.
         is_placed = math.isfinite(mean[row]) and 0 < std[row] < abs(mean[row])
         digits = 6 + int(math.log10(abs(mean[row])) - math.log10(std[row]) if is_placed else 0)
-        table.add_row(
-            _label(row, shape), counted, f"{mean[row]:.{min(digits, 17)}g}", f"{std[row]:.6g}"
-        )
+        placed = f"{mean[row]:.{min(digits, 17)}g}"
+        rows.append([_label(row, shape), counted, placed, f"{std[row]:.6g}"])
         if is_cut and row == half - 1:
-            table.add_row("...")
-    tables.show(table)
+            rows.append(["..."])
+    tables.show(_HEADINGS, rows, on_the_right=_HEADINGS)
     if is_cut:
         click.echo("`bnorm inspect --json` lists every channel of a file that `stats -o` wrote")
 

@@ -8,10 +8,12 @@ import click
 import numpy as np
 from rich.text import Text
 
-from bnorm.checkpoints import Checkpoint, health, loading
+from bnorm.arrays.layer import BatchNorm
+from bnorm.checkpoints import health, loading
 from bnorm.cli import by_channel, options, portrait, tables
 from bnorm.core.dtypes import Array
 from bnorm.graph import Tape, storage
+from bnorm.utilities.files import first_bytes
 from bnorm.utilities.wording import escaped
 
 
@@ -20,39 +22,27 @@ def _range(values: Array) -> list[float] | None:
     return [float(finite.min()), float(finite.max())] if finite.size else None
 
 
-def _rows(layers: Checkpoint) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "framework": layers.frameworks[name],
-            "channels": health.vectors(layer)["mean"].size,
-            "eps": layer.eps,
-            "ranges": {role: _range(values) for role, values in health.vectors(layer).items()},
-            "flags": health.flags(layer),
-        }
-        | (
-            {"statistics": by_channel.as_json(layer)}
-            if by_channel.holds_data_statistics(layer)
-            else {}
-        )
-        for name, layer in layers.items()
-    ]
+def _row(name: str, layer: BatchNorm, framework: str) -> dict[str, Any]:
+    vectors = health.vectors(layer)
+    row = {"name": name, "framework": framework, "channels": vectors["mean"].size, "eps": layer.eps}
+    row["ranges"] = {role: _range(values) for role, values in vectors.items()}
+    row["flags"] = health.flags(layer)
+    if by_channel.holds_data_statistics(layer):
+        row["statistics"] = by_channel.as_json(layer)
+    return row
+
+
+def _cells(row: dict[str, Any]) -> list[Any]:
+    ranges = (row["ranges"].get(role) for role in ("mean", "var", "weight"))
+    spans = ("{:.2g} to {:.2g}".format(*both) if both else "-" for both in ranges)
+    flags = ", ".join(f"{len(found)} {flag}" for flag, found in row["flags"].items() if found)
+    name = Text(escaped(row["name"]) or "(unnamed)")
+    return [name, str(row["channels"]), *spans, Text(flags, "yellow")]
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
-    table = tables.new(
-        "norm", "channels", "mean", "var", "weight", "flags", on_the_right=["channels"]
-    )
-    for row in rows:
-        ranges = (row["ranges"].get(role) for role in ("mean", "var", "weight"))
-        flags = ", ".join(f"{len(found)} {flag}" for flag, found in row["flags"].items() if found)
-        table.add_row(
-            Text(escaped(row["name"]) or "(unnamed)"),
-            str(row["channels"]),
-            *("{:.2g} to {:.2g}".format(*both) if both else "-" for both in ranges),
-            Text(flags, "yellow"),
-        )
-    tables.show(table)
+    headings = "norm", "channels", "mean", "var", "weight", "flags"
+    tables.show(headings, map(_cells, rows), on_the_right=["channels"])
     flagged = sum(any(row["flags"].values()) for row in rows)
     channels = sum(row["channels"] for row in rows)
     names = sorted({row["framework"] for row in rows})
@@ -61,11 +51,10 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _tape(path: Path, as_json: bool) -> None:
-    with path.open("rb") as file:
-        try:
-            tape = Tape.from_bytes(file.read(storage.MAX_BYTES + 1))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+    try:
+        tape = Tape.from_bytes(first_bytes(path, storage.MAX_BYTES + 1))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     if as_json:
         click.echo(json.dumps({"listing": str(tape).splitlines(), **tape.cost._asdict()}, indent=1))
     else:
@@ -91,10 +80,7 @@ def inspect(
     plot: Path | None,
 ) -> None:
     """List a checkpoint's norms and flag their faults, or print a tape."""
-    is_tape = False
-    if path.is_file():
-        with path.open("rb") as file:
-            is_tape = file.read(4) == storage.MAGIC[:4]
+    is_tape = path.is_file() and first_bytes(path, 4) == storage.MAGIC[:4]
     if is_tape and plot:
         raise ValueError(f"{path} is a tape, which holds no values to plot")
     if is_tape:
@@ -102,10 +88,11 @@ def inspect(
     layers = loading.read(path, framework, {"eps": eps}, lacks=lacks, asks=False)
     if plot:
         portrait.draw(layers, plot)
+    rows = [_row(name, layer, layers.frameworks[name]) for name, layer in layers.items()]
     if as_json:
-        return click.echo(json.dumps({"norms": _rows(layers), "notes": layers.notes}, indent=1))
+        return click.echo(json.dumps({"norms": rows, "notes": layers.notes}, indent=1))
     if len(layers) == 1 and by_channel.holds_data_statistics(*layers.values()):
         by_channel.show(*layers.values())
         click.echo()
-    _show(_rows(layers))
+    _show(rows)
     return options.note(*layers.notes)

@@ -19,16 +19,13 @@ from bnorm.utilities import npy
 PIECE_BYTES = 4 << 20
 # For the first bytes of files that are no `.npy`: what such a file is, and what to do instead.
 _OTHER_KINDS = [
-    (rb"\Z", ("is empty", "")),
-    (rb"PK", ("is an archive", "unzip it, since an .npz is an archive of .npy files")),
-    (rb"PAR1|ARROW1", ("is a table", "read it with pandas, and write to_numpy() with np.save")),
-    (rb"\x89PNG|\xff\xd8\xff", ("is a picture", "decode it, and write its pixels with np.save")),
-    (rb"\x89HDF", ("is in HDF5", "read its array with h5py, and write that with np.save")),
-    (
-        rb"(\xef\xbb\xbf|\xff\xfe|[\t-~]+\Z)",
-        ("is text", "convert it with np.genfromtxt and np.save"),
-    ),
-    (rb"", ("is another kind", "np.save writes one")),
+    (rb"\Z", "is empty", ""),
+    (rb"PK", "is an archive", "unzip it, since an .npz is an archive of .npy files"),
+    (rb"PAR1|ARROW1", "is a table", "read it with pandas, and write to_numpy() with np.save"),
+    (rb"\x89PNG|\xff\xd8\xff", "is a picture", "decode it, and write its pixels with np.save"),
+    (rb"\x89HDF", "is in HDF5", "read its array with h5py, and write that with np.save"),
+    (rb"\xef\xbb\xbf|\xff\xfe|[\t-~]+\Z", "is text", "convert it with np.genfromtxt and np.save"),
+    (rb"", "is another kind", "np.save writes one"),
 ]
 
 
@@ -70,21 +67,14 @@ class NpyHeader(NamedTuple):
 def _fields(file: BinaryIO, path: Path) -> tuple[Shape, bool, DType]:
     start = file.read(len(npy.MAGIC))
     if start != npy.MAGIC:
-        kind = next(kind for pattern, kind in _OTHER_KINDS if re.match(pattern, start, re.DOTALL))
-        raise ValueError(f"{path} {kind[0]}, but must be a .npy file{kind[1] and '; '}{kind[1]}")
+        _, kind, way_out = next(row for row in _OTHER_KINDS if re.match(row[0], start, re.DOTALL))
+        raise ValueError(f"{path} {kind}, but must be a .npy file{way_out and '; '}{way_out}")
     try:
         file.seek(0)
         return npy.read_header(file)
     except Exception as error:  # NumPy hands on whatever Python's parser raises.
         cause = str(error).partition("\n")[0][:100]
         raise ValueError(f"{path} has a damaged header ({cause})") from None
-
-
-def is_array(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(npy.MAGIC)) == npy.MAGIC
 
 
 def read_header(path: Path) -> NpyHeader:
@@ -111,6 +101,5 @@ def read_header(path: Path) -> NpyHeader:
 
 def write_header(file: BinaryIO, like: NpyHeader, dtype: DType) -> None:
     fields = {"fortran_order": like.fortran_order, "shape": like.shape}
-    np.lib.format.write_array_header_1_0(
-        file, {"descr": np.lib.format.dtype_to_descr(dtype), **fields}
-    )
+    descr = np.lib.format.dtype_to_descr(dtype)
+    np.lib.format.write_array_header_1_0(file, {"descr": descr, **fields})

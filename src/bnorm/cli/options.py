@@ -87,9 +87,7 @@ def channel_axes(given: Any, shape: Shape, source: object) -> tuple[int, ...]:
             way_out = f"--axis takes one or more of 0 to {len(shape) - 1}, in ascending order"
         if not 1 <= len(shape) <= checks.MAX_RANK:
             way_out = f"it must have 1 to {checks.MAX_RANK} axes"
-        raise ValueError(
-            f"{source} has shape {shape}, and the axis is {given}; {way_out}"
-        ) from None
+    raise ValueError(f"{source} has shape {shape}, and the axis is {given}; {way_out}")
 
 
 def activation(text: str) -> activations.Activation:
@@ -136,6 +134,10 @@ EPS = click.option("--eps", type=float, metavar="E", help="In place of the file'
 ACTIVATION = click.option(
     "--activation", type=activation, metavar="F", help="Such as relu, gelu or 'leaky_relu(0.2)'."
 )
+
+
+def output(metavar: str, help: str, required: bool = True) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", type=PATH, metavar=metavar, required=required, help=help)
 
 
 def check_suffix(output: Path, own: Collection[str], written: str) -> None:
@@ -188,10 +190,7 @@ def load_layer(
     layers = loading.read(path, framework, given, lacks=lacks, choose=choose, inputs=inputs)
     ((name, layer),) = layers.items()
     faults = health.flags(layer)
-    count = len({*faults["non-finite"], *faults["negative variance"]})
-    broken = (
-        [f"{count} of the layer's channels are not finite, or have a negative variance"]
-        if count
-        else []
-    )
-    return name, statistics.for_export(layer), [*layers.notes, *broken]
+    if count := len({*faults["non-finite"], *faults["negative variance"]}):
+        fault = "are not finite, or have a negative variance"
+        layers.notes.append(f"{count} of the layer's channels {fault}")
+    return name, statistics.for_export(layer), layers.notes

@@ -13,22 +13,16 @@ FORMATS = (".png", ".svg", ".pdf")
 BLUE, GREY, RED = "#1f6feb", "#9aa4af", "#d1242f"
 
 
-def check(path: Path) -> None:
-    """Raises an error if no picture can be written to this path."""
-    library("matplotlib", "a picture", "plot")
-    if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"{path} must end in one of {', '.join(FORMATS)}")
-    check_writable(path)
-
-
 @contextmanager
 def figure(path: Path, size: tuple[float, float]) -> Iterator[Any]:
     """Yields a figure of that size in inches, and saves it to `path` when the block ends."""
-    check(path)
-    import matplotlib
+    matplotlib = library("matplotlib", "a picture", "plot")
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"{path} must end in one of {', '.join(FORMATS)}")
+    check_writable(path)
     from matplotlib.figure import Figure
 
-    style: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "bnorm"}
+    style = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "bnorm"}
     style |= {"axes.spines.top": False, "axes.spines.right": False}
     # Matplotlib warns of each letter that its font lacks.
     with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):

@@ -75,14 +75,7 @@ def _apply_operand_options(
     show_default=True,
     help="GLSL with a JSON description, or an ES module with its types and a demo page.",
 )
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="FOLDER",
-    required=True,
-    help="It is made if need be.",
-)
+@options.output("FOLDER", "It is made if need be.")
 @options.one_line_errors
 def shader(
     shape: Shape,

@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 from bnorm import checkpoints
+from bnorm.arrays.forward import Axis
 from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import moments
 from bnorm.checkpoints import assumptions, statistics
@@ -18,16 +19,15 @@ from bnorm.cli import by_channel, npy, options
 from bnorm.core import formulas
 from bnorm.core.dtypes import Shape
 from bnorm.utilities import files
+from bnorm.utilities.npy import is_array
 from bnorm.utilities.progress import counting_bytes
-
-
-def _axes(header: npy.NpyHeader, axis: Any) -> tuple[int, ...]:
-    return options.channel_axes(axis, header.shape, header.path)
 
 
 def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
     """The shape of the channels, on which all the files must agree."""
-    first, *others = (tuple(h.shape[a] for a in _axes(h, axis)) for h in headers)
+    first, *others = (
+        tuple(h.shape[a] for a in options.channel_axes(axis, h.shape, h.path)) for h in headers
+    )
     for header, channels in zip(headers[1:], others, strict=True):
         if channels != first:
             raise ValueError(
@@ -42,7 +42,7 @@ def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
 def _saver(output: Path, layer: BatchNorm, rank: int) -> Callable[[], object]:
     """A function that writes the layer. What would fail fails now, not after the last file."""
     files.check_writable(output)
-    if npy.is_array(output):
+    if is_array(output):
         raise ValueError(f"{output} holds an array, which would be lost; -o names the statistics")
     way_out = "for JSON, run `bnorm inspect --json` on such a file"
     options.check_suffix(output, KINDS, f"stats writes one of {', '.join(KINDS)}; {way_out}")
@@ -56,21 +56,16 @@ def _saver(output: Path, layer: BatchNorm, rank: int) -> Callable[[], object]:
 @click.command()
 @click.argument("sources", metavar="X.npy...", nargs=-1, required=True, type=options.PATH)
 @options.AXIS
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="FILE",
-    help="Write them too: in safetensors, unless it ends in .npz, .onnx, or .pt, .pth or .bin for "
+@options.output(
+    "FILE",
+    "Write them too: in safetensors, unless it ends in .npz, .onnx, or .pt, .pth or .bin for "
     "PyTorch.",
+    required=False,
 )
 @click.option("--skip-nan", is_flag=True, help="Take NaN for a missing value, and leave it out.")
 @options.one_line_errors
 def stats(
-    sources: tuple[Path, ...],
-    axis: int | tuple[int, ...] | None,
-    output: Path | None,
-    skip_nan: bool,
+    sources: tuple[Path, ...], axis: Axis | None, output: Path | None, skip_nan: bool
 ) -> None:
     """Print each channel's exact mean and spread over all the files, and save them for apply."""
     headers = [npy.read_header(source) for source in sources]
@@ -88,12 +83,11 @@ def stats(
         np.errstate(all="ignore"),
     ):
         for header in headers:
-            axes = _axes(header, axis)
+            axes = options.channel_axes(axis, header.shape, header.path)
             for values, place in header.pieces():
                 own: Any = totals[:, *(place[a] for a in axes)]
-                own[...] = formulas.merge(
-                    formulas.Moments(*own), moments(values, axis=axes, skip_nan=skip_nan)._fields()
-                )
+                new = moments(values, axis=axes, skip_nan=skip_nan)
+                own[...] = formulas.merge(formulas.Moments(*own), new._fields())
                 advance(values.nbytes)
 
     layer.running_count, layer.running_mean, _, layer.running_var = totals

@@ -1,6 +1,7 @@
 """Tables for a terminal or a pipe."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -10,16 +11,14 @@ from rich.table import Table
 UNLIMITED_WIDTH = 10_000
 
 
-def new(*headings: str, on_the_right: Collection[str]) -> Table:
+def show(
+    headings: Iterable[str], rows: Iterable[Iterable[Any]], on_the_right: Collection[str]
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(
-            heading, justify="right" if heading in on_the_right else "left", overflow="fold"
-        )
-    return table
-
-
-def show(table: Table) -> None:
+    for name in headings:
+        table.add_column(name, justify="right" if name in on_the_right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else UNLIMITED_WIDTH
     console.print(table)

@@ -1,4 +1,4 @@
-"""Writes output files so that each is either complete or untouched."""
+"""Reads the start of a file, and writes outputs so that each is either complete or untouched."""
 
 import errno
 import os
@@ -16,6 +16,11 @@ from bnorm.core.dtypes import Array
 from bnorm.utilities import system
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
 
 
 @contextmanager

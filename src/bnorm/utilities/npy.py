@@ -3,20 +3,27 @@
 import io
 import math
 import warnings
+from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.lib import format as formats
 
 from bnorm.core.dtypes import DType, Shape, array_bfloat16
+from bnorm.utilities.files import first_bytes
 
-MAGIC = np.lib.format.MAGIC_PREFIX
+MAGIC = formats.MAGIC_PREFIX
 # NumPy's own limit, which it only applies once it has read the header.
 MAX_HEADER_BYTES = 10_000
 
 
+def is_array(path: Path) -> bool:
+    return path.is_file() and first_bytes(path, len(MAGIC)) == MAGIC
+
+
 def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
     """Returns the array's shape, whether it is in Fortran order, and its dtype."""
-    major, _ = np.lib.format.read_magic(file)
+    major, _ = formats.read_magic(file)
     if major not in (1, 2, 3):
         raise ValueError(f"format version {major}")
     start = file.tell()
@@ -26,9 +33,7 @@ def read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
         )
     file.seek(start)
     # Version 3 differs from 2 only in the names of fields, which numbers do not have.
-    parse = (
-        np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    )
+    parse = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
     with warnings.catch_warnings(action="ignore"):
         shape, fortran_order, dtype = parse(file)
     # NumPy can only write bfloat16 as "V2", two bytes of no type.

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bnorm.checkpoints import limits, naming
 from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, flipped_momentum
@@ -83,14 +83,6 @@ def _damage_as_errors(path: Path, kind: str) -> Iterator[None]:
         raise ValueError(f"{path} cannot be read as {kind} ({cause})") from None
 
 
-class FileNorms(NamedTuple):
-    norms: list[naming.FoundNorm]
-    wrapper: str
-    """What all their names start with that is no part of the model's own names."""
-    recorded: str | bytes | None
-    why_empty: str | None
-
-
 def _without_plain_statistics(
     norms: list[naming.FoundNorm], notes: list[str]
 ) -> Iterator[naming.FoundNorm]:
@@ -121,9 +113,11 @@ def _with_settings(
     )
 
 
-def read(given: Path, framework: str | None, notes: list[str]) -> FileNorms:
-    """Finds the norms in a file or folder of any kind, and adds to `notes` what it assumed or left
-    out. `loading` makes layers of them."""
+def read(
+    given: Path, framework: str | None, notes: list[str]
+) -> tuple[list[naming.FoundNorm], Contents]:
+    """The norms in a file or folder of any kind, and what else its reader has found. It adds to
+    `notes` what it assumed or left out. `loading` makes layers of them."""
     with _damage_as_errors(given, "a folder"):
         path = kinds.model_in(given, notes)
     with _damage_as_errors(path, "a checkpoint"):
@@ -143,6 +137,4 @@ def read(given: Path, framework: str | None, notes: list[str]) -> FileNorms:
         beside = {}
         if unsaid and not contents.recorded:
             beside = hub.settings_beside(source, path, unsaid, is_the_folders=path != given)
-        norms = [_with_settings(found, contents, beside.get(found.name, {})) for found in norms]
-    wrapper = naming.wrapper_of([found.name for found in norms], contents.holders)
-    return FileNorms(norms, wrapper, contents.recorded, contents.why_empty)
+        return [_with_settings(n, contents, beside.get(n.name, {})) for n in norms], contents

@@ -1,19 +1,15 @@
 """Flax's two formats: one msgpack file, and a folder of Orbax's."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.readers.source import (
-    Contents,
-    OpenFiles,
-    in_natural_order,
-    named_file,
-)
+from bnorm.checkpoints.naming import LazyArray
+from bnorm.checkpoints.readers.source import Contents, OpenFiles, in_natural_order, named_file
 from bnorm.core import dtypes
 from bnorm.core.dtypes import Array
 from bnorm.utilities.extras import library
@@ -71,7 +67,7 @@ class _Msgpack:
             raise Refusal("is damaged: a key is neither text nor a number")
         return str(self._take())[: limits.MAX_NAME_LENGTH]
 
-    def arrays(self, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Callable[[], Array]]]:
+    def arrays(self, path: tuple[str, ...] = ()) -> Iterator[tuple[str, LazyArray]]:
         self._count += 1
         limits.check("names", self._count, limits.MAX_NAMES)
         limits.check("levels of nesting", len(path), limits.MAX_DEPTH)
@@ -124,16 +120,15 @@ def orbax(source: OpenFiles, folder: Path) -> Contents:
     store = tensorstore.KvStore.open(spec, context=context).result()
 
     def read(name: str, driver: str) -> Array:
-        stored = tensorstore.open(
-            {"driver": driver}, kvstore=store / f"{name}/", read=True
-        ).result()
+        place = store / f"{name}/"
+        stored = tensorstore.open({"driver": driver}, kvstore=place, read=True).result()
         itemsize = stored.dtype.numpy_dtype.itemsize
         for shape in (stored.shape, stored.chunk_layout.write_chunk.shape or ()):
             source.claim(name, shape, itemsize)
         array: Array = stored.read().result()
         return array
 
-    readers: dict[str, Callable[[], Array]] = {}
+    readers: dict[str, LazyArray] = {}
     if (folder / AGGREGATE).is_file():
         readers |= msgpack(source, folder / AGGREGATE).readers
     for key in in_natural_order(key.decode() for key in store.list().result()):

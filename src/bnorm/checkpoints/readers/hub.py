@@ -16,15 +16,8 @@ from bnorm.checkpoints.readers.source import (
 )
 from bnorm.core.dtypes import Array
 
-# The names of Hugging Face's files of weights start with one of these.
-_WEIGHTS = (
-    "model.",
-    "model-",
-    "pytorch_model",
-    "diffusion_pytorch_model",
-    "flax_model",
-    "tf_model",
-)
+# How the names of Hugging Face's files of weights start.
+_WEIGHTS = re.compile(r"model[.-]|(pytorch|diffusion_pytorch|flax|tf)_model")
 _CONFIG = "config.json"
 # The keys of a config that hold the arguments of its model, in timm's and in KerasHub's.
 _ARGUMENTS = ("model_args", "config")
@@ -81,7 +74,7 @@ def settings_beside(
     `is_the_folders` says that the weights are the model of their folder, whatever their name.
     """
     path = weights.parent / _CONFIG
-    if not (is_the_folders or weights.name.startswith(_WEIGHTS)) or not path.is_file():
+    if not (is_the_folders or _WEIGHTS.match(weights.name)) or not path.is_file():
         return {}
     if not isinstance(config := read_config(_CONFIG, source.open(path)), dict):
         return {}

@@ -69,9 +69,8 @@ class Layer:
                     self.single[key] = child
                 for name, layer in child.below.items():
                     other = self.below.setdefault(name, layer)
-                    if other is not layer and not (
-                        other and layer and other.config == layer.config
-                    ):
+                    is_same = other is layer or (other and layer and other.config == layer.config)
+                    if not is_same:
                         self.below[name] = None
         self.below |= children
 

@@ -2,14 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from bnorm.checkpoints.conventions import CONVENTIONS
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import LazyArrays
+from bnorm.checkpoints.naming import LazyArray, LazyArrays
 from bnorm.checkpoints.readers.keras_config import Description
 from bnorm.checkpoints.readers.source import Contents, OpenFiles
-from bnorm.core.dtypes import Array
 
 _NAMES = CONVENTIONS["keras"].names
 # Keras 1 joins these to the layer's name with an underscore.
@@ -17,11 +15,9 @@ _OF_KERAS_1 = dict(zip(("gamma", "beta", "running_mean", "running_std"), _NAMES,
 _ENDING_OF_KERAS_1 = re.compile(rf"_({'|'.join(_OF_KERAS_1)})(_\d+)?(:0)?$")
 
 
-def _by_layer(
-    readers: LazyArrays, is_of_keras_1: bool
-) -> dict[str, dict[str, Callable[[], Array]]]:
+def _by_layer(readers: LazyArrays, is_of_keras_1: bool) -> dict[str, dict[str, LazyArray]]:
     """The arrays of each layer, under the names that they have since Keras 2."""
-    layers: dict[str, dict[str, Callable[[], Array]]] = defaultdict(dict)
+    layers: dict[str, dict[str, LazyArray]] = defaultdict(dict)
     for key, reader in readers.items():
         if is_of_keras_1 and (ending := _ENDING_OF_KERAS_1.search(key)):
             key = f"{key[: ending.start()]}/{_OF_KERAS_1[ending[1]]}"
@@ -62,9 +58,7 @@ def read(
         source.notes.append("taking running_std for the variance, as it is since Keras 1.0.7")
     statistics = CONVENTIONS[source.framework or "keras"].names[2:]
     if is_by_keras or description.model:
-        layers = {
-            path: own for path, own in layers.items() if not own.keys().isdisjoint(statistics)
-        }
+        layers = {path: own for path, own in layers.items() if own.keys() & statistics}
     for path, own in described.items():
         # In the modes 1 and 2 of Keras 1, a layer never uses its running statistics.
         if path in layers and (own.is_no_norm or own.config.get("mode") in (1, 2)):
@@ -74,7 +68,7 @@ def read(
     short = {p: described[p].name if p in described else _without_repeats(p) for p in layers}
     uses = Counter(short.values())
     ranks = {path: description.ranks.get(own, 0) for path, own in described.items()}
-    renamed, settings = dict[str, Callable[[], Array]](), {}
+    renamed, settings = dict[str, LazyArray](), {}
     for path in sorted(layers, key=lambda path: ranks.get(path, 0)):
         name = short[path] if uses[short[path]] == 1 else path
         renamed |= {f"{name}{'/' * bool(name)}{leaf}": own for leaf, own in layers[path].items()}

@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import NoReturn
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
 from bnorm.checkpoints.readers import archives, flax_files, keras_files
 from bnorm.checkpoints.readers.source import in_natural_order
 from bnorm.utilities import npy
+from bnorm.utilities.files import first_bytes
 from bnorm.utilities.wording import some_of
 
 _KNOWN = "a file of PyTorch, Keras, Flax, ONNX, TensorFlow.js, safetensors or NumPy's npz"
@@ -91,22 +93,14 @@ def _refuse_by_name(names: Collection[str], refusals: Mapping[str, str]) -> None
             raise Refusal(refusal)
 
 
-def _refuse_an_array(path: Path) -> None:
+def _refuse_an_array(path: Path) -> NoReturn:
     with path.open("rb") as file:
-        if file.read(len(npy.MAGIC)) != npy.MAGIC:
-            return
-        file.seek(0)
         shape, _, dtype = npy.read_header(file)
         if dtype.hasobject:
             raise Refusal(f"holds pickled objects; load it where you trust it, and {_WITH_NAMES}")
         if npy.is_followed_by_another(file, shape, dtype):
             raise Refusal(f"holds several arrays in a row, without names; {_WITH_NAMES}")
     raise Refusal("is a single array, and no checkpoint; `bnorm stats` takes its statistics")
-
-
-def _start_of(json: Path) -> bytes:
-    with json.open("rb") as file:
-        return file.read(limits.MAX_HEADER_BYTES)
 
 
 def refuse_a_part_of_tfjs(path: Path) -> None:
@@ -116,7 +110,8 @@ def refuse_a_part_of_tfjs(path: Path) -> None:
     naming = re.compile(rb'["/]%s"' % re.escape(os.fsencode(path.name)))
     own = path.with_name(f"{path.name.partition('.')[0]}.json")
     for json in (path.with_name("model.json"), own, *path.parent.glob("*weights_manifest.json")):
-        if json.is_file() and b'"paths"' in (text := _start_of(json)) and naming.search(text):
+        text = first_bytes(json, limits.MAX_HEADER_BYTES) if json.is_file() else b""
+        if b'"paths"' in text and naming.search(text):
             way_out = f"open the {json.name} beside it" if _WHOLE in text else _FROM_THE_SOURCE
             raise Refusal(f"holds the weights that are {_OF_TFJS}; {way_out}")
 
@@ -143,8 +138,7 @@ def is_orbax(folder: Path) -> bool:
 
 
 def _by_its_start(path: Path, patterns: Mapping[bytes, str]) -> str | None:
-    with path.open("rb") as file:
-        start = file.read(_START_BYTES)
+    start = first_bytes(path, _START_BYTES)
     return next((text for p, text in patterns.items() if re.match(p, start, re.DOTALL)), None)
 
 
@@ -160,7 +154,8 @@ def kind_of(path: Path) -> str:
     if kind in (None, "ONNX", "msgpack", "old PyTorch", "JSON"):
         if refusal := _by_its_start(path, _REFUSED_BY_START):
             raise Refusal(refusal)
-        _refuse_an_array(path)
+        if npy.is_array(path):
+            _refuse_an_array(path)
         _refuse_by_name([path.name], _REFUSED_BY_NAME)
     if kind is None:
         _refuse_by_name([path.name], _REFUSED_BY_A_COMMON_NAME)
@@ -175,7 +170,7 @@ def model_in(path: Path, notes: list[str], depth: int = 0) -> Path:
         return path
     usual = next((name for name in _IN_A_FOLDER if (path / name).is_file()), None)
     # Keras' description of a model has the same usual name as TensorFlow.js's whole model.
-    if usual == "model.json" and _WHOLE not in _start_of(path / usual):
+    if usual == "model.json" and _WHOLE not in first_bytes(path / usual, limits.MAX_HEADER_BYTES):
         usual = None if any(map(_SUFFIXES.fullmatch, os.listdir(path))) else usual
     if usual:
         return path / usual

@@ -2,7 +2,7 @@
 
 import io
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.conventions import CONVENTIONS, ROLES, SETTINGS, flipped_momentum
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import FoundNorm
+from bnorm.checkpoints.naming import FoundNorm, LazyArray
 from bnorm.checkpoints.readers import protobuf
 from bnorm.checkpoints.readers.protobuf import Span
 from bnorm.checkpoints.readers.source import Contents, OpenFiles, named_file
@@ -27,7 +27,7 @@ _GRAPH, _INITIALIZER, _NAME = 7, 5, 8
 class _Constant(NamedTuple):
     name: str
     """The constant's name in the outermost graph that has it."""
-    read: Callable[[], Array]
+    read: LazyArray
 
 
 # The values that a graph's nodes can name. One that is no constant is None or absent.
@@ -135,9 +135,8 @@ class _Model:
             attributes = {name: value for name, value in stated.items() if value is not None}
             for graph in (a.g for a in attributes.values() if a.HasField("g")):
                 own: dict[str, _Constant | None] = {value.name: None for value in graph.input}
-                own |= {
-                    t.name: _Constant(t.name, partial(self._array, t)) for t in graph.initializer
-                }
+                for tensor in graph.initializer:
+                    own[tensor.name] = _Constant(tensor.name, partial(self._array, tensor))
                 self.walk(graph.node, ChainMap(own, scope), given, caller, depth + 1)
             operator = node.op_type if node.domain in ("", "ai.onnx") else None
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
@@ -152,19 +151,17 @@ class _Model:
                 constant = scope.get(node.input[0])
                 # An exporter keeps one of two equal arrays, and restores the other's name with such
                 # a node.
-                is_renamed = constant and not depth and "." in node.output[0].rpartition("/")[2]
-                scope[node.output[0]] = (
-                    constant._replace(name=node.output[0]) if constant and is_renamed else constant
-                )
+                if constant and not depth and "." in node.output[0].rpartition("/")[2]:
+                    constant = constant._replace(name=node.output[0])
+                scope[node.output[0]] = constant
             elif operator == "BatchNormalization":
                 self._add_norm(node, scope, attributes, caller)
 
 
 def read(source: OpenFiles, path: Path) -> Contents:
     model = _Model(source, path)
-    if not model.proto.HasField("graph") or (
-        model.proto.ir_version > 2 and not model.proto.opset_import
-    ):
+    lacks_operators = model.proto.ir_version > 2 and not model.proto.opset_import
+    if lacks_operators or not model.proto.HasField("graph"):
         raise Refusal("cannot be read as an ONNX file: it has no graph or no operator set")
     model.walk(model.proto.graph.node, model.scope, {})
     recorded = {entry.key: entry.value for entry in model.proto.metadata_props}

@@ -166,14 +166,11 @@ def _contents(
         storage, offset, shape, strides = tensor
         dtype, span = storage.dtype, extent(shape, strides)
         source.claim(name, shape, dtype.itemsize)
-        if (
-            min(offset, storage.start, *strides) < 0
-            or storage.start + offset + span > storage.length
-        ):
+        first = storage.start + offset
+        if min(offset, storage.start, *strides) < 0 or first + span > storage.length:
             raise Refusal(f"is damaged: {name[:100]} reaches outside its storage")
         file, start = locate(storage.key)
-        start += (storage.start + offset) * dtype.itemsize
-        values = source.array(name, file, start, (span,), dtype)
+        values = source.array(name, file, start + first * dtype.itemsize, (span,), dtype)
         values = values.byteswap() if order == "big" else values
         steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, values.view(np.uint8), 0, steps).copy()
@@ -183,9 +180,8 @@ def _contents(
         name = ".".join(place.path)
         if isinstance(found, _Tensor):
             readers[name] = functools.partial(read, name, found)
-            holders[name.rpartition(".")[0]] = place.path[
-                : -1 if place.outer is None else place.outer
-            ]
+            outer = -1 if place.outer is None else place.outer
+            holders[name.rpartition(".")[0]] = place.path[:outer]
         else:
             settings[name] = _settings(found)
     recorded = getattr(tree, "state", None)
@@ -204,11 +200,9 @@ def archive(source: OpenFiles, path: Path) -> Contents:
     names = opened.zip.namelist()
     pickled = next(name for name in names if name.rpartition("/")[2] == "data.pkl")
     folder = pickled.removesuffix("data.pkl")
-    order = (
-        opened.seekable(f"{folder}byteorder").read(9).decode()
-        if f"{folder}byteorder" in names
-        else ""
-    )
+    order = "little"
+    if f"{folder}byteorder" in names:
+        order = opened.seekable(f"{folder}byteorder").read(9).decode()
     limits.check("bytes of pickle", opened.zip.getinfo(pickled).file_size, limits.MAX_PICKLE_BYTES)
     unpickler = Unpickler(opened.seekable(pickled), functools.partial(_persistent, {}))
     locate = functools.cache(lambda key: (opened.seekable(f"{folder}data/{key}"), 0))

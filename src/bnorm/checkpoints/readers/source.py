@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any, NamedTuple
@@ -12,14 +12,14 @@ import numpy as np
 
 from bnorm.checkpoints import limits
 from bnorm.checkpoints.limits import Refusal
-from bnorm.checkpoints.naming import FoundNorm
+from bnorm.checkpoints.naming import FoundNorm, LazyArray
 from bnorm.core.dtypes import Array, DType
 
 
 class Contents(NamedTuple):
     """What a reader has found in a file."""
 
-    readers: Mapping[str, Callable[[], Array]] = {}
+    readers: Mapping[str, LazyArray] = {}
     """A function to read each array, by its name. The norms are found among these names, and only
     their arrays are ever read."""
     norms: Sequence[FoundNorm] = ()

@@ -36,9 +36,8 @@ class _Shards:
 
     def read(self, start: int, size: int) -> bytes:
         parts, stop = [], min(start + size, self.size)
-        for shard in range(
-            bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
-        ):
+        first_shard = bisect.bisect(self._starts, start) - 1
+        for shard in range(first_shard, bisect.bisect_left(self._starts, stop)):
             first = max(start, self._starts[shard])
             with self._paths[shard].open("rb") as file:
                 file.seek(first - self._starts[shard])
