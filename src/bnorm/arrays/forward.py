@@ -76,7 +76,8 @@ def _prepare(
     function = activation.function if activation else None
     writes = roles is not NORMALIZE or operands[_Y] is not None
     prepared = _calls.find(operands, roles, backend, (axis, function, keywords), (), writes)
-    operands += activation.constants if activation else None, checks.eps(eps), momentum
+    constants = activation.constants if activation else None
+    operands += constants, checks.eps(eps), momentum
     return prepared
 
 

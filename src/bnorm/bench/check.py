@@ -41,9 +41,8 @@ class Check:
         )
 
     def _take(self, array: Array) -> Array:
-        return (array[:, self._channels] if array.ndim > 1 else array[self._channels]).astype(
-            FLOAT64
-        )
+        taken = array[:, self._channels] if array.ndim > 1 else array[self._channels]
+        return taken.astype(FLOAT64)
 
     def error(self, entry: Entry) -> float:
         """The largest error of any result, relative to that result's largest value."""

@@ -79,13 +79,12 @@ class _Inputs(NamedTuple):
 class _Trial:
     """One task on one case, for every contender."""
 
-    def __init__(self, case: Case, dtype: str, task: str, device: str, cache_bytes: int) -> None:
+    def __init__(self, case: Case, task: str, device: str, cache_bytes: int) -> None:
         self._training = task != "inference"
         torch.manual_seed(0)
         memory = torch.contiguous_format if case.layout == "planar" else torch.channels_last
-        like = torch.empty(
-            case.shape, dtype=getattr(torch, dtype), device=device, memory_format=memory
-        )
+        dtype = getattr(torch, case.source)
+        like = torch.empty(case.shape, dtype=dtype, device=device, memory_format=memory)
 
         def tensor(mean: float, wanted: bool = self._training) -> Tensor:
             return torch.empty_like(like).normal_(mean).requires_grad_(wanted)
@@ -137,9 +136,8 @@ class _Trial:
             g = torch.where(z > 0, take(dy), 0)
             expected += [*torch.autograd.grad(z, leaves, g), g]
         results = [take(t) for t in self._call(layer, self._sets[0])]
-        errors = (
-            (a - b).abs().max() / b.abs().max() for a, b in zip(results, expected, strict=False)
-        )
+        pairs = zip(results, expected, strict=False)
+        errors = ((a - b).abs().max() / b.abs().max() for a, b in pairs)
         return max(float(error.nan_to_num(1e300, 1e300)) for error in errors)
 
 
@@ -174,7 +172,7 @@ class GpuBenchmark:
             self._compile_seconds -= time.perf_counter() - start
 
     def _row(self, case: Case, task: str) -> Row:
-        trial = _Trial(case, case.source, task, self._device, self._cache_bytes)
+        trial = _Trial(case, task, self._device, self._cache_bytes)
         errors = {"bnorm": trial.error(_ours)}
         failures: dict[str, str] = {}
         if errors["bnorm"] > check.LIMITS[case.source]:

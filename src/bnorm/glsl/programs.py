@@ -53,9 +53,8 @@ def program(
     if checks.eps(eps) != 0:
         checks.number("eps, which is a float32 uniform,", eps, *_NORMAL_FLOATS)
     checks.statistics(dict.fromkeys(own), "given", "mean", "var")
-    result = shaders.generate(
-        own, lined_up, resolve(activation), float(eps), checks.flag("packed", packed)
-    )
+    fused, packed = resolve(activation), checks.flag("packed", packed)
+    result = shaders.generate(own, lined_up, fused, float(eps), packed)
     if result.output.width > MAX_SIZE:
         raise ValueError(
             f"x has shape {x_shape}, which needs more than {MAX_SIZE} x {MAX_SIZE} texels; "

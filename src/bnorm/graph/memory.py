@@ -33,9 +33,8 @@ class HostMemory:
     def overlap(self, a: Any, b: Any) -> bool:
         return overlap(a, b)
 
-    def to_host(self, array: Any) -> Array:
-        host: Array = array
-        return host
+    def to_host(self, array: Any) -> Any:
+        return array
 
     def assign(self, array: Any, values: Array) -> None:
         array[...] = values

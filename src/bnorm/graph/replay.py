@@ -14,11 +14,9 @@ from bnorm.graph import steps
 from bnorm.graph.commands import Command, names_in
 from bnorm.graph.workspace import Workspace
 
-Calls = list[tuple[Any, list[Any]]]
 
-
-def _in_turn(calls: Calls, host: Host) -> Callable[[], None]:
-    bound = [(program.bind(host), operands) for program, operands in calls]
+def _in_turn(calls: list[steps.LoweredCommand], host: Host) -> Callable[[], None]:
+    bound = [(call.program.bind(host), call.operands) for call in calls]
 
     def run() -> None:
         for runner, operands in bound:
@@ -81,13 +79,14 @@ def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[st
 
 
 def prepare(commands: Sequence[Command], ws: Workspace, backend: str) -> Callable[[], None]:
-    calls: Calls = [(call.program, call.operands) for call in lowered(commands, ws, backend)]
+    calls = lowered(commands, ws, backend)
     if backend == "cpu":
-        return CpuSequence(calls).run
+        pairs: list[Any] = [(call.program, call.operands) for call in calls]
+        return CpuSequence(pairs).run
     if backend != "triton" or not calls:
         return _in_turn(calls, Host(1))
     from bnorm.torch.dispatch.calls import host_on
 
-    device = calls[0][1][0].device
+    device = calls[0].operands[0].device
     launch = _in_turn(calls, host_on(device))
     return _CudaGraph(launch, device) if device.type == "cuda" else launch

@@ -82,9 +82,8 @@ class Renderer:
         frame = released(gl.framebuffer([target]))
         values: dict[str, Any] = dict(program.uniforms)
         for unit, (name, t) in enumerate(program.textures.items()):
-            texture = released(
-                gl.texture((t.width, t.height), t.components, texels[name], dtype="f4")
-            )
+            size = t.width, t.height
+            texture = released(gl.texture(size, t.components, texels[name], dtype="f4"))
             texture.filter = self._nearest
             texture.use(unit)
             values[name] = unit

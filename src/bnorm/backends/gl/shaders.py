@@ -85,13 +85,10 @@ def _arithmetic(names: Mapping[str, Texture], kind: str, activates: bool) -> Ite
         if name in names:
             yield f"z {operator}= {name}_value;"
     y = "activation(z)" if activates else "z"
-    if "mask" in names:
-        selects = (
-            "mix(vec4(0.0), {}, bvec4(mask_value))"
-            if kind == "vec4"
-            else "bool(mask_value) ? {} : 0.0"
-        )
-        y = selects.format(y)
+    if "mask" in names and kind == "vec4":
+        y = f"mix(vec4(0.0), {y}, bvec4(mask_value))"
+    elif "mask" in names:
+        y = f"bool(mask_value) ? {y} : 0.0"
     yield f"y = {y};" if kind == "vec4" else f"y = vec4({y}, 0.0, 0.0, 1.0);"
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from bnorm.core import checks
 from bnorm.core.dtypes import FLOAT32, Array, Shape, native_float
+from bnorm.core.layout import ceil_div
 
 LANES = 4
 
@@ -80,20 +81,12 @@ def merged(lined_up: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def in_texels(sizes: Shape, components: int) -> Shape:
-    return *sizes[:-1], -(-sizes[-1] // components)
+    return *sizes[:-1], ceil_div(sizes[-1], components)
 
 
 def texture(name: str, shape: Shape, lined_up: Shape, sizes: Shape, components: int) -> Texture:
     """`sizes` are merged. It is about square, and its width is a power of two."""
     texels = math.prod(in_texels(sizes, components))
     width = 1 << math.isqrt(texels - 1).bit_length()
-    return Texture(
-        name,
-        shape,
-        lined_up,
-        width,
-        -(-texels // width),
-        components,
-        math.prod(sizes[:-1]),
-        sizes[-1],
-    )
+    height, rows = ceil_div(texels, width), math.prod(sizes[:-1])
+    return Texture(name, shape, lined_up, width, height, components, rows, sizes[-1])

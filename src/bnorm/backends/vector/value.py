@@ -16,14 +16,8 @@ if TYPE_CHECKING:
     from bnorm.backends.vector.builder import Builder
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
-_INTEGER_INSTRUCTIONS = {
-    **{
-        op: op for op in ("add", "sub", "mul", "neg", "udiv", "urem", "sdiv", "srem", "shl", "lshr")
-    },
-    "and": "and_",
-    "or": "or_",
-    "not": "not_",
-}
+# llvmlite names the integer instructions as the primitives are named, but for Python's keywords.
+_INTEGER_INSTRUCTIONS = {"and": "and_", "or": "or_", "not": "not_"}
 _PREDICATES = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 # `fmuladd` is the one fused form that never turns into a library call.
 _INTRINSICS = {
@@ -74,8 +68,8 @@ class Value(Term):
             name = f"llvm.{_INTRINSICS[op]}.{suffix(dtype, lanes)}"
             result = b.intrinsic(name, args[0].type, *args)
         else:
-            instructions = _FLOAT_INSTRUCTIONS if is_float else _INTEGER_INSTRUCTIONS
-            result = getattr(b.ir, instructions[op])(*args)
+            instruction = _FLOAT_INSTRUCTIONS[op] if is_float else _INTEGER_INSTRUCTIONS.get(op, op)
+            result = getattr(b.ir, instruction)(*args)
         return type(self)(b, result, dtype, lanes)
 
     # Division and shifts are unsigned.
