@@ -55,11 +55,10 @@ def resolve(activation: Any) -> Activation | None:
     is_name = isinstance(activation, str)
     if activation is keras.activations.linear or (is_name and activation == "linear"):
         return None
-    known = (
-        _BY_KERAS_NAME.get(_ALIASES.get(activation, activation))
-        if is_name
-        else _of_function(activation)
-    )
+    if is_name:
+        known = _BY_KERAS_NAME.get(_ALIASES.get(activation, activation))
+    else:
+        known = _of_function(activation)
     try:
         return known or of_operation(activation) or activations.resolve(activation)
     except (TypeError, ValueError) as error:
@@ -70,21 +69,16 @@ def resolve(activation: Any) -> Activation | None:
         ) from error
 
 
-def keras_name(activation: Activation) -> str | None:
-    return next((name for name, own in _BY_KERAS_NAME.items() if own == activation), None)
-
-
 def for_config(activation: Activation | None) -> Any:
     """The activation as plain data for a layer's config, from which `resolve` makes it again."""
     if activation is None:
         return None
+    for name, own in _BY_KERAS_NAME.items():
+        if own == activation:
+            return name
     name, graph = activation.function.name, activation.function.graph
     nodes = [[op, [*operands], value] for op, operands, value in graph if name == CUSTOM]
-    return keras_name(activation) or {
-        "name": name,
-        "constants": [*activation.values],
-        "graph": nodes,
-    }
+    return {"name": name, "constants": [*activation.values], "graph": nodes}
 
 
 def apply(z: Any, activation: Activation | None) -> Any:

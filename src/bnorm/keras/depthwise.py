@@ -70,9 +70,8 @@ def _convolve(layer: Any, x: Any, bias: Any) -> Any:
     operands |= {"kernel0": ops.transpose(kernel, (2, 0, 1))}
     operands |= {} if bias is None else {"kernel_bias0": bias}
     cast = {name: ops.cast(tensor, layer.compute_dtype) for name, tensor in operands.items()}
-    results = RegionOperation((JaxLink(None, Depthwise((rows, columns))),), is_last).try_to_run(
-        cast
-    )
+    link = JaxLink(None, Depthwise((rows, columns)))
+    results = RegionOperation((link,), is_last).try_to_run(cast)
     return results and (ops.squeeze(results["y"], column) if is_sequence else results["y"])
 
 

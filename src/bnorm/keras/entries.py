@@ -15,9 +15,9 @@ import keras
 from bnorm.keras import activating, compat
 
 MARK = "bnorm_is_converted"
-_KERAS_FOLDER = str(Path(keras.__file__).parent)
+# Keras' own methods lie in the first. The entries and bnorm's layer lie in the second.
+_KNOWN_FOLDERS = str(Path(keras.__file__).parent), str(Path(__file__).parent)
 _ON_TORCH = keras.backend.backend() == "torch"
-_installed: set[Callable[..., Any]] = set()
 
 
 def is_marked(layer: Any) -> bool:
@@ -25,11 +25,9 @@ def is_marked(layer: Any) -> bool:
 
 
 def is_unpatched(function: Any) -> bool:
-    """Whether a method is Keras' own or an entry. A wrapper can copy a name, but not the code."""
+    """Whether a method is Keras' own or bnorm's. A wrapper can copy a name, but not the code."""
     code = getattr(function, "__code__", None)
-    return code is not None and (
-        function in _installed or code.co_filename.startswith(_KERAS_FOLDER)
-    )
+    return code is not None and code.co_filename.startswith(_KNOWN_FOLDERS)
 
 
 def install(
@@ -47,13 +45,7 @@ def install(
             return ours(own, self, *given, **keywords)
         return own(self, *given, **keywords)
 
-    _installed.add(entry)
     setattr(cls, name, entry)
-
-
-def trust(function: Callable[..., Any]) -> None:
-    """Counts a method of bnorm's own layer as unpatched."""
-    _installed.add(function)
 
 
 def is_compiling() -> bool:

@@ -114,27 +114,22 @@ class _Activated:
 
 
 def _finish(fusion: Fusion, norm: Callable[[], Any], residual: Any = None) -> Any:
-    norms.fused.epilogue = norms.Epilogue(residual, fusion.activation)
+    norms.fused.residual, norms.fused.activation = residual, fusion.activation
     try:
         y = norm()
     finally:
-        norms.fused.epilogue = norms.Epilogue()
+        norms.fused.residual = norms.fused.activation = None
     return _Activated(y) if fusion.activation else y
 
 
 def _at_norm(fusion: Fusion, layer: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
-    norm, x = (
-        functools.partial(layer, *given, **keywords),
-        given[0] if given else keywords["inputs"],
-    )
+    norm = functools.partial(layer, *given, **keywords)
+    x = given[0] if given else keywords["inputs"]
     # An add and an activation each pass a mask on in their own way, or drop it.
-    if compat.get_keras_mask(x) is not None or any(m is not None for m in _masks(given, keywords)):
+    masks = compat.get_keras_mask(x), *given[2:3], keywords.get("mask"), keywords.get("inputs_mask")
+    if any(mask is not None for mask in masks):
         return norm()
     return _finish(fusion, norm) if fusion.add_node is None else _Waiting(x, norm)
-
-
-def _masks(given: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-    return [*given[2:3], keywords.get("mask"), keywords.get("inputs_mask")]
 
 
 def _at_add(fusion: Fusion, add: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
@@ -155,9 +150,7 @@ def _at_add(fusion: Fusion, add: Callable[..., Any], *given: Any, **keywords: An
     return add(*given, **keywords)
 
 
-def _at_activation(
-    fusion: Fusion, activation: Callable[..., Any], *given: Any, **keywords: Any
-) -> Any:
+def _at_activation(activation: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
     for leaf in keras.tree.flatten([given, keywords]):
         if isinstance(leaf, _Activated):
             return leaf.y
@@ -168,16 +161,12 @@ def _at_activation(
 def _roles(graph: Any) -> list[tuple[str, Callable[..., Any] | None]]:
     """The name of each node's operation, and what runs in its place if it is part of a fusion."""
     found = Graph(graph)
-    roles = {
-        node: functools.partial(role, fusion)
-        for fusion in found.fusions()
-        if fusion.add_node is not None or fusion.activation
-        for node, role in (
-            (fusion.norm_node, _at_norm),
-            (fusion.add_node, _at_add),
-            (fusion.activation_node, _at_activation),
-        )
-    }
+    roles: dict[int | None, Callable[..., Any]] = {}
+    for fusion in found.fusions():
+        if fusion.add_node is not None or fusion.activation:
+            roles[fusion.norm_node] = functools.partial(_at_norm, fusion)
+            roles[fusion.add_node] = functools.partial(_at_add, fusion)
+            roles[fusion.activation_node] = _at_activation
     return [(node.operation.name, roles.get(i)) for i, node in enumerate(found.nodes)]
 
 
@@ -204,9 +193,8 @@ def _run(
     return own(graph, inputs, in_its_role)
 
 
-entries.install(
-    keras.Function,
-    compat.RUN_GRAPH,
-    _run,
-    lambda graph: any(map(_is_converted_norm, graph.operations)),
-)
+def _has_converted_norm(graph: Any) -> bool:
+    return any(map(_is_converted_norm, graph.operations))
+
+
+entries.install(keras.Function, compat.RUN_GRAPH, _run, _has_converted_norm)

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from bnorm.keras import activating, entries, norms
+from bnorm.keras import activating, norms
 from bnorm.utilities.signatures import extending
 
 
@@ -60,13 +60,9 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
         if getattr(self, "renorm", False):
             z = super().call(inputs, training=training, mask=mask)
             return activating.apply(z if residual is None else z + residual, self.activation)
-        fused = norms.fused.epilogue
-        residual = fused.residual if residual is None else residual
-        epilogue = norms.Epilogue(residual, self.activation or fused.activation)
-        return norms.normalize(self, inputs, training, mask, epilogue)
+        residual = norms.fused.residual if residual is None else residual
+        activation = self.activation or norms.fused.activation
+        return norms.normalize(self, inputs, training, mask, residual, activation)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activation": activating.for_config(self.activation)}
-
-
-entries.trust(BatchNormalization.call)

@@ -1,7 +1,7 @@
 """The call of a norm, whether that is a converted one of Keras' or bnorm's own layer."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
@@ -12,16 +12,11 @@ from bnorm.keras import compat, entries, passes
 KERAS_NORM = keras.layers.BatchNormalization
 
 
-class Epilogue(NamedTuple):
-    """What follows a norm in the same kernel."""
+class _Fused(threading.local):
+    """What the running norm takes over from a graph. Keras refuses arguments that it lacks."""
 
     residual: Any = None
     activation: Activation | None = None
-
-
-class _Fused(threading.local):
-    epilogue = Epilogue()
-    """What the running norm takes over from a graph. Keras refuses arguments that it lacks."""
 
 
 fused = _Fused()
@@ -35,14 +30,15 @@ def why_left(norm: Any) -> str | None:
         return None
     if not entries.is_marked(norm):
         return "it has not been converted"
-    if compat.MOMENTS in vars(norm) or not entries.is_unpatched(
-        getattr(type(norm), compat.MOMENTS)
-    ):
+    moments = getattr(type(norm), compat.MOMENTS)
+    if compat.MOMENTS in vars(norm) or not entries.is_unpatched(moments):
         return "it finds its statistics in a way of its own"
     return None
 
 
-def normalize(layer: Any, inputs: Any, training: Any, mask: Any, epilogue: Epilogue) -> Any:
+def normalize(
+    layer: Any, inputs: Any, training: Any, mask: Any, residual: Any, activation: Activation | None
+) -> Any:
     if mask is not None and len(mask.shape) != len(inputs.shape) - 1:
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}, but must have one axis less than inputs, "
@@ -52,7 +48,8 @@ def normalize(layer: Any, inputs: Any, training: Any, mask: Any, epilogue: Epilo
     if not keras.backend.is_float_dtype(inputs.dtype):
         inputs = ops.cast(inputs, "float32")
     lined_up = None if mask is None or not training else ops.cast(mask, "bool")[..., None]
-    y, running = passes.run(passes.LayerCall(layer, inputs, training, lined_up, *epilogue))
+    call = passes.LayerCall(layer, inputs, training, lined_up, residual, activation)
+    y, running = passes.run(call)
     if training:
         layer.moving_mean.assign(running[0])
         layer.moving_variance.assign(running[1])
@@ -60,7 +57,7 @@ def normalize(layer: Any, inputs: Any, training: Any, mask: Any, epilogue: Epilo
 
 
 def _call(own: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    return normalize(layer, inputs, training, mask, fused.epilogue)
+    return normalize(layer, inputs, training, mask, fused.residual, fused.activation)
 
 
 entries.install(KERAS_NORM, "call", _call, lambda n: entries.is_marked(n) and not why_left(n))
