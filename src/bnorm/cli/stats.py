@@ -23,11 +23,13 @@ from bnorm.utilities.npy import is_array
 from bnorm.utilities.progress import counting_bytes
 
 
+def _axes(header: npy.NpyHeader, axis: Any) -> tuple[int, ...]:
+    return options.channel_axes(axis, header.shape, header.path)
+
+
 def _channels(headers: list[npy.NpyHeader], axis: Any) -> Shape:
     """The shape of the channels, on which all the files must agree."""
-    first, *others = (
-        tuple(h.shape[a] for a in options.channel_axes(axis, h.shape, h.path)) for h in headers
-    )
+    first, *others = (tuple(h.shape[a] for a in _axes(h, axis)) for h in headers)
     for header, channels in zip(headers[1:], others, strict=True):
         if channels != first:
             raise ValueError(
@@ -83,7 +85,7 @@ def stats(
         np.errstate(all="ignore"),
     ):
         for header in headers:
-            axes = options.channel_axes(axis, header.shape, header.path)
+            axes = _axes(header, axis)
             for values, place in header.pieces():
                 own: Any = totals[:, *(place[a] for a in axes)]
                 new = moments(values, axis=axes, skip_nan=skip_nan)

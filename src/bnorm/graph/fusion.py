@@ -30,26 +30,23 @@ def fuse(commands: Sequence[Command], kept: Container[str]) -> list[Command]:
     reads, or use one that it writes. The tensors named in `kept` are still written.
     """
     uses = Counter(tensor.name for command in commands for tensor in command.operands.values())
-    fused: list[Command | None] = []
+    fused: dict[int, Command] = {}
     last_write: dict[str, int] = {}
     last_use: dict[str, int] = {}
     for position, command in enumerate(commands):
         for between in command.reads:
-            at = last_write.get(between.name)
-            norm = None if at is None else fused[at]
-            if at is None or norm is None or norm.op != "batch_norm":
+            at = last_write.get(between.name, -1)
+            if (norm := fused.get(at)) is None or norm.op != "batch_norm":
                 continue
-            if (
-                norm.operands["y"] == between
-                and uses[between.name] == 2
-                and between.name not in kept
-                and all(last_write.get(t.name, -1) <= at for t in norm.reads)
-                and all(last_use[t.name] <= at for t in norm.writes)
-                and (joined := _joined(norm, command))
-            ):
-                fused[at], command = None, joined
+            is_only_reader = norm.operands["y"] == between and uses[between.name] == 2
+            can_move = all(last_write.get(t.name, -1) <= at for t in norm.reads)
+            can_move &= all(last_use[t.name] <= at for t in norm.writes)
+            may_fuse = is_only_reader and can_move and between.name not in kept
+            if may_fuse and (joined := _joined(norm, command)):
+                del fused[at]
+                command = joined
                 break
-        fused.append(command)
+        fused[position] = command
         last_write |= {tensor.name: position for tensor in command.writes}
         last_use |= {tensor.name: position for tensor in command.operands.values()}
-    return [command for command in fused if command is not None]
+    return [*fused.values()]

@@ -17,9 +17,7 @@ POINTER = ir.PointerType()
 _FLOATS = {FLOAT16: ir.HalfType(), FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
 
 
-def llvm_type(dtype: DType | None, lanes: int = 1) -> Any:
-    if dtype is None:
-        return ir.VoidType()
+def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     element = _FLOATS.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
