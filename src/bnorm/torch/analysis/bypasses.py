@@ -35,7 +35,7 @@ def of(model: nn.Module) -> dict[nn.Module, bool]:
     for owner in model.modules():
         if not is_norm(owner) and _normalizes_by_hand(code := names.reached_from_forward(owner)):
             for norm, name in _norms_below(owner):
-                uses = {use for function in code for use in names.uses(function, name)}
+                uses = set(names.uses(code, name))
                 if uses - {names.Use.CALL}:
                     found[norm] = names.Use.CALL in uses
     return found

@@ -17,12 +17,8 @@ _SEQUENCES = (list, tuple, range, nn.Sequential, nn.ModuleList)
 # These nodes have no effects of their own, and are evaluated when their operands are known.
 _LOOKUPS = (ast.Subscript, ast.Slice, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp)
 # These methods only list a module's children, and are really called.
-_LISTINGS = [
-    nn.Module.children,
-    nn.Module.named_children,
-    nn.ModuleDict.items,
-    nn.ModuleDict.values,
-]
+_LISTINGS: list[Any] = [nn.Module.children, nn.Module.named_children]
+_LISTINGS += [nn.ModuleDict.items, nn.ModuleDict.values]
 _LONGEST_LOOP = 10_000
 
 
@@ -92,32 +88,31 @@ class Interpreter:
             self._statement(statement)
 
     def _statement(self, node: ast.AST) -> None:
-        if isinstance(node, ast.Return | ast.Raise):
-            raise _FunctionExitError(
-                self._value(node.value) if isinstance(node, ast.Return) and node.value else UNKNOWN
-            )
-        if isinstance(node, ast.Assign):
-            value = self._value(node.value)
-            for target in node.targets:
-                self._assign(target, value)
-        elif isinstance(node, ast.If):
-            test = self._test(node)
-            if test is UNKNOWN:
-                self._perhaps(node.body)
-                self._perhaps(node.orelse)
-            else:
-                self._block(node.body if test else node.orelse)
-        elif isinstance(node, ast.For):
-            items = self._value(node.iter)
-            for item in (
-                items if isinstance(items, _SEQUENCES) and len(items) < _LONGEST_LOOP else [UNKNOWN]
-            ):
-                self._assign(node.target, item)
+        match node:
+            case ast.Return(value=ast.expr() as result):
+                raise _FunctionExitError(self._value(result))
+            case ast.Return() | ast.Raise():
+                raise _FunctionExitError(UNKNOWN)
+            case ast.Assign():
+                value = self._value(node.value)
+                for target in node.targets:
+                    self._assign(target, value)
+            case ast.If():
+                if (test := self._test(node)) is UNKNOWN:
+                    self._perhaps(node.body)
+                    self._perhaps(node.orelse)
+                else:
+                    self._block(node.body if test else node.orelse)
+            case ast.For():
+                items = self._value(node.iter)
+                is_known = isinstance(items, _SEQUENCES) and len(items) < _LONGEST_LOOP
                 is_sure = items is not UNKNOWN or self._run.trusts_defaults
-                (self._block if is_sure else self._perhaps)(node.body)
-            self._perhaps(node.orelse)
-        else:
-            self._value(node)
+                for item in items if is_known else [UNKNOWN]:
+                    self._assign(node.target, item)
+                    (self._block if is_sure else self._perhaps)(node.body)
+                self._perhaps(node.orelse)
+            case _:
+                self._value(node)
 
     def _test(self, node: ast.If | ast.IfExp) -> Any:
         truth = _truth(self._value(node.test))
@@ -160,9 +155,7 @@ class Interpreter:
                 return value if name in self._names.maps[0] else self._run.as_trusted(value)
             case ast.Name():
                 self._assign(node, UNKNOWN)
-            case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=method)) if (
-                owner == RUN
-            ):
+            case ast.Call(func=ast.Attribute(ast.Name(owner), method)) if owner == RUN:
                 args = [self._value(arg) for arg in node.args]
                 kwargs: dict[Any, Any] = {k.arg: self._value(k.value) for k in node.keywords}
                 kwargs.pop(None, None)  # What `**` unpacks is not known.
@@ -219,13 +212,9 @@ class Interpreter:
 
         shallow = type(node)(**{field: named(part) for field, part in ast.iter_fields(node)})
         ops = getattr(node, "ops", None)
-        ignores_contents = isinstance(node, ast.Tuple) or (
-            ops and all(isinstance(o, ast.Is | ast.IsNot) for o in ops)
-        )
-        if not all(
-            value is not UNKNOWN and (ignores_contents or is_inert(value))
-            for value in operands.values()
-        ):
+        is_identity_test = ops and all(isinstance(op, ast.Is | ast.IsNot) for op in ops)
+        reads_contents = not (is_identity_test or isinstance(node, ast.Tuple))
+        if any(v is UNKNOWN or (reads_contents and not is_inert(v)) for v in operands.values()):
             return UNKNOWN
         try:
             expression = ast.fix_missing_locations(ast.Expression(ast.Tuple([shallow], ast.Load())))

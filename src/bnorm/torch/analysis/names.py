@@ -14,23 +14,11 @@ from bnorm.torch.fusion import entries, source
 from bnorm.torch.nn.foreign import forward_of, original_of
 
 # These builtins make no use of a module that they are given.
-HARMLESS_BUILTINS = (
-    "super",
-    "isinstance",
-    "type",
-    "id",
-    "callable",
-    "len",
-    "hasattr",
-    "setattr",
-    "print",
-)
+HARMLESS_BUILTINS = ["isinstance", "type", "id", "callable", "len", "hasattr"]
+HARMLESS_BUILTINS += ["super", "setattr", "print"]
 _CALLABLES: Any = (FunctionType, staticmethod, classmethod)
-_FRAMEWORKS = (
-    "torch.",
-    "builtins",
-    *(f"transformers.{m}" for m in ("modeling_utils", "utils", "integrations", "generation")),
-)
+_OF_TRANSFORMERS = ("modeling_utils", "utils", "integrations", "generation")
+_FRAMEWORKS = ("torch.", "builtins", *(f"transformers.{name}" for name in _OF_TRANSFORMERS))
 # A method with one of these words in its name is taken to set a model up, or to save it.
 _SETTING_UP = {"init", "initialize", "reset", "state"}
 # Code may read these attributes of a layer without depending on the values of its parameters.
@@ -80,44 +68,40 @@ def computing_methods(module: nn.Module) -> set[FunctionType]:
     return {*reached_methods(module), *(inspect.unwrap(f) for _, f in non_setup_methods(module))}
 
 
-def uses(function: Any, name: str) -> tuple[Use, ...]:
-    """Return each use that the function makes of an attribute of that name.
+def uses(functions: Iterable[FunctionType], name: str) -> list[Use]:
+    """Return each use that the functions make of an attribute of that name.
 
     Tests of the attribute and reads of a layer's settings do not count.
     """
-    function = inspect.unwrap(function)
-    return _remembered_uses(function, entries.code_of(function), name)
+    unwrapped: Iterable[Any] = map(inspect.unwrap, functions)
+    return [use for f in unwrapped for use in _uses(f, entries.code_of(f), name)]
 
 
 @functools.lru_cache(4096)
-def _remembered_uses(function: FunctionType, code: CodeType, name: str) -> tuple[Use, ...]:
-    return tuple(_uses(function, code, name)) if name in names_in(code) else ()
-
-
-def _uses(function: FunctionType, code: CodeType, name: str) -> Iterator[Use]:
+def _uses(function: FunctionType, code: CodeType, name: str) -> list[Use]:
+    if name not in names_in(code):
+        return []
     try:
         tree = source.parse(code)
     except source.UnreadableError:
-        yield Use.OTHER
-        return
+        return [Use.OTHER]
+    found = []
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     for node, parent in parents.items():
         if isinstance(node, ast.Attribute) and node.attr == name:
             owner = node.value.id if isinstance(node.value, ast.Name) else None
             if inspect.ismodule(function.__globals__.get(owner or "")):
                 continue
-            is_test = (
-                isinstance(parent, ast.Compare | ast.If | ast.IfExp)
-                and node is not getattr(parent, "body", None)
-                and node is not getattr(parent, "orelse", None)
-            )
+            sides = getattr(parent, "body", None), getattr(parent, "orelse", None)
+            is_test = isinstance(parent, ast.Compare | ast.If | ast.IfExp) and node not in sides
             is_call = isinstance(parent, ast.Call) and parent.func is node
             attribute = getattr(parent, "attr", None)
             is_metadata = attribute and getattr(parents.get(parent), "attr", None) in _METADATA
             if not (is_test or is_metadata or attribute in _SETTINGS):
                 own = code.co_argcount > 0 and owner == code.co_varnames[0]
                 other = Use.ATTRIBUTE if isinstance(parent, ast.Attribute) else Use.OTHER
-                yield (Use.CALL if is_call else other) if own else Use.FOREIGN
+                found.append((Use.CALL if is_call else other) if own else Use.FOREIGN)
+    return found
 
 
 def passed_on(tree: ast.AST) -> set[str]:
@@ -159,9 +143,8 @@ def _reached(cls: type[Any], *starts: Any) -> tuple[FunctionType, ...]:
         found[function] = None
         for name in names_in(entries.code_of(function)):
             pending += [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-            pending += [
-                value for value in [function.__globals__.get(name)] if type(value) is FunctionType
-            ]
+            if type(helper := function.__globals__.get(name)) is FunctionType:
+                pending.append(helper)
     return tuple(found)
 
 
@@ -170,10 +153,10 @@ def reached_from_forward(module: nn.Module) -> tuple[FunctionType, ...]:
     return reached_from(module, forward_of(original_of(module)))
 
 
-def reached_from(module: nn.Module, method: FunctionType) -> tuple[FunctionType, ...]:
-    """Like `reached_from_forward`, for another of the module's methods."""
+def reached_from(module: nn.Module, *methods: FunctionType) -> tuple[FunctionType, ...]:
+    """Like `reached_from_forward`, for any of the module's methods."""
     cls: Any = original_of(module)
-    return _reached(cls, method)
+    return _reached(cls, *methods)
 
 
 def _is_method(function: FunctionType, module: nn.Module) -> bool:
@@ -189,6 +172,5 @@ def reached_methods(module: nn.Module) -> list[FunctionType]:
 
 def reached_helpers(module: nn.Module) -> list[FunctionType]:
     """Return the global functions that the module's computing methods name, directly or not."""
-    cls: Any = original_of(module)
-    reached = _reached(cls, *computing_methods(module))
+    reached = reached_from(module, *computing_methods(module))
     return [f for f in reached if f.__code__.co_qualname == f.__name__ != "forward"]

@@ -4,8 +4,7 @@ A module's `Path` lists its ancestors from the model down, each with the name of
 """
 
 import dis
-from collections.abc import Iterable
-from types import CodeType, FunctionType
+from types import CodeType
 
 from torch import nn
 
@@ -25,10 +24,6 @@ def split_at_owner(path: Path) -> tuple[Path, list[nn.Module]]:
     return path[:stop], [module for module, _ in path[stop:]]
 
 
-def _uses(functions: Iterable[FunctionType], name: str) -> list[Use]:
-    return [use for function in functions for use in names.uses(function, name)]
-
-
 def has_other_uses(path: Path, pairs: PairSurvey, together: bool) -> bool:
     """Whether the source of a module's ancestors names it in more places than were followed.
 
@@ -38,7 +33,7 @@ def has_other_uses(path: Path, pairs: PairSurvey, together: bool) -> bool:
     if module in pairs.escaped or not owners:
         return module in pairs.escaped
     *above, (owner, name) = owners
-    own = _uses(names.computing_methods(owner), name)
+    own = names.uses(names.computing_methods(owner), name)
     called = own.count(Use.CALL)
     passed = own.count(Use.OTHER) + own.count(Use.ATTRIBUTE)
     # A list may be indexed or looped over, if that was followed. A layer is only ever called.
@@ -46,9 +41,9 @@ def has_other_uses(path: Path, pairs: PairSurvey, together: bool) -> bool:
     return (
         passed + (0 if together and not passed else called) > pairs.calls[module]
         or (passed > 0 and not is_followed)
-        or any(Use.FOREIGN in _uses(names.computing_methods(m), name) for m, _ in above)
-        or any(_uses(names.reached_helpers(m), name) for m, _ in path)
-        or Use.CALL in _uses(names.setting_up_methods(owner), name)
+        or any(Use.FOREIGN in names.uses(names.computing_methods(m), name) for m, _ in above)
+        or any(names.uses(names.reached_helpers(m), name) for m, _ in path)
+        or Use.CALL in names.uses(names.setting_up_methods(owner), name)
         or name in pairs.held.names
     )
 
@@ -61,20 +56,15 @@ def _is_branch_or_index(step: dis.Instruction) -> bool:
 
 def _has_choices(code: CodeType) -> bool:
     """Whether the code, or any code within it, has a branch, a loop, an index or a `getattr`."""
-    steps = dis.get_instructions(code)
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return (
-        any(map(_is_branch_or_index, steps))
-        or "getattr" in code.co_names
-        or any(map(_has_choices, inner))
-    )
+    if "getattr" in code.co_names or any(map(_is_branch_or_index, dis.get_instructions(code))):
+        return True
+    return any(_has_choices(inner) for inner in code.co_consts if isinstance(inner, CodeType))
 
 
 def _may_choose_between(layer_path: Path, norm_path: Path) -> bool:
     """Whether any code from their last common owner down has a branch, a loop or an index."""
-    common = [
-        step for step, other in zip(layer_path, norm_path, strict=False) if step[0] is other[0]
-    ]
+    steps = zip(layer_path, norm_path, strict=False)
+    common = [step for step, other in steps if step[0] is other[0]]
     start = max(len(split_at_owner(common)[0]) - 1, 0)
     modules = {module for module, _ in (*layer_path[start:], *norm_path[start:])}
     return any(_has_choices(code_of(f)) for m in modules for f in names.reached_from_forward(m))
@@ -86,17 +76,14 @@ def may_be_used_apart(path: Path, pairs: PairSurvey) -> bool:
     if not owners:
         return False
     owner, name = owners[-1]
-    own = _uses(names.reached_from_forward(owner), name)
+    own = names.uses(names.reached_from_forward(owner), name)
     if holders:
         # The container that holds it is indexed or looped over, and not simply called.
         is_opened = any(use is not Use.CALL for use in own)
-        has_idle_twins = any(
-            type(twin) is type(module) and not pairs.calls[twin] for twin in holders[-1].children()
-        )
-        is_followed = holders[0] not in pairs.ran_alone and not (
-            pairs.calls[module] and has_idle_twins
-        )
-        return is_opened and len(holders) == 1 and not is_followed
+        twins = (twin for twin in holders[-1].children() if type(twin) is type(module))
+        has_idle_twins = pairs.calls[module] > 0 and not all(pairs.calls[twin] for twin in twins)
+        is_unfollowed = holders[0] in pairs.ran_alone or has_idle_twins
+        return is_opened and len(holders) == 1 and is_unfollowed
     return (
         Use.ATTRIBUTE in own
         or 0 < pairs.calls[module] < own.count(Use.CALL)

@@ -26,17 +26,15 @@ class OtherWays:
     """The ways to use a model beyond calling it as it is set now."""
 
     def __init__(self, model: nn.Module, held: References, *, takes_subclasses: bool) -> None:
-        self._survey = functools.cache(
-            functools.partial(DoubtingSurvey, model, held, only_forward=takes_subclasses)
-        )
+        survey = functools.partial(DoubtingSurvey, model, held, only_forward=takes_subclasses)
+        self._survey = functools.cache(survey)
 
     def flag_may_part(self, layer_path: Path, norm_path: Path) -> bool:
         """Whether other flags could part the two."""
         survey, layer, norm = self._survey(), getattr(*layer_path[-1]), getattr(*norm_path[-1])
         # A flag may say where to stop in a container that holds both.
-        are_together = (
-            isinstance(holder := layer_path[-1][0], CONTAINERS) and norm in holder.children()
-        )
+        holder, _ = layer_path[-1]
+        are_together = isinstance(holder, CONTAINERS) and norm in holder.children()
         if are_together and may_be_used_apart(layer_path, survey):
             return True
         is_followed = layer in survey.before.get(norm, ()) or layer in survey.across_branches
@@ -45,13 +43,12 @@ class OtherWays:
     def parting_methods(self, layer_path: Path, norm_path: Path) -> list[OtherMethod]:
         """The methods beside `forward` that may use the layer or the norm without the other."""
         layer, norm = getattr(*layer_path[-1]), getattr(*norm_path[-1])
+        holders, steps = zip(*layer_path, *norm_path, strict=True)
         found = []
-        for module in dict.fromkeys(module for module, _ in (*layer_path, *norm_path)):
+        for module in dict.fromkeys(holders):
             for name, method in names.methods_of(module):
                 reached = names.reached_from(module, method)
-                if _is_internal(module, name) or names.named_by(reached).isdisjoint(
-                    _steps(layer_path, norm_path)
-                ):
+                if _is_internal(module, name) or names.named_by(reached).isdisjoint(steps):
                     continue
                 is_method = isinstance(getattr(type(module), name), FunctionType)
                 survey = self._survey(only=(module, name)) if is_method else None
@@ -68,22 +65,17 @@ class OtherWays:
 def _is_internal(module: nn.Module, name: str) -> bool:
     """Whether the method is `forward`, or a private or checkpointed piece of it."""
     pieces = names.reached_from_forward(module)
-    checkpointing = [
-        f for f in pieces if f.__name__ != "forward" and "checkpoint" in names.named_by([f])
-    ]
+    others = (f for f in pieces if f.__name__ != "forward")
+    checkpointing = [f for f in others if "checkpoint" in names.named_by([f])]
     is_piece = any(f.__name__ == name for f in pieces)
     is_checkpointed = any(name == f.__name__ or name in names.named_by([f]) for f in checkpointing)
     return is_piece and (name == "forward" or name.startswith("_") or is_checkpointed)
 
 
-def _steps(*paths: Path) -> set[str]:
-    return {name for path in paths for _, name in path}
-
-
 def _is_closable(module: nn.Module, name: str) -> bool:
     """Whether only a user calls the method, and by its name, unlike `train` or `__call__`."""
     overrides = (f for own, f in names.non_setup_methods(module) if hasattr(nn.Module, own))
-    reached = (f for override in overrides for f in names.reached_from(module, override))
+    reached = names.reached_from(module, *overrides)
     return not name.startswith("__") and all(function.__name__ != name for function in reached)
 
 
@@ -92,8 +84,7 @@ def _uses(functions: list[FunctionType], module: nn.Module, path: Path) -> list[
     if not (owners := split_at_owner(path)[0]):
         return []
     owner, name = owners[-1]
-    uses = (use for function in functions for use in names.uses(function, name))
-    return [use for use in uses if (use is Use.FOREIGN) != (owner is module)]
+    return [use for use in names.uses(functions, name) if (use is Use.FOREIGN) != (owner is module)]
 
 
 def _may_part_unfollowed(

@@ -57,11 +57,12 @@ def _modules_in(value: Any) -> Iterator[nn.Module]:
             yield from _modules_in(part)
 
 
-def _with_items(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the module, and all that code can get from it without naming an attribute."""
-    yield module
-    for child in module.children() if isinstance(module, CONTAINERS) else ():
-        yield from _with_items(child)
+def _with_items(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield each module, and all that code can get from it without naming an attribute."""
+    for module in modules:
+        yield module
+        if isinstance(module, CONTAINERS):
+            yield from _with_items(module.children())
 
 
 class _Output(Box):
@@ -114,7 +115,7 @@ class PairSurvey(Survey):
         """For each call of a norm, the layer whose output it alone reads, or else None."""
         self.ran_alone: set[nn.Module] = set()
         """The sequences that no followed code calls or loops over."""
-        self.escaped = {part for module in held.modules for part in _with_items(module)}
+        self.escaped = set(_with_items(held.modules))
         """The modules that code which was not followed can reach without naming them."""
         if only is not None:
             module, name = only
@@ -192,31 +193,24 @@ class PairSurvey(Survey):
         if isinstance(owner, nn.Module):
             self._called_unseen[callee] = None
         # Other methods pass modules around to set them up, or to save them.
-        if not self._is_in_forward():
+        if self._functions[-1] not in names.reached_from_forward(self._stack[-1]):
             return
         values = [*values]
         if callee is getattr:
             if values[1:2] == [UNKNOWN] and isinstance(values[0], nn.Module):
-                self._escape_children(values[0].children())
+                self.escaped.update(_with_items(values[0].children()))
         elif not any(callee is harmless for harmless in _HARMLESS):
             for module in _modules_in(values):
                 self.escaped.update(module.modules())
-                self.escaped_in_branches.update(
-                    [module, *module.children()] if self._inside else ()
-                )
+                if self._inside:
+                    self.escaped_in_branches.update([module, *module.children()])
         if type(callee) in (MethodType, BuiltinMethodType):
             owner, name = callee.__self__, getattr(callee, "__name__", None)
             if isinstance(owner, nn.Module) and _gives_descendants(name, self._functions[-1]):
                 self.escaped.update(owner.modules())
             elif name in _CHILDREN:
-                is_module = isinstance(owner, nn.Module)
-                self._escape_children(owner.children() if is_module else _modules_in(owner))
-
-    def _escape_children(self, children: Iterable[nn.Module]) -> None:
-        self.escaped.update(part for child in children for part in _with_items(child))
-
-    def _is_in_forward(self) -> bool:
-        return self._functions[-1] in names.reached_from_forward(self._stack[-1])
+                children = owner.children() if isinstance(owner, nn.Module) else _modules_in(owner)
+                self.escaped.update(_with_items(children))
 
     def branch(self, *, enters: bool) -> None:
         super().branch(enters=enters)
@@ -277,10 +271,8 @@ class PairSurvey(Survey):
         function: Any = getattr(bound, "__func__", None)
         if self.is_too_deep() or not isinstance(function, FunctionType):
             return None
-        is_torchs = str(function.__module__).startswith("torch.") and not isinstance(
-            module, fx.GraphModule
-        )
-        if is_torchs and not isinstance(module, nn.Sequential):
+        is_torchs = str(function.__module__).startswith("torch.")
+        if is_torchs and not isinstance(module, fx.GraphModule | nn.Sequential):
             return None
         result = methods.rewritten(function, function.__name__)
         return None if isinstance(result, str) else result
@@ -290,9 +282,8 @@ class DoubtingSurvey(PairSurvey):
     """A `PairSurvey` for which any flag may have been flipped since, `training` too."""
 
     def as_trusted(self, value: Any) -> Any:
-        is_plain_data = isinstance(value, list | tuple | set | dict) and not any(
-            True for _ in _modules_in(value)
-        )
+        is_collection = isinstance(value, list | tuple | set | dict)
+        is_plain_data = is_collection and next(_modules_in(value), None) is None
         is_flag = value is None or isinstance(value, bool | int | float | str)
         return UNKNOWN if is_flag or is_plain_data else value
 

@@ -1,9 +1,8 @@
 """What a model's modules hold beside their children, such as a list of layers or a closure."""
 
 import gc
-from collections.abc import Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -25,14 +24,11 @@ class References(NamedTuple):
     """The names, of attributes among others, that the held functions use."""
 
 
-def _held_by(module: nn.Module) -> Iterator[Any]:
-    return (value for name, value in vars(module).items() if name != compat.CHILDREN)
-
-
 def of(model: nn.Module) -> References:
     """Search the attributes of the model's modules for other modules and for functions."""
     found, seen = References(set(), set()), set()
-    level = [value for module in model.modules() for value in _held_by(module)]
+    attributes = (item for module in model.modules() for item in vars(module).items())
+    level = [value for name, value in attributes if name != compat.CHILDREN]
     for _ in range(_DEEPEST):
         level, values = [], level
         for value in values:
