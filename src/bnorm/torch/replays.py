@@ -26,6 +26,7 @@ _NOTES = "bnorm_notes"
 # Compiled code does not know its layers. It finds its notes by the order of all calls, or by the
 # memory of the running mean.
 ANY_NORM, COMPILED = "any norm", "any compiled norm"
+Seen = weakref.WeakKeyDictionary[Any, bool]
 
 
 class Notes:
@@ -93,10 +94,10 @@ class Place(NamedTuple):
     in_graph: Notes | None = None
     """The notes of the compiled graph that is running, forward or backward."""
     is_graph_replayed: bool = False
-    unseen: tuple["weakref.WeakKeyDictionary[Any, bool]", ...] = ()
+    unseen: tuple[Seen, ...] = ()
     """For checkpoints in their first run that cannot be told from others of their kind, the norms
     that have run in any of them, each with whether it has ever had a mask there."""
-    unseen_replayed: "weakref.WeakKeyDictionary[Any, bool] | None" = None
+    unseen_replayed: Seen | None = None
     siblings: Sequence[Notes] = ()
     """In a replay's worker, the notes of all that were started alike, and may share their tasks."""
 
@@ -110,9 +111,7 @@ class Place(NamedTuple):
 
 
 NOWHERE = Place([])
-_unseen: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, bool]] = (
-    weakref.WeakKeyDictionary()
-)
+_unseen: weakref.WeakKeyDictionary[Any, Seen] = weakref.WeakKeyDictionary()
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The contexts that have notes, and whose calls another `Function` may repeat."""
 
@@ -235,6 +234,6 @@ def of_other_functions(key: Hashable) -> list[Notes]:
     return found
 
 
-def unseen_with(layer: Any) -> "weakref.WeakKeyDictionary[Any, bool] | None":
+def unseen_with(layer: Any) -> Seen | None:
     """The norms of some `Function` without a context that has called this layer, or None."""
     return next((seen for seen in [*_unseen.values()] if layer in seen), None)

@@ -95,9 +95,8 @@ def _checkpoints_in_hooks() -> Iterator[Checkpoint]:
 
 def _context_in(frame: FrameType) -> Any:
     """The context of a `Function` that is the frame's first argument, or None if that is none."""
-    first: Any = (
-        frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_varnames else None
-    )
+    names = frame.f_code.co_varnames
+    first: Any = frame.f_locals.get(names[0]) if names else None
     first = first[0] if type(first) is tuple and first else first
     # Compiled autograd passes a stand-in.
     first = first.real if type(first).__name__ == "FakeBackwardCFunction" else first

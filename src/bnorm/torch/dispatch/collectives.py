@@ -50,10 +50,8 @@ def _gather(t: Tensor, group: str, ranks: int) -> Tensor:
     everyones, members = t.new_empty(ranks, *t.shape), _process_group(group)
     if t.is_cpu:
         # Gloo gathers around a ring, one rank after another, but does this in a single round.
-        work = dist.all_to_all_single(
-            everyones, t.expand_as(everyones).contiguous(), group=members, async_op=True
-        )
-        _wait(work)
+        copies = t.expand_as(everyones).contiguous()
+        _wait(dist.all_to_all_single(everyones, copies, group=members, async_op=True))
     else:
         # PyTorch 2.13 has renamed it.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

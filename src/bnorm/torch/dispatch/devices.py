@@ -77,9 +77,8 @@ def _try_triton(device: torch.device) -> str | None:
 def obstacle(device: torch.device, backend: str, ranks: int = 1) -> str | None:
     """Why no kernel can run on the device, or None if one can."""
     if not _is_gpu(device):
-        return (
-            None if device.type == "cpu" else f"there are no kernels for the device {device.type}"
-        )
+        kind = device.type
+        return None if kind == "cpu" else f"there are no kernels for the device {kind}"
     if backend not in (backends.AUTO, "triton"):
         return f"backend={backend!r} takes only CPU tensors"
     if device not in _triton_obstacles:

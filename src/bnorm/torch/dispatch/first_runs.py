@@ -90,11 +90,8 @@ def _is_interchangeable(a: _FirstRun, b: _FirstRun) -> bool:
         return a.call is b.call and not any(t is not None for t in (*a.running, *a.fixed))
     one, other = a.call.settings, b.call.settings
     is_alike = (one.training, one.options) == (other.training, other.options)
-    return (
-        is_alike
-        and a.call.padding is b.call.padding
-        and not (one.training and one.reads_statistics)
-    )
+    changes_what_it_reads = one.training and one.reads_statistics
+    return is_alike and a.call.padding is b.call.padding and not changes_what_it_reads
 
 
 def _with_another_functions_notes(place: replays.Place, key: Any, layer: Any) -> replays.Place:

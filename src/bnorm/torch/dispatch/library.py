@@ -10,6 +10,7 @@ operator measures the batch, and the graph makes the update.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,19 +69,10 @@ def _flatten_settings(s: Settings) -> tuple[Any, ...]:
     return s.training, list(s.axis), name, list(constants), keeps_output, *own, *chosen
 
 
-def _unflatten_settings(
-    training: bool,
-    axis: Any,
-    name: str,
-    constants: Any,
-    keeps_output: bool,
-    backend: str,
-    saves_like_pytorch: bool,
-    group: str,
-    ranks: int,
-    *chosen: Any,
-) -> Settings:
+def _unflatten_settings(flat: Sequence[Any]) -> Settings:
     """Rebuild the settings from the arguments that `_flatten_settings` has made of them."""
+    training, axis, name, constants, keeps_output, *rest = flat
+    backend, saves_like_pytorch, group, ranks, *chosen = rest
     activation = Act(name, tuple(constants), None, keeps_output) if name else None
     own = backend, saves_like_pytorch, group, ranks
     plain: list[Any] = [tuple(value) if isinstance(value, list) else value for value in chosen]
@@ -120,11 +112,10 @@ def _updated(tensors: tuple[Any, ...], settings: Settings) -> list[Any]:
     return updates.running_of(tensors) if settings.training else [None] * 3
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    settings, stored = (
-        _unflatten_settings(*arguments[_FORWARD_SETTINGS:]),
-        arguments[_STORES_Z:_MEASURES],
-    )
+@torch.library.custom_op("bnorm::batch_norm", mutates_args=(), schema=_FORWARD)
+def forward_op(*arguments: Any) -> tuple[Tensor, ...]:
+    settings = _unflatten_settings(arguments[_FORWARD_SETTINGS:])
+    stored = arguments[_STORES_Z], arguments[_STORES_GATE]
     if not arguments[_MEASURES]:  # The running statistics are cloned before the engine sees them.
         engine.check_storage(dict(zip(engine.FORWARD_INPUTS, arguments, strict=False)))
     tensors, is_first = _to_update(arguments, settings), None
@@ -135,13 +126,11 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     momentum = arguments[_MOMENTUM]
     if prepared and arguments[_MOMENTUM_TENSOR] is not None:
         momentum = prepared.momentum(arguments[_MOMENTUM_TENSOR], tensors[X])
-    limits = None
+    scalars = [arguments[_EPS], momentum]
     if settings.in_effect.renorm is not None:
         given = arguments[_LIMITS]
-        limits = checks.limits(
-            "renorm", settings.options.renorm if given is None else given.tolist()
-        )
-    scalars = arguments[_EPS], momentum, *(limits or ())
+        limits = settings.options.renorm if given is None else given.tolist()
+        scalars += checks.limits("renorm", limits) or ()
     results = engine.run_or_give_up(prepared and prepared.call, settings, tensors, *scalars)
     if results is None:
         why = devices.obstacle(tensors[X].device, settings.backend) or "call bnorm.torch.batch_norm"
@@ -151,8 +140,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     return _none_as_empty([y, z, gate, statistics, *_updated(tensors, settings), is_first], y)
 
 
+@forward_op.register_fake
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, settings = arguments[X], _unflatten_settings(*arguments[_FORWARD_SETTINGS:])
+    x, settings = arguments[X], _unflatten_settings(arguments[_FORWARD_SETTINGS:])
     order, dtype = _order(x, settings), operands.output_dtype(x, arguments[RESIDUAL])
     z = _empty_like(x, order, dtype) if arguments[_STORES_Z] else None
     gate = None
@@ -165,19 +155,19 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     statistics = x.new_empty((saved_fields(settings.in_effect), channels), dtype=torch.float64)
     running = _updated(_to_update(arguments, settings), settings)
     is_first = x.new_empty((), dtype=torch.bool) if arguments[_ASKS_IF_FIRST] else None
-    return _none_as_empty(
-        [_empty_like(x, order, dtype), z, gate, statistics, *running, is_first], x
-    )
+    y = _empty_like(x, order, dtype)
+    return _none_as_empty([y, z, gate, statistics, *running, is_first], x)
 
 
 def _request(wanted: Any, *rest: Any) -> engine.BackwardRequest:
     """Build the request from those arguments of the backward operator that follow its tensors."""
     dtypes = tuple(dtype if want else None for dtype, want in zip(rest, wanted, strict=False))
     order, *settings = rest[len(wanted) :]
-    return engine.request(dtypes, tuple(order), _unflatten_settings(*settings))
+    return engine.request(dtypes, tuple(order), _unflatten_settings(settings))
 
 
-def _backward(
+@torch.library.custom_op("bnorm::batch_norm_backward", mutates_args=(), schema=_BACKWARD)
+def backward_op(
     x: Tensor, mask: Any, residual: Any, z: Any, gate: Any, dy: Tensor, statistics: Any, *rest: Any
 ) -> tuple[Tensor, ...]:
     request, device = _request(*rest), statistics.device
@@ -196,6 +186,7 @@ def _backward(
     return _none_as_empty(results, x)
 
 
+@backward_op.register_fake
 def _fake_backward(
     x: Tensor, mask: Any, residual: Any, z: Any, gate: Any, dy: Tensor, statistics: Any, *rest: Any
 ) -> tuple[Tensor, ...]:
@@ -206,7 +197,8 @@ def _fake_backward(
     return _none_as_empty(tensors + vectors, x)
 
 
-def _recall(
+@torch.library.custom_op("bnorm::first_run", mutates_args=(), schema=_RECALL)
+def recall_op(
     mean: Tensor, var: Tensor, count: Any, mask: Any, limits: Any, reads: bool
 ) -> tuple[Tensor, ...]:
     running, is_first = first_runs.in_compiled_code((mean, var, count) * reads, (mask, limits))
@@ -218,20 +210,11 @@ def _recalled(running: Any, is_first: bool) -> tuple[Tensor, ...]:
     return *copies, running[0].new_full((), is_first, dtype=torch.bool)
 
 
-recall_op = torch.library.custom_op("bnorm::first_run", _recall, mutates_args=(), schema=_RECALL)
 recall_op.register_fake(lambda *arguments: _recalled(arguments[:3], True))
-forward_op = torch.library.custom_op(
-    "bnorm::batch_norm", _forward, mutates_args=(), schema=_FORWARD
-)
-backward_op = torch.library.custom_op(
-    "bnorm::batch_norm_backward", _backward, mutates_args=(), schema=_BACKWARD
-)
-forward_op.register_fake(_fake_forward)
-backward_op.register_fake(_fake_backward)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    settings, tensors = _unflatten_settings(*inputs[_FORWARD_SETTINGS:]), inputs[:_MOMENTUM_TENSOR]
+    settings, tensors = _unflatten_settings(inputs[_FORWARD_SETTINGS:]), inputs[:_MOMENTUM_TENSOR]
     y, z, gate, statistics, *running = output
     ctx.mark_non_differentiable(gate, statistics, *running, *([] if inputs[_STORES_Z] else [z]))
     stored = inputs[_STORES_Z], inputs[_STORES_GATE]
@@ -243,10 +226,9 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 def _through_op(tensors: tuple[Any, ...], request: engine.BackwardRequest) -> list[Any] | None:
     wanted = [dtype is not None for dtype in request.dtypes]
     dtypes = [dtype or torch.float32 for dtype in request.dtypes]
+    settings = _flatten_settings(request.settings)
     try:
-        results = backward_op(
-            *tensors, wanted, *dtypes, list(request.order), *_flatten_settings(request.settings)
-        )
+        results = backward_op(*tensors, wanted, *dtypes, list(request.order), *settings)
     except NoKernelError:
         return None
     return [result if want else None for result, want in zip(results, wanted, strict=True)]
@@ -279,10 +261,8 @@ def arguments(
 ) -> tuple[Any, ...]:
     """The arguments that `forward_op` takes for this call."""
     momenta = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, momentum)
-    stored = keeping.stores_z_and_gate(
-        tensors, settings, devices.serving(tensors[X].device, settings.backend)
-    )
-    flags = *stored, measures, asks_if_first
+    backend = devices.serving(tensors[X].device, settings.backend)
+    flags = *keeping.stores_z_and_gate(tensors, settings, backend), measures, asks_if_first
     return *tensors, *momenta, eps, _limits(settings), *flags, *_flatten_settings(settings)
 
 

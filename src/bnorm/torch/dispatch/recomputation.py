@@ -66,9 +66,8 @@ class _Recipe(NamedTuple):
         def rebuild() -> Tensor:
             with torch.no_grad():
                 tensors = (*(unpack and unpack() for unpack in inputs), self.statistics)
-                checks.same_shape(
-                    "the saved input", tuple(tensors[X].shape), "the output", self.shape
-                )
+                shape = tuple(tensors[X].shape)
+                checks.same_shape("the saved input", shape, "the output", self.shape)
                 return engine.output(tensors, self.request)
 
         return rebuild
@@ -176,9 +175,8 @@ class _Hooks:
             kept, statistics, _ = y.grad_fn.kept
             references = [None if t is None else weakref.ref(recent[id(t)]) for t in inputs]
             request = engine.request((y.dtype,), kept.order, kept.forward_settings)
-            y.grad_fn.recipe = _Recipe(
-                references, statistics, request, y.shape, counter, compat.version(y)
-            )
+            version = compat.version(y)
+            y.grad_fn.recipe = _Recipe(references, statistics, request, y.shape, counter, version)
         return result
 
 

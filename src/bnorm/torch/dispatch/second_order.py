@@ -126,16 +126,10 @@ def _plus(total: Any, more: Any) -> Any:
     return more if total is None else total if more is None else total + more
 
 
-def _second_gradients(
-    dy: Tensor,
-    dz: Any,
-    saved: Any,
-    statistics: Any,
-    request: BackwardRequest,
-    given: Any,
-    needed: Any,
-) -> list[Any]:
+def _second_gradients(inputs: Any, rest: Any, given: Any, needed: Any) -> list[Any]:
     """The gradients by the inputs of `_Gradients`, from those `given` by its four results."""
+    dy, dz, *saved = inputs
+    statistics, _, request = rest
     x, _, residual, z, gate, _, _ = saved
     v, by_residual, by_weight, by_bias = given
     needs_dy, needs_dz, needs_x, _, needs_residual, needs_z, _, needs_weight, needs_bias = needed
@@ -200,7 +194,7 @@ def _second_gradients(
     results = to_dy, to_dz, to_x, None, to_residual, to_z, None, to_weight, to_bias
     return [
         t.view(like.shape).to(like.dtype) if need and t is not None else None
-        for t, like, need in zip(results, (dy, dz, *saved), needed, strict=True)
+        for t, like, need in zip(results, inputs, needed, strict=True)
     ]
 
 
@@ -209,9 +203,8 @@ def _by_autograd(inputs: Any, rest: Any, given: Any, needed: Any) -> list[Any]:
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
         # Some inputs depend on others. Views of them have no paths but those that are made here.
-        dy, dz, *saved = views = [
-            t.view_as(t) if n else t for t, n in zip(inputs, needed, strict=True)
-        ]
+        views = [t.view_as(t) if need else t for t, need in zip(inputs, needed, strict=True)]
+        dy, dz, *saved = views
         pairs = zip(on_standard_operators(dy, dz, saved, *rest), given, strict=True)
         used = [(first, v) for first, v in pairs if v is not None and first.requires_grad]
     if not used:
@@ -235,28 +228,21 @@ class _Gradients(torch.autograd.Function):
         statistics, _, request = ctx.rest = rest
         ctx.save_for_backward(dy, dz, *saved)
         ctx.set_materialize_grads(False)
-        return tuple(_first_gradients(dy, dz, saved, statistics, request))
+        norm, activation = _Norm(dy, saved, statistics, request), request.settings.activation
+        if dz is None:
+            return tuple(norm.through(dy, activation, request.dtypes))
+        g = norm.through(dy, activation, (None, dy.dtype, None, None))[1].add_(dz)
+        return tuple(norm.without_activation(g, request.dtypes))
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
         inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        (dy, dz, *saved), (statistics, _, request) = inputs, ctx.rest
         if all(v is None for v in given):
             return None, *[None] * len(inputs)
         if not torch.is_grad_enabled() and context.is_eager() and facts.read(*given) is not None:
             with suppress(_NoKernelError):
-                return None, *_second_gradients(dy, dz, saved, statistics, request, given, needed)
+                return None, *_second_gradients(inputs, ctx.rest, given, needed)
         return None, *_by_autograd(inputs, ctx.rest, given, needed)
-
-
-def _first_gradients(
-    dy: Tensor, dz: Tensor | None, saved: Any, statistics: Any, request: BackwardRequest
-) -> Any:
-    norm, activation = _Norm(dy, saved, statistics, request), request.settings.activation
-    if dz is None:
-        return norm.through(dy, activation, request.dtypes)
-    g = norm.through(dy, activation, (None, dy.dtype, None, None))[1].add_(dz)
-    return norm.without_activation(g, request.dtypes)
 
 
 def _of_instances(

@@ -154,10 +154,8 @@ def _correction(batch: Any, old: list[Tensor], eps: float, limits: Any) -> list[
     """The factor r and the shift d with which `renorm` corrects the normalized values."""
     limits = limits if torch.compiler.is_compiling() else checks.limits("renorm", limits)
     scalars = _terms([torch.ones_like(old[0]) * value for value in (eps, *limits)])
-    found = formulas.correction(
-        formulas.Running(*_terms(old)), formulas.Moments(*_terms(batch)), *scalars
-    )
-    return [field.array for field in found]
+    running, measured = formulas.Running(*_terms(old)), formulas.Moments(*_terms(batch))
+    return [field.array for field in formulas.correction(running, measured, *scalars)]
 
 
 def _composed(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
@@ -313,12 +311,8 @@ def pytorch_supports(tensors: tuple[Any, ...], settings: Settings) -> bool:
 
 def forward(tensors: tuple[Any, ...], momentum: Any, eps: float, settings: Settings) -> Tensor:
     norm = _by_pytorchs_norm if pytorch_supports(tensors, settings) else _composed
-    return finish(
-        norm(tensors, momentum, eps, settings),
-        tensors[RESIDUAL],
-        settings.activation,
-        tensors[MASK],
-    )
+    z = norm(tensors, momentum, eps, settings)
+    return finish(z, tensors[RESIDUAL], settings.activation, tensors[MASK])
 
 
 def for_any_batch(
