@@ -149,12 +149,8 @@ def constant_under_compile(function: F) -> F:
     return function
 
 
-def outside_graphs(function: F) -> F:
-    """A function that the compiler runs as it is. Dynamo is imported only once that is called."""
-    return _disable_dynamo(function)  # type: ignore[no-any-return]
-
-
-_disable_dynamo = _private("torch:_disable_dynamo", torch.compiler.disable)
+outside_graphs: Callable[[F], F] = _private("torch:_disable_dynamo", torch.compiler.disable)
+"""Makes a function that the compiler runs as it is. Dynamo is imported only once that is called."""
 _frames = _private("torch._C:_dynamo.eval_frame")
 
 
@@ -325,17 +321,13 @@ def is_held_only_by_python(t: Any) -> bool:
     return users(t) == 1 and has_storage_to_itself(t)
 
 
-def assert_in_graphs(condition: Any, message: str) -> None:
-    """An assertion that `torch.fx` can trace."""
-    _assert(condition, message)
-
-
 def _plain_assert(condition: Any, message: str) -> None:
     if not isinstance(condition, torch.fx.Proxy) and not condition:
         raise AssertionError(message)
 
 
-_assert = _private("torch:_assert", _plain_assert)
+assert_in_graphs: Callable[[Any, str], None] = _private("torch:_assert", _plain_assert)
+"""An assertion that `torch.fx` can trace."""
 assert_on_device: Callable[[Tensor, str], None] = _private("torch:_assert_async", _plain_assert)
 """An assertion that a GPU checks when it gets there, so that the host does not wait."""
 
@@ -464,15 +456,8 @@ def tensors_of_norm(norm: Any, is_left_to_tables: bool = False) -> tuple[Any, ..
             )
         except KeyError:
             pass
-    count = buffer(norm, "running_count")
-    return (
-        norm.running_mean,
-        norm.running_var,
-        norm.weight,
-        norm.bias,
-        count,
-        getattr(norm, "num_batches_tracked", None),
-    )
+    count, counter = buffer(norm, "running_count"), getattr(norm, "num_batches_tracked", None)
+    return norm.running_mean, norm.running_var, norm.weight, norm.bias, count, counter
 
 
 def tensors_of_layer(layer: Any) -> tuple[Any, Any]:
@@ -524,15 +509,19 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in named if name and "." not in name]
 
 
+def ranks_of(norm: Any) -> tuple[int, ...]:
+    """The ranks that the norm's input may have, if it is one of PyTorch's three batch norms."""
+    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
+    return next((own for cls, own in ranks.items() if isinstance(norm, cls)), ())
+
+
 def check_rank(norm: Any, x: Tensor) -> None:
     """Raise if `x` has a rank that the norm's own class refuses."""
     if _CHECKS_RANK:
         norm._check_input_dim(x)
-        return
-    for cls, ranks in ((nn.BatchNorm1d, (2, 3)), (nn.BatchNorm2d, (4,)), (nn.BatchNorm3d, (5,))):
-        if isinstance(norm, cls) and x.dim() not in ranks:
-            expected = " or ".join(f"{rank}D" for rank in ranks)
-            raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
+    elif (ranks := ranks_of(norm)) and x.dim() not in ranks:
+        expected = " or ".join(f"{rank}D" for rank in ranks)
+        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
 
 
 def _keeps_methods(module: Any, *names: str) -> bool:

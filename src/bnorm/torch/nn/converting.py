@@ -1,4 +1,4 @@
-"""Converting one block, which keeps its class.
+"""Converting and reverting blocks, which keep their classes.
 
 Choosing the modules of a model is left to `bnorm.torch.tools.conversion`.
 """
@@ -62,10 +62,12 @@ def close_methods(module: nn.Module) -> None:
         vars(module)[CONVERSION] = block_conversion(type(module), closed, rewrites=False)
 
 
-def revert_block(module: nn.Module) -> None:
-    if (conversion := conversion_of(module)) is not None and conversion.norm is None:
-        del vars(module)[CONVERSION]
-    close_methods(module)
+def revert_blocks(model: nn.Module) -> None:
+    """Leave no block rewritten. The methods that `fold` has closed stay so."""
+    for module in model.modules():
+        if (conversion := conversion_of(module)) is not None and conversion.norm is None:
+            del vars(module)[CONVERSION]
+        close_methods(module)
 
 
 def is_converted_block(module: nn.Module) -> bool:

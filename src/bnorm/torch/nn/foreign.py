@@ -53,9 +53,8 @@ def register(
         calls_super: Its `forward` may do anything else, but normalizes only by calling
             `super().forward`. That call runs on bnorm, and nothing is fused with it.
     """
-    if not isinstance(cls, type) or not issubclass(
-        cls, nn.Module if frozen else compat.BatchNormBase
-    ):
+    base = nn.Module if frozen else compat.BatchNormBase
+    if not (isinstance(cls, type) and issubclass(cls, base)):
         expected = "torch.nn.Module" if frozen else "a torch.nn batch norm, unless frozen=True"
         raise TypeError(f"cls is {cls!r}, but must be a subclass of {expected}")
     eps = None if eps is None else checks.eps(eps)
@@ -79,35 +78,27 @@ def forward_of(cls: type[Any]) -> Any:
     return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 
-def _entry(cls: type[Any]) -> tuple[Description | None, bool]:
-    """The description of the class's `forward`, and whether that has since been replaced."""
-    base: Any
-    for base in cls.__mro__:
-        if base in _registered:
-            description, forward = _registered[base]
-            return description, base.forward is not forward
-        if known := _KNOWN.get((base.__module__.partition(".")[0], base.__name__)):
-            code = getattr(base.forward, "__code__", None)
-            return known, code is None or code.co_qualname != f"{base.__qualname__}.forward"
-        if "forward" in vars(base):
-            break
-    return None, False
+def _deciding_base(cls: type[Any]) -> Any:
+    """The class itself or its nearest base that is registered, or that defines a `forward`."""
+    return next(base for base in cls.__mro__ if base in _registered or "forward" in vars(base))
 
 
 def describe(module: nn.Module) -> Description | None:
-    """What the module's own `forward` does, or None if that is not known.
+    """What the module's own `forward` does, or None if that is not known or has been replaced.
 
     A subclass is known as long as it has the `forward` of a known class.
     """
-    cls = original_of(module)
-    description, patched = _entry(cls)
-    if description is None:
-        is_frozen, eps = frozen_formulas.frozen_norm(forward_of(cls))
-        return Description(frozen=True, eps=eps) if is_frozen else None
-    if any(description is known for known in _KNOWN.values()):
-        present = tuple(name for name in description.then if hasattr(module, name))
-        description = description._replace(then=present)
-    return None if patched else description
+    base = _deciding_base(original_of(module))
+    if base in _registered:
+        description, forward = _registered[base]
+        return description if base.forward is forward else None
+    if known := _KNOWN.get((base.__module__.partition(".")[0], base.__name__)):
+        code = getattr(base.forward, "__code__", None)
+        if code is None or code.co_qualname != f"{base.__qualname__}.forward":
+            return None
+        return known._replace(then=tuple(name for name in known.then if hasattr(module, name)))
+    is_frozen, eps = frozen_formulas.frozen_norm(forward_of(base))
+    return Description(frozen=True, eps=eps) if is_frozen else None
 
 
 def recipe(module: nn.Module) -> tuple[str, tuple[Any, ...]]:
@@ -119,10 +110,5 @@ def recipe(module: nn.Module) -> tuple[str, tuple[Any, ...]]:
 
 def own_forward(cls: type[Any]) -> Any:
     """The `forward` that a class's description is of, even if a patch has taken its place."""
-    base: Any
-    for base in cls.__mro__:
-        if base in _registered:
-            return _registered[base][1]
-        if "forward" in vars(base):
-            break
-    return inspect.unwrap(cls.forward)
+    base = _deciding_base(cls)
+    return _registered[base][1] if base in _registered else inspect.unwrap(cls.forward)

@@ -34,9 +34,8 @@ class NormForward(Method):
         self.norm, self.flow = norm, norm.flow
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x, mask = (
-            (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
-        )
+        is_alone = len(args) == 1 and not kwargs
+        x, mask = (args[0], None) if is_alone else _input_and_mask(*args, **kwargs)
         if (mask is not None and not self.takes_mask) or not isinstance(x, Tensor):
             return self.original(module, *args, **kwargs)
         if not self.norm.then:

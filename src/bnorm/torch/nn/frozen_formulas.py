@@ -17,18 +17,8 @@ from bnorm.utilities.cache import REMEMBERED
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
 _NAMES = {*_VECTORS, "eps", "torch", "reshape", "view", "unsqueeze", "sqrt", "rsqrt"}
 _OPCODE_PREFIXES = (
-    "LOAD_",
-    "STORE_FAST",
-    "CALL",
-    "PRECALL",
-    "BUILD_",
-    "RETURN_VALUE",
-    "UNARY_NEGATIVE",
-    "BINARY_SUBSCR",
-    "LIST_EXTEND",
-    "PUSH_NULL",
-    "RESUME",
-    "NOP",
+    *("LOAD_", "STORE_FAST", "BUILD_", "LIST_EXTEND", "UNARY_NEGATIVE", "BINARY_SUBSCR"),
+    *("PUSH_NULL", "PRECALL", "CALL", "RETURN_VALUE", "RESUME", "NOP"),
 )
 _OPERATORS = ("+", "-", "*", "/", "**", "[]")
 # The probe's `self.eps`. Any value will do that no `forward` has as a constant.

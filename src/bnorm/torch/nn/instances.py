@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from bnorm.torch import compat, patches
 from bnorm.torch.dispatch import devices, eager, standard
 from bnorm.torch.fusion import entries
-from bnorm.torch.nn import blocks, forwards, layer_calls, norms, statistics
+from bnorm.torch.nn import blocks, layer_calls, norms, statistics
 from bnorm.torch.options import Act
 
 # The options that an instance norm takes. The others would make it another kind of norm.
 OPTIONS = ("unbiased", "skip_nonfinite")
 
-_PYTORCHS_FORWARD: Any = patches.stock_method(compat.InstanceNormBase, "forward")
+PYTORCHS_FORWARD: Any = patches.stock_method(compat.InstanceNormBase, "forward")
 
 
 def _rank(module: Any) -> int:
@@ -42,7 +42,7 @@ class InstanceNorm(norms.Trainable):
 
     def __init__(self) -> None:
         super().__init__()
-        self.pytorchs_forward = entries.without_entry(_PYTORCHS_FORWARD)
+        self.pytorchs_forward = entries.without_entry(PYTORCHS_FORWARD)
 
     def normalize_again(
         self,
@@ -54,11 +54,8 @@ class InstanceNorm(norms.Trainable):
         saves_like_pytorch: bool,
         may_overwrite: bool,
     ) -> Tensor | None:
-        if (
-            not _is_usual(module, x.shape)
-            or module.bnorm_frozen is not None
-            or blocks.padding_of(module)
-        ):
+        is_usual = _is_usual(module, x.shape) and module.bnorm_frozen is None
+        if not is_usual or blocks.padding_of(module):
             return None
         call = layer_calls.call_of(module, x, activation, saves_like_pytorch)
         tensors = x, mask, residual, *call.vectors
@@ -95,16 +92,12 @@ class InstanceNorm(norms.Trainable):
         return None
 
 
-def forward_methods() -> list[forwards.NormForward]:
-    return [forwards.NormForward(_PYTORCHS_FORWARD, InstanceNorm())]
-
-
 def obstacle(module: nn.Module) -> str | None:
     """Why an instance norm cannot be converted, beyond what holds for any norm."""
     kinds = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
     if getattr(module, "cls_to_become", None) not in kinds and not isinstance(module, kinds):
         return "it is none of PyTorch's three instance norms"
-    is_inherited = type(module).forward is _PYTORCHS_FORWARD
+    is_inherited = type(module).forward is PYTORCHS_FORWARD
     if not (is_inherited and compat.normalizes_instances_as_usual(module)):
         return "its class normalizes in a way of its own; call bnorm.torch.batch_norm there"
     return None

@@ -23,18 +23,10 @@ from bnorm.torch.dispatch import devices
 from bnorm.torch.fusion import entries
 from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
-from bnorm.torch.nn import (
-    foreign,
-    forwards,
-    instances,
-    norms,
-    replacements,
-    reverting,
-    statistics,
-    upkeep,
-)
+from bnorm.torch.nn import foreign, forwards, instances, norms, reverting, statistics, upkeep
 from bnorm.torch.nn.foreign import Description
 from bnorm.torch.nn.recognition import is_norm, obstacle
+from bnorm.torch.nn.replacements import checked
 from bnorm.utilities.cache import REMEMBERED
 
 if TYPE_CHECKING:
@@ -89,7 +81,7 @@ class Layer(BatchNormBase):
             return reverting.record(self, input, mask)
         forward = self.bnorm_base.forward
         if forward not in self.bnorm_conversion.flowing:
-            forward = functools.partial(replacements.checked, forward)
+            forward = functools.partial(checked, forward)
         y: Tensor = forward(self, input) if mask is None else forward(self, input, mask)
         return y
 
@@ -308,11 +300,8 @@ sys.meta_path.insert(0, _timm := _Timm())
 
 def norm_conversion(cls: Any, kind: str, description: tuple[Any, ...]) -> Conversion:
     """The conversion for a norm whose `kind` is "layer", "instance", "trainable" or "frozen"."""
-    own = (
-        None
-        if kind in ("layer", "instance")
-        else foreign.own_forward(getattr(cls, "bnorm_base", cls))
-    )
+    has_own_forward = kind not in ("layer", "instance")
+    own = foreign.own_forward(getattr(cls, "bnorm_base", cls)) if has_own_forward else None
     return _norm_conversion(cls, kind, description, own, own and entries.code_of(own))
 
 
@@ -322,7 +311,7 @@ def _norm_conversion(
 ) -> Conversion:
     """`own` is the class's own `forward`. `version` keys the cache, so that a reload is noticed."""
     if kind == "instance":
-        normalizing = instances.forward_methods()
+        normalizing = [forwards.NormForward(instances.PYTORCHS_FORWARD, instances.InstanceNorm())]
     else:
         normalizing = forwards.described(own, Description(*description))
     methods: list[Method] = [*normalizing]

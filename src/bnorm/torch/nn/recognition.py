@@ -17,11 +17,10 @@ def is_norm(module: nn.Module) -> bool:
     """Whether the module is a batch norm of any kind, or at least looks like one."""
     if isinstance(module, compat.BatchNormBase):
         return True
-    if type(module).__module__.startswith("torch.nn.") or isinstance(
-        module, compat.InstanceNormBase
-    ):
+    cls = type(module)
+    if cls.__module__.startswith("torch.nn.") or isinstance(module, compat.InstanceNormBase):
         return False
-    if "batchnorm" in type(module).__name__.lower() and hasattr(module, "running_mean"):
+    if "batchnorm" in cls.__name__.lower() and hasattr(module, "running_mean"):
         return True
     buffers = {name for name, _ in module.named_buffers(recurse=False)}
     return {"running_mean", "running_var"} <= buffers or foreign.describe(module) is not None

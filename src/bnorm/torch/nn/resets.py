@@ -13,6 +13,10 @@ INITIAL = {"running_mean": 0, "running_var": 1}
 BUFFERS = (*INITIAL, "running_count", "num_batches_tracked")
 
 
+def is_frozen(module: Any) -> bool:
+    return getattr(module, "bnorm_frozen", None) is not None
+
+
 def _are_initial(layer: Any) -> bool:
     buffers = {compat.buffer(layer, name): value for name, value in INITIAL.items()}
     return all(
@@ -28,8 +32,7 @@ def _copies(layer: Any, names: Container[str]) -> dict[str, Tensor]:
 
 def remember(layer: Any) -> None:
     """Copy a frozen layer's buffers, since nothing announces a reset that writes to them."""
-    is_frozen = getattr(layer, "bnorm_frozen", None) is not None
-    vars(layer)["bnorm_remembered"] = _copies(layer, BUFFERS) if is_frozen else None
+    vars(layer)["bnorm_remembered"] = _copies(layer, BUFFERS) if is_frozen(layer) else None
 
 
 def follow_writes(layer: Any, mean: Any, var: Any) -> None:

@@ -33,9 +33,8 @@ def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
         return None
     if layer.online or name == "running_count":
         return None if buffer.dtype == (wide := widest(buffer.device)) else wide
-    return (
-        torch.float32 if buffer.dtype in HALF_DTYPES and layer.bnorm_statistics != MODEL else None
-    )
+    is_narrow = buffer.dtype in HALF_DTYPES and layer.bnorm_statistics != MODEL
+    return torch.float32 if is_narrow else None
 
 
 def moved(t: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:

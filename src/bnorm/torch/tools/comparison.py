@@ -94,6 +94,7 @@ class Comparison:
         def column(title: str, side: Side) -> tuple[str, ...]:
             low, median, high = (1e3 * q for q in statistics.quantiles(side.seconds))
             digits = 1 if median >= 10 else 3
+            errors = side.output_error, side.gradient_error
             return (
                 title,
                 f"{median:.{digits}f} ± {(high - low) / 2:.{digits}f}",
@@ -101,10 +102,7 @@ class Comparison:
                 f"{side.peak_bytes / _MEGABYTE:.2f}",
                 str(side.kernel_calls),
                 str(side.pytorch_calls),
-                *(
-                    "-" if e is None else f"{e:.1e}"
-                    for e in (side.output_error, side.gradient_error)
-                ),
+                *("-" if error is None else f"{error:.1e}" for error in errors),
             )
 
         labels = (
@@ -133,9 +131,8 @@ class Comparison:
             most = f", so {self.ceiling:.2f}x is the most to be gained" * (self.ceiling < math.inf)
             yield f"Norms and what is fused with them took {share:.0%} of the step{most}."
         if self.before.seconds_channels_last:
-            old, new = (
-                _gain(s.seconds, s.seconds_channels_last) for s in (self.before, self.after)
-            )
+            old = _gain(self.before.seconds, self.before.seconds_channels_last)
+            new = _gain(self.after.seconds, self.after.seconds_channels_last)
             if min(old[0], new[0]) > 1:
                 yield f"Channels last makes both faster: {old[1]:.2f}x before, {new[1]:.2f}x after."
         if self.before.output_error is None:
@@ -143,9 +140,8 @@ class Comparison:
             yield f"The model does not run in float64. Outputs differ by {apart:.1e}."
         counts = ", ".join(f"{self.report.counts[s]} {s}" for s in ("fused", "plain", "skipped"))
         yield f"Norms: {counts}."
-        yield from dict.fromkeys(
-            f"Skipped: {e.detail}." for e in self.report if e.status == "skipped"
-        )
+        skipped = (entry for entry in self.report if entry.status == "skipped")
+        yield from dict.fromkeys(f"Skipped: {entry.detail}." for entry in skipped)
 
     def __str__(self) -> str:
         table = self._table()
@@ -204,9 +200,8 @@ class _Contender:
             with torch.set_grad_enabled(self.is_training):
                 outputs = [*examples.tensors_in(examples.call(self.model, example))]
                 if roots := [t for t in outputs if t.grad_fn is not None]:
-                    torch.autograd.backward(
-                        roots, [*map(self._direction, range(len(roots)), roots)]
-                    )
+                    directions = [self._direction(i, root) for i, root in enumerate(roots)]
+                    torch.autograd.backward(roots, directions)
             return outputs
 
         return step
@@ -296,9 +291,8 @@ def _in_channels_last(models: Sequence[Any], example: Any) -> list[_Contender]:
         example = examples.copied(
             example, lambda t: t.to(memory_format=layout) if t.dim() == rank else t
         )
-        found = [
-            _Contender(_copy(m, lambda m: m.to(memory_format=layout)), example) for m in models
-        ]
+        copies = (_copy(model, lambda m: m.to(memory_format=layout)) for model in models)
+        found = [_Contender(each, example) for each in copies]
         for each in found:
             each.first_step()
     except Exception:  # A `view` may fail, or the memory may not suffice.
@@ -350,9 +344,8 @@ def compare(
     seconds = checks.finite("seconds", seconds, 0)
     instance = checks.flag("instance", instance)
     per_sample = [*filter(is_instance_norm, model.modules())]
-    if not any(map(is_norm, model.modules())) and not any(
-        instance or norm_of(m) for m in per_sample
-    ):
+    takes_any = any(instance or norm_of(module) for module in per_sample)
+    if not (takes_any or any(map(is_norm, model.modules()))):
         hint = "; pass instance=True for its instance norms" * bool(per_sample)
         raise ValueError(f"the model has no batch norm, so convert would change nothing{hint}")
     with ExitStack() as stack:
@@ -371,9 +364,8 @@ def compare(
         apart: tuple[float, float | None] = results[0].differences(results[1])
         del results, exact
         # The compiler chooses formats by itself.
-        is_compiled = any(_compiled_methods(model)) or any(
-            compat.uncompiled(module) is not module for module in model.modules()
-        )
+        has_wrapper = any(compat.uncompiled(module) is not module for module in model.modules())
+        is_compiled = has_wrapper or any(_compiled_methods(model))
         others = [] if is_compiled else _in_channels_last(copies, example)
 
         def advance(done: float) -> None:

@@ -9,17 +9,10 @@ from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.analysis.survey import survey
 from bnorm.torch.dispatch.regions.memory import release_memory
-from bnorm.torch.nn import (
-    converting,
-    instances,
-    layer_calls,
-    layers,
-    norms,
-    recognition,
-    reverting,
-)
+from bnorm.torch.nn import converting, instances, layers, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
-from bnorm.torch.nn.layers import SyncBatchNorm
+from bnorm.torch.nn.layer_calls import is_instance_norm
+from bnorm.torch.nn.statistics import FLOAT32, MODEL
 from bnorm.torch.tools import coverage
 
 M = TypeVar("M", bound=nn.Module)
@@ -40,9 +33,7 @@ def converted_norms(
     coverage.check_convertible(model, purpose)
     if unconverted := [m for m in model.modules() if _is_convertible(m)]:
         converted = filter(norms.is_trainable_norm, model.modules())
-        wanted: Any = next(
-            (layer.bnorm_statistics for layer in converted), running_statistics.FLOAT32
-        )
+        wanted: Any = next((layer.bnorm_statistics for layer in converted), FLOAT32)
         for module in unconverted:
             layers.convert_norm(module)
             _set_up(module, isinstance(module, nn.SyncBatchNorm), wanted, {})
@@ -57,7 +48,7 @@ def _is_convertible(module: nn.Module) -> bool:
 
 
 def _set_up(module: nn.Module, sync: Any, statistics: str | None, chosen: Any) -> None:
-    if layer_calls.is_instance_norm(module):
+    if is_instance_norm(module):
         chosen = {name: value for name, value in chosen.items() if name in instances.OPTIONS}
     elif sync is not False:
         layers.synchronize(module, sync)
@@ -76,52 +67,26 @@ def _check_options(
         try:
             joined = options.Options(**own | chosen).validated()
             running_statistics.check_options(module, joined, chosen, statistics)
-            if sync is not False or isinstance(module, SyncBatchNorm):
+            if sync is not False or isinstance(module, layers.SyncBatchNorm):
                 joined.check_synchronized()
         except ValueError as error:
             raise ValueError(f"{coverage.label(name)} cannot take these options: {error}") from None
 
 
-def revert_blocks(model: nn.Module) -> None:
-    """Leave no block rewritten. The methods that `fold` has closed stay so."""
-    for module in model.modules():
-        converting.revert_block(module)
-
-
 def fuse_blocks(model: nn.Module) -> None:
     """Choose anew which blocks are rewritten."""
-    revert_blocks(model)
+    converting.revert_blocks(model)
     converting.convert_blocks(survey(model, assume_converted=True).blocks)
 
 
-def _convert(
-    model: nn.Module,
-    fuse: bool,
-    sync: Any,
-    statistics: str | None,
-    chosen: dict[str, Any],
-    instance: bool = False,
+def _convert_norms(
+    model: nn.Module, sync: Any, instance: bool, statistics: str | None, chosen: dict[str, Any]
 ) -> None:
-    """Do the work of `convert`. With `statistics` None, converted norms keep their choice."""
-    check_model(model)
-    if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
-        sync = checks.flag("sync", sync)
+    """With `statistics` None, norms that are converted already keep their choice."""
     _check_options(model, sync, statistics, chosen)
     for module in model.modules():
         layers.convert_norm(module, instance)
         _set_up(module, sync, statistics, chosen)
-    (fuse_blocks if fuse else revert_blocks)(model)
-    purposes = ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]
-    if purposes:
-        coverage.warn(coverage.gaps(model), " or ".join(purposes), stacklevel=3)
-    if instance:
-        coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=3)
-    if refused := [n for n in options.Options(**chosen).changed() if n not in instances.OPTIONS]:
-        named = (item for item in model.named_modules() if norms.is_trainable_norm(item[1]))
-        reasons = {
-            n: "it stays an instance norm" for n, m in named if layer_calls.is_instance_norm(m)
-        }
-        coverage.warn(reasons, f"take {' or '.join(refused)}", stacklevel=3)
 
 
 @options.as_keywords
@@ -149,24 +114,33 @@ def convert(
         statistics: "float32" keeps running statistics from becoming narrower than that. With
             "model" they follow the model's dtype, as PyTorch's do.
     """
-    if not isinstance(statistics, str) or statistics not in (
-        running_statistics.FLOAT32,
-        running_statistics.MODEL,
-    ):
+    if not isinstance(statistics, str) or statistics not in (FLOAT32, MODEL):
         raise ValueError(f"statistics is {statistics!r}, but must be 'float32' or 'model'")
     checked = options.checked(keywords, "convert")
     chosen = {name: getattr(checked, name) for name in keywords}
     fuse, instance = checks.flag("fuse", fuse), checks.flag("instance", instance)
-    _convert(model, fuse, sync, statistics, chosen, instance)
-    if not instance and not any(map(recognition.is_norm, model.modules())):
+    check_model(model)
+    if not isinstance(sync, getattr(torch.distributed, "ProcessGroup", ())):
+        sync = checks.flag("sync", sync)
+    _convert_norms(model, sync, instance, statistics, chosen)
+    (fuse_blocks if fuse else converting.revert_blocks)(model)
+    if purposes := ["be synchronized"] * (sync is not False) + [f"take {name}" for name in chosen]:
+        coverage.warn(coverage.gaps(model), " or ".join(purposes), stacklevel=2)
+    if instance or not any(map(recognition.is_norm, model.modules())):
         coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=2)
+    if refused := [name for name in checked.changed() if name not in instances.OPTIONS]:
+        named = (item for item in model.named_modules() if norms.is_trainable_norm(item[1]))
+        reasons = {name: "it stays an instance norm" for name, m in named if is_instance_norm(m)}
+        coverage.warn(reasons, f"take {' or '.join(refused)}", stacklevel=2)
     return model
 
 
-def convert_keeping_choices(model: M, instance: bool = False) -> M:
+def convert_keeping_choices(model: nn.Module, instance: bool) -> None:
     """Like `convert`, but norms that are already converted keep their choice of `statistics`."""
-    _convert(model, True, False, None, {}, instance)
-    return model
+    _convert_norms(model, False, instance, None, {})
+    fuse_blocks(model)
+    if instance:
+        coverage.warn(coverage.unconverted_instance_norms(model), "be converted", stacklevel=2)
 
 
 def revert(model: M) -> M:

@@ -52,9 +52,7 @@ def _is_only_wrapped(norm: nn.Module) -> bool:
         return False
     inner = inspect.unwrap(norm.forward, stop=inspect.ismethod)
     cells = getattr(norm.forward, "__closure__", None) or ()
-    is_kept = any(inner is held for held in gc.get_referents(*cells)) or any(
-        value is inner for value in vars(norm).values()
-    )
+    is_kept = any(inner is held for held in (*gc.get_referents(*cells), *vars(norm).values()))
     return is_kept and inner is not norm.forward and _comes_to_bnorm(inner, norm)
 
 

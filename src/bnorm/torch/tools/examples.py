@@ -67,29 +67,27 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
         if not is_lazy(buffer)
     ]
     copies = {id(buffer): buffer.clone() for *_, buffer in own}
-    try:
+    with ExitStack() as undo:
         for module, name, buffer in own:
+            undo.callback(compat.put_buffer, module, name, buffer)
             compat.put_buffer(module, name, copies[id(buffer)])
         yield
-    finally:
-        for module, name, buffer in own:
-            compat.put_buffer(module, name, buffer)
 
 
 def difference(expected: Tensor, actual: Tensor) -> float:
     """Return the largest absolute difference. Equal infinities, and two NaNs, differ by 0."""
     if expected.shape != actual.shape:
         return math.inf
-    a, b = (t.detach().to_dense().cpu().to(_wide(t)) for t in (expected, actual))
+    a, b = _wide(expected), _wide(actual)
     apart = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs())
     return float(apart.nan_to_num(math.inf, math.inf).max()) if apart.numel() else 0.0
 
 
 def magnitude(t: Tensor) -> float:
     """Return the tensor's largest finite absolute value."""
-    sizes = t.detach().to_dense().cpu().to(_wide(t)).abs().nan_to_num(0, 0)
+    sizes = _wide(t).abs().nan_to_num(0, 0)
     return float(sizes.max()) if sizes.numel() else 0.0
 
 
-def _wide(t: Tensor) -> torch.dtype:
-    return torch.complex128 if t.is_complex() else torch.float64
+def _wide(t: Tensor) -> Tensor:
+    return t.detach().to_dense().cpu().to(torch.complex128 if t.is_complex() else torch.float64)

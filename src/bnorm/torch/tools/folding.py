@@ -20,27 +20,28 @@ from bnorm.torch.analysis.other_ways import OtherMethod, OtherWays
 from bnorm.torch.analysis.pairs import PairSurvey
 from bnorm.torch.fusion.folded import Closed
 from bnorm.torch.nn import foreign, norms
-from bnorm.torch.nn.converting import is_converted_block
+from bnorm.torch.nn.converting import is_converted_block, revert_blocks
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools import examples
-from bnorm.torch.tools.conversion import M, check_model, fuse_blocks, revert_blocks
+from bnorm.torch.tools.conversion import M, check_model, fuse_blocks
 from bnorm.torch.tools.coverage import why_not_as_converted
 from bnorm.torch.tools.folding_example import READ_ELSEWHERE, USED_ALONE, Watch
-from bnorm.torch.tools.folding_weights import absorbed, channels_of
+from bnorm.torch.tools.folding_weights import Absorbed, absorbed, channels_of
 
 # An output may move by this many times the square root of its dtype's eps, relative to its largest
 # value. Rounding in deep networks stays well below that, and a norm that is missed does not.
 TOLERANCE = 3
 _OTHER_AXIS = "it normalizes another axis than the outputs of the layer before it"
 
+Paths = dict[nn.Module, list[Path]]
 # A finder takes a norm, and returns the layer that only this norm reads, or why there is none.
 Finder = Callable[[Any], nn.Module | str]
 
 
-def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
+def _paths(model: nn.Module) -> Paths:
     """Return the paths to each module. One that is in the model more than once has at least two."""
-    found: dict[nn.Module, list[Path]] = {}
+    found: Paths = {}
     pending: list[tuple[nn.Module, Path]] = [(model, [])]
     for module, path in pending:
         found.setdefault(module, []).append(path)
@@ -85,14 +86,11 @@ def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
     `owners` counts the model's parameters at each address.
     """
     own = [t for t in (layer.weight, layer.bias) if t is not None]
-    if (
-        any(type(t) is not nn.Parameter or t.is_meta for t in own)
-        or not layer.weight.is_floating_point()
-    ):
+    are_plain = all(type(t) is nn.Parameter and not t.is_meta for t in own)
+    if not (are_plain and layer.weight.is_floating_point()):
         return "the layer before it is parametrized, lazy, quantized or sharded"
     rank, axis = layer.weight.dim(), _axis(norm)
-    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
-    takes = next((r for cls, r in ranks.items() if isinstance(norm, cls)), [rank])
+    takes = compat.ranks_of(norm) or [rank]
     is_on_outputs = (rank, axis) == (2, -1) or (axis in (1, 1 - rank) and rank in takes)
     if len(norm.running_mean) != channels_of(layer) or not is_on_outputs:
         return _OTHER_AXIS
@@ -103,9 +101,7 @@ def _why_not_into(norm: Any, layer: Any, owners: Counter[int]) -> str | None:
     return None
 
 
-def _proved(
-    paths: dict[nn.Module, list[Path]], pairs: PairSurvey, norm: nn.Module
-) -> nn.Module | str:
+def _proved(paths: Paths, pairs: PairSurvey, norm: nn.Module) -> nn.Module | str:
     """The `Finder` for a `fold` without an example, which relies on the model's code alone."""
     called, called_path = _as_called(norm, paths[norm][0])
     if not (sources := set(pairs.before.get(called, ()))):
@@ -127,9 +123,7 @@ def _proved(
     return layer
 
 
-def _observed(
-    paths: dict[nn.Module, list[Path]], pairs: PairSurvey, watch: Watch, norm: nn.Module
-) -> nn.Module | str:
+def _observed(paths: Paths, pairs: PairSurvey, watch: Watch, norm: nn.Module) -> nn.Module | str:
     """The `Finder` for a `fold` with an example, which checks the watched run against the code."""
     if isinstance(found := watch.layer_before(norm), str):
         return found
@@ -153,7 +147,7 @@ def _replace(undo: ExitStack, module: nn.Module, name: str, value: Any) -> None:
 
 
 def _methods_to_close(
-    paths: dict[nn.Module, list[Path]], ways: OtherWays, norm: nn.Module, layer: nn.Module
+    paths: Paths, ways: OtherWays, norm: nn.Module, layer: nn.Module
 ) -> list[OtherMethod] | str:
     """Return the methods that must raise after this fold, or why it would not be safe even so."""
     _, called_path = _as_called(norm, paths[norm][0])
@@ -168,32 +162,31 @@ def _methods_to_close(
     return methods
 
 
-def _fold_each(
-    paths: dict[nn.Module, list[Path]], find: Finder, ways: OtherWays, undo: ExitStack
-) -> None:
+def _fold_each(paths: Paths, find: Finder, ways: OtherWays, undo: ExitStack) -> None:
     tables = (m.named_parameters(recurse=False, remove_duplicate=False) for m in paths)
     owners = Counter(_address(p) for table in tables for _, p in table if type(p) is nn.Parameter)
     places = defaultdict(list)
     for module in paths:
         for name, child in compat.children(module):
             places[child].append((module, name))
+
+    def decide(norm: nn.Module) -> tuple[nn.Module, str, list[OtherMethod], Absorbed] | str:
+        if isinstance(layer := _why_not_foldable(norm) or find(norm), str):
+            return layer
+        methods = _why_not_into(norm, layer, owners) or _methods_to_close(paths, ways, norm, layer)
+        if isinstance(methods, str):
+            return methods
+        into = ".".join(name for _, name in paths[layer][0])
+        outcome = absorbed(norm, layer, into)
+        return outcome if isinstance(outcome, str) else (layer, into, methods, outcome)
+
     # Every decision is taken on the model as it was.
-    decided = []
-    for norm in filter(is_norm, paths):
-        outcome: Any = _why_not_foldable(norm) or find(norm)
-        methods, into = [], ""
-        if isinstance(layer := outcome, nn.Module):
-            into = ".".join(name for _, name in paths[layer][0])
-            outcome = _why_not_into(norm, layer, owners) or _methods_to_close(
-                paths, ways, norm, layer
-            )
-            if not isinstance(methods := outcome, str):
-                outcome = absorbed(norm, layer, into)
-        decided.append((norm, layer, into, methods, outcome))
-    for norm, layer, into, methods, outcome in decided:
-        if isinstance(outcome, str):
-            _replace(undo, norm, "bnorm_unfolded", outcome)
+    decisions = {norm: decide(norm) for norm in filter(is_norm, paths)}
+    for norm, decision in decisions.items():
+        if isinstance(decision, str):
+            _replace(undo, norm, "bnorm_unfolded", decision)
             continue
+        layer, into, methods, outcome = decision
         _replace(undo, layer, "weight", outcome.weight)
         _replace(undo, layer, "bias", outcome.bias)
         for holder, name in places[norm]:

@@ -20,30 +20,11 @@ from bnorm.torch.tools.folding_weights import channels_of
 _PRODUCTS = [getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"]
 _PRODUCTS.append(F.linear)
 # These functions tell nothing of a tensor's values. The last stands for attributes such as `shape`.
-_METADATA = (
-    "size",
-    "dim",
-    "numel",
-    "stride",
-    "is_contiguous",
-    "is_floating_point",
-    "__len__",
-    "__get__",
-)
+_METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
+_METADATA |= {"__len__", "__get__"}
 # Where one of these returns the very tensor that it was given, it has done nothing.
-_PASSING = (
-    "contiguous",
-    "to",
-    "float",
-    "double",
-    "type_as",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "flatten",
-)
+_PASSING = {"contiguous", "flatten", "to", "float", "double", "type_as"}
+_PASSING |= {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 READ_ELSEWHERE = "its input is not always, and only for it, that of one convolution or linear layer"
 USED_ALONE = "the layer before it is also used without it"
@@ -65,11 +46,8 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        modules: list[Any] = [*model.modules()]
-        self._layers = [
-            m for m in modules if isinstance(m, compat.FOLDABLE_LAYERS) and _has_plain_weight(m)
-        ]
-        self._norms = [*filter(is_norm, modules)]
+        self._layers: list[Any] = [*filter(_is_plain_layer, model.modules())]
+        self._norms = [*filter(is_norm, model.modules())]
         self._owners: dict[int, nn.Module] = {}
         self._running: list[nn.Module] = []
         self._products: list[_Product] = []
@@ -89,9 +67,10 @@ class Watch(TorchFunctionMode):
             return result
         module: Any = self._running[-1] if self._running else None
         weight, bias = (*args, None, None, None)[1:3]
+        is_in_layer = isinstance(module, compat.FOLDABLE_LAYERS)
         is_product = (
             func in _PRODUCTS
-            and isinstance(module, compat.FOLDABLE_LAYERS)
+            and is_in_layer
             and kwargs.get("weight", weight) is module.weight
             and kwargs.get("bias", bias) is module.bias
         )
@@ -100,9 +79,7 @@ class Watch(TorchFunctionMode):
             is_passed = name in _PASSING and result is t
             if product and not is_passed and (module is None or product.reader is not module):
                 self._spoiled[product.layer] = READ_ELSEWHERE
-            is_own_use = owner is module and (
-                is_product or not isinstance(module, compat.FOLDABLE_LAYERS)
-            )
+            is_own_use = owner is module and (is_product or not is_in_layer)
             if owner is not None and not (is_own_use or is_passed):
                 self._spoiled[owner] = _TENSORS_USED
         if is_product:
@@ -164,6 +141,7 @@ class Watch(TorchFunctionMode):
         return layer, {product.rank for product in own}
 
 
-def _has_plain_weight(layer: Any) -> bool:
-    weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    return type(weight) is nn.Parameter and weight.is_floating_point()
+def _is_plain_layer(module: nn.Module) -> bool:
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    is_plain = type(weight) is nn.Parameter and weight.is_floating_point()
+    return is_plain and isinstance(module, compat.FOLDABLE_LAYERS)

@@ -63,10 +63,10 @@ def absorbed(norm: Any, layer: Any, into: str) -> Absorbed | str:
     if not (weight.isfinite().all() and bias.isfinite().all()):
         return f"the folded parameters would not be finite in {layer.weight.dtype}"
     stand_in: nn.Module = Folded(into)
-    rank = layer.weight.dim()
-    if rank == 3:
-        stand_in = FoldedRank(into, rank) if getattr(norm, "axis", 1) == 1 else stand_in
-    elif rank == 2 and getattr(norm, "axis", 1) == 1:
+    rank, axis = layer.weight.dim(), getattr(norm, "axis", 1)
+    if rank == 3 and axis == 1:
+        stand_in = FoldedRank(into, rank)
+    elif rank == 2 and axis == 1:
         growth = (shift / scale).abs().max() * scale.abs().max() / (1 + shift.abs().max())
         if not growth <= MAX_ERROR_GROWTH:
             return "its axis depends on the rank of its input, and a weight is too small to undo"

@@ -28,9 +28,8 @@ def freeze(model: M, *, affine: bool = True) -> M:
     for name, module in model.named_modules():
         if is_norm(module) and getattr(module, "running_mean", None) is None:
             raise ValueError(f"{label(name)} tracks no statistics, so it cannot be frozen")
-    for layer in filter(
-        is_trainable_norm, converted_norms(model, "be frozen", follows_mode=True).values()
-    ):
+    converted = converted_norms(model, "be frozen", follows_mode=True)
+    for layer in filter(is_trainable_norm, converted.values()):
         if is_instance_norm(layer) and layer.running_mean is None:
             continue
         _release(layer)

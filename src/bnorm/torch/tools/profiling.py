@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -87,9 +88,7 @@ def share_of_norms(before: Profile, after: Profile) -> float:
     """
 
     def part(key: str) -> float:
-        is_norm = any(
-            name in key.lower().replace("_", "") for name in ("batchnorm", "instancenorm")
-        )
+        is_norm = re.search("batchnorm|instancenorm", key.lower().replace("_", ""))
         return 1 if is_norm else max(0, 1 - after.calls[key] / before.calls[key])
 
     total = before.microseconds.total()

@@ -13,7 +13,8 @@ from bnorm.torch import compat
 from bnorm.torch.dispatch import collectives
 from bnorm.torch.nn import statistics
 from bnorm.torch.nn.recognition import is_norm
-from bnorm.torch.tools import coverage
+from bnorm.torch.nn.resets import is_frozen
+from bnorm.torch.tools import coverage, examples
 from bnorm.torch.tools.conversion import M, check_model
 from bnorm.torch.tools.recalibration_observers import Observer, merged
 from bnorm.utilities.progress import progress_bar
@@ -32,10 +33,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
     if not isinstance(batch, tuple | list):
-        return model(batch)
+        return examples.call(model, batch)
     parameters = inspect.signature(model.forward).parameters.values()
     needed = sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters)
     return model(*batch[: max(needed, 1)])
@@ -51,19 +50,17 @@ def _join_ranks(observers: list[Observer], process_group: Any) -> None:
         if ranks > 1:
             device = members[0].moments.device
             joined = torch.cat([member.moments.to(device) for member in members], 1)
-            parts = merged(collectives.exchange(joined, group, ranks))
-            counts = torch.tensor([member.batches for member in members], device=device)
             sizes = [member.moments.shape[1] for member in members]
+            parts = torch.split(merged(collectives.exchange(joined, group, ranks)), sizes, 1)
+            counts = torch.tensor([member.batches for member in members], device=device)
             totals = collectives.add_up(counts, group).tolist()
-            for member, part, total in zip(
-                members, torch.split(parts, sizes, 1), totals, strict=True
-            ):
+            for member, part, total in zip(members, parts, totals, strict=True):
                 member.moments, member.batches = part, total
 
 
 def _holds_norms(module: nn.Module) -> bool:
-    is_frozen = getattr(module, "bnorm_frozen", None) is not None
-    return not is_frozen and any(is_norm(part) for part in module.modules() if part is not module)
+    parts = (part for part in module.modules() if part is not module)
+    return not is_frozen(module) and any(map(is_norm, parts))
 
 
 def _unreached(model: nn.Module, observers: list[Observer], training: bool) -> dict[str, str]:
@@ -112,14 +109,8 @@ def recalibrate(
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         kind = type(batches).__name__
         raise TypeError(f"batches is a {kind}, but must yield batches; one batch is [batch]")
-    modules: list[Any] = [*model.modules()]
-    observers = [
-        Observer(m)
-        for m in modules
-        if isinstance(m, compat.BatchNormBase)
-        and m.running_mean is not None
-        and getattr(m, "bnorm_frozen", None) is None
-    ]
+    norms: list[Any] = [m for m in model.modules() if isinstance(m, compat.BatchNormBase)]
+    observers = [Observer(m) for m in norms if m.running_mean is not None and not is_frozen(m)]
     inner, seen = _unwrapped(model), 0
     with ExitStack() as undo, torch.no_grad():
         bar = undo.enter_context(progress_bar(progress))

@@ -102,12 +102,8 @@ class Observer:
 
     def see_slice(self, x: Tensor, mean: Tensor) -> tuple[Any, Any]:
         """Like `_see`, for the channels that `mean`, a view of the running mean, covers."""
-        return self._see(
-            x,
-            None,
-            1,
-            self._channels().as_strided(mean.shape, mean.stride(), mean.storage_offset()),
-        )
+        channels = self._channels().as_strided(mean.shape, mean.stride(), mean.storage_offset())
+        return self._see(x, None, 1, channels)
 
     def _before_call(self, norm: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         x, mask, *_ = (*arguments, *(t for name, t in keywords.items() if name != "mask"), None)
@@ -175,10 +171,8 @@ class Observer:
         online = is_trainable_norm(norm) and norm.online
         correction = int(not is_trainable_norm(norm) or (norm.unbiased and not online))
         yield norm.running_mean, torch.where(size > 0, mean, norm.running_mean)
-        yield (
-            norm.running_var,
-            torch.where(size > correction, var * size / (size - correction), norm.running_var),
-        )
+        var = var * size / (size - correction)
+        yield norm.running_var, torch.where(size > correction, var, norm.running_var)
         if norm.num_batches_tracked is not None:
             yield norm.num_batches_tracked, self.batches
         if getattr(norm, "running_count", None) is not None:

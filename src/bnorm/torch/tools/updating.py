@@ -58,12 +58,8 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
         mean, var, _, _, count, counter = tensors_of(layer)
         running.append([t for t in (mean, var, count) if t is not None])
         momentum = statistics.momentum_of(layer, count, counter)
-        if (
-            layer.momentum is None
-            and layer.skip_nonfinite
-            and count is None
-            and counter is not None
-        ):
+        is_cumulative = layer.momentum is None and count is None and counter is not None
+        if is_cumulative and layer.skip_nonfinite:
             cumulative[layer] = statistics.batches_taken(layer, mean, counter)
             momentum = 1 / (cumulative[layer] + 1)
         momenta.append(torch.zeros_like(pools[layer][0]) + momentum)
@@ -74,10 +70,8 @@ def _update_alike(pools: Mapping[Any, tuple[Tensor, ...]]) -> Iterator[tuple[Ten
     wide = devices.widest(old[0].device)
     mean, var, size, momentum = (statistics.moved(torch.cat([*f]), old[0], wide) for f in fields)
     batch = formulas.Moments(size, mean, torch.zeros_like(size), var)  # type: ignore[type-var]
-    chosen = options.Options.of(next(iter(pools)))
-    for of_all_layers, new in zip(
-        buffers, standard.updated(batch, old, momentum, chosen), strict=True
-    ):
+    updated = standard.updated(batch, old, momentum, options.Options.of(next(iter(pools))))
+    for of_all_layers, new in zip(buffers, updated, strict=True):
         yield from zip(of_all_layers, new.split_with_sizes(lengths), strict=True)
     for layer, counter, seen in zip(pools, counters, size.split_with_sizes(lengths), strict=True):
         if counter is not None:
@@ -109,9 +103,8 @@ def pool_updates(model: nn.Module) -> Iterator[None]:
     check_model(model)
     for name, module in model.named_modules():
         label = coverage.label(name)
-        if (is_trainable_norm(module) or isinstance(module, compat.BatchNormBase)) and is_lazy(
-            module.running_mean
-        ):
+        is_norm = is_trainable_norm(module) or isinstance(module, compat.BatchNormBase)
+        if is_norm and is_lazy(module.running_mean):
             raise ValueError(f"{label} cannot be pooled: it is lazy; call the model once first")
         if is_trainable_norm(module) and module.online and module.training:
             raise ValueError(f"{label} cannot be pooled: online=True normalizes with each update")
