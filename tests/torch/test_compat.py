@@ -1,4 +1,4 @@
-"""PyTorch's private names stand in one module, and bnorm is right without any of them."""
+"""PyTorch's private names stand in two modules, and bnorm is right without any of them."""
 
 import ast
 from pathlib import Path
@@ -45,7 +45,7 @@ def test_no_other_module_uses_a_private_name():
     private = {n for owner in owners for n in dir(owner) if n[0] == "_" and not n.endswith("__")}
     used = set()
     for path in Path(bt.__file__).parents[1].rglob("*.py"):
-        if path.name == "compat.py" or "torch" not in (source := path.read_text()):
+        if path.name in ("compat.py", "tables.py") or "torch" not in (source := path.read_text()):
             continue
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 from bnorm.torch.analysis import names
 from bnorm.torch.analysis.other_uses import Path
 from bnorm.torch.fusion import entries, source
 
 _TO_DESCENDANTS = ("modules", "named_modules", "get_submodule")
-_TO_MODULES = ("children", "named_children", "__getattr__", compat.CHILDREN, *_TO_DESCENDANTS)
+_TO_MODULES = ("children", "named_children", "__getattr__", tables.CHILDREN, *_TO_DESCENDANTS)
 # These may find anything, and so may `getattr` in the hands of another function.
 _REFLECTING = ("attrgetter", "methodcaller", "getmembers", "vars", "__dict__", "__getattribute__")
 _LOOKING = {*_TO_MODULES, *_REFLECTING, "getattr", "eval", "exec", "get_parameter", "state_dict"}
@@ -173,7 +173,7 @@ def _value(node: ast.expr, function: FunctionType, module: nn.Module) -> Any:
         case ast.Attribute(owner, name):
             found = _value(owner, function, module)
             if isinstance(found, nn.Module):
-                return (vars(found) | dict(compat.children(found))).get(name)
+                return (vars(found) | dict(tables.children(found))).get(name)
             return found
     return _UNKNOWN
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 from bnorm.torch.analysis.names import names_in
 from bnorm.torch.fusion.converted import Conversion
 
@@ -28,7 +28,7 @@ def of(model: nn.Module) -> References:
     """Search the attributes of the model's modules for other modules and for functions."""
     found, seen = References(set(), set()), set()
     attributes = (item for module in model.modules() for item in vars(module).items())
-    level = [value for name, value in attributes if name != compat.CHILDREN]
+    level = [value for name, value in attributes if name != tables.CHILDREN]
     for _ in range(_DEEPEST):
         level, values = [], level
         for value in values:

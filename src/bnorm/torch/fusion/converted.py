@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 from bnorm.torch.context import is_dynamo_compiling
 from bnorm.torch.fusion import entries
 from bnorm.torch.fusion.entries import CONVERSION
@@ -85,7 +85,7 @@ class Normalizer:
     def follow(self, run: Any, module: Any, value: Any) -> Any:
         """Pass the norm's result through the children that `then` names."""
         for name in self.then:
-            value = run.call(compat.child(module, name), value)
+            value = run.call(tables.child(module, name), value)
         return value
 
 

@@ -24,7 +24,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
 from bnorm.core import region
-from bnorm.torch import compat, context, patches, replays, stack, tensors
+from bnorm.torch import compat, context, patches, replays, stack, tables, tensors
 from bnorm.torch.compat import (
     COMPILED_CALL,
     OWN_CALL,
@@ -42,7 +42,7 @@ from bnorm.torch.fusion.steps import Added, Convolving, Normalizing, Scaling
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
-UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *compat.TABLES)
+UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *tables.TABLES)
 # `report` reads this set of the norms that have met an add whose other operand did not suit them.
 ADDED_APART: weakref.WeakSet[Module] = weakref.WeakSet()
 
@@ -296,10 +296,10 @@ class Run:
 
     def _settle_if_shared(self, module: Any) -> None:
         """Settle if a waiting norm has this module's statistics, to keep the updates in order."""
-        mean = compat.buffer(module, "running_mean")
+        mean = tables.buffer(module, "running_mean")
         for box in self._waiting:
             for other in box.norms:
-                shares = mean is not None and compat.buffer(other, "running_mean") is mean
+                shares = mean is not None and tables.buffer(other, "running_mean") is mean
                 if shares or other is module:
                     return self.settle()
         return None

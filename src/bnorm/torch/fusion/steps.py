@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 
-from bnorm.torch import compat, context, patches
+from bnorm.torch import compat, context, patches, tables
 from bnorm.torch.dispatch import regions
 from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Cut, FactorStep, NormStep
 from bnorm.torch.fusion import padding
@@ -143,7 +143,7 @@ def convolving(
 
     `function` is the layer's `forward`. A subclass's own is tried on an input of that `shape`.
     """
-    weight, bias = compat.tensors_of_layer(layer)
+    weight, bias = tables.tensors_of_layer(layer)
     if type(weight) not in PLAIN_TYPES:
         return "its weight is computed, or is no plain tensor"
     if function in LINEAR_FORWARDS:
@@ -176,12 +176,12 @@ def is_usual(layer: Any) -> bool:
 
     The answer holds until other code runs.
     """
-    return compat.leaves_to_tables(type(layer), compat.OF_LAYERS)
+    return tables.leaves_to_tables(type(layer), tables.OF_LAYERS)
 
 
 def usual_convolving(layer: Any, widths: Widths) -> Convolving | None:
     """Does `convolving` in a fraction of the time, or else returns None."""
-    if (tensors := compat.tensors_in_tables(layer)) is None or type(tensors[0]) is not nn.Parameter:
+    if (tensors := tables.tensors_in_tables(layer)) is None or type(tensors[0]) is not nn.Parameter:
         return None
     if type(layer) is nn.Linear:
         return None if widths else Convolving(layer, *tensors, _LINEAR, (), False)

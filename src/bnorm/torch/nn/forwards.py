@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnorm.torch import compat, context, patches
+from bnorm.torch import compat, context, patches, tables
 from bnorm.torch.fusion.converted import Method, Normalizer
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.nn import norms
@@ -44,7 +44,7 @@ class NormForward(Method):
         if not is_undisturbed and context.needs_standard_operators():
             y = self.norm.normalize(module, x, None, None, mask)
             for name in self.norm.then:
-                y = compat.child(module, name)(y)
+                y = tables.child(module, name)(y)
             return y
         run = Run(is_undisturbed)
         return run.done(self.norm.flow(module, run, x))

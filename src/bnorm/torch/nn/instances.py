@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnorm.torch import compat, patches
+from bnorm.torch import compat, patches, tables
 from bnorm.torch.dispatch import devices, eager, standard
 from bnorm.torch.fusion import entries
 from bnorm.torch.nn import blocks, layer_calls, norms, statistics
@@ -32,7 +32,7 @@ def _is_usual(module: Any, shape: tuple[int, ...]) -> bool:
         and shape[1] == module.num_features
         and math.prod(shape[2:]) > int(uses_batch)
         and module.eps > 0
-        and module.track_running_stats == (compat.buffer(module, "running_mean") is not None)
+        and module.track_running_stats == (tables.buffer(module, "running_mean") is not None)
         and compat.normalizes_instances_as_usual(module)
     )
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bnorm.core import formulas, options
 from bnorm.core.options import Options
-from bnorm.torch import compat, context
+from bnorm.torch import compat, context, tables
 from bnorm.torch.dispatch import collectives, first_runs
 from bnorm.torch.dispatch.terms import TensorTerm
 from bnorm.torch.nn import blocks, statistics
@@ -61,8 +61,8 @@ def is_instance_norm(module: nn.Module) -> bool:
 
 
 def tensors_of(layer: Any) -> tuple[Any, ...]:
-    """As `compat.tensors_of_norm`, but without an instance norm's counter, which is never used."""
-    *vectors, count, counter = compat.tensors_of_norm(layer)
+    """As `tables.tensors_of_norm`, but without an instance norm's counter, which is never used."""
+    *vectors, count, counter = tables.tensors_of_norm(layer)
     return (*vectors, None, None) if is_instance_norm(layer) else (*vectors, count, counter)
 
 
@@ -82,7 +82,7 @@ def call_of(
 
     `is_patched` says that a patch has replaced the function which PyTorch's own layer would call.
     """
-    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module)
+    mean, var, weight, bias, count, counter = tables.tensors_of_norm(module)
     training, chosen, ranks = module.training, Options.of(module), ALONE
     if is_instance_norm(module):
         chosen, count, counter = chosen._replace(ghost=1), None, None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnorm import backends
 from bnorm.core import options
-from bnorm.torch import compat, context, patches, stack
+from bnorm.torch import compat, context, patches, stack, tables
 from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
@@ -57,7 +57,7 @@ class Trainable(Normalizer):
 
     def may_repeat(self, cls: type[Any]) -> bool:
         is_watched = self.functions.are_patched() or stack.may_be_in_checkpoint()
-        return not is_watched and compat.leaves_to_tables(cls)
+        return not is_watched and tables.leaves_to_tables(cls)
 
     def normalize_again(
         self,
@@ -133,7 +133,7 @@ def _usual_call(module: Any, x: Tensor, activation: Act | None, saves_like_pytor
     if around and blocks.padding_of(module):
         return None
     compat.check_rank(module, x)
-    mean, var, weight, bias, count, counter = compat.tensors_of_norm(module, True)
+    mean, var, weight, bias, count, counter = tables.tensors_of_norm(module, True)
     chosen, held = _options_of(module), UPDATING
     updates = around and blocks.updates_of(module)
     if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
@@ -194,7 +194,7 @@ def _prepare(module: Any, x: Tensor) -> None:
         if context.is_eager():
             resets.remember(module)
     if module.bnorm_frozen is not None and context.is_eager():
-        resets.follow_writes(module, *compat.tensors_of_norm(module)[:2])
+        resets.follow_writes(module, *tables.tensors_of_norm(module)[:2])
     if module.training and not context.is_recording():
         statistics.widen_in_place(module)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 
 INITIAL = {"running_mean": 0, "running_var": 1}
 BUFFERS = (*INITIAL, "running_count", "num_batches_tracked")
@@ -18,7 +18,7 @@ def is_frozen(module: Any) -> bool:
 
 
 def _are_initial(layer: Any) -> bool:
-    buffers = {compat.buffer(layer, name): value for name, value in INITIAL.items()}
+    buffers = {tables.buffer(layer, name): value for name, value in INITIAL.items()}
     return all(
         buffer is not None and not buffer.is_meta and bool((buffer == value).all())
         for buffer, value in buffers.items()
@@ -73,5 +73,5 @@ def undo_if_mistaken(layer: Any) -> None:
         remembered = dict(layer.bnorm_remembered or {})
         remembered.update(zip(INITIAL, remembered.pop("both", ()), strict=False))
         for name, old in (remembered | buffers).items():
-            if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
+            if (now := tables.buffer(layer, name)) is not None and now.shape == old.shape:
                 now.data.copy_(old)

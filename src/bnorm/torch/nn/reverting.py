@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnorm.torch import compat
+from bnorm.torch import compat, tables
 from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.nn import norms, statistics
@@ -42,7 +42,7 @@ def twin(module: Any) -> Any:
         return module
     copied = copy.copy(module)
     vars(copied).update({n: t.copy() for n, t in vars(copied).items() if isinstance(t, dict)})
-    for name, child in compat.children(module):
+    for name, child in tables.children(module):
         copied.register_module(name, twin(child))
     revert_module(copied)
     return copied

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from bnorm.core import options
-from bnorm.torch import compat
+from bnorm.torch import tables
 from bnorm.torch.dispatch.devices import widest
 from bnorm.torch.dispatch.standard import HALF_DTYPES
 from bnorm.torch.nn import resets
@@ -24,7 +24,7 @@ FLOAT32, MODEL = "float32", "model"
 
 def of(layer: Any) -> dict[str, Any]:
     """The layer's running statistics by their names, with None for any that it lacks."""
-    return {name: compat.buffer(layer, name) for name in NAMES}
+    return {name: tables.buffer(layer, name) for name in NAMES}
 
 
 def _wider_dtype(layer: Any, name: str, buffer: Any) -> torch.dtype | None:
@@ -61,7 +61,7 @@ def widen_in_place(layer: Any) -> None:
     They stay the same tensors, since whoever put them there may expect to see the update.
     """
     for name in NAMES:
-        buffer = compat.buffer(layer, name)
+        buffer = tables.buffer(layer, name)
         if buffer is None or (
             buffer.dtype is torch.float32 and name in resets.INITIAL and not layer.online
         ):
@@ -77,7 +77,7 @@ def fit_to_options(layer: Any, given: Container[str]) -> None:
     `given` has the names of the options that the caller has chosen.
     """
     mean = layer.running_mean
-    if _needs_count(layer, given) and compat.buffer(layer, "running_count") is None:
+    if _needs_count(layer, given) and tables.buffer(layer, "running_count") is None:
         # An online layer counts values, and with none it starts from the first that it sees.
         seen = 0 if layer.online else layer.num_batches_tracked
         zeros = torch.zeros_like(mean, dtype=widest(mean.device))
@@ -104,7 +104,7 @@ def choose(layer: Any, statistics: str | None, chosen: dict[str, Any]) -> None:
     layer.bnorm_statistics = statistics or layer.bnorm_statistics
     vars(layer).update(chosen)
     is_needless = not _needs_count(layer, options.KEYWORDS) or was_online != layer.online
-    if needed_count and is_needless and compat.buffer(layer, "running_count") is not None:
+    if needed_count and is_needless and tables.buffer(layer, "running_count") is not None:
         layer.register_buffer("running_count", None)
     if was_online and not layer.online:
         _cast(layer, torch.get_default_dtype() if layer.weight is None else layer.weight.dtype)
@@ -155,7 +155,7 @@ def _store_skipped(layer: Any, skipped: Tensor) -> None:
     A clone of the layer may share that tensor, so it names the counter that it belongs to. It is
     float32, which every device has.
     """
-    old, owner = layer.bnorm_skipped, id(compat.buffer(layer, "num_batches_tracked"))
+    old, owner = layer.bnorm_skipped, id(tables.buffer(layer, "num_batches_tracked"))
     is_own = getattr(old, "bnorm_owner", None) == owner
     if is_own and (old.shape, old.device) == (skipped.shape, skipped.device):
         old.copy_(skipped)
@@ -167,7 +167,7 @@ def _store_skipped(layer: Any, skipped: Tensor) -> None:
 
 def place_skipped(layer: Any) -> None:
     """With `momentum=None`, keep the counts of skipped batches where the running statistics are."""
-    mean, skipped = compat.buffer(layer, "running_mean"), layer.bnorm_skipped
+    mean, skipped = tables.buffer(layer, "running_mean"), layer.bnorm_skipped
     if mean is None or is_lazy(mean) or mean.is_meta:
         return
     if skipped is not None:
@@ -196,7 +196,7 @@ def _needs_count(layer: Any, given: Container[str]) -> bool:
 
 def _cast(layer: Any, dtype: torch.dtype) -> None:
     for name in resets.INITIAL:
-        if (buffer := compat.buffer(layer, name)) is not None and not is_lazy(buffer):
+        if (buffer := tables.buffer(layer, name)) is not None and not is_lazy(buffer):
             setattr(layer, name, buffer.to(dtype))
 
 
@@ -207,17 +207,17 @@ def narrow_meanwhile(layer: Any) -> Iterator[None]:
     What that code changes in them is copied back to the wide ones.
     """
     dtype = getattr(layer.weight, "dtype", None)
-    wide = {name: compat.buffer(layer, name) for name in resets.INITIAL if dtype in HALF_DTYPES}
+    wide = {name: tables.buffer(layer, name) for name in resets.INITIAL if dtype in HALF_DTYPES}
     copies = {name: t.to(dtype) for name, t in wide.items() if t is not None and t.dtype != dtype}
     try:
         for name, copy in copies.items():
-            compat.put_buffer(layer, name, copy)
+            tables.put_buffer(layer, name, copy)
         yield
     finally:
         for name, copy in copies.items():
-            if compat.buffer(layer, name) is copy:
+            if tables.buffer(layer, name) is copy:
                 wide[name].copy_(torch.where(copy == wide[name].to(dtype), wide[name], copy))
-                compat.put_buffer(layer, name, wide[name])
+                tables.put_buffer(layer, name, wide[name])
 
 
 def narrow(layer: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bnorm import backends
-from bnorm.torch import compat, patches
+from bnorm.torch import compat, patches, tables
 from bnorm.torch.dispatch import devices, first_runs
 from bnorm.torch.fusion.converted import Around, Method
 from bnorm.torch.nn import replacements, resets, statistics
@@ -58,7 +58,7 @@ def _set_attribute(set_attribute: Original, layer: Any, name: str, value: Any) -
 def _reset(reset: Original, layer: Any) -> None:
     resets.note_before(layer, *resets.BUFFERS)
     reset(layer)
-    if (count := compat.buffer(layer, "running_count")) is not None:
+    if (count := tables.buffer(layer, "running_count")) is not None:
         count.zero_()
     statistics.forget_skipped(layer)
 

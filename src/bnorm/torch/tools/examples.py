@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -69,8 +69,8 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
     copies = {id(buffer): buffer.clone() for *_, buffer in own}
     with ExitStack() as undo:
         for module, name, buffer in own:
-            undo.callback(compat.put_buffer, module, name, buffer)
-            compat.put_buffer(module, name, copies[id(buffer)])
+            undo.callback(tables.put_buffer, module, name, buffer)
+            tables.put_buffer(module, name, copies[id(buffer)])
         yield
 
 

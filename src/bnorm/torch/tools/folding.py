@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnorm.torch import compat, patches
+from bnorm.torch import compat, patches, tables
 from bnorm.torch.analysis import computed_names, references
 from bnorm.torch.analysis.other_uses import Path, has_other_uses, may_part
 from bnorm.torch.analysis.other_ways import OtherMethod, OtherWays
@@ -45,7 +45,7 @@ def _paths(model: nn.Module) -> Paths:
     pending: list[tuple[nn.Module, Path]] = [(model, [])]
     for module, path in pending:
         found.setdefault(module, []).append(path)
-        children = compat.children(module) if len(found[module]) <= 2 else ()
+        children = tables.children(module) if len(found[module]) <= 2 else ()
         pending += [(child, [*path, (module, name)]) for name, child in children]
     return found
 
@@ -163,11 +163,11 @@ def _methods_to_close(
 
 
 def _fold_each(paths: Paths, find: Finder, ways: OtherWays, undo: ExitStack) -> None:
-    tables = (m.named_parameters(recurse=False, remove_duplicate=False) for m in paths)
-    owners = Counter(_address(p) for table in tables for _, p in table if type(p) is nn.Parameter)
+    named = (m.named_parameters(recurse=False, remove_duplicate=False) for m in paths)
+    owners = Counter(_address(p) for own in named for _, p in own if type(p) is nn.Parameter)
     places = defaultdict(list)
     for module in paths:
-        for name, child in compat.children(module):
+        for name, child in tables.children(module):
             places[child].append((module, name))
 
     def decide(norm: nn.Module) -> tuple[nn.Module, str, list[OtherMethod], Absorbed] | str:
