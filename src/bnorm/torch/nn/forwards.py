@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnorm.torch import compat, context, patches
+from bnorm.torch import compat, context, patches, tables
 from bnorm.torch.fusion.converted import Method, Normalizer
 from bnorm.torch.fusion.run import Run
 from bnorm.torch.nn import norms
@@ -34,9 +34,8 @@ class NormForward(Method):
         self.norm, self.flow = norm, norm.flow
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x, mask = (
-            (args[0], None) if len(args) == 1 and not kwargs else _input_and_mask(*args, **kwargs)
-        )
+        is_alone = len(args) == 1 and not kwargs
+        x, mask = (args[0], None) if is_alone else _input_and_mask(*args, **kwargs)
         if (mask is not None and not self.takes_mask) or not isinstance(x, Tensor):
             return self.original(module, *args, **kwargs)
         if not self.norm.then:
@@ -45,7 +44,7 @@ class NormForward(Method):
         if not is_undisturbed and context.needs_standard_operators():
             y = self.norm.normalize(module, x, None, None, mask)
             for name in self.norm.then:
-                y = compat.child(module, name)(y)
+                y = tables.child(module, name)(y)
             return y
         run = Run(is_undisturbed)
         return run.done(self.norm.flow(module, run, x))

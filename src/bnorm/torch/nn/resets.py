@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from bnorm.torch import compat
+from bnorm.torch import tables
 
 INITIAL = {"running_mean": 0, "running_var": 1}
 BUFFERS = (*INITIAL, "running_count", "num_batches_tracked")
 
 
+def is_frozen(module: Any) -> bool:
+    return getattr(module, "bnorm_frozen", None) is not None
+
+
 def _are_initial(layer: Any) -> bool:
-    buffers = {compat.buffer(layer, name): value for name, value in INITIAL.items()}
+    buffers = {tables.buffer(layer, name): value for name, value in INITIAL.items()}
     return all(
         buffer is not None and not buffer.is_meta and bool((buffer == value).all())
         for buffer, value in buffers.items()
@@ -28,8 +32,7 @@ def _copies(layer: Any, names: Container[str]) -> dict[str, Tensor]:
 
 def remember(layer: Any) -> None:
     """Copy a frozen layer's buffers, since nothing announces a reset that writes to them."""
-    is_frozen = getattr(layer, "bnorm_frozen", None) is not None
-    vars(layer)["bnorm_remembered"] = _copies(layer, BUFFERS) if is_frozen else None
+    vars(layer)["bnorm_remembered"] = _copies(layer, BUFFERS) if is_frozen(layer) else None
 
 
 def follow_writes(layer: Any, mean: Any, var: Any) -> None:
@@ -70,5 +73,5 @@ def undo_if_mistaken(layer: Any) -> None:
         remembered = dict(layer.bnorm_remembered or {})
         remembered.update(zip(INITIAL, remembered.pop("both", ()), strict=False))
         for name, old in (remembered | buffers).items():
-            if (now := compat.buffer(layer, name)) is not None and now.shape == old.shape:
+            if (now := tables.buffer(layer, name)) is not None and now.shape == old.shape:
                 now.data.copy_(old)
