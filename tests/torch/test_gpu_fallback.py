@@ -17,7 +17,7 @@ from bnorm.backends.triton import kernel, trial
 from bnorm.torch.dispatch import devices
 from bnorm.utilities.cache import CodeCache
 from executor import ptx
-from support import blocks, engines, gpu, warm
+from support import blocks, engines, gpu, recipes, regions, warm
 
 pytestmark = pytest.mark.triton
 in_the_executor = pytest.mark.on_triton("executor")
@@ -220,3 +220,17 @@ def test_the_interpreter_serves_only_those_who_name_triton():
 def test_without_triton(monkeypatch):
     monkeypatch.setattr(devices, "_HAS_TRITON", False)
     assert_falls_back("Triton is not installed")
+
+
+@in_the_executor
+@pytest.mark.usefixtures("_cpu_is_a_gpu")
+@pytest.mark.in_turns
+@pytest.mark.parametrize("memory_format", regions.FORMATS)
+@recipes.each_tail
+def test_a_recipe_runs_on_a_gpu_without_its_convolution(tail, memory_format, recwarn):
+    models = [model.to(memory_format=memory_format) for model in regions.pair(tail(1))]
+    x = regions.sample(6, recipes.WIDTH, 3, 4).contiguous(memory_format=memory_format)
+    before = gpu.EXECUTOR.launches
+    assert regions.check(*models, x) == [recipes.TAILS[tail]]
+    assert gpu.EXECUTOR.launches > before
+    assert not recwarn

@@ -1,9 +1,7 @@
 """Whole blocks run as one call each way, eager and compiled, and nothing can tell."""
 
-import copy
 import gc
 import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,31 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm.core import region
-from bnorm.torch.dispatch import calls
 from bnorm.torch.dispatch.regions import memory
+from support.regions import FORMATS, check, check_inference, pair, sample, trained, unit
 
-FORMATS = [torch.contiguous_format, torch.channels_last]
 BLOCK = "pointwise_norm_relu6_depthwise_norm_relu6_pointwise_norm"
-
-
-@contextmanager
-def forward_calls():
-    """The names of the forward calls of the kernels. A lone norm's is empty."""
-    names, run = [], calls.TensorCall.run
-
-    def listing(call, *arguments):
-        if call.name.endswith("forward"):
-            names.append(call.name.removeprefix("bnorm::").removesuffix("forward").rstrip("_"))
-        return run(call, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls.TensorCall, "run", listing)
-        yield names
-
-
-def unit(inputs, outputs, size=1, activation=nn.ReLU6, **settings):
-    convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, **settings)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation())
 
 
 class InvertedResidual(nn.Module):
@@ -66,45 +43,6 @@ class Bottleneck(nn.Module):
         out = self.last(F.relu(self.norm(self.dense(self.first(x)))))
         out += self.shortcut(x)
         return self.activation(out)
-
-
-def pair(model):
-    torch.manual_seed(0)
-    model = model.double()
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.uniform_(0.5 if "var" in name else -1, 1.5)
-    return model, bt.convert(copy.deepcopy(model))
-
-
-def sample(*shape):
-    return torch.randn(shape or (3, 12, 7, 6), dtype=torch.float64)
-
-
-def trained(model, x, run=None, needs_dx=True):
-    x = x.clone().requires_grad_(needs_dx)
-    model.zero_grad()
-    y = (model if run is None else run)(x)
-    y.sin().sum().backward()
-    return y, x.grad, [p.grad for p in model.parameters()], model.state_dict()
-
-
-def check(original, converted, x=None, run=None, needs_dx=True):
-    """Two steps, as the second takes another road. Returns the forward calls of one."""
-    x = sample() if x is None else x
-    for _ in range(2):
-        expected = trained(original, x, None, needs_dx)
-        with forward_calls() as names:
-            actual = trained(converted, x, run, needs_dx)
-        torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-7)
-        assert actual[0].stride() == expected[0].stride() or x.dim() == 5
-    return names
-
-
-def check_inference(original, converted, x):
-    with torch.no_grad(), forward_calls() as names:
-        torch.testing.assert_close(converted.eval()(x), original.eval()(x), rtol=1e-9, atol=1e-9)
-    return names
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
@@ -140,11 +78,9 @@ def test_a_shortcut_with_a_stride(memory_format):
     assert check(*models)[1] == check_inference(*models, sample())[1] == "pointwise_norm"
 
 
-def test_an_activation_that_needs_its_input_after_an_add_runs_apart():
-    models = pair(Bottleneck(nn.SiLU))
-    assert check(*models)[2:] == ["norm_relu_pointwise", ""]
-    assert "in no region, since the activation" in str(bt.report(models[1]))
-    assert check_inference(*models, sample())[2:] == ["norm_relu_pointwise_norm_add_silu"]
+def test_an_activation_that_needs_its_input_after_an_add():
+    models, last = pair(Bottleneck(nn.SiLU)), ["norm_relu_pointwise_norm_add_silu"]
+    assert check(*models)[2:] == check_inference(*models, sample())[2:] == last
 
 
 class Broadcasts(InvertedResidual):

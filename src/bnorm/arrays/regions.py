@@ -143,7 +143,7 @@ def forward(
 ) -> tuple[Array, S | None]:
     """Checks and runs a call. `describe` takes the shapes of x, with the channels second, and of
     the kernel. It checks them, and returns the convolution."""
-    backend, array = backends.check(backend, backends.WITH_REGIONS), as_array("x", x)
+    backend, array = backends.check(backend, backends.WITH_CONVOLUTIONS), as_array("x", x)
     for_backward, dtype = checks.flag("for_backward", for_backward), native_float("x", array.dtype)
     if array.ndim < 2 or 0 in array.shape:
         raise ValueError(

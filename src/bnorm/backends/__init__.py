@@ -1,13 +1,14 @@
-"""Finds a back end by name. Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`.
+"""Finds a back end by name, and says what each can do.
 
-Those in `WITH_REGIONS` also take a `bnorm.core.region.Region` in the place of a plan.
+Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`. Those in `WITH_REGIONS` also take a
+`bnorm.core.region.Region` in the place of a plan.
 """
 
 import importlib
 from typing import Any
 
 from bnorm.core.plan import Host, Plan, Program, Runner
-from bnorm.core.region import Region
+from bnorm.core.region import Obstacle, Region
 from bnorm.utilities import forks  # noqa: F401  (It has to be watching before the first fork.)
 
 # The back ends that take NumPy's arrays, and those that a tape can run on.
@@ -17,8 +18,9 @@ FOR_TAPES = (*NAMES, "triton")
 AUTO = "auto"
 # These cannot stop between the stages of a pass, as a synchronized norm has to.
 WHOLE_PASSES_ONLY = ("reference", "gl")
-# These have the convolutions. On any other, a region is cut into its lone norms.
-WITH_REGIONS = ("cpu", "reference")
+WITH_REGIONS = ("cpu", "reference", "triton")
+# On any other, a region is cut at its convolutions.
+WITH_CONVOLUTIONS = ("cpu", "reference")
 
 
 class Unavailable(RuntimeError):
@@ -40,8 +42,30 @@ def check(backend: Any, names: tuple[str, ...] = NAMES) -> str:
     return backend
 
 
+def _package(backend: str) -> Any:
+    return importlib.import_module(f"{__name__}.{backend}")
+
+
+def obstacle(region: Region, backend: str) -> Obstacle | None:
+    """The first step that the back end lacks, or that a framework runs faster than it."""
+    if backend not in WITH_REGIONS or (
+        region.has_convolutions and backend not in WITH_CONVOLUTIONS
+    ):
+        return Obstacle(0, region.has_convolutions, f"the back end {backend!r} lacks that step")
+    if not region.has_convolutions:
+        return region.misfit()
+    return region.obstacle(_package("cpu").most_intensity(region.dtypes["x"]))
+
+
+def executor(threads: int, parallel_for: int = 0) -> int:
+    """The address of a `Host.executor`: over a framework's threads, if the address of its parallel
+    loop is given, and otherwise over bnorm's own."""
+    address: int = _package("cpu").executor(threads, parallel_for)
+    return address
+
+
 def prepare(plan: Plan | Region, backend: str) -> Program:
-    program: Program = importlib.import_module(f"{__name__}.{backend}").prepare(plan)
+    program: Program = _package(backend).prepare(plan)
     return program
 
 

@@ -133,6 +133,7 @@ class _Call:
 
     def activation(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         function, constants = self.plan.activation, self.given.get("constants", ())
+        constants = [self.vector("leak")] if "leak" in self.given else constants
         if function is None:
             return lambda z: z, lambda z, dy: dy
         if function.name not in _ACTIVATIONS:
@@ -143,12 +144,24 @@ class _Call:
         value, gradient = _ACTIVATIONS[function.name]
         return lambda z: value(z, *constants), lambda z, dy: gradient(z, dy, *constants)
 
+    def factor(self) -> Any:
+        return self.tensor("factor") if "factor" in self.given else 1
+
+    def _normalized(self, name: str, statistics: str) -> tuple[Array, Array]:
+        mean, mean_low, inv_std, weight, bias = self.given[statistics][:5, :, None]
+        deviation = self.tensor(name) - mean - mean_low
+        return deviation, deviation * inv_std * weight + bias
+
+    def with_residual(self, values: Array) -> Any:
+        if "residual_statistics" in self.given:
+            return values * self.factor() + self._normalized("residual", "residual_statistics")[1]
+        values = values * self.factor()
+        return values + self.tensor("residual") if "residual" in self.given else values
+
     def normalized(self) -> tuple[Array, Array]:
         """`x - mean` and `z`, from the stored statistics."""
-        mean, mean_low, inv_std, weight, bias = self.given["statistics"][:5, :, None]
-        deviation = self.x - mean - mean_low
-        z = deviation * inv_std * weight + bias
-        return deviation, z + self.tensor("residual") if "residual" in self.given else z
+        deviation, z = self._normalized("x", "statistics")
+        return deviation, z if self.plan.activates_first else self.with_residual(z)
 
 
 def _runs(plan: Plan, operands: tuple[Any, ...]) -> list[_Call]:
@@ -159,15 +172,14 @@ def _runs(plan: Plan, operands: tuple[Any, ...]) -> list[_Call]:
     if k is None or 0 in shape:
         return [_Call(plan, given, shape)]
     starts = range(0, max(shape[0] - k + 1, 1), k)
-    own_statistics = np.split(given["statistics"], len(starts), axis=1)
+    records = given.keys() & {"statistics", "residual_statistics"}
+    split = {name: np.split(given[name], len(starts), axis=1) for name in records}
     if "mask" in given:
         given["mask"] = np.broadcast_to(given["mask"], shape)
     runs = []
-    for start, stop, statistics in zip(
-        starts, [*starts[1:], shape[0]], own_statistics, strict=True
-    ):
+    for i, (start, stop) in enumerate(zip(starts, [*starts[1:], shape[0]], strict=True)):
         own = {name: given[name][start:stop] for name in plan.layout.operands}
-        own["statistics"] = statistics
+        own |= {name: split[name][i] for name in records}
         runs.append(_Call(plan, given | own, (stop - start, *shape[1:])))
     return runs
 
@@ -256,7 +268,8 @@ def _output(runs: list[_Call]) -> None:
     for call in runs:
         _, z = call.normalized()
         call.store("z", z)
-        call.store("y", call.activation()[0](z))
+        y = call.activation()[0](z)
+        call.store("y", call.with_residual(y) if call.plan.activates_first else y)
 
 
 def _backward_of_a_run(call: _Call) -> dict[str, Array]:
@@ -265,16 +278,20 @@ def _backward_of_a_run(call: _Call) -> dict[str, Array]:
     r, d = correction or (1, 0)
     deviation, z = call.normalized()
     xhat = deviation * inv_std
-    g = call.activation()[1](call.tensor("z") if "z" in call.given else z, call.tensor("dy"))
+    z, dy = call.tensor("z") if "z" in call.given else z, call.tensor("dy")
+    before, after = (1, call.factor()) if call.plan.activates_first else (call.factor(), 1)
+    by_z = call.activation()[1](z, dy * after)
+    g = by_z * before
     dxhat = g * weight
     direct = dxhat
     if call.plan.mode == "batch":
         direct = dxhat - call.average(dxhat) - xhat * call.average(dxhat * xhat)
     call.store("dx", direct * inv_std)
-    call.store("dresidual", g)
+    call.store("dresidual", by_z)
     return {
         "dweight": call.total(g * (xhat * r + d)) * call.given["scale"],
         "dbias": call.total(g) * call.given["scale"],
+        "dleak": call.total(np.where(z > 0, 0, z * dy * after)) * call.given["scale"],
         "dmean": call.total(-dxhat * inv_std),
         "dinv_std": call.total(dxhat * deviation),
         "dvar": call.total(-0.5 * dxhat * xhat * inv_std**2),

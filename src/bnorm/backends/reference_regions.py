@@ -12,6 +12,7 @@ import numpy as np
 
 from bnorm.core.convolutions import Convolution, Depthwise
 from bnorm.core.dtypes import FLOAT64, Array
+from bnorm.core.layout import Runs
 from bnorm.core.options import DEFAULT
 from bnorm.core.passes import Rule
 from bnorm.core.plan import Host, Plan, Program, Runner
@@ -56,56 +57,72 @@ class _Call:
     def __init__(self, region: Region, of_norm: Callable[[Plan], Program], operands: Any) -> None:
         self._region, self._of_norm = region, of_norm
         self._given = dict(zip(region.operands, operands, strict=True))
+        self._records: dict[int, Array] = {}
 
     def _kernel(self, number: int) -> Array:
         kernel = np.array(self._given[f"kernel{number}"], np.float64)
         return kernel.reshape(self._region.shapes[number + 1][1], -1)
 
-    def _factor(self, number: int) -> Array:
-        factor = np.array(self._given[f"factor{number}"], np.float64)
-        return factor.reshape(*self._region.shapes[number][:2], 1, 1)
+    def _gate(self, number: int) -> Array:
+        gate = np.array(self._given[f"factor{number}"], np.float64)
+        return gate.reshape(*self._region.shapes[number][:2], 1, 1)
+
+    def _statistics(self, number: int) -> Array:
+        """Where a norm keeps them. Those of an identity stand in for a missing norm's."""
+        if number not in self._records:
+            region, channels = self._region, self._region.shapes[number][1]
+            record = np.array([[0.0], [0.0], [1.0], [1.0], [0.0]]).repeat(channels, axis=1)
+            if (norm := region.norms[number]) is not None:
+                runs = Runs.of(region.shapes[number], norm.options.ghost)
+                record = np.tile(record, runs.number if runs else 1)
+                if region.keeps:
+                    kept = self._given["kept"][region.statistics_offsets[number] :]
+                    record = kept[: record.nbytes].view(FLOAT64).reshape(record.shape)
+            self._records[number] = record
+        return self._records[number]
 
     def _norm(self, number: int, step: Any, part: Any, **operands: Any) -> None:
-        """Runs a link's steps before its convolution. An identity stands in for a missing norm."""
-        region, link = self._region, self._region.links[number]
-        channels = region.shapes[number][1]
-        statistics = np.array([[0.0], [0.0], [1.0], [1.0], [0.0]]).repeat(channels, axis=1)
-        if link.norm is None:
-            part = "output" if step == "forward" else part
-        elif region.keeps:
-            start = region.statistics_offsets[number]
-            kept = self._given["kept"][start : start + statistics.nbytes]
-            statistics = kept.view(FLOAT64).reshape(statistics.shape)
-        links = [*region.links]
-        links[number] = link._replace(norm=link.norm or Rule("given", DEFAULT))
+        """Runs a link's steps before its convolution, or else the residual's norm."""
+        region, links = self._region, [*self._region.links]
+        if number < len(links):
+            link = links[number]
+            part = "output" if step == "forward" and link.norm is None else part
+            links[number] = link._replace(norm=link.norm or Rule("given", DEFAULT))
+            if link.convolution is None and link.has_factor:
+                operands["factor"] = self._given[f"factor{number}"].reshape(-1, 1, 1, 1)
         tensors = {name: FLOAT64 for name, tensor in operands.items() if tensor is not None}
-        plan = replace(region, step=step, links=tuple(links)).plan_of_norm(number, tensors)
-        own = (*NORM_VECTORS, "constants", "eps", "momentum", "dweight", "dbias")
+        plan = replace(region, step=step, links=tuple(links)).plan_of_norm(number, tensors, part)
+        if number < len(links):
+            plan = replace(plan, activation=links[number].activation)
+        own = (*NORM_VECTORS, "leak", "constants", "eps", "momentum", "dweight", "dbias", "dleak")
         operands |= {name: self._given.get(f"{name}{number}") for name in own}
-        operands |= {"statistics": statistics, "scale": 1.0}
-        program = self._of_norm(replace(plan, part=part, activation=link.activation))
-        program.bind(Host(1))(*map(operands.get, plan.operands))
+        operands |= {"statistics": self._statistics(number), "scale": 1.0}
+        if operands.get("residual") is not None and region.residual_norm:
+            operands["residual_statistics"] = self._statistics(len(links))
+        self._of_norm(plan).bind(Host(1))(*map(operands.get, plan.operands))
+        if part == "whole" and (counter := self._given.get(f"counter{number}")) is not None:
+            counter += 1
 
     def _through(self, number: int, x: Array, part: str) -> tuple[Array, Array]:
         """Returns what enters a link's convolution, and the link's result."""
         link, activated = self._region.links[number], np.empty(x.shape)
         residual = self._given.get("residual") if link.has_residual else None
         self._norm(number, "forward", part, x=x, y=activated, residual=residual)
-        if link.has_factor:
-            activated *= self._factor(number)
         if link.convolution is None:
             return activated, activated
+        if link.has_factor:
+            activated *= self._gate(number)
         y = _convolved(link.convolution, activated, self._kernel(number))
         if (bias := self._given.get(f"kernel_bias{number}")) is not None:
             y += np.array(bias, np.float64).reshape(-1, 1, 1)
         return activated, y
 
     def forward(self) -> None:
-        x = self._given["x"]
-        for number in range(len(self._region.links)):
+        x, links = self._given["x"], self._region.links
+        if self._region.residual_norm:
+            self._norm(len(links), "forward", "whole", x=self._given["residual"])
+        for number in range(len(links)):
             _, x = self._through(number, x, "whole")
-            if (counter := self._given.get(f"counter{number}")) is not None:
-                counter += 1
         self._given["y"][...] = x
 
     def _store(self, name: str, values: Array) -> None:
@@ -119,6 +136,7 @@ class _Call:
             own, y = self._through(number, inputs[-1], "output")
             inputs, activated = [*inputs, y], [*activated, own]
         dy = self._given["dy"].astype(np.float64)
+        by_residual = dy.copy()
         for number, link in reversed([*enumerate(region.links)]):
             last = {}
             if link.convolution is not None:
@@ -126,16 +144,20 @@ class _Call:
                 kernel = self._kernel(number)
                 dy, by_kernel = _gradients(link.convolution, activated[number], kernel, dy)
                 self._store(f"dkernel{number}", by_kernel)
-            else:
-                last = {name: self._given[name] for name in ("residual", "dresidual")}
+                if link.has_factor:
+                    self._store(f"dfactor{number}", (dy * inputs[number]).sum(axis=(2, 3)))
+                    dy = dy * self._gate(number)
+            elif link.activates_the_sum:
+                last = {"residual": self._given["residual"], "dresidual": by_residual}
                 last["z"] = self._given["y"] if region.reads_y else None
-            if link.has_factor:
-                self._store(f"dfactor{number}", (dy * inputs[number]).sum(axis=(2, 3)))
-                dy = dy * self._factor(number)
             dx = np.empty(dy.shape)
             self._norm(number, "backward", "whole", x=inputs[number], dy=dy, dx=dx, **last)
             dy = dx
         self._store("dx", dy)
+        if region.residual_norm:
+            given = {"x": self._given["residual"], "dy": by_residual.copy(), "dx": by_residual}
+            self._norm(len(region.links), "backward", "whole", **given)
+        self._store("dresidual", by_residual)
 
 
 class RegionReference:

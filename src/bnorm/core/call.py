@@ -12,7 +12,15 @@ from bnorm.core.activation import Function
 from bnorm.core.channels import Channels
 from bnorm.core.dtypes import FLOAT64, DType, Shape, in_plan
 from bnorm.core.formulas import Correction, Moments, Statistics
-from bnorm.core.layout import Runs, classify, dense_strides, follows, is_dense, samples_first
+from bnorm.core.layout import (
+    BROADCAST,
+    Runs,
+    classify,
+    dense_strides,
+    follows,
+    is_dense,
+    samples_first,
+)
 from bnorm.core.options import Mode, Options
 from bnorm.core.plan import OPERANDS, PARAMETER_GRADIENTS, TENSORS, Plan, Step
 
@@ -129,7 +137,7 @@ def _check_shapes(
     label: Label,
 ) -> None:
     for name, spec in operands.items():
-        if name in TENSORS and name != "mask":
+        if name in TENSORS and name not in BROADCAST:
             checks.same_shape(label(name), spec.shape, "x", arranged.shape)
         elif name == "statistics" and spec.shape != arranged.statistics_shape:
             fields, channels = arranged.statistics_shape
@@ -198,7 +206,7 @@ def decide(
     """
     mode, shape, axes, channels, *_ = arranged
     _check_shapes(operands, results, arranged, label)
-    shapes = {}
+    shapes = {"factor": operands["factor"].shape} if "factor" in operands else {}
     if "mask" in operands:
         shapes["mask"] = checks.mask_shape(operands["mask"].shape, shape, axes)
     elif (step, mode) == ("forward", "batch") and is_whole_batch:

@@ -285,6 +285,11 @@ def preactivation(u: T, a: Affine[T], residual: T | None) -> T:
     return z if residual is None else z + residual
 
 
+def by_leak(z: T, by_result: T) -> T:
+    """An element's share of the gradient by the slope of a leaky ReLU."""
+    return where(z > 0, 0.0, z * by_result)
+
+
 def _sum_of_g_times_deviation(s: Statistics[T], sums: Sums[T], narrow: Narrow[T]) -> T:
     return sums.gu / _unit(s, narrow) - _off_center(s, narrow) * sums.g
 

@@ -31,6 +31,9 @@ TINY_PLANE = 32
 # vector.
 REPEATED_MASK_FROM = 16
 
+# The tensors that may have one value for many elements.
+BROADCAST = ("mask", "factor")
+
 
 class Axis(NamedTuple):
     size: int
@@ -81,6 +84,10 @@ class Layout:
     """The runs of a ghost batch, which are the first of the `groups`. The `rows` are the last
     run's, and the other runs stop earlier along the first of those axes."""
 
+    def is_per_row(self, name: str) -> bool:
+        """Whether one value of that tensor covers a whole row."""
+        return name == "factor" or (name == "mask" and self.mask_per_row)
+
     @property
     def mask_repeats(self) -> bool:
         """Whether the short planes of an interleaved row all have the same `inner` mask values."""
@@ -107,7 +114,7 @@ class Layout:
         width = self.span.size * self.inner
         adjoin = True
         for name, stride in zip(self.operands, self.rows[-1].strides, strict=True):
-            adjoin &= stride == (0 if name == "mask" and self.mask_per_row else width)
+            adjoin &= stride == (0 if self.is_per_row(name) else width)
         return adjoin
 
 
@@ -188,8 +195,7 @@ def classify(
 ) -> Layout:
     """Merges the axes, taken in `order`, and chooses between the planar and interleaved families.
 
-    `strides` holds every tensor operand's strides in elements. The mask's are 0 where it
-    broadcasts.
+    `strides` holds every tensor operand's strides in elements. They are 0 where it broadcasts.
     """
     operands = tuple(strides)
     single = Axis(1, (0,) * len(operands))
@@ -210,13 +216,9 @@ def classify(
         merged.append((is_channel, axis))
 
     steps = dict(zip(operands, merged[-1][1].strides, strict=True)) if merged else {}
-    mask_step = steps.pop("mask", 0)
-    if (
-        not steps
-        or any(step != 1 for step in steps.values())
-        or mask_step not in (0, 1)
-        or 0 in shape
-    ):
+    mask_step, factor_step = steps.pop("mask", 0), steps.pop("factor", 0)
+    is_contiguous = steps and all(step == 1 for step in steps.values())
+    if not is_contiguous or mask_step not in (0, 1) or factor_step or 0 in shape:
         merged.append((True, single))
         mask_step = 0
 

@@ -10,11 +10,8 @@ from bnorm.core.dtypes import compute_dtype
 from bnorm.core.formulas import Affine, Correction, Moments, Running, Slope, Statistics, Sums
 from bnorm.core.graph import replay
 from bnorm.core.options import Mode, Options
-from bnorm.core.plan import LIMITS, PARAMETER_GRADIENTS, Plan
+from bnorm.core.plan import FURTHER, LIMITS, SUMMED_GRADIENTS, Plan
 from bnorm.core.term import TRANSCENDENTALS, T, where
-
-# The gradients that the runs of a ghost batch each have a share of.
-SHARED_BY_RUNS = ("dweight", "dbias")
 
 
 class ChannelVectors(Protocol[T]):
@@ -29,6 +26,9 @@ class ChannelVectors(Protocol[T]):
 
     def as_stored(self, name: str, value: T) -> T:
         """`value`, rounded as the vector `name` would store it."""
+
+    def statistics(self, name: str) -> Statistics[T]:
+        """Reads the record of that name."""
 
     def scalar(self, name: str) -> T: ...
 
@@ -134,21 +134,58 @@ def saved(c: ChannelVectors[T], batch: Moments[T] | None, rule: Rule) -> SavedCh
     return SavedChannel(formulas.corrected(statistics(c, batch, rule), by), by)
 
 
-def _preactivation(e: Elements[T], affine: Affine[T]) -> tuple[T, T]:
+def further_coefficients(c: ChannelVectors[T]) -> list[T]:
+    """What a channel's elements need beyond their norm's: any `Affine` of the residual, and then
+    any leak."""
+    found: list[T] = []
+    if c.has("residual_statistics"):
+        found += formulas.affine(c.statistics("residual_statistics"), c.narrow)
+    return [*found, c["leak"]] if c.has("leak") else found
+
+
+class Coefficients(NamedTuple, Generic[T]):
+    """What is the same for all elements of a channel, in the type of x's arithmetic."""
+
+    affine: Affine[T]
+    further: Sequence[T]
+    """These come from `further_coefficients`."""
+    constants: Sequence[T]
+    """Those of the activation. There are none if a leak stands for them."""
+    slope: Slope[T] | None = None
+
+
+def _with_residual(e: Elements[T], value: T, k: Coefficients[T]) -> T:
+    """`value` times any factor, plus any residual."""
+    value = value * e["factor"] if e.has("factor") else value
+    if not e.has("residual"):
+        return value
+    if not e.has("residual_statistics"):
+        return value + e["residual"]
+    own = Affine(*k.further[: len(Affine._fields)])
+    return value + formulas.preactivation(formulas.scaled_deviation(e["residual"], own), own, None)
+
+
+def _preactivation(e: Elements[T], k: Coefficients[T], activates_first: bool) -> tuple[T, T]:
     """Returns `u` and `z`. Both passes form them here, and so land on the same side of a kink."""
-    u = formulas.scaled_deviation(e["x"], affine)
-    return u, formulas.preactivation(u, affine, e["residual"] if e.has("residual") else None)
+    u = formulas.scaled_deviation(e["x"], k.affine)
+    z = formulas.preactivation(u, k.affine, None)
+    return u, z if activates_first else _with_residual(e, z, k)
+
+
+def _constants(e: Elements[T], k: Coefficients[T]) -> Sequence[T]:
+    return k.further[-1:] if e.has("leak") else k.constants
 
 
 def output(
-    e: Elements[T], affine: Affine[T], activation: Function | None, constants: Sequence[T]
+    e: Elements[T], k: Coefficients[T], activation: Function | None, activates_first: bool
 ) -> None:
-    _, z = _preactivation(e, affine)
+    _, z = _preactivation(e, k, activates_first)
     if e.has("z"):
         e.store("z", z)
     if e.has("gate"):
         e.store_gate(~(z <= 0))
-    e.store("y", replay(activation.graph, [z, *constants]) if activation else z)
+    y = replay(activation.graph, [z, *_constants(e, k)]) if activation else z
+    e.store("y", _with_residual(e, y, k) if activates_first else y)
 
 
 class Sweep(NamedTuple):
@@ -165,6 +202,7 @@ class Sweep(NamedTuple):
     dx: bool = False
     through_statistics: bool = False
     accumulate: frozenset[str] = frozenset()
+    activates_first: bool = False
 
     @property
     def written(self) -> list[str]:
@@ -174,6 +212,11 @@ class Sweep(NamedTuple):
     def tensors(self) -> list[str]:
         """The tensors that the sweep uses if they are present, beside x and the mask."""
         return [self.source, "gate", *(("residual", "z") if self.activation else ()), *self.written]
+
+    @property
+    def further(self) -> list[str]:
+        """Likewise those of a region's last norm."""
+        return [*FURTHER, *["dleak"] * self.sums] if self.activation else ["factor"]
 
 
 def _place_for_g(plan: Plan) -> str | None:
@@ -197,14 +240,14 @@ def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sw
     """
     dresidual = "dresidual" if "dresidual" in plan.dtypes else None
     dx = "dx" in plan.dtypes
-    from_dy = Sweep("dy", plan.activation)
+    from_dy = Sweep("dy", plan.activation, activates_first=plan.activates_first)
     if dx and plan.mode == "batch":
         first, second = from_dy, from_dy._replace(g_into=dresidual)
         if (place := _place_for_g(plan)) and place in carriers:
             first, second = from_dy._replace(g_into=place), Sweep(place, None)
         jobs = [first._replace(sums=True), second._replace(dx=True, through_statistics=True)]
     else:
-        sums = plan.part == "reduce" or not plan.dtypes.keys().isdisjoint(PARAMETER_GRADIENTS)
+        sums = plan.part == "reduce" or not plan.dtypes.keys().isdisjoint(SUMMED_GRADIENTS)
         jobs = [from_dy._replace(sums=sums, g_into=dresidual, dx=dx)]
     return [
         job._replace(accumulate=plan.accumulate.intersection(job.written))
@@ -213,26 +256,38 @@ def sweeps(plan: Plan, carriers: Sequence[str] = ("dresidual", "dx")) -> list[Sw
     ]
 
 
-def gradient(
-    e: Elements[T], job: Sweep, affine: Affine[T], slope: Slope[T] | None, constants: Sequence[T]
-) -> tuple[T, T]:
-    """Stores what the sweep writes, and returns `g` and `u`."""
-    u, z = _preactivation(e, affine)
-    g = e[job.source]
+def gradient(e: Elements[T], job: Sweep, k: Coefficients[T]) -> list[T]:
+    """Stores what the sweep writes. Returns `g` and `u`, which the norm's `Sums` take, and then the
+    element's share of any gradient by the leak."""
+    u, z = _preactivation(e, k, job.activates_first)
+    z = e["z"] if e.has("z") else z
+    by_result = g = e[job.source]
     if e.has("gate"):
         g = where(e.gate(), g, 0.0)
     if job.activation:
-        g = chain(job.activation.graph, [e["z"] if e.has("z") else z, *constants], g)
+        g = chain(job.activation.graph, [z, *_constants(e, k)], g)
     if job.g_into:
         e.store(job.g_into, g, add=job.g_into in job.accumulate)
+    if e.has("factor"):
+        g *= e["factor"]
+        by_result = by_result * e["factor"] if job.activates_first else by_result
     if job.dx:
-        e.store("dx", formulas.input_gradient(g, u, affine, slope), add="dx" in job.accumulate)
-    return g, u
+        dx = formulas.input_gradient(g, u, k.affine, k.slope)
+        e.store("dx", dx, add="dx" in job.accumulate)
+    return [g, u, formulas.by_leak(z, by_result)] if job.sums and e.has("dleak") else [g, u]
 
 
-def parameter_gradients(c: ChannelVectors[T], left: SavedChannel[T], sums: Sums[T]) -> dict[str, T]:
+def parameter_gradients(
+    c: ChannelVectors[T], left: SavedChannel[T], sums: Sums[T], by_leak: T | None = None
+) -> dict[str, T]:
     scale = c.scalar("scale")
-    return formulas.parameter_gradients(left.used, sums, scale, c.narrow, left.correction)
+    gradients = formulas.parameter_gradients(left.used, sums, scale, c.narrow, left.correction)
+    return gradients if by_leak is None else gradients | {"dleak": by_leak * scale}
+
+
+def shared_by_runs(c: ChannelVectors[T]) -> tuple[str, ...]:
+    """The gradients that the runs of a ghost batch each have a share of."""
+    return ("dweight", "dbias", "dleak") if c.has("dleak") else ("dweight", "dbias")
 
 
 def write_gradients(

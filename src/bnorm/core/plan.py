@@ -17,6 +17,10 @@ that are absent. Back ends check nothing.
 - `gate` holds where z was positive or NaN, and the mask true. Forward sets those bits in zeroed
   memory, and backward then needs no activation. It is a tensor of bits: the element at offset `i`
   is bit `i % n` of byte `i // n`, for the back end's `n` in `GATE_BITS_IN_A_BYTE`.
+- `factor` has one value for each sample. It multiplies the norm's result before the add.
+- `leak` is a vector that stands for the activation's one constant, as PReLU's slopes do.
+- With `residual_statistics`, the residual is normalized with those before it is added. `dresidual`
+  is then the gradient by that result. A forward pass without y leaves only its statistics.
 - `counter` is one int64, to which forward adds 1. Only Triton and the CPU take it.
 - `constants` is the activation's, in float64. Scalars are Python floats.
 """
@@ -36,22 +40,26 @@ Step: TypeAlias = Literal["moments", "forward", "backward"]
 # have found. "output" only writes y again, from the statistics of an earlier forward pass.
 Part: TypeAlias = Literal["whole", "reduce", "finish", "output"]
 
-TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z", "gate")
+TENSORS = ("x", "mask", "residual", "y", "dy", "dx", "dresidual", "z", "gate", "factor")
+# What only a region's last norm has.
+FURTHER = ("factor", "leak", "residual_statistics")
 PARAMETERS = ("mean", "var", "inv_std", "weight", "bias")
 # The names by which callers know the operands that training updates.
 RUNNING = {"mean": "running_mean", "var": "running_var", "count": "running_count"}
 PARAMETER_GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
+SUMMED_GRADIENTS = (*PARAMETER_GRADIENTS, "dleak")
 LIMITS = ("r_max", "d_max")
 
 OPERANDS: dict[Step, tuple[str, ...]] = {
     "moments": ("x", "mask", "moments"),
     "forward": (
         *("x", "mask", "residual", "y", *PARAMETERS, "count"),
-        *("statistics", "constants", "eps", "momentum", *LIMITS, "z", "gate", "counter", "moments"),
+        *("statistics", "constants", "eps", "momentum", *LIMITS),
+        *("z", "gate", "counter", *FURTHER, "moments"),
     ),
     "backward": (
         *("x", "mask", "residual", "dy", "dx", "dresidual", *PARAMETER_GRADIENTS),
-        *("statistics", "constants", "scale", "z", "gate", "sums"),
+        *("statistics", "constants", "scale", "z", "gate", *FURTHER, "dleak", "sums"),
     ),
 }
 _SCALARS: dict[Step, tuple[str, ...]] = {
@@ -87,6 +95,8 @@ class Plan:
     """How many sets of `moments` a "finish" merges, in their order."""
     is_in_place: bool = False
     """Whether dx is known to be dy. Kernels are right in that case without knowing it."""
+    activates_first: bool = False
+    """Whether the activation comes before the factor and the add, and not after them."""
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -101,7 +111,7 @@ class Plan:
     @property
     def joins_runs(self) -> bool:
         """Whether a last stage has to write vectors from what it finds for each run."""
-        written = PARAMETER_GRADIENTS if self.step == "backward" else ("mean",)
+        written = SUMMED_GRADIENTS if self.step == "backward" else ("mean",)
         writes = not (self.options.paused or self.dtypes.keys().isdisjoint(written))
         return writes and self.layout.runs is not None
 

@@ -1,12 +1,18 @@
 """The contract between front ends and the kernels of a region, which is a list of links.
 
-    link = [norm] [+ residual] [activation] [-> convolution]
-    link = * factor -> pointwise convolution
+    link      = [norm] [activation] -> convolution
+    link      = * gate -> pointwise convolution
+    last link = norm [* factor] [+ residual] [activation]
+    last link = norm activation [* factor] [+ residual]
 
-Each link reads the result of the one before. Only the last may lack a convolution, and only such a
-link may have a residual. A factor, such as a gate, has x's dtype and a value for each sample and
-channel. A norm before a convolution makes no pass of its own: it is applied on the
-way in, and its moments come from the convolution before it.
+Each link reads the result of the one before. A lone norm is a region of one last link. A norm
+before a convolution makes no pass of its own: it is applied on the way in, and its moments come
+from the convolution before it.
+
+Both kinds of "factor" have x's dtype. A gate has a value for each sample and channel. The other
+kind, as of drop path, has a value for each sample and no gradient. A "leak" is a vector that stands
+for the activation's constant, as in PReLU. The residual may have a norm of its own, whose number
+follows the last link's. If any gradient through that norm is wanted, so is "dresidual".
 
 The operands of a link have its number after their names, as in "weight2". Vectors and scalars are
 as in `bnorm.core.plan`, "counter" is one int64 to which forward adds 1, and kernels are as their
@@ -27,16 +33,19 @@ from bnorm.core.activation import Function
 from bnorm.core.call import ArraySpec
 from bnorm.core.convolutions import Convolution, Setting
 from bnorm.core.dtypes import FLOAT64, DType, Shape, compute_dtype
-from bnorm.core.layout import ceil_div
-from bnorm.core.options import Options
+from bnorm.core.layout import Runs, ceil_div
+from bnorm.core.options import DEFAULT, Options
 from bnorm.core.passes import Rule
-from bnorm.core.plan import Plan
+from bnorm.core.plan import TENSORS, Part, Plan
+from bnorm.core.sizes import minimum
 
 NORM_VECTORS = ("mean", "var", "weight", "bias", "count")
 NORM_INPUTS = (*NORM_VECTORS, "counter")
 CONVOLUTION_INPUTS = ("kernel", "kernel_bias")
 # The inputs of a link that have gradients, which are named with a "d" before them.
-PARAMETERS = ("weight", "bias", "factor", *CONVOLUTION_INPUTS)
+PARAMETERS = ("weight", "bias", "leak", "factor", *CONVOLUTION_INPUTS)
+# The operands of a norm's plan, beside its tensors, whose dtypes that lists.
+_TYPED = (*NORM_INPUTS, "leak", "residual_statistics", "dweight", "dbias", "dleak")
 
 # Within a region, a tensor's channels are padded to whole blocks of this many bytes of arithmetic.
 BLOCK_BYTES = 64
@@ -54,9 +63,10 @@ def has_room(convolutions: int, widens: bool) -> bool:
     return convolutions < (ENOUGH_CONVOLUTIONS if widens else MAX_CONVOLUTIONS)
 
 
-def refused_option(in_effect: Options) -> str | None:
-    """The name of an option that keeps a norm away from a convolution, whose kernels lack it."""
-    return next((name for name in ("ghost", "renorm") if name in in_effect.changed()), None)
+def refused_option(in_effect: Options, has_convolutions: bool = True) -> str | None:
+    """The name of an option that keeps a norm out of a region, whose kernels lack it."""
+    refused = ("ghost", "renorm") if has_convolutions else ("renorm",)
+    return next((name for name in refused if name in in_effect.changed()), None)
 
 
 def block_channels(dtype: DType) -> int:
@@ -79,6 +89,13 @@ class Link(NamedTuple):
     activation: Function | None = None
     convolution: Convolution | None = None
     has_factor: bool = False
+    activates_first: bool = False
+    """Whether the activation comes before the factor and the add."""
+
+    @property
+    def activates_the_sum(self) -> bool:
+        """Whether an activation follows the add. If not, the gradient by the residual is dy."""
+        return self.has_residual and self.activation is not None and not self.activates_first
 
     @property
     def measures(self) -> bool:
@@ -113,25 +130,34 @@ class Region:
     keeps: bool = True
     """Whether there can be a backward pass. If not, there is no operand "kept"."""
     reads_y: bool = False
-    """Whether backward has y and no residual, for the slope of an activation after the add. That
-    slope must be the same at the activation's output as at its input."""
+    """Whether backward takes the slope of an activation after the add from y, and not from the
+    residual. That slope must be the same at the activation's output as at its input."""
+    residual_norm: Rule | None = None
 
     @property
     def name(self) -> str:
         """The steps in their order, as a profiler shows them."""
-        steps = (
-            (
-                link.norm and "norm",
-                link.has_factor and "factor",
-                link.has_residual and "add",
-                activation,
-                convolution,
+        steps: list[str | None] = []
+        for i, link in enumerate(self.links):
+            added = ["factor"] * link.has_factor + ["norm"] * bool(
+                self.residual_norm and link.has_residual
             )
-            for link in self.links
-            for activation in [link.activation and link.activation.name]
-            for convolution in [link.convolution and link.convolution.name]
-        )
-        return "_".join(step for own in steps for step in own if step)
+            added += ["add"] * link.has_residual
+            activation = link.activation.name if link.activation else None
+            activation = "prelu" if f"leak{i}" in self.dtypes else activation
+            steps += ["norm"] * (link.norm is not None)
+            steps += [activation, *added] if link.activates_first else [*added, activation]
+            steps.append(link.convolution and link.convolution.name)
+        return "_".join(filter(None, steps))
+
+    @property
+    def has_convolutions(self) -> bool:
+        return self.links[0].convolution is not None
+
+    @property
+    def norms(self) -> list[Rule | None]:
+        """The norm of each link, and then the residual's."""
+        return [*(link.norm for link in self.links), self.residual_norm]
 
     @property
     def shapes(self) -> list[Shape]:
@@ -152,7 +178,7 @@ class Region:
         else:
             names += "dy", "dx", "dresidual"
         present = [name for name in self.dtypes if name not in names]
-        return [*names, *present, *(f"{n}{i}" for i in range(len(self.links)) for n in of_links)]
+        return [*names, *present, *(f"{n}{i}" for i in range(len(self.norms)) for n in of_links)]
 
     def padded_bytes(self, shape: Shape) -> int:
         """How much room a tensor of that shape takes within the region."""
@@ -164,11 +190,12 @@ class Region:
 
     @property
     def statistics_offsets(self) -> list[int]:
-        """Where each link's statistics start in "kept", in bytes, and then where they all end."""
+        """Where each norm's statistics start in "kept", in bytes, and then where they all end."""
         offsets, fields = [0], call.RECORDS["statistics"]
-        for link, shape in zip(self.links, self.shapes, strict=False):
-            size = whole_blocks(fields * FLOAT64.itemsize * shape[1]) if link.norm else 0
-            offsets.append(offsets[-1] + size)
+        for norm, shape in zip(self.norms, self.shapes, strict=True):
+            runs = Runs.of(shape, norm and norm.options.ghost)
+            channels = shape[1] * (runs.number if runs else 1) if norm else 0
+            offsets.append(offsets[-1] + whole_blocks(fields * FLOAT64.itemsize * channels))
         return offsets
 
     @property
@@ -177,21 +204,28 @@ class Region:
 
     def for_backward(self, gradients: Mapping[str, DType]) -> "Region":
         """The backward pass that finds these gradients, which are named as operands."""
-        read = {
-            n: dtype for n, dtype in self.dtypes.items() if n.startswith(("x", "kernel", "factor"))
-        }
+        kinds = "x", "kernel", "factor", "leak"
+        read = {name: dtype for name, dtype in self.dtypes.items() if name.startswith(kinds)}
         return replace(self, step="backward", dtypes=read | dict(gradients))
 
     def misfit(self) -> Obstacle | None:
         """The first step that no kernel can run as a part of this region."""
         shapes = self.shapes
+        for i, (norm, (samples, _, *lengths)) in enumerate(zip(self.norms, shapes, strict=True)):
+            if norm is None:
+                continue
+            own = min(i, len(self.links) - 1)
+            if option := refused_option(norm.options, self.has_convolutions):
+                return Obstacle(own, False, f"it trains with {option}")
+            fewest = minimum(samples, norm.options.ghost or samples) * math.prod(lengths)
+            if norm.mode == "batch" and fewest == 1:
+                return Obstacle(own, False, "it has one value for each channel")
+        last, other = self.norms[-2:]
+        if last and other and last.options.ghost != other.options.ghost:
+            return Obstacle(len(self.links) - 1, False, "the norms at its add differ in their runs")
         for i, link in enumerate(self.links):
-            samples, _, *lengths = shapes[i]
-            if link.norm is not None and (option := refused_option(link.norm.options)):
-                return Obstacle(i, False, f"it trains with {option}")
-            if link.has_slope and samples * math.prod(lengths) == 1:
-                return Obstacle(i, False, "it has one value for each channel")
-            if link.convolution is None and link.norm is None and self.keeps:
+            is_simple = self.has_convolutions and not (self.keeps or link.has_factor or other)
+            if link.convolution is None and link.norm is None and not is_simple:
                 return Obstacle(i, False, "it has no norm")
             if not all(size > 0 for size in shapes[i + 1]):
                 return Obstacle(i, True, "its output is empty")
@@ -213,12 +247,72 @@ class Region:
                 return Obstacle(i, True, reason)
         return None
 
-    def plan_of_norm(self, number: int, tensors: Mapping[str, DType]) -> Plan:
-        """The plan of a link's norm alone, on these dense tensors. It has no vectors yet."""
-        rule, shape = self.links[number].norm, self.shapes[number]
+    def operands_of_norm(self, number: int) -> dict[str, str]:
+        """For the plan of a last link or of the residual's norm, each operand's name in the region.
+
+        x and dx are those of a lone norm. "statistics2" stands for that norm's part of "kept".
+        """
+        last, residual = self.links[-1], len(self.links)
+        own = ["constants", "leak", "factor"]
+        if self.step == "forward":
+            own += *NORM_INPUTS, "eps", "momentum"
+            tensors = {"x": "x", "y": "y"} if number < residual else {"x": "residual"}
+        else:
+            own += "dweight", "dbias", "dleak"
+            tensors = {"x": "x", "dy": "dy", "dx": "dx"}
+            if number == residual:
+                dy = "dresidual" if last.activates_the_sum else "dy"
+                tensors = {"x": "residual", "dy": dy, "dx": "dresidual"}
+            elif last.activates_the_sum:
+                tensors |= {"dresidual": "dresidual"} | ({"z": "y"} if self.reads_y else {})
+        adds = last.activates_the_sum and not self.reads_y if self.step == "backward" else True
+        if number < residual and last.has_residual and adds:
+            tensors["residual"] = "residual"
+            tensors |= (
+                {"residual_statistics": f"statistics{residual}"} if self.residual_norm else {}
+            )
+        absent = {"dx", "dresidual"} - self.dtypes.keys()
+        named = {name: f"{name}{number}" for name in own if f"{name}{number}" in self.operands}
+        named |= {name: given for name, given in tensors.items() if given not in absent}
+        return named | {"statistics": f"statistics{number}"}
+
+    @property
+    def last_norms(self) -> list[int]:
+        """The numbers of a last link and of its residual's norm, in the order of their passes."""
+        last = len(self.links) - 1
+        if self.links[last].convolution is not None:
+            return []
+        if self.residual_norm is None:
+            return [last]
+        if self.step == "forward":
+            return [last + 1, last]
+        return [last, last + 1] if "dresidual" in self.dtypes else [last]
+
+    def dtype_of(self, name: str) -> DType:
+        return self.dtypes["x"] if name in TENSORS else self.dtypes.get(name, FLOAT64)
+
+    def plan_of_norm(self, number: int, dtypes: Mapping[str, DType], part: Part = "whole") -> Plan:
+        """The plan of a norm's pass, from the dtypes of its operands by the plan's names."""
+        rule, shape = self.norms[number], self.shapes[number]
         assert rule is not None
         order = order_of(self.y_is_channels_last if number else self.x_is_channels_last)
-        arranged = call.arrange(rule.mode, shape, 1, order, {})
-        specs = {name: ArraySpec.dense(shape, dtype, order) for name, dtype in tensors.items()}
+        ghost = DEFAULT._replace(ghost=rule.options.ghost)
+        arranged = call.arrange(rule.mode, shape, 1, order, {}, ghost)
+        specs = {
+            name: ArraySpec.dense((shape[0], 1, 1, 1) if name == "factor" else shape, dtype, order)
+            for name, dtype in dtypes.items()
+            if name in TENSORS
+        }
         plan = call.decide(self.step, specs, {}, arranged, is_whole_batch=False).plan
-        return replace(plan, options=rule.options)
+        vectors = {name: dtype for name, dtype in dtypes.items() if name in _TYPED}
+        link = self.links[number] if number < len(self.links) else Link()
+        # A norm before a convolution leaves its activation to that.
+        activation = None if link.convolution else link.activation
+        return replace(
+            plan,
+            dtypes={**plan.dtypes, **vectors},
+            activation=activation,
+            options=rule.options,
+            part=part,
+            activates_first=link.activates_first,
+        )

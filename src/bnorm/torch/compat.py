@@ -255,6 +255,8 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return apply
 
 
+log_usage = _private("torch._C:_log_api_usage_once")
+"""What torchvision's functions call first. It has no effect that a model could see."""
 find_process_group = _private("torch._C:_distributed_c10d._resolve_process_group")
 """Finds a process group by its name. It is None if this PyTorch has no such function."""
 

@@ -93,6 +93,7 @@ def _activation(*names: str) -> Functions:
 ACTIVATIONS = {name: _activation(name) for name in NAMES}
 # `nn.ReLU6` calls `hardtanh`.
 ACTIVATIONS |= {"relu6": _activation("relu6", "hardtanh"), "gelu_tanh": ACTIVATIONS["gelu"]}
+PRELU = _activation("prelu")
 ADDITION = Functions(("Tensor.",), "__add__", "__iadd__", "__radd__")
 PRODUCT = Functions(("Tensor.",), "__mul__", "__rmul__")
 BATCH_NORM = Functions(_namespaces("batchnorm"), "batch_norm", compat.CHECKS_OF_SIZES[0])

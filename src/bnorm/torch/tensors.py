@@ -83,6 +83,24 @@ def only_carries_metadata(t: Any) -> bool:
     return _only_carries_metadata.keep(cls, known)
 
 
+def through_subclass(function: Callable[..., Any], *given: Any, asked: Any = None) -> Any:
+    """Call the function on plain tensors, as one that their subclasses see in `__torch_function__`.
+
+    So they give the result the class and metadata that they like. Only those among `asked` have a
+    say, if that is given.
+    """
+
+    def batch_norm(*tensors: Any) -> Any:
+        return function(
+            *(t.as_subclass(Tensor) if only_carries_metadata(t) else t for t in tensors)
+        )
+
+    asked = [t for t in asked or given if torch.overrides.has_torch_function((t,))]
+    if not asked:
+        return batch_norm(*given)
+    return torch.overrides.handle_torch_function(batch_norm, asked, *given)
+
+
 def _is_nearly_in_order(shape: Shape, strides: Shape, order: tuple[int, ...]) -> bool:
     """PyTorch's test of whether a tensor with gaps counts as channels last."""
     if strides[1] == 0 or 0 in shape:

@@ -2,11 +2,16 @@
 
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.backends.cpu.regions import RegionProgram
-from bnorm.backends.cpu.settings import get_num_threads, set_num_threads
+from bnorm.backends.cpu.runtime import parallel_for, pool
+from bnorm.backends.cpu.settings import get_num_threads, most_intensity, set_num_threads
 from bnorm.core.plan import Plan
 from bnorm.core.region import Region
 
-__all__ = ["get_num_threads", "prepare", "set_num_threads"]
+__all__ = ["executor", "get_num_threads", "most_intensity", "prepare", "set_num_threads"]
+
+
+def executor(threads: int, loop: int) -> int:
+    return parallel_for.executor(loop) if loop else pool.executor(threads)
 
 
 def prepare(plan: Plan | Region) -> CpuProgram | RegionProgram:

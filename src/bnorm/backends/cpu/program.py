@@ -14,7 +14,7 @@ from bnorm.backends.vector.jit import Code
 from bnorm.core import sizes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Layout
-from bnorm.core.plan import LENT_FROM_BYTES, Host, Plan, Runner
+from bnorm.core.plan import FURTHER, LENT_FROM_BYTES, Host, Plan, Runner
 from bnorm.core.sizes import choose, maximum, minimum
 from bnorm.utilities import system
 
@@ -119,6 +119,8 @@ class CpuProgram:
         tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
         threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
         records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
+        has_further = not self.plan.dtypes.keys().isdisjoint(FURTHER)
+        tables = columns.TABLES + columns.FURTHER_TABLES * has_further
         header = job.JobHeader(
             threads=threads,
             by_slab=choose(
@@ -127,7 +129,7 @@ class CpuProgram:
             slabs=tiles.slabs,
             stages=len(stages.kernels),
             shared_bytes=whole_lines(records * layout.channels * FLOAT64.itemsize),
-            local_bytes=columns.TABLES * self._table_bytes(tiles),
+            local_bytes=tables * self._table_bytes(tiles),
             closing_slabs=tiles.slabs // layout.runs.number
             if layout.runs and stages.closing
             else 0,

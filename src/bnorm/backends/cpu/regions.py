@@ -21,7 +21,7 @@ from bnorm.backends.vector import CACHE_LINE
 from bnorm.core import sizes
 from bnorm.core.dtypes import FLOAT64, DType
 from bnorm.core.formulas import Moments, Sums
-from bnorm.core.plan import TENSORS, Host, Part, Runner
+from bnorm.core.plan import Host, Part, Runner
 from bnorm.core.region import (
     CONVOLUTION_INPUTS,
     NORM_INPUTS,
@@ -66,8 +66,15 @@ class _Jobs:
             self._passing = [self.reserve(size, region.dtypes["x"]) for size in largest]
 
     def given(self, name: str) -> _Operand:
-        dtype = self.region.dtypes.get("x" if name in TENSORS else name, FLOAT64)
-        return _Operand(Origin(FIRST_OPERAND + self._positions[name]), dtype)
+        if name.startswith("statistics"):
+            offsets = self.region.statistics_offsets
+            return self._in_kept(offsets[int(name.removeprefix("statistics"))])
+        return _Operand(Origin(FIRST_OPERAND + self._positions[name]), self.region.dtype_of(name))
+
+    def of_last_norm(self, number: int) -> _Operands:
+        named = self.region.operands_of_norm(number)
+        own = {name: self.given(given) for name, given in named.items()}
+        return own | {"x": self.input_of(number)} if number < len(self.region.links) else own
 
     def of_link(self, number: int, names: Iterable[str], prefix: str = "") -> _Operands:
         """Those of a link's operands that are present, by the names that its job knows."""
@@ -87,8 +94,8 @@ class _Jobs:
         return _Operand(Origin(self._kept.base, self._kept.offset + offset), dtype)
 
     def statistics(self, number: int) -> _Operands:
-        offset = self.region.statistics_offsets[number]
-        return {"statistics": self._in_kept(offset)} if self.region.links[number].norm else {}
+        has_norm = self.region.links[number].norm is not None
+        return {"statistics": self.given(f"statistics{number}")} if has_norm else {}
 
     def input_of(self, number: int) -> _Operand:
         """The input of a link. That of the link past the last is y."""
@@ -120,11 +127,8 @@ class _Jobs:
 
     def add_norm(self, number: int, operands: _Operands, part: Part, **fields: Any) -> None:
         """Adds a part of a lone norm's pass. `fields` go to its plan."""
-        tensors = {name: o.dtype for name, o in operands.items() if name in TENSORS}
-        plan = self.region.plan_of_norm(number, tensors)
-        vectors = (*NORM_INPUTS, "dweight", "dbias")
-        dtypes = tensors | {name: operands[name].dtype for name in vectors if name in operands}
-        plan = replace(plan, dtypes=dtypes, part=part, **fields)
+        dtypes = {name: operand.dtype for name, operand in operands.items()}
+        plan = replace(self.region.plan_of_norm(number, dtypes, part), **fields)
         self._add(CpuProgram(plan).as_job(*self._threads), plan.operands, operands)
 
     def add_convolution(self, number: int, operands: _Operands, **fields: Any) -> int:
@@ -163,77 +167,87 @@ def _forward(jobs: _Jobs) -> None:
     region, links = jobs.region, jobs.region.links
     moments: _Operands = {}
     records = 1
-    if links[0].measures:
+    if links[0].measures and region.has_convolutions:
         moments = {"moments": jobs.records(0, len(Moments._fields))}
         jobs.add_norm(0, {"x": jobs.given("x"), **jobs.of_link(0, ["eps"]), **moments}, "reduce")
-    for i, link in enumerate(links):
-        own = jobs.of_link(
-            i, (*NORM_INPUTS, "factor", *CONVOLUTION_INPUTS, *_SCALARS)
-        ) | jobs.statistics(i)
-        own |= {"x": jobs.input_of(i), "y": jobs.input_of(i + 1), **moments}
-        residual = {"residual": jobs.given("residual")} if links[-1].has_residual else {}
+    for i, (link, after) in enumerate(zip(links, [*links[1:], Link()], strict=True)):
         if link.convolution is None:
-            part: Part = "finish" if link.measures else "whole"
-            jobs.add_norm(i, own | residual, part, activation=link.activation, records=records)
-            return
-        after = links[i + 1] if i + 1 < len(links) else Link()
-        if i + 2 == len(links) and not (after.convolution or after.measures or region.keeps):
-            own |= jobs.of_link(i + 1, (*NORM_VECTORS, *_SCALARS), "after_") | residual
-            jobs.add_convolution(
-                i, own | {"y": jobs.given("y")}, after=after.activation, records=records
-            )
+            break
+        own = jobs.of_link(i, (*NORM_INPUTS, "leak", "factor", *CONVOLUTION_INPUTS, *_SCALARS))
+        own |= {"x": jobs.input_of(i), "y": jobs.input_of(i + 1), **jobs.statistics(i), **moments}
+        is_plain = not (after.measures or after.has_factor or region.residual_norm or region.keeps)
+        if region.last_norms == [i + 1] and is_plain:
+            # The last link is then applied on the way out.
+            own |= jobs.of_link(i + 1, (*NORM_VECTORS, "leak", *_SCALARS), "after_")
+            own |= {"residual": jobs.given("residual")} if after.has_residual else {}
+            activating = Link(activation=after.activation, activates_first=after.activates_first)
+            jobs.add_convolution(i, own | {"y": jobs.given("y")}, after=activating, records=records)
             return
         own |= {"after_moments": _Operand(Origin(FIXED))} if after.measures else {}
         records = jobs.add_convolution(i, own, records=records)
         moments = {"moments": own["after_moments"]} if after.measures else {}
+    for i in region.last_norms:
+        if moments and i < len(links):
+            jobs.add_norm(i, jobs.of_last_norm(i) | moments, "finish", records=records)
+        else:
+            jobs.add_norm(i, jobs.of_last_norm(i), "whole")
 
 
-def _backward_of_the_last_norm(jobs: _Jobs, own: _Operands) -> _Operand:
-    """Adds the job of a last link without a convolution. Returns the gradient that it leaves."""
-    region, number = jobs.region, len(jobs.region.links) - 1
-    link, left = region.links[number], jobs.gradient_by(number)
-    if link.has_residual and link.activation:
-        own |= {"z": jobs.given("y")} if region.reads_y else {"residual": jobs.given("residual")}
-    own |= {"dresidual": jobs.given("dresidual")} if "dresidual" in region.dtypes else {}
+def _sums(jobs: _Jobs, number: int) -> _Operands:
+    """Room for the sums of a norm whose gradient the convolution before it finishes."""
+    has_slope = jobs.region.links[number].has_slope
+    return {"sums": jobs.records(number, len(Sums._fields))} if has_slope else {}
+
+
+def _for_the_link_before(own: _Operands) -> _Operands:
+    """What a convolution needs to finish the gradient of the norm that has these operands."""
+    if "sums" not in own:
+        return {}
+    return {"y": own["x"], "after_statistics": own["statistics"], "after_sums": own["sums"]}
+
+
+def _backward_of_the_last_link(jobs: _Jobs, number: int) -> _Operands:
+    """Adds the job of a last link after a convolution. Returns what it leaves to that."""
+    link, left = jobs.region.links[number], jobs.gradient_by(number)
+    own = jobs.of_last_norm(number) | _sums(jobs, number)
+    own.pop("dx", None)
     if not link.has_slope:
-        jobs.add_norm(number, own | {"dx": left}, "whole", activation=link.activation)
-        return left
+        jobs.add_norm(number, own | {"dx": left}, "whole")
+        return {"dy": left}
     if link.activation:
         own.setdefault("dresidual", left)  # That is the gradient by z.
-    jobs.add_norm(number, own, "reduce", activation=link.activation)
-    return own.get("dresidual", own["dy"])
+    jobs.add_norm(number, own, "reduce")
+    factor = {"after_factor": own["factor"]} if link.has_factor else {}
+    return {"dy": own.get("dresidual", own["dy"]), **_for_the_link_before(own), **factor}
 
 
 def _backward(jobs: _Jobs) -> None:
-    region, dy = jobs.region, jobs.given("dy")
-    after: _Operands = {}
+    region, later = jobs.region, {"dy": jobs.given("dy")}
     for i, link in reversed([*enumerate(region.links)]):
-        own = jobs.of_link(
-            i, ("kernel", "factor", "constants", *(f"d{name}" for name in PARAMETERS))
-        )
-        own |= {"x": jobs.input_of(i), "dy": dy, **jobs.statistics(i), **after}
-        own |= {"sums": jobs.records(i, len(Sums._fields))} if link.has_slope else {}
         if link.convolution is None:
-            dy = _backward_of_the_last_norm(jobs, own)
-        else:
-            if i or "dx" in region.dtypes:
-                own["dx"] = dy = jobs.gradient_by(i) if i else jobs.given("dx")
-            jobs.add_convolution(i, own)
-        after = {}
-        if link.has_slope:
-            after = {
-                "y": own["x"],
-                "after_statistics": own["statistics"],
-                "after_sums": own["sums"],
-            }
-    if after and "dx" in region.dtypes:
-        finished = {name: own[name] for name in ("x", "dx", "statistics", "sums")}
-        jobs.add_norm(0, finished | {"dy": dy}, "finish", is_in_place=True)
+            if i:
+                later = _backward_of_the_last_link(jobs, i)
+            else:
+                jobs.add_norm(i, jobs.of_last_norm(i), "whole")
+            continue
+        gradients = (f"d{name}" for name in PARAMETERS)
+        own = jobs.of_link(i, ("kernel", "leak", "factor", "constants", *gradients))
+        own |= {"x": jobs.input_of(i), **jobs.statistics(i), **_sums(jobs, i), **later}
+        if i or "dx" in region.dtypes:
+            own["dx"] = jobs.gradient_by(i) if i else jobs.given("dx")
+        jobs.add_convolution(i, own)
+        if i:
+            later = {"dy": own["dx"], **_for_the_link_before(own)}
+        elif link.has_slope and "dx" in own:
+            finished = {name: own[name] for name in ("x", "dx", "statistics", "sums")}
+            jobs.add_norm(0, finished | {"dy": own["dx"]}, "finish", is_in_place=True)
+    # The residual's norm comes last, since it writes over the gradient by z.
+    for i in region.last_norms[1:]:
+        is_in_place = region.links[-1].activates_the_sum
+        jobs.add_norm(i, jobs.of_last_norm(i), "whole", is_in_place=is_in_place)
 
 
 class RegionProgram:
-    """A region with at least one convolution."""
-
     def __init__(self, region: Region) -> None:
         self.region = region
 

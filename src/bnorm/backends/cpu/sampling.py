@@ -63,7 +63,7 @@ class _Sampler:
         schedule = program.schedule(settings.threads)
         self.header, self._tiles = schedule.header._replace(closing_slabs=0), schedule.tiles
         self._scratch = np.zeros(schedule.scratch_bytes, np.uint8)
-        steps = (int(name != "mask" or not layout.mask_per_row) for name in layout.operands)
+        steps = (int(not layout.is_per_row(name)) for name in layout.operands)
         self._axes = [*layout.groups, layout.span, *layout.rows, Axis(layout.inner, tuple(steps))]
         self._span = len(layout.groups)
 

@@ -10,7 +10,7 @@ from bnorm.backends.cpu.kernels.frame import Signature
 from bnorm.core import passes
 from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT32, FLOAT64, compute_dtype
-from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, Plan
+from bnorm.core.plan import FURTHER, PARAMETERS, SUMMED_GRADIENTS, Plan
 from bnorm.core.sizes import choose
 from bnorm.utilities.system import CACHE_LINE
 
@@ -69,8 +69,8 @@ class Stages:
         if plan.step == "forward":
             running = self._signature(["mean", "var", "count"])
             return Kernel(forward.join_runs, running, (passes.Rule.joining(plan),))
-        added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
-        return Kernel(backward.join_runs, self._signature(PARAMETER_GRADIENTS), (added,))
+        added = plan.accumulate.intersection(SUMMED_GRADIENTS)
+        return Kernel(backward.join_runs, self._signature(SUMMED_GRADIENTS), (added,))
 
     def _present(self, operands: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(name for name in set(operands) if name in self._plan.dtypes))
@@ -84,7 +84,7 @@ class Stages:
     def _per_tile(
         self,
         stage: Callable[..., None],
-        option: Hashable,
+        options: tuple[Hashable, ...],
         tensors: list[str],
         *,
         streamed: Iterable[str] = (),
@@ -102,7 +102,7 @@ class Stages:
         )
         if self.streams and (layout.family == "planar" or self._streams_interleaved(signature)):
             signature = signature._replace(streamed=self._present(streamed))
-        return Kernel(stage, signature, (option,))
+        return Kernel(stage, signature, options)
 
     def _streams_interleaved(self, signature: Signature) -> bool:
         """Whether streaming pays for interleaved rows.
@@ -123,7 +123,7 @@ class Stages:
 
     def _forward(self) -> list[Kernel]:
         plan = self._plan
-        reduce = partial(self._per_tile, moments.reduce, self._has_float32_sums, [])
+        reduce = partial(self._per_tile, moments.reduce, (self._has_float32_sums,), [])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce(prefetched=["x"]), Kernel(moments.finish, self._signature([]))]
         options = (passes.Rule.of(plan), plan.part == "finish", plan.joins_runs)
@@ -131,13 +131,15 @@ class Stages:
         apply = partial(
             self._per_tile,
             forward.apply,
-            plan.activation,
-            ["residual", "y", "z", "gate"],
+            (plan.activation, plan.activates_first),
+            ["residual", "y", "z", "gate", *FURTHER],
             streamed=["y", "z"],
             prefetched=["x", "residual"],
         )
         if plan.part == "output":
             return [apply()]
+        if "y" not in plan.dtypes:
+            return [finish] if plan.mode == "given" else [reduce(prefetched=["x"]), finish]
         if plan.part == "finish" or plan.mode == "given":
             return [finish, apply()]
         return [reduce(prefetched=["x"], share=(0, 2)), finish, apply(share=(1, 2))]
@@ -156,8 +158,8 @@ class Stages:
         kernels = [
             self._per_tile(
                 backward.gradient,
-                job,
-                job.tensors,
+                (job,),
+                job.tensors + job.further,
                 streamed=set(job.written) - cached,
                 prefetched=["x", *passes.Sweep("dy", plan.activation).tensors],
                 share=(i, len(jobs)) if plan.part == "whole" else (0, 1),
@@ -169,7 +171,7 @@ class Stages:
         if not jobs or not jobs[0].sums:
             return kernels
         then = "sums" if plan.part == "reduce" else "slope" if len(jobs) > 1 else "nothing"
-        added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        added = plan.accumulate.intersection(SUMMED_GRADIENTS)
         options = then, added, saved_fields(plan.options), plan.joins_runs
-        finish = Kernel(backward.finish, self._signature(PARAMETER_GRADIENTS), options)
+        finish = Kernel(backward.finish, self._signature(SUMMED_GRADIENTS), options)
         return [kernels[0], finish, *(kernels[1:] if then == "slope" else ())]

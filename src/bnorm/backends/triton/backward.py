@@ -11,26 +11,27 @@ from bnorm.backends.triton.tile import Block, Tile
 from bnorm.core import passes
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
-from bnorm.core.passes import SHARED_BY_RUNS, Sweep
+from bnorm.core.passes import Sweep
 
 _SUMS = len(Sums._fields)
 
 
 def _gradient(
     tile: Tile, job: Sweep, affine: Affine[Value], slope: Slope[Value] | None = None
-) -> Callable[[Block], tuple[Value, Value]]:
-    constants = tile.frame.constants(job.activation)
-    return lambda block: passes.gradient(block, job, affine, slope, constants)
+) -> Callable[[Block], list[Value]]:
+    coefficients = tile.channels.coefficients(affine, job.activation, slope)
+    return lambda block: passes.gradient(block, job, coefficients)
 
 
-def _sums(tile: Tile, job: Sweep, affine: Affine[Value]) -> Sums[Value]:
+def _sums(tile: Tile, job: Sweep, affine: Affine[Value]) -> list[Value]:
+    """The tile's `Sums`, and then its share of any gradient by the leak."""
     gradient = _gradient(tile, job, affine)
 
     def addends(block: Block) -> Sequence[Value]:
-        g, u = gradient(block)
-        return block.counted(g), block.counted(g * u)
+        g, u, *by_leak = gradient(block)
+        return [*map(block.counted, (g, g * u, *by_leak))]
 
-    return Sums(*tile.sums(addends, _SUMS - 1))
+    return tile.sums(addends, _SUMS - 1 + tile.frame.has("dleak"))
 
 
 def _leave_coefficients(channels: SlabVectors, used: Statistics[Value], sums: Sums[Value]) -> None:
@@ -49,13 +50,17 @@ class Parameters(NamedTuple):
         return passes.SavedChannel.of(channels.read_record("statistics", self.saved_fields))
 
     def write(
-        self, channels: SlabVectors, saved: passes.SavedChannel[Value], sums: Sums[Value]
-    ) -> None:
-        gradients = passes.parameter_gradients(channels, saved, sums)
+        self, channels: SlabVectors, saved: passes.SavedChannel[Value], totals: list[Value]
+    ) -> Sums[Value]:
+        """`totals` are as `_sums` gives them, in float64."""
+        sums = Sums(*totals[:_SUMS])
+        gradients = passes.parameter_gradients(channels, saved, sums, *totals[_SUMS:])
         if self.leaves_shares:
-            channels.write_run_record([sums.size, *map(gradients.__getitem__, SHARED_BY_RUNS)])
+            shares = (gradients[name] for name in passes.shared_by_runs(channels))
+            channels.write_run_record([sums.size, *shares])
         else:
             passes.write_gradients(channels, gradients, self.accumulate)
+        return sums
 
 
 def whole(frame: Frame, jobs: tuple[Sweep, ...], parameters: Parameters) -> None:
@@ -65,9 +70,8 @@ def whole(frame: Frame, jobs: tuple[Sweep, ...], parameters: Parameters) -> None
     affine = tile.channels.affine(used)
     for job in jobs:
         if job.sums:
-            sums = Sums(*(value.to(FLOAT64) for value in _sums(tile, job, affine)))
-            parameters.write(tile.channels, saved, sums)
-            slope = tile.channels.slope(used, sums)
+            totals = [value.to(FLOAT64) for value in _sums(tile, job, affine)]
+            slope = tile.channels.slope(used, parameters.write(tile.channels, saved, totals))
             if job.written:  # The second sweep may read that in other threads.
                 frame.k.barrier()
         else:
@@ -81,10 +85,10 @@ def reduce(frame: Frame, job: Sweep) -> None:
 
 
 def finish(frame: Frame, parameters: Parameters, for_ranks: bool) -> None:
-    records = Records(frame)
-    channels, sums = records.channels, Sums(*records.sums(_SUMS, lambda values: values, _SUMS))
+    records, fields = Records(frame), _SUMS + frame.has("dleak")
+    channels, totals = records.channels, records.sums(fields, lambda values: values, fields)
     saved = parameters.saved(channels)
-    parameters.write(channels, saved, sums)
+    sums = parameters.write(channels, saved, totals)
     if for_ranks:
         channels.write_record("sums", sums)
     else:
@@ -92,9 +96,10 @@ def finish(frame: Frame, parameters: Parameters, for_ranks: bool) -> None:
 
 
 def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
-    records, fields = Records(frame, "runs"), 1 + len(SHARED_BY_RUNS)
-    _, *totals = records.sums(fields, lambda values: values, fields)
-    gradients = dict(zip(SHARED_BY_RUNS, totals, strict=True))
+    records = Records(frame, "runs")
+    names = passes.shared_by_runs(records.channels)
+    _, *totals = records.sums(1 + len(names), lambda values: values, 1 + len(names))
+    gradients = dict(zip(names, totals, strict=True))
     passes.write_gradients(records.channels, gradients, accumulate)
 
 

@@ -13,9 +13,11 @@ from bnorm.core.activation import Function
 from bnorm.core.formulas import Affine, Moments
 
 
-def _output(tile: Tile, affine: Affine[Value], activation: Function | None) -> None:
-    constants = tile.frame.constants(activation)
-    tile.each(lambda block: passes.output(block, affine, activation, constants))
+def _output(tile: Tile, affine: Affine[Value], activation: Function | None, first: bool) -> None:
+    """`first` is the plan's `activates_first`."""
+    if tile.frame.has("y"):
+        coefficients = tile.channels.coefficients(affine, activation)
+        tile.each(lambda block: passes.output(block, coefficients, activation, first))
 
 
 def _saved(
@@ -30,12 +32,12 @@ def _saved(
 
 
 def whole(
-    frame: Frame, rule: passes.Rule, leaves_moments: bool, activation: Function | None
+    frame: Frame, rule: passes.Rule, leaves_moments: bool, activation: Function | None, first: bool
 ) -> None:
     frame.count_batch()
     tile = tile_of(frame)
     batch = None if rule.mode == "given" else moments.of_tile(tile).moments()
-    _output(tile, _saved(tile.channels, batch, rule, leaves_moments), activation)
+    _output(tile, _saved(tile.channels, batch, rule, leaves_moments), activation, first)
 
 
 def finish(frame: Frame, rule: passes.Rule, leaves_moments: bool, from_ranks: bool) -> None:
@@ -60,12 +62,13 @@ def join_runs(frame: Frame, rule: passes.Rule) -> None:
     passes.update(records.channels, batch, rule)
 
 
-def apply(frame: Frame, activation: Function | None) -> None:
+def apply(frame: Frame, activation: Function | None, first: bool) -> None:
     tile = tile_of(frame, backwards=True)
-    _output(tile, Affine(*tile.channels.read_record("scratch", len(Affine._fields))), activation)
+    affine = Affine(*tile.channels.read_record("scratch", len(Affine._fields)))
+    _output(tile, affine, activation, first)
 
 
 def repeat(frame: Frame, activation: Function | None) -> None:
     """Writes the output again, from the statistics of an earlier pass."""
     tile = tile_of(frame)
-    _output(tile, tile.channels.affine(tile.channels.statistics()), activation)
+    _output(tile, tile.channels.affine(tile.channels.statistics()), activation, False)

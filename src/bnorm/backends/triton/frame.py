@@ -8,10 +8,11 @@ import numpy as np
 from bnorm.backends.triton.slabs import VECTOR_BYTES
 from bnorm.backends.triton.source import BYTE, INT32, UINT32, Pointer, Source, Value
 from bnorm.backends.triton.tiling import COEFFICIENT_RECORDS, RECORD_FIELDS, Form
-from bnorm.core import formulas
+from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import FLOAT64, INT64, DType, compute_dtype
 from bnorm.core.formulas import Affine, Slope, Statistics, Sums
+from bnorm.core.layout import BROADCAST
 from bnorm.core.plan import TENSORS
 from bnorm.core.term import clip, where
 
@@ -23,7 +24,7 @@ class Signature(NamedTuple):
 
     def alignment(self, name: str) -> int:
         """The alignment in bytes that the kernel assumes of an operand's address, or 0 for none."""
-        if name not in TENSORS or name in ("mask", "gate") or self.form.vector == 1:
+        if name not in TENSORS or name in (*BROADCAST, "gate") or self.form.vector == 1:
             return 0
         return min(self.form.vector * dict(self.dtypes)[name].itemsize, VECTOR_BYTES)
 
@@ -74,7 +75,7 @@ class Frame:
             pointer.store(zero, is_first, count + 1)
 
     def constants(self, activation: Function | None) -> list[Value]:
-        count = activation.constants if activation else 0
+        count = activation.constants if activation and not self.has("leak") else 0
         return [self.k.scalar(f"constant{i}", self.real) for i in range(count)]
 
 
@@ -162,5 +163,11 @@ class SlabVectors:
         for i, value in enumerate(values):
             frame.pointer("runs").moved(channels * i).store(offsets, self._owns, value)
 
-    def statistics(self) -> Statistics[Value]:
-        return Statistics(*self.read_record("statistics", len(Statistics._fields)))
+    def statistics(self, name: str = "statistics") -> Statistics[Value]:
+        return Statistics(*self.read_record(name, len(Statistics._fields)))
+
+    def coefficients(
+        self, affine: Affine[Value], activation: Function | None, slope: Slope[Value] | None = None
+    ) -> passes.Coefficients[Value]:
+        further = [value.to(self._frame.real) for value in passes.further_coefficients(self)]
+        return passes.Coefficients(affine, further, self._frame.constants(activation), slope)

@@ -8,6 +8,7 @@ from bnorm.backends.triton.frame import SlabVectors
 from bnorm.backends.triton.slabs import AMD_WARP, WARP
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import FEWEST_SAMPLES, MOST_SAMPLES, Block, Tile, Walk
+from bnorm.core.layout import BROADCAST
 
 
 class Interleaved(Tile):
@@ -38,9 +39,10 @@ class Interleaved(Tile):
 
         def offsets(name: str) -> Value:
             start = self._row_start(name, self._group, steps)
-            if name != "mask":
+            if name not in BROADCAST:
                 return start * form.vector + self._column
-            return start.like(self._column) if form.mask_per_row else start + self._column
+            is_per_row = name == "factor" or form.mask_per_row
+            return start.like(self._column) if is_per_row else start + self._column
 
         return Block(self.frame, offsets, inside & self._exists, form.vector)
 

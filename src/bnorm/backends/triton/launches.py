@@ -36,7 +36,9 @@ class Launches:
 
     def __init__(self, plan: Plan, stages: Stages, device: int) -> None:
         self._device, self._is_forward = device, plan.step == "forward"
-        constants = plan.activation.constants if plan.activation else 0
+        constants = (
+            plan.activation.constants if plan.activation and "leak" not in plan.dtypes else 0
+        )
         self._constants = constants and OPERANDS[plan.step].index("constants")
         self._names = [*_ADDED, *(f"constant{i}" for i in range(constants)), *OPERANDS[plan.step]]
         self._code = [launch.kernel.load(device) for launch in stages.launches]

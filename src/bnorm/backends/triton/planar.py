@@ -8,6 +8,7 @@ Every row leaves equally many. They are its edge, which a second walk takes one 
 from bnorm.backends.triton.frame import SlabVectors
 from bnorm.backends.triton.source import Value
 from bnorm.backends.triton.tile import Block, Tile, Walk
+from bnorm.core.layout import BROADCAST
 from bnorm.core.term import where
 
 
@@ -28,18 +29,15 @@ class Planar(Tile):
 
     def _offsets(self, name: str, row: Value, column: Value) -> Value:
         start = self._row_start(name, self._slab, row)
-        return (
-            start.like(column)
-            if name == "mask" and self.frame.form.mask_per_row
-            else start + column
-        )
+        is_per_row = name == "factor" or (name == "mask" and self.frame.form.mask_per_row)
+        return start.like(column) if is_per_row else start + column
 
     def _vectors(self, steps: Value, inside: Value) -> Block:
         row, position = self.frame.divide(steps, "length")
         vector, lanes = self._vector, self.frame.arange(self._vector)
 
         def offsets(name: str) -> Value:
-            if name == "mask":
+            if name in BROADCAST:
                 return self._offsets(name, row, self._head(row) + position * vector + lanes)
             # Rounding up skips the head too, and shows the compiler that the result is aligned.
             last = self._offsets(name, row, position * vector + (vector - 1))

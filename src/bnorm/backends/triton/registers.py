@@ -68,7 +68,7 @@ def thread_values(slabs: Slabs, work: KernelDemands) -> int:
 def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int:
     """The most registers that a thread of this kernel may have. `wide` means 64-bit offsets."""
     is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
-    if _is_custom(work) or wide or (is_float64 and _is_transcendental(work)):
+    if _is_custom(work) or work.has_further or wide or (is_float64 and _is_transcendental(work)):
         return ALL
     has_harder_offsets = (
         masked

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import DType
-from bnorm.core.layout import Axis, Layout, ceil_div
+from bnorm.core.layout import BROADCAST, Axis, Layout, ceil_div
 from bnorm.core.sizes import gcd, maximum
 
 # One load or store of a thread moves at most this many bytes.
@@ -56,6 +56,8 @@ class KernelDemands(NamedTuple):
     """Whether it reads a tensor beside x and dy, such as a residual."""
     has_wider_operand: bool = False
     """Whether some tensor has a wider dtype than x, as a residual can under autocast."""
+    has_further: bool = False
+    """Whether it has a factor, a leak or the residual's statistics."""
 
 
 class Slabs(NamedTuple):
@@ -81,9 +83,9 @@ class Slabs(NamedTuple):
 
 
 def _strides(layout: Layout, axes: list[Axis]) -> list[list[int]]:
-    """For each axis, the strides of the operands that are read in vectors: all but the mask."""
+    """For each axis, the strides of the operands that are read in vectors."""
     return [
-        [s for name, s in zip(layout.operands, axis.strides, strict=True) if name != "mask"]
+        [s for name, s in zip(layout.operands, axis.strides, strict=True) if name not in BROADCAST]
         for axis in axes
     ]
 

@@ -14,10 +14,10 @@ from bnorm.core import passes
 from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.layout import Runs
-from bnorm.core.plan import PARAMETER_GRADIENTS, PARAMETERS, TENSORS, Plan
+from bnorm.core.plan import FURTHER, PARAMETERS, SUMMED_GRADIENTS, TENSORS, Plan
 
 _VECTORS = (*PARAMETERS, "count", "counter")
-_OUTPUT = ("mask", "residual", "y", "z", "gate")
+_OUTPUT = ("mask", "residual", "y", "z", "gate", *FURTHER)
 
 
 class Launch(NamedTuple):
@@ -42,6 +42,7 @@ class Stages:
             plan.activation,
             has_extra_input=not extra_inputs.isdisjoint(plan.dtypes),
             has_wider_operand=widest > plan.dtypes["x"].itemsize,
+            has_further=not plan.dtypes.keys().isdisjoint(FURTHER),
         )
         tiles = tiling.cut(plan.layout, self._work)
         self._split = reduces and (
@@ -99,38 +100,41 @@ class Stages:
             running = "mean", "var", "count"
             kernel = self._kernel(forward.join_runs, running, form, passes.Rule.joining(plan))
         else:
-            added = plan.accumulate.intersection(PARAMETER_GRADIENTS)
-            kernel = self._kernel(backward.join_runs, PARAMETER_GRADIENTS, form, added)
+            added = plan.accumulate.intersection(SUMMED_GRADIENTS)
+            kernel = self._kernel(backward.join_runs, SUMMED_GRADIENTS, form, added)
         return Launch(kernel, programs, {"channels": channels, "records": runs.number})
 
     def _forward(self) -> list[Launch]:
         plan, saving = self._plan, (passes.Rule.of(self._plan), self._plan.joins_runs)
         if plan.part == "output":
             return [self._per_tile(forward.repeat, _OUTPUT, plan.activation)]
+        activating = plan.activation, plan.activates_first
         if not self._split:
-            return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, *saving, plan.activation)]
+            return [self._per_tile(forward.whole, _VECTORS + _OUTPUT, *saving, *activating)]
         reduce = self._per_tile(moments.reduce, ["mask"])
         if plan.step == "moments" or plan.part == "reduce":
             return [reduce, self._per_channel(moments.finish, [])]
         finish = self._per_channel(forward.finish, _VECTORS, *saving, plan.part == "finish")
-        apply = self._per_tile(forward.apply, _OUTPUT, plan.activation)
-        return [reduce] * (plan.part == "whole") + [finish, apply]
+        apply = [self._per_tile(forward.apply, _OUTPUT, *activating)] if "y" in plan.dtypes else []
+        return [reduce] * (plan.part == "whole") + [finish, *apply]
 
     def _backward(self, jobs: list[passes.Sweep]) -> list[Launch]:
-        added = self._plan.accumulate.intersection(PARAMETER_GRADIENTS)
+        added = self._plan.accumulate.intersection(SUMMED_GRADIENTS)
         fields = saved_fields(self._plan.options)
         parameters = backward.Parameters(added, fields, self._plan.joins_runs)
         if not self._split:
-            used = ["mask", *PARAMETER_GRADIENTS, *(name for job in jobs for name in job.tensors)]
+            used = [
+                "mask",
+                *SUMMED_GRADIENTS,
+                *(n for job in jobs for n in job.tensors + job.further),
+            ]
             return [self._per_tile(backward.whole, used, tuple(jobs), parameters)] if jobs else []
         first, *second = (
-            self._per_tile(stage, ["mask", *job.tensors], job)
+            self._per_tile(stage, ["mask", *job.tensors, *job.further], job)
             for stage, job in zip((backward.reduce, backward.apply), jobs, strict=False)
         )
         part = self._plan.part
         if part == "finish":
             return [self._per_channel(backward.resume, []), *second]
-        finish = self._per_channel(
-            backward.finish, PARAMETER_GRADIENTS, parameters, part == "reduce"
-        )
+        finish = self._per_channel(backward.finish, SUMMED_GRADIENTS, parameters, part == "reduce")
         return [first, finish, *(second if part == "whole" else ())]

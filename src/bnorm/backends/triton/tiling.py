@@ -18,7 +18,7 @@ from bnorm.backends.triton.slabs import (
     Slabs,
 )
 from bnorm.core.dtypes import FLOAT64, DType, compute_dtype
-from bnorm.core.layout import Axis, Layout, ceil_div
+from bnorm.core.layout import BROADCAST, Axis, Layout, ceil_div
 from bnorm.core.sizes import maximum, minimum
 
 # Filling the chip several times over keeps a last, half-empty wave of programs short. Tiles with
@@ -113,13 +113,13 @@ def _divisor(name: str, value: int) -> dict[str, int]:
 
 
 def _axis_sizes(layout: Layout, kind: str, axes: list[Axis], unit: int) -> dict[str, int]:
-    """The sizes and strides of "group" or "row" axes by name, numbered from the innermost. All
-    strides but the mask's are in multiples of `unit` elements."""
+    """The sizes and strides of "group" or "row" axes by name, numbered from the innermost. The
+    strides of tensors that do not broadcast are in multiples of `unit` elements."""
     sizes: dict[str, int] = {}
     for i, axis in enumerate(reversed(axes)):
         sizes |= _divisor(f"{kind}{i}", axis.size) if i < len(axes) - 1 else {}
         for name, stride in zip(layout.operands, axis.strides, strict=True):
-            sizes[f"{kind}{i}_{name}"] = stride if name == "mask" else stride // unit
+            sizes[f"{kind}{i}_{name}"] = stride if name in BROADCAST else stride // unit
     return sizes
 
 

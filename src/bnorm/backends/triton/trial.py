@@ -24,8 +24,8 @@ from bnorm.core.layout import Axis, Layout, classify, dense_strides, pieces
 from bnorm.core.plan import (
     GATE_BITS_IN_A_BYTE,
     OPERANDS,
-    PARAMETER_GRADIENTS,
     RUNNING,
+    SUMMED_GRADIENTS,
     TENSORS,
     Host,
     Plan,
@@ -60,7 +60,7 @@ class _Sample:
         self.values = math.prod(axis.size for axis in rows) * layout.inner
         count = min(max(MOST_VALUES // self.values, 1), MOST_CHANNELS, layout.span.size)
         self._channels = torch.arange(-count, 0, device="cpu") + layout.channels_of_a_run
-        steps = [int(name != "mask" or not layout.mask_per_row) for name in layout.operands]
+        steps = [int(not layout.is_per_row(name)) for name in layout.operands]
         self._axes = [*rows, layout.span._replace(size=count), Axis(layout.inner, tuple(steps))]
         self._skipped = [Axis(a.size - 1, a.strides) for a in groups]
         self._skipped.append(layout.span._replace(size=layout.span.size - count))
@@ -120,15 +120,15 @@ class _Sample:
 def _updated(plan: Plan) -> list[str]:
     """The operands that outlive the pass, and that it may change."""
     is_updating = plan.step == "forward" and plan.mode != "given" and not plan.options.paused
-    return [*[*RUNNING] * is_updating, "counter", *PARAMETER_GRADIENTS]
+    return [*[*RUNNING] * is_updating, "counter", *SUMMED_GRADIENTS]
 
 
 def _results(plan: Plan) -> list[str]:
     if plan.step == "moments" or plan.part == "reduce":
-        return ["moments", "sums", *PARAMETER_GRADIENTS]
+        return ["moments", "sums", *SUMMED_GRADIENTS]
     if plan.step == "forward":
         return ["y", "z", "gate", "statistics", *RUNNING]
-    return ["dx", "dresidual", *(PARAMETER_GRADIENTS if plan.part == "whole" else ())]
+    return ["dx", "dresidual", *(SUMMED_GRADIENTS if plan.part == "whole" else ())]
 
 
 def _thinned(array: Array) -> Array:

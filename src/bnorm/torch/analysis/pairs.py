@@ -21,7 +21,8 @@ from bnorm.torch.analysis.survey import Survey
 from bnorm.torch.fusion import entries, methods, source
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method
-from bnorm.torch.fusion.run import CONTAINERS, LINEAR
+from bnorm.torch.fusion.layers import LINEAR
+from bnorm.torch.fusion.run import CONTAINERS
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.recognition import is_norm
 
@@ -257,6 +258,9 @@ class PairSurvey(Survey):
             self._functions.pop()
 
     def _may_join(self, x: Any) -> bool:
+        return False
+
+    def _may_extend(self, x: Any) -> bool:
         return False
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:

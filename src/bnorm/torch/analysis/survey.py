@@ -11,11 +11,12 @@ from torch import fx, nn
 
 from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
-from bnorm.torch.fusion import methods, padding
+from bnorm.torch.fusion import activations, methods, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, method_of
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.run import ADDED_APART, Run, is_inert
+from bnorm.torch.fusion.outcomes import ADDED_APART
+from bnorm.torch.fusion.run import Run, is_inert
 from bnorm.torch.fusion.steps import Convolving, Normalizing
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
@@ -55,6 +56,13 @@ class SurveyBox(Box):
 
 def _name(callee: Any) -> str:
     return escaped(str(getattr(callee, "__name__", type(callee).__name__)))
+
+
+def _joined(step: Normalizing) -> tuple[str, ...]:
+    added = ["drop path"] * (step.factor is not None) + ["add"] * (step.added is not None)
+    activation = [repr(step.activation.resolved())] if step.activation else []
+    activation = activation if step.leak is None else ["prelu"]
+    return (*activation, *added) if step.activates_first else (*added, *activation)
 
 
 class Survey(Run):
@@ -149,6 +157,15 @@ class Survey(Run):
     def _may_join(self, x: Any) -> bool:
         return x is UNKNOWN
 
+    def _may_extend(self, x: Any) -> bool:
+        return x is UNKNOWN
+
+    def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        return activations.leak_of(callee, function, args, kwargs)
+
+    def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
+        return UNKNOWN
+
     def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
         if layer is None:
             return 1, 1, _SAMPLE_SIZE, _SAMPLE_SIZE
@@ -165,15 +182,13 @@ class Survey(Run):
             why = f"the {_name(why)} that follows it has hooks"
         elif not isinstance(why, str):
             why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
-        if box.norms and (box.steps or (box.last and (box.last.added or box.last.activation))):
+        if box.norms and (box.steps or (box.last and _joined(box.last))):
             self._blocks |= {id(block): block for block in box.route}
         if box.steps:
             self.in_regions.update(map(id, box.norms))
         steps = [None, *box.steps, box.last, None]
         for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
             if isinstance(step, Normalizing) and step.module is not None:
-                joined = ["add"] * (step.added is not None)
-                joined += [repr(step.activation.resolved())] if step.activation else []
                 neighbours = (
                     own.module
                     if isinstance(own, Convolving) and not is_instance_norm(step.module)
@@ -181,8 +196,11 @@ class Survey(Run):
                     for own in (before, after)
                 )
                 reason = f"{_name(after.module)} follows it" if after else why
-                site = NormSite(tuple(joined), reason, *neighbours)
+                site = NormSite(_joined(step), reason, *neighbours)
                 self.sites.setdefault(id(step.module), []).append(site)
+                if step.added and step.added.norm:
+                    site = NormSite(("add to another norm",), reason)
+                    self.sites.setdefault(id(step.added.norm.module), []).append(site)
         return UNKNOWN
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
@@ -196,11 +214,11 @@ class Survey(Run):
             self.left_out |= {id(norm): (layer, why) for norm in box.norms[-1:]}
 
     def _note_apart(self, box: Box) -> None:
-        if box.waits and box.norms[-1] in ADDED_APART:
+        if box.waits and box.norms and box.norms[-1] in ADDED_APART:
             self.value(box, "the two sides of its add have differed in shape, dtype or layout")
 
     def _may_add(self, box: Box, residual: Any) -> bool:
-        return residual is UNKNOWN and box.norms[-1] not in ADDED_APART
+        return residual is UNKNOWN and not (box.norms and box.norms[-1] in ADDED_APART)
 
     def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         if self.is_too_deep():

@@ -11,7 +11,7 @@ from bnorm.core import checks, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import devices, eager, first_runs, library, operands, standard, updates
 from bnorm.torch.options import MEAN, PATCHED, NormCall, Settings, X, as_act
-from bnorm.torch.tensors import DEVICES, is_plain, only_carries_metadata
+from bnorm.torch.tensors import DEVICES, is_plain, only_carries_metadata, through_subclass
 from bnorm.utilities import system
 
 _NUMBERS = (float, int, Tensor, np.floating)
@@ -53,21 +53,10 @@ def _unfused(
 
 
 def _through_subclass(tensors: tuple[Any, ...], *rest: Any) -> Tensor:
-    """Run the call as one function that a tensor subclass sees through `__torch_function__`.
-
-    So the subclass gives the result the class and metadata that it likes.
-    """
-
-    def batch_norm(*given: Any) -> Tensor:
-        plain = (t.as_subclass(Tensor) if only_carries_metadata(t) else t for t in given)
-        return _dispatched(tuple(plain), *rest)
-
     x, _, residual, *vectors = tensors
     # PyTorch's batch norm does not see the mask, so the mask's class has no say in the result.
-    asked = [t for t in (x, *vectors, residual) if torch.overrides.has_torch_function((t,))]
-    if not asked:
-        return batch_norm(*tensors)
-    y: Tensor = torch.overrides.handle_torch_function(batch_norm, asked, *tensors)
+    asked = x, *vectors, residual
+    y: Tensor = through_subclass(lambda *plain: _dispatched(plain, *rest), *tensors, asked=asked)
     return y
 
 

@@ -6,7 +6,7 @@ would have to compete with them.
 
 import functools
 
-from bnorm.backends.cpu.runtime import parallel_for, pool
+from bnorm import backends
 from bnorm.torch import compat
 from bnorm.utilities import system
 
@@ -24,9 +24,8 @@ system.at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def _pytorchs() -> int:
-    """The address of the executor on PyTorch's threads, or 0 if they cannot be reached."""
-    loop = compat.symbol("torch_parallel_for")
-    return loop and parallel_for.executor(loop)
+    """The address of PyTorch's parallel loop, or 0 if that cannot be reached."""
+    return compat.symbol("torch_parallel_for")
 
 
 def uses_pytorchs() -> bool:
@@ -37,4 +36,4 @@ def uses_pytorchs() -> bool:
 @functools.cache
 def executor(threads: int) -> int:
     """The address of the executor that runs a program: on PyTorch's threads, or else bnorm's."""
-    return _pytorchs() if uses_pytorchs() else pool.executor(threads)
+    return backends.executor(threads, _pytorchs() if uses_pytorchs() else 0)

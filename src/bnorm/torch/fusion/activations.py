@@ -15,6 +15,10 @@ _KEEP_OUTPUT = ("relu", "tanh", "sigmoid")
 _KEEP_OUTPUT_IF_IN_PLACE = ("leaky_relu", "elu", "selu")
 _NUMBERS = (int, float)
 _RELU6 = Act("relu6")
+# This stands for a PReLU, whose slopes take the place of the constant.
+LEAKY = Act("leaky_relu", (0.0,))
+_PRELUS = patches.stock_forwards(nn.PReLU)
+_PRELU_FUNCTIONS = [f for f in (F.prelu, torch.prelu) if patches.is_stock(f, "prelu")]
 
 
 def _act(name: str, *constants: Any, inplace: Any = False) -> Act | None:
@@ -43,13 +47,9 @@ def _elu(alpha: Any = 1.0, inplace: bool = False) -> Act | None:
 
 
 def _gelu(*, approximate: Any = "none") -> Act | None:
-    return (
-        Act("gelu")
-        if approximate == "none"
-        else Act("gelu_tanh")
-        if approximate == "tanh"
-        else None
-    )
+    if approximate == "tanh":
+        return Act("gelu_tanh")
+    return Act("gelu") if approximate == "none" else None
 
 
 def _fixed(name: str) -> Callable[..., Act | None]:
@@ -104,6 +104,17 @@ def is_fusable(activation: Act | None) -> TypeGuard[Act]:
     if activation is None:
         return False
     return activation.graph is not None or not patches.ACTIVATIONS[activation.name].are_patched()
+
+
+def leak_of(callee: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The slopes, if the call is a PReLU. `function` is the callee, or a module's `forward`."""
+    if callee is not function:
+        is_prelu = function in _PRELUS and not hasattr(type(callee), "weight")
+        leak = callee.weight if is_prelu else None
+    else:
+        is_prelu = any([callee is known for known in _PRELU_FUNCTIONS])  # noqa: C419
+        leak = args[0] if is_prelu and len(args) == 1 and not kwargs else None
+    return None if leak is None or patches.PRELU.are_patched() else leak
 
 
 def of_module(module: nn.Module) -> Act | None:

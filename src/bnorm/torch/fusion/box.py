@@ -9,10 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bnorm.core import region
 from bnorm.torch import compat
-from bnorm.torch.dispatch.terms import activate
+from bnorm.torch.dispatch.regions.steps import activate
+from bnorm.torch.fusion import layers
 from bnorm.torch.fusion.padding import Widths
-from bnorm.torch.fusion.steps import Convolving, Normalizing, Scaling, Waiting
+from bnorm.torch.fusion.steps import Convolving, Gating, Normalizing, Waiting
+
+
+def _on_copies(step: Normalizing, x: Tensor) -> Tensor:
+    normalizer, module = copy.deepcopy((step.normalizer, step.module))
+    y = normalizer.normalize(module, x) if normalizer else x
+    y = activate(y, step.activation, step.leak) if step.activates_first else y
+    y = y if step.factor is None else y * step.factor
+    if (added := step.added) is not None:
+        y = y + (_on_copies(added.norm, added.residual) if added.norm else added.residual)
+    return y if step.activates_first else activate(y, step.activation, step.leak)
 
 
 class Box:
@@ -42,9 +54,61 @@ class Box:
     ) -> None:
         self.x, self.steps, self.last, self.widths = x, steps, last, widths
         self.may_overwrite = may_overwrite
-        """Whether a result may take the place of x, as far as is known; see `Run`."""
+        """Whether a result may take the place of x, as far as is known; see `running`."""
         self.norms = norms
         """The modules of all its norms, and whatever `fold` has left of others."""
+
+    @property
+    def ends_with_convolution(self) -> bool:
+        is_open = self.last is None and not self.widths
+        return is_open and bool(self.steps) and self.steps[-1].module is not None
+
+    @property
+    def is_lone_norm(self) -> bool:
+        """Whether it waits with nothing but a norm, whose input PyTorch would keep too."""
+        last = self.last
+        if not self.waits or self.steps or self.widths or last is None or last.normalizer is None:
+            return False
+        is_bare = last.activation is None and last.added is None and last.factor is None
+        return is_bare and last.normalizer.original_keeps_input
+
+    @property
+    def takes_activation(self) -> bool:
+        if (last := self.last) is None:
+            return bool(self.norms) and not self.widths
+        is_open = last.activation is None and (last.factor is None or last.added is not None)
+        return is_open and not self.widths
+
+    @property
+    def takes_factor(self) -> bool:
+        last = self.last
+        is_open = last is not None and last.added is None and last.factor is None
+        return is_open and last.normalizer is not None and not self.widths  # type: ignore[union-attr]
+
+    @property
+    def takes_residual(self) -> bool:
+        if self.widths or not (self.steps or self.last):
+            return False
+        if not self.norms:
+            return self.last is None and isinstance(self.steps[-1], Gating)
+        return self.last is None or self.last.added is None
+
+    def takes_convolution(self, kind: layers.Kind) -> bool:
+        """Only a region's first convolution may skip positions."""
+        last = self.last
+        if last is not None and (last.added is not None or last.factor is not None):
+            return False
+        # A gate or a lone depthwise convolution waits for a pointwise one, which a norm may follow.
+        if not self.norms:
+            first = self.steps[0] if len(self.steps) == 1 else None
+            is_waiting = isinstance(first, Gating) or getattr(first, "is_depthwise", False)
+            return is_waiting and kind in (layers.POINTWISE, layers.WIDENING)
+        if kind == layers.STRIDED:
+            return False
+        if len(self.steps) < region.ENOUGH_CONVOLUTIONS:
+            return True
+        count = [*map(type, self.steps)].count(Convolving)
+        return region.has_room(count, kind == layers.WIDENING)
 
     def as_tensor(self) -> Any:
         """Return the result. If there is none yet, copies of the steps run, so nothing changes."""
@@ -55,13 +119,8 @@ class Box:
             for step in (*self.steps, *filter(None, [self.last])):
                 if isinstance(step, Convolving):
                     y = step.module.forward(F.pad(y, step.widths))
-                    continue
-                if isinstance(step, Scaling):
-                    y = step.times(y)
-                    continue
-                normalizer, module = copy.deepcopy((step.normalizer, step.module))
-                y = normalizer.normalize(module, y) if normalizer else y
-                y = activate(y + step.added.residual if step.added else y, step.activation)
+                else:
+                    y = step.times(y) if isinstance(step, Gating) else _on_copies(step, y)
             return F.pad(y, self.widths)
 
     @classmethod

@@ -1,14 +1,16 @@
 """Proving from its source that a function has no effect beyond its result.
 
-Such a function may compute with numbers and shapes, pad, convolve, and call others like it.
+Such a function may compute, use what a `Vocabulary` lists, and call others like it.
 """
 
 import ast
 import builtins
 import functools
+import itertools
 import math
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +22,6 @@ from bnorm.utilities.cache import REMEMBERED
 
 CONVOLUTION_FORWARDS = patches.stock_forwards(nn.Conv1d, nn.Conv2d)
 PADDING_FORWARDS = patches.stock_forwards(nn.ConstantPad1d, nn.Identity)
-_BUILTINS = "abs bool divmod float int isinstance len list max min range reversed sum tuple zip"
-_PURE = [*map(vars(builtins).get, _BUILTINS.split()), math.ceil, math.floor, torch.clamp]
-_PURE_METHODS = ("size", "dim", "ceil", "floor")
 # A function with any other kind of syntax node is refused.
 _ALLOWED_SYNTAX = (
     *(ast.Assign, ast.AnnAssign, ast.Return, ast.If, ast.Expr, ast.Pass),
@@ -42,34 +41,48 @@ _ALLOWED_SYNTAX = (
 _DEEPEST_CALL = 5
 
 
-class _RefusedError(Exception):
+class RefusedError(Exception):
     """The code may have an effect."""
 
 
-class _Proof(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """What a function may use beyond `_ALLOWED_SYNTAX`."""
+
+    functions: tuple[Any, ...]
+    methods: tuple[str, ...]
+    syntax: tuple[type, ...] = ()
+
+
+_BUILTINS = "abs bool divmod float int isinstance len list max min range reversed sum tuple zip"
+_PURE = *map(vars(builtins).get, _BUILTINS.split()), math.ceil, math.floor, torch.clamp
+_PADDING = Vocabulary((*_PURE, F.pad, F.conv1d, F.conv2d), ("size", "dim", "ceil", "floor"))
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
     """What has to stay as it is for a function to have no effects."""
 
-    names: list[tuple[dict[str, Any], str, Any]]
-    """The namespace, name and value of each name that leads to a callee. None means absent."""
-    codes: list[tuple[FunctionType, Any]]
+    number: int = field(default_factory=lambda: next(_numbers))
+    names: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
+    """The namespace, name and value of each global that it reads. None means absent."""
+    codes: list[tuple[FunctionType, Any]] = field(default_factory=list)
     """Each function that was checked, with the code that it had then."""
-    children: list[str]
-    """The attributes that the function calls on its first argument."""
-    super_classes: list[Any]
+    values: list[Any] = field(default_factory=list)
+    """What those names stand for. A variable of an enclosing function counts as `...`."""
+    attributes: list[str] = field(default_factory=list)
+    """Those that the function reads of its first argument."""
+    children: list[str] = field(default_factory=list)
+    """Those of them that it calls."""
+    super_classes: list[Any] = field(default_factory=list)
     """The classes from which the function calls `super().forward`."""
 
-    def holds(self, first_argument: Any) -> bool:
-        return (
-            all(space.get(name) is value for space, name, value in self.names)
-            and all(function.__code__ is code for function, code in self.codes)
-            and all(_only_pads(getattr(first_argument, name, None)) for name in self.children)
-            and all(
-                isinstance(first_argument, cls)
-                and compat.convolves_as_usual(first_argument)
-                and _inherited_forward(cls, first_argument) in CONVOLUTION_FORWARDS
-                for cls in self.super_classes
-            )
-        )
+    def holds(self) -> bool:
+        for space, name, value in self.names:
+            if space.get(name) is not value:
+                return False
+        return all(function.__code__ is code for function, code in self.codes)
 
 
 def _inherited_forward(cls: Any, module: Any) -> Any:
@@ -85,7 +98,7 @@ def _only_pads(module: Any) -> bool:
     )
 
 
-def _resolve_global(node: ast.expr, function: FunctionType, proof: _Proof) -> Any:
+def _resolve_global(node: ast.expr, function: FunctionType, proof: Proof) -> Any:
     """Return the value of a global name, or of a dotted name that leads through Python modules.
 
     Each lookup is recorded in the proof. Any other expression gives None.
@@ -103,60 +116,95 @@ def _resolve_global(node: ast.expr, function: FunctionType, proof: _Proof) -> An
     return space.get(name, default)
 
 
-def _check_call(callee: ast.expr, function: FunctionType, proof: _Proof, depth: int) -> None:
+def resolved(node: ast.expr, function: FunctionType) -> Any:
+    return _resolve_global(node, function, Proof())
+
+
+def _check_call(
+    callee: ast.expr, function: FunctionType, words: Vocabulary, proof: Proof, depth: int
+) -> None:
     found, code = _resolve_global(callee, function, proof), function.__code__
-    is_known = any(found is pure for pure in (*_PURE, F.pad, F.conv1d, F.conv2d))
-    if is_known or (found is super and depth == 0):
+    is_known = found is not None and any(found is pure for pure in words.functions)
+    if is_known or (found is super and depth < 0):
         return None
     if isinstance(found, FunctionType):
-        return _check(found, proof, depth + 1)
+        return _check(found, words, proof, max(depth, 0) + 1)
     match callee:
-        case ast.Attribute(attr=name) if found is None and name in _PURE_METHODS:
-            return None
-        case ast.Attribute(ast.Name(owner), name) if depth == 0 and owner == code.co_varnames[0]:
+        case ast.Attribute(ast.Name(owner), name) if depth < 0 and owner == code.co_varnames[0]:
             return proof.children.append(name)
-        case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if depth == 0:
+        case ast.Attribute(attr=name) if found is None and name in words.methods:
+            return None
+        case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if depth < 0:
             cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             return proof.super_classes.append(cells["__class__"].cell_contents)
-    raise _RefusedError
+    raise RefusedError
 
 
-def _check(function: FunctionType, proof: _Proof, depth: int) -> None:
-    """Raise `_RefusedError` if the function may have an effect, and otherwise extend the proof."""
+def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) -> None:
+    """Raise `RefusedError` if the function may have an effect, and otherwise extend the proof.
+
+    `depth` counts the calls that lead to the function. It is -1 for a module's own `forward`.
+    """
     if depth > _DEEPEST_CALL:
-        raise _RefusedError
+        raise RefusedError
     proof.codes.append((function, function.__code__))
-    for node in (
-        part for line in source.read(entries.code_of(function)).body for part in ast.walk(line)
-    ):
+    code = entries.code_of(function)
+    for node in (part for line in source.read(code).body for part in ast.walk(line)):
         is_store = isinstance(getattr(node, "ctx", None), ast.Store)
-        if not isinstance(node, _ALLOWED_SYNTAX) or (
-            is_store and isinstance(node, ast.Attribute | ast.Subscript)
-        ):
-            raise _RefusedError
-        if isinstance(node, ast.Call):
-            _check_call(node.func, function, proof, depth)
+        if not isinstance(node, (*_ALLOWED_SYNTAX, *words.syntax)):
+            raise RefusedError
+        match node:
+            case ast.Attribute() | ast.Subscript() if is_store:
+                raise RefusedError
+            case ast.Call(callee):
+                _check_call(callee, function, words, proof, depth)
+            case ast.Attribute(ast.Name(owner), name) if depth < 0 and owner == code.co_varnames[0]:
+                proof.attributes.append(name)
+            case ast.Attribute() | ast.Name():
+                proof.values.append(_resolve_global(node, function, proof))
+                proof.values.extend([...] * (getattr(node, "id", None) in code.co_freevars))
 
 
 @functools.lru_cache(REMEMBERED)
-def _proof(function: FunctionType, code: Any) -> _Proof | None:
-    proof = _Proof([], [], [], [])
+def _proofs(function: FunctionType, code: Any, words: Vocabulary, is_method: bool) -> list[Any]:
+    """The function's latest proof, or None if it has none, in a list that can be updated."""
+    return [_prove(function, words, is_method)]
+
+
+def _prove(function: FunctionType, words: Vocabulary, is_method: bool) -> Proof | None:
+    proof = Proof()
     try:
-        _check(function, proof, 0)
-    except (_RefusedError, source.UnreadableError):
+        _check(function, words, proof, -is_method)
+    except (RefusedError, source.UnreadableError):
         return None
     return proof
 
 
-def is_pure(callee: Any) -> bool:
-    """Whether a function, or a module without hooks, is known to have no effects."""
-    if patches.CONVOLUTION.are_patched():
-        return False
-    if callee is F.pad or _only_pads(callee):
-        return True
-    owner = None
-    if isinstance(callee, nn.Module):
+def proof_of(callee: Any, words: Vocabulary) -> Proof | None:
+    """The proof that a function, or a module without hooks, has no effects beyond those of the
+    children and the inherited `forward` that it calls."""
+    is_method = isinstance(callee, nn.Module)
+    if is_method:
         owner, callee = callee, callee.forward
         callee = callee.__func__ if getattr(callee, "__self__", None) is owner else None
-    proof = _proof(callee, callee.__code__) if type(callee) is FunctionType else None
-    return proof is not None and proof.holds(owner)
+    if type(callee) is not FunctionType:
+        return None
+    latest = _proofs(callee, callee.__code__, words, is_method)
+    if latest[0] is not None and not latest[0].holds():
+        latest[0] = _prove(callee, words, is_method)
+    return latest[0]  # type: ignore[no-any-return]
+
+
+def may_only_pad(callee: Any) -> bool:
+    """Whether a function, or a module without hooks, is known to do no more than compute with
+    numbers and shapes, pad and convolve."""
+    if callee is not F.pad and not _only_pads(callee):
+        if (proof := proof_of(callee, _PADDING)) is None:
+            return False
+        if not all(_only_pads(getattr(callee, name, None)) for name in proof.children):
+            return False
+        for cls in proof.super_classes:
+            is_usual = isinstance(callee, cls) and compat.convolves_as_usual(callee)
+            if not (is_usual and _inherited_forward(cls, callee) in CONVOLUTION_FORWARDS):
+                return False
+    return not patches.CONVOLUTION.are_patched()

@@ -14,13 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 from bnorm.torch.dispatch.pad_widths import added
 from bnorm.torch.fusion import effects
+from bnorm.torch.fusion.effects import RefusedError
 
 # These are the numbers of zeros before and after, for the last axis first, as `F.pad` takes them.
 Widths = tuple[int, ...]
-
-
-class _RefusedError(Exception):
-    """The code does more than pad and convolve."""
 
 
 class PaddingTrace(NamedTuple):
@@ -42,9 +39,9 @@ def _widths(rank: int, pad: Any, mode: Any = "constant", value: Any = None) -> W
         value is None or (type(value) in (int, float) and value == 0)
     )
     if not is_zeros or len(pad) % 2 or len(pad) > 2 * (rank - 2):
-        raise _RefusedError
+        raise RefusedError
     if not all(type(width) is int and width >= 0 for width in pad):
-        raise _RefusedError
+        raise RefusedError
     return tuple(pad)
 
 
@@ -71,7 +68,7 @@ class _StandIn(Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         if self.noted.convolution is not None:
-            raise _RefusedError
+            raise RefusedError
         return torch.Size(padded_shape(self.unpadded, self.noted.widths))
 
     @property
@@ -88,7 +85,7 @@ class _StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, *rest = args
         if type(x) is not cls or x.noted.convolution is not None:
-            raise _RefusedError
+            raise RefusedError
         if func is F.pad:
             widths = _widths(x.ndim, *rest, **kwargs or {})
             return _stand_in(x.unpadded, PaddingTrace(added(x.noted.widths, widths)))
@@ -97,7 +94,7 @@ class _StandIn(Tensor):
                 x.unpadded,
                 PaddingTrace(x.noted.widths, _convolution_arguments(*rest, **kwargs or {})),
             )
-        raise _RefusedError
+        raise RefusedError
 
 
 with torch.inference_mode(False):
@@ -112,7 +109,7 @@ def _stand_in(shape: tuple[int, ...], noted: PaddingTrace) -> _StandIn:
 
 def may_pad(callee: Any) -> bool:
     """Whether calling this has no effects, so that `trace` can try it."""
-    return not is_dynamo_compiling() and effects.is_pure(callee)
+    return not is_dynamo_compiling() and effects.may_only_pad(callee)
 
 
 def trace(

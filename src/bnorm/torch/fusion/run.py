@@ -3,16 +3,8 @@
 It decides which steps wait in a box, and when they run. It is plain Python, so `torch.compile`
 traces through it. Between two convolutions the interpreter's caches are cold, so the commonest
 steps of an undisturbed eager call take as few functions as they can.
-
-Without gradients, a norm writes its result over its input if all of these hold:
-
-- The input is the result of the harmless module that has just run, and so was not lent by anyone.
-- Only the norm's box refers to it, and no other tensor shares its memory, which is PyTorch's own.
-  An earlier box that a variable goes on showing to a debugger refers to it too. Code that leaves
-  such a variable behind passes the box through `Run.shown`.
 """
 
-import itertools
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -23,8 +15,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
-from bnorm.core import region
-from bnorm.torch import compat, context, patches, replays, stack, tables, tensors
+from bnorm.torch import compat, context, patches, replays, tables, tensors
 from bnorm.torch.compat import (
     COMPILED_CALL,
     OWN_CALL,
@@ -33,51 +24,23 @@ from bnorm.torch.compat import (
     hooks_in,
     runs_only_forward,
 )
-from bnorm.torch.dispatch.terms import activate
-from bnorm.torch.fusion import activations, padding, steps
-from bnorm.torch.fusion.box import Box, owns_input
+from bnorm.torch.fusion import activations, drop_path, formulas, layers, outcomes, padding, steps
+from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.folded import is_passed_over
-from bnorm.torch.fusion.steps import Added, Convolving, Normalizing, Scaling
+from bnorm.torch.fusion.layers import HARMLESS
+from bnorm.torch.fusion.running import Running, is_alike
+from bnorm.torch.fusion.steps import Added, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
 UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *tables.TABLES)
-# `report` reads this set of the norms that have met an add whose other operand did not suit them.
-ADDED_APART: weakref.WeakSet[Module] = weakref.WeakSet()
-
-
-def _forwards(*names: str) -> dict[Any, Any]:
-    """Return, as keys, the `forward` functions of these classes of `torch.nn` in every rank."""
-    found = (getattr(nn, name + rank, None) for name in names for rank in ("", "1d", "2d", "3d"))
-    return patches.stock_forwards(*filter(None, found))
-
-
-# These layers return a tensor that nothing else refers to.
-LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
-# These layers only read their input, and so may run while a norm waits.
-HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
-_DROPOUTS = _forwards("Dropout", "AlphaDropout", "FeatureAlphaDropout")
-_IDENTITY = _forwards("Identity")
 # Operators on these types run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
-_NOTHING = Normalizing(None, None, None, None)
-
-
-def does_nothing(forward: Any, module: Any) -> bool:
-    """Whether the module, which has that function as its `forward`, returns its input."""
-    if forward not in _DROPOUTS:
-        return forward in _IDENTITY
-    return (not module.training or module.p == 0) and not patches.DROPOUT.are_patched()
-
-
-def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
-    """Whether `F.dropout`, with these arguments after the first, returns its input."""
-    is_off = type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
-    return is_off and not patches.DROPOUT.are_patched()
+_NOTHING = Normalizing()
 
 
 def is_inert(value: Any) -> bool:
@@ -93,74 +56,6 @@ def _call_method(value: Any, name: str) -> Any:
     return getattr(value, name)()
 
 
-def _keeps_input(layer: Any) -> bool:
-    """Whether the layer is a convolution that is known to keep its very input for backward.
-
-    With any padding but a given number of zeros, it may keep a padded copy instead.
-    """
-    plain = getattr(layer, "padding_mode", None) == "zeros" and not isinstance(layer.padding, str)
-    return plain and layer.weight.requires_grad and runs_only_forward(layer)
-
-
-def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
-    """Whether the residual has its axes in the memory order that the norm's result will have.
-
-    Gaps, as in a slice of the channels, do not matter, since they do not reach the sum.
-    """
-    if x.is_contiguous():
-        if residual.is_contiguous():
-            return True
-        order = tuple(range(x.dim()))
-    else:
-        last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        if x.is_contiguous(memory_format=last) and residual.is_contiguous(memory_format=last):
-            return True
-        order = tensors.output_order(tuple(x.shape), x.stride(), (1,))
-    strides = [residual.stride(axis) for axis in order if x.shape[axis] > 1]
-    return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
-
-
-def _is_alike(x: Any, residual: Any) -> bool:
-    """Whether the sum has the shape, dtype and strides of the result of a norm on x."""
-    return (
-        (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
-        and (residual.shape, residual.dtype, residual.device, residual.layout)
-        == (x.shape, x.dtype, x.device, x.layout)
-        # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
-        and not context.is_transforming()
-        and _has_the_same_layout(x, residual)
-    )
-
-
-def _takes_activation(box: Box) -> bool:
-    return bool(box.norms) and not box.widths and (box.last is None or box.last.activation is None)
-
-
-def _takes_convolution(box: Box, kind: steps.Kind) -> bool:
-    """Only a region's first convolution may skip positions."""
-    # A gate or a lone depthwise convolution waits for a pointwise one, which a norm may follow.
-    if not box.norms and len(box.steps) == 1:
-        is_waiting = isinstance(first := box.steps[0], Scaling) or first.is_depthwise  # type: ignore[union-attr]
-        return is_waiting and kind in (steps.POINTWISE, steps.WIDENING)
-    if not box.norms or kind == steps.STRIDED or (box.last and box.last.added):
-        return False
-    if len(box.steps) < region.ENOUGH_CONVOLUTIONS:
-        return True
-    count = [type(step) for step in box.steps].count(Convolving)
-    return region.has_room(count, kind == steps.WIDENING)
-
-
-def _ends_with_convolution(box: Box) -> bool:
-    return (
-        box.last is None and not box.widths and bool(box.steps) and box.steps[-1].module is not None
-    )
-
-
-def _takes_residual(box: Box) -> bool:
-    has_room = bool(box.steps) if box.last is None else box.last.added is None
-    return has_room and _takes_activation(box)
-
-
 class _MethodsOf:
     """A tensor's methods as functions, since the compiler cannot tell the type of such a method."""
 
@@ -171,20 +66,13 @@ class _MethodsOf:
         return lambda *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
 
 
-class Run:
+class Run(Running):
     """The state of one call of a rewritten method, and of the rewritten methods that it enters.
 
     Throughout, `why` is the reason that `report` gives for a norm that is not fused.
     """
 
     _box: Callable[..., Box] = Box
-    _latest: Callable[[], Any] = NoneType
-    """Gives the result of the latest harmless module, to which it refers weakly."""
-    _repeating: Any = None
-    _fusable: Any = None
-    _usual_layer: Any = None
-    """These are the latest class of norm for which `may_repeat` held, the latest activation that
-    was fusable, and the latest class for which `steps.is_usual` held."""
 
     def __init__(self, is_undisturbed: bool = False) -> None:
         """`is_undisturbed` says that `context.is_undisturbed()` holds. Such a run asks that again,
@@ -199,17 +87,6 @@ class Run:
         self._waiting: list[Box] = []
         self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
-
-    def _let_other_code_run(self) -> None:
-        self._is_undisturbed, self._latest = False, NoneType
-        if self._untouched:
-            self._untouched.clear()
-
-    def _ask_again(self) -> bool:
-        if self._began_undisturbed:
-            self._is_undisturbed = context.is_undisturbed()
-            self._repeating = self._fusable = self._usual_layer = None
-        return self._is_undisturbed
 
     def value(
         self, value: Any, why: Any = "its result is used in another way, or more than once"
@@ -266,10 +143,10 @@ class Run:
 
     def defer(self, norm: Normalizer, module: Any, value: Any) -> Box:
         """Return a box in which this call of a norm waits for the steps that follow it."""
-        last, is_box = Normalizing(norm, module, None, None), isinstance(value, Box)
+        last, is_box = Normalizing(norm, module), isinstance(value, Box)
         if self._waiting:
             self._settle_if_shared(module)
-        if is_box and value.waits and _ends_with_convolution(value):
+        if is_box and value.waits and value.ends_with_convolution:
             return self._move(value, value.steps, (*value.norms, module), last)
         x = self.value(value, module) if is_box else value
         box = self._box(x, self._is_undisturbed and x is self._latest(), (), (module,), last)
@@ -312,32 +189,50 @@ class Run:
             return right  # A sum that starts from 0 would only copy it.
         # `left += right` changes a tensor that others may hold, unless nobody has been given it.
         commutes = not in_place or (isinstance(left, Box) and not left.was_given)
-        for box, other in ((left, right), (right, left)) if commutes else ((left, right),):
-            if isinstance(box, Box) and box.waits and _takes_residual(box):
-                residual = self.value(other, "it is added to another norm's result")
-                # Of two subclasses, the sum takes its metadata from the first.
-                keeps_order = box is left or not (_is_subclass(box.x) and _is_subclass(residual))
-                if box.waits and keeps_order and self._may_add(box, residual):
-                    norm, module, *_ = box.last or _NOTHING
-                    added = Added(
-                        residual, box is left, in_place, self._keeps_anyway(box, residual)
-                    )
-                    box.is_shown = box.is_shown or not in_place
-                    return self._move(
-                        box, box.steps, box.norms, Normalizing(norm, module, added, None)
-                    )
+        sides = [(left, right), (right, left)] if commutes else [(left, right)]
+        # A region can take a lone norm along as its residual's, but not the other way round.
+        is_region = isinstance(right, Box) and bool(right.steps)
+        if commutes and is_region and isinstance(left, Box) and left.is_lone_norm:
+            sides.reverse()
+        for box, other in sides:
+            if isinstance(box, Box) and box.waits and box.takes_residual:
+                if (joined := self._add_to(box, other, box is left, in_place)) is not None:
+                    return joined
                 self._note_apart(box)
         left, right = self.value(left), self.value(right)
         self.operand(left), self.operand(right)
         return self._sum(left, right, in_place)
 
+    def _add_to(self, box: Box, other: Any, is_right: bool, in_place: bool) -> Box | None:
+        """Return the box with `other` as its residual, or None if that does not suit it."""
+        last, has_norm = box.last or _NOTHING, box is not other and self._takes_norm(box, other)
+        residual = (
+            other.x if has_norm else self.value(other, "it is added to another norm's result")
+        )
+        # Of two subclasses, the sum takes its metadata from the first.
+        keeps_order = is_right or not (_is_subclass(box.x) and _is_subclass(residual))
+        if not (box.waits and keeps_order and self._may_add(box, residual)):
+            return None
+        norms, norm = box.norms, None
+        if has_norm:
+            norms, norm, other.waits = (*other.norms, *norms), other.last, False
+            self._waiting = [own for own in self._waiting if own is not other]
+        is_kept = has_norm or self._keeps_anyway(box, residual)
+        added, first = (
+            Added(residual, is_right, in_place, is_kept, norm),
+            last.activation is not None,
+        )
+        box.is_shown = box.is_shown or not in_place
+        last = Normalizing(*last[:3], added, last.leak, last.factor, first)
+        return self._move(box, box.steps, norms, last)
+
     def multiply(self, left: Any, right: Any) -> Any:
-        """Do `left * right`. A product with a gate waits for a pointwise convolution."""
+        """Do `left * right`. A product with a gate waits for a pointwise convolution, or an add."""
         left, right = self.value(left), self.value(right)
         self.operand(left), self.operand(right)
         for x, factor in ((left, right), (right, left)):
             if self._is_gate(factor, x):
-                self._waiting.append(box := self._box(x, False, (Scaling(factor, x is left),)))
+                self._waiting.append(box := self._box(x, False, (Gating(factor, x is left),)))
                 return box
         return self._product(left, right)
 
@@ -379,20 +274,20 @@ class Run:
                     box = self.defer(norm, callee, value)
                     return norm.follow(self, callee, box) if norm.then else box
         if isinstance(callee, compat.FOLDABLE_LAYERS):
-            kind = steps.kind_of(callee)
+            kind = layers.kind_of(callee)
             if kind and (joined := self._convolve(callee, function, kind, value)) is not None:
                 return joined
         elif function in activations.BY_FORWARD:
             activation = activations.BY_FORWARD[function](callee) if is_waiting else None
             is_known = activation is not None and is_undisturbed and activation is self._fusable
-            if (is_known or activations.is_fusable(activation)) and _takes_activation(value):
+            if (is_known or activations.is_fusable(activation)) and value.takes_activation:
                 self._fusable = activation
                 return self._activate(value, activation)
         elif (joined := self._pass_over(callee, function, value)) is not None:
             return joined
-        elif does_nothing(function, callee):
+        elif layers.does_nothing(function, callee):
             return value
-        elif is_waiting and (joined := self._pad(callee, value, args, kwargs)) is not None:
+        elif is_waiting and (joined := self._join(callee, function, value, (), {})) is not None:
             return joined
         if function in HARMLESS:
             x = self.value(value, callee) if isinstance(value, Box) else value
@@ -414,12 +309,12 @@ class Run:
     def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Box) and value.waits:
             activation = activations.of_function(callee, args, kwargs)
-            if activations.is_fusable(activation) and _takes_activation(value):
+            if activations.is_fusable(activation) and value.takes_activation:
                 return self._activate(value, activation)
-            if callee is nn.functional.dropout and _drops_nothing(*args, **kwargs):
+            if callee is nn.functional.dropout and layers.drops_nothing(*args, **kwargs):
                 return value
-            if (padded := self._pad(callee, value, args, kwargs)) is not None:
-                return padded
+            if (joined := self._join(callee, callee, value, args, kwargs)) is not None:
+                return joined
         if isinstance(callee, MethodType) and isinstance(owner := callee.__self__, Module):
             method = self._method(owner, callee, value)
             if method is not None and (method.norm is None or not (args or kwargs)):
@@ -436,15 +331,35 @@ class Run:
             self.settle()
         return self._invoke(callee, (x, *args), kwargs)
 
-    def _activate(self, box: Box, activation: Any) -> Any:
-        """Add the activation to the box. It goes on waiting if a convolution could still join."""
-        norm, module, added, _ = box.last or _NOTHING
-        box = self._move(box, box.steps, box.norms, Normalizing(norm, module, added, activation))
-        return box if added is None and self._may_join(box.x) else self._open(box, None)
+    def _activate(self, box: Box, activation: Any, leak: Any = None) -> Any:
+        """Add the activation to the box. It goes on waiting if a further step could join."""
+        norm, module, _, added, _, factor, _ = box.last or _NOTHING
+        last = Normalizing(norm, module, activation, added, leak, factor)
+        box = self._move(box, box.steps, box.norms, last)
+        return box if added is None and self._may_extend(box.x) else self._open(box, None)
 
-    def _convolve(self, layer: Any, function: Any, kind: steps.Kind, value: Any) -> Box | None:
+    def _join(self, callee: Any, function: Any, box: Box, args: Any, kwargs: Any) -> Any:
+        """Make a step of a PReLU, or of code that is shown to be a formula, drop path or padding.
+
+        Return None for any other callee. `function` is the callee, or a module's `forward`.
+        """
+        may_extend = self._may_extend(box.x)
+        if may_extend and box.norms and box.takes_activation:
+            if (leak := self._leak(callee, function, args, kwargs)) is not None:
+                return self._activate(box, activations.LEAKY, leak)
+            if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
+                return self._activate(box, activation)
+        if may_extend and box.takes_factor and drop_path.only_scales(callee):
+            if (factor := self._factor(box, callee, args, kwargs)) is None:
+                return box
+            last: Any = box.last
+            last = last._replace(factor=factor, activates_first=last.activation is not None)
+            return self._move(box, box.steps, box.norms, last)
+        return self._pad(callee, box, args, kwargs)
+
+    def _convolve(self, layer: Any, function: Any, kind: layers.Kind, value: Any) -> Box | None:
         """Return a box in which the layer's call waits, or None if no region can take it."""
-        joins = isinstance(value, Box) and value.waits and _takes_convolution(value, kind)
+        joins = isinstance(value, Box) and value.waits and value.takes_convolution(kind)
         x = value.x if joins else self.value(value, layer)
         if not self._may_join(x):
             if isinstance(x, Tensor) and x.is_cpu:
@@ -454,18 +369,18 @@ class Run:
             return None
         earlier, widths = (value.steps, value.widths) if joins else ((), ())
         if self._is_undisturbed and type(layer) is self._usual_layer is HARMLESS.get(function):
-            step = steps.usual_convolving(layer, widths)
+            step = layers.usual_convolving(layer, widths)
         else:
             step = None
         if step is None:
-            is_traced = kind == steps.DEPTHWISE and function not in steps.CONVOLUTION_FORWARDS
+            is_traced = kind == layers.DEPTHWISE and function not in layers.CONVOLUTION_FORWARDS
             shape = self._shape(value if joins else x, layer) if is_traced else None
-            if isinstance(found := steps.convolving(layer, function, widths, shape), str):
+            if isinstance(found := layers.convolving(layer, function, widths, shape), str):
                 self._note_left_out(layer, found)
                 return None
             step, is_usual = found, self._is_undisturbed and HARMLESS.get(function) is type(layer)
-            self._usual_layer = type(layer) if is_usual and steps.is_usual(layer) else None
-        if isinstance(x, Tensor) and not steps.fits(step, x, earlier):
+            self._usual_layer = type(layer) if is_usual and layers.is_usual(layer) else None
+        if isinstance(x, Tensor) and not layers.fits(step, x, earlier):
             self._note_left_out(layer, "its input has other axes or another dtype than its weight")
             return None
         if joins:
@@ -478,7 +393,7 @@ class Run:
 
     def _pad(self, callee: Any, box: Box, args: Any, kwargs: Any) -> Box | None:
         """Return the box with the callee's padding added, or None unless the callee only pads."""
-        is_open = _takes_convolution(box, steps.DEPTHWISE) and self._may_join(box.x)
+        is_open = box.takes_convolution(layers.DEPTHWISE) and self._may_join(box.x)
         shape = self._shape(box, None) if is_open and padding.may_pad(callee) else None
         noted = shape and self._trace(callee, shape, box.widths, args, kwargs)
         if not noted or noted.convolution is not None or noted.widths == box.widths:
@@ -494,7 +409,7 @@ class Run:
         x = value.x if is_waiting else value.result if isinstance(value, Box) else value
         if not (is_passed_over(callee, function, x) and self._may_join(x)):
             return None
-        if is_waiting and value.steps and type(value.steps[-1]) is Scaling:
+        if is_waiting and value.steps and type(value.steps[-1]) is Gating:
             return value
         if is_waiting:
             return self._move(value, value.steps, (*value.norms, callee), value.last, value.widths)
@@ -515,7 +430,8 @@ class Run:
         box.x, box.steps, box.last = None, (), None
         return result
 
-    # Only the methods below touch tensors or run other code, so `analysis.survey` overrides them.
+    # `analysis.survey` overrides `Running`'s methods and those below, which look at tensors or run
+    # other code.
 
     def _may_join(self, x: Any) -> bool:
         """Whether a region with a convolution can start from this value."""
@@ -535,57 +451,26 @@ class Run:
     def _trace(self, *arguments: Any) -> padding.PaddingTrace | None:
         return padding.trace(*arguments)
 
-    def _finish(self, box: Box, why: Any) -> Any:
-        last, is_eager = box.last, self._is_undisturbed or self._ask_again()
-        is_ours = box.may_overwrite and owns_input(box)
-        if not box.steps:
-            y = box.x if last is None else self._normalize(last, box.x, is_ours)
-        elif not box.norms:
-            y = steps.one_by_one(box.steps, box.x, is_ours, self._run_apart)
-            self._latest = weakref.ref(y) if is_eager and not is_grad_enabled() else NoneType
-        else:
-            needs_copy = steps.keeps_more(box.steps[0], box.x) and not owns_input(box)
-            # `recompute` can rebuild only the result of a norm that has run by itself. A checkpoint
-            # must save the same in both runs, of which only one may be inside that block.
-            is_apart = self._untouched is not None and not stack.may_be_in_checkpoint()
-            joined = box.steps if last is None or is_apart else (*box.steps, last)
-            x = box.x.clone() if needs_copy else box.x
-            y = steps.run(joined, x, is_ours, is_eager, self._run_apart)
-            y = self._run_apart(last, y, True) if last and is_apart else y
-        return nn.functional.pad(y, box.widths) if box.widths else y
+    def _may_extend(self, x: Any) -> bool:
+        """Whether a region without a convolution could take this value."""
+        if self._is_undisturbed or not isinstance(x, Tensor):
+            return self._is_undisturbed
+        return not context.is_transforming() if context.is_compiling() else context.is_eager()
 
-    def _run_apart(self, step: Normalizing, x: Tensor, is_ours: bool) -> Any:
-        """Run a step of a region by itself. Only now can its add be seen to suit it, or not."""
-        norm, module, added, activation = step
-        if added is None or (norm is not None and _is_alike(x, added.residual)):
-            return self._normalize(step, x, is_ours)
-        if norm is not None:
-            x = self._normalize(Normalizing(norm, module, None, None), x, is_ours)
-            if not context.is_recording():
-                ADDED_APART.add(module)
-        left, right = (x, added.residual) if added.is_right else (added.residual, x)
-        return activate(self._sum(left, right, added.in_place and added.is_right), activation)
+    def _takes_norm(self, box: Box, other: Any) -> bool:
+        """Whether the other side of the box's add is a norm that can run in the box's last link."""
+        if not (isinstance(other, Box) and other.is_lone_norm and box.last and box.last.normalizer):
+            return False
+        # Without gradients, a region's last norm is cheapest on the way out of its convolution.
+        return self._may_extend(box.x) and (len(box.steps) == 0 or is_grad_enabled())
 
-    def _normalize(self, step: Normalizing, x: Tensor, is_ours: bool) -> Any:
-        norm, module, added, activation = step
-        if norm is None:
-            return activate(x, activation)
-        residual, saves_like_pytorch = (None, True) if added is None else (added[0], not added[3])
-        y = None
-        if (
-            self._is_undisturbed
-            and norm.remembers_calls
-            and (type(module) is self._repeating or norm.may_repeat(type(module)))
-        ):
-            self._repeating = type(module)
-            y = norm.normalize_again(
-                module, x, None, residual, activation, saves_like_pytorch, is_ours
-            )
-        if y is None:
-            y = norm.normalize(module, x, residual, activation, None, saves_like_pytorch)
-        if self._untouched is not None:
-            self._untouched.add(y.grad_fn)
-        return y
+    def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        leak = activations.leak_of(callee, function, args, kwargs)
+        return leak if type(leak) in PLAIN_TYPES and leak.dim() == 1 else None
+
+    def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
+        dtype = steps.output_dtype((*box.steps, box.last or _NOTHING), box.x)
+        return drop_path.factor(callee, box.x, dtype, args, kwargs)
 
     def _keeps_anyway(self, box: Box, residual: Any) -> bool:
         """Whether backward keeps both the input of the box's last norm and the residual.
@@ -594,7 +479,7 @@ class Run:
         """
         norm, module, *_ = box.last or _NOTHING
         for layer, kept in self._kept:
-            if norm is not None and kept() is residual and _keeps_input(layer):
+            if norm is not None and kept() is residual and layers.keeps_input(layer):
                 return bool(norm.keeps_input(module))
         return False
 
@@ -615,29 +500,22 @@ class Run:
                 notes.watched.add(module)
 
     def _note_left_out(self, layer: Any, why: str) -> None:
-        steps.note_apart(layer, why)
+        outcomes.note_apart(layer, why)
 
     def _note_apart(self, box: Box) -> None:
         if box.last is not None and box.last.module is not None and not context.is_recording():
-            ADDED_APART.add(box.last.module)
+            outcomes.ADDED_APART.add(box.last.module)
 
     def _may_add(self, box: Box, residual: Any) -> bool:
         """Whether the box can take the add. In a region that shows only when it runs."""
-        return type(residual) in PLAIN_TYPES if box.steps else _is_alike(box.x, residual)
+        return type(residual) in PLAIN_TYPES if box.steps else is_alike(box.x, residual)
 
     def _is_gate(self, factor: Any, x: Any) -> bool:
-        """A compiler fuses such a product by itself."""
-        is_gate = not context.is_compiling() and steps.is_gate(factor, x) and self._may_join(x)
+        is_gate = steps.is_gate(factor, x) and self._may_extend(x)
         return is_gate and not patches.PRODUCT.are_patched()
 
     def _product(self, left: Any, right: Any) -> Any:
         return left * right
-
-    def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
-        if in_place:
-            left += right
-            return left
-        return left + right
 
     def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         """Return the `Method` of a bound method if the run can enter this call, or else None."""
@@ -652,7 +530,9 @@ class Run:
             if x is None:
                 value.norms += (module,)
                 x = self.value(value, module)
-                steps.note_apart(module, "it takes only some inputs, which have to be seen first")
+                outcomes.note_apart(
+                    module, "it takes only some inputs, which have to be seen first"
+                )
         is_usual = type(x) in PLAIN_TYPES or tensors.only_carries_metadata(x)
         is_usual = is_usual and x.layout == torch.strided and not x.is_nested
         return method if is_usual and method.norm.fuses and method.norm.accepts(module, x) else None

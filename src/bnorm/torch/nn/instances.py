@@ -9,7 +9,7 @@ from bnorm.torch import compat, patches, tables
 from bnorm.torch.dispatch import devices, eager, standard
 from bnorm.torch.fusion import entries
 from bnorm.torch.nn import blocks, layer_calls, norms, statistics
-from bnorm.torch.options import Act
+from bnorm.torch.options import Act, NormCall
 
 # The options that an instance norm takes. The others would make it another kind of norm.
 OPTIONS = ("unbiased", "skip_nonfinite")
@@ -88,8 +88,9 @@ class InstanceNorm(norms.Trainable):
         with statistics.narrow_meanwhile(module):
             return standard.finish(self.pytorchs_forward(module, x), residual, activation, None)
 
-    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> None:
-        return None
+    def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:
+        # An instance norm joins no convolution, so x is its own input in any region that runs.
+        return super().in_region(module, x, False) if _is_usual(module, x.shape) else None
 
 
 def obstacle(module: nn.Module) -> str | None:

@@ -12,10 +12,12 @@ from bnorm.core import options
 from bnorm.torch import compat, context, patches, stack, tables
 from bnorm.torch.dispatch import devices, eager, first_runs, functional, standard
 from bnorm.torch.dispatch.standard import HALF_DTYPES
+from bnorm.torch.fusion import outcomes
 from bnorm.torch.fusion.converted import Normalizer, conversion_of
 from bnorm.torch.nn import blocks, resets, statistics
 from bnorm.torch.nn.layer_calls import ALONE, UPDATING, call_of, redirected
 from bnorm.torch.options import Act, NormCall, Settings
+from bnorm.torch.tensors import is_plain
 
 # What a layer has beyond PyTorch's attributes.
 CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
@@ -93,8 +95,11 @@ class Trainable(Normalizer):
                 module, x, mask, residual, activation, saves_like_pytorch, False
             )
             if y is not None:
+                outcomes.note_bytes((module,), (y.nbytes,))
                 return y
         _prepare(module, x)
+        if context.is_eager() and is_plain(x):
+            outcomes.note_bytes((module,), (x.nbytes,))
         if not self.functions.are_patched():
             return _run(call_of(module, x, activation, saves_like_pytorch), x, mask, residual)
         with statistics.narrow_meanwhile(module):
@@ -241,6 +246,8 @@ class Frozen(Normalizer):
     ) -> Tensor:
         mask = None if mask is None else functional.as_mask(mask)
         call = self._call_of(module, activation, saves_like_pytorch)
+        if context.is_eager() and is_plain(x):
+            outcomes.note_bytes((module,), (x.nbytes,))
         return functional.run(call, x, mask, residual)
 
     def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:

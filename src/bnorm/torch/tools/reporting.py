@@ -15,7 +15,8 @@ from bnorm.torch.analysis import bypasses, survey
 from bnorm.torch.dispatch import devices, threads
 from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.steps import RAN_APART, is_depthwise
+from bnorm.torch.fusion.layers import is_depthwise
+from bnorm.torch.fusion.outcomes import RAN_APART
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, is_trainable_norm, norm_of

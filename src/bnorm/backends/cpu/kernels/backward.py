@@ -21,37 +21,41 @@ from bnorm.core.passes import Sweep
 
 _SUMS = len(Sums._fields)
 _AFFINE = len(Affine._fields)
+_SLOPE = len(Slope._fields)
 
 
 def _slopes(frame: Frame) -> Record:
     """The record of each channel's `Slope`, which takes the place of the first part's sums."""
-    return frame.scratch(0, len(Slope._fields))
+    return frame.scratch(0, _SLOPE)
 
 
-def _shares(record: Record) -> dict[str, Pointer]:
+def _shares(channels: SlabVectors, record: Record) -> dict[str, Pointer]:
     """The fields after the slopes, where a run leaves its shares of the parameters' gradients."""
-    return dict(zip(passes.SHARED_BY_RUNS, record.fields[len(Slope._fields) :], strict=True))
+    return dict(zip(passes.shared_by_runs(channels), record.fields[_SLOPE:], strict=False))
 
 
 def gradient(frame: Frame, job: Sweep) -> None:
     """The stage that makes one sweep over a tile, and leaves any sums in its part's record."""
-    b, tile, statistics = frame.b, Tile(frame), frame.statistics()
+    b, tile = frame.b, Tile(frame)
     constants = frame.constants(job.activation.constants) if job.activation else []
-    size, *sums = frame.scratch(frame.part, _SUMS).fields
-    counts = job.sums and frame.has("mask")
+    size, *sums = frame.scratch(frame.part, _SUMS + frame.has("dleak")).fields
+    counts, own = job.sums and frame.has("mask"), _AFFINE + _SLOPE * job.through_statistics
 
     def coefficients(at: Lanes) -> Sequence[Value]:
-        affine = formulas.affine(Statistics(*statistics[at]), frame.narrow)
-        return [*affine, *_slopes(frame)[at]] if job.through_statistics else affine
+        channels = SlabVectors(frame, at)
+        affine = formulas.affine(channels.statistics("statistics"), frame.narrow)
+        slope = _slopes(frame)[at] if job.through_statistics else []
+        return [*affine, *slope, *passes.further_coefficients(channels)]
 
-    def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
-        slope = Slope(*coefficients[_AFFINE:]) if job.through_statistics else None
-        g, u = passes.gradient(cursor, job, Affine(*coefficients[:_AFFINE]), slope, constants)
+    def vector(cursor: Cursor, values: list[Value]) -> Sequence[Addend]:
+        slope = Slope(*values[_AFFINE:own]) if job.through_statistics else None
+        given = passes.Coefficients(Affine(*values[:_AFFINE]), values[own:], constants, slope)
+        found = passes.gradient(cursor, job, given)
         if not job.sums:
             return ()
-        g = cursor.counted(g)
+        g, u, *by_leak = map(cursor.counted, found)
         ones = [cursor.counted(b.value(1, frame.real, frame.lanes))] if counts else []
-        return g, (g, cursor.counted(u)), *ones
+        return g, (g, u), *by_leak, *ones
 
     destinations = [*sums, size] if counts else sums if job.sums else []
     sweep(frame, tile, Work(coefficients, vector, frame.real, destinations))
@@ -72,24 +76,22 @@ def finish(
     `then` says what else it leaves: the slope for the second sweep, or the sums for other ranks.
     With `leaves_shares`, the gradients are one run's shares, and are left for `join_runs`.
     """
-    b = frame.b
+    b, fields = frame.b, _SUMS + frame.has("dleak")
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        totals = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(_SUMS)]
+        totals = [b.variable(b.value(0, FLOAT64, at.width)) for _ in range(fields)]
         with b.loop(0, frame.geometry.parts) as part:
-            for total, value in zip(totals, frame.scratch(part, _SUMS)[at], strict=True):
+            for total, value in zip(totals, frame.scratch(part, fields)[at], strict=True):
                 total.value += value
-        sums = Sums(*(total.value for total in totals))
-        saved, channels = (
-            passes.SavedChannel.of(frame.statistics(saved_fields)[at]),
-            SlabVectors(frame, at),
-        )
+        size, g, gu, *by_leak = (total.value for total in totals)
+        sums, channels = Sums(size, g, gu), SlabVectors(frame, at)
+        saved = passes.SavedChannel.of(frame.statistics(saved_fields)[at])
         if then == "sums":
             frame.record("sums", _SUMS)[at] = sums
         elif then == "slope":
             _slopes(frame)[at] = formulas.slope(saved.used, sums, frame.narrow)
-        gradients = passes.parameter_gradients(channels, saved, sums)
+        gradients = passes.parameter_gradients(channels, saved, sums, *by_leak)
         if leaves_shares:
-            for name, field in _shares(frame.scratch(0, RECORD_FIELDS)).items():
+            for name, field in _shares(channels, frame.scratch(0, RECORD_FIELDS)).items():
                 field[at] = gradients[name]
         else:
             passes.write_gradients(channels, gradients, accumulate)
@@ -99,19 +101,18 @@ def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
     """The stage that writes the parameters' gradients, from the shares of a ghost batch's runs."""
     b = frame.b
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        totals = {name: b.variable(b.value(0, FLOAT64, at.width)) for name in passes.SHARED_BY_RUNS}
-        with frame.each_run() as record:
-            for name, field in _shares(record).items():
+        channels, zeros = SlabVectors(frame, at), b.value(0, FLOAT64, at.width)
+        totals = {name: b.variable(zeros) for name in passes.shared_by_runs(channels)}
+        with frame.each_run(RECORD_FIELDS) as record:
+            for name, field in _shares(channels, record).items():
                 totals[name].value += field[at]
         gradients = {name: total.value for name, total in totals.items()}
-        passes.write_gradients(SlabVectors(frame, at), gradients, accumulate)
+        passes.write_gradients(channels, gradients, accumulate)
 
 
 def resume(frame: Frame) -> None:
     """The stage that finds the slopes for the second sweep, from the sums of all ranks."""
     with frame.b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
-        sums, statistics = (
-            Sums(*frame.record("sums", _SUMS)[at]),
-            Statistics(*frame.statistics()[at]),
-        )
+        sums = Sums(*frame.record("sums", _SUMS)[at])
+        statistics = Statistics(*frame.statistics()[at])
         _slopes(frame)[at] = formulas.slope(statistics, sums, frame.narrow)

@@ -10,6 +10,8 @@ from bnorm.core.term import where
 # No stage needs more tables than for six coefficients, before and after they are spread to columns.
 # Each sum takes two tables, but comes with fewer coefficients.
 TABLES = 12
+# The same goes for the five that `passes.further_coefficients` may add.
+FURTHER_TABLES = 10
 
 
 class Columns:

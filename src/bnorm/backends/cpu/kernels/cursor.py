@@ -69,6 +69,8 @@ class Cursor:
         return self._frame.has(name)
 
     def __getitem__(self, name: str) -> Value:
+        if name == "factor":
+            return self._starts[name][0].to(self._frame.real).repeated(self._at.width)
         frame, loaded = self._frame, self._starts[name][self._at]
         if (
             name == "dy"

@@ -13,7 +13,9 @@ from bnorm.core import formulas, passes
 from bnorm.core.activation import Function
 from bnorm.core.call import saved_fields
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.formulas import Affine, Moments, Statistics
+from bnorm.core.formulas import Affine, Moments
+
+_AFFINE = len(Affine._fields)
 
 
 def finish(frame: Frame, rule: passes.Rule, from_ranks: bool, leaves_moments: bool) -> None:
@@ -38,7 +40,10 @@ def join_runs(frame: Frame, rule: passes.Rule) -> None:
     b, pools, unbiased = frame.b, rule.options.pooled, rule.options.unbiased
     count = moments.FIELDS if pools else formulas.RUN_TOTALS
     totals = Columns(frame).of_channels(lambda at: [b.value(0, FLOAT64, at.width)] * count, FLOAT64)
-    with frame.each_run() as record, b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
+    with (
+        frame.each_run(moments.FIELDS) as record,
+        b.masked_vectors(frame.channels, CHANNEL_LANES) as at,
+    ):
         run, so_far = Moments(*record[at]), [total[at.whole] for total in totals]
         if pools:
             so_far = [*formulas.merge(Moments(*so_far), run)]
@@ -52,15 +57,17 @@ def join_runs(frame: Frame, rule: passes.Rule) -> None:
         passes.update(SlabVectors(frame, at), batch, rule)
 
 
-def apply(frame: Frame, activation: Function | None) -> None:
-    statistics = frame.statistics()
+def apply(frame: Frame, activation: Function | None, activates_first: bool = False) -> None:
     constants = frame.constants(activation.constants) if activation else []
 
     def coefficients(at: Lanes) -> Sequence[Value]:
-        return formulas.affine(Statistics(*statistics[at]), frame.narrow)
+        channels = SlabVectors(frame, at)
+        affine = formulas.affine(channels.statistics("statistics"), frame.narrow)
+        return [*affine, *passes.further_coefficients(channels)]
 
-    def vector(cursor: Cursor, coefficients: list[Value]) -> Sequence[Addend]:
-        passes.output(cursor, Affine(*coefficients), activation, constants)
+    def vector(cursor: Cursor, values: list[Value]) -> Sequence[Addend]:
+        own = passes.Coefficients(Affine(*values[:_AFFINE]), values[_AFFINE:], constants)
+        passes.output(cursor, own, activation, activates_first)
         return ()
 
     sweep(frame, Tile(frame), Work(coefficients, vector, frame.real))

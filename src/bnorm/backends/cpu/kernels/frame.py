@@ -1,5 +1,6 @@
 """What a stage sees: its operands, its slab and tile, and its scratch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from bnorm.core.term import clip, where
 CHANNEL_LANES = tiling.line_elements(FLOAT64)
 
 # The shared scratch holds this many per-channel vectors for each part.
-RECORD_FIELDS = 4
+RECORD_FIELDS = 5
 
 # A sweep that prefetches for itself looks about this many bytes ahead. It looks within the same row
 # if that is over `LONG_ROW` times as long, and otherwise into a later row.
@@ -80,7 +81,7 @@ class Record:
             field[at] = value
 
 
-class Operands:
+class Operands(ABC):
     """What every stage knows of its job's operands, whichever way it walks its tensors."""
 
     lanes: int
@@ -102,12 +103,18 @@ class Operands:
     def scalar(self, name: str) -> Value:
         return self.word(name).view(FLOAT64)
 
-    def constants(self, count: int, name: str = "constants") -> list[Value]:
-        values = Pointer.at(self.word(name), FLOAT64)
+    def constants(self, count: int, prefix: str = "") -> list[Value]:
+        """An activation's constants, unless a leak stands for them."""
+        values = Pointer.at(self.word(prefix + "constants"), FLOAT64)
+        count = 0 if self.has(prefix + "leak") else count
         return [values[i].to(self.real).repeated(self.lanes) for i in range(count)]
 
     def vector(self, name: str) -> Pointer:
         return Pointer.at(self.word(name), self.dtypes[name])
+
+    @abstractmethod
+    def record(self, name: str, fields: int) -> Record:
+        """The operand of that name, which has several float64 vectors."""
 
     def count_batch(self) -> None:
         """Adds 1 to any "counter", if this is the stage's first task."""
@@ -196,11 +203,11 @@ class Frame(Operands):
         return Record(first, channels, fields)
 
     @contextmanager
-    def each_run(self) -> Iterator[Record]:
+    def each_run(self, fields: int) -> Iterator[Record]:
         """Loops over a ghost batch's runs, and yields the first part's record in each. The frame
         must be that of a slab of the first run."""
         with self.b.loop(0, self.geometry.channels, self.geometry.channels_of_a_run) as skipped:
-            yield self.scratch(0, RECORD_FIELDS, skipped)
+            yield self.scratch(0, fields, skipped)
 
 
 class SlabVectors:
@@ -221,6 +228,10 @@ class SlabVectors:
 
     def __getitem__(self, name: str) -> Value:
         return self._vector(name)[self._at].to(FLOAT64)
+
+    def statistics(self, name: str) -> formulas.Statistics[Value]:
+        fields = len(formulas.Statistics._fields)
+        return formulas.Statistics(*self._frame.record(self._prefix + name, fields)[self._at])
 
     def write(self, values: Mapping[str, Value]) -> None:
         for name, value in values.items():
@@ -253,7 +264,7 @@ class Tile:
         self._origins = {}
         for name in self.tensors:
             offset = group[name] + frame._first_in_span * g.stride("span", name)
-            if name != "mask" or not frame.signature.mask_per_row:
+            if name != "factor" and (name != "mask" or not frame.signature.mask_per_row):
                 offset += start
             # A gate's "address" counts its bits from the start.
             first = frame.b.value(0) if name == "gate" else frame.word(name)

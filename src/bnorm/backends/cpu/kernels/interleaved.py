@@ -8,7 +8,7 @@ next block takes the row after each: memory sees a few long streams, which it pr
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bnorm.backends.cpu.kernels.columns import TABLES, Columns
+from bnorm.backends.cpu.kernels.columns import FURTHER_TABLES, TABLES, Columns
 from bnorm.backends.cpu.kernels.cursor import (
     SHORT_SUM,
     Cursor,
@@ -25,6 +25,7 @@ from bnorm.backends.cpu.kernels.cursor import (
 from bnorm.backends.cpu.kernels.frame import Frame, Tile
 from bnorm.backends.vector import CACHE_LINE, Lanes, Pointer, Value
 from bnorm.core.dtypes import FLOAT64
+from bnorm.core.plan import FURTHER
 from bnorm.core.term import where
 from bnorm.utilities.system import PAGE
 
@@ -47,7 +48,7 @@ def _lay_out(frame: Frame, work: Work, columns: Columns) -> _Tables:
     b, sums, spreads = frame.b, len(work.sums), frame.geometry.inner > 1
     coefficients = columns.of_channels(work.coefficients, work.dtype, aside=spreads)
     used = len(coefficients)
-    assert used + max(used, 2 * sums) <= TABLES
+    assert used + max(used, 2 * sums) <= TABLES + FURTHER_TABLES * any(map(frame.has, FURTHER))
     tables = _Tables(
         coefficients,
         [columns.table(used + i, work.dtype) for i in range(sums)],

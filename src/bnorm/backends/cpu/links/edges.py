@@ -17,7 +17,8 @@ from bnorm.core.activation import Function
 from bnorm.core.derivative import chain
 from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Moments, Slope
-from bnorm.core.graph import replay
+from bnorm.core.graph import Graph, replay
+from bnorm.core.region import Link
 from bnorm.core.term import TRANSCENDENTALS, fma, where
 
 # A thread's scratch has its list of lines, then room for a chunk of each of two tensors, and from
@@ -53,20 +54,30 @@ def _normalized(
     return u, formulas.preactivation(u, affine, None)
 
 
-class _Activation:
-    """An activation with its constants. Without a function it changes nothing."""
+class _Activation(NamedTuple):
+    """An activation with its constants. Without a graph it changes nothing."""
 
-    def __init__(self, frame: Frame, function: Function | None, constants: str) -> None:
-        self._graph = function.graph if function else ()
-        self._constants = frame.constants(function.constants, constants) if function else []
-        self.exists = function is not None
-        self.is_costly = any(node.op in TRANSCENDENTALS for node in self._graph)
+    graph: Graph
+    constants: list[Value]
+
+    @staticmethod
+    def of(frame: Frame, function: Function | None, prefix: str = "") -> "_Activation":
+        if function is None:
+            return _Activation((), [])
+        return _Activation(function.graph, frame.constants(function.constants, prefix))
+
+    @property
+    def is_costly(self) -> bool:
+        return any(node.op in TRANSCENDENTALS for node in self.graph)
+
+    def with_leak(self, side: SideOfFrame, block: Value) -> "_Activation":
+        return self._replace(constants=[side.coefficients(block)[slots.LEAK]])
 
     def __call__(self, z: Value) -> Value:
-        return replay(self._graph, [z, *self._constants]) if self._graph else z
+        return replay(self.graph, [z, *self.constants]) if self.graph else z
 
     def gradient(self, z: Value, by_result: Value) -> Value:
-        return chain(self._graph, [z, *self._constants], by_result) if self._graph else by_result
+        return chain(self.graph, [z, *self.constants], by_result) if self.graph else by_result
 
 
 class _Target(NamedTuple):
@@ -85,7 +96,11 @@ class _Target(NamedTuple):
 class _Edges:
     def __init__(self, frame: Frame, activation: Function | None) -> None:
         self._frame, self.queue = frame, fetching.Queue(frame)
-        self._activation = _Activation(frame, activation, "constants")
+        self._own = _Activation.of(frame, activation)
+
+    def _activation(self, block: Value) -> _Activation:
+        frame = self._frame
+        return self._own.with_leak(frame.inputs, block) if frame.has("leak") else self._own
 
     def _affine(self, block: Value) -> Affine[Value] | None:
         return self._frame.inputs.affine(block) if self._frame.has("statistics") else None
@@ -97,23 +112,25 @@ class _Edges:
             yield start, Stretch(whole.block, whole.row + start, (whole.rows - start).min(CHUNK))
 
     @contextmanager
-    def _input_chunks(self, whole: Stretch) -> Iterator[tuple[Value, Stretch, Value | None]]:
-        """As `_chunks`, and yields any factor too. A chunk then ends with its sample."""
+    def _factored_chunks(
+        self, whole: Stretch, name: str = "factor"
+    ) -> Iterator[tuple[Value, Stretch, Value | None]]:
+        """As `_chunks`, and yields any factor of that name. A chunk then ends with its sample."""
         frame = self._frame
-        if not frame.has("factor"):
+        if not frame.has(name):
             with self._chunks(whole) as (start, chunk):
                 yield start, chunk, None
             return
-        done, positions = frame.b.variable(0), frame.sizes.positions
+        side, done = frame.inputs if name == "factor" else frame.outputs, frame.b.variable(0)
         with frame.b.loop_while(lambda: done.value < whole.rows):
             start, row = done.value, whole.row + done.value
-            rows = (whole.rows - start).min(positions - row % positions).min(CHUNK)
-            factors = frame.vector("factor") + row // positions * frame.inputs.channels
-            yield (
-                start,
-                Stretch(whole.block, row, rows),
-                factors[frame.inputs.lanes_of(whole.block)],
-            )
+            rows = (whole.rows - start).min(side.positions - row % side.positions).min(CHUNK)
+            factors, sample = frame.vector(name), row // side.positions
+            if name == "factor":
+                factor = (factors + sample * side.channels)[side.lanes_of(whole.block)]
+            else:
+                factor = factors[sample].to(frame.real).repeated(frame.lanes)
+            yield start, Stretch(whole.block, row, rows), factor
             done.value = start + rows
 
     @contextmanager
@@ -160,25 +177,29 @@ class _Edges:
 
 
 class Forward(_Edges):
-    def __init__(self, frame: Frame, activation: Function | None, after: Function | None) -> None:
+    def __init__(self, frame: Frame, activation: Function | None, after: Link) -> None:
         super().__init__(frame, activation)
-        self._after = _Activation(frame, after, "after_constants")
+        self._after = _Activation.of(frame, after.activation, "after_")
+        self._activates_first = after.activates_first
         if frame.has("after_moments"):
             self._moments = frame.outputs.record("after_moments", len(Moments._fields), frame.part)
             with frame.b.loop(*frame.outputs.slab()) as block:
                 self._moments[frame.outputs.lanes_of(block)] = [frame.zeros(FLOAT64)] * 4
 
     def read_x(self, stretch: Stretch, buffer: Buffer) -> None:
-        affine = self._affine(stretch.block)
-        with self._input_chunks(stretch) as (start, chunk, factor):
+        affine, activation = self._affine(stretch.block), self._activation(stretch.block)
+        with self._factored_chunks(stretch) as (start, chunk, factor):
             x = self._source("x", self._frame.inputs, chunk)
             with self._positions(chunk) as i:
-                buffer[start + i] = self._activation(_normalized(x[i], affine, factor)[1])
+                buffer[start + i] = activation(_normalized(x[i], affine, factor)[1])
 
     def write_y(self, stretch: Stretch, buffer: Buffer) -> None:
         frame, side = self._frame, self._frame.outputs
         bias = side.coefficients(stretch.block)[slots.KERNEL_BIAS]
         affine = side.affine(stretch.block) if frame.has("after_mean") else None
+        after = (
+            self._after.with_leak(side, stretch.block) if frame.has("after_leak") else self._after
+        )
 
         def convolved(position: Value) -> Value:
             return buffer[position] + bias if frame.has("kernel_bias") else buffer[position]
@@ -192,7 +213,12 @@ class Forward(_Edges):
                 )
                 with self._positions(chunk) as i:
                     _, z = _normalized(convolved(start + i), affine)
-                    y.store(i, self._after(z if residual is None else z + residual[i]))
+                    if residual is None:
+                        y.store(i, after(z))
+                    elif self._activates_first:
+                        y.store(i, after(z) + residual[i])
+                    else:
+                        y.store(i, after(z + residual[i]))
 
     def _store_and_measure(
         self, chunk: Stretch, y: _Target, value_at: Callable[[Value], Value]
@@ -228,12 +254,12 @@ class Forward(_Edges):
 class Backward(_Edges):
     def __init__(self, frame: Frame, activation: Function | None) -> None:
         super().__init__(frame, activation)
-        self.needs_by_inputs = any(map(frame.has, ("dx", "statistics", "dfactor")))
+        self.needs_by_inputs = any(map(frame.has, ("dx", "statistics", "dfactor", "dleak")))
         """Whether `write_dx` has anything to do."""
-        if frame.has("statistics"):
+        if frame.has("statistics") or frame.has("dleak"):
             with frame.b.loop(*frame.inputs.slab()) as block:
                 sums = frame.inputs.sums(block, frame.part)
-                sums[slots.SUM_G] = sums[slots.SUM_GU] = 0
+                sums[slots.SUM_G] = sums[slots.SUM_GU] = sums[slots.SUM_LEAK] = 0
 
     def clear_bias_sums(self, first: Value | int, stop: Value) -> None:
         """Call this for the blocks of dy that the task is to count."""
@@ -250,11 +276,11 @@ class Backward(_Edges):
         frame, side = self._frame, self._frame.outputs
         own, affine = side.coefficients(stretch.block), side.affine(stretch.block)
         slope = Slope(own[slots.SLOPE], own[slots.SLOPE + 1])
-        with self._chunks(stretch) as (start, chunk):
+        with self._factored_chunks(stretch, "after_factor") as (start, chunk, factor):
             dy, total = self._source("dy", side, chunk), Variable(frame.zeros(frame.real))
             y = self._source("y", side, chunk, 1) if frame.has("after_sums") else None
             with self._positions(chunk) as i:
-                value = dy[i]
+                value = dy[i] if factor is None else dy[i] * factor
                 if y is not None:
                     u = formulas.scaled_deviation(y[i], affine)
                     value = formulas.input_gradient(value, u, affine, slope)
@@ -268,38 +294,43 @@ class Backward(_Edges):
         """Forms the convolution's input again, and leaves in `us` and `slopes` what `write_dx`
         needs. A costly activation shares most of its work with its slope."""
         frame, affine = self._frame, self._affine(stretch.block)
-        with self._input_chunks(stretch) as (start, chunk, factor):
+        activation = self._activation(stretch.block)
+        with self._factored_chunks(stretch) as (start, chunk, factor):
             x = self._source("x", frame.inputs, chunk)
             with self._positions(chunk) as i:
                 u, z = _normalized(x[i], affine, factor)
-                buffer[start + i] = self._activation(z)
-                if affine is not None or self._activation.exists or frame.has("dfactor"):
+                buffer[start + i] = activation(z)
+                if affine is not None or activation.graph or frame.has("dfactor"):
                     us[start + i] = u
-                if self._activation.is_costly:
+                if activation.is_costly:
                     one = frame.b.value(1, frame.real, frame.lanes)
-                    slopes[start + i] = self._activation.gradient(z, one)
+                    slopes[start + i] = activation.gradient(z, one)
 
     def write_dx(self, stretch: Stretch, buffer: Buffer, us: Rows, slopes: Rows) -> None:
         """Takes the gradient by the convolution's input back through the activation and norm."""
         frame, side, affine = self._frame, self._frame.inputs, self._affine(stretch.block)
-        with self._input_chunks(stretch) as (start, chunk, factor), ExitStack() as stack:
+        activation = self._activation(stretch.block)
+        with self._factored_chunks(stretch) as (start, chunk, factor), ExitStack() as stack:
             dx = stack.enter_context(self._target("dx", side, chunk)) if frame.has("dx") else None
-            of_g, of_gu = Variable(frame.zeros(frame.real)), Variable(frame.zeros(frame.real))
+            of_g, of_gu, of_leak = (Variable(frame.zeros(frame.real)) for _ in range(slots.SUMS))
             with self._positions(chunk) as i:
                 g, u = buffer[start + i], us[start + i]
-                if self._activation.is_costly:
+                if activation.is_costly:
                     g *= slopes[start + i]
                 else:
                     z = u if affine is None else formulas.preactivation(u, affine, None)
-                    g = self._activation.gradient(z, g)
+                    of_leak.value += formulas.by_leak(z, g)
+                    g = activation.gradient(z, g)
                 of_g.value, of_gu.value = of_g.value + g, fma(g, u, of_gu.value)
                 if affine is not None and not frame.has("sums"):
                     g = formulas.input_gradient(g, u, affine, None)
                 if dx is not None:
                     dx.store(i, g if factor is None else g * factor)
             if frame.has("dfactor"):
-                sums = side.sums(stretch.block, frame.part + chunk.row // frame.sizes.positions)
+                sums = side.sums(stretch.block, frame.part + chunk.row // side.positions)
                 sums[slots.SUM_GU] += of_gu.value.to(FLOAT64)
+            if frame.has("dleak"):
+                side.sums(stretch.block, frame.part)[slots.SUM_LEAK] += of_leak.value.to(FLOAT64)
             if affine is not None:
                 sums = side.sums(stretch.block, frame.part)
                 sums[slots.SUM_G] += of_g.value.to(FLOAT64)

@@ -14,16 +14,18 @@ from bnorm.core.formulas import Affine, Slope
 
 # The names with "after_" belong to the norm of the next link. Forward leaves that norm's moments,
 # one record for each part, or else applies it on the way out, with its residual and activation.
-# Backward gets the gradient by that norm's z in "dy" if there are "after_sums". Likewise it leaves
-# that by its own norm's z in "dx", if it has "sums" to write.
-_OF_A_NORM = (*region.NORM_INPUTS, "statistics", "constants", "eps", "momentum", "moments")
+# Backward gets the gradient by that norm's z in "dy" if there are "after_sums", and has yet to
+# multiply it by any "after_factor". Likewise it leaves that by its own norm's z in "dx", if it has
+# "sums" to write.
+_OF_A_NORM = (*region.NORM_INPUTS, "leak", "statistics", "constants", "eps", "momentum", "moments")
 OPERANDS = {
     "forward": (
         *("x", "y", "residual", "factor", *region.CONVOLUTION_INPUTS),
         *(prefix + name for prefix in ("", "after_") for name in _OF_A_NORM),
     ),
     "backward": (
-        *("x", "y", "dy", "dx", "kernel", "factor", *(f"d{name}" for name in region.PARAMETERS)),
+        *("x", "y", "dy", "dx", "kernel", "leak", "factor", "after_factor"),
+        *(f"d{name}" for name in region.PARAMETERS),
         *("constants", "scale", "statistics", "sums", "after_statistics", "after_sums"),
     ),
 }
@@ -32,15 +34,16 @@ OPERANDS = {
 # arithmetic is longer. That many additions lose 8e-6 at the very worst.
 CHUNK = 128
 
-# These are the slots of a block's coefficients. Only those of the outputs have more than `Affine`.
+# These are the slots of a block's coefficients. They start with its `Affine`.
 SLOPE = len(Affine._fields)
 KERNEL_BIAS = SLOPE + len(Slope._fields)
-COEFFICIENTS = KERNEL_BIAS + 1
-# These are the slots of a block's sums in each part. The inputs have two, and the outputs one.
+LEAK = KERNEL_BIAS + 1
+COEFFICIENTS = LEAK + 1
+# These are the slots of a block's sums in each part. The inputs have three, and the outputs one.
 # With a factor, the inputs have them for each sample of each part, at the sum of those two numbers.
-SUM_G, SUM_GU = range(2)
+SUM_G, SUM_GU, SUM_LEAK = range(3)
 SUM_DY = 0
-SUMS = 2
+SUMS = 3
 
 
 class Signature(NamedTuple):
@@ -56,6 +59,8 @@ class Side(NamedTuple):
     """
 
     channels: int
+    positions: int
+    """How many rows each sample has."""
     blocks: int
     direct_blocks: int
     """How many blocks, from the first on, have a whole vector at each row."""
@@ -75,8 +80,6 @@ class Geometry(NamedTuple):
 
     rows: int
     """How many rows the input has."""
-    positions: int
-    """How many of those each sample has."""
     part_rows: int
     """How many a part has, if the convolution takes a factor."""
     slabs: int
@@ -174,6 +177,9 @@ class Frame(Operands):
         self.inputs, self.outputs = SideOfFrame(self, "x"), SideOfFrame(self, "y")
         self.divided = self.outputs if self.is_forward else self.inputs
         """The side that is written, whose channels the slabs divide."""
+
+    def record(self, name: str, fields: int) -> Record:
+        return self.inputs.record(name, fields)
 
     def shared(self, offset: Value, dtype: DType, row: Value | int) -> Rows:
         first = Pointer.at(self._shared + offset, dtype) + row * self.lanes

@@ -14,7 +14,6 @@ from bnorm.backends.cpu.runtime import job
 from bnorm.backends.vector import CACHE_LINE
 from bnorm.backends.vector.jit import Code
 from bnorm.core import region, sizes
-from bnorm.core.activation import Function
 from bnorm.core.dtypes import FLOAT64, DType, Shape, compute_dtype
 from bnorm.core.layout import ceil_div
 from bnorm.core.region import Link
@@ -26,35 +25,23 @@ FETCH_FROM_BYTES = 1 << 20
 # Laying out this many values of a kernel, or adding up so many sums, is worth a task of its own.
 VALUES_OF_A_SHARE = 4096
 
+_OF_THE_LINK = ("y", "statistics", "leak", "factor")
 _OF_THE_CONVOLUTION = {
     "forward": (
-        "y",
-        "residual",
-        "factor",
-        "kernel_bias",
-        "statistics",
-        "after_mean",
-        "after_moments",
+        *(*_OF_THE_LINK, "residual", "kernel_bias"),
+        *("after_mean", "after_leak", "after_moments"),
     ),
     "backward": (
-        "y",
-        "dy",
-        "dx",
-        "dkernel",
-        "dkernel_bias",
-        "factor",
-        "dfactor",
-        "statistics",
-        "sums",
-        "after_sums",
+        *(*_OF_THE_LINK, "dy", "dx", "dkernel", "dkernel_bias", "dfactor", "dleak"),
+        *("sums", "after_sums", "after_factor"),
     ),
 }
 _PREPARED = {
     "forward": (
-        *(*region.NORM_INPUTS, *region.CONVOLUTION_INPUTS, "statistics"),
-        *(f"after_{name}" for name in region.NORM_VECTORS),
+        *(*region.NORM_INPUTS, *region.CONVOLUTION_INPUTS, "statistics", "leak"),
+        *(f"after_{name}" for name in (*region.NORM_VECTORS, "leak")),
     ),
-    "backward": ("kernel", "dfactor", "statistics", "after_sums"),
+    "backward": ("kernel", "dfactor", "statistics", "leak", "after_sums"),
 }
 _FINISHED = (*(f"d{name}" for name in region.PARAMETERS), "statistics", "sums")
 
@@ -72,8 +59,8 @@ class LinkPlan(NamedTuple):
     lying: tuple[Lying, Lying]
     dtypes: Mapping[str, DType]
     """The dtype of each of `frame.OPERANDS` that is present."""
-    after: Function | None = None
-    """The next link's activation, if forward applies that."""
+    after: Link = Link()
+    """The next link's activation and its place, if forward applies that."""
     records: int = 1
     is_reversed: bool = False
     """Whether the parts run from the last to the first."""
@@ -114,15 +101,13 @@ class Work(NamedTuple):
 def _side(plan: LinkPlan, index: int, coefficients_at: int, sums_at: int) -> Side:
     (_, channels, *lengths), lying, lanes = plan.shapes[index], plan.lying[index], plan.lanes
     blocks, rows, places = plan.blocks[index], plan.rows[index], (coefficients_at, sums_at)
+    counts = channels, math.prod(lengths), blocks
     if lying == "blocks":
         streams = rows * channels * plan.dtypes["x"].itemsize >= STREAM_FROM_BYTES
-        return Side(channels, blocks, blocks, lanes, rows * lanes, 1, streams, *places)
+        return Side(*counts, blocks, lanes, rows * lanes, 1, streams, *places)
     plane = math.prod(lengths) if lying == "first" else 1
-    direct, row_step = (
-        sizes.choose(plane == 1, channels // lanes, 0),
-        sizes.choose(plane == 1, channels, 1),
-    )
-    return Side(channels, blocks, direct, row_step, lanes, plane, 0, *places)
+    direct = sizes.choose(plane == 1, channels // lanes, 0)
+    return Side(*counts, direct, sizes.choose(plane == 1, channels, 1), lanes, plane, 0, *places)
 
 
 def _stages(plan: LinkPlan, work: Work) -> list[Kernel]:
@@ -186,15 +171,7 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
     shares = sizes.minimum(ceil_div(threads, work.slabs), ceil_div(values, VALUES_OF_A_SHARE))
     tensor_bytes = sum(map(math.prod, plan.shapes)) * plan.dtypes["x"].itemsize
     geometry = Geometry(
-        *(
-            plan.rows[0],
-            math.prod(plan.shapes[0][2:]),
-            work.part_rows,
-            work.slabs,
-            work.parts,
-            shares,
-            plan.records,
-        ),
+        *(plan.rows[0], work.part_rows, work.slabs, work.parts, shares, plan.records),
         *(tensor_bytes >= FETCH_FROM_BYTES, work.kernel_rows, work.kernel_plane, *at[4:], *movers),
     )
     header = job.JobHeader(

@@ -54,6 +54,8 @@ def _prepare_outputs(frame: Frame) -> None:
     with _channels(frame, side) as (block, at, lane):
         if frame.has("kernel_bias"):
             _store(side, block, lane, slots.KERNEL_BIAS, [frame.vector("kernel_bias")[at]])
+        if frame.has("after_leak"):
+            _store(side, block, lane, slots.LEAK, [frame.vector("after_leak")[at]])
         if frame.has("after_mean"):
             given = passes.Rule("given", DEFAULT)
             used = passes.statistics(SlabVectors(frame, at, "after_"), None, given)
@@ -72,9 +74,12 @@ def prepare(frame: Frame, rule: passes.Rule | None) -> None:
         with _channels(frame, frame.inputs) as (block, at, lane):
             affine = formulas.affine(_statistics(frame, at, rule), frame.narrow)
             _store(frame.inputs, block, lane, 0, affine)
+    if frame.has("leak"):
+        with _channels(frame, frame.inputs) as (block, at, lane):
+            _store(frame.inputs, block, lane, slots.LEAK, [frame.vector("leak")[at]])
     _prepare_outputs(frame)
     if frame.has("dfactor"):
-        records = sizes.parts + sizes.rows // sizes.positions
+        records = sizes.parts + sizes.rows // frame.inputs.positions
         with frame.inputs.share() as block, b.loop(0, records) as record:
             frame.inputs.sums(block, record)[slots.SUM_GU] = 0
     if frame.has("kernel"):
@@ -110,11 +115,10 @@ def _finish_kernel(frame: Frame, sums_dtype: DType) -> None:
 
 def _finish_factor(frame: Frame) -> None:
     b, sizes, side = frame.b, frame.sizes, frame.inputs
-    with side.share() as block, b.loop(0, sizes.rows // sizes.positions) as sample:
-        row, total = sample * sizes.positions, Variable(frame.zeros(FLOAT64))
-        with b.loop(
-            row // sizes.part_rows, (row + sizes.positions - 1) // sizes.part_rows + 1
-        ) as part:
+    with side.share() as block, b.loop(0, sizes.rows // side.positions) as sample:
+        row, total = sample * side.positions, Variable(frame.zeros(FLOAT64))
+        last = row + side.positions - 1
+        with b.loop(row // sizes.part_rows, last // sizes.part_rows + 1) as part:
             total.value += side.sums(block, part + sample)[slots.SUM_GU]
         (frame.vector("dfactor") + sample * side.channels)[side.lanes_of(block)] = total.value
 
@@ -129,6 +133,10 @@ def finish(frame: Frame, sums_dtype: DType) -> None:
         with _channels(frame, frame.outputs) as (block, at, lane):
             total = _total_in_slot(frame, frame.outputs, block, lane, slots.SUM_DY)
             frame.vector("dkernel_bias")[at] = total
+    if frame.has("dleak"):
+        with _channels(frame, frame.inputs) as (block, at, lane):
+            total = _total_in_slot(frame, frame.inputs, block, lane, slots.SUM_LEAK)
+            frame.vector("dleak")[at] = total
     if frame.has("statistics"):
         side, size = frame.inputs, frame.sizes.rows.to(FLOAT64).repeated(CHANNEL_LANES)
         with _channels(frame, side) as (block, at, lane):
@@ -136,9 +144,7 @@ def finish(frame: Frame, sums_dtype: DType) -> None:
             sums = Sums(size, *(_total_in_slot(frame, side, block, lane, slot) for slot in own))
             if frame.has("sums"):
                 side.record("sums", _SUMS)[at] = sums
-            saved, vectors = (
-                passes.SavedChannel(_statistics(frame, at, None), None),
-                SlabVectors(frame, at),
-            )
+            saved = passes.SavedChannel(_statistics(frame, at, None), None)
+            vectors = SlabVectors(frame, at)
             gradients = passes.parameter_gradients(vectors, saved, sums)
             passes.write_gradients(vectors, gradients, frozenset())

@@ -18,6 +18,7 @@ from bnorm.backends.vector import Value
 from bnorm.core import sizes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import compute_dtype
+from bnorm.core.region import Link
 from bnorm.core.term import where
 
 # These are the buffers with a tile of the slab. Forward has only the first.
@@ -106,7 +107,7 @@ def _left_vectors(lanes: int) -> int:
     return CHUNK * LEFT_PITCH // lanes
 
 
-def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
+def convolve(frame: Frame, activation: Function | None, after: Link) -> None:
     b, task, edge = frame.b, _Task(frame), edges.Forward(frame, activation, after)
     with task.each_tile() as (row, rows):
         with task.each_depth() as (start, stop, depth):

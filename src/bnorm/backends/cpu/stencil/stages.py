@@ -19,6 +19,7 @@ from bnorm.core import sizes
 from bnorm.core.activation import Function
 from bnorm.core.convolutions import Depthwise, Window
 from bnorm.core.dtypes import FLOAT64
+from bnorm.core.region import Link
 
 # Forward has buffers for the convolution's inputs and outputs. Backward has those for the inputs,
 # dy, the gradient by the inputs, the norm's `u`, and the activation's slopes.
@@ -27,7 +28,7 @@ _BUFFERS = {"forward": 2, "backward": 5}
 _WORK_PER_ELEMENT = 2
 
 
-def convolve(frame: Frame, activation: Function | None, after: Function | None) -> None:
+def convolve(frame: Frame, activation: Function | None, after: Link) -> None:
     task, edge = Task(frame), edges.Forward(frame, activation, after)
     t, (inputs, outputs) = task.tiles, map(task.buffer, range(_BUFFERS["forward"]))
     with task.bands() as (band, is_stale):
@@ -47,16 +48,9 @@ def convolve(frame: Frame, activation: Function | None, after: Function | None) 
 
 
 def differentiate(frame: Frame, activation: Function | None) -> None:
-    b, lanes, task, edge = (
-        frame.b,
-        frame.lanes,
-        Task(frame),
-        edges.Backward(frame, activation),
-    )
-    t, (inputs, by_outputs, by_inputs, *kept) = (
-        task.tiles,
-        map(task.buffer, range(_BUFFERS["backward"])),
-    )
+    b, lanes, task = frame.b, frame.lanes, Task(frame)
+    t, edge = task.tiles, edges.Backward(frame, activation)
+    inputs, by_outputs, by_inputs, *kept = map(task.buffer, range(_BUFFERS["backward"]))
     edge.clear_bias_sums(task.first, task.stop)
     if frame.has("dkernel"):
         with b.loop(0, (task.stop - task.first) * t.taps) as row:

@@ -1,6 +1,6 @@
 """The autograd function of a region, and its backward pass on standard operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from bnorm.torch import compat, context, stack, switch
 from bnorm.torch.dispatch import facts, functional, standard, terms
 from bnorm.torch.dispatch.regions import plans
 from bnorm.torch.dispatch.regions.steps import (
-    WEIGHTS,
     ConvolutionStep,
-    FactorStep,
+    GateStep,
     NormStep,
     RegionSettings,
+    activate,
     link_numbers,
+    operand_names,
 )
 from bnorm.torch.options import NormCall, Settings
 
@@ -24,44 +25,58 @@ _SAMPLE_BYTES = 1024
 
 
 def _norm_again(
-    step: NormStep, z: Tensor, affine: Sequence[Any], eps: float, kept: Tensor
+    norm: Settings, z: Tensor, number: int, named: Mapping[str, Any], offsets: Sequence[int]
 ) -> Tensor:
-    """Repeats a norm without its update. `kept` starts with its statistics."""
-    assert step.norm is not None
+    """Repeats the norm of that number without its update."""
     fields, dtype = len(Statistics._fields), torch.promote_types(z.dtype, torch.float32)
-    used = Statistics(*kept.view(torch.float64)[: fields * z.shape[1]].view(fields, -1))
-    is_given = step.norm.mode != "batch"
+    kept, eps = named["kept"][offsets[number] :].view(torch.float64), named[f"eps{number}"]
+    used = Statistics(*kept[: fields * z.shape[1]].view(fields, -1))
+    is_given = norm.mode != "batch"
     running = used.mean, (used.inv_std**-2 - eps).clamp(min=0)
     vectors = [t.to(dtype) if is_given else None for t in running]
-    vectors += [t if t is None else t.to(dtype) for t in affine]
-    call = NormCall((*vectors, None), None, 0.0, eps, Settings(not is_given))
+    vectors += [_cast(named[f"{name}{number}"], dtype) for name in ("weight", "bias")]
+    settings = Settings(not is_given).with_options(ghost=norm.in_effect.ghost)
     if switch.reasons:
-        return standard.forward((z, None, None, *call.vectors), 0.0, eps, call.settings)
-    return functional.run(call, z, None, None)
+        return standard.forward((z, None, None, *vectors, None), 0.0, eps, settings)
+    return functional.run(NormCall((*vectors, None), None, 0.0, eps, settings), z, None, None)
 
 
-def _without_the_add(
+def _cast(t: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return t if t is None else t.to(dtype)
+
+
+def _again(
     settings: RegionSettings, tensors: Sequence[Any], scalars: Sequence[float], kept: Tensor
 ) -> Any:
-    """Computes the region step by step, up to any residual."""
+    """Computes the region step by step, without a residual that it has not saved, and without an
+    activation whose slope it takes from y."""
     specs = [
         t if t is None else facts.TensorSpec(tuple(t.shape), t.stride(), t.dtype) for t in tensors
     ]
-    offsets, z = plans.saved_region(settings, specs).statistics_offsets, tensors[0]
-    eps = iter(scalars[::2])
-    for i, (step, link) in enumerate(
-        zip(settings.steps, link_numbers(settings.steps), strict=True)
-    ):
-        own = tensors[WEIGHTS + 2 * i :][:2]
+    names, offsets = (
+        operand_names(settings.steps),
+        plans.saved_region(settings, specs).statistics_offsets,
+    )
+    named: dict[str, Any] = dict(zip(names.tensors, tensors, strict=True))
+    named |= zip(names.scalars, scalars, strict=True)
+    named["kept"], z, residual = kept, named["x"], named["residual"]
+    for step, n in zip(settings.steps, link_numbers(settings.steps), strict=True):
         if isinstance(step, ConvolutionStep):
-            z = step.on_standard_operators(z, *(t if t is None else t.to(z.dtype) for t in own))
+            own = (_cast(named[f"{name}{n}"], z.dtype) for name in ("kernel", "kernel_bias"))
+            z = step.on_standard_operators(z, *own)
             continue
-        if isinstance(step, FactorStep):
-            z = z * own[0]
+        if isinstance(step, GateStep):
+            z = z * named[f"factor{n}"]
             continue
-        if step.settings is not None:
-            z = _norm_again(step, z, own, next(eps), kept[offsets[link] :])
-        z = z if step.has_residual else terms.activate(z, step.activation)
+        leak = _cast(named.get(f"leak{n}"), z.dtype)
+        z = _norm_again(norm, z, n, named, offsets) if (norm := step.norm) else z
+        z = activate(z, step.activation, leak) if step.activates_first else z
+        z = z * named[f"factor{n}"] if step.has_factor else z
+        if norm := step.residual_norm:
+            residual = _norm_again(norm, residual, n + 1, named, offsets)
+        z = z + residual if step.has_residual and residual is not None else z
+        if not (step.activates_first or (step.has_residual and settings.reads_y)):
+            z = activate(z, step.activation, leak)
     return z
 
 
@@ -73,18 +88,18 @@ def on_standard_operators(
     scalars: Sequence[float],
 ) -> list[Any]:
     """Does `plans.backward` step by step, for higher derivatives and for any `dy`."""
-    (x, y, *weights, kept), last = saved, settings.steps[-1]
+    (*tensors, y, kept), last = saved, settings.steps[-1]
     if isinstance(last, NormStep) and y is not None:
         assert last.activation is not None
         dy = terms.through_activation(dy, y, last.activation)
     is_differentiated_again = is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
         # One saved tensor may depend on another. Views have no paths but those that are made here.
-        aliases = [t if t is None else t.view_as(t) for t in (x, None, *weights)]
+        aliases = [t if t is None else t.view_as(t) for t in tensors]
         for alias, need in zip(aliases, needed, strict=False):
             if need and alias is not None:
                 alias.requires_grad_()  # Its weight may have been frozen since.
-        z = _without_the_add(settings, aliases, scalars, kept)
+        z = _again(settings, aliases, scalars, kept)
     asked = {i: t for i, t in enumerate(aliases) if t is not None and needed[i]}
     found = {1: dy} if needed[1] else {}
     if asked:
@@ -122,7 +137,8 @@ class FusedRegion(torch.autograd.Function):
         x, residual, *weights, (prepared, buffers, scalars) = arguments
         y, kept = prepared.call.run((x, residual, *weights, *buffers), *scalars)
         ctx.region = prepared.settings, scalars, _sample_of(kept, prepared.statistics_bytes)
-        ctx.save_for_backward(x, y if prepared.reads_y else None, *weights, kept)
+        residual = residual if prepared.reads_residual else None
+        ctx.save_for_backward(x, residual, *weights, y if prepared.reads_y else None, kept)
         return y  # type: ignore[no-any-return]
 
     @staticmethod

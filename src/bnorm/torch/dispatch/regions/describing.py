@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from bnorm import backends
-from bnorm.backends.cpu import settings as cpu
 from bnorm.core.convolutions import Convolution, Depthwise, Pointwise, Window
 from bnorm.core.dtypes import INT64, Shape
 from bnorm.core.layout import is_dense
@@ -22,11 +21,12 @@ from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.regions.steps import (
     ConvolutionStep,
     Cut,
-    FactorStep,
+    GateStep,
     NormStep,
     RegionSettings,
     link_numbers,
 )
+from bnorm.torch.options import Settings
 from bnorm.torch.tensors import output_order, suggested_order
 
 Specs = Mapping[str, TensorSpec]
@@ -45,14 +45,15 @@ def _is_vector(spec: TensorSpec, channels: int) -> bool:
     return spec.shape == (channels,) and is_dense(spec.shape, spec.strides)
 
 
-def _norm(step: NormStep, named: Specs, link: int, channels: int, is_forward: bool) -> Rule | None:
-    if (norm := step.norm) is None:
+def _norm(
+    norm: Settings | None, named: Specs, link: int, channels: int, is_forward: bool
+) -> Rule | None:
+    if norm is None:
         return None
     x, names = named["x"], ("mean", "var", "weight", "bias", "count", "counter")
     mean, var, weight, bias, count, counter = (named.get(f"{name}{link}") for name in names)
     _require(norm.axis in ((1,), (1 - len(x.shape),)), "its channels are on another axis")
     _require(norm.ranks == 1, "it is synchronized")
-    _require(norm.backend == backends.AUTO, "it has another back end, or a patch")
     vectors = [v for v in (mean, var, weight, bias, count) if v]
     is_usual = all(_is_vector(v, channels) and v.dtype in operands.FLOATS for v in vectors)
     is_usual &= counter is None or (counter.shape, counter.dtype) == ((), torch.int64)
@@ -62,12 +63,31 @@ def _norm(step: NormStep, named: Specs, link: int, channels: int, is_forward: bo
     return Rule(norm.mode, norm.options.in_effect(norm.mode, mean is not None))
 
 
+def _dtypes_of_weights(x: TensorSpec, autocast: Any) -> set[torch.dtype]:
+    return {torch.float32, *standard.HALF_DTYPES} if x.dtype == autocast else {x.dtype}
+
+
+def _link(
+    step: NormStep, rule: Rule | None, named: Specs, number: int, channels: int, autocast: Any
+) -> Link:
+    x, leak, factor = named["x"], named.get(f"leak{number}"), named.get(f"factor{number}")
+    if leak is not None:
+        is_usual = _is_vector(leak, channels) and leak.dtype in _dtypes_of_weights(x, autocast)
+        _require(is_usual, "the slopes of its PReLU have an unusual shape or dtype")
+    if factor is not None:
+        is_usual = factor.shape == (x.shape[0], *[1] * (len(x.shape) - 1))
+        is_usual &= factor.dtype == x.dtype and lies_as(factor, False)
+        _require(is_usual, "its factor has an unusual shape or dtype")
+    activation = calls.function_of(step.activation)
+    return Link(rule, step.has_residual, activation, None, step.has_factor, step.activates_first)
+
+
 def _convolution(
     step: ConvolutionStep, named: Specs, link: int, channels: int, autocast: Any
 ) -> Convolution:
     x, kernel, bias = named["x"], named[f"kernel{link}"], named.get(f"kernel_bias{link}")
     _require(len(kernel.shape) == len(x.shape), "its channels are on another axis")
-    takes = {torch.float32, *standard.HALF_DTYPES} if x.dtype == autocast else {x.dtype}
+    takes = _dtypes_of_weights(x, autocast)
     outputs, inputs, *sizes = kernel.shape
     is_usual = is_dense(kernel.shape, kernel.strides) and (not bias or _is_vector(bias, outputs))
     is_usual &= all(t.dtype in takes for t in (kernel, bias) if t) and 0 not in kernel.shape
@@ -111,38 +131,36 @@ def output_shape(region: Region, x: Shape) -> Shape:
     return samples, channels, *(lengths[: len(x) - 2] if len(x) < 5 else x[2:])
 
 
-def _why_not_added(region: Region, activation: Any, named: Specs) -> str | None:
+def _fits_the_residual(region: Region, named: Specs) -> bool:
     x, residual = named["x"], named["residual"]
     is_alike = (residual.shape, residual.dtype) == (output_shape(region, x.shape), x.dtype)
-    if not (is_alike and lies_as(residual, region.y_is_channels_last)):
-        return "its residual has another shape, dtype or layout"
-    # Backward can take the slope from y only where PyTorch keeps y too.
-    reads_y = (
-        activation and activation.keeps_output and activation.of_output().name == activation.name
-    )
-    if region.keeps and activation and not reads_y:
-        return "the activation after its add needs its own input for backward"
-    return None
+    return is_alike and lies_as(residual, region.y_is_channels_last)
 
 
-def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -> Region | Cut:
-    """The forward region for these tensors, which are named as its operands."""
-    steps, x = settings.steps, named["x"]
-    if settings.autocast is not None and x.dtype not in (settings.autocast, torch.float64):
+def region_of(settings: RegionSettings, named: Specs, backend: str | None = None) -> Region | Cut:
+    """The forward region for these tensors, which are named as its operands.
+
+    Without a `backend` they are what a region has saved, and so some are missing.
+    """
+    steps, x, is_forward = settings.steps, named["x"], backend is not None
+    is_cast = any(name.startswith(("kernel", "leak")) for name in named)
+    if is_cast and settings.autocast and x.dtype not in (settings.autocast, torch.float64):
         return Cut(0, 1, "autocast changes the dtype of its input or its result")
     if x.dtype not in operands.FLOATS or not 2 <= len(x.shape) <= 5 or 0 in x.shape:
         return Cut(0, len(steps), "its input has an unusual shape or dtype")
     numbers, links, link, channels = link_numbers(steps), [], Link(), x.shape[1]
+    residual_norm = None
     for i, (step, number) in enumerate(zip(steps, numbers, strict=True)):
         try:
             if isinstance(step, NormStep):
-                rule = _norm(step, named, number, channels, is_forward)
-                link = Link(rule, step.has_residual, calls.function_of(step.activation))
+                rule = _norm(step.norm, named, number, channels, is_forward)
+                link = _link(step, rule, named, number, channels, settings.autocast)
+                residual_norm = _norm(step.residual_norm, named, number + 1, channels, is_forward)
                 continue
-            if isinstance(step, FactorStep):
-                factor, link = named[f"factor{number}"], Link(has_factor=True)
-                is_usual = (factor.shape[:2], factor.dtype) == (x.shape[:2], x.dtype)
-                _require(is_usual and lies_as(factor, False), "its factor has gaps")
+            if isinstance(step, GateStep):
+                gate, link = named[f"factor{number}"], Link(has_factor=True)
+                is_usual = (gate.shape[:2], gate.dtype) == (x.shape[:2], x.dtype)
+                _require(is_usual and lies_as(gate, False), "its gate has gaps")
                 continue
             convolution = _convolution(step, named, number, channels, settings.autocast)
         except _ApartError as error:
@@ -153,19 +171,17 @@ def region_of(settings: RegionSettings, named: Specs, is_forward: bool = True) -
     shape = x.shape if len(x.shape) == 4 else (*x.shape[:2], math.prod(x.shape[2:]), 1)
     dtypes = {n: calls.DTYPES.get(t.dtype, INT64) for n, t in named.items() if n != "residual"}
     layouts = settings.layouts or _layouts(named, links[0].norm is not None)
-    region = Region(
-        "forward", shape, tuple(links), dtypes, *layouts, settings.has_gradients, settings.reads_y
-    )
+    keeping = settings.has_gradients, settings.reads_y
+    region = Region("forward", shape, tuple(links), dtypes, *layouts, *keeping, residual_norm)
 
-    obstacle = (
-        region.misfit() if settings.layouts else region.obstacle(cpu.most_intensity(dtypes["x"]))
-    )
-    if obstacle is not None:
+    is_settled = settings.layouts is not None or backend is None
+    if obstacle := region.misfit() if is_settled else backends.obstacle(region, str(backend)):
         kind = ConvolutionStep if obstacle.is_convolution else NormStep
         places = enumerate(zip(steps, numbers, strict=True))
         i = next(i for i, (step, n) in places if n == obstacle.link and type(step) is kind)
         return Cut(i, i + 1, obstacle.reason)
-    if is_forward and isinstance(last := steps[-1], NormStep) and last.has_residual:
-        reason = _why_not_added(region, last.activation, named)
-        return Cut(len(steps) - 1, len(steps), reason) if reason else region
+    if not (is_settled or region.has_convolutions or lies_as(x, region.y_is_channels_last)):
+        return Cut(0, 1, "its input has gaps, or an unusual layout")
+    if "residual" in named and not _fits_the_residual(region, named):
+        return Cut(len(steps) - 1, len(steps), "its residual has another shape, dtype or layout")
     return region

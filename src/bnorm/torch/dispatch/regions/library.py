@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bnorm.core.graph import Node
 from bnorm.core.layout import dense_strides
 from bnorm.core.region import order_of
 from bnorm.torch import compat
@@ -24,6 +25,7 @@ from bnorm.torch.dispatch.regions.steps import (
     WEIGHTS,
     ConvolutionStep,
     Cut,
+    GateStep,
     NormStep,
     RegionSettings,
     Step,
@@ -50,7 +52,7 @@ class _Recipe(NamedTuple):
 
     def spread(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """A call's tensors and buffers from the operator's, with None for the absent ones."""
-        rest, count = iter(given), WEIGHTS + 2 * len(self.settings.steps)
+        rest, count = iter(given), len(operand_names(self.settings.steps).tensors)
         spread = [next(rest) if is_present else None for is_present in self.present]
         return spread[:count], spread[count:]
 
@@ -59,20 +61,24 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def _as_steps(plain: Any) -> tuple[Step, ...]:
-    return tuple(
-        NormStep(step[0], step[1], step[2] and Act(*step[2]))
-        if len(step) == len(NormStep._fields)
-        else ConvolutionStep(*step)
-        for step in plain
-    )
+def _as_step(plain: Any) -> Step:
+    if len(plain) != len(NormStep._fields):
+        return ConvolutionStep(*plain) if plain else GateStep()
+    step = NormStep(*plain)
+    if step.activation is None:
+        return step
+    act = Act(*step.activation)
+    graph = act.graph and tuple(Node(*node) for node in act.graph)
+    return step._replace(activation=act._replace(graph=graph))
 
 
 @functools.lru_cache(REMEMBERED)
 def _from_text(text: str) -> _Recipe:
     (steps, has_gradients, autocast, layouts), *flags = _tuples(json.loads(text))
     dtype = autocast and getattr(torch, autocast)
-    return _Recipe(RegionSettings(_as_steps(steps), has_gradients, dtype, layouts), *flags)
+    return _Recipe(
+        RegionSettings(tuple(map(_as_step, steps)), has_gradients, dtype, layouts), *flags
+    )
 
 
 def _spec(t: Tensor | None) -> TensorSpec | None:
@@ -84,13 +90,16 @@ def _measuring(recipe: _Recipe, tensors: Sequence[Any], buffers: list[Any]) -> l
 
     It returns them as one tensor for each norm, with a row for the mean, variance and count.
     """
-    batches, channels, norms = [], tensors[0].shape[1], enumerate(recipe.trains)
-    for i, step in enumerate(recipe.settings.steps):
-        if isinstance(step, ConvolutionStep):
-            channels = tensors[WEIGHTS + 2 * i].shape[0]
-        elif isinstance(step, NormStep) and step.settings is not None and (norm := next(norms))[1]:
+    names, batches = operand_names(recipe.settings.steps), []
+    named = dict(zip(names.tensors, tensors, strict=True))
+    for i, trains in enumerate(recipe.trains):
+        own = slice(i * len(BUFFERS), (i + 1) * len(BUFFERS))
+        number = int(names.buffers[own][0].removeprefix(BUFFERS[0]))
+        kernels = [named[f"kernel{n}"] for n in range(number) if f"kernel{n}" in named]
+        channels = kernels[-1].shape[0] if kernels else tensors[0].shape[1]
+        if trains:
             batches.append(batch := tensors[0].new_zeros((3, channels), dtype=torch.float64))
-            buffers[norm[0] * len(BUFFERS) : (norm[0] + 1) * len(BUFFERS)] = *batch.unbind(), None
+            buffers[own] = *batch.unbind(), None
     return batches
 
 
@@ -101,7 +110,8 @@ def _forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
     if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
         raise ValueError(f"bnorm::region cannot run step {prepared.start}: {prepared.reason}")
     are_first = [first_runs.in_compiled_code((), (None, None))[1] for _ in batches]
-    memory.note_user(tensors[WEIGHTS + 2 * isinstance(settings.steps[0], NormStep)])
+    if prepared.kernels:
+        memory.note_user(tensors[prepared.kernels[0]])
     if prepared.needs_copy:
         tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     y, kept = prepared.call.run((*tensors, *buffers), *_scalars(eps))
@@ -121,7 +131,7 @@ def _empty(like: Tensor, shape: Any, is_channels_last: bool) -> Tensor:
 def _fake_forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
     recipe, x = _from_text(text), given[0]
     tensors, buffers = recipe.spread(given)
-    region = plans.saved_region(recipe.settings, [*map(_spec, tensors)])
+    region = plans.saved_region(recipe.settings, [_spec(x), None, *map(_spec, tensors[WEIGHTS:])])
     y = _empty(x, describing.output_shape(region, tuple(x.shape)), region.y_is_channels_last)
     kept = x.new_empty(region.kept_bytes if region.keeps else 0, dtype=torch.uint8)
     return [y, kept, x.new_empty((), dtype=torch.bool), *_measuring(recipe, tensors, buffers)]
@@ -130,8 +140,8 @@ def _fake_forward(given: list[Tensor], eps: list[float], text: str) -> list[Tens
 def _spread_saved(given: Sequence[Tensor], text: str) -> tuple[RegionSettings, list[Any]]:
     """The settings, and what `plans.backward` takes as saved."""
     settings, present, _ = _from_text(text)
-    rest = iter(given)
-    flags = True, settings.reads_y, *present[WEIGHTS : WEIGHTS + 2 * len(settings.steps)], True
+    rest, count = iter(given), len(operand_names(settings.steps).tensors)
+    flags = True, settings.reads_residual, *present[WEIGHTS:count], settings.reads_y, True
     return settings, [next(rest) if flag else None for flag in flags]
 
 
@@ -143,7 +153,7 @@ def _backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) ->
 
 
 def _fake_backward(given: list[Tensor], dy: Tensor, needed: list[bool], text: str) -> list[Tensor]:
-    settings, (x, _, *weights, _) = _spread_saved(given, text)
+    settings, (x, _, *weights, _, _) = _spread_saved(given, text)
     assert settings.layouts is not None
     gradients: list[Any] = [
         _empty(t, tuple(t.shape), own) for t, own in zip((x, dy), settings.layouts, strict=True)
@@ -171,11 +181,10 @@ backward_op.register_fake(_fake_backward)
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     (given, ctx.eps, ctx.text), (y, kept, *others) = inputs, output
     recipe = _from_text(ctx.text)
-    (x, _, *weights), _ = recipe.spread(given)
+    (x, residual, *weights), settings = recipe.spread(given)[0], recipe.settings
     ctx.mark_non_differentiable(kept, *others)
-    ctx.save_for_backward(
-        x, *[y] * recipe.settings.reads_y, *(t for t in weights if t is not None), kept
-    )
+    saved = x, *[residual] * settings.reads_residual, *weights, *[y] * settings.reads_y, kept
+    ctx.save_for_backward(*(t for t in saved if t is not None))
 
 
 def _gradients(ctx: Any, by_results: list[Tensor]) -> tuple[Any, ...]:
@@ -185,7 +194,7 @@ def _gradients(ctx: Any, by_results: list[Tensor]) -> tuple[Any, ...]:
     if autograd.needs_standard_operators():
         gradients = autograd.on_standard_operators(settings, needed, saved, dy, _scalars(ctx.eps))
     else:
-        passes_dy = needed[1] and saved[1] is None
+        passes_dy = needed[1] and plans.passes_dy(settings)
         needed[1] &= not passes_dy
         found = iter(backward_op(given, dy, needed, ctx.text))
         gradients = [next(found) if need else None for need in needed]
@@ -200,41 +209,50 @@ forward_op.register_autograd(_gradients, setup_context=_setup)
 @compat.constant_under_compile
 def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int, str]:
     """The operator's text, or else an empty one and the fields of a `Cut`."""
-    settings = RegionSettings(_as_steps(plain[0]), *plain[1:])
-    names, of_buffers, _ = operand_names(settings.steps)
+    settings = RegionSettings(tuple(map(_as_step, plain[0])), *plain[1:])
+    names, of_buffers, *_ = operand_names(settings.steps)
     named = {n: TensorSpec(*t) for n, t in zip((*names, *of_buffers), specs, strict=True) if t}
-    steps, trains = [*settings.steps], []
+    steps, trains = [*settings.steps], [norm.training for norm in settings.norms]
+    if len(steps) == 1 and not any(trains) and isinstance(steps[0], NormStep):
+        return "", 0, 1, "it is compiled, and the compiler fuses a norm with given statistics"
     for i, step in enumerate(settings.steps):
-        if isinstance(step, NormStep) and (norm := step.norm) is not None:
-            if (
-                norm.options.paused
-                or norm.options.pooled
-                or (norm.training and norm.reads_statistics)
-            ):
+        if not isinstance(step, NormStep):
+            continue
+        norms = step.norm, step.residual_norm
+        for norm in filter(None, norms):
+            holds_back = norm.options.paused or norm.options.pooled
+            if holds_back or (norm.training and norm.reads_statistics):
                 return "", i, i + 1, "it is compiled, and reads or holds back its statistics"
-            steps[i] = step._replace(settings=norm.with_options(skip_nonfinite=False))
-            trains.append(norm.training)
-    if isinstance(
-        found := plans.settled(settings._replace(steps=tuple(steps)), named, learned), Cut
-    ):
+        own, other = (norm and norm.with_options(skip_nonfinite=False) for norm in norms)
+        steps[i] = step._replace(settings=own, residual_settings=other)
+    settings = settings._replace(steps=tuple(steps))
+    if isinstance(backend := plans.backend_of(settings, torch.device("cpu")), Cut):
+        return "", *backend
+    if isinstance(found := plans.settled(settings, named, learned, backend), Cut):
         return "", *found
     given = [not own and name in BUFFERS[:2] for own in trains for name in BUFFERS]
     present = *(name in named for name in names), *given
     return _Recipe(found[0], present, tuple(trains)).as_text(), 0, 0, ""
 
 
-def _constant(value: Any) -> Any:
+@compat.constant_under_compile
+def _are_factors(plain: Any) -> tuple[bool, ...]:
+    names = operand_names(tuple(map(_as_step, plain)))
+    return tuple(name.startswith("factor") for name in (*names.tensors, *names.buffers))
+
+
+def constant(value: Any) -> Any:
     """The value in plain tuples, which the compiler can pass on. Its numbers become fixed."""
     # This module takes a while to import, and the compiler has done so already.
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     if isinstance(value, tuple):
-        return tuple([_constant(item) for item in value])
+        return tuple([constant(item) for item in value])
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
 def _usual_spec(t: Tensor, x: Tensor, may_be_copied: bool) -> tuple[Any, ...]:
-    """The spec of x or the residual, with a usual size for each dynamic one that is x's too."""
+    """The spec of x, the residual or a factor. A dynamic size that x has too is a usual one."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     shape = [*t.shape]
@@ -244,7 +262,7 @@ def _usual_spec(t: Tensor, x: Tensor, may_be_copied: bool) -> tuple[Any, ...]:
     is_last = t.dim() > 2 and not t.is_contiguous() and t.stride(1) == 1
     if not may_be_copied and not (t.movedim(1, -1) if is_last else t).is_contiguous():
         shape[0] = 0
-    usual = _constant(tuple(shape))
+    usual = constant(tuple(shape))
     return usual, dense_strides(usual, order_of(is_last, t.dim())), t.dtype
 
 
@@ -258,18 +276,19 @@ def forward(
     if not is_usual or any([t is not None and t.requires_grad for t in buffers]):  # noqa: C419
         return Cut(0, len(settings.steps), "it has a tensor that is not plain memory on the CPU")
     learned = tuple([t is not None and t.requires_grad for t in tensors])
-    specs = [
-        t if t is None else _usual_spec(t, tensors[0], i == 0)
-        for i, t in enumerate(tensors[:WEIGHTS])
-    ]
-    for t in (*tensors[WEIGHTS:], *buffers):
-        specs.append(t if t is None else _constant((tuple(t.shape), t.stride(), t.dtype)))
-    text, start, stop, reason = _decided(_constant(settings), tuple(specs), learned)
+    specs: list[Any] = []
+    plain = constant(settings)
+    for t, is_factor in zip((*tensors, *buffers), _are_factors(plain[0]), strict=True):
+        if t is None:
+            specs.append(None)
+        elif len(specs) < WEIGHTS or is_factor:
+            specs.append(_usual_spec(t, tensors[0], not specs))
+        else:
+            specs.append(constant((tuple(t.shape), t.stride(), t.dtype)))
+    text, start, stop, reason = _decided(plain, tuple(specs), learned)
     if not text:
         return Cut(start, stop, reason)
-    norms: list[Any] = [
-        step.norm for step in settings.steps if type(step) is NormStep and step.settings
-    ]
+    norms = settings.norms
     running = [buffers[i : i + len(BUFFERS)] for i in range(0, len(buffers), len(BUFFERS))]
     given = [t for t in tensors if t is not None]
     given += [

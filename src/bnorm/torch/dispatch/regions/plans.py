@@ -1,8 +1,10 @@
 """A region's calls on tensors, decided once for each kind of call."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from string import ascii_lowercase
+from string import digits
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -12,10 +14,10 @@ from torch import Tensor, get_num_threads
 from bnorm import backends
 from bnorm.core import sizes
 from bnorm.core.call import ArraySpec
-from bnorm.core.plan import Host
 from bnorm.core.region import Region, order_of
-from bnorm.torch.dispatch import calls, engine, facts, threads
-from bnorm.torch.dispatch.calls import DTYPES, TensorCall, TensorCalls
+from bnorm.torch import compat
+from bnorm.torch.dispatch import calls, devices, engine, facts
+from bnorm.torch.dispatch.calls import Placement, TensorCall, TensorCalls
 from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.regions import describing, memory
 from bnorm.torch.dispatch.regions.steps import (
@@ -28,7 +30,6 @@ from bnorm.torch.dispatch.regions.steps import (
 )
 from bnorm.torch.tensors import is_plain
 
-_CPU = torch.device("cpu")
 _CHANGED = "a hook on saved tensors has returned something else than it was given"
 
 
@@ -41,7 +42,12 @@ class Prepared(NamedTuple):
     """Whether x first has to be made dense."""
     x_is_channels_last: bool
     reads_y: bool
+    reads_residual: bool
     statistics_bytes: int
+    kernels: tuple[int, ...]
+    """The positions of the convolutions' kernels among the tensors."""
+    bytes_of_norms: tuple[int, ...]
+    """The size of each norm's input."""
 
 
 # There is a table for each number of arguments of `facts.read`.
@@ -61,15 +67,14 @@ def dense(tensor: Tensor, is_channels_last: bool) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _tensor(shape: Any, region: Region, is_channels_last: bool) -> Callable[[], Tensor]:
-    order = order_of(is_channels_last, len(shape))
-    return calls.allocator(ArraySpec.dense(shape, region.dtypes["x"], order), _CPU)
+def _dense_spec(shape: Any, region: Region, is_channels_last: bool) -> ArraySpec:
+    return ArraySpec.dense(shape, region.dtypes["x"], order_of(is_channels_last, len(shape)))
 
 
 def _call(
     region: Region,
     settings: RegionSettings,
-    allowed: int,
+    place: Placement,
     names: tuple[Sequence[str], Sequence[str]],
     results: Mapping[str, Callable[[], Any]],
 ) -> TensorCall:
@@ -79,58 +84,87 @@ def _call(
         for step, link in zip(settings.steps, link_numbers(settings.steps), strict=True)
         if isinstance(step, NormStep)
     }
+    host = calls.host_on(place.device, place.threads)
+    host = host._replace(scratch=memory.scratch) if region.has_convolutions else host
     return TensorCall(
-        backends.bind(region, "cpu", Host(allowed, threads.executor, scratch=memory.scratch)),
+        backends.bind(region, place.backend, host),
         tuple(results.values()),
         calls.picker([*names[0], *results, *fixed, *names[1]], region.operands),
         tuple(fixed.values()),
         f"bnorm::{region.name}_{region.step}",
+        place.device.index if place.device.type == "cuda" else None,
     )
 
 
+def backend_of(settings: RegionSettings, device: torch.device) -> str | Cut:
+    """The back end that runs the region, or else the norm that has none in common with it."""
+    asked = [backends.AUTO] if len(settings.steps) > 1 else []
+    for i, step in enumerate(settings.steps):
+        if isinstance(step, NormStep):
+            asked += (norm.backend for norm in (step.norm, step.residual_norm) if norm)
+            if len({*asked}) > 1 or {*asked} - {backends.AUTO, "triton"}:
+                return Cut(i, i + 1, "it has another back end, or a patch")
+    found = devices.backend_for(device, asked[0] if asked else backends.AUTO)
+    return found or Cut(0, len(settings.steps), "no kernels can run on its device")
+
+
+def give_up(settings: RegionSettings, x: Tensor, error: backends.Unavailable) -> Cut:
+    """After a GPU's kernel has failed, send the calls on that device to standard operators."""
+    devices.give_up(x.device, settings.norms[0].backend, 1, error)
+    forget()
+    return Cut(0, len(settings.steps), str(error))
+
+
 def settled(
-    settings: RegionSettings, named: Mapping[str, TensorSpec], learned: Sequence[bool]
+    settings: RegionSettings, named: Mapping[str, TensorSpec], learned: Sequence[bool], backend: str
 ) -> tuple[RegionSettings, Region] | Cut:
     """The settings with which the region runs, and that region; or else where it has to be cut.
 
     `learned` says which of the call's tensors need a gradient.
     """
     if settings.layouts is None and settings.has_gradients:
-        steps = [any(learned[WEIGHTS + 2 * i :][:2]) for i in range(len(settings.steps))]
-        steps[0] |= learned[0]
-        steps[-1] |= learned[1]
-        if any(steps) and (first := steps.index(True)):
+        names = operand_names(settings.steps)
+        learning = [names.steps[name] for name in itertools.compress(names.tensors, learned)]
+        if first := min(learning, default=0):
             return Cut(first, first, "nothing before it needs a gradient")
-        settings = settings._replace(has_gradients=any(steps))
-    region = describing.region_of(settings, named)
+        settings = settings._replace(has_gradients=bool(learning))
+    region = describing.region_of(settings, named, backend)
     if isinstance(region, Cut):
         return region
     return settings._replace(layouts=(region.x_is_channels_last, region.y_is_channels_last)), region
 
 
+def _kept(size: int, place: Placement) -> Callable[[], Tensor]:
+    if place.device.type == "cpu":
+        return sizes.later(functools.partial, memory.kept, size)
+    return sizes.later(functools.partial, compat.empty_on_gpu, (size,), (1,), torch.uint8)
+
+
 def _decide(
-    settings: RegionSettings, learned: list[bool], allowed: int, *given: Any
+    settings: RegionSettings, learned: list[bool], place: Placement, allowed: int, *given: Any
 ) -> Prepared | Cut:
-    tensors, buffers, scalars = operand_names(settings.steps)
-    named = {name: t for name, t in zip((*tensors, *buffers), given, strict=True) if t}
-    if isinstance(found := settled(settings, named, learned), Cut):
+    names, place = operand_names(settings.steps), place._replace(threads=allowed)
+    inputs = *names.tensors, *names.buffers
+    named = {name: t for name, t in zip(inputs, given, strict=True) if t}
+    if isinstance(found := settled(settings, named, learned, place.backend), Cut):
         return found
     (settings, region), x = found, named["x"]
+    y = _dense_spec(describing.output_shape(region, x.shape), region, region.y_is_channels_last)
     results = {
-        "y": _tensor(describing.output_shape(region, x.shape), region, region.y_is_channels_last),
-        "kept": sizes.later(functools.partial, memory.kept, region.kept_bytes)
-        if region.keeps
-        else NoneType,
+        "y": calls.allocator(y, place.device),
+        "kept": _kept(region.kept_bytes, place) if region.keeps else NoneType,
     }
-    call = _call(region, settings, allowed, ((*tensors, *buffers), scalars), results)
-    is_last = region.x_is_channels_last
+    normalized = itertools.compress(region.shapes, region.norms)
     return Prepared(
-        call,
+        _call(region, settings, place, (inputs, names.scalars), results),
         settings,
-        not describing.lies_as(x, is_last),
-        is_last,
+        not describing.lies_as(x, region.x_is_channels_last),
+        region.x_is_channels_last,
         region.reads_y,
+        settings.reads_residual,
         region.statistics_offsets[-1],
+        tuple(i for i, name in enumerate(inputs) if name.rstrip(digits) == "kernel"),
+        tuple(math.prod(own) * x.dtype.itemsize for own in normalized),
     )
 
 
@@ -138,19 +172,17 @@ def unusual_step(
     settings: RegionSettings, tensors: Sequence[Any], buffers: Sequence[Any]
 ) -> Cut | None:
     """The first step with a tensor that the kernels cannot take, whatever its shape."""
-    names, of_buffers, _ = operand_names(settings.steps)
-    owners = {n: max(i - WEIGHTS, 0) // 2 for i, n in enumerate(names)}
-    owners["residual"] = len(settings.steps) - 1
-    for name, t in zip((*names, *of_buffers), (*tensors, *buffers), strict=True):
+    names, device = operand_names(settings.steps), tensors[0].device
+    for name, t in zip((*names.tensors, *names.buffers), (*tensors, *buffers), strict=True):
         if t is None:
             continue
-        is_usual = is_plain(t) and t.is_cpu and facts.read(t) is not None
-        if name in of_buffers:
+        is_usual = is_plain(t) and t.device == device and facts.read(t) is not None
+        if name in names.buffers:
             is_usual = is_usual and not (settings.has_gradients and t.requires_grad)
             is_usual = is_usual and (torch.is_inference_mode_enabled() or not t.is_inference())
         if not is_usual:
-            step = owners[name if name in names else "weight" + name.lstrip(ascii_lowercase)]
-            return Cut(step, step + 1, "it has a tensor that is not plain memory on the CPU")
+            step = names.steps[name]
+            return Cut(step, step + 1, "it has a tensor that is not plain memory on x's device")
     return None
 
 
@@ -163,84 +195,99 @@ def forward(
         return prepared  # type: ignore[no-any-return]
     if cut := unusual_step(settings, tensors, buffers):
         return cut
+    if isinstance(backend := backend_of(settings, device := tensors[0].device), Cut):
+        return backend
     learned = [t is not None and t.requires_grad for t in tensors]
-    return table.decide(settings, arguments, "cpu", functools.partial(_decide, settings, learned))  # type: ignore[return-value]
+    decide = functools.partial(_decide, settings, learned, Placement(device, backend, 1))
+    try:
+        return table.decide(settings, arguments, backend, decide)  # type: ignore[return-value]
+    except backends.Unavailable as error:
+        return give_up(settings, tensors[0], error)
 
 
 def saved_region(settings: RegionSettings, saved: Sequence[Any]) -> Region:
-    """The forward region, from the specs of what it has saved: its tensors, with y in the place of
-    the residual."""
-    named = zip(operand_names(settings.steps)[0], saved, strict=True)
-    specs = {name: t for name, t in named if t and name != "residual"}
-    if isinstance(region := describing.region_of(settings, specs, is_forward=False), Cut):
+    """The forward region, from the specs of those of its tensors that it has saved."""
+    named = zip(operand_names(settings.steps).tensors, saved, strict=True)
+    if isinstance(region := describing.region_of(settings, {n: t for n, t in named if t}), Cut):
         raise RuntimeError(_CHANGED)
     return region
 
 
+def passes_dy(settings: RegionSettings) -> bool:
+    """Whether the gradient by any residual is dy itself."""
+    return not (settings.reads_y or settings.reads_residual)
+
+
 def _decide_backward(
-    settings: RegionSettings, needed: tuple[bool, ...], allowed: int, *given: Any
+    settings: RegionSettings, needed: tuple[bool, ...], place: Placement, allowed: int, *given: Any
 ) -> TensorCall:
-    *saved, kept, dy = given
-    region, (x, y, *weights) = saved_region(settings, saved), saved
+    *saved, y, kept, dy = given
+    region, (x, residual, *weights) = saved_region(settings, saved), saved
     expected = describing.output_shape(region, x.shape), x.dtype
-    is_as_left = (
-        kept == ((region.kept_bytes,), (1,), torch.uint8) and (y is not None) == region.reads_y
-    )
+    is_as_left = kept == ((region.kept_bytes,), (1,), torch.uint8)
+    is_as_left &= (y is not None, residual is not None) == (region.reads_y, settings.reads_residual)
     if not is_as_left or any((t.shape, t.dtype) != expected for t in (y, dy) if t):
         raise RuntimeError(_CHANGED)
-    results: dict[str, Any] = {
-        "dx": _tensor(x.shape, region, region.x_is_channels_last),
-        "dresidual": _tensor(dy.shape, region, region.y_is_channels_last),
+    names = operand_names(settings.steps).tensors
+    wanted = {*itertools.compress(names, needed)}
+    if region.residual_norm and wanted & {f"{n}{len(region.links)}" for n in ("weight", "bias")}:
+        wanted.add("residual")
+    wanted -= {"residual"} if passes_dy(settings) else set()
+    specs = {
+        "x": _dense_spec(x.shape, region, region.x_is_channels_last),
+        "residual": _dense_spec(dy.shape, region, region.y_is_channels_last),
     }
-    names, dtypes = operand_names(settings.steps)[0], dict.fromkeys(results, DTYPES[x.dtype])
-    for name, weight in zip(names[WEIGHTS:], weights, strict=True):
-        # DistributedDataParallel wants a weight's own strides, even along an axis of length 1.
-        spec = weight and ArraySpec(weight.shape, weight.strides, DTYPES[weight.dtype])
-        results[f"d{name}"], dtypes[f"d{name}"] = (
-            spec and calls.allocator(spec, _CPU),
-            spec and spec.dtype,
-        )
-    # Without an activation, the gradient by the residual is dy itself.
-    wanted = dict(zip(results, needed, strict=False)) | {"dresidual": needed[1] and region.reads_y}
-    backward = region.for_backward({name: dtypes[name] for name in results if wanted[name]})
-    results = {name: allocate if wanted[name] else NoneType for name, allocate in results.items()}
-    inputs = "x", "y", *names[WEIGHTS:], "kept", "dy"
-    return _call(backward, settings, allowed, (inputs, ()), results)
+    # DistributedDataParallel wants a weight's own strides, even along an axis of length 1.
+    specs |= calls.specs(dict(zip(names[WEIGHTS:], weights, strict=True)))
+    results: dict[str, Any] = {
+        f"d{n}": calls.allocator(specs[n], place.device) if n in wanted else NoneType for n in names
+    }
+    inputs = *names, "y", "kept", "dy"
+    backward = region.for_backward({f"d{n}": specs[n].dtype for n in names if n in wanted})
+    return _call(backward, settings, place._replace(threads=allowed), (inputs, ()), results)
 
 
 def backward(
     settings: RegionSettings, needed: tuple[bool, ...], saved: Sequence[Any], dy: Tensor
 ) -> list[Any] | None:
-    """The gradients by a call's tensors, or None if one of those is not plain.
+    """The gradients by a call's tensors, or None if the kernels cannot give them.
 
-    `saved` has the call's tensors with y or None for the residual, and then what is kept.
+    `saved` has the call's tensors, y, and what is kept. The residual and y may be None.
     """
     assert settings.layouts is not None
-    (x, y, *others), (x_is_last, y_is_last) = saved, settings.layouts
-    if facts.read(x, y, dy) is None:
+    (x, residual, *weights, y, kept), (x_is_last, y_is_last) = saved, settings.layouts
+    if facts.read(x, residual, y, dy) is None:
         engine.check_storage({"x": x, "dy": dy})
         return None
     inputs = (
         dense(x, x_is_last),
+        residual if residual is None else dense(residual, y_is_last),
+        *weights,
         y if y is None else dense(y, y_is_last),
-        *others,
+        kept,
         dense(dy, y_is_last),
     )
     table, key = _tables("backward", 1 + len(inputs)), (settings, needed)
     found = facts.read(get_num_threads(), *inputs)
-    if (call := table.known.get((key, found)) or table.fill(key, found)) is None:
-        if not all(t is None or (is_plain(t) and t.is_cpu) for t in inputs):
-            return None
-        if not all(t is None or t.is_contiguous() for t in others):  # A hook has done that.
-            others = [t if t is None else t.contiguous() for t in others]
-            return backward(settings, needed, (x, y, *others), dy)
-        engine.check_storage(
-            {f"saved tensor {i}": t for i, t in enumerate(inputs) if t is not None}
-        )
-        decide = functools.partial(_decide_backward, settings, needed)
-        if (call := table.decide(key, (get_num_threads(), *inputs), "cpu", decide)) is None:
-            return None
-    gradients: list[Any] = call.run(inputs)
-    if needed[1] and y is None:
-        gradients[1] = dy
+    try:
+        if (call := table.known.get((key, found)) or table.fill(key, found)) is None:
+            present = {f"saved tensor {i}": t for i, t in enumerate(inputs) if t is not None}
+            if not all(is_plain(t) and t.device == x.device for t in present.values()):
+                return None
+            if not all(t is None or t.is_contiguous() for t in weights):  # A hook has done that.
+                weights = [t if t is None else t.contiguous() for t in weights]
+                return backward(settings, needed, (x, residual, *weights, y, kept), dy)
+            engine.check_storage(present)
+            if isinstance(backend := backend_of(settings, x.device), Cut):
+                return None
+            place = Placement(x.device, backend, 1)
+            decide = functools.partial(_decide_backward, settings, needed, place)
+            if (call := table.decide(key, (get_num_threads(), *inputs), backend, decide)) is None:
+                return None
+        gradients: list[Any] = call.run(inputs)
+    except backends.Unavailable as error:
+        give_up(settings, x, error)
+        return None
+    if gradients[1] is None or not needed[1]:
+        gradients[1] = dy if needed[1] else None
     return gradients

@@ -1,10 +1,11 @@
 """A region's steps as plain values, which can key a cache and pass through `torch.compile`.
 
-A step is a convolution, a factor, or a norm with its add and activation. A call's
-tensors are x, the residual, and then a weight and a bias for each step. Its buffers are the running
-mean, variance and count and the counter of each norm, and its scalars that norm's eps and momentum.
+A step is a convolution, a gate, or a norm with what follows it on single elements. A call's tensors
+are x, the residual, and then each step's own. Its buffers are the running mean, variance and count
+and the counter of each norm, and its scalars that norm's eps and momentum.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,26 +16,50 @@ from torch import Tensor
 
 from bnorm.core.convolutions import Window, same_padding
 from bnorm.core.options import Options
-from bnorm.torch.dispatch import pad_widths
+from bnorm.torch.dispatch import pad_widths, terms
 from bnorm.torch.options import Act, Settings
+from bnorm.utilities.cache import REMEMBERED
 
-# The position of the first step's weight among a call's tensors.
+# The position of the first step's tensors among a call's tensors.
 WEIGHTS = 2
 BUFFERS = ("mean", "var", "count", "counter")
 
 
+def _as_settings(plain: Any) -> Settings | None:
+    if plain is None:
+        return None
+    *own, chosen = plain
+    return Settings._make((*own, Options._make(chosen)))
+
+
 class NormStep(NamedTuple):
+    """A norm and what follows it, as in `bnorm.core.region`. Any of these may be missing."""
+
     settings: Any
-    """The norm's `Settings`, or a plain tuple of them. It is None if the step has no norm."""
-    has_residual: bool
+    """The norm's `Settings`, or a plain tuple of them."""
     activation: Act | None
+    has_residual: bool = False
+    has_leak: bool = False
+    has_factor: bool = False
+    activates_first: bool = False
+    residual_settings: Any = None
+    """Those of the residual's own norm."""
 
     @property
     def norm(self) -> Settings | None:
-        if self.settings is None:
-            return None
-        *own, chosen = self.settings
-        return Settings._make((*own, Options._make(chosen)))
+        return _as_settings(self.settings)
+
+    @property
+    def residual_norm(self) -> Settings | None:
+        return _as_settings(self.residual_settings)
+
+    @property
+    def activates_the_sum(self) -> bool:
+        return self.has_residual and self.activation is not None and not self.activates_first
+
+
+def activate(z: Tensor, activation: Act | None, leak: Tensor | None) -> Tensor:
+    return terms.activate(z, activation) if leak is None else F.prelu(z, leak)
 
 
 def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
@@ -93,11 +118,11 @@ class ConvolutionStep(NamedTuple):
         return convolve(x, kernel, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
-class FactorStep(NamedTuple):
-    """A product with a value for each sample and channel, which counts as the step's weight."""
+class GateStep(NamedTuple):
+    """A product with a value for each sample and channel."""
 
 
-Step = NormStep | ConvolutionStep | FactorStep
+Step = NormStep | ConvolutionStep | GateStep
 
 
 class RegionSettings(NamedTuple):
@@ -111,9 +136,25 @@ class RegionSettings(NamedTuple):
 
     @property
     def reads_y(self) -> bool:
-        """As `Region.reads_y`."""
+        """As `Region.reads_y`. Backward can take the slope from y only if PyTorch keeps y too."""
         last = self.steps[-1]
-        return isinstance(last, NormStep) and last.has_residual and last.activation is not None
+        if not (isinstance(last, NormStep) and last.activates_the_sum and last.activation):
+            return False
+        act = last.activation
+        return act.keeps_output and act.of_output().name == act.name
+
+    @property
+    def reads_residual(self) -> bool:
+        """Whether backward needs the residual."""
+        if not isinstance(last := self.steps[-1], NormStep):
+            return False
+        return last.residual_settings is not None or (last.activates_the_sum and not self.reads_y)
+
+    @property
+    def norms(self) -> list[Settings]:
+        """The settings of all norms, in the order of their buffers."""
+        steps = [step for step in self.steps if isinstance(step, NormStep)]
+        return [own for step in steps for own in (step.norm, step.residual_norm) if own is not None]
 
 
 class Cut(NamedTuple):
@@ -129,15 +170,31 @@ def link_numbers(steps: tuple[Step, ...]) -> list[int]:
     return [sum(type(s) is ConvolutionStep for s in steps[:i]) for i in range(len(steps))]
 
 
-def operand_names(steps: tuple[Step, ...]) -> tuple[list[str], list[str], list[str]]:
-    """What `bnorm.core.region` calls the tensors, the buffers and the scalars of a call."""
-    tensors, buffers, scalars = ["x", "residual"], list[str](), list[str]()
-    for step, link in zip(steps, link_numbers(steps), strict=True):
-        if isinstance(step, ConvolutionStep):
-            tensors += f"kernel{link}", f"kernel_bias{link}"
-            continue
-        tensors += f"{'factor' if isinstance(step, FactorStep) else 'weight'}{link}", f"bias{link}"
-        if isinstance(step, NormStep) and step.settings is not None:
-            buffers += (f"{name}{link}" for name in BUFFERS)
-            scalars += f"eps{link}", f"momentum{link}"
-    return tensors, buffers, scalars
+class Names(NamedTuple):
+    """What `bnorm.core.region` calls the operands of a call."""
+
+    tensors: list[str]
+    buffers: list[str]
+    scalars: list[str]
+    steps: dict[str, int]
+    """The step that each tensor and buffer belongs to."""
+
+
+@functools.lru_cache(REMEMBERED)
+def operand_names(steps: tuple[Step, ...]) -> Names:
+    names = Names(["x", "residual"], [], [], {"x": 0, "residual": len(steps) - 1})
+    for i, (step, link) in enumerate(zip(steps, link_numbers(steps), strict=True)):
+        if isinstance(step, NormStep):
+            own = [f"leak{link}"] * step.has_leak + [f"factor{link}"] * step.has_factor
+            for n, norm in enumerate((step.settings, step.residual_settings), link):
+                if norm is not None:
+                    own += f"weight{n}", f"bias{n}"
+                    names.buffers.extend(f"{name}{n}" for name in BUFFERS)
+                    names.scalars.extend((f"eps{n}", f"momentum{n}"))
+        elif isinstance(step, GateStep):
+            own = [f"factor{link}"]
+        else:
+            own = [f"kernel{link}", f"kernel_bias{link}"]
+        names.tensors.extend(own)
+        names.steps.update({n: i for n in (*own, *names.buffers) if n not in names.steps})
+    return names
