@@ -4,6 +4,7 @@ As in `compat`, each has a fallback on the public API.
 """
 
 import functools
+import operator
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ TABLES = ("_buffers",)
 OF_LAYERS = {"weight", "bias"}
 _OF_NORMS = {*OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
 _GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None
+tables_in = operator.itemgetter("_parameters", "_buffers", "_modules")
+"""Gets them from the `__dict__` of a module whose class `leaves_to_tables`."""
 
 
 @functools.lru_cache(1024)

@@ -119,6 +119,7 @@ class CpuProgram:
         tiles = tiling.for_threads(tiles, layout, self.plan.dtypes["x"], threads)
         threads = maximum(minimum(threads, tiles.slabs * tiles.parts), 1)
         records = maximum(tiles.parts, 1) * RECORD_FIELDS if stages.reduces else 0
+        records += "dleak" in self.plan.dtypes
         has_further = not self.plan.dtypes.keys().isdisjoint(FURTHER)
         tables = columns.TABLES + columns.FURTHER_TABLES * has_further
         header = job.JobHeader(

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from bnorm.torch import tables
 from bnorm.torch.analysis.names import names_in
 from bnorm.torch.fusion.converted import Conversion
+from bnorm.torch.fusion.shortcuts import Shortcuts
 
 # The search follows this many references. A list of partial functions of bound methods is four
 # references away from its modules.
 _DEEPEST = 6
 # The search does not look into objects of these types.
-_LEAF_TYPES = (type, ModuleType, Tensor, Conversion, str, int, float)
+_LEAF_TYPES = (type, ModuleType, Tensor, Conversion, Shortcuts, str, int, float)
 
 
 class References(NamedTuple):

@@ -14,7 +14,7 @@ from bnorm.torch import compat
 from bnorm.torch.dispatch.regions.steps import activate
 from bnorm.torch.fusion import layers
 from bnorm.torch.fusion.padding import Widths
-from bnorm.torch.fusion.steps import Convolving, Gating, Normalizing, Waiting
+from bnorm.torch.fusion.steps import Convolving, Described, Gating, Normalizing, Waiting
 
 
 def _on_copies(step: Normalizing, x: Tensor) -> Tensor:
@@ -42,6 +42,8 @@ class Box:
     # asked for its tensor, and is shown if a variable may go on holding it.
     waits, was_given, is_shown = True, False, False
     result: Any = None
+    described: Described | None = None
+    """All its steps as one region, if a shortcut has brought that along."""
 
     def __init__(
         self,

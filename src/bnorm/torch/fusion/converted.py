@@ -53,6 +53,11 @@ class Normalizer:
         """
         return False
 
+    def is_steady(self, module: Any) -> bool:
+        """Whether `in_region` gives the same for as long as the module's attributes are the same
+        objects, and has no effects."""
+        return False
+
     def normalize_again(
         self,
         module: Any,

@@ -5,7 +5,6 @@ Such a function may compute, use what a `Vocabulary` lists, and call others like
 
 import ast
 import builtins
-import functools
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from torch import nn
 
 from bnorm.torch import compat, patches
 from bnorm.torch.fusion import entries, source
-from bnorm.utilities.cache import REMEMBERED
+from bnorm.utilities.cache import REMEMBERED, Cache
 
 CONVOLUTION_FORWARDS = patches.stock_forwards(nn.Conv1d, nn.Conv2d)
 PADDING_FORWARDS = patches.stock_forwards(nn.ConstantPad1d, nn.Identity)
@@ -60,10 +59,11 @@ _PADDING = Vocabulary((*_PURE, F.pad, F.conv1d, F.conv2d), ("size", "dim", "ceil
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Proof:
-    """What has to stay as it is for a function to have no effects."""
+    """What has to stay as it is for a function to have no effects, or else to be refused."""
 
+    is_refused: bool = False
     number: int = field(default_factory=lambda: next(_numbers))
     names: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     """The namespace, name and value of each global that it reads. None means absent."""
@@ -83,6 +83,9 @@ class Proof:
             if space.get(name) is not value:
                 return False
         return all(function.__code__ is code for function, code in self.codes)
+
+
+_proofs: Cache[tuple[FunctionType, Vocabulary, bool], Proof] = Cache(REMEMBERED)
 
 
 def _inherited_forward(cls: Any, module: Any) -> Any:
@@ -165,18 +168,12 @@ def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) 
                 proof.values.extend([...] * (getattr(node, "id", None) in code.co_freevars))
 
 
-@functools.lru_cache(REMEMBERED)
-def _proofs(function: FunctionType, code: Any, words: Vocabulary, is_method: bool) -> list[Any]:
-    """The function's latest proof, or None if it has none, in a list that can be updated."""
-    return [_prove(function, words, is_method)]
-
-
-def _prove(function: FunctionType, words: Vocabulary, is_method: bool) -> Proof | None:
+def _prove(function: FunctionType, words: Vocabulary, is_method: bool) -> Proof:
     proof = Proof()
     try:
         _check(function, words, proof, -is_method)
     except (RefusedError, source.UnreadableError):
-        return None
+        proof.is_refused = True
     return proof
 
 
@@ -189,10 +186,10 @@ def proof_of(callee: Any, words: Vocabulary) -> Proof | None:
         callee = callee.__func__ if getattr(callee, "__self__", None) is owner else None
     if type(callee) is not FunctionType:
         return None
-    latest = _proofs(callee, callee.__code__, words, is_method)
-    if latest[0] is not None and not latest[0].holds():
-        latest[0] = _prove(callee, words, is_method)
-    return latest[0]  # type: ignore[no-any-return]
+    proof = _proofs.get(key := (callee, words, is_method))
+    if proof is None or not proof.holds():
+        proof = _proofs.keep(key, _prove(*key))
+    return None if proof.is_refused else proof
 
 
 def may_only_pad(callee: Any) -> bool:

@@ -26,6 +26,7 @@ LINEAR = _forwards("Conv", "ConvTranspose", "Linear")
 HARMLESS = LINEAR | _forwards("AvgPool", "MaxPool", "AdaptiveAvgPool", "ZeroPad", "Upsample")
 _DROPOUTS = _forwards("Dropout", "AlphaDropout", "FeatureAlphaDropout")
 _IDENTITY = _forwards("Identity")
+MAY_DO_NOTHING = _DROPOUTS | _IDENTITY
 CONVOLUTION_FORWARDS, _LINEAR_FORWARDS = _forwards("Conv"), _forwards("Linear")
 _settings_of = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
 _ONES = ((1, 1), (1,), (1, 1, 1))

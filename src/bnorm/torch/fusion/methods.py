@@ -47,6 +47,8 @@ class Rewritten(Method):
             return self.original(module, *args, **kwargs)
         run = Run(is_undisturbed)
         try:
+            if is_undisturbed and len(args) == 1 and not kwargs and self.name == "forward":
+                return run.done(run.through_block(self, module, x))
             return run.done(self.flow(module, run, *args, **kwargs))
         except Exception:
             # A norm that was called before the error has to have made its update.

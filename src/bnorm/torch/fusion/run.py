@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
-from bnorm.torch import compat, context, patches, replays, tables, tensors
+from bnorm.torch import compat, context, patches, replays, stack, tables, tensors
 from bnorm.torch.compat import (
     COMPILED_CALL,
     OWN_CALL,
@@ -30,7 +30,8 @@ from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.folded import is_passed_over
 from bnorm.torch.fusion.layers import HARMLESS
 from bnorm.torch.fusion.running import Running, is_alike
-from bnorm.torch.fusion.steps import Added, Gating, Normalizing
+from bnorm.torch.fusion.shortcuts import SHORTCUTS, Contents, Shortcut, Shortcuts, may_have_shortcut
+from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
 # Through these attributes code can see what a norm changes when it runs.
@@ -41,6 +42,8 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
 _NOTHING = Normalizing()
+# Any other weight may hold a graph, which a shortcut would keep alive.
+_LEARNED = {nn.Parameter, NoneType}
 
 
 def is_inert(value: Any) -> bool:
@@ -166,6 +169,7 @@ class Run(Running):
         waits in its place."""
         if not box.is_shown:
             box.steps, box.norms, box.last, box.widths = done, norms, last, widths
+            box.described = None
             return box
         new, box.waits = self._box(box.x, box.may_overwrite, done, norms, last, widths), False
         self._waiting = [new if other is box else other for other in self._waiting]
@@ -269,7 +273,7 @@ class Run(Running):
                 if (norm := method.norm) is None:
                     if is_waiting:  # The caller's variable outlasts the steps inside the block.
                         value.is_shown = True
-                    return method.flow(callee, self, value)
+                    return self.through_block(method, callee, value)
                 if norm.remembers_calls and type(value.x if is_waiting else value) is Tensor:
                     box = self.defer(norm, callee, value)
                     return norm.follow(self, callee, box) if norm.then else box
@@ -305,6 +309,72 @@ class Run(Running):
         if (method := self._method(callee, bound, value)) is not None:
             return self._enter(method, callee, value, args, kwargs)
         return self.call_unknown(callee, value, args, kwargs)
+
+    def through_block(self, method: Any, block: Any, value: Any) -> Any:
+        """Do a block's `forward` in an undisturbed run, by a shortcut if it has one that holds."""
+        own, key = block.__dict__.get(SHORTCUTS), (block.training, is_grad_enabled())
+        is_waiting = isinstance(value, Box) and value.waits
+        if own is not None and (shortcut := own.known.get(key)) is not None:
+            if not self._holds(shortcut, block):
+                own.known.pop(key, None)
+            elif (box := self._by_shortcut(shortcut.contents, value, is_waiting)) is not None:
+                return box
+            else:
+                return method.flow(block, self, value)
+        events = self._events + is_waiting
+        result = method.flow(block, self, value)
+        is_alone = len(self._waiting) == 1 and self._waiting[0] is result
+        if self._events == events and self._is_undisturbed and is_alone:
+            self._leave_shortcut(
+                block, key, result, value.result if isinstance(value, Box) else value
+            )
+        return result
+
+    def _holds(self, shortcut: Shortcut, block: Any) -> bool:
+        if (surroundings := shortcut.surroundings) not in self._surroundings:
+            if not surroundings.are_unchanged():
+                return False
+            self._surroundings += (surroundings,)
+        return shortcut.holds_for(block)
+
+    def _by_shortcut(self, contents: Contents, value: Any, is_waiting: bool) -> Box | None:
+        """Return the box that the block would fill from this value, or None if it might not."""
+        done, norms, last, described, kind, rank = contents
+        added = last and last.added
+        if len(self._waiting) > is_waiting:
+            return None
+        if is_waiting and not added and value.takes_convolution(kind):
+            return None
+        x = self.value(value)
+        if not (type(x) is Tensor and x.is_cpu and x.dim() == rank):
+            return None
+        if last and added:
+            last = Normalizing(*last[:3], Added(x, *added[1:]), *last[4:])
+        if is_grad_enabled():
+            self._note_kept(done[0].module, x)
+        self._waiting.append(box := Box(x, False, done, norms, last))
+        box.described = described
+        return box
+
+    def _leave_shortcut(self, block: Any, key: tuple[bool, bool], box: Box, x: Any) -> None:
+        """After a call that has only filled this box, and whose input was x."""
+        last, first = box.last, box.steps[0] if box.steps else None
+        added = last and last.added
+        is_whole = (
+            box.x is x and box.norms and (not added or (added.residual is x and not added.norm))
+        )
+        if not (is_whole and isinstance(first, Convolving) and self._untouched is None):
+            return
+        own = block.__dict__[SHORTCUTS] = block.__dict__.get(SHORTCUTS) or Shortcuts()
+        if not own.is_due() or stack.may_be_in_checkpoint() or not may_have_shortcut(block):
+            return
+        described = self._describe((*box.steps, last) if last else box.steps, x)
+        if isinstance(described, Described) and {*map(type, described.weights)} <= _LEARNED:
+            last = last._replace(added=added._replace(residual=None)) if last and added else last
+            kind: Any = layers.kind_of(first.module)
+            own.known[key] = Shortcut(
+                block, Contents(box.steps, box.norms, last, described, kind, x.dim())
+            )
 
     def _call_function(self, callee: Any, value: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(value, Box) and value.waits:
@@ -422,12 +492,13 @@ class Run(Running):
         `why` is a reason for not fusing more, or the callee that takes the result.
         """
         box.waits = False
+        self._events += 1
         waiting = self._waiting
         self._waiting = (
             [] if len(waiting) == 1 else [other for other in waiting if other is not box]
         )
         result = box.result = self._finish(box, why)
-        box.x, box.steps, box.last = None, (), None
+        box.x, box.steps, box.last, box.described = None, (), None, None
         return result
 
     # `analysis.survey` overrides `Running`'s methods and those below, which look at tensors or run

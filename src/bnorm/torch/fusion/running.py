@@ -24,7 +24,7 @@ from bnorm.torch.dispatch.regions.steps import Cut, GateStep, NormStep, activate
 from bnorm.torch.fusion import outcomes, steps
 from bnorm.torch.fusion.box import Box, owns_input
 from bnorm.torch.fusion.outcomes import RAN_APART, note_apart
-from bnorm.torch.fusion.steps import Added, Convolving, Gating, Normalizing, Waiting
+from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing, Waiting
 from bnorm.torch.tensors import PLAIN_TYPES
 
 _GATE = GateStep()
@@ -82,11 +82,16 @@ class Running:
     _usual_layer: Any = None
     """These are the latest activation that was fusable, and the latest class of layer that was
     usual. As with `_repeating`, the answers hold until other code runs."""
+    _surroundings: tuple[Any, ...] = ()
+    """Those of shortcuts that have been found unchanged since other code last ran."""
+    _events = 0
+    """How often a box has been opened or other code has run."""
     _began_undisturbed = _is_undisturbed = False
     _untouched: set[Any] | None = None
 
     def _let_other_code_run(self) -> None:
         self._is_undisturbed, self._latest = False, NoneType
+        self._events += 1
         if self._untouched:
             self._untouched.clear()
 
@@ -94,6 +99,7 @@ class Running:
         if self._began_undisturbed:
             self._is_undisturbed = context.is_undisturbed()
             self._repeating = self._fusable = self._usual_layer = None
+            self._surroundings = ()
         return self._is_undisturbed
 
     def _finish(self, box: Box, why: Any) -> Any:
@@ -116,7 +122,7 @@ class Running:
                     last, self._run(box.steps, x, is_ours), is_ours or bool(box.steps)
                 )
             else:
-                y = self._run(joined, x, is_ours)
+                y = self._run(joined, x, is_ours, box.described)
         return F.pad(y, box.widths) if box.widths else y
 
     def _without_norms(self, box: Box) -> Any:
@@ -132,12 +138,18 @@ class Running:
             return gating.run(box.x, first.factor, residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)
 
-    def _run(self, waiting: Sequence[Waiting], x: Tensor, is_ours: bool) -> Any:
+    def _run(
+        self,
+        waiting: Sequence[Waiting],
+        x: Tensor,
+        is_ours: bool,
+        described: Described | None = None,
+    ) -> Any:
         """Run as many steps at once as the kernels take, and the others as the model would."""
         is_depthwise = bool(waiting) and type(waiting[0]) is Convolving and waiting[0].is_depthwise
         if len(waiting) < 2 and not is_depthwise:
             return self._one_by_one(waiting, x, is_ours)
-        y = self._at_once(waiting, x)
+        y = self._at_once(waiting, x, described)
         if not isinstance(y, Cut):
             for step in waiting if not self._is_undisturbed or RAN_APART else ():
                 if step.module is not None:
@@ -152,14 +164,31 @@ class Running:
                 note_apart(step.module, reason)
         return x
 
-    def _at_once(self, waiting: Sequence[Waiting], x: Tensor) -> Any:
+    def _at_once(
+        self, waiting: Sequence[Waiting], x: Tensor, known: Described | None = None
+    ) -> Any:
         """Return the result of the steps as one region, or else a `Cut`."""
+        if isinstance(described := known or self._describe(waiting, x), Cut):
+            return described
+        own, weights, buffers, scalars, norms, afterwards = described
+        added = last.added if isinstance(last := waiting[-1], Normalizing) else None
+        given = [x, added and added.residual, *weights]
+        found = regions.forward(own, given, buffers, scalars, added is None or added.is_kept)
+        if isinstance(found, Cut):
+            return found
+        for finish in afterwards:
+            finish()
+        if found[1]:
+            outcomes.note_bytes(norms, found[1])
+        return found[0]
+
+    def _describe(self, waiting: Sequence[Waiting], x: Tensor) -> Described | Cut:
         described: list[Any] = []
-        given: list[Any] = [x, None]
+        given: list[Any] = []
         buffers: list[Any] = []
         scalars: list[Any] = []
         afterwards: list[Any] = []
-        norms, keeps_residual = [], True
+        norms = []
         for step in waiting:
             if isinstance(step, Convolving):
                 described.append(step.step)
@@ -177,8 +206,6 @@ class Running:
                     return Cut(len(described), len(described) + 1, "its factor is learned")
                 given.append(factor)
             settings: list[Any] = [None, None]
-            if added is not None:
-                given[1], keeps_residual = added.residual, added.is_kept
             for i, own in enumerate((step, added.norm) if added and added.norm else (step,)):
                 if (normalizer := own.normalizer) is None:
                     continue
@@ -186,7 +213,11 @@ class Running:
                 if self._is_undisturbed and cls is not self._repeating:
                     self._repeating = cls if normalizer.may_repeat(cls) else None
                 may_repeat = self._is_undisturbed and cls is self._repeating
-                if (call := normalizer.in_region(module, given[i], may_repeat)) is None:
+                if (
+                    call := normalizer.in_region(
+                        module, added.residual if added and i else x, may_repeat
+                    )
+                ) is None:
                     return Cut(len(described), len(described) + 1, _UNUSUAL)
                 (mean, var, weight, bias, count), counter, momentum, eps, settings[i], _, later = (
                     call
@@ -198,14 +229,7 @@ class Running:
                 norms.append(module)
             has = added is not None, leak is not None, factor is not None
             described.append(NormStep(settings[0], activation, *has, first, settings[1]))
-        found = regions.forward(tuple(described), given, buffers, scalars, keeps_residual)
-        if isinstance(found, Cut):
-            return found
-        for finish in afterwards:
-            finish()
-        if found[1]:
-            outcomes.note_bytes(norms, found[1])
-        return found[0]
+        return Described(tuple(described), given, buffers, scalars, norms, afterwards)
 
     def _one_by_one(self, waiting: Sequence[Waiting], x: Tensor, is_ours: bool) -> Any:
         for step in waiting:

@@ -1,6 +1,6 @@
 """The steps that wait in a box, as the model's code has asked for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, is_autocast_enabled, is_grad_enabled
 
 from bnorm.torch import context
 from bnorm.torch.dispatch import regions
-from bnorm.torch.dispatch.regions.steps import ConvolutionStep
+from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Step
 from bnorm.torch.fusion.converted import Normalizer
 from bnorm.torch.fusion.padding import Widths
 from bnorm.torch.options import Act
@@ -81,6 +81,20 @@ def is_gate(factor: Any, x: Any) -> bool:
 
 
 Waiting = Normalizing | Convolving | Gating
+
+
+class Described(NamedTuple):
+    """Steps as `regions.forward` takes them."""
+
+    steps: tuple[Step, ...]
+    weights: list[Any]
+    """The tensors after x and the residual."""
+    buffers: list[Any]
+    scalars: list[Any]
+    norms: list[Any]
+    """The module of each norm."""
+    afterwards: list[Callable[[], None]]
+    """What is left to do once they have run."""
 
 
 def keeps_more(first: Waiting, x: Tensor) -> bool:

@@ -16,6 +16,7 @@ from bnorm.torch.fusion import methods
 from bnorm.torch.fusion.converted import Around, Conversion, Method, conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
 from bnorm.torch.fusion.folded import Closed
+from bnorm.torch.fusion.shortcuts import SHORTCUTS
 from bnorm.torch.nn import graph_modules
 
 
@@ -67,6 +68,7 @@ def revert_blocks(model: nn.Module) -> None:
     for module in model.modules():
         if (conversion := conversion_of(module)) is not None and conversion.norm is None:
             del vars(module)[CONVERSION]
+            vars(module).pop(SHORTCUTS, None)
         close_methods(module)
 
 

@@ -61,6 +61,13 @@ class Trainable(Normalizer):
         is_watched = self.functions.are_patched() or stack.may_be_in_checkpoint()
         return not is_watched and tables.leaves_to_tables(cls)
 
+    def is_steady(self, module: Any) -> bool:
+        *settings, is_synced, around, was_reset = _attributes_of(module)
+        has_state = is_synced or around or was_reset or module.bnorm_frozen is not None
+        is_usual = self.remembers_calls and self.functions is patches.BATCH_NORM
+        are_plain = all(type(value) in (bool, int, float, str) for value in settings)
+        return is_usual and are_plain and not has_state and _options_of(module) == _DEFAULTS
+
     def normalize_again(
         self,
         module: Any,

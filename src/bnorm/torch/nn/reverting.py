@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bnorm.torch import compat, tables
 from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.entries import CONVERSION
+from bnorm.torch.fusion.shortcuts import SHORTCUTS
 from bnorm.torch.nn import norms, statistics
 
 
@@ -29,7 +30,11 @@ def revert_module(module: Any) -> None:
         vars(module).update(norms.ATTRIBUTES | vars(module))
         vars(module)[CONVERSION] = conversion.rebuild(type(module), *conversion.recipe[1:])
         return
-    for name in (CONVERSION, *(norms.ATTRIBUTES if is_trainable_norm else ["bnorm_blocks"])):
+    for name in (
+        CONVERSION,
+        SHORTCUTS,
+        *(norms.ATTRIBUTES if is_trainable_norm else ["bnorm_blocks"]),
+    ):
         vars(module).pop(name, None)
     if is_trainable_norm:
         statistics.narrow(module)

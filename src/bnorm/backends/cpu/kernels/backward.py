@@ -91,7 +91,7 @@ def finish(
             _slopes(frame)[at] = formulas.slope(saved.used, sums, frame.narrow)
         gradients = passes.parameter_gradients(channels, saved, sums, *by_leak)
         if leaves_shares:
-            for name, field in _shares(channels, frame.scratch(0, RECORD_FIELDS)).items():
+            for name, field in _shares(channels, frame.scratch(0, RECORD_FIELDS + 1)).items():
                 field[at] = gradients[name]
         else:
             passes.write_gradients(channels, gradients, accumulate)
@@ -103,7 +103,7 @@ def join_runs(frame: Frame, accumulate: frozenset[str]) -> None:
     with b.masked_vectors(frame.channels, CHANNEL_LANES) as at:
         channels, zeros = SlabVectors(frame, at), b.value(0, FLOAT64, at.width)
         totals = {name: b.variable(zeros) for name in passes.shared_by_runs(channels)}
-        with frame.each_run(RECORD_FIELDS) as record:
+        with frame.each_run(RECORD_FIELDS + 1) as record:
             for name, field in _shares(channels, record).items():
                 totals[name].value += field[at]
         gradients = {name: total.value for name, total in totals.items()}

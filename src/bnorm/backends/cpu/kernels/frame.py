@@ -19,8 +19,9 @@ from bnorm.core.term import clip, where
 # Per-channel arithmetic is in float64.
 CHANNEL_LANES = tiling.line_elements(FLOAT64)
 
-# The shared scratch holds this many per-channel vectors for each part.
-RECORD_FIELDS = 5
+# The shared scratch holds this many per-channel vectors for each part. A run of a ghost batch
+# that has a leak leaves one more, over the second part's record, which is no longer needed by then.
+RECORD_FIELDS = 4
 
 # A sweep that prefetches for itself looks about this many bytes ahead. It looks within the same row
 # if that is over `LONG_ROW` times as long, and otherwise into a later row.

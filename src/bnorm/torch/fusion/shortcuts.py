@@ -1,0 +1,212 @@
+"""Repeating a block's call without walking through its modules.
+
+If a call has done nothing but fill one box, it leaves a `Shortcut` with that box's steps. A later
+call takes it if all that the walk could have looked at is as it was. So that nothing is overlooked,
+that is the whole of each module's and each class's attributes, which Python compares in C. A block
+qualifies only if its code can see nothing else: no global, no property, and no value of a tensor.
+"""
+
+import ast
+import functools
+import operator
+from itertools import chain
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bnorm.torch import compat, patches, stack, tables
+from bnorm.torch.fusion import activations, entries, layers, source
+from bnorm.torch.fusion.converted import conversion_of
+from bnorm.torch.fusion.folded import Folded
+from bnorm.torch.fusion.steps import Described, Normalizing, Waiting
+from bnorm.utilities.cache import REMEMBERED
+
+# A block's `Shortcuts` are the attribute of this name.
+SHORTCUTS = "bnorm_shortcuts"
+# Making a shortcut takes as long as a few walks. So after each one that has not lasted, twice as
+# many calls go by, up to this many.
+_LONGEST_PAUSE = 256
+_MOST_MODULES = 64
+_SEQUENCES = patches.stock_forwards(nn.Sequential)
+_LEAVES = {*layers.LINEAR, *layers.MAY_DO_NOTHING, *activations.BY_FORWARD, Folded.forward}
+_SYNTAX = (
+    *(ast.Assign, ast.AugAssign, ast.Return, ast.If, ast.IfExp, ast.Expr, ast.Constant),
+    *(ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.Add, ast.expr_context),
+    *(ast.Compare, ast.Is, ast.IsNot, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.Not),
+)
+_FLAGS = (bool, int, float, str, type(None))
+_PATCHES = (
+    patches.CONVOLUTION,
+    patches.LINEAR,
+    patches.BATCH_NORM,
+    patches.ADDITION,
+    patches.DROPOUT,
+)
+_code_of = operator.attrgetter("__code__")
+
+
+@functools.lru_cache(REMEMBERED)
+def _attributes_read(code: Any) -> set[str] | None:
+    """The attributes that a `forward` reads of its module, or None if it may see anything else.
+
+    It may call and add, and branch on those attributes.
+    """
+    try:
+        nodes = [node for statement in source.read(code).body for node in ast.walk(statement)]
+    except source.UnreadableError:
+        return None
+    owner, *variables = code.co_varnames
+    if (
+        code.co_argcount != 2
+        or code.co_kwonlyargcount
+        or not all(isinstance(n, _SYNTAX) for n in nodes)
+    ):
+        return None
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    if any(
+        getattr(a.value, "id", None) != owner or type(a.ctx) is not ast.Load for a in attributes
+    ):
+        return None
+    owners = {attribute.value for attribute in attributes}
+    tests: list[ast.AST] = [
+        n for n in nodes if isinstance(n, ast.BoolOp | ast.UnaryOp | ast.Compare)
+    ]
+    tests += [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
+    tested = {part for test in tests for part in ast.walk(test)}
+    names = (node for node in nodes if isinstance(node, ast.Name) and node not in owners)
+    if any(name.id not in variables or name in tested for name in names):
+        return None
+    return {attribute.attr for attribute in attributes}
+
+
+def _shows_all(module: nn.Module) -> bool:
+    """Whether what a call of the module does follows from its attributes and its class's."""
+    function, conversion = type(module).forward, conversion_of(module)
+    if "forward" in vars(module) or type(function) is not FunctionType:
+        return False
+    if not compat.runs_only_forward(module) or not tables.leaves_to_tables(type(module)):
+        return False
+    if conversion is not None and conversion.norm is not None:
+        return conversion.norm.is_steady(module)
+    if function in _LEAVES:
+        # The settings of a layer may be lists, and a subclass may compute them.
+        is_stock = isinstance(module, Folded) or type(module).__module__.startswith("torch.nn.")
+        return is_stock and list not in map(type, vars(module).values())
+    if function in _SEQUENCES:
+        return type(module).__iter__ is nn.Sequential.__iter__  # type: ignore[attr-defined]
+    names = _attributes_read(entries.code_of(function))
+    if names is None or not all(type(getattr(type(module), n, None)) in _FLAGS for n in names):
+        return False
+    children = [child for _, child in tables.children(module)]
+    values = (getattr(module, name, None) for name in names)
+    return all(type(value) in _FLAGS or any(value is c for c in children) for value in values)
+
+
+class Surroundings:
+    """What a block's call depends on beyond its modules. Blocks of the same classes share one."""
+
+    def __init__(self, classes: frozenset[Any], activations: frozenset[str]) -> None:
+        bases = {base for cls in classes for base in cls.__mro__[:-1]}
+        self._namespaces = [*map(vars, bases)]
+        self._copies = [*map(dict, self._namespaces)]
+        self._functions = [cls.forward for cls in classes]
+        self._codes = [*map(_code_of, self._functions)]
+        self._patches = *_PATCHES, *(patches.ACTIVATIONS[name] for name in activations)
+
+    def are_unchanged(self) -> bool:
+        try:
+            if self._namespaces != self._copies or [*map(_code_of, self._functions)] != self._codes:
+                return False
+        except Exception:  # A changed attribute need not compare to a truth value.
+            return False
+        return not (
+            stack.may_be_in_checkpoint() or any(map(patches.Functions.are_patched, self._patches))
+        )
+
+
+@functools.lru_cache(64)
+def _surroundings(*key: Any) -> list[Surroundings]:
+    return [Surroundings(*key)]
+
+
+class _Anything:
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class Contents(NamedTuple):
+    """What a box holds, but for x and a residual that is x."""
+
+    steps: tuple[Waiting, ...]
+    norms: tuple[Any, ...]
+    last: Normalizing | None
+    described: Described
+    kind: layers.Kind
+    """That of the convolution which comes first."""
+    rank: int
+
+
+class Shortcut:
+    def __init__(self, block: nn.Module, contents: Contents) -> None:
+        self.contents, (_, *self._modules) = contents, [*block.modules()]
+        self._types = [*map(type, (block, *self._modules))]
+        self._states = [*map(vars, self._modules)]
+        # Without the block's own shortcuts there is no cycle, which would keep its modules alive.
+        self._own = vars(block) | {SHORTCUTS: _Anything()}
+        self._copies = [*map(dict, self._states)]
+        states = vars(block), *self._states
+        self._hooks = [hooks for state in states for hooks in compat.hooks_in(state)]
+        self._tables = [table for state in states for table in tables.tables_in(state)]
+        self._entries = self._listed()
+        steps = (step for step in (*contents.steps, contents.last) if isinstance(step, Normalizing))
+        names = frozenset(step.activation.name for step in steps if step.activation)
+        shared = _surroundings(frozenset(self._types), names)
+        if not shared[0].are_unchanged():
+            shared[0] = Surroundings(frozenset(self._types), names)
+        self.surroundings = shared[0]
+
+    def _listed(self) -> list[Any]:
+        """The names and the values of all parameters, buffers and children."""
+        return [*chain(*self._tables, *map(dict.values, self._tables))]
+
+    def holds_for(self, block: nn.Module) -> bool:
+        """Whether the block and its modules are as they were."""
+        try:
+            if block.__dict__ != self._own or self._states != self._copies or any(self._hooks):
+                return False
+        except Exception:  # As in `Surroundings`.
+            return False
+        listed, modules = self._listed(), self._modules
+        is_same = len(listed) == len(self._entries) and all(
+            map(operator.is_, listed, self._entries)
+        )
+        is_same = is_same and all(map(operator.is_, map(vars, modules), self._states))
+        return is_same and [type(block), *map(type, modules)] == self._types
+
+
+class Shortcuts:
+    """A block's shortcuts, by whether it trains and by whether gradients are on."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[bool, bool], Shortcut] = {}
+        self._pause = self._calls_to_wait = 0
+
+    def is_due(self) -> bool:
+        """Whether this call, which could leave a shortcut, should try to."""
+        self._calls_to_wait -= 1
+        if self._calls_to_wait >= 0:
+            return False
+        self._calls_to_wait, self._pause = self._pause, min(2 * self._pause + 1, _LONGEST_PAUSE)
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has None in its place."""
+        return type(None), ()
+
+
+def may_have_shortcut(block: nn.Module) -> bool:
+    modules = [*block.modules()]
+    return len(modules) <= _MOST_MODULES and all(map(_shows_all, modules))
