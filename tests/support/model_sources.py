@@ -20,6 +20,27 @@ def helper(norm, activation, x):
 def add_into(a, b):
     a += b
     return a
+
+
+def drop_path(x, training):
+    if not training:
+        return x
+    return x * x.new_empty((x.shape[0], 1, 1, 1)).uniform_(0.5, 2)
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return drop_path(x, self.training)
+
+
+class Swish(nn.Module):
+    def __init__(self, alpha, inplace=False):
+        super().__init__()
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, x):
+        gate = torch.sigmoid(self.alpha * x)
+        return x.mul_(gate) if self.inplace else x * gate
 """
 _NORMS = [
     *[f"nn.BatchNorm2d({CHANNELS})"] * 5,
@@ -40,16 +61,19 @@ _UNPADDED = f"nn.Conv2d({CHANNELS}, {CHANNELS}, 3, groups={CHANNELS})"
 _ACTIVATIONS = [
     *("nn.ReLU()", "nn.ReLU(inplace=True)", "nn.ReLU6(inplace=True)", "nn.SiLU()", "nn.Tanh()"),
     *("nn.SiLU(inplace=True)", "nn.LeakyReLU(0.2, True)", "nn.Identity()", "nn.Dropout(0.0)"),
-    *("nn.Dropout(0.5)", "nn.PReLU()"),
+    *("nn.Dropout(0.5)", "nn.PReLU()", f"nn.PReLU({CHANNELS})", "DropPath()", "DropPath()"),
+    *("Swish(1.0)", "Swish(1.5, True)"),
 ]
 _FUNCTIONS = [
     *("F.relu({})", "F.relu({}, inplace=True)", "torch.relu_({})", "{}.relu()", "{}.relu_()"),
     *("F.silu({})", "F.leaky_relu({}, 0.3)", "torch.tanh({})", "F.relu(input={})"),
+    "drop_path({}, self.training)",
 ]
 _SUMS = [
     *["({} + {})"] * 4,
     *("torch.add({}, {})", "torch.add({}, {}, alpha=2)", "{}.add_({})", "add_into({}, {})"),
     *("({} + {}.mean((2, 3), keepdim=True))", "({} * {}.sigmoid())", "({} - {})"),
+    "({} * {}.mean((2, 3), keepdim=True))",
 ]
 _ALIASES = ["{}", "{}[:]", "{}.contiguous()", "{}.detach()", "{}.clone()", "({} + 1)", "{}.mul_(2)"]
 # A write through `.data` would spoil what PyTorch itself has saved for backward.
@@ -131,6 +155,8 @@ class _Block:
             (4, lambda: f"{module(_ACTIVATIONS)}({inner()})"),
             (3, lambda: rng.choice(_FUNCTIONS).format(inner())),
             (4, lambda: rng.choice(_SUMS).format(inner(), inner())),
+            (2, lambda: f"({module(_NORMS)}({inner()}) + {module(_NORMS)}({inner()}))"),
+            (2, lambda: f"({module(_ACTIVATIONS)}({module(_NORMS)}({inner()})) + {inner()})"),
             (2, lambda: rng.choice(_ALIASES).format(inner())),
             (2, lambda: f"{module([f'nn.Sequential({self._layers()})'])}({inner()})"),
             (1, lambda: f"helper({module(_NORMS)}, {module(_ACTIVATIONS)}, {inner()})"),

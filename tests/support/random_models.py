@@ -213,6 +213,7 @@ def _check(seed, folder, counts):
     original, converted = _built(classes, seed), _built(classes, seed, bt.convert)
     for training, has_gradients, around in (
         *((t, g, nullcontext) for t in (True, False) for g in (True, False)),
+        (True, True, nullcontext),  # This call can take shortcuts.
         (True, True, bt.recompute),
     ):
         try:

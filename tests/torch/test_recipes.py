@@ -131,6 +131,20 @@ def test_a_residual_may_change_after_its_add():
     assert check(*pair(Changing())) == ["norm_add_prelu"]
 
 
+@pytest.mark.parametrize("second", [False, True])
+def test_the_input_of_a_norm_that_needs_no_gradient_may_change(second):
+    class Changing(Tail):
+        def forward(self, x):
+            fixed = x.detach() * 2
+            y = self.norm(x) + self.other(fixed) if second else self.other(fixed).relu() + x
+            fixed.zero_()
+            return y
+
+    model = Changing()
+    model.other.requires_grad_(False)
+    check(*pair(model))
+
+
 @pytest.mark.parametrize("memory_format", FORMATS)
 def test_prelu_between_convolutions(memory_format):
     layers = []

@@ -25,6 +25,7 @@ from bnorm.torch.dispatch.regions.steps import (
     Cut,
     NormStep,
     RegionSettings,
+    Step,
     link_numbers,
     operand_names,
 )
@@ -115,6 +116,23 @@ def give_up(settings: RegionSettings, x: Tensor, error: backends.Unavailable) ->
     return Cut(0, len(settings.steps), str(error))
 
 
+def _without_gradients(steps: tuple[Step, ...], learning: set[str]) -> Cut | None:
+    """Where to cut off what needs no gradient. A region would keep its input, and PyTorch not."""
+    if first := min(map(operand_names(steps).steps.__getitem__, learning)):
+        return Cut(first, first, "nothing before it needs a gradient")
+    last, n = steps[-1], link_numbers(steps)[-1]
+    sides = (
+        [{"x", "weight0", "bias0"}] if isinstance(steps[0], NormStep) and steps[0].settings else []
+    )
+    if isinstance(last, NormStep) and last.residual_settings:
+        sides.append({"residual", f"weight{n + 1}", f"bias{n + 1}"})
+    for side in sides:
+        if side.isdisjoint(learning):
+            at = 0 if "x" in side else len(steps) - 1
+            return Cut(at, at + 1, "its result needs no gradient")
+    return None
+
+
 def settled(
     settings: RegionSettings, named: Mapping[str, TensorSpec], learned: Sequence[bool], backend: str
 ) -> tuple[RegionSettings, Region] | Cut:
@@ -123,10 +141,9 @@ def settled(
     `learned` says which of the call's tensors need a gradient.
     """
     if settings.layouts is None and settings.has_gradients:
-        names = operand_names(settings.steps)
-        learning = [names.steps[name] for name in itertools.compress(names.tensors, learned)]
-        if first := min(learning, default=0):
-            return Cut(first, first, "nothing before it needs a gradient")
+        learning = {*itertools.compress(operand_names(settings.steps).tensors, learned)}
+        if learning and (cut := _without_gradients(settings.steps, learning)):
+            return cut
         settings = settings._replace(has_gradients=bool(learning))
     region = describing.region_of(settings, named, backend)
     if isinstance(region, Cut):
