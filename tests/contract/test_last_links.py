@@ -13,7 +13,7 @@ from bnorm.core.region import Link, Region
 from support import turns
 from support.tensors import guarded, same_bits
 
-LEAKY = activations.leaky_relu().function
+LEAKY, RELU6 = activations.leaky_relu().function, activations.relu6().function
 CONVOLUTIONS = [None, None, Pointwise(19), Depthwise((Window(3, 2, 1, 1, 1), Window(2)))]
 
 
@@ -28,7 +28,12 @@ def draw(rng, dtype):
         for _ in "ab"
     )
     last = Link(
-        own, bool(has_residual), LEAKY if has_leak else None, None, bool(has_factor), bool(first)
+        own,
+        bool(has_residual),
+        LEAKY if has_leak else rng.choice([None, RELU6]),
+        None,
+        bool(has_factor),
+        bool(first),
     )
     links = (Link(Rule("batch", DEFAULT), False, LEAKY, convolution), last)[not convolution :]
     layouts, other = [bool(is_last)] * 2, other if has_residual and has_norm else None
@@ -37,7 +42,7 @@ def draw(rng, dtype):
     sizes = {"x": shape} | ({"residual": region.shapes[-1]} if has_residual else {})
     for n, norm in enumerate(region.norms):
         names = ["mean", "var", "weight", "bias"] * bool(norm)
-        names += ["leak"] * (n < len(links) and links[n].activation is not None)
+        names += ["leak"] * (n < len(links) and links[n].activation == LEAKY)
         sizes |= {f"{name}{n}": region.shapes[n][1] for name in names}
     if has_factor:
         sizes[f"factor{len(links) - 1}"] = shape[0]

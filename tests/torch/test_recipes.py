@@ -186,8 +186,8 @@ class Scaled(nn.Module):
 def divided_first(x):
     kept = 0.7 + torch.rand((x.size(0), 1, 1, 1), dtype=x.dtype, device=x.device)
     kept.floor_()
-    output = x.div(0.7) * kept
-    return output
+    x = x.div(0.7) * kept
+    return x * 1
 
 
 def whole_batch(x):

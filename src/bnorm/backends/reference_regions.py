@@ -153,7 +153,7 @@ class _Call:
             dx = np.empty(dy.shape)
             self._norm(number, "backward", "whole", x=inputs[number], dy=dy, dx=dx, **last)
             dy = dx
-        self._store("dx", dy)
+        self._store("dx", dy + by_residual if region.adds_x else dy)
         if region.residual_norm:
             given = {"x": self._given["residual"], "dy": by_residual.copy(), "dx": by_residual}
             self._norm(len(region.links), "backward", "whole", **given)

@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from bnorm.core.graph import MAX_NODES, Graph, record, replay, without_nan_guard
-from bnorm.core.term import COMPARISONS, CONNECTIVES, Term, arity, conditions_of, where
+from bnorm.core.term import (
+    COMPARISONS,
+    CONNECTIVES,
+    TRANSCENDENTALS,
+    Term,
+    arity,
+    conditions_of,
+    where,
+)
 
 CUSTOM = "custom"
 _SELECTING = {"input", "number", "where", *COMPARISONS, *CONNECTIVES}
@@ -35,6 +43,11 @@ class Function:
     def only_selects(self) -> bool:
         """Whether the result is always an input or a number, so that a gradient passes or is 0."""
         return {node.op for node in self.graph} <= _SELECTING
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it takes about as long as moving a value to or from memory."""
+        return any(node.op in TRANSCENDENTALS for node in self.graph)
 
     @property
     def constants(self) -> int:

@@ -11,7 +11,7 @@ from bnorm.core.formulas import Affine, Correction, Moments, Running, Slope, Sta
 from bnorm.core.graph import replay
 from bnorm.core.options import Mode, Options
 from bnorm.core.plan import FURTHER, LIMITS, SUMMED_GRADIENTS, Plan
-from bnorm.core.term import TRANSCENDENTALS, T, where
+from bnorm.core.term import T, where
 
 
 class ChannelVectors(Protocol[T]):
@@ -224,11 +224,11 @@ def _place_for_g(plan: Plan) -> str | None:
     if plan.activation is None:
         return None
     exact = {compute_dtype(plan.dtypes["x"])}
-    ops = {node.op for node in plan.activation.graph}
     if plan.activation.only_selects:  # The gradient by z then fits dy's dtype exactly.
         exact.add(plan.dtypes["dy"])
-    costly = not ops.isdisjoint(TRANSCENDENTALS)
-    name = "dresidual" if "dresidual" in plan.dtypes else "dx" if costly else None
+    name = (
+        "dresidual" if "dresidual" in plan.dtypes else "dx" if plan.activation.is_costly else None
+    )
     return name if name and plan.dtypes[name] in exact and name not in plan.accumulate else None
 
 

@@ -133,6 +133,9 @@ class Region:
     """Whether backward takes the slope of an activation after the add from y, and not from the
     residual. That slope must be the same at the activation's output as at its input."""
     residual_norm: Rule | None = None
+    adds_x: bool = False
+    """Whether the residual is x, so that backward adds its gradient to dx. The first link then has
+    no norm, x and y lie alike, and "dresidual" is needed if an activation follows the add."""
 
     @property
     def name(self) -> str:

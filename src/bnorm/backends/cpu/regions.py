@@ -206,27 +206,34 @@ def _for_the_link_before(own: _Operands) -> _Operands:
     return {"y": own["x"], "after_statistics": own["statistics"], "after_sums": own["sums"]}
 
 
-def _backward_of_the_last_link(jobs: _Jobs, number: int) -> _Operands:
-    """Adds the job of a last link after a convolution. Returns what it leaves to that."""
+def _backward_of_the_last_link(jobs: _Jobs, number: int) -> tuple[_Operands, Link]:
+    """Adds the job of a last link after a convolution. Returns the operands that it leaves to that,
+    and any activation."""
     link, left = jobs.region.links[number], jobs.gradient_by(number)
     own = jobs.of_last_norm(number) | _sums(jobs, number)
     own.pop("dx", None)
     if not link.has_slope:
         jobs.add_norm(number, own | {"dx": left}, "whole")
-        return {"dy": left}
-    if link.activation:
-        own.setdefault("dresidual", left)  # That is the gradient by z.
+        return {"dy": left}, Link()
+    # Going through a simple activation again takes less time than storing the gradient by z.
+    is_simple = not (link.activates_the_sum or link.has_factor or "leak" in own)
+    again = (
+        link.activation if is_simple and link.activation and not link.activation.is_costly else None
+    )
+    if link.activation and not again:
+        own.setdefault("dresidual", left)
     jobs.add_norm(number, own, "reduce")
-    factor = {"after_factor": own["factor"]} if link.has_factor else {}
-    return {"dy": own.get("dresidual", own["dy"]), **_for_the_link_before(own), **factor}
+    later = {f"after_{name}": own[name] for name in ("factor", "constants") if name in own}
+    later |= {"dy": own.get("dresidual", own["dy"]), **_for_the_link_before(own)}
+    return later, Link(activation=again)
 
 
 def _backward(jobs: _Jobs) -> None:
-    region, later = jobs.region, {"dy": jobs.given("dy")}
+    region, later, after = jobs.region, {"dy": jobs.given("dy")}, Link()
     for i, link in reversed([*enumerate(region.links)]):
         if link.convolution is None:
             if i:
-                later = _backward_of_the_last_link(jobs, i)
+                later, after = _backward_of_the_last_link(jobs, i)
             else:
                 jobs.add_norm(i, jobs.of_last_norm(i), "whole")
             continue
@@ -235,9 +242,13 @@ def _backward(jobs: _Jobs) -> None:
         own |= {"x": jobs.input_of(i), **jobs.statistics(i), **_sums(jobs, i), **later}
         if i or "dx" in region.dtypes:
             own["dx"] = jobs.gradient_by(i) if i else jobs.given("dx")
-        jobs.add_convolution(i, own)
+        if region.adds_x and not i:
+            own["dresidual"] = jobs.given(
+                "dresidual" if region.links[-1].activates_the_sum else "dy"
+            )
+        jobs.add_convolution(i, own, after=after)
         if i:
-            later = {"dy": own["dx"], **_for_the_link_before(own)}
+            later, after = {"dy": own["dx"], **_for_the_link_before(own)}, Link()
         elif link.has_slope and "dx" in own:
             finished = {name: own[name] for name in ("x", "dx", "statistics", "sums")}
             jobs.add_norm(0, finished | {"dy": own["dx"]}, "finish", is_in_place=True)

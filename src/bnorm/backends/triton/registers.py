@@ -7,7 +7,6 @@ kernel from spilling on the GPUs that the tests compile for.
 from bnorm.backends.triton.slabs import VECTOR_BYTES, KernelDemands, Slabs
 from bnorm.core.activation import CUSTOM
 from bnorm.core.dtypes import FLOAT64
-from bnorm.core.term import TRANSCENDENTALS
 
 # With `USUAL` registers a thread, a multiprocessor holds 32 warps. No thread can exceed `ALL`.
 USUAL, MORE, ALL = 64, 128, 255
@@ -22,8 +21,7 @@ THREAD_SINGLE_VALUES = 8
 
 
 def _is_transcendental(work: KernelDemands) -> bool:
-    graph = work.activation.graph if work.activation else ()
-    return any(node.op in TRANSCENDENTALS for node in graph)
+    return work.activation is not None and work.activation.is_costly
 
 
 def _is_custom(work: KernelDemands) -> bool:

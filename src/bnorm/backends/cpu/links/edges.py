@@ -19,7 +19,7 @@ from bnorm.core.dtypes import FLOAT64
 from bnorm.core.formulas import Affine, Moments, Slope
 from bnorm.core.graph import Graph, replay
 from bnorm.core.region import Link
-from bnorm.core.term import TRANSCENDENTALS, fma, where
+from bnorm.core.term import fma, where
 
 # A thread's scratch has its list of lines, then room for a chunk of each of two tensors, and from
 # this vector on the convolution's own buffers.
@@ -59,16 +59,15 @@ class _Activation(NamedTuple):
 
     graph: Graph
     constants: list[Value]
+    is_costly: bool = False
 
     @staticmethod
     def of(frame: Frame, function: Function | None, prefix: str = "") -> "_Activation":
         if function is None:
             return _Activation((), [])
-        return _Activation(function.graph, frame.constants(function.constants, prefix))
-
-    @property
-    def is_costly(self) -> bool:
-        return any(node.op in TRANSCENDENTALS for node in self.graph)
+        return _Activation(
+            function.graph, frame.constants(function.constants, prefix), function.is_costly
+        )
 
     def with_leak(self, side: SideOfFrame, block: Value) -> "_Activation":
         return self._replace(constants=[side.coefficients(block)[slots.LEAK]])
@@ -94,9 +93,10 @@ class _Target(NamedTuple):
 
 
 class _Edges:
-    def __init__(self, frame: Frame, activation: Function | None) -> None:
+    def __init__(self, frame: Frame, activation: Function | None, after: Link) -> None:
         self._frame, self.queue = frame, fetching.Queue(frame)
         self._own = _Activation.of(frame, activation)
+        self._after = _Activation.of(frame, after.activation, "after_")
 
     def _activation(self, block: Value) -> _Activation:
         frame = self._frame
@@ -166,7 +166,7 @@ class _Edges:
         self._move(self._frame.sizes.scatter, name, side, chunk, rows)
 
     def will_read(self, name: str, patch: Patch) -> None:
-        side = self._frame.inputs if name == "x" else self._frame.outputs
+        side = self._frame.inputs if name in ("x", "dresidual") else self._frame.outputs
         self.queue.add(name, side, patch)
 
     def will_write(self, patch: Patch) -> None:
@@ -174,12 +174,13 @@ class _Edges:
         if frame.has(name):
             with frame.b.when(frame.divided.streams == 0):
                 self.queue.add(name, frame.divided, patch)
+        if frame.has("dresidual"):
+            self.will_read("dresidual", patch)
 
 
 class Forward(_Edges):
     def __init__(self, frame: Frame, activation: Function | None, after: Link) -> None:
-        super().__init__(frame, activation)
-        self._after = _Activation.of(frame, after.activation, "after_")
+        super().__init__(frame, activation, after)
         self._activates_first = after.activates_first
         if frame.has("after_moments"):
             self._moments = frame.outputs.record("after_moments", len(Moments._fields), frame.part)
@@ -252,8 +253,8 @@ class Forward(_Edges):
 
 
 class Backward(_Edges):
-    def __init__(self, frame: Frame, activation: Function | None) -> None:
-        super().__init__(frame, activation)
+    def __init__(self, frame: Frame, activation: Function | None, after: Link) -> None:
+        super().__init__(frame, activation, after)
         self.needs_by_inputs = any(map(frame.has, ("dx", "statistics", "dfactor", "dleak")))
         """Whether `write_dx` has anything to do."""
         if frame.has("statistics") or frame.has("dleak"):
@@ -282,7 +283,8 @@ class Backward(_Edges):
             with self._positions(chunk) as i:
                 value = dy[i] if factor is None else dy[i] * factor
                 if y is not None:
-                    u = formulas.scaled_deviation(y[i], affine)
+                    u, z = _normalized(y[i], affine)
+                    value = self._after.gradient(z, value)
                     value = formulas.input_gradient(value, u, affine, slope)
                 buffer[start + i] = value
                 total.value += where(start + i >= counted_from, value, 0.0)
@@ -312,6 +314,7 @@ class Backward(_Edges):
         activation = self._activation(stretch.block)
         with self._factored_chunks(stretch) as (start, chunk, factor), ExitStack() as stack:
             dx = stack.enter_context(self._target("dx", side, chunk)) if frame.has("dx") else None
+            added = self._source("dresidual", side, chunk, 1) if frame.has("dresidual") else None
             of_g, of_gu, of_leak = (Variable(frame.zeros(frame.real)) for _ in range(slots.SUMS))
             with self._positions(chunk) as i:
                 g, u = buffer[start + i], us[start + i]
@@ -324,8 +327,9 @@ class Backward(_Edges):
                 of_g.value, of_gu.value = of_g.value + g, fma(g, u, of_gu.value)
                 if affine is not None and not frame.has("sums"):
                     g = formulas.input_gradient(g, u, affine, None)
+                g = g if factor is None else g * factor
                 if dx is not None:
-                    dx.store(i, g if factor is None else g * factor)
+                    dx.store(i, g if added is None else g + added[i])
             if frame.has("dfactor"):
                 sums = side.sums(stretch.block, frame.part + chunk.row // side.positions)
                 sums[slots.SUM_GU] += of_gu.value.to(FLOAT64)

@@ -14,9 +14,9 @@ from bnorm.core.formulas import Affine, Slope
 
 # The names with "after_" belong to the norm of the next link. Forward leaves that norm's moments,
 # one record for each part, or else applies it on the way out, with its residual and activation.
-# Backward gets the gradient by that norm's z in "dy" if there are "after_sums", and has yet to
-# multiply it by any "after_factor". Likewise it leaves that by its own norm's z in "dx", if it has
-# "sums" to write.
+# If backward has "after_sums", it finishes that norm's gradient: "dy" has yet to pass through any
+# activation of the next link that the stage is given, and any "after_factor". Likewise it leaves
+# the gradient by its own norm's z in "dx", if it has "sums" to write. It adds any "dresidual".
 _OF_A_NORM = (*region.NORM_INPUTS, "leak", "statistics", "constants", "eps", "momentum", "moments")
 OPERANDS = {
     "forward": (
@@ -24,9 +24,17 @@ OPERANDS = {
         *(prefix + name for prefix in ("", "after_") for name in _OF_A_NORM),
     ),
     "backward": (
-        *("x", "y", "dy", "dx", "kernel", "leak", "factor", "after_factor"),
+        *("x", "y", "dy", "dx", "kernel", "leak", "factor", "after_factor", "dresidual"),
         *(f"d{name}" for name in region.PARAMETERS),
-        *("constants", "scale", "statistics", "sums", "after_statistics", "after_sums"),
+        *(
+            "constants",
+            "after_constants",
+            "scale",
+            "statistics",
+            "sums",
+            "after_statistics",
+            "after_sums",
+        ),
     ),
 }
 

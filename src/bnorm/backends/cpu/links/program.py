@@ -33,7 +33,7 @@ _OF_THE_CONVOLUTION = {
     ),
     "backward": (
         *(*_OF_THE_LINK, "dy", "dx", "dkernel", "dkernel_bias", "dfactor", "dleak"),
-        *("sums", "after_sums", "after_factor"),
+        *("sums", "after_sums", "after_factor", "dresidual"),
     ),
 }
 _PREPARED = {
@@ -60,7 +60,7 @@ class LinkPlan(NamedTuple):
     dtypes: Mapping[str, DType]
     """The dtype of each of `frame.OPERANDS` that is present."""
     after: Link = Link()
-    """The next link's activation and its place, if forward applies that."""
+    """The next link's activation and its place, if this job applies that."""
     records: int = 1
     is_reversed: bool = False
     """Whether the parts run from the last to the first."""
@@ -116,12 +116,12 @@ def _stages(plan: LinkPlan, work: Work) -> list[Kernel]:
         return Kernel(stage, Signature(plan.step, dtypes), options, Frame)
 
     prepared, convolved, link = _PREPARED[plan.step], _OF_THE_CONVOLUTION[plan.step], plan.link
+    convolve = kernel(work.stage, convolved, link.activation, plan.after)
     if plan.step == "forward":
-        convolve = kernel(work.stage, convolved, link.activation, plan.after)
         return [kernel(vectors.prepare, prepared, link.norm), convolve]
     return [
         kernel(vectors.prepare, prepared, None),
-        kernel(work.stage, convolved, link.activation),
+        convolve,
         kernel(vectors.finish, _FINISHED, work.kernel_sums_dtype),
     ]
 

@@ -121,8 +121,8 @@ def convolve(frame: Frame, activation: Function | None, after: Link) -> None:
             edge.write_y(Stretch(block, row, rows), task.buffer(_RESULTS, block))
 
 
-def differentiate(frame: Frame, activation: Function | None) -> None:
-    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation)
+def differentiate(frame: Frame, activation: Function | None, after: Link) -> None:
+    b, task, edge = frame.b, _Task(frame), edges.Backward(frame, activation, after)
     # Every slab sees all of dy, and the first one counts it for the bias.
     edge.clear_bias_sums(0, where(frame.slab == 0, frame.outputs.blocks, 0))
     with task.each_tile() as (row, rows):

@@ -47,9 +47,9 @@ def convolve(frame: Frame, activation: Function | None, after: Link) -> None:
         edge.write_y(y, task.slotted(outputs, y_slots))
 
 
-def differentiate(frame: Frame, activation: Function | None) -> None:
+def differentiate(frame: Frame, activation: Function | None, after: Link) -> None:
     b, lanes, task = frame.b, frame.lanes, Task(frame)
-    t, edge = task.tiles, edges.Backward(frame, activation)
+    t, edge = task.tiles, edges.Backward(frame, activation, after)
     inputs, by_outputs, by_inputs, *kept = map(task.buffer, range(_BUFFERS["backward"]))
     edge.clear_bias_sums(task.first, task.stop)
     if frame.has("dkernel"):

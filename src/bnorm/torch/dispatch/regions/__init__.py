@@ -39,7 +39,7 @@ def forward(
             steps = first._replace(stride=1), *steps[1:]
         if autocast is not None and x.dtype == torch.float32:
             tensors[0] = tensors[0].to(autocast)
-    settings = RegionSettings(steps, is_grad_enabled(), autocast)
+    settings = RegionSettings(steps, is_grad_enabled(), autocast, None, tensors[0] is tensors[1])
     if context.is_dynamo_compiling():
         y = library.forward(settings, tensors, buffers, scalars)
         return y if isinstance(y, Cut) else (y, ())

@@ -74,11 +74,9 @@ def _as_step(plain: Any) -> Step:
 
 @functools.lru_cache(REMEMBERED)
 def _from_text(text: str) -> _Recipe:
-    (steps, has_gradients, autocast, layouts), *flags = _tuples(json.loads(text))
+    (steps, has_gradients, autocast, *rest), *flags = _tuples(json.loads(text))
     dtype = autocast and getattr(torch, autocast)
-    return _Recipe(
-        RegionSettings(tuple(map(_as_step, steps)), has_gradients, dtype, layouts), *flags
-    )
+    return _Recipe(RegionSettings(tuple(map(_as_step, steps)), has_gradients, dtype, *rest), *flags)
 
 
 def _spec(t: Tensor | None) -> TensorSpec | None:
@@ -225,7 +223,8 @@ def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int, str]:
                 return "", i, i + 1, "it is compiled, and reads or holds back its statistics"
         own, other = (norm and norm.with_options(skip_nonfinite=False) for norm in norms)
         steps[i] = step._replace(settings=own, residual_settings=other)
-    settings = settings._replace(steps=tuple(steps))
+    # The compiler adds the gradients by x and by the residual itself.
+    settings = settings._replace(steps=tuple(steps), adds_x=False)
     if isinstance(backend := plans.backend_of(settings, torch.device("cpu")), Cut):
         return "", *backend
     if isinstance(found := plans.settled(settings, named, learned, backend), Cut):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from string import digits
 from types import NoneType
 from typing import Any, NamedTuple
@@ -148,7 +149,9 @@ def settled(
     region = describing.region_of(settings, named, backend)
     if isinstance(region, Cut):
         return region
-    return settings._replace(layouts=(region.x_is_channels_last, region.y_is_channels_last)), region
+    layouts = region.x_is_channels_last, region.y_is_channels_last
+    is_alike = layouts[0] == layouts[1] and not (region.links[0].norm or region.residual_norm)
+    return settings._replace(layouts=layouts, adds_x=settings.adds_x and is_alike), region
 
 
 def _kept(size: int, place: Placement) -> Callable[[], Tensor]:
@@ -250,6 +253,7 @@ def _decide_backward(
     if region.residual_norm and wanted & {f"{n}{len(region.links)}" for n in ("weight", "bias")}:
         wanted.add("residual")
     wanted -= {"residual"} if passes_dy(settings) else set()
+    region = replace(region, adds_x=settings.adds_x and "x" in wanted)
     specs = {
         "x": _dense_spec(x.shape, region, region.x_is_channels_last),
         "residual": _dense_spec(dy.shape, region, region.y_is_channels_last),
@@ -305,6 +309,8 @@ def backward(
     except backends.Unavailable as error:
         give_up(settings, x, error)
         return None
-    if gradients[1] is None or not needed[1]:
-        gradients[1] = dy if needed[1] else None
+    if settings.adds_x or not needed[1]:
+        gradients[1] = None
+    elif gradients[1] is None:
+        gradients[1] = dy
     return gradients

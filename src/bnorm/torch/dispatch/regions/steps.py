@@ -133,6 +133,8 @@ class RegionSettings(NamedTuple):
     autocast: torch.dtype | None
     layouts: tuple[bool, bool] | None = None
     """Whether x and y have their channels last. It is set once the region is known to run."""
+    adds_x: bool = False
+    """Whether the residual is x itself."""
 
     @property
     def reads_y(self) -> bool:
