@@ -165,7 +165,8 @@ def test_an_unknown_version_of_the_ffi(operands, monkeypatch):
 def test_a_later_minor_version_of_the_ffi_is_for_xla_to_accept(newest, path):
     code = f"""
         import numpy as np, bnorm.jax as bj
-        bj.kernels._ffi_version, bj.kernels.xla.NEWEST_VERSION = lambda: (0, 99), {newest}
+        bj.kernels._ffi_version = lambda: (0, 99)
+        bj.kernels.backends.xla_jobs().VERSIONS = (0, 3), {newest}
         x = np.float32([[1], [3]])
         print(bj.explain(x), bj.batch_norm(x, training=True, eps=0)[0].tolist())
     """

@@ -64,6 +64,11 @@ def executor(threads: int, parallel_for: int = 0) -> int:
     return address
 
 
+def xla_jobs() -> Any:
+    """The module through which XLA's compiled programs run the CPU's kernels."""
+    return _package("cpu.xla_jobs")
+
+
 def prepare(plan: Plan | Region, backend: str) -> Program:
     program: Program = _package(backend).prepare(plan)
     return program

@@ -58,7 +58,7 @@ def _numbers(eps: Any, momentum: Any, limits: Any) -> Any:
     numbers = _as_pairs(values, jax.dtypes.canonicalize_dtype(float))
     for row, (value, is_traced) in enumerate(zip(given, traced, strict=True), 1):
         if is_traced:
-            value = jax.lax.stop_gradient(value).astype(numbers.dtype)
+            value = jnp.asarray(jax.lax.stop_gradient(value), numbers.dtype)
             numbers = jnp.asarray(numbers).at[row, 0].set(value)
     return numbers
 

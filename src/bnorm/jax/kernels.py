@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnorm.backends.cpu import xla_jobs
-from bnorm.backends.cpu.runtime import xla
-from bnorm.backends.cpu.runtime.xla import Operand, OperandOrigin
-from bnorm.core.dtypes import FLOAT64, Array
+from bnorm import backends
+from bnorm.core.dtypes import Array
 from bnorm.core.plan import Plan
 from bnorm.core.region import Region
 from bnorm.jax.settings import NUMBERS, Operands
 
 TARGET = "bnorm"
-_UNSCALED = Operand(OperandOrigin.WORD, int(np.float64(1).view(np.int64)))
 
 
 class Pass(NamedTuple):
@@ -43,11 +40,12 @@ def _ffi_version() -> tuple[int, ...]:
 @functools.cache
 def register_handler() -> str | None:
     """Gives the handler to XLA. Returns why XLA cannot have it, or None once it has."""
-    found, oldest, newest = _ffi_version(), xla.OLDEST_VERSION, xla.NEWEST_VERSION
+    jobs = backends.xla_jobs()
+    found, (oldest, newest) = _ffi_version(), jobs.VERSIONS
     if found < oldest or found[0] != newest[0]:
         shown = [".".join(map(str, version)) or "unknown" for version in (found, oldest, newest)]
         return "XLA's FFI has version {}, and bnorm knows {} to {}".format(*shown)
-    capsule = jax.ffi.pycapsule(ctypes.c_void_p(xla_jobs.handler(min(found, newest))))
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(jobs.handler(min(found, newest))))
     try:
         jax.ffi.register_ffi_target(TARGET, capsule, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
@@ -60,37 +58,15 @@ def unmapped(arrays: Operands, mapped: int) -> dict[str, Any]:
     return {name: jax.ShapeDtypeStruct(a.shape[mapped:], a.dtype) for name, a in arrays.items()}
 
 
-def _located(source: OperandOrigin, types: Operands) -> dict[str, Operand]:
-    """Tells the handler each array's position among the call's arguments or results, and how many
-    bytes lie between two repeats of the pass under `vmap`."""
-    return {
-        name: Operand(source, position, stride=array.size * array.dtype.itemsize)
-        for position, (name, array) in enumerate(types.items())
-    }
-
-
 def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> Any:
     """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
     handler repeats the pass along the first `mapped` axes."""
     register_handler()
     plan, constants, read = decided
     arguments = {name: array for name, array in operands.items() if name in read}
-    located = _located(OperandOrigin.ARGUMENT, unmapped(arguments, mapped))
-    located |= _located(OperandOrigin.RESULT, unmapped(results, mapped)) | {"scale": _UNSCALED}
-    located["kept"] = located["statistics"]
-    # In a region, the number of a link follows the name.
-    for own in (name for name in arguments if name.startswith("numbers")):
-        numbers, link, is_wide = (
-            located.pop(own),
-            own.removeprefix("numbers"),
-            arguments[own].dtype == FLOAT64,
-        )
-        pair = numbers._replace(
-            source=OperandOrigin.FLOAT64_PAIR if is_wide else OperandOrigin.FLOAT32_PAIR
-        )
-        for row, name in enumerate(NUMBERS):
-            located[name + link] = pair._replace(offset=row * numbers.stride // len(NUMBERS))
-    key = xla_jobs.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
+    jobs = backends.xla_jobs()
+    located = jobs.locate(unmapped(arguments, mapped), unmapped(results, mapped), NUMBERS)
+    key = jobs.register(plan, located, constants, math.prod(arguments["x"].shape[:mapped]))
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,13 @@ from bnorm.backends.cpu.program import Job
 from bnorm.backends.cpu.runtime import job, xla
 from bnorm.backends.cpu.runtime.xla import JobEntry, Operand, OperandOrigin
 from bnorm.backends.vector import load_forever
-from bnorm.core.dtypes import Array
+from bnorm.core.dtypes import FLOAT64, Array
 from bnorm.core.plan import Plan
 from bnorm.core.region import Region
+
+# The oldest and the newest version of the FFI that the handler knows.
+VERSIONS = xla.OLDEST_VERSION, xla.NEWEST_VERSION
+_UNSCALED = Operand(OperandOrigin.WORD, int(np.float64(1).view(np.int64)))
 
 _registering = threading.Lock()
 # The newest job of each key.
@@ -53,6 +57,34 @@ def _key(plan: Plan | Region, *others: object) -> int:
     """A 63-bit hash that is the same in every process, whatever its threads and instruction set."""
     text = key_text((*vars(plan).values(), *others))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+def _located(source: OperandOrigin, types: Mapping[str, Any]) -> dict[str, Operand]:
+    """Each array's position among the call's arguments or results, and how many bytes lie between
+    two repeats of the job."""
+    return {
+        name: Operand(source, position, stride=array.size * array.dtype.itemsize)
+        for position, (name, array) in enumerate(types.items())
+    }
+
+
+def locate(
+    arguments: Mapping[str, Any], results: Mapping[str, Any], numbers: Sequence[str]
+) -> dict[str, Operand]:
+    """Where the handler finds each operand, given the shapes and dtypes of a call's arrays.
+
+    An argument "numbers" has a row of two floats for each of the scalars in `numbers`. In a region,
+    the number of a link follows those names.
+    """
+    located = _located(OperandOrigin.ARGUMENT, arguments) | _located(OperandOrigin.RESULT, results)
+    for own in (name for name in arguments if name.startswith("numbers")):
+        rows, link = located.pop(own), own.removeprefix("numbers")
+        is_wide = arguments[own].dtype == FLOAT64
+        source = OperandOrigin.FLOAT64_PAIR if is_wide else OperandOrigin.FLOAT32_PAIR
+        for row, name in enumerate(numbers):
+            offset = row * rows.stride // len(numbers)
+            located[name + link] = rows._replace(source=source, offset=offset)
+    return located | {"scale": _UNSCALED, "kept": located["statistics"]}
 
 
 def register(
