@@ -148,7 +148,7 @@ def test_a_sum_that_is_read_twice_joins_without_its_activation():
 
 
 def test_the_arguments_of_a_norm_limit_what_joins():
-    assert_unchanged(lambda x: norm(x, activation="relu") + x, X)
+    assert_unchanged(lambda x: jnp.tanh(norm(x, activation="relu")), X)
     assert_unchanged(lambda x: jax.nn.sigmoid(norm(x, mask=np.ones((2, 5, 4, 1), bool))), X)
     assert_unchanged(lambda x: norm(x, residual=x) + x, X)
     assert outcomes(lambda x: jax.nn.relu(norm(x, residual=x)), X) == ["joined by relu"]
@@ -161,8 +161,11 @@ def test_a_norm_waits_for_its_residual_unless_its_statistics_are_needed_first(rn
         second, (_, var) = bj.batch_norm(first + x * mean, *running, training=True)
         return jax.nn.relu(second + norm(jnp.sin(x))), var
 
-    alone = "left, because its output is read by add"
-    assert outcomes(function, X) == [alone, "joined by add and relu", alone]
+    assert outcomes(function, X) == [
+        "left, because what would join it reads its new running statistics",
+        "joined by add and relu and the residual's norm, in region 1",
+        "in region 1",
+    ]
     assert_same_with_gradients(function, *draw(rng, SHAPE))
 
 

@@ -1,18 +1,20 @@
 """`explain`, which says whether `batch_norm` would run the kernels or plain operators, and why,
 and what `fuse` does to a function."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from bnorm import backends
 from bnorm.core import checks
-from bnorm.jax import finding, functional, fusing, joining, paths
+from bnorm.jax import finding, functional, fusing, joining, paths, recognizing
 from bnorm.jax.norm import NormOperation
 from bnorm.jax.settings import Operands, Settings
+from bnorm.jax.steps import Step
 
 
 def _destination(arrays: Iterable[Any]) -> paths.Destination:
@@ -56,39 +58,46 @@ def _of_a_norm(*arrays: Any, training: bool = True, **keywords: Any) -> str:
     return "\n".join(f"{heading + ':':9}{text}" for heading, text in lines.items())
 
 
-def _outcomes(jaxpr: Jaxpr) -> dict[int, str]:
-    """What becomes of each norm and convolution, by its equation's index."""
-    norms, outcomes = finding.norms(jaxpr), {}
-    regions = joining.regions(fusing.with_norms_joined(jaxpr, norms), jaxpr.outvars)
-    # A norm's last result is the same variable, whatever has joined it.
-    numbers = {s.equations[0].outvars[-1]: n for n, steps in enumerate(regions, 1) for s in steps}
-    for index, equation in enumerate(jaxpr.eqns):
-        if not (kind := finding.kind_of(equation)):
-            continue
-        step = norms[index] if kind == "norm" else finding.convolution(equation)
-        parts = [f"in region {numbers[v]}" for v in equation.outvars[-1:] if v in numbers]
-        if isinstance(step, finding.Norm):
-            joined = ["add"] * (step.residual is not None)
-            joined += [step.activation.name] if step.activation else []
-            parts.insert(0, f"joined by {' and '.join(joined)}")
-        reason = step.reason if isinstance(step, finding.Left) else "no norm is next to it"
-        outcomes[index] = ", ".join(parts) or f"left, because {reason}"
+def _reason_left(equation: JaxprEqn, found: Step | finding.Left, flow: finding.Flow) -> str:
+    if isinstance(found, finding.Left):
+        return found.reason
+    if found.convolution:
+        return "no norm is next to it"
+    if found.joined:
+        return "what would join it reads its new running statistics"
+    if None in (readers := flow.readers[equation.outvars[0]]):
+        return "its output is returned"
+    names = [recognizing.name_of(reader) for reader in readers if reader]
+    return f"its output is read by {' and '.join(names) or 'nothing'}"
+
+
+def _outcomes(jaxpr: Jaxpr) -> dict[JaxprEqn, str]:
+    """What becomes of each norm and convolution."""
+    flow = finding.Flow(jaxpr.eqns, jaxpr.outvars)
+    found = joining.found_in(jaxpr.eqns, flow).items()
+    outcomes = {e: f"left, because {_reason_left(e, step, flow)}" for e, step in found}
+    numbers = itertools.count(1)
+    for steps in joining.joined(jaxpr.eqns, jaxpr.outvars)[1]:
+        place = [f"in region {next(numbers)}"] if joining.is_region(steps) else []
+        for step in (*steps, *filter(None, [steps[-1].residual_norm])):
+            joined = [f"joined by {' and '.join(step.joined)}"] if step.joined else []
+            outcomes[step.equations[0]] = ", ".join(joined + place)
     return outcomes
 
 
 def _lines_of_steps(jaxpr: Jaxpr, scope: str = "", closed_by: str | None = None) -> Iterator[str]:
     """`closed_by` names an enclosing primitive whose body `fuse` does not rewrite."""
     outcomes = {} if closed_by else _outcomes(jaxpr)
-    for index, equation in enumerate(jaxpr.eqns):
+    for equation in jaxpr.eqns:
         name = equation.primitive.name
         place = f"{scope}/{equation.source_info.name_stack}".strip("/")
         if kind := finding.kind_of(equation):
-            outcome = outcomes.get(index, f"left, because it is inside {closed_by}")
+            outcome = outcomes.get(equation, f"left, because it is inside {closed_by}")
             subject, y = (
                 f"{'product' if name == 'dot_general' else kind} {place}",
                 equation.outvars[0].aval,
             )
-            if name != "dot_general" or outcome.startswith("in region"):
+            if name != "dot_general" or not outcome.startswith("left"):
                 yield f"{subject.strip()} to {y.dtype} {y.shape}: {outcome}"
         for body in jaxprs_in_params(equation.params):
             closing = None if name in fusing.WITH_BODIES else name

@@ -1,29 +1,17 @@
-"""Finds the steps in one jaxpr that the kernels can take. It changes nothing and runs nothing."""
+"""Reads a jaxpr: which equations the kernels can take, and what reads each value."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from bnorm.core.convolutions import MIN_DEPTHWISE_CHANNELS, Depthwise, Pointwise, Window
 from bnorm.jax import paths, primitives, recognizing
 from bnorm.jax.norm import NormOperation
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-
-
-class Norm(NamedTuple):
-    """One of bnorm's norms, with the add and the activation that join it."""
-
-    equation: JaxprEqn
-    indices: tuple[int, ...]
-    """The indices of all equations that the step replaces."""
-    position: int
-    """The one of those at which its operands exist, and none of its results has been read."""
-    y: Var
-    residual: Var | None = None
-    activation: recognizing.Recognized | None = None
 
 
 class Convolution(NamedTuple):
@@ -93,68 +81,42 @@ def convolution(equation: JaxprEqn) -> Convolution | Left:
     return (_product if equation.primitive.name == "dot_general" else _sliding)(equation)
 
 
-class _Finder:
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._equations: list[JaxprEqn] = jaxpr.eqns
-        self._made = {v: i for i, equation in enumerate(jaxpr.eqns) for v in equation.outvars}
-        # The indices at which each value is read, ascending. A result is read after the last one.
-        self._reads: dict[Var, list[int]] = defaultdict(list)
-        for index, atoms in enumerate([*(e.invars for e in jaxpr.eqns), jaxpr.outvars]):
+class Flow:
+    """Where the values of some equations are made and read."""
+
+    def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any]) -> None:
+        self.maker = {v: equation for equation in equations for v in equation.outvars}
+        # None stands for the caller, which reads the results.
+        self.readers: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
+        for reader, atoms in (*((e, e.invars) for e in equations), (None, results)):
             for atom in atoms:
-                if not isinstance(atom, Literal):
-                    self._reads[atom].append(index)
-        self._joined_adds: set[int] = set()
+                if isinstance(atom, Var):
+                    self.readers[atom].append(reader)
+        self.joined_adds: set[JaxprEqn] = set()
+        self._equations = equations
 
-    def _first_reader(self, value: Var) -> int | None:
-        return next((i for i in self._reads[value] if i < len(self._equations)), None)
+    def is_read_once(self, atom: Any) -> bool:
+        return isinstance(atom, Var) and len(self.readers[atom]) == 1
 
-    def _with_add(self, norm: Norm) -> Norm:
-        index = self._first_reader(norm.y)
-        if index is None or len(self._reads[norm.y]) > 1 or index in self._joined_adds:
-            return norm
-        add, running = self._equations[index], norm.equation.outvars[2:]
-        if add.primitive.name != "add":
-            return norm
-        (residual,) = (atom for atom in add.invars if atom is not norm.y)
-        if isinstance(residual, Literal) or residual.aval.update(weak_type=False) != norm.y.aval:
-            return norm
-        # The norm has to wait for a residual that is made after it, and so do its other results.
-        position = index if self._made.get(residual, -1) > norm.position else norm.position
-        if any(read <= position for value in running for read in self._reads[value]):
-            return norm
-        self._joined_adds.add(index)
-        self._made |= dict.fromkeys(running, position)
-        return Norm(norm.equation, (*norm.indices, index), position, add.outvars[0], residual)
+    def only_reader(self, value: Var, name: str) -> tuple[JaxprEqn | None, Any]:
+        """The binary primitive of that name and its other operand, if it alone reads the value and
+        keeps its dtype."""
+        reader = self.readers[value][0] if self.is_read_once(value) else None
+        if reader is None or reader.primitive.name != name:
+            return None, None
+        (other,) = (atom for atom in reader.invars if atom is not value)
+        return (reader, other) if reader.outvars[0].aval.dtype == value.aval.dtype else (None, None)
 
-    def _with_activation(self, norm: Norm) -> Norm:
-        if (start := self._first_reader(norm.y)) is None:
-            return norm
-        mapped = norm.equation.params["site"].mapped
-        if not (found := recognizing.activation_of(norm.y, self._equations[start:], mapped)):
-            return norm
-        indices = range(start, start + found.length)
-        *hidden, y = norm.y, *(v for i in indices for v in self._equations[i].outvars)
-        if any(read not in indices for value in hidden for read in self._reads[value]):
-            return norm
-        return norm._replace(indices=(*norm.indices, *indices), y=y, activation=found)
-
-    def _reason_alone(self, y: Var) -> str:
-        if len(self._equations) in self._reads[y]:
-            return "its output is returned"
-        names = [recognizing.name_of(self._equations[index]) for index in self._reads[y]]
-        return f"its output is read by {' and '.join(names) or 'nothing'}"
-
-    def norm(self, equation: JaxprEqn, index: int) -> Norm | Left:
-        site, (y, statistics, *_) = equation.params["site"], equation.outvars
-        if site.operation.settings.activation is not None:
-            return Left("it has an activation of its own")
-        if "mask" in site.primals:
-            return Left("its mask would also zero what follows")
-        if self._reads[statistics]:
-            return Left("it is already differentiated; put fuse inside grad")
-        norm = Norm(equation, (index,), index, y)
-        norm = self._with_activation(norm if "residual" in site.primals else self._with_add(norm))
-        return norm if len(norm.indices) > 1 else Left(self._reason_alone(y))
+    def activation(self, value: Var, mapped: int) -> recognizing.Recognized | None:
+        """The activation that alone reads the value, if nothing else reads its inner values."""
+        if (first := next(iter(self.readers[value]), None)) is None:
+            return None
+        after = self._equations[self._equations.index(first) :]
+        for found in recognizing.activations_of(value, after, mapped):
+            *hidden, _ = value, *(v for equation in found.equations for v in equation.outvars)
+            if all(reader in found.equations for v in hidden for reader in self.readers[v]):
+                return found
+        return None
 
 
 def kind_of(equation: JaxprEqn) -> str | None:
@@ -164,9 +126,3 @@ def kind_of(equation: JaxprEqn) -> str | None:
         return "norm" if isinstance(equation.params["site"].operation, NormOperation) else None
     is_convolution = equation.primitive.name in ("conv_general_dilated", "dot_general")
     return "convolution" if is_convolution else None
-
-
-def norms(jaxpr: Jaxpr) -> dict[int, Norm | Left]:
-    """What joins each of the jaxpr's own norms, by its equation's index."""
-    finder, equations = _Finder(jaxpr), enumerate(jaxpr.eqns)
-    return {i: finder.norm(equation, i) for i, equation in equations if kind_of(equation) == "norm"}

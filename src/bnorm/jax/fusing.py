@@ -1,17 +1,16 @@
-"""`fuse`, which traces a function, puts the steps that `finding` gives on the kernels, and
+"""`fuse`, which traces a function, puts the steps that `joining` gives on the kernels, and
 evaluates the jaxpr again."""
 
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from bnorm.jax import finding, joining, paths
-from bnorm.jax.norm import NormOperation
+from bnorm.jax import joining, paths
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,28 +22,6 @@ WITH_BODIES = ("jit", "scan", "remat2", "cond", "while")
 # JAX compiles a body once for each object, so the same body has to give the same rewritten one.
 # None stands for a body that stays as it is.
 _BODIES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def _norm_equation(step: finding.Norm) -> JaxprEqn:
-    equation, site = step.equation, step.equation.params["site"]
-    added = {} if step.residual is None else {"residual": step.residual}
-    activation = step.activation.activation if step.activation else None
-    operation = NormOperation(site.operation.settings._replace(activation=activation))
-    return equation.replace(
-        invars=[*equation.invars, *added.values()],
-        outvars=[step.y, *equation.outvars[1:]],
-        params={"site": site._replace(operation=operation, primals=(*site.primals, *added))},
-    )
-
-
-def with_norms_joined(jaxpr: Jaxpr, norms: Mapping[int, Any]) -> list[JaxprEqn]:
-    """The jaxpr's equations, with the adds and activations of `finding.norms` in their norms."""
-    changes: dict[int, JaxprEqn | None] = {}
-    for step in norms.values():
-        if isinstance(step, finding.Norm):
-            changes |= dict.fromkeys(step.indices) | {step.position: _norm_equation(step)}
-    equations = (changes.get(index, equation) for index, equation in enumerate(jaxpr.eqns))
-    return [equation for equation in equations if equation is not None]
 
 
 def _with_new_bodies(parameter: Any) -> Any:
@@ -63,13 +40,12 @@ def _with_new_bodies(parameter: Any) -> Any:
 
 def _rewritten(jaxpr: Jaxpr) -> Jaxpr | None:
     """The jaxpr with its steps, and those of its bodies, on the kernels. None if it has none."""
-    equations = with_norms_joined(jaxpr, finding.norms(jaxpr))
+    equations = [*joining.joined(jaxpr.eqns, jaxpr.outvars)[0]]
     for index, equation in enumerate(equations):
         if equation.primitive.name in WITH_BODIES:
             params = {name: _with_new_bodies(value) for name, value in equation.params.items()}
             if any(params[name] is not value for name, value in equation.params.items()):
                 equations[index] = equation.replace(params=params)
-    equations = joining.joined(equations, jaxpr.outvars) or equations
     is_same = len(equations) == len(jaxpr.eqns) and all(map(operator.is_, equations, jaxpr.eqns))
     return None if is_same else jaxpr.replace(eqns=equations)
 

@@ -1,121 +1,76 @@
 """Joins the norms and convolutions of a jaxpr that feed only each other into regions."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from bnorm.core import region
 from bnorm.core.convolutions import Depthwise
 from bnorm.jax import finding
-from bnorm.jax.finding import Convolution
+from bnorm.jax.finding import Flow, Left
+from bnorm.jax.norm import NormOperation
 from bnorm.jax.region import JaxLink, RegionOperation
+from bnorm.jax.steps import Step, of_convolution, of_norm
 
 
-class _Step(NamedTuple):
-    """A norm's equation, or a convolution's with the one that adds its bias."""
-
-    equations: tuple[JaxprEqn, ...]
-    convolution: Convolution | None = None
-    bias: Any = None
-
-    @property
-    def y(self) -> Var:
-        return self.equations[-1].outvars[0]
-
-    @property
-    def operands(self) -> dict[str, Any]:
-        first = self.equations[0]
-        if self.convolution is None:
-            return dict(first.params["site"].named(first.invars))
-        own = dict(zip(("x", "kernel"), first.invars, strict=True))
-        return own if self.bias is None else own | {"kernel_bias": self.bias}
-
-    @property
-    def channel_axis(self) -> int:
-        if self.convolution is not None:
-            return self.convolution.of_x[1]
-        return int(self.equations[0].params["site"].operation.settings.axes[0])
-
-
-def _is_usual_norm(equation: JaxprEqn, reads: Counter[Any]) -> bool:
-    site = equation.params["site"]
-    settings, operands = site.operation.settings, site.named(equation.invars)
-    x = operands["x"].aval
-    vectors = (operands[n].aval.shape for n in ("mean", "var", "weight", "bias") if n in operands)
-    return (
-        not (site.mapped or reads[equation.outvars[1]] or region.refused_option(settings.options))
-        and operands.keys().isdisjoint(("mask", "inv_std"))
-        and len(settings.axes) == 1
-        and all(shape == (x.shape[settings.axes[0]],) for shape in vectors)
-        and x.size > x.shape[settings.axes[0]]
-        and operands.get("residual", operands["x"]).aval.dtype == x.dtype
-    )
-
-
-def _with_bias(step: _Step, reader: JaxprEqn | None) -> _Step:
-    """The step with its only reader, if that adds a value for each channel."""
-    assert step.convolution is not None
-    if reader is None or reader.primitive.name != "add":
-        return step
-    (bias,), y, axis = (
-        (v for v in reader.invars if v is not step.y),
-        step.y.aval,
-        step.convolution.of_y[1],
-    )
-    lined_up = tuple(size if a == axis else 1 for a, size in enumerate(y.shape))
-    is_bias = isinstance(bias, Var) and (bias.aval.shape, bias.aval.dtype) == (lined_up, y.dtype)
-    return step._replace(equations=(*step.equations, reader), bias=bias) if is_bias else step
-
-
-def _is_pointwise(step: _Step) -> bool:
-    return step.convolution is not None and not isinstance(step.convolution.kind, Depthwise)
-
-
-def _may_follow(steps: Sequence[_Step], step: _Step) -> bool:
+def _may_follow(steps: Sequence[Step], step: Step) -> bool:
     last = steps[-1]
     convolutions = [s.convolution for s in (*steps, step) if s.convolution]
     if "residual" in last.operands or last.channel_axis != step.channel_axis or not convolutions:
         return False
     if any(not c.of_x == c.of_y == convolutions[0].of_x for c in convolutions):
         return False
+    # A gate can only start a region, and a norm's factor goes by the first axis.
+    if "factor" in step.operands and (step.convolution or convolutions[0].of_x[0] != 0):
+        return False
     if step.convolution is None:
         return last.convolution is not None
-    widens = step.y.aval.shape[step.channel_axis] > last.y.aval.shape[step.channel_axis]
+    axis = step.convolution.of_x[1]
+    widens = step.y.aval.shape[axis] > last.y.aval.shape[axis]
     return region.has_room(len(convolutions) - 1, widens)
 
 
-def regions(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[_Step]]:
-    """The lists of steps that run as one. Pointwise convolutions alone stay XLA's."""
-    atoms = [*(atom for equation in equations for atom in equation.invars), *results]
-    reads = Counter(atom for atom in atoms if not isinstance(atom, Literal))
-    only_reader = {
-        v: e for e in equations for v in e.invars if isinstance(v, Var) and reads[v] == 1
-    }
-    ending_in: dict[Var, list[_Step]] = {}
-    for equation in equations:
-        kind = finding.kind_of(equation)
-        if kind == "norm" and _is_usual_norm(equation, reads):
-            step = _Step((equation,))
-        elif kind == "convolution" and isinstance(
-            found := finding.convolution(equation), Convolution
-        ):
-            step = _with_bias(_Step((equation,), found), only_reader.get(equation.outvars[0]))
-        else:
+def _join_residual_norms(ending_in: dict[Var, list[Step]], flow: Flow) -> None:
+    """Hands each norm that only makes a residual to the step that adds it."""
+    for steps in [*ending_in.values()]:
+        last, residual = steps[-1], steps[-1].operands.get("residual")
+        if not (last.may_be_a_region and flow.is_read_once(residual) and residual in ending_in):
             continue
-        x = step.operands["x"]
-        steps = ending_in.get(x) if isinstance(x, Var) and reads[x] == 1 else None
-        joins = steps is not None and _may_follow(steps, step)
-        ending_in[step.y] = [*ending_in.pop(x), step] if joins else [step]
-    return [
-        steps
-        for steps in ending_in.values()
-        if not all(map(_is_pointwise, steps)) and any(s.convolution for s in steps)
-    ]
+        other, *more = ending_in[residual]
+        is_bare = other.norm and not (more or other.norm.activation or "residual" in other.operands)
+        if is_bare and other.channel_axis == last.channel_axis:
+            del ending_in[residual]
+            both = last.then("the residual's norm", *other.equations, residual=other.operands["x"])
+            steps[-1] = both._replace(y=last.y, residual_norm=other)
+
+
+def _gains(steps: Sequence[Step]) -> bool:
+    """Pointwise convolutions alone stay XLA's, and a norm that nothing joins stays as it is."""
+    if len(steps) == 1 and steps[0].norm:
+        return bool(steps[0].joined)
+    return not all(step.is_pointwise for step in steps)
+
+
+def found_in(equations: Sequence[JaxprEqn], flow: Flow) -> dict[JaxprEqn, Step | Left]:
+    """The step that each norm and convolution starts, or why it starts none."""
+    gather = {"norm": of_norm, "convolution": of_convolution}
+    return {e: gather[kind](e, flow) for e in equations if (kind := finding.kind_of(e))}
+
+
+def _chains(equations: Sequence[JaxprEqn], flow: Flow) -> list[list[Step]]:
+    """The lists of steps that could run as one."""
+    ending_in: dict[Var, list[Step]] = {}
+    for step in found_in(equations, flow).values():
+        if isinstance(step, Step):
+            x = step.operands["x"]
+            joins = flow.is_read_once(x) and x in ending_in and _may_follow(ending_in[x], step)
+            ending_in[step.y] = [*ending_in.pop(x), step] if joins else [step]
+    _join_residual_norms(ending_in, flow)
+    return [*filter(_gains, ending_in.values())]
 
 
 class _Axes(NamedTuple):
@@ -126,8 +81,14 @@ class _Axes(NamedTuple):
     of_kernels: tuple[tuple[int, ...], ...]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(operation: RegionOperation, axes: _Axes, names: tuple[str, ...], *arrays: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(
+    operation: RegionOperation,
+    axes: _Axes,
+    names: tuple[str, ...],
+    scales: tuple[tuple[str, float], ...],
+    *arrays: Any,
+) -> Any:
     """Runs the operation on a jaxpr's arrays, and returns y and the new running statistics."""
     is_last, rank = operation.is_channels_last, len(axes.of_x)
     order = region.order_of(is_last, rank)
@@ -137,10 +98,19 @@ def _run(operation: RegionOperation, axes: _Axes, names: tuple[str, ...], *array
         if name in operands:
             moved = operands[name].transpose([own[axis] for axis in order])
             operands[name] = jax.numpy.expand_dims(moved, missing)
-    for i, (link, own) in enumerate(zip(operation.links, axes.of_kernels, strict=False)):
-        kind, kernel = link.convolution, operands[f"kernel{i}"].transpose(own)
-        taps = [window.size for window in kind.windows] if isinstance(kind, Depthwise) else [-1]
-        operands[f"kernel{i}"] = kernel.reshape(len(kernel), *taps)
+    for name, scale in scales:
+        operands[name] *= scale
+    channels = operands["x"].shape[3 if is_last else 1]
+    for i, link in enumerate(operation.links):
+        if (leak := operands.get(f"leak{i}")) is not None:
+            operands[f"leak{i}"] = jax.numpy.broadcast_to(leak.ravel(), channels)
+        if (factor := operands.get(f"factor{i}")) is not None:
+            operands[f"factor{i}"] = factor.transpose(axes.of_x).ravel()
+        if (kind := link.convolution) is not None:
+            kernel = operands[f"kernel{i}"].transpose(axes.of_kernels[i])
+            taps = [window.size for window in kind.windows] if isinstance(kind, Depthwise) else [-1]
+            channels = len(kernel)
+            operands[f"kernel{i}"] = kernel.reshape(channels, *taps)
         if (bias := operands.get(f"kernel_bias{i}")) is not None:
             operands[f"kernel_bias{i}"] = bias.ravel()
     results = operation.try_to_run(operands)
@@ -149,33 +119,55 @@ def _run(operation: RegionOperation, axes: _Axes, names: tuple[str, ...], *array
     return y, *(results[name] for name in sorted(results) if name != "y")
 
 
-def equation_of(steps: Sequence[_Step]) -> JaxprEqn:
+def _axes_of(steps: Sequence[Step]) -> _Axes:
+    if convolutions := [step.convolution for step in steps if step.convolution]:
+        of_kernels = tuple(convolution.of_kernel for convolution in convolutions)
+        return _Axes(convolutions[0].of_x, convolutions[-1].of_y, of_kernels)
+    channel = steps[0].channel_axis
+    assert channel is not None
+    own = 0, channel, *(axis for axis in range(1, steps[0].y.aval.ndim) if axis != channel)
+    return _Axes(own, own, ())
+
+
+def _lone_call(step: Step) -> JaxprEqn:
+    assert step.norm is not None
+    equation, operation = step.equations[0], NormOperation(step.norm)
+    site = equation.params["site"]._replace(operation=operation, primals=tuple(step.operands))
+    invars, outvars = [*step.operands.values()], [step.y, *equation.outvars[1:]]
+    return equation.replace(invars=invars, outvars=outvars, params={"site": site})
+
+
+def is_region(steps: Sequence[Step]) -> bool:
+    return not all(step.is_lone_call for step in steps)
+
+
+def _equation_of(steps: Sequence[Step]) -> JaxprEqn:
     """One equation that does what all the steps' equations do."""
-    convolutions = [step.convolution for step in steps if step.convolution]
-    axes = _Axes(
-        convolutions[0].of_x, convolutions[-1].of_y, tuple(c.of_kernel for c in convolutions)
-    )
-    is_last, links, norm = axes.of_x[1] != 1 or len(axes.of_x) == 2, list[JaxLink](), None
-    operands, running = {"x": steps[0].operands["x"]}, dict[str, Var]()
-    for step in steps:
+    if not is_region(steps):
+        return _lone_call(steps[0])
+    axes, last = _axes_of(steps), steps[-1]
+    is_last, links = axes.of_x[1] != 1 or len(axes.of_x) == 2, list[JaxLink]()
+    operands, running, scales = {"x": steps[0].operands["x"]}, dict[str, Var](), list[Any]()
+    norm = None
+    for step in (*steps, *filter(None, [last.residual_norm])):
+        i = len(links)
         for name, atom in step.operands.items():
-            operands.setdefault(name if name in ("x", "residual") else f"{name}{len(links)}", atom)
-        if step.convolution is None:
-            (equation,) = step.equations
-            norm = equation.params["site"].operation.settings._replace(axes=(3 if is_last else 1,))
-            running |= zip(
-                (f"mean{len(links)}", f"var{len(links)}"), equation.outvars[2:], strict=False
-            )
-        else:
-            links, norm = (
-                [*links, JaxLink(norm, step.convolution.kind, step.convolution.precision)],
-                None,
-            )
-    operation = RegionOperation((*links, *([JaxLink(norm, None)] if norm else [])), is_last)
-    old, run = steps[-1].equations[-1], functools.partial(_run, operation, axes, tuple(operands))
+            operands.setdefault(name if name in ("x", "residual") else f"{name}{i}", atom)
+        scales += [(f"{name}{i}", scale) for name, scale in step.scales]
+        if step.norm is not None:
+            norm = step.norm._replace(axes=(3 if is_last else 1,))
+            running |= zip((f"mean{i}", f"var{i}"), step.equations[0].outvars[2:], strict=False)
+        if step.convolution is not None:
+            links.append(JaxLink(norm, step.convolution.kind, step.convolution.precision))
+            norm = None
+        elif step is last:
+            links.append(JaxLink(norm, None, activates_first=step.activates_first))
+            norm = None
+    operation, old = RegionOperation(tuple(links), is_last, norm), last.equations[0]
+    run = functools.partial(_run, operation, axes, tuple(operands), tuple(scales))
     with old.ctx.manager:
         (new,) = jax.make_jaxpr(run)(*(atom.aval for atom in operands.values())).eqns
-    outvars = [steps[-1].y, *(running[name] for name in sorted(running))]
+    outvars = [last.y, *(running[name] for name in sorted(running))]
     return new.replace(invars=[*operands.values()], outvars=outvars, source_info=old.source_info)
 
 
@@ -197,20 +189,26 @@ def _in_order(equations: Sequence[JaxprEqn]) -> list[JaxprEqn] | None:
     return None if waiting else ordered
 
 
-def joined(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn] | None:
-    """The equations with each region as one, in the place of its last. None if there is none."""
-    found = regions(equations, results)
+def _replaced(equations: Sequence[JaxprEqn], chains: list[list[Step]]) -> list[JaxprEqn] | None:
+    """The equations with each chain as one, in the place of its last. None is as in `_in_order`."""
+    gone = {e for steps in chains for step in steps for e in step.equations}
+    new = {steps[-1].y: _equation_of(steps) for steps in chains}
+    changed = (new.get(e.outvars[0]) if e in gone else e for e in equations)
+    return _in_order([equation for equation in changed if equation is not None])
 
-    def replaced(chosen: list[list[_Step]]) -> list[JaxprEqn] | None:
-        changes = {id(e): None for steps in chosen for step in steps for e in step.equations}
-        changes |= {id(steps[-1].equations[-1]): equation_of(steps) for steps in chosen}
-        return _in_order([new for e in equations if (new := changes.get(id(e), e)) is not None])
 
-    # Where new running statistics are read on the way, the convolutions run by themselves.
-    lone = [
-        [s]
-        for steps in found
-        for s in steps
-        if s.convolution and isinstance(s.convolution.kind, Depthwise)
-    ]
-    return replaced(found) or replaced(lone) if found else None
+def joined(
+    equations: Sequence[JaxprEqn], results: Sequence[Any]
+) -> tuple[Sequence[JaxprEqn], list[list[Step]]]:
+    """The new equations, and the lists of steps that each run as one of them."""
+    chains, chosen = _chains(equations, Flow(equations, results)), []
+    if new := _replaced(equations, chains):
+        return new, chains
+    # Some chain reads new running statistics of its own. Its steps then run by themselves.
+    for steps in chains:
+        if new := _replaced(equations, [steps]):
+            equations = new
+            chosen.append(steps)
+        elif len(steps) > 1:
+            chains += [[step] for step in steps if _gains([step])]
+    return equations, chosen

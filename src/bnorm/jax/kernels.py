@@ -28,6 +28,8 @@ class Pass(NamedTuple):
     """The constants of the activations, by their operands' names."""
     read: Collection[str]
     """The names of the operands that the kernels take. Any others are not passed."""
+    unasked: Collection[str] = ()
+    """The operands whose gradients the kernels write on their way, though nobody wants them."""
 
 
 def _ffi_version() -> tuple[int, ...]:
@@ -62,7 +64,8 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
     """Calls the kernels, and returns an array for each of the shapes and dtypes in `results`. The
     handler repeats the pass along the first `mapped` axes."""
     register_handler()
-    plan, constants, read = decided
+    (plan, constants, read, unasked), wanted = decided, len(results)
+    results = {**results, **{f"d{name}": operands[name] for name in unasked}}
     arguments = {name: array for name, array in operands.items() if name in read}
     jobs = backends.xla_jobs()
     located = jobs.locate(unmapped(arguments, mapped), unmapped(results, mapped), NUMBERS)
@@ -70,4 +73,4 @@ def run(decided: Pass, operands: Operands, results: Operands, mapped: int) -> An
     in_place = {i: [*results].index(name) for i, name in enumerate(arguments) if name in results}
     types = [*unmapped(results, 0).values()]
     foreign_call = jax.ffi.ffi_call(TARGET, types, input_output_aliases=in_place)
-    return foreign_call(*arguments.values(), job=np.int64(key))
+    return foreign_call(*arguments.values(), job=np.int64(key))[:wanted]
