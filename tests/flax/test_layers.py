@@ -305,6 +305,15 @@ def test_fuse_takes_an_apply_and_explain_names_the_layers(rng):
     ]
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_fuse_finds_the_prelu_of_flax(rng, dtype):
+    model = nn.Sequential([bnorm.flax.linen.BatchNorm(True, dtype=dtype), nn.PReLU()])
+    x = draw(rng, SHAPE)[0].astype(dtype)
+    variables, fused = jax.jit(model.init)(KEY, x), bj.fuse(model.apply)
+    assert bj.explain(fused, variables, x).endswith("joined by prelu, in region 1")
+    assert_close(*jax.jit(lambda: [f(variables, x) for f in (fused, model.apply)])(), 1e-2)
+
+
 def test_fuse_does_not_lose_an_update_of_an_nnx_module_in_silence():
     norm = bnorm.flax.nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     with pytest.raises(errors.TraceContextError):

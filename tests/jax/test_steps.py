@@ -128,6 +128,19 @@ def test_the_plain_path(given, function):
     assert_close(exported(given).call(given), expected, 1e-4)
 
 
+def test_the_steps_join_inside_shard_map(given):
+    def in_shards(f, given):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+        specs = dict.fromkeys(given, jax.P()) | {"x": jax.P(None, None, "i")}
+        specs["other"] = specs["x"]
+        sharded = jax.shard_map(
+            lambda a: f(**a), mesh=mesh, in_specs=(specs,), out_specs=specs["x"]
+        )
+        return with_gradients(lambda **a: sharded(a), given)
+
+    assert_same(everything, given, in_shards)
+
+
 def test_a_factor_that_is_differentiated(given):
     assert_same(lambda x, factor, **_: norm(x) * factor + x, given)
 
