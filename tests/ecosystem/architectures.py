@@ -144,7 +144,21 @@ def _upernet_config():
 
 _ONE_TO_TWO = {"in_channels": 1, "out_channels": 2}
 _LEVELS = {"channels": (8, 16, 32), "strides": (2, 2)}
+_DYNAMIC_LEVELS = {
+    "kernel_size": (3, 3, 3),
+    "strides": (1, 2, 2),
+    "upsample_kernel_size": (2, 2),
+    "filters": (8, 16, 32),
+    "res_block": True,
+}
+_DROP_PATH = {"drop_path_rate": 0.2}
 _NO_BACKBONE_WEIGHTS = {"weights_backbone": None, "num_classes": 3}
+
+
+def _unet(**options):
+    """By default it has instance norms and PReLU."""
+    return _monai(nets.UNet, _VOLUMES, spatial_dims=3, **_ONE_TO_TWO, **_LEVELS, **options)
+
 
 _BY_LIBRARY = {
     "torchvision": {
@@ -157,7 +171,7 @@ _BY_LIBRARY = {
         "mobilenet_v3_small": _torchvision("mobilenet_v3_small", width_mult=0.5),
         "mnasnet0_5": _torchvision("mnasnet0_5"),
         "shufflenet_v2_x0_5": _torchvision("shufflenet_v2_x0_5"),
-        "efficientnet_b0": _torchvision("efficientnet_b0"),
+        "efficientnet_b0": _torchvision("efficientnet_b0", stochastic_depth_prob=0.2),
         "regnet_y_400mf": _torchvision("regnet_y_400mf"),
         "lraspp": _torchvision("lraspp_mobilenet_v3_large", **_NO_BACKBONE_WEIGHTS),
         "faster_rcnn": Architecture(_faster_rcnn, _images_and_boxes(64)),
@@ -165,21 +179,26 @@ _BY_LIBRARY = {
         "mc3_18": _torchvision("mc3_18", _tensor(2, 3, 2, 32, 32)),
     },
     "timm": {
-        "resnet10t": _timm("resnet10t", drop_path_rate=0.1),
+        "resnet10t": _timm("resnet10t", **_DROP_PATH),
+        "resnet50": _timm("resnet50", **_DROP_PATH),
+        "seresnet18": _timm("seresnet18", **_DROP_PATH),
+        "seresnet50": _timm("seresnet50", **_DROP_PATH),
+        "efficientnet_b0": _timm("efficientnet_b0", **_DROP_PATH),
+        "regnety_002": _timm("regnety_002", **_DROP_PATH),
         "resnetv2": Architecture(_pre_activation_resnet, _IMAGES),
         "resnest14d": _timm("resnest14d", _tensor(4, 3, 48, 48)),
         "densenet": Architecture(partial(timm.models.DenseNet, 16, (3, 4, 4, 3)), _IMAGES),
-        "tf_mobilenetv3_small_075": _timm("tf_mobilenetv3_small_075"),
+        "tf_mobilenetv3_small_075": _timm("tf_mobilenetv3_small_075", **_DROP_PATH),
         "mobilenetv3_small_050, fx": Architecture(_traced_mobilenet, _IMAGES),
         "mobilenetv4_conv_small_050": _timm("mobilenetv4_conv_small_050", _tensor(4, 3, 64, 64)),
         "regnetx_002, features_only": _timm("regnetx_002", features_only=True),
         "ghostnet_050": _timm("ghostnet_050"),
-        "repvgg_a0": _timm("repvgg_a0"),
+        "repvgg_a0": _timm("repvgg_a0", **_DROP_PATH),
         "mobileone_s1": _timm("mobileone_s1"),
         "dla46_c": _timm("dla46_c"),
-        "ese_vovnet19b_slim": _timm("ese_vovnet19b_slim"),
+        "ese_vovnet19b_slim": _timm("ese_vovnet19b_slim", **_DROP_PATH),
         "levit_128s": _timm("levit_128s", _tensor(4, 3, 64, 64), img_size=64),
-        "mobilevit_xxs": _timm("mobilevit_xxs"),
+        "mobilevit_xxs": _timm("mobilevit_xxs", **_DROP_PATH),
         "efficientvit_b0": _timm("efficientvit_b0"),
     },
     "transformers": {
@@ -210,15 +229,11 @@ _BY_LIBRARY = {
         ),
     },
     "monai": {
-        "UNet": _monai(
-            nets.UNet,
-            _VOLUMES,
-            spatial_dims=3,
-            norm="batch",
-            num_res_units=2,
-            **_ONE_TO_TWO,
-            **_LEVELS,
-        ),
+        "UNet": _unet(norm="batch", num_res_units=2),
+        "UNet, instance norms": _unet(num_res_units=2),
+        "UNet, no residual units": _unet(),
+        "UNet, swish": _unet(norm="batch", act="swish", num_res_units=2),
+        "DynUNet": _monai(nets.DynUNet, _SLICES, spatial_dims=2, **_ONE_TO_TWO, **_DYNAMIC_LEVELS),
         "AttentionUnet": _monai(
             nets.AttentionUnet, _SLICES, spatial_dims=2, **_ONE_TO_TWO, **_LEVELS
         ),
@@ -255,6 +270,11 @@ def norms_of(model):
         for name, module in model.named_modules()
         if "running_var" in dict(module.named_buffers(recurse=False))
     }
+
+
+def instance_norms_of(model):
+    kind = nn.modules.instancenorm._InstanceNorm
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
 def _imitate_training(norm, arguments):

@@ -30,15 +30,14 @@ class Comparison(NamedTuple):
     """For each norm, the calls in the original."""
     kernel_calls: dict[str, list[watching.KernelCall]]
     """For each norm, the calls on bnorm's kernels in the converted copy."""
+    regions: set[tuple[str, ...]]
+    """The convolutions of each region that ran there."""
 
     def total_bytes(self):
         return sum(map(sum, self.input_bytes.values()))
 
     def fused_bytes(self):
-        """By name, for each norm that ran fused."""
-        calls = self.kernel_calls.items()
-        sizes = {name: sum(c.nbytes for c in each if c.is_fused) for name, each in calls}
-        return {name: size for name, size in sizes.items() if size}
+        return sum(c.nbytes for each in self.kernel_calls.values() for c in each if c.is_fused)
 
 
 class Folding(NamedTuple):
@@ -57,6 +56,8 @@ def difference(actual, expected):
     """The largest error in any tensor, as a share of that tensor's largest value."""
     if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
         return math.inf
+    if not expected:  # Instance norms have no buffers.
+        return 0.0
     floor = SMALLEST_SCALE * max(map(_largest, expected))
     assert floor > 0, "the original gives only zeros, so a comparison would show nothing"
     worst = 0.0
@@ -99,10 +100,13 @@ def compare(name, mode):
     original, converted = _copy(model, mode), _copy(model, mode)
     # A copy of an `fx.GraphModule` has a class of its own, so types are taken from the same copy.
     types = _types(converted)
-    bt.convert(converted)
+    bt.convert(converted, instance=True)
     with watching.norm_inputs(original) as input_bytes:
         expected = _step(original, example, mode)
-    with watching.kernel_calls(converted) as kernel_calls:
+    with (
+        watching.kernel_calls(converted) as kernel_calls,
+        watching.regions_run(converted) as regions,
+    ):
         actual = _step(converted, example, mode)
     return Comparison(
         {kind: difference(actual[kind], expected[kind]) for kind in expected},
@@ -111,6 +115,7 @@ def compare(name, mode):
         bt.report(converted),
         dict(input_bytes),
         dict(kernel_calls),
+        regions,
     )
 
 
@@ -138,7 +143,7 @@ def fold(name, with_example):
 def fused_share(names=ARCHITECTURES, mode="training"):
     """Of all bytes that enter the norms of these architectures."""
     comparisons = [compare(name, mode) for name in names]
-    fused = sum(sum(each.fused_bytes().values()) for each in comparisons)
+    fused = sum(each.fused_bytes() for each in comparisons)
     return fused / sum(each.total_bytes() for each in comparisons)
 
 

@@ -17,8 +17,7 @@ def _largest_difference(name):
 def _row(name):
     step = measures.compare(name, "training")
     details = {
-        "Norms": len(step.input_bytes),
-        "Fused norms": len(step.fused_bytes()),
+        "Into norms (MB)": step.total_bytes() / 1e6,
         "Bytes fused (%)": 100 * measures.fused_share([name]),
         "Foldable norms": len(measures.foldable(name)),
         "Folded without an example": measures.folded_count(name, with_example=False),

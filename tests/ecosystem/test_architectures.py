@@ -49,7 +49,9 @@ def _is_borne_out(entry, calls, expected_calls):
     def bears_out(call, step):
         if step == "norm" or step.startswith(("depthwise ", "pointwise ", "linear ")):
             return call.has_convolution
-        return call.has_add if step == "add" else call.has_activation
+        if step == "drop path":
+            return call.has_factor
+        return call.has_add if step.startswith("add") else call.has_activation
 
     is_seen = (any(all(bears_out(c, step) for step in steps) for c in calls) for steps in claims)
     return all(is_seen) and (is_partial or sum(c.is_fused for c in calls) == expected_calls)
@@ -69,6 +71,19 @@ def test_report_claims_no_more_than_happens(name, mode):
     assert false_claims == []
 
 
+def test_report_shows_the_regions_that_ran_and_their_share(name):
+    comparison = measures.compare(name, "training")
+    report, ran = comparison.report, comparison.input_bytes.keys()
+    norms = {entry.name for entry in report}
+    claimed = {
+        tuple(layer for layer in region if layer not in norms)
+        for region in report.regions
+        if norms.intersection(region) <= ran
+    }
+    assert claimed == comparison.regions
+    assert report.fused_share == pytest.approx(measures.fused_share([name]), abs=0.01)
+
+
 @pytest.mark.parametrize("with_example", [False, True], ids=["from_code", "with_example"])
 def test_fold_keeps_the_output(name, with_example):
     folding = measures.fold(name, with_example)
@@ -78,7 +93,6 @@ def test_fold_keeps_the_output(name, with_example):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_most_bytes_run_fused(mode):
-    """Most of the rest lies between dense convolutions, as one of two norms that meet in an add."""
     assert measures.fused_share(mode=mode) >= 0.92
 
 

@@ -1,6 +1,5 @@
 """What really happens in a run of a model, found without any of bnorm's own analysis."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bnorm.torch.dispatch import eager, regions
 from bnorm.torch.dispatch.regions import steps
-from ecosystem.architectures import call, norms_of
+from bnorm.torch.nn import instances
+from ecosystem.architectures import call, instance_norms_of, norms_of
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear)
 
@@ -24,10 +24,11 @@ class KernelCall(NamedTuple):
     has_add: bool
     has_activation: bool
     has_convolution: bool = False
+    has_factor: bool = False
 
     @property
     def is_fused(self):
-        return self.has_add or self.has_activation or self.has_convolution
+        return self.has_add or self.has_activation or self.has_convolution or self.has_factor
 
 
 def tensors_in(value):
@@ -46,7 +47,7 @@ def norm_inputs(original):
     """Collects, for each norm that runs, the size in bytes of each of its inputs."""
     sizes = defaultdict(list)
     with ExitStack() as hooks:
-        for name, norm in norms_of(original).items():
+        for name, norm in (norms_of(original) | instance_norms_of(original)).items():
 
             def note(_, arguments, name=name):
                 sizes[name].append(arguments[0].nbytes)
@@ -55,41 +56,74 @@ def norm_inputs(original):
         yield sizes
 
 
+def _in_region(listed):
+    """For each norm of a region, its `KernelCall` but for the size."""
+    has_convolution = any(isinstance(step, steps.ConvolutionStep) for step in listed)
+    for step in listed:
+        if isinstance(step, steps.NormStep) and step.norm is not None:
+            yield step.has_residual, step.activation is not None, has_convolution, step.has_factor
+            if step.residual_norm is not None:
+                yield True, False, has_convolution, False
+
+
 @contextmanager
 def kernel_calls(converted):
-    """Collects the calls of each norm that reach bnorm's kernels. Hooks would prevent fusion."""
-    names = {norm.running_mean.data_ptr(): name for name, norm in norms_of(converted).items()}
-    calls, repeat, at_once = defaultdict(list), eager.run, regions.forward
+    """Collects the calls of each norm that reach bnorm's kernels. Hooks would prevent fusion.
+
+    A norm is known by its running mean. An instance norm has none, but is checked before its call.
+    """
+    by_mean = {norm.running_mean.data_ptr(): name for name, norm in norms_of(converted).items()}
+    names, checked = {norm: name for name, norm in instance_norms_of(converted).items()}, []
+    calls = defaultdict(list)
+    repeat, at_once, is_usual = eager.run, regions.forward, instances._is_usual
+
+    def watched_check(norm, shape):
+        checked.append(names[norm])
+        return is_usual(norm, shape)
 
     def watched(tensors, counter, momentum, eps, settings, *rest, **keywords):
         y = repeat(tensors, counter, momentum, eps, settings, *rest, **keywords)
-        if y is not None:
-            x, _, residual, mean, *_ = tensors
-            seen = KernelCall(x.nbytes, residual is not None, settings[2] is not None)
-            calls[names[mean.data_ptr()]].append(seen)
+        x, _, residual, mean, *_ = tensors
+        # A gate with an add runs as a norm too, under a mean of its own.
+        if y is not None and (
+            name := checked[-1] if mean is None else by_mean.get(mean.data_ptr())
+        ):
+            calls[name].append(KernelCall(x.nbytes, residual is not None, settings[2] is not None))
         return y
 
-    def watched_region(listed, tensors, buffers, scalars):
-        shape = tensors[0].shape
-        y = at_once(listed, tensors, buffers, scalars)
-        means = iter(buffers[:: len(steps.BUFFERS)])
-        for step, weight in zip(listed, tensors[steps.WEIGHTS :: 2], strict=True):
-            if isinstance(y, steps.Cut):
-                break
-            if isinstance(step, steps.ConvolutionStep):
-                along = zip(step.windows(weight.shape[2:]), shape[2:], strict=True)
-                shape = shape[0], len(weight), *(window.outputs(n) for window, n in along)
-            elif isinstance(step, steps.NormStep) and step.settings is not None:
-                size = math.prod(shape) * y.element_size()
-                seen = KernelCall(size, step.has_residual, step.activation is not None, True)
-                calls[names[next(means).data_ptr()]].append(seen)
-        return y
+    def watched_region(listed, tensors, buffers, *rest):
+        found = at_once(listed, tensors, buffers, *rest)
+        if not isinstance(found, steps.Cut):
+            means = buffers[:: len(steps.BUFFERS)]
+            norms = zip(means, found[1], _in_region(listed), strict=True)
+            for place, (mean, size, facts) in enumerate(norms, -len(means)):
+                name = checked[place] if mean is None else by_mean[mean.data_ptr()]
+                calls[name].append(KernelCall(size, *facts))
+        return found
 
     with (
+        mock.patch.object(instances, "_is_usual", watched_check),
         mock.patch.object(eager, "run", watched),
         mock.patch.object(regions, "forward", watched_region),
     ):
         yield calls
+
+
+@contextmanager
+def regions_run(converted):
+    """Collects, for each region with convolutions that runs, the names of those."""
+    layers = (item for item in converted.named_modules() if isinstance(item[1], _LAYERS))
+    names, found, at_once = {m.weight: name for name, m in layers}, set(), regions.forward
+
+    def watched(listed, tensors, *rest):
+        convolutions = tuple(names[t] for t in tensors if t in names)
+        result = at_once(listed, tensors, *rest)
+        if convolutions and not isinstance(result, steps.Cut):
+            found.add(convolutions)
+        return result
+
+    with mock.patch.object(regions, "forward", watched):
+        yield found
 
 
 @dataclass
