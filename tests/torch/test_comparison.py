@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import bnorm.torch as bt
-from bnorm.torch.tools import comparison
+from bnorm.torch.tools import comparison, profiling
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +130,13 @@ def test_what_it_concludes_from_the_times(after, last, speedup, words):
     assert found.speedup == speedup
     assert words in str(found)
     assert ("Channels last" in str(found)) == (last < 1)
+
+
+def test_a_pause_within_one_operator_does_not_count_for_the_share(monkeypatch):
+    times = iter([{"conv": 900, "norm": 1}, {"conv": 1, "norm": 900}, {"conv": 2, "norm": 2}])
+    once = lambda *_: profiling.Profile(0, 1, Counter(), Counter(next(times)))  # noqa: E731
+    monkeypatch.setattr(profiling, "_profile_once", once)
+    assert profiling.profile(lambda: None, on_gpu=False).microseconds == {"conv": 1, "norm": 1}
 
 
 def test_refusals():

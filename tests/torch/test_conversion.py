@@ -240,15 +240,15 @@ def test_a_frozen_norm_keeps_no_input_and_promotes_as_it_did():
 
 def test_the_report_says_why():
     model = nn.Sequential(
-        nn.BatchNorm1d(2), nn.PReLU(), nn.LazyBatchNorm1d(), nn.BatchNorm1d(2), nn.ReLU()
+        nn.BatchNorm1d(2), nn.Softmax(1), nn.LazyBatchNorm1d(), nn.BatchNorm1d(2), nn.ReLU()
     )
     model.add_module("\x1b[31m", nn.BatchNorm1d(2, device="meta"))
     bt.convert(model)[4].register_forward_hook(lambda *_: None)
     lines = str(bt.report(model)).splitlines()
     expected = [
-        "PReLU follows it",
+        "its result is read by `Softmax` in `Sequential.forward`, line",
         "it is lazy",
-        "the ReLU that follows it has hooks",
+        "and that module has hooks",
         "device meta",
         "4 norms",
     ]

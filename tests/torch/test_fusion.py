@@ -256,7 +256,7 @@ def a_dropout_that_does_nothing(self, x):
     return F.relu(F.dropout(self.bn(x), 0.0, training=self.training))
 
 
-@site("add + relu")
+@site("add + relu", "add to another norm")
 def a_sum_from_zero(self, x):
     out = 0
     out += self.bn(x)
@@ -497,7 +497,7 @@ def test_global_hooks_see_every_module_until_they_are_removed():
     with nn.modules.module.register_module_forward_hook(lambda m, args, y: seen.append(y.clone())):
         for model in models:
             model(x)
-        assert bt.report(models[1])[0].detail == "it has hooks"
+        assert bt.report(models[1])[0].detail.startswith("it has hooks;")
     torch.testing.assert_close(seen[len(seen) // 2 :], seen[: len(seen) // 2])
     assert not operators(lambda: models[1](x))
 

@@ -77,7 +77,7 @@ def test_an_empty_batch_changes_nothing():
 
 def test_only_when_asked_and_report_and_revert():
     plain, ours = pair(affine=True)
-    assert not bt.report(bt.convert(copy.deepcopy(plain)))
+    assert bt.report(bt.convert(copy.deepcopy(plain))).counts == {"skipped": 1}
     assert [entry.status for entry in bt.report(ours)] == ["fused"]
     assert vars(bt.revert(ours)[0]).keys() == vars(plain[0]).keys()
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnorm.torch.analysis import names
+from bnorm.torch.analysis.places import Place
 from bnorm.torch.fusion.methods import Rewritten
 from bnorm.torch.fusion.rewrite import RUN
 from bnorm.torch.fusion.run import is_inert
@@ -63,8 +64,7 @@ class Interpreter:
     def __init__(
         self, run: Any, method: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self._run = run
-        self._body = method.tree.body
+        self._run, self._method = run, method
         function = method.original
         local: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames, UNKNOWN)
         positional = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -78,7 +78,7 @@ class Interpreter:
 
     def result(self) -> Any:
         try:
-            self._block(self._body)
+            self._block(self._method.tree.body)
         except _FunctionExitError as ended:
             return ended.value
         return UNKNOWN
@@ -87,10 +87,15 @@ class Interpreter:
         for statement in statements:
             self._statement(statement)
 
+    def _arrive_at(self, node: ast.stmt | ast.expr) -> None:
+        self._run.place = Place(self._method, node)
+
     def _statement(self, node: ast.AST) -> None:
         match node:
             case ast.Return(value=ast.expr() as result):
-                raise _FunctionExitError(self._value(result))
+                value = self._value(result)
+                self._arrive_at(node)
+                raise _FunctionExitError(value)
             case ast.Return() | ast.Raise():
                 raise _FunctionExitError(UNKNOWN)
             case ast.Assign():
@@ -122,6 +127,7 @@ class Interpreter:
         """Walk code that may or may not run. What it assigns is unknown afterwards."""
         if not statements:
             return
+        self._arrive_at(statements[0])
         self._run.branch(enters=True)
         before = dict(self._names.maps[0])
         try:
@@ -159,6 +165,7 @@ class Interpreter:
                 args = [self._value(arg) for arg in node.args]
                 kwargs: dict[Any, Any] = {k.arg: self._value(k.value) for k in node.keywords}
                 kwargs.pop(None, None)  # What `**` unpacks is not known.
+                self._arrive_at(node)
                 return getattr(self._run, method)(*args, **kwargs)
             case ast.Call(func=callee, args=positional, keywords=keywords):
                 function = self._value(callee)

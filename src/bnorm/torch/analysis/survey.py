@@ -5,22 +5,20 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx, nn
 
-from bnorm.torch import compat
 from bnorm.torch.analysis.interpreter import UNKNOWN, Interpreter, attribute
+from bnorm.torch.analysis.places import Place
 from bnorm.torch.fusion import activations, methods, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, method_of
 from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.fusion.outcomes import ADDED_APART
 from bnorm.torch.fusion.run import Run, is_inert
-from bnorm.torch.fusion.steps import Convolving, Normalizing
-from bnorm.torch.nn.layer_calls import is_instance_norm
+from bnorm.torch.fusion.steps import Normalizing
 from bnorm.torch.nn.norms import norm_of
-from bnorm.utilities.wording import escaped
 
 # These builtins are really called, since loops over a model's layers are written with them.
 _EVALUATED = (enumerate, zip, range, reversed, len, list)
@@ -32,41 +30,22 @@ _DEEPEST_CALL = 40
 _SAMPLE_SIZE = 61
 
 
-class NormSite(NamedTuple):
-    """One call of a norm."""
-
-    joined: tuple[str, ...]
-    """The add and the activation that run with the norm."""
-    why: str
-    """Why no more of those follows it."""
-    before: nn.Module | None = None
-    after: nn.Module | None = None
-    """These two are the convolutions next to it in a region."""
-
-
 class SurveyBox(Box):
     """A box without tensors."""
 
     route: list[Any]
     """The blocks whose code has run while the box waited."""
+    source: nn.Module | None = None
+    """The norm or convolution from which its value comes."""
+    ending = ""
+    """Once it has run, why no further step has joined it."""
 
     def as_tensor(self) -> Any:
         return UNKNOWN
 
 
-def _name(callee: Any) -> str:
-    return escaped(str(getattr(callee, "__name__", type(callee).__name__)))
-
-
-def _joined(step: Normalizing) -> tuple[str, ...]:
-    added = ["drop path"] * (step.factor is not None) + ["add"] * (step.added is not None)
-    activation = [repr(step.activation.resolved())] if step.activation else []
-    activation = activation if step.leak is None else ["prelu"]
-    return (*activation, *added) if step.activates_first else (*added, *activation)
-
-
 class Survey(Run):
-    """A run without tensors, which records what each call of a norm would be fused with."""
+    """A run without tensors, which finds the blocks that a fused site passes through."""
 
     trusts_defaults = True
     """Whether the arguments that a method is not given are taken to have their default values."""
@@ -79,12 +58,8 @@ class Survey(Run):
         self._stack: list[Any] = []
         self._blocks: dict[int, nn.Module] = {}
         self._entered: set[tuple[int, int]] = set()
-        self.sites: dict[int, list[NormSite]] = {}
-        """The calls of each norm, by the id of the norm."""
-        self.in_regions: set[int] = set()
-        """The ids of what `fold` has left of norms, where a region has formed around that."""
-        self.left_out: dict[int, tuple[nn.Module, str]] = {}
-        """By the id of a norm, a convolution after it that no region can take, and why."""
+        self.place: Place | None = None
+        """Where the walk is."""
         self.called: set[int] = set()
 
     @property
@@ -113,6 +88,16 @@ class Survey(Run):
 
     def is_too_deep(self) -> bool:
         return len(self._stack) > _DEEPEST_CALL
+
+    def cover(self, model: nn.Module) -> None:
+        """Walk every part of the model that has a norm."""
+        for module in model.modules():
+            # Other code may call a sequence's items, as it does for a pyramid of features.
+            is_sequence = isinstance(module, nn.Sequential) and not self._assume_converted
+            if is_sequence and any(id(child) in self.called for child in module.children()):
+                continue
+            if any(norm_of(part) or isinstance(part, Folded) for part in module.modules()):
+                self.start(module)
 
     def start(self, module: nn.Module, more: Iterable[str] = ()) -> None:
         """Walk the module's methods, and any `more`, as if unconverted code had called them."""
@@ -151,7 +136,7 @@ class Survey(Run):
     def _move(self, box: Any, *fields: Any) -> Box:
         new = super()._move(box, *fields)
         assert isinstance(new, SurveyBox)
-        new.route = box.route
+        new.route, new.source = box.route, box.source
         return new
 
     def _may_join(self, x: Any) -> bool:
@@ -178,29 +163,10 @@ class Survey(Run):
         return padding.trace(callee, shape, widths, args, kwargs)
 
     def _finish(self, box: Any, why: Any) -> Any:
-        if isinstance(why, nn.Module) and not compat.runs_only_forward(why):
-            why = f"the {_name(why)} that follows it has hooks"
-        elif not isinstance(why, str):
-            why = "an unknown function follows it" if why is UNKNOWN else f"{_name(why)} follows it"
-        if box.norms and (box.steps or (box.last and _joined(box.last))):
+        last = box.last or Normalizing()
+        has_more = last.activation or last.added or last.factor is not None
+        if box.norms and (box.steps or has_more):
             self._blocks |= {id(block): block for block in box.route}
-        if box.steps:
-            self.in_regions.update(map(id, box.norms))
-        steps = [None, *box.steps, box.last, None]
-        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-            if isinstance(step, Normalizing) and step.module is not None:
-                neighbours = (
-                    own.module
-                    if isinstance(own, Convolving) and not is_instance_norm(step.module)
-                    else None
-                    for own in (before, after)
-                )
-                reason = f"{_name(after.module)} follows it" if after else why
-                site = NormSite(_joined(step), reason, *neighbours)
-                self.sites.setdefault(id(step.module), []).append(site)
-                if step.added and step.added.norm:
-                    site = NormSite(("add to another norm",), reason)
-                    self.sites.setdefault(id(step.added.norm.module), []).append(site)
         return UNKNOWN
 
     def _call_harmless(self, callee: Any, function: Any, x: Any) -> Any:
@@ -210,8 +176,7 @@ class Survey(Run):
         pass
 
     def _note_left_out(self, layer: Any, why: str) -> None:
-        for box in self._waiting[-1:]:
-            self.left_out |= {id(norm): (layer, why) for norm in box.norms[-1:]}
+        pass
 
     def _note_apart(self, box: Box) -> None:
         if box.waits and box.norms and box.norms[-1] in ADDED_APART:
@@ -294,14 +259,7 @@ def unconvertible(module: nn.Module) -> str | None:
     return None
 
 
-def survey(model: nn.Module, *, assume_converted: bool = False) -> Survey:
-    """Survey the model as it is, or with `assume_converted` as if every block were converted."""
-    result = Survey(assume_converted)
-    for module in model.modules():
-        # Other code may call a sequence's items, as it does for a pyramid of features.
-        is_sequence = isinstance(module, nn.Sequential) and not assume_converted
-        if is_sequence and any(id(child) in result.called for child in module.children()):
-            continue
-        if any(norm_of(part) or isinstance(part, Folded) for part in module.modules()):
-            result.start(module)
-    return result
+def blocks_to_convert(model: nn.Module) -> list[nn.Module]:
+    survey = Survey(assume_converted=True)
+    survey.cover(model)
+    return survey.blocks

@@ -8,32 +8,67 @@ from torch import nn
 
 from bnorm.torch import compat
 
-RAN_APART: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-"""Why each of these norms and convolutions was left out of a region in its latest call."""
+
+class How:
+    """The ways in which a step runs apart."""
+
+    ALONE = "alone"
+    """It is left out of its region."""
+    FIRST = "first"
+    """Its region is cut in two before it."""
+    IN_PIECES = "in pieces"
+    """The norm runs without the drop path, PReLU or later add that follows it."""
+    WITHOUT_OTHER_NORM = "without the other norm"
+    """The norm of its residual runs by itself."""
+
+
+RAN_APART: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
+"""For each way in which a norm or convolution ran apart in its latest call, the reason."""
 ADDED_APART: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The norms that have met an add whose other operand did not suit them."""
 # This is keyed by the norms' ids, since a weak look-up would take longer than the rest of the note.
-_bytes: dict[int, int] = {}
+_bytes: dict[int, int | None] = {}
 
 
 @compat.constant_under_compile
-def note_apart(module: Any, why: str | None) -> bool:
+def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
     """Note why the module has run apart, or with None that it has not. The compiler runs this while
-    it traces."""
+    it traces, like the next two."""
     if why is None:
         RAN_APART.pop(module, None)
     else:
-        RAN_APART[module] = why
+        RAN_APART.setdefault(module, {})[how] = why
     return True
 
 
-def note_bytes(norms: Iterable[nn.Module], sizes: Iterable[int]) -> None:
+@compat.constant_under_compile
+def note_added_apart(norm: Any) -> bool:
+    ADDED_APART.add(norm)
+    return True
+
+
+@compat.constant_under_compile
+def note_compiled(norm: Any) -> bool:
+    note_bytes((norm,), (None,))
+    return True
+
+
+def note_bytes(norms: Iterable[nn.Module], sizes: Iterable[int | None]) -> None:
     for norm, size in zip(norms, sizes, strict=False):
         if (key := id(norm)) not in _bytes:
             weakref.finalize(norm, _bytes.pop, key, None).atexit = False
         _bytes[key] = size
 
 
+def why_apart(module: nn.Module, how: str) -> str | None:
+    return RAN_APART.get(module, {}).get(how)
+
+
 def bytes_of(norm: nn.Module) -> int | None:
-    """The size of the norm's input in its latest call, or None if bnorm has seen none."""
+    """The size of the norm's input in its latest call, or None if bnorm has not seen that."""
     return _bytes.get(id(norm))
+
+
+def ran_compiled(norm: nn.Module) -> bool:
+    """Whether the compiler has traced the norm since its latest eager call."""
+    return _bytes.get(id(norm), 0) is None

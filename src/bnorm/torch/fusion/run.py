@@ -41,6 +41,8 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
 _NOTHING = Normalizing()
+# `report` words these reasons by the place in the code.
+READ, RETURNED, OTHER_CODE = "read", "returned", "other code"
 
 
 def is_inert(value: Any) -> bool:
@@ -88,9 +90,7 @@ class Run(Running):
         self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
 
-    def value(
-        self, value: Any, why: Any = "its result is used in another way, or more than once"
-    ) -> Any:
+    def value(self, value: Any, why: Any = READ) -> Any:
         """Return what a variable stands for. If it holds a waiting box, the norm runs now."""
         if not isinstance(value, Box):
             return value
@@ -128,7 +128,7 @@ class Run(Running):
                 self.settle("a property is read before its result is used")
         return value
 
-    def settle(self, why: Any = "other code runs before its result is used") -> None:
+    def settle(self, why: Any = OTHER_CODE) -> None:
         """Run every waiting norm, because code follows that could tell."""
         while self._waiting:
             self._open(self._waiting[0], why)
@@ -137,7 +137,7 @@ class Run(Running):
     def done(self, value: Any) -> Any:
         """Unbox a value that leaves the rewritten code, and run all waiting norms."""
         if isinstance(value, Box):
-            value = self.value(value, "no add or activation follows it in code that can be fused")
+            value = self.value(value, RETURNED)
         self.settle()
         return value
 
@@ -503,8 +503,8 @@ class Run(Running):
         outcomes.note_apart(layer, why)
 
     def _note_apart(self, box: Box) -> None:
-        if box.last is not None and box.last.module is not None and not context.is_recording():
-            outcomes.ADDED_APART.add(box.last.module)
+        if box.last is not None and box.last.module is not None and not context.is_transforming():
+            outcomes.note_added_apart(box.last.module)
 
     def _may_add(self, box: Box, residual: Any) -> bool:
         """Whether the box can take the add. In a region that shows only when it runs."""

@@ -23,12 +23,13 @@ from bnorm.torch.dispatch import gating, regions
 from bnorm.torch.dispatch.regions.steps import Cut, GateStep, NormStep, activate
 from bnorm.torch.fusion import outcomes, steps
 from bnorm.torch.fusion.box import Box, owns_input
-from bnorm.torch.fusion.outcomes import RAN_APART, note_apart
+from bnorm.torch.fusion.outcomes import RAN_APART, How, note_apart
 from bnorm.torch.fusion.steps import Added, Convolving, Gating, Normalizing, Waiting
 from bnorm.torch.tensors import PLAIN_TYPES
 
 _GATE = GateStep()
 _UNUSUAL = "it is masked, or is no usual norm"
+_RECOMPUTED = "it comes last inside recompute"
 
 
 def _has_the_same_layout(x: Tensor, residual: Tensor) -> bool:
@@ -66,6 +67,12 @@ def _for_each_channel(leak: Tensor, earlier: Sequence[Waiting], x: Tensor) -> Te
     kernels = [step.weight for step in earlier if isinstance(step, Convolving)]
     channels = kernels[-1].shape[0] if kernels else x.shape[1]
     return leak.expand(channels).contiguous() if leak.shape == (1,) else leak
+
+
+def _note(waiting: Sequence[Waiting], why: str | None, how: str = How.ALONE) -> None:
+    for step in waiting:
+        if step.module is not None:
+            note_apart(step.module, why, how)
 
 
 class Running:
@@ -112,9 +119,9 @@ class Running:
             # `recompute` can rebuild only the result of a norm that has run by itself. A checkpoint
             # must save the same in both runs, of which only one may be inside that block.
             if last and self._untouched is not None and not stack.may_be_in_checkpoint():
-                y = self._in_pieces(
-                    last, self._run(box.steps, x, is_ours), is_ours or bool(box.steps)
-                )
+                x = self._run(box.steps, x, is_ours)
+                y = self._cut_up(last, x, is_ours or bool(box.steps), _RECOMPUTED)
+                _note((last,), _RECOMPUTED)
             else:
                 y = self._run(joined, x, is_ours)
         return F.pad(y, box.widths) if box.widths else y
@@ -139,17 +146,15 @@ class Running:
             return self._one_by_one(waiting, x, is_ours)
         y = self._at_once(waiting, x)
         if not isinstance(y, Cut):
-            for step in waiting if not self._is_undisturbed or RAN_APART else ():
-                if step.module is not None:
-                    note_apart(step.module, None)
             return y
         start, stop, reason = y
+        _note(waiting, None)
         x = self._run(waiting[:start], x, is_ours)
         x = self._one_by_one(waiting[start:stop], x, is_ours or start > 0)
         x = self._run(waiting[stop:], x, is_ours or stop > 0)
-        for step in waiting[start:stop]:
-            if step.module is not None:
-                note_apart(step.module, reason)
+        _note(
+            waiting[start : max(stop, start + 1)], reason, How.ALONE if stop > start else How.FIRST
+        )
         return x
 
     def _at_once(self, waiting: Sequence[Waiting], x: Tensor) -> Any:
@@ -205,6 +210,11 @@ class Running:
             finish()
         if found[1]:
             outcomes.note_bytes(norms, found[1])
+        else:
+            for norm in norms:
+                outcomes.note_compiled(norm)
+        if not self._is_undisturbed or RAN_APART:
+            _note(waiting, None)
         return found[0]
 
     def _one_by_one(self, waiting: Sequence[Waiting], x: Tensor, is_ours: bool) -> Any:
@@ -213,8 +223,10 @@ class Running:
                 x = step.module.forward(F.pad(x, step.widths) if step.widths else x)
             elif isinstance(step, Gating):
                 x = step.times(x)
-            elif step.is_lone_call or isinstance(y := self._alone(step, x), Cut):
+            elif step.is_lone_call:
                 x = self._in_pieces(step, x, is_ours)
+            elif isinstance(y := self._alone(step, x), Cut):
+                x = self._cut_up(step, x, is_ours, y.reason)
             else:
                 x = y
             is_ours = True
@@ -231,12 +243,19 @@ class Running:
         def on_plain(x: Tensor, residual: Any = None) -> Any:
             own = step._replace(added=added and added._replace(residual=residual))
             y = self._at_once((own,), x)
-            return self._in_pieces(own, x, False) if isinstance(y, Cut) else y
+            return self._cut_up(own, x, False, y.reason) if isinstance(y, Cut) else y
 
         given = (x, added.residual) if added else (x,)
         if not all(type(t) in PLAIN_TYPES or tensors.only_carries_metadata(t) for t in given):
             return Cut(0, 1, "it gets a tensor subclass")
         return tensors.through_subclass(on_plain, *given)
+
+    def _cut_up(self, step: Normalizing, x: Tensor, is_ours: bool, why: str) -> Any:
+        """Do `_in_pieces` for a step that one call could have taken, and note why."""
+        y = self._in_pieces(step, x, is_ours)
+        has_other_norm = step.added is not None and step.added.norm is not None
+        _note((step,), why, How.WITHOUT_OTHER_NORM if has_other_norm else How.IN_PIECES)
+        return y
 
     def _in_pieces(self, step: Normalizing, x: Tensor, is_ours: bool) -> Any:
         """Run the step with a norm's own calls. Only now can its add be seen to suit it, or not."""
@@ -248,8 +267,8 @@ class Running:
         is_lone = step.is_lone_call and normalizer is not None
         if is_lone and (added is None or is_alike(x, added.residual)):
             return self._normalize(step, x, is_ours)
-        if is_lone and not context.is_recording():
-            outcomes.ADDED_APART.add(module)
+        if is_lone and not context.is_transforming():
+            outcomes.note_added_apart(module)
         is_first = first or (added is None and factor is None)
         early = activation if is_first and leak is None else None
         y = self._normalize(Normalizing(normalizer, module, early), x, is_ours)

@@ -100,6 +100,8 @@ class Trainable(Normalizer):
         _prepare(module, x)
         if context.is_eager() and is_plain(x):
             outcomes.note_bytes((module,), (x.nbytes,))
+        elif context.is_dynamo_compiling() and not context.is_exporting():
+            outcomes.note_compiled(module)
         if not self.functions.are_patched():
             return _run(call_of(module, x, activation, saves_like_pytorch), x, mask, residual)
         with statistics.narrow_meanwhile(module):
@@ -248,6 +250,8 @@ class Frozen(Normalizer):
         call = self._call_of(module, activation, saves_like_pytorch)
         if context.is_eager() and is_plain(x):
             outcomes.note_bytes((module,), (x.nbytes,))
+        elif context.is_dynamo_compiling() and not context.is_exporting():
+            outcomes.note_compiled(module)
         return functional.run(call, x, mask, residual)
 
     def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:

@@ -24,7 +24,8 @@ from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
 from bnorm.torch.tools import examples, profiling
 from bnorm.torch.tools.conversion import check_model, convert_keeping_choices, revert_quietly
-from bnorm.torch.tools.reporting import Report, report
+from bnorm.torch.tools.reporting import report
+from bnorm.torch.tools.reports import Report
 from bnorm.utilities.progress import progress_bar
 
 # The range of this many turns holds their true median 94 times in 100.
@@ -375,7 +376,7 @@ def compare(
         times = _take_turns(contenders + others, seconds, advance)
         bar.update(task, description="Profiling", refresh=True)
         peaks = [profiling.peak_bytes(each.prepare()) for each in contenders]
-        profiles = [profiling.profile(each.prepare(), each.on_gpu) for each in contenders]
+        profiles = [profiling.profile(each.prepare, each.on_gpu) for each in contenders]
     before, after = (
         Side(times[i], times[i + 2] if others else (), first[i], peaks[i], *calls[:2], *errors[i])
         for i, calls in enumerate(profiles)

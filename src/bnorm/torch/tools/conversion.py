@@ -7,7 +7,7 @@ from torch import nn
 
 from bnorm.core import checks, options
 from bnorm.torch import compat
-from bnorm.torch.analysis.survey import survey
+from bnorm.torch.analysis.survey import blocks_to_convert
 from bnorm.torch.dispatch.regions.memory import release_memory
 from bnorm.torch.nn import converting, instances, layers, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
@@ -76,7 +76,7 @@ def _check_options(
 def fuse_blocks(model: nn.Module) -> None:
     """Choose anew which blocks are rewritten."""
     converting.revert_blocks(model)
-    converting.convert_blocks(survey(model, assume_converted=True).blocks)
+    converting.convert_blocks(blocks_to_convert(model))
 
 
 def _convert_norms(

@@ -15,6 +15,7 @@ from bnorm.torch.fusion.converted import method_of
 from bnorm.torch.nn import foreign, layer_calls, norms, recognition
 from bnorm.utilities.wording import escaped
 
+INSTANCE_NORM = "it is an instance norm; convert with instance=True"
 BY_ITS_TENSORS = "the code around it may pass its tensors to F.batch_norm"
 
 
@@ -98,7 +99,7 @@ def gaps(model: nn.Module, *, follows_mode: bool = False) -> dict[str, str]:
 def unconverted_instance_norms(model: nn.Module) -> dict[str, str]:
     """Map the name of each unconverted instance norm to the reason and the remedy."""
     return {
-        name: recognition.obstacle(module) or "it is an instance norm; convert with instance=True"
+        name: recognition.obstacle(module) or INSTANCE_NORM
         for name, module in model.named_modules()
         if layer_calls.is_instance_norm(module) and norms.norm_of(module) is None
     }

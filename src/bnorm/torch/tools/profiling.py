@@ -15,6 +15,8 @@ from bnorm.torch import compat
 _PYTORCHS_FORWARD_NORM = "aten::batch_norm"
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
+# On a busy machine, one pause within one operator can outweigh the rest of a step.
+_PROFILED_STEPS = 3
 
 
 class Profile(NamedTuple):
@@ -66,7 +68,7 @@ def norms_in(name: str) -> int:
     return 1 if name == "bnorm::forward" else name.removeprefix("bnorm::").split("_").count("norm")
 
 
-def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
+def _profile_once(step: Callable[[], object], on_gpu: bool) -> Profile:
     device = "cuda" if on_gpu else None
     with _recording(record_shapes=True, use_device=device) as recorded:
         step()
@@ -79,6 +81,15 @@ def profile(step: Callable[[], object], on_gpu: bool) -> Profile:
         found.calls[key] += 1
         found.microseconds[key] += event.device_time_total if on_gpu else event.cpu_time_total
     return found
+
+
+def profile(prepare: Callable[[], Callable[[], object]], on_gpu: bool) -> Profile:
+    """Profile several steps that `prepare` gives, and keep each operator's shortest time."""
+    first, *others = (_profile_once(prepare(), on_gpu) for _ in range(_PROFILED_STEPS))
+    for other in others:
+        for key in first.microseconds.keys() & other.microseconds.keys():
+            first.microseconds[key] = min(first.microseconds[key], other.microseconds[key])
+    return first
 
 
 def share_of_norms(before: Profile, after: Profile) -> float:

@@ -1,7 +1,7 @@
 """Saying what runs for each norm of a model, and why."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,169 +9,80 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from bnorm import backends
-from bnorm.core import options, region
+from bnorm.core import options
 from bnorm.torch import compat, switch
 from bnorm.torch.analysis import bypasses, survey
-from bnorm.torch.dispatch import devices, threads
-from bnorm.torch.fusion import methods
+from bnorm.torch.analysis.calls import Calls, Site
+from bnorm.torch.analysis.chains import watcher_of
+from bnorm.torch.dispatch import devices
+from bnorm.torch.fusion import methods, outcomes
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.layers import is_depthwise
-from bnorm.torch.fusion.outcomes import RAN_APART
 from bnorm.torch.nn.fused import Fused
+from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.layers import SyncBatchNorm
 from bnorm.torch.nn.norms import Delegating, is_trainable_norm, norm_of
 from bnorm.torch.nn.recognition import is_norm, obstacle
 from bnorm.torch.tools.conversion import check_model
-from bnorm.torch.tools.coverage import BY_ITS_TENSORS, why_not_as_converted
+from bnorm.torch.tools.coverage import BY_ITS_TENSORS, INSTANCE_NORM, why_not_as_converted
+from bnorm.torch.tools.reports import Cause, Entry, Report
 from bnorm.utilities.wording import escaped
 
 
-class Entry(NamedTuple):
-    """What `report` says of one norm."""
+class _Obstacle(NamedTuple):
+    """Something at a norm that runs apart: the norm itself, a step or a convolution."""
 
-    name: str
+    what: str
+    module: nn.Module
+    why: str
+
+
+class _Finding(NamedTuple):
     status: str
-    """One of "fused", "plain" (alone on bnorm's kernels), "skipped" (the original) or "folded"."""
     detail: str
-    """What the norm is fused with, or why it is not. This also names any back end but the CPU's."""
-
-
-class Report(tuple[Entry, ...]):
-    """One entry for each norm. It prints as a table."""
-
-    @property
-    def counts(self) -> Counter[str]:
-        """How many norms have each status."""
-        return Counter(entry.status for entry in self)
-
-    def __str__(self) -> str:
-        # Names are the user's text, and must not reach a terminal as control codes.
-        labels = [escaped(entry.name) or "(the model)" for entry in self]
-        width = max(map(len, labels), default=0)
-        lines = [
-            f"{n:{width}}  {e.status:7}  {e.detail}" for n, e in zip(labels, self, strict=True)
-        ]
-        statuses = ("fused", "plain", "skipped", *["folded"] * ("folded" in self.counts))
-        counts = ", ".join(f"{self.counts[s]} {s}" for s in statuses)
-        pool = "PyTorch's threads" if threads.uses_pytorchs() else "bnorm's own threads"
-        if compat.missing:
-            pool += (
-                f"; {len(compat.missing)} of PyTorch's private names are replaced by slower code"
-            )
-        return "\n".join(
-            [*lines, f"{len(self)} norms: {counts}; up to {torch.get_num_threads()} of {pool}"]
-        )
-
-    __repr__ = __str__
+    fused: float = 0
+    """The part of the norm's calls that are fused."""
+    obstacles: tuple[_Obstacle, ...] = ()
 
 
 def _unreadable(block: nn.Module) -> str | None:
     """Return why the block's `forward` cannot be rewritten, or None if it can be."""
-    cls = type(block)
+    cls, name = type(block), escaped(type(block).__name__)
     rewritten = methods.rewritten(getattr(cls, "forward", None))
     if why := survey.unconvertible(block):
-        return f"{cls.__name__} {why}"
-    return f"the forward of {cls.__name__} {rewritten}" if isinstance(rewritten, str) else None
-
-
-def _why_plain(norm: nn.Module, parent: nn.Module | None, possible: list[survey.NormSite]) -> str:
-    if any(site.joined for site in possible):
-        return "the code around it has not been converted, or has changed since"
-    if isinstance(norm, LazyModuleMixin):
-        return "it is lazy, and is fused with nothing in its first call"
-    if isinstance(norm_of(norm), Delegating):
-        return "its class's own forward runs around it"
-    if not compat.SHOWS_HOOKS:
-        return "PyTorch's public API cannot tell whether it has hooks"
-    if not compat.runs_only_forward(norm):
-        return "it has hooks"
-    # Graph modules hold their layers in bare modules.
-    is_container = type(parent) is nn.Module or isinstance(parent, nn.ModuleList | nn.ModuleDict)
-    unreadable = None if parent is None or is_container else _unreadable(parent)
-    return unreadable or (possible[0].why if possible else "it has a forward of its own")
+        return f"{name} {why}"
+    return f"the forward of {name} {rewritten}" if isinstance(rewritten, str) else None
 
 
 def _devices(norm: nn.Module) -> set[torch.device]:
     return {t.device for t in (*norm.parameters(False), *norm.buffers(False))}
 
 
-def _outcome(
-    norm: nn.Module,
-    parent: nn.Module | None,
-    sites: list[str],
-    possible: list[survey.NormSite],
-) -> tuple[str, str]:
-    """Return a norm's status and detail.
-
-    `sites` say what each of its calls is fused with as the model is, and `possible` are its calls
-    with every block converted.
-    """
+def _why_skipped(norm: nn.Module) -> str | None:
     if switch.reasons:
-        return "skipped", f"bnorm is off, since {switch.reasons[0]}"
+        return f"bnorm is off, since {switch.reasons[0]}"
     if why := why_not_as_converted(norm):
-        return "skipped", why
+        return why
     if norm_of(norm) is None:
-        return "skipped", obstacle(norm) or "it has not been converted"
+        unconverted = INSTANCE_NORM if is_instance_norm(norm) else "it has not been converted"
+        return obstacle(norm) or unconverted
     for device in _devices(norm):
         if why := devices.obstacle(device, getattr(norm, "backend", backends.AUTO)):
-            return "skipped", f"{why}, so PyTorch's operator runs"
-    status, detail = _fused_or_plain(norm, parent, sites, possible)
+            return f"{why}, so PyTorch's operator runs"
+    return None
+
+
+def _other_backends(norm: nn.Module) -> str:
     asked = getattr(norm, "backend", backends.AUTO)
     used = {devices.backend_for(device, asked) for device in _devices(norm)} or {
         devices.serving(torch.device("cpu"), asked)
     }
-    return status, detail + "".join(f"; on {name}" for name in used - {"cpu"})
+    return "".join(f"; on {name}" for name in used - {"cpu"})
 
 
-def _share(calls: int, total: int) -> str:
-    return f" in {calls} of its {total} calls" if calls < total else ""
-
-
-def _fused_or_plain(
-    norm: nn.Module,
-    parent: nn.Module | None,
-    sites: list[str],
-    possible: list[survey.NormSite],
-) -> tuple[str, str]:
-    if isinstance(parent, Fused) and parent.fusing_norm(parent.norm) is not None:
-        return "fused", f"{parent.activation or 'no activation'}, and any residual"
-    if not (fused := [*filter(None, sites)]):
-        return "plain", _why_plain(norm, parent, possible)
-    share = _share(len(fused), len(sites))
-    return "fused", ", ".join(dict.fromkeys(fused)) + share
-
-
-def _may_be_in_a_region(norm: nn.Module) -> bool:
-    """Whether nothing that the report shows anyway keeps the norm apart from the convolutions."""
-    if is_trainable_norm(norm) and norm.training:
-        has_option = region.refused_option(options.Options.of(norm))
-        if has_option or isinstance(norm, SyncBatchNorm):
-            return False
-    is_default = getattr(norm, "backend", backends.AUTO) == backends.AUTO
-    return is_default and all(device.type == "cpu" for device in _devices(norm))
-
-
-def _label(layer: nn.Module, names: Mapping[nn.Module, str]) -> str:
-    kind = "depthwise convolution" if is_depthwise(layer) else "pointwise convolution"
-    kind = "linear layer" if isinstance(layer, nn.Linear) else kind
-    return f"{kind} {escaped(names.get(layer, ''))}"
-
-
-def _site(
-    norm: nn.Module, site: survey.NormSite, names: Mapping[nn.Module, str]
-) -> tuple[str, list[str]]:
-    """What one call of a norm is fused with, and remarks on the convolutions that were left."""
-    layers = [layer for layer in (site.before, site.after) if layer is not None]
-    if not (layers and _may_be_in_a_region(norm)):
-        return " + ".join(site.joined), []
-    if why := RAN_APART.get(norm):
-        return " + ".join(site.joined), [f"in no region, since {why}"]
-    left = [f"{_label(m, names)} is left, since {RAN_APART[m]}" for m in layers if m in RAN_APART]
-    before, after = (
-        [_label(layer, names)] if layer is not None and layer not in RAN_APART else []
-        for layer in (site.before, site.after)
-    )
-    return " + ".join([*before, *["norm"] * bool(before), *site.joined, *after]), left
+def _kind(layer: nn.Module) -> str:
+    if isinstance(layer, nn.Linear):
+        return "linear layer"
+    return "pointwise convolution" if layer.groups == 1 else "depthwise convolution"
 
 
 def _remarks(norm: nn.Module) -> str:
@@ -185,35 +96,128 @@ def _remarks(norm: nn.Module) -> str:
     return "".join(f"; {remark}" for remark in remarks)
 
 
+class _Reporter:
+    """Finds what there is to say of each norm of one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.calls, self._possible = (Calls(model, assume_converted=a) for a in (False, True))
+        self.names = {module: name for name, module in model.named_modules()}
+        self._parents = {child: module for module in model.modules() for child in module.children()}
+        self._bypassed = bypasses.of(model)
+
+    def finding(self, norm: nn.Module) -> _Finding:
+        if isinstance(norm, Folded):
+            is_joined = norm in self.calls.in_regions and not switch.reasons
+            return _Finding("folded", f"into {escaped(norm.into)}" + "; in a region" * is_joined)
+        if why := self._why_skipped(norm):
+            return _Finding("skipped", why + _remarks(norm), 0, (_Obstacle("skipped", norm, why),))
+        status, detail, fused, obstacles = self._fused_or_plain(norm)
+        detail += _other_backends(norm)
+        left = [*self.calls.left_beside(norm)]
+        cuts = dict.fromkeys(site.cut for site in self.calls.sites[norm] if site.cut and not left)
+        detail += "".join(f"; in no region, since {why}" for why in cuts)
+        for layer, why in left:
+            detail += f"; {self._label(layer)} is left, since {why}"
+            obstacles += (_Obstacle(f"{_kind(layer)} left", layer, why),)
+        detail += f"; {BY_ITS_TENSORS} too" * (norm in self._bypassed)
+        return _Finding(status, detail + _remarks(norm), fused, obstacles)
+
+    def _why_skipped(self, norm: nn.Module) -> str | None:
+        if why := _why_skipped(norm):
+            return why
+        if norm in self._bypassed and not self._bypassed[norm]:
+            return BY_ITS_TENSORS
+        is_given = not norm.training and getattr(norm, "running_mean", None) is not None
+        is_given = is_given or not is_trainable_norm(norm)
+        if is_given and norm in self.calls.compiled and norm not in self.calls.in_regions:
+            return "the compiler fuses a norm with given statistics by itself"
+        return None
+
+    def _fused_or_plain(self, norm: nn.Module) -> _Finding:
+        parent, sites = self._parents.get(norm), self.calls.sites[norm]
+        if isinstance(parent, Fused) and parent.fusing_norm(parent.norm) is not None:
+            return _Finding("fused", f"{parent.activation or 'no activation'}, and any residual", 1)
+        pieces = dict.fromkeys(
+            _Obstacle(f"{' + '.join(site.apart)} ran apart", norm, site.why)
+            for site in sites
+            if site.apart
+        )
+        in_pieces = "; ".join(f"{what}, since {why}" for what, _, why in pieces)
+        if fused := [self._steps(site) for site in sites if site.is_fused]:
+            detail = ", ".join(dict.fromkeys(fused))
+            detail += f" in {len(fused)} of its {len(sites)} calls" * (len(fused) < len(sites))
+            detail += f"; {in_pieces}" * bool(pieces)
+            return _Finding("fused", detail, len(fused) / len(sites), tuple(pieces))
+        if pieces:
+            return _Finding("plain", in_pieces, 0, tuple(pieces))
+        why = self._why_plain(norm, parent)
+        return _Finding("plain", why, 0, (_Obstacle("plain", norm, why),))
+
+    def _why_plain(self, norm: nn.Module, parent: nn.Module | None) -> str:
+        possible = self._possible.sites[norm]
+        if any(site.joined for site in possible):
+            return "the code around it has not been converted, or has changed since"
+        if isinstance(norm, LazyModuleMixin):
+            return "it is lazy, and is fused with nothing in its first call"
+        if isinstance(norm_of(norm), Delegating):
+            return "its class's own forward runs around it"
+        if not compat.SHOWS_HOOKS:
+            return "PyTorch's public API cannot tell whether it has hooks"
+        if watcher := watcher_of(norm):
+            return f"it {watcher}"
+        # Graph modules hold their layers in bare modules.
+        is_container = type(parent) is nn.Module or isinstance(
+            parent, nn.ModuleList | nn.ModuleDict
+        )
+        unreadable = None if parent is None or is_container else _unreadable(parent)
+        return unreadable or (possible[0].why if possible else "it has a forward of its own")
+
+    def _label(self, layer: nn.Module) -> str:
+        return f"{_kind(layer)} {escaped(self.names.get(layer, ''))}"
+
+    def _steps(self, site: Site) -> str:
+        before = [] if site.before is None else [self._label(site.before), "norm"]
+        after = [] if site.after is None else [self._label(site.after)]
+        return " + ".join([*before, *site.joined, *after])
+
+
+def _causes(
+    findings: Mapping[nn.Module, _Finding],
+    sizes: Mapping[nn.Module, int],
+    names: Mapping[nn.Module, str],
+) -> Iterator[Cause]:
+    """The obstacles by their reasons. Each weighs as much as the norms at which it is met."""
+    weights: Counter[tuple[str, str]] = Counter()
+    concerned: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for norm, size in sizes.items():
+        obstacles = findings[norm].obstacles
+        weights.update(dict.fromkeys([(what, why) for what, _, why in obstacles], size))
+        for what, module, why in obstacles:
+            concerned[what, why][names.get(module, "")] = None
+    total = sum(sizes.values())
+    for (what, why), size in weights.most_common():
+        yield Cause(size / total, what, tuple(concerned[what, why]), why)
+
+
 def report(model: nn.Module) -> Report:
     """Every norm of a model, as it is now: fused with what, plain or skipped, and why.
 
-    It reads the model's code and does not run it. Only a run can show that the operands of an add
-    differ in shape, layout or dtype, or that a convolution has shapes on which PyTorch is faster.
-    From then on the report says so.
+    It reads the model's code and does not run it. Only a run can show what depends on the tensors,
+    such as shapes on which PyTorch is faster, and how many bytes each norm gets. From then on the
+    report says so.
     """
     check_model(model)
-    now, possible = (survey.survey(model, assume_converted=assume) for assume in (False, True))
-    parents = {id(child): module for module in model.modules() for child in module.children()}
-    bypassed, names = bypasses.of(model), {module: name for name, module in model.named_modules()}
-
-    def entry(name: str, m: nn.Module) -> Entry:
-        if isinstance(m, Folded):
-            is_joined = id(m) in now.in_regions and not switch.reasons
-            return Entry(name, "folded", f"into {escaped(m.into)}" + "; in a region" * is_joined)
-        sites = [_site(m, site, names) for site in now.sites.get(id(m), [])]
-        fused, left = [own for own, _ in sites], [remark for _, own in sites for remark in own]
-        status, detail = _outcome(m, parents.get(id(m)), fused, possible.sites.get(id(m), []))
-        if id(m) in now.left_out:
-            layer, why = now.left_out[id(m)]
-            left.append(f"{_label(layer, names)} is left, since {why}")
-        detail += "".join(f"; {remark}" for remark in dict.fromkeys(left) if status != "skipped")
-        if m in bypassed and status != "skipped":
-            status = status if bypassed[m] else "skipped"
-            detail = f"{detail}; {BY_ITS_TENSORS} too" if bypassed[m] else BY_ITS_TENSORS
-        return Entry(name, status, detail + _remarks(m))
-
-    modules = model.named_modules()
-    return Report(
-        entry(name, m) for name, m in modules if is_norm(m) or norm_of(m) or isinstance(m, Folded)
-    )
+    reporter = _Reporter(model)
+    names = reporter.names
+    norms = [m for m in names if is_norm(m) or is_instance_norm(m) or norm_of(m)]
+    listed = {*norms, *(m for m in names if isinstance(m, Folded))}
+    findings = {m: reporter.finding(m) for m in names if m in listed}
+    result = Report(Entry(names[m], own.status, own.detail) for m, own in findings.items())
+    if not switch.reasons:
+        regions = (tuple(names.get(m, "") for m in own) for own in reporter.calls.regions)
+        result.regions = tuple(dict.fromkeys(regions))
+    if sizes := {norm: size for norm in norms if (size := outcomes.bytes_of(norm))}:
+        fused = sum(size * findings[norm].fused for norm, size in sizes.items())
+        result.fused_share, result.unweighed = fused / sum(sizes.values()), len(norms) - len(sizes)
+        result.causes = tuple(_causes(findings, sizes, names))
+    return result
