@@ -104,7 +104,9 @@ def convolving(
             return "it pads with other values than zeros"
         step = ConvolutionStep._make((*own, widths))
     else:
-        traced = None if shape is None else padding.trace(layer, shape, widths, (), {})
+        if shape is None:
+            return "a class's own forward is followed only for depthwise convolutions in eager code"
+        traced = padding.trace(layer, shape, widths, (), {})
         if traced is None or traced.convolution is None or traced.convolution[0] is not weight:
             return "its class does more than pad and convolve"
         _, bias, *rest = traced.convolution
