@@ -286,6 +286,26 @@ def test_a_formula_follows_its_module(compiles):
         assert check(*models, run=run) == [f"pointwise_norm_{name}"]
 
 
+def test_methods_and_local_functions_after_a_norm_stay_in_the_graph():
+    class Headed(Tail):
+        def head(self, x):
+            return x.mean(1)
+
+        def forward(self, x):
+            def halved(t):
+                return t / 2
+
+            y = self.other(self.conv(x))
+            if hasattr(self, "prelu"):
+                y = self.prelu(y)
+            return self.head(self.norm(x)) + halved(y).sum(1)
+
+    original, converted = pair(Headed())
+    torch.compiler.reset()
+    check(original, converted, run=torch.compile(converted, backend="aot_eager", fullgraph=True))
+    assert "norm_prelu" in check(original, converted)
+
+
 def test_a_formula_with_a_hook_a_patch_or_a_tensor_runs_as_written(monkeypatch):
     original, converted = pair(Scaled(HardSwish()))
     seen = []

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from bnorm.torch import compat, patches
 from bnorm.torch.fusion import entries, source
@@ -175,6 +176,14 @@ def _prove(function: FunctionType, words: Vocabulary, is_method: bool) -> Proof:
     except (RefusedError, source.UnreadableError):
         proof.is_refused = True
     return proof
+
+
+def may_have_proof(callee: Any) -> bool:
+    """A test that the compiler can follow. It cannot hand over a method, or a function that the
+    code which it traces has made."""
+    if type(callee) is FunctionType:
+        return not (is_dynamo_compiling() and "<locals>" in callee.__qualname__)
+    return isinstance(callee, nn.Module)
 
 
 def proof_of(callee: Any, words: Vocabulary) -> Proof | None:

@@ -234,6 +234,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def opaque(self, node: ast.expr, quiet: bool = True) -> ast.expr:
         """Rewrite an expression that is no step of the run, after a `settle` unless it is quiet."""
+        match node:
+            case ast.Call(ast.Name("hasattr"), [ast.Name(self.owner), ast.Constant()], []):
+                return ast.copy_location(_run("value", self.flow(node, set())), node)
         quiet = quiet and _is_quiet(node)
         visited = self.quietly(node) if quiet else self.visit(node)
         return (

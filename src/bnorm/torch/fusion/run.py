@@ -24,7 +24,16 @@ from bnorm.torch.compat import (
     hooks_in,
     runs_only_forward,
 )
-from bnorm.torch.fusion import activations, drop_path, formulas, layers, outcomes, padding, steps
+from bnorm.torch.fusion import (
+    activations,
+    drop_path,
+    effects,
+    formulas,
+    layers,
+    outcomes,
+    padding,
+    steps,
+)
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, Normalizer, method_of
 from bnorm.torch.fusion.folded import is_passed_over
@@ -44,6 +53,8 @@ _REMEMBERED_INPUTS = 8
 _NOTHING = Normalizing()
 # Any other weight may hold a graph, which a shortcut would keep alive.
 _LEARNED = {nn.Parameter, NoneType}
+# `report` words these reasons by the place in the code.
+READ, RETURNED, OTHER_CODE = "read", "returned", "other code"
 
 
 def is_inert(value: Any) -> bool:
@@ -91,9 +102,7 @@ class Run(Running):
         self._kept: list[tuple[Any, weakref.ref[Any]]] = []
         """The latest harmless layers and their inputs, which they may keep for backward."""
 
-    def value(
-        self, value: Any, why: Any = "its result is used in another way, or more than once"
-    ) -> Any:
+    def value(self, value: Any, why: Any = READ) -> Any:
         """Return what a variable stands for. If it holds a waiting box, the norm runs now."""
         if not isinstance(value, Box):
             return value
@@ -131,7 +140,7 @@ class Run(Running):
                 self.settle("a property is read before its result is used")
         return value
 
-    def settle(self, why: Any = "other code runs before its result is used") -> None:
+    def settle(self, why: Any = OTHER_CODE) -> None:
         """Run every waiting norm, because code follows that could tell."""
         while self._waiting:
             self._open(self._waiting[0], why)
@@ -140,7 +149,7 @@ class Run(Running):
     def done(self, value: Any) -> Any:
         """Unbox a value that leaves the rewritten code, and run all waiting norms."""
         if isinstance(value, Box):
-            value = self.value(value, "no add or activation follows it in code that can be fused")
+            value = self.value(value, RETURNED)
         self.settle()
         return value
 
@@ -414,12 +423,13 @@ class Run(Running):
         Return None for any other callee. `function` is the callee, or a module's `forward`.
         """
         may_extend = self._may_extend(box.x)
+        is_read = effects.may_have_proof(callee)
         if may_extend and box.norms and box.takes_activation:
             if (leak := self._leak(callee, function, args, kwargs)) is not None:
                 return self._activate(box, activations.LEAKY, leak)
-            if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
+            if is_read and (activation := formulas.activation_of(callee, args, kwargs)) is not None:
                 return self._activate(box, activation)
-        if may_extend and box.takes_factor and drop_path.only_scales(callee):
+        if may_extend and is_read and box.takes_factor and drop_path.only_scales(callee):
             if (factor := self._factor(box, callee, args, kwargs)) is None:
                 return box
             last: Any = box.last
@@ -574,8 +584,8 @@ class Run(Running):
         outcomes.note_apart(layer, why)
 
     def _note_apart(self, box: Box) -> None:
-        if box.last is not None and box.last.module is not None and not context.is_recording():
-            outcomes.ADDED_APART.add(box.last.module)
+        if box.last is not None and box.last.module is not None and not context.is_transforming():
+            outcomes.note_added_apart(box.last.module)
 
     def _may_add(self, box: Box, residual: Any) -> bool:
         """Whether the box can take the add. In a region that shows only when it runs."""
