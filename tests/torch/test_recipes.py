@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
+from bnorm.torch.dispatch import gating
 from support import engines, gpu
 from support.recipes import TAILS, WIDTH, Dropped, Leaky, Swish, Tail, TwoNormsActivated, each_tail
 from support.regions import FORMATS, check, check_inference, forward_calls, pair, sample, trained
@@ -172,6 +173,48 @@ def test_a_gate_joins_its_add(memory_format):
     models = [model.to(memory_format=memory_format) for model in pair(Gated())]
     x = sample().contiguous(memory_format=memory_format)
     assert check(*models, x) == check_inference(*models, x) == ["", ""]
+
+
+class Excited(Tail):
+    def __init__(self, spelling):
+        super().__init__(1)
+        self.spelling, self.pool = spelling, nn.AdaptiveAvgPool2d(1)
+        self.reduce, self.expand = nn.Conv2d(WIDTH, 3, 1), nn.Conv2d(3, WIDTH, 1)
+        self.last = nn.Conv2d(WIDTH, 9, 1)
+        self.last_norm = nn.BatchNorm2d(9)
+
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu()
+        if self.spelling == "module":
+            pooled = self.pool(y)
+        elif self.spelling == "function":
+            pooled = F.adaptive_avg_pool2d(y, (1, 1))
+        else:
+            pooled = y.mean((2, 3), keepdim=True)
+        gate = self.expand(F.silu(self.reduce(pooled))).sigmoid()
+        return self.last_norm(self.last(y * gate))
+
+
+@pytest.mark.parametrize("spelling", ["module", "function", "method"])
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_the_layers_and_the_average_of_a_gate(spelling, memory_format, monkeypatch):
+    monkeypatch.setattr(gating, "MIN_POOLED_ELEMENTS", 0)
+    models = [model.to(memory_format=memory_format) for model in pair(Excited(spelling))]
+    names = ["pointwise_norm_relu", "pointwise_silu_pointwise", "factor_pointwise_norm"]
+    assert check(*models) == check_inference(*models, sample()) == names
+    nodes, seen = [models[1](sample()).grad_fn], []
+    while nodes:
+        seen.append(type(node := nodes.pop()).__name__)
+        nodes += [earlier for earlier, _ in node.next_functions if earlier]
+    assert "GlobalAverageBackward" in seen
+
+
+def test_a_compiled_gate_joins_its_convolution():
+    original, converted = pair(Excited("method"))
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in (3, WIDTH, 7, 6), (5, WIDTH, 4, 9):
+        assert check(original, converted, sample(*shape), compiled)[-1] == "factor_pointwise_norm"
 
 
 class Scaled(nn.Module):

@@ -103,6 +103,7 @@ ALGEBRA = Functions(
     ("", "Tensor."), "sqrt", "rsqrt", "__add__", "__sub__", "__mul__", "__truediv__"
 )
 CONVOLUTION = Functions(_namespaces("conv"), "conv1d", "conv2d", "conv3d", "pad")
+AVERAGE = Functions(_namespaces("pooling"), "adaptive_avg_pool2d")
 LINEAR = Functions(_namespaces("linear"), "linear")
 _DROPOUTS = [f"{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")]
 DROPOUT = Functions(

@@ -1,16 +1,49 @@
-"""A product with a gate, an add and an activation as one call, as SE-ResNet's blocks end.
+"""The parts of a squeeze-and-excitation gate that no region holds."""
 
-That is a norm with given statistics of 0 and 1, whose channels are the samples and channels of x,
-and whose weight is the gate.
-"""
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from bnorm.torch import compat
 from bnorm.torch.dispatch import functional
 from bnorm.torch.options import Act, NormCall, Settings
 
+# A smaller gradient is written in less time than a function in Python takes.
+MIN_POOLED_ELEMENTS = 1 << 15
 
-def run(x: Tensor, gate: Tensor, residual: Tensor, activation: Act | None) -> Tensor:
+
+class GlobalAverage(torch.autograd.Function):
+    """PyTorch writes the gradient of an average out in full, and with its channels first. Here it
+    stays a view, until autograd adds it to the gradient through the gate's product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, average: Callable[[], Tensor]) -> Tensor:
+        ctx.shape = x.shape
+        return average()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        samples, channels, rows, columns = ctx.shape
+        return (dy / (rows * columns)).view(samples, channels, 1, 1).expand(ctx.shape), None
+
+
+_apply = compat.direct_apply(GlobalAverage)
+
+
+def averaged(x: Any, average: Callable[[], Any]) -> Any:
+    """The result of `average`, which takes the mean of x over its last two axes."""
+    is_large = type(x) is Tensor and x.dim() == 4 and x.numel() >= MIN_POOLED_ELEMENTS
+    return _apply(x, average) if is_large and x.requires_grad and x.is_cpu else average()
+
+
+def with_add(x: Tensor, gate: Tensor, residual: Tensor, activation: Act | None) -> Tensor:
+    """A product with a gate, an add and an activation as one call, as SE-ResNet's blocks end.
+
+    That is a norm with given statistics of 0 and 1, whose channels are the samples and channels of
+    x, and whose weight is the gate.
+    """
     weight = gate.flatten(1)
     vectors = weight.new_zeros(weight.shape), weight.new_ones(weight.shape), weight, None, None
     # With several axes of channels, the result has its axes in their order.

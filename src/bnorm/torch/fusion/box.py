@@ -75,9 +75,13 @@ class Box:
         return is_bare and last.normalizer.original_keeps_input
 
     @property
+    def _starts_a_gate(self) -> bool:
+        return len(self.steps) == 1 and getattr(self.steps[0], "is_pooled", False)
+
+    @property
     def takes_activation(self) -> bool:
         if (last := self.last) is None:
-            return bool(self.norms) and not self.widths
+            return (bool(self.norms) and not self.widths) or self._starts_a_gate
         is_open = last.activation is None and (last.factor is None or last.added is not None)
         return is_open and not self.widths
 
@@ -100,11 +104,14 @@ class Box:
         last = self.last
         if last is not None and (last.added is not None or last.factor is not None):
             return False
-        # A gate or a lone depthwise convolution waits for a pointwise one, which a norm may follow.
+        # A gate, its first layer or a lone depthwise convolution waits for a pointwise one.
         if not self.norms:
             first = self.steps[0] if len(self.steps) == 1 else None
             is_waiting = isinstance(first, Gating) or getattr(first, "is_depthwise", False)
-            return is_waiting and kind in (layers.POINTWISE, layers.WIDENING)
+            return (is_waiting or self._starts_a_gate) and kind in (
+                layers.POINTWISE,
+                layers.WIDENING,
+            )
         if kind == layers.STRIDED:
             return False
         if len(self.steps) < region.ENOUGH_CONVOLUTIONS:

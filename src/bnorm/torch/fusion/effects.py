@@ -8,6 +8,7 @@ import builtins
 import itertools
 import math
 from dataclasses import dataclass, field
+from inspect import CO_NESTED
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -182,7 +183,7 @@ def may_have_proof(callee: Any) -> bool:
     """A test that the compiler can follow. It cannot hand over a method, or a function that the
     code which it traces has made."""
     if type(callee) is FunctionType:
-        return not (is_dynamo_compiling() and "<locals>" in callee.__qualname__)
+        return not (is_dynamo_compiling() and callee.__code__.co_flags & CO_NESTED)
     return isinstance(callee, nn.Module)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from types import BuiltinMethodType
 from typing import Any, Literal
 
 from torch import Tensor, is_autocast_enabled, nn
@@ -50,6 +51,22 @@ def drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> b
     """Whether `F.dropout`, with these arguments after the first, returns its input."""
     is_off = type(p) in (int, float) and (p == 0 or (training is False and 0 <= p <= 1))
     return is_off and not patches.DROPOUT.are_patched()
+
+
+def averages_images(callee: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether a module, `F.adaptive_avg_pool2d` or a tensor's `mean` takes the mean of each image,
+    given these arguments beside the tensor."""
+    if type(callee) is BuiltinMethodType and callee.__name__ == "mean":
+        is_plain = (
+            len(args) == 1 and kwargs.keys() <= {"keepdim"} and type(args[0]) in (tuple, list)
+        )
+        return is_plain and [*args[0]] in ([2, 3], [-2, -1], [-1, -2])
+    if type(callee) is nn.AdaptiveAvgPool2d:
+        args = (callee.output_size,)
+    elif callee is not nn.functional.adaptive_avg_pool2d:
+        return False
+    is_plain = len(args) == 1 and type(args[0]) in (int, tuple)
+    return is_plain and args[0] in (1, (1, 1)) and not patches.AVERAGE.are_patched()
 
 
 def keeps_input(layer: Any) -> bool:

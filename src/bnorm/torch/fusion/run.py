@@ -7,8 +7,8 @@ steps of an undisturbed eager call take as few functions as they can.
 
 import weakref
 from collections.abc import Callable
-from functools import cached_property
-from types import MethodType, NoneType
+from functools import cached_property, partial
+from types import BuiltinMethodType, MethodType, NoneType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from bnorm.torch.compat import (
     hooks_in,
     runs_only_forward,
 )
+from bnorm.torch.dispatch import gating
 from bnorm.torch.fusion import (
     activations,
     drop_path,
@@ -311,7 +312,11 @@ class Run(Running):
                 self._is_undisturbed = False
             if is_grad_enabled():
                 self._note_kept(callee, x)
-                return bound(x)
+                return (
+                    gating.averaged(x, partial(bound, x))
+                    if layers.averages_images(callee)
+                    else bound(x)
+                )
             y = bound(x)
             self._latest = weakref.ref(y) if type(y) is Tensor else NoneType
             return y
@@ -398,6 +403,12 @@ class Run(Running):
             method = self._method(owner, callee, value)
             if method is not None and (method.norm is None or not (args or kwargs)):
                 return self._enter(method, owner, value, args, kwargs)
+        if self._is_undisturbed and is_grad_enabled():
+            is_method = type(callee) is BuiltinMethodType and isinstance(callee.__self__, Tensor)
+            if layers.averages_images(callee, *(value,) * is_method, *args, **kwargs):
+                first = self.value(value, callee)
+                x = callee.__self__ if is_method else first
+                return gating.averaged(x, partial(callee, first, *args, **kwargs))
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
         if looks_up and args[0] not in UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
@@ -468,6 +479,12 @@ class Run(Running):
             return self._move(value, done, value.norms)
         if is_grad_enabled():
             self._note_kept(layer, x)
+        if (
+            self._is_undisturbed
+            and kind in (layers.POINTWISE, layers.WIDENING)
+            and x.shape[2:] == (1, 1)
+        ):
+            step = step._replace(is_pooled=True)
         self._waiting.append(box := self._box(x, False, (step,)))
         return box
 

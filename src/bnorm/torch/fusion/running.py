@@ -133,16 +133,18 @@ class Running:
         return F.pad(y, box.widths) if box.widths else y
 
     def _without_norms(self, box: Box) -> Any:
-        """Run steps that have waited in vain for a norm."""
+        """Run the layers of a gate, or steps that have waited in vain for a norm."""
         first, last = box.steps[0], box.last
-        if last is None:
-            return self._one_by_one(box.steps, box.x, False)
-        assert isinstance(first, Gating)
-        assert last.added is not None
+        if isinstance(first, Convolving) and first.is_pooled and len(box.steps) > 1:
+            return self._run(
+                box.steps, box.x.clone() if steps.keeps_more(first, box.x) else box.x, False
+            )
+        if last is None or last.added is None or not isinstance(first, Gating):
+            return self._one_by_one(box.steps if last is None else (*box.steps, last), box.x, False)
         residual = last.added.residual
         is_dense = box.x.is_contiguous() or box.x.dim() > 3
         if self._is_undisturbed and is_dense and is_alike(box.x, residual):
-            return gating.run(box.x, first.factor, residual, last.activation)
+            return gating.with_add(box.x, first.factor, residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)
 
     def _run(

@@ -58,6 +58,8 @@ class Convolving(NamedTuple):
     widths: Widths
     """Those of the padding that comes before the module's own."""
     is_depthwise: bool
+    is_pooled: bool = False
+    """Whether it starts a box from one position of each image, as the layers of a gate do."""
 
 
 class Gating(NamedTuple):
