@@ -169,7 +169,8 @@ class Gated(Tail):
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
-def test_a_gate_joins_its_add(memory_format):
+def test_a_gate_joins_its_add(memory_format, monkeypatch):
+    monkeypatch.setattr(gating, "MIN_ADDED_ELEMENTS", 0)
     models = [model.to(memory_format=memory_format) for model in pair(Gated())]
     x = sample().contiguous(memory_format=memory_format)
     assert check(*models, x) == check_inference(*models, x) == ["", ""]

@@ -12,6 +12,8 @@ from bnorm.torch.options import Act, NormCall, Settings
 
 # A smaller gradient is written in less time than a function in Python takes.
 MIN_POOLED_ELEMENTS = 1 << 15
+# With fewer, PyTorch's three operators take less time than `with_add` takes to set up its call.
+MIN_ADDED_ELEMENTS = 1 << 18
 
 
 class GlobalAverage(torch.autograd.Function):
@@ -47,7 +49,7 @@ def with_add(x: Tensor, gate: Tensor, residual: Tensor, activation: Act | None) 
     weight = gate.flatten(1)
     vectors = weight.new_zeros(weight.shape), weight.new_ones(weight.shape), weight, None, None
     # With several axes of channels, the result has its axes in their order.
-    axis = 1 if x.is_contiguous() else x.dim() - 1
+    axis = 1 if x.dim() < 4 or x.stride(1) != 1 else x.dim() - 1
     settings = Settings(False, (0, axis), activation, saves_like_pytorch=True)
     call = NormCall(vectors, None, 0.0, 0.0, settings)
     if axis == 1:

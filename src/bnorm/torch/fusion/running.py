@@ -136,14 +136,13 @@ class Running:
         """Run the layers of a gate, or steps that have waited in vain for a norm."""
         first, last = box.steps[0], box.last
         if isinstance(first, Convolving) and first.is_pooled and len(box.steps) > 1:
-            return self._run(
-                box.steps, box.x.clone() if steps.keeps_more(first, box.x) else box.x, False
-            )
+            x = box.x.clone() if steps.keeps_more(first, box.x) else box.x
+            return self._run(box.steps, x, False)
         if last is None or last.added is None or not isinstance(first, Gating):
             return self._one_by_one(box.steps if last is None else (*box.steps, last), box.x, False)
         residual = last.added.residual
-        is_dense = box.x.is_contiguous() or box.x.dim() > 3
-        if self._is_undisturbed and is_dense and is_alike(box.x, residual):
+        is_large = self._is_undisturbed and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
+        if is_large and is_alike(box.x, residual):
             return gating.with_add(box.x, first.factor, residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)
 
@@ -166,9 +165,8 @@ class Running:
         x = self._run(waiting[:start], x, is_ours)
         x = self._one_by_one(waiting[start:stop], x, is_ours or start > 0)
         x = self._run(waiting[stop:], x, is_ours or stop > 0)
-        _note(
-            waiting[start : max(stop, start + 1)], reason, How.ALONE if stop > start else How.FIRST
-        )
+        how = How.ALONE if stop > start else How.FIRST
+        _note(waiting[start : max(stop, start + 1)], reason, how)
         return x
 
     def _at_once(
@@ -225,15 +223,13 @@ class Running:
                 if self._is_undisturbed and cls is not self._repeating:
                     self._repeating = cls if normalizer.may_repeat(cls) else None
                 may_repeat = self._is_undisturbed and cls is self._repeating
-                if (
-                    call := normalizer.in_region(
-                        module, added.residual if added and i else x, may_repeat
-                    )
-                ) is None:
-                    return Cut(len(described), len(described) + 1, _UNUSUAL)
-                (mean, var, weight, bias, count), counter, momentum, eps, settings[i], _, later = (
-                    call
+                call = normalizer.in_region(
+                    module, added.residual if added and i else x, may_repeat
                 )
+                if call is None:
+                    return Cut(len(described), len(described) + 1, _UNUSUAL)
+                vectors, counter, momentum, eps, settings[i], _, later = call
+                mean, var, weight, bias, count = vectors
                 given += weight, bias
                 buffers += mean, var, count, counter
                 scalars += eps, momentum
