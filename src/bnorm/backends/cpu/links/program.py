@@ -70,6 +70,11 @@ class LinkPlan(NamedTuple):
         return region.block_channels(self.dtypes["x"])
 
     @property
+    def has_channels_first(self) -> bool:
+        """Whether both sides have. A lone norm's threads then divide the channels."""
+        return self.lying == ("first", "first")
+
+    @property
     def rows(self) -> list[int]:
         return [samples * math.prod(lengths) for samples, _, *lengths in self.shapes]
 
@@ -181,6 +186,7 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
         stages=len(stages),
         shared_bytes=shared_bytes,
         local_bytes=(edges.BUFFERS_AT + work.buffer_vectors) * CACHE_LINE,
+        divides_slabs=work.keeps_channels_apart and plan.has_channels_first,
         reversed_stage=1 if plan.is_reversed else -1,
     )
     listed = [job.Stage(stage, work.parts if i == 1 else shares) for i, stage in enumerate(stages)]

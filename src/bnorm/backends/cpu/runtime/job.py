@@ -42,6 +42,9 @@ class JobHeader(NamedTuple):
     """How many slabs the closing stage has. It is not counted among the `stages`."""
     reversed_stage: int = -1
     """The stage that takes its tasks in reverse, to start with what is still in cache."""
+    divides_slabs: int = 0
+    """Whether each thread starts on some of the slabs, and not on some of the parts. That should be
+    as in the jobs around it, since a core reads another's cache no faster than memory."""
 
 
 class Stage(NamedTuple):
@@ -145,7 +148,10 @@ class _Phase(NamedTuple):
 
 def _run_task(b: Builder, job: _Job, thread: Value, phase: _Phase, task: Value) -> None:
     header, (first, slabs, by_slab) = job.header, phase
-    slab, own_part = task % slabs, task // slabs
+    parts = job.stage(first)[1].max(1)
+    divides_slabs = (header["divides_slabs"] != 0) & ~by_slab
+    slab = where(divides_slabs, task // parts, task % slabs)
+    own_part = where(divides_slabs, task % parts, task // slabs)
     local = job.shared + header["shared_bytes"] + thread * header["local_bytes"]
     geometry = (job.table + _GEOMETRY_AT).address
     with b.loop(first, where(by_slab, header["stages"], first + 1)) as stage:

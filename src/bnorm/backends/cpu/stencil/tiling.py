@@ -122,6 +122,7 @@ def cut(plan: LinkPlan, convolution: Depthwise, threads: int) -> tuple[Tiling, i
     part_pieces = even_size(pieces, maximum(ceil_div(pieces * side_by_side, TASKS), least))
     parts = ceil_div(pieces, part_pieces)
     wanted = choose(threads == 1, 1, ceil_div(TASKS_PER_THREAD * threads, parts))
+    wanted = maximum(wanted, threads) if plan.has_channels_first else wanted
     slabs = minimum(
         wanted, maximum(blocks // (MIN_CHANNELS_LAST_BLOCKS if is_channels_last else 1), 1)
     )
