@@ -20,7 +20,7 @@ from bnorm.arrays.forward import forward, normalize
 from bnorm.arrays.layer import BatchNorm
 from bnorm.arrays.moments import Moments, moments
 from bnorm.arrays.saved import Saved
-from bnorm.backends.cpu import get_num_threads, set_num_threads
+from bnorm.backends.thread_limit import get_num_threads, set_num_threads
 
 __all__ = [
     "BatchNorm",

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from bnorm import backends
-from bnorm.backends.cpu import kernels, settings
+from bnorm.backends import thread_limit
+from bnorm.backends.cpu import kernels
 from bnorm.backends.vector.jit import host_targets
 from bnorm.core import sizes
 from bnorm.core.plan import Host
@@ -91,7 +92,7 @@ def _in_place_of_the_cpu(name, routed, original=backends.prepare):
 def forced(engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BNORM_ISA", engine.isa)
-        patch.setattr(settings, "threads", engine.threads)
+        patch.setattr(thread_limit, "threads", engine.threads)
         for module, name, value in _SHRUNK if engine.shrunk else ():
             patch.setattr(module, name, value)
         if engine == GL:

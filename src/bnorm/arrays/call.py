@@ -15,7 +15,7 @@ from bnorm.arrays.allocate import allocator
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.overlap import identical, overlap, repeats
 from bnorm.arrays.staging import StandIns
-from bnorm.backends.cpu import settings
+from bnorm.backends import thread_limit
 from bnorm.backends.kinds import Kinds
 from bnorm.core import sizes
 from bnorm.core.call import Arrangement, ArraySpec, Decision
@@ -153,7 +153,7 @@ class ArrayCalls(Generic[T]):
         The operands are made arrays, in the list. Their flags are part of the key only if the call
         `writes` to any of them.
         """
-        parts = [roles, backend, choices, settings.threads, *shapes]
+        parts = [roles, backend, choices, thread_limit.threads, *shapes]
         for a in operands:
             if a is None:
                 parts.append(None)
@@ -167,7 +167,7 @@ class ArrayCalls(Generic[T]):
             found = self.known.get(key)
         except TypeError:  # An argument cannot be hashed. Deciding raises an error that names it.
             arrays, name = metadata(operands, roles), backends.check(backend)
-            request = CallMetadata(roles, arrays, [*shapes], name, settings.threads)
+            request = CallMetadata(roles, arrays, [*shapes], name, thread_limit.threads)
             return self._decide(request, *choices)
         return found or self.known.keep(key, self._new(operands, roles, backend, choices, shapes))
 
@@ -180,7 +180,7 @@ class ArrayCalls(Generic[T]):
         shapes: Sequence[Shape],
     ) -> T:
         backend = backends.check(backend)
-        parts, numbers = [roles, backend, choices, *map(len, shapes)], [settings.threads]
+        parts, numbers = [roles, backend, choices, *map(len, shapes)], [thread_limit.threads]
         for a in operands:
             if a is not None:
                 flags = a.flags

@@ -12,7 +12,7 @@ from bnorm.arrays.allocate import allocator
 from bnorm.arrays.backward import Gradients
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.layer import BatchNorm, StagedLayer
-from bnorm.backends.cpu import settings
+from bnorm.backends import thread_limit
 from bnorm.backends.kinds import Kinds
 from bnorm.core import checks, sizes
 from bnorm.core.convolutions import Convolution
@@ -83,7 +83,7 @@ def forget() -> None:
 
 def _run(region: Region, operands: dict[str, Any], backend: str) -> None:
     kind = replace(region, shape=(), dtypes=(*region.dtypes.items(),)), backend  # type: ignore[arg-type]
-    numbers = sizes.pack(settings.threads, *region.shape)
+    numbers = sizes.pack(thread_limit.threads, *region.shape)
 
     def decide(numbers: list[int]) -> tuple[Runner, list[str]]:
         sized = replace(region, shape=tuple(numbers[1:]))

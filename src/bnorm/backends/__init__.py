@@ -1,11 +1,12 @@
 """Finds a back end by name, and says what each can do.
 
-Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`. Those in `WITH_REGIONS` also take a
-`bnorm.core.region.Region` in the place of a plan.
+Each offers `prepare(plan) -> Program`; see `bnorm.core.plan`. Front ends reach them only through
+this module, and name one only to choose it for a device.
 """
 
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from bnorm.core.plan import Host, Plan, Program, Runner
 from bnorm.core.region import Obstacle, Region
@@ -16,11 +17,28 @@ NAMES = ("cpu", "reference", "gl")
 FOR_TAPES = (*NAMES, "triton")
 # The default back end, which means "cpu" for arrays and CPU tensors, and "triton" for GPU tensors.
 AUTO = "auto"
-# These cannot stop between the stages of a pass, as a synchronized norm has to.
-WHOLE_PASSES_ONLY = ("reference", "gl")
-WITH_REGIONS = ("cpu", "reference", "triton")
-# On any other, a region is cut at its convolutions.
-WITH_CONVOLUTIONS = ("cpu", "reference")
+
+
+class Abilities(NamedTuple):
+    is_generated: bool = False
+    """Whether it runs generated code, which takes a framework's tensors as they are and sizes from
+    a recipe, has gates, and can stop between the stages of a pass. Any other takes arrays."""
+    is_for_gpus: bool = False
+    """Whether its records are tensors on x's device too, as are any counter and momentum."""
+    has_regions: bool = False
+    """Whether `prepare` also takes a `bnorm.core.region.Region`."""
+    has_convolutions: bool = False
+    is_for_cpus: bool = False
+    """Whether it gains by writing over an input, and has `sequence` and `sampled_seconds`."""
+
+
+ABILITIES = {
+    "cpu": Abilities(is_generated=True, has_regions=True, has_convolutions=True, is_for_cpus=True),
+    "triton": Abilities(is_generated=True, is_for_gpus=True, has_regions=True),
+    "reference": Abilities(has_regions=True, has_convolutions=True),
+    "gl": Abilities(),
+}
+WITH_CONVOLUTIONS = tuple(name for name, can in ABILITIES.items() if can.has_convolutions)
 
 
 class Unavailable(RuntimeError):
@@ -48,9 +66,8 @@ def _package(backend: str) -> Any:
 
 def obstacle(region: Region, backend: str) -> Obstacle | None:
     """The first step that the back end lacks, or that a framework runs faster than it."""
-    if backend not in WITH_REGIONS or (
-        region.has_convolutions and backend not in WITH_CONVOLUTIONS
-    ):
+    can = ABILITIES[backend]
+    if not (can.has_convolutions if region.has_convolutions else can.has_regions):
         return Obstacle(0, region.has_convolutions, f"the back end {backend!r} lacks that step")
     if not region.has_convolutions:
         return region.misfit()
@@ -62,6 +79,23 @@ def executor(threads: int, parallel_for: int = 0) -> int:
     loop is given, and otherwise over bnorm's own."""
     address: int = _package("cpu").executor(threads, parallel_for)
     return address
+
+
+def sequence(calls: list[tuple[Program, list[Any]]]) -> Callable[[], None]:
+    """One foreign call that runs the CPU's programs in turn, on these operands."""
+    run: Callable[[], None] = _package("cpu.sequence").Sequence(calls).run
+    return run
+
+
+def sampled_seconds(program: Program, operands: list[Any], written: Any, sample: float) -> float:
+    """An estimate of a CPU program's time, from that share of its tiles."""
+    seconds: float = _package("cpu.sampling").seconds(program, operands, written, sample)
+    return seconds
+
+
+def gpu_availability() -> Any:
+    """The module that says whether Triton can build kernels for a device. This imports Triton."""
+    return _package("triton.availability")
 
 
 def xla_jobs() -> Any:

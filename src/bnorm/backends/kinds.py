@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from bnorm.backends import ABILITIES
 from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.runtime import recipes
 from bnorm.core import sizes
@@ -17,9 +18,8 @@ T = TypeVar("T")
 # A kind has a recipe for each choice of kernels and each way in which its axes merge. They are
 # tried in turn, and the oldest one goes when there are more than this.
 MAX_RECIPES = 32
-# Only these back ends get recipes. The others are far slower than any deciding, and must run where
-# no code can be generated.
-_RECORDED = ("cpu", "triton")
+# The others are far slower than any deciding, and must run where no code can be generated.
+_RECORDED = tuple(name for name, can in ABILITIES.items() if can.is_generated)
 
 
 class Kinds(Generic[T]):

@@ -15,7 +15,7 @@ from bnorm.arrays import convert
 from bnorm.arrays.backward import backward
 from bnorm.arrays.convert import as_array
 from bnorm.arrays.forward import forward, normalize
-from bnorm.backends.cpu import get_num_threads
+from bnorm.backends.thread_limit import get_num_threads
 from bnorm.bench.cases import Case, Data
 from bnorm.core.dtypes import Array, compute_dtype
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bnorm.arrays.allocate import allocator
+from bnorm.backends import thread_limit
 from bnorm.backends.cpu import program, runtime, settings, tiling
 from bnorm.backends.cpu.runtime import job, pool
 from bnorm.backends.vector import INT, Module, Pointer
@@ -40,7 +41,7 @@ def _kernel() -> Code:
 def generated(source: Array, target: Array) -> Callable[[], object]:
     """For dense arrays of one layout."""
     count = source.nbytes // INT16.itemsize
-    threads = max(1, min(settings.threads, source.size // program.MIN_ELEMENTS_PER_THREAD))
+    threads = max(1, min(thread_limit.threads, source.size // program.MIN_ELEMENTS_PER_THREAD))
     header = job.JobHeader(threads, True, -(-count // _CHUNK), 1, 0, 0)
     table = np.array(job.table(header, [job.Stage(_kernel().addresses["copy"], 1)], []), np.int64)
     arguments = (pool.executor(threads), table, job.scratch_bytes(header), source, target, count)

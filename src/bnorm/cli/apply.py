@@ -13,7 +13,7 @@ import numpy as np
 from bnorm.activations import Activation
 from bnorm.arrays.forward import normalize
 from bnorm.arrays.layer import BatchNorm
-from bnorm.backends.cpu import get_num_threads, set_num_threads
+from bnorm.backends.thread_limit import get_num_threads, set_num_threads
 from bnorm.checkpoints import statistics
 from bnorm.cli import by_channel, npy, options
 from bnorm.core.dtypes import Array, DType, native_float

@@ -8,7 +8,6 @@ import numpy as np
 
 from bnorm import backends
 from bnorm.arrays.convert import as_tensor
-from bnorm.backends.cpu.sequence import Sequence as CpuSequence
 from bnorm.core.plan import Host
 from bnorm.graph import steps
 from bnorm.graph.commands import Command, names_in
@@ -68,7 +67,7 @@ def backend_for(ws: Workspace, backend: Any) -> str:
 def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[steps.LoweredCommand]:
     """Lowers each command, with its arrays in the form that the back end takes."""
     make: Callable[[list[Any]], Any] = np.array
-    if backend == "triton":
+    if backends.ABILITIES[backend].is_for_gpus:
         import torch
 
         arrays = {n: ws[n] if ws.device else as_tensor(ws[n]) for n in names_in(commands)}
@@ -79,11 +78,10 @@ def lowered(commands: Sequence[Command], ws: Workspace, backend: str) -> list[st
 
 
 def prepare(commands: Sequence[Command], ws: Workspace, backend: str) -> Callable[[], None]:
-    calls = lowered(commands, ws, backend)
-    if backend == "cpu":
-        pairs: list[Any] = [(call.program, call.operands) for call in calls]
-        return CpuSequence(pairs).run
-    if backend != "triton" or not calls:
+    calls, can = lowered(commands, ws, backend), backends.ABILITIES[backend]
+    if can.is_for_cpus:
+        return backends.sequence([(call.program, call.operands) for call in calls])
+    if not (can.is_for_gpus and calls):
         return _in_turn(calls, Host(1))
     from bnorm.torch.dispatch.calls import host_on
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bnorm import backends
 from bnorm.activations import ActivationLike, resolve
-from bnorm.backends.cpu import sampling
 from bnorm.core import checks, options
 from bnorm.core.dtypes import FLOAT64, compute_dtype
 from bnorm.core.plan import PARAMETERS
@@ -316,7 +316,8 @@ class Tape:
             fused = self._fused_for(ws)
             calls = ws._replays.keep(key, replay.lowered(fused, ws, replay.backend_for(ws, "cpu")))
         ws._check_loans()
-        return sum((sampling.seconds(c.program, c.operands, c.written, sample) for c in calls), 0.0)
+        each = (backends.sampled_seconds(c.program, c.operands, c.written, sample) for c in calls)
+        return sum(each, 0.0)
 
     @property
     def cost(self) -> cost.Cost:

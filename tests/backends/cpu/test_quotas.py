@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from bnorm.backends.cpu import settings
+from bnorm.backends import thread_limit
 from bnorm.utilities import system
 
 
@@ -52,4 +52,4 @@ def test_the_quota_limits_the_default(groups, files, expected, tmp_path, monkeyp
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     for variable in ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT"):
         monkeypatch.delenv(variable, raising=False)
-    assert settings._default_threads() == expected
+    assert thread_limit._default_threads() == expected

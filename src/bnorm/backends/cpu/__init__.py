@@ -3,11 +3,11 @@
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.backends.cpu.regions import RegionProgram
 from bnorm.backends.cpu.runtime import parallel_for, pool
-from bnorm.backends.cpu.settings import get_num_threads, most_intensity, set_num_threads
+from bnorm.backends.cpu.settings import most_intensity
 from bnorm.core.plan import Plan
 from bnorm.core.region import Region
 
-__all__ = ["executor", "get_num_threads", "most_intensity", "prepare", "set_num_threads"]
+__all__ = ["executor", "most_intensity", "prepare"]
 
 
 def executor(threads: int, loop: int) -> int:

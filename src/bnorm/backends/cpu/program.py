@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bnorm.backends import thread_limit
 from bnorm.backends.cpu import runtime, settings, tiling
 from bnorm.backends.cpu.kernels import columns, geometry
 from bnorm.backends.cpu.kernels.frame import RECORD_FIELDS
@@ -152,7 +153,7 @@ class CpuProgram:
 
     def describe(self) -> dict[str, str]:
         layout = self.plan.layout
-        schedule = self.schedule(settings.threads)
+        schedule = self.schedule(thread_limit.threads)
         header, scratch_bytes, tiles = schedule.header, schedule.scratch_bytes, schedule.tiles
         row = f"{tiles.piece} elements"
         if layout.family == "interleaved":
@@ -171,7 +172,7 @@ class CpuProgram:
             + "".join(f"; then {kernel.stage.__name__}" for kernel in self.stages.closing),
             "tiles": f"{tiles.slabs} x {tiles.parts} (slabs x parts), "
             f"each {tiles.slab_channels} x {tiles.part_rows} (channels x rows)",
-            "threads": f"{header.threads} of {settings.threads} allowed",
+            "threads": f"{header.threads} of {thread_limit.threads} allowed",
             "stores": "streaming where aligned, unless in place" if streams else "cached",
             "scratch": f"{scratch_bytes} bytes",
         }

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnorm.backends.cpu import sequence, settings
+from bnorm.backends import thread_limit
+from bnorm.backends.cpu import sequence
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.backends.cpu.runtime import job
 from bnorm.core.dtypes import Array
@@ -60,7 +61,7 @@ class _Sampler:
             o.copy() if slot in written and slot not in self._slots else o
             for slot, o in enumerate(operands)
         ]
-        schedule = program.schedule(settings.threads)
+        schedule = program.schedule(thread_limit.threads)
         self.header, self._tiles = schedule.header._replace(closing_slabs=0), schedule.tiles
         self._scratch = np.zeros(schedule.scratch_bytes, np.uint8)
         steps = (int(not layout.is_per_row(name)) for name in layout.operands)
@@ -131,7 +132,7 @@ def _time_whole(program: CpuProgram, operands: list[Any], written: Sequence[int]
     """Times the whole program, and then restores the operands that it has written."""
     kept = [(operands[slot], operands[slot].copy()) for slot in written]
     repeats = min(REPEAT_BYTES // max(program.stages.bytes, 1), 16) + 1
-    schedule = program.schedule(settings.threads)
+    schedule = program.schedule(thread_limit.threads)
     scratch = np.empty(schedule.scratch_bytes, np.uint8)
     jobs = sequence.Jobs([(schedule.table, operands)] * repeats, scratch, schedule.header.threads)
     try:

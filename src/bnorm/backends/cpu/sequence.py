@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.backends.cpu import runtime, settings
+from bnorm.backends import thread_limit
+from bnorm.backends.cpu import runtime
 from bnorm.backends.cpu.program import CpuProgram
 from bnorm.backends.cpu.runtime import pool
 from bnorm.core.dtypes import Array
@@ -50,7 +51,7 @@ class Sequence:
         self._lock = threading.RLock()
 
     def _link(self) -> None:
-        allowed = settings.threads
+        allowed = thread_limit.threads
         schedules = [program.schedule(allowed) for program, _ in self._calls]
         scratch = np.empty(max((s.scratch_bytes for s in schedules), default=0), np.uint8)
         jobs = [
@@ -61,6 +62,6 @@ class Sequence:
 
     def run(self) -> None:
         with self._lock:
-            if self._allowed != settings.threads:
+            if self._allowed != thread_limit.threads:
                 self._link()
             self._run()

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from bnorm.backends.cpu import prepare, settings
+from bnorm.backends import thread_limit
+from bnorm.backends.cpu import prepare
 from bnorm.backends.cpu.kernels import key_text
 from bnorm.backends.cpu.program import Job
 from bnorm.backends.cpu.runtime import job, xla
@@ -98,7 +99,7 @@ def register(
     `constants` are the activations', by their operands' names. The handler runs the job `repeats`
     times, as `vmap` needs.
     """
-    names, new = plan.operands, prepare(plan).as_job(settings.threads)
+    names, new = plan.operands, prepare(plan).as_job(thread_limit.threads)
     values = {name: array.tobytes() for name, array in constants.items()}
     key = _key(plan, operands, values, repeats)
     with _registering:

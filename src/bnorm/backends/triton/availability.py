@@ -11,8 +11,10 @@ import triton
 from bnorm.backends import Unavailable
 from bnorm.backends.triton import registers, tiling
 from bnorm.backends.triton.frame import Frame, Signature
-from bnorm.backends.triton.kernel import Kernel
+from bnorm.backends.triton.kernel import Kernel, is_interpreted
 from bnorm.core.dtypes import FLOAT32
+
+__all__ = ["building", "check", "is_interpreted"]
 
 # Triton supports NVIDIA's GPUs from Ampere on.
 _OLDEST_CAPABILITY = 80

@@ -167,6 +167,10 @@ class Placement(NamedTuple):
     backend: str
     threads: int
 
+    @property
+    def can(self) -> backends.Abilities:
+        return backends.ABILITIES[self.backend]
+
     def _runner(self, plan: Plan, settings: Settings, part: Part) -> Runner:
         host = host_on(self.device, self.threads)
 
@@ -195,7 +199,7 @@ class Placement(NamedTuple):
             return NoneType
         if name == "gate":
             return gates.allocator(spec.shape, self.device, self.backend)
-        if name == "statistics" and self.backend != "triton":
+        if name == "statistics" and not self.can.is_for_gpus:
             # Only kernels read the statistics, and a NumPy array is made in a fifth of the time.
             return sizes.later(functools.partial, np.empty, spec.shape)
         return allocator(spec, self.device)
@@ -211,7 +215,7 @@ class Placement(NamedTuple):
         """Build the call. `inputs` and `results` name all that `run` takes and gives, even None."""
         plan, names = decision.plan, OPERANDS[decision.plan.step]
         runner = self._runner(plan, settings, part)
-        if self.backend not in ("cpu", "triton"):
+        if not self.can.is_generated:
             runner = sizes.later(functools.partial, _on_arrays, runner)
         if decision.copies:
             written = (

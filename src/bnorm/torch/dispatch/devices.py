@@ -53,19 +53,17 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def _interprets() -> bool:
-    from bnorm.backends.triton.kernel import is_interpreted
-
-    return is_interpreted()
+    return bool(backends.gpu_availability().is_interpreted())
 
 
 def _try_triton(device: torch.device) -> str | None:
     if not _HAS_TRITON:
         return "Triton is not installed"
     try:
-        from bnorm.backends.triton import availability, kernel
+        availability = backends.gpu_availability()
     except Exception as error:  # An installation that is broken can raise anything.
         return f"importing Triton failed with {type(error).__name__}: {error}"
-    if kernel.is_interpreted():
+    if availability.is_interpreted():
         return _ONLY_THE_INTERPRETER
     try:
         availability.check(-1 if device.index is None else device.index)
@@ -94,6 +92,10 @@ def serving(device: torch.device, backend: str) -> str:
     return "triton" if _is_gpu(device) else "cpu" if backend == backends.AUTO else backend
 
 
+def abilities(device: torch.device, backend: str) -> backends.Abilities:
+    return backends.ABILITIES[serving(device, backend)]
+
+
 @compat.constant_under_compile
 def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | None:
     """The back end that will run a call, or None if standard operators have to.
@@ -110,7 +112,7 @@ def backend_for(device: torch.device, backend: str, ranks: int = 1) -> str | Non
     if why and backend == backends.AUTO and _is_gpu(device) and why not in _warned_of:
         _warned_of.add(why)
         warnings.warn(f"bnorm runs PyTorch's own operators on the GPU: {why}", stacklevel=2)
-    if why or (ranks > 1 and backend in backends.WHOLE_PASSES_ONLY):
+    if why or (ranks > 1 and not abilities(device, backend).is_generated):
         return None
     return serving(device, backend)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
-from bnorm.backends import Miscompiled
+from bnorm.backends import ABILITIES, Miscompiled
 from bnorm.core import checks, options
 from bnorm.torch import compat, context
 from bnorm.torch.dispatch import autograd, devices, engine, facts, keeping, ownership, recomputation
@@ -27,7 +27,7 @@ def prepare(tensors: tuple[Any, ...], counter: Any, settings: Settings) -> Prepa
         if not keeping.differentiates(tensors):
             return None
         stored = keeping.stores_z_and_gate(tensors, settings, backend)
-        return keeping.Keeping(tensors, order, settings, stored, may_overwrite_dy=backend == "cpu")
+        return keeping.Keeping(tensors, order, settings, stored, ABILITIES[backend].is_for_cpus)
 
     return engine.forward((settings, is_grad_enabled()), tensors, counter, settings, keep)
 

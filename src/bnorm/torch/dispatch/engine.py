@@ -182,14 +182,14 @@ def forward(
             activation=calls.function_of(settings.activation),
             is_whole_batch=settings.ranks == 1,
         )
-        on_gpu = place.backend == "triton"
+        on_gpu = place.can.is_for_gpus
         counts = on_gpu and settings.ranks == 1 and _is_plain_counter(counter, place.device)
         if counts:
             with_counter = {**decision.plan.dtypes, "counter": dtypes.INT64}
             decision = decision._replace(plan=replace(decision.plan, dtypes=with_counter))
         prepared = place.call(decision, FORWARD_INPUTS, _FORWARD_RESULTS, settings)
         in_place = None
-        if keeping is None and place.backend == "cpu" and not decision.copies:
+        if keeping is None and place.can.is_for_cpus and not decision.copies:
             y = decision.results["y"]
             if y.dtype == specs["x"].dtype and y.strides == strides:
                 in_place = prepared.in_place(FORWARD_INPUTS, decision)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bnorm.backends import ABILITIES
 from bnorm.backends.vector import (
     INT,
     INT32,
@@ -205,7 +206,7 @@ def renew(backend: str) -> None:
     Generated code learns what a GPU's tensors look like only once a GPU is in use.
     """
     global read
-    if backend in ("cpu", "triton"):
+    if ABILITIES[backend].is_generated:
         read = _reader(_gpu_is_in_use())
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from bnorm.backends import ABILITIES
 from bnorm.torch.options import BIAS, COUNT, MASK, RESIDUAL, WEIGHT, Settings, X
 
 # The positions of y, z, the gate and None, which `Keeping.keep` appends to a call's tensors.
@@ -41,7 +42,7 @@ def stores_z_and_gate(
     if settings.activation is None or not differentiates(tensors):
         return False, False
     is_frozen = settings.mode == "given" and not _needs_x(tensors, settings)
-    if is_frozen and settings.activation.name == "relu" and backend in ("cpu", "triton"):
+    if is_frozen and settings.activation.name == "relu" and ABILITIES[backend].is_generated:
         return False, True
     return _reads_z(tensors, settings) and not settings.activation.keeps_output, False
 

@@ -176,7 +176,7 @@ def backward_op(
         raise ValueError(f"statistics has shape {tuple(statistics.shape)}, but needs two axes")
     if device != x.device:
         raise RuntimeError(f"expected all tensors to be on the same device as x, {x.device}")
-    if devices.serving(device, request.settings.backend) != "triton":
+    if not devices.abilities(device, request.settings.backend).is_for_gpus:
         statistics = statistics.numpy()
     results = engine.backward((x, mask, residual, z, gate, dy, statistics), request)
     if results is None:

@@ -54,7 +54,7 @@ class _Recipe(NamedTuple):
 
     @property
     def is_on_gpu(self) -> bool:
-        return devices.serving(self.counter.device, self.request.settings.backend) == "triton"
+        return devices.abilities(self.counter.device, self.request.settings.backend).is_for_gpus
 
     def packed(self) -> Packed | None:
         """A function that rebuilds the output, or None if that has changed or an input is gone."""

@@ -16,7 +16,7 @@ import threading
 import numpy as np
 
 from bnorm.backends.cpu.runtime.job import SPINS, SYMBOLS, wait_while
-from bnorm.backends.cpu.settings import MAX_THREADS
+from bnorm.backends.thread_limit import MAX_THREADS
 from bnorm.backends.vector import (
     CACHE_LINE,
     INT,

@@ -32,6 +32,7 @@ from bnorm.torch.dispatch.regions.steps import (
 )
 from bnorm.torch.tensors import is_plain
 
+_TAKE_TENSORS = {backends.AUTO, *(n for n, can in backends.ABILITIES.items() if can.is_generated)}
 _CHANGED = "a hook on saved tensors has returned something else than it was given"
 
 
@@ -104,7 +105,7 @@ def backend_of(settings: RegionSettings, device: torch.device) -> str | Cut:
     for i, step in enumerate(settings.steps):
         if isinstance(step, NormStep):
             asked += (norm.backend for norm in (step.norm, step.residual_norm) if norm)
-            if len({*asked}) > 1 or {*asked} - {backends.AUTO, "triton"}:
+            if len({*asked}) > 1 or {*asked} - _TAKE_TENSORS:
                 return Cut(i, i + 1, "it has another back end, or a patch")
     found = devices.backend_for(device, asked[0] if asked else backends.AUTO)
     return found or Cut(0, len(settings.steps), "no kernels can run on its device")
