@@ -9,7 +9,7 @@ from support import random_calls, random_models, turns
 
 @pytest.mark.parametrize(("what", "run"), [("norm", 15), ("chain", 10), ("jax", 1)])
 def test_calls(monkeypatch, what, run):
-    monkeypatch.setattr("bnorm.backends.cpu.thread_limit.threads", 1)  # The check changes it.
+    monkeypatch.setattr("bnorm.backends.thread_limit.threads", 1)  # The check changes it.
     monkeypatch.setitem(random_calls._CALLS, what, call := Mock(wraps=random_calls._CALLS[what]))
     count = run * turns.amount(2, 4)
     random_calls.check(count, 0, what, run)

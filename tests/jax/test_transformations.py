@@ -183,7 +183,7 @@ def test_the_bits_are_those_of_numpy_on_any_number_of_threads(rng, monkeypatch, 
     y, saved = bnorm.forward(np.asarray(x), *running, weight, bias, **options)
     grads = bnorm.backward(dy, saved)
     for threads in (1, 2, 7):
-        monkeypatch.setattr(bnorm.backends.cpu.thread_limit, "threads", threads)
+        monkeypatch.setattr(bnorm.backends.thread_limit, "threads", threads)
 
         def step(x, weight, dy):
             def norm(x, weight):

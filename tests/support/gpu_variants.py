@@ -1,6 +1,7 @@
 """The kernels that real calls can reach, found by asking the tiler, and a part that covers them."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 from unittest import mock
@@ -17,6 +18,8 @@ from bnorm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from bnorm.core.formulas import Statistics
 from bnorm.core.options import ANY_LIMITS, Options
 from bnorm.core.passes import Rule, Sweep
+from bnorm.core.plan import FURTHER
+from bnorm.core.region import Link, Region
 from bnorm.torch.options import Act
 from support.plans import plan, rebatched
 from support.primitives import every_primitive
@@ -110,6 +113,39 @@ def _gated_plans(call):
         yield plan("backward", **call | {"mask": False}, **options)
 
 
+def _further_plans(call):
+    """A region's last link, with each of its further steps and with all of them."""
+    (samples, channels, *plane), dtype, norm = (
+        call["shape"],
+        call["dtype"],
+        Rule("batch", Options()),
+    )
+    if call["mask"] or call["cropped"]:
+        return
+    relu, leaky = activations.relu().function, activations.leaky_relu().function
+    for link, other in (
+        (Link(norm, True, relu, has_factor=True), None),
+        (Link(norm, False, leaky), None),
+        (Link(norm, True, relu, activates_first=True), None),
+        (Link(norm, True, relu), norm),
+        (Link(norm, True, leaky, has_factor=True), norm),
+    ):
+        own = [
+            "x",
+            "weight0",
+            *["factor0"] * link.has_factor,
+            *["leak0"] * (link.activation == leaky),
+        ]
+        shape, layouts = (samples, channels, math.prod(plane), 1), [call["last"]] * 2
+        forward = Region("forward", shape, (link,), dict.fromkeys(own, dtype), *layouts)
+        forward = replace(forward, reads_y=link.activation == relu, residual_norm=other)
+        learned = [f"d{name}" for name in (*own, "residual") if name != "factor0"]
+        for region in (forward, forward.for_backward(dict.fromkeys(learned, dtype))):
+            for number in region.last_norms:
+                named = region.operands_of_norm(number)
+                yield region.plan_of_norm(number, {n: region.dtype_of(named[n]) for n in named})
+
+
 def reachable(period=1):
     """With a `period`, each call meets one in so many sets of options, and the next the next."""
     kernels, turns = {}, itertools.cycle(range(period))
@@ -122,7 +158,7 @@ def reachable(period=1):
                 plan("backward", **call, activation=a, residual=True, z=True) for a in OF_OUTPUTS
             )
             kernels |= _kernels(of_outputs) | _kernels(_gated_plans(call))
-            kernels |= _kernels(_family_plans(call))
+            kernels |= _kernels(_family_plans(call)) | _kernels(_further_plans(call))
     return [*kernels]
 
 
@@ -148,6 +184,7 @@ def choices(kernel):
         "residual": not dtypes.keys().isdisjoint({"residual", "dresidual"}),
         "z": "z" in dtypes,
         "gate": "gate" in dtypes,
+        "further": " ".join(name for name in FURTHER if name in dtypes),
         "mixed": any(dtypes.get(name, dtypes["x"]) != dtypes["x"] for name in ("y", "dy")),
         "mask": "mask" in dtypes and ("by row" if form.mask_per_row else "by value"),
         "wide": form.wide,

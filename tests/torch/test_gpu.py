@@ -110,7 +110,7 @@ def on_triton(converted):
     for module in converted.modules():
         if DEVICE == "cpu" and isinstance(module, nn.BatchNorm2d):
             module.backend = "triton"
-    assert all(entry.detail.endswith("; on triton") for entry in bt.report(converted))
+    assert all("; on triton" in entry.detail for entry in bt.report(converted))
     return converted
 
 

@@ -55,7 +55,8 @@ def thread_values(slabs: Slabs, work: KernelDemands) -> int:
     values = values if slabs.vector > 1 else min(values, THREAD_SINGLE_VALUES)
     is_interleaved = slabs.family == "interleaved"
     is_crowded = (
-        _has_costly_activation(work)
+        work.has_further
+        or _has_costly_activation(work)
         or (work.has_extra_input and is_interleaved)
         or (work.backward and slabs.for_one_launch)
         or _sums_half_vectors(slabs, work)
@@ -66,7 +67,7 @@ def thread_values(slabs: Slabs, work: KernelDemands) -> int:
 def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int:
     """The most registers that a thread of this kernel may have. `wide` means 64-bit offsets."""
     is_float64, is_interleaved = work.dtype == FLOAT64, slabs.family == "interleaved"
-    if _is_custom(work) or work.has_further or wide or (is_float64 and _is_transcendental(work)):
+    if _is_custom(work) or wide or (is_float64 and _is_transcendental(work)):
         return ALL
     has_harder_offsets = (
         masked
@@ -78,6 +79,7 @@ def limit(slabs: Slabs, work: KernelDemands, *, masked: bool, wide: bool) -> int
         is_float64
         or _takes_deep_blocks(slabs, work)
         or work.has_wider_operand
+        or work.has_further
         or (_has_costly_activation(work) and work.has_extra_input)
         or (_sums_half_vectors(slabs, work) and work.has_extra_input)
         or (_is_transcendental(work) and (work.backward or is_interleaved))

@@ -106,9 +106,13 @@ class ChainSurvey(Survey):
         result = super()._activate(box, activation, leak)
         return self._from(box.source, result, "a region ends after an add")
 
+    def _convolve(self, layer: Any, *rest: Any) -> Box | None:
+        is_on_gpu = any(weight.is_cuda for weight in layer.parameters())
+        return None if is_on_gpu else super()._convolve(layer, *rest)
+
     def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
-        # Drop path may be off. On the meta device it draws no random numbers.
-        with suppress(Exception):
+        # Drop path may be off. On the meta device it draws no random numbers, but for the CPU's.
+        with suppress(Exception), torch.random.fork_rng(devices=[]):
             like = torch.empty(2, 1, 1, 1, device="meta")
             if UNKNOWN not in (*args, *kwargs.values()):
                 factor = drop_path.factor(callee, like, like.dtype, args, kwargs)
