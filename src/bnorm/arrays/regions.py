@@ -152,14 +152,10 @@ def forward(
     (channel_axis,) = checks.channel_axes(checks.integer("axis", axis), array.shape)
     if channel_axis == 0:
         raise ValueError(f"axis is {axis}, but the first axis of x holds its samples")
-    inner, operands = (
-        np.moveaxis(array, channel_axis, 1),
-        {"kernel0": _dense_floats("kernel", kernel)},
-    )
-    convolution, axes = (
-        describe(inner.shape, operands["kernel0"].shape),
-        _Axes(channel_axis, inner.shape[2:]),
-    )
+    inner = np.moveaxis(array, channel_axis, 1)
+    operands = {"kernel0": _dense_floats("kernel", kernel)}
+    convolution = describe(inner.shape, operands["kernel0"].shape)
+    axes = _Axes(channel_axis, inner.shape[2:])
     is_last = memory_order(inner.shape, inner.strides)[-1] == 1
     operands["x"] = _dense(axes.inward(array), order_of(is_last), dtype)
     shape = convolution.output_shape(operands["x"].shape)

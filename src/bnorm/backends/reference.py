@@ -236,11 +236,9 @@ def _save(call: _Call, mean: Array, mean_low: Array, var: Array) -> None:
     weight, bias = call.vector("weight", absent=1), call.vector("bias")
     last = [weight, bias]
     if call.plan.options.renorm is not None:
-        r_max, d_max, s = (
-            call.given["r_max"],
-            call.given["d_max"],
-            np.sqrt(call.vector("var") + eps),
-        )
+        r_max = call.given["r_max"]
+        d_max = call.given["d_max"]
+        s = np.sqrt(call.vector("var") + eps)
         own, step = np.sqrt(var + eps), mean - call.vector("mean") + mean_low
         r = np.clip(np.where(own == s, 1, own / s), 1 / r_max, r_max)
         d = np.clip(np.where(step == 0, 0, step / s), -d_max, d_max)

@@ -93,10 +93,8 @@ def _lines_of_steps(jaxpr: Jaxpr, scope: str = "", closed_by: str | None = None)
         place = f"{scope}/{equation.source_info.name_stack}".strip("/")
         if kind := finding.kind_of(equation):
             outcome = outcomes.get(equation, f"left, because it is inside {closed_by}")
-            subject, y = (
-                f"{'product' if name == 'dot_general' else kind} {place}",
-                equation.outvars[0].aval,
-            )
+            subject = f"{'product' if name == 'dot_general' else kind} {place}"
+            y = equation.outvars[0].aval
             if name != "dot_general" or not outcome.startswith("left"):
                 yield f"{subject.strip()} to {y.dtype} {y.shape}: {outcome}"
         for body in jaxprs_in_params(equation.params):

@@ -120,10 +120,8 @@ def _commuted(jaxpr: Jaxpr) -> Jaxpr:
 
 def _derivative(jaxpr: Jaxpr) -> str:
     """The text of the derivative, in which the rule of a `custom_jvp` shows."""
-    function, avals = (
-        functools.partial(jax.core.eval_jaxpr, jaxpr, []),
-        [v.aval for v in jaxpr.invars],
-    )
+    function = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
+    avals = [v.aval for v in jaxpr.invars]
     return str(jax.make_jaxpr(functools.partial(jax.jvp, function))(avals, avals))
 
 

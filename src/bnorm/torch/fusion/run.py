@@ -232,10 +232,8 @@ class Run(Running):
             norms, norm, other.waits = (*other.norms, *norms), other.last, False
             self._waiting = [own for own in self._waiting if own is not other]
         is_kept = has_norm or self._keeps_anyway(box, residual)
-        added, first = (
-            Added(residual, is_right, in_place, is_kept, norm),
-            last.activation is not None,
-        )
+        added = Added(residual, is_right, in_place, is_kept, norm)
+        first = last.activation is not None
         box.is_shown = box.is_shown or not in_place
         last = Normalizing(*last[:3], added, last.leak, last.factor, first)
         return self._move(box, box.steps, norms, last)

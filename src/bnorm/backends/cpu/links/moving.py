@@ -68,11 +68,9 @@ def _along_planes(m: Move) -> None:
     b = m.b
     widest = max(compute_dtype(p.dtype).itemsize for p in (m.tensor, m.buffer))
     register = min(b.target.register_bytes // widest, m.lanes)
-    done, sample, position = (
-        b.variable(0),
-        b.variable(m.row // m.plane),
-        b.variable(m.row % m.plane),
-    )
+    done = b.variable(0)
+    sample = b.variable(m.row // m.plane)
+    position = b.variable(m.row % m.plane)
     with b.loop_while(lambda: done.value < m.rows):
         count = (m.plane - position.value).min(m.rows - done.value)
         planes = m.tensor + ((sample.value * m.channels + m.channel) * m.plane + position.value)

@@ -43,11 +43,9 @@ class PairedProduct(Product):
 
     def prepare(self) -> None:
         b, given, depth = self.b, self.left, self.depth
-        self._whole_depth, self.depth, self.left = (
-            depth,
-            (depth + 1) // 2,
-            self.room + _RIGHT_ROOM * _LANES,
-        )
+        self._whole_depth = depth
+        self.depth = (depth + 1) // 2
+        self.left = self.room + _RIGHT_ROOM * _LANES
         is_transposed = self.depth_step != 1
         lines, length = (self.depth, self.rows) if is_transposed else (self.rows, self.depth)
         with b.loop(0, lines) as line, b.loop(0, length, _LANES) as start:

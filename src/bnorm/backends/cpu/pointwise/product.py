@@ -51,10 +51,8 @@ class Product:
         self.row_step, self.depth_step = (
             (1, LEFT_PITCH) if signature.is_transposed else (LEFT_PITCH, 1)
         )
-        self.lanes, self.width = (
-            region.block_channels(self.real),
-            b.target.register_bytes // self.real.itemsize,
-        )
+        self.lanes = region.block_channels(self.real)
+        self.width = b.target.register_bytes // self.real.itemsize
         self.lines = Cursor(place, end, pace)
 
     def column(self, matrix: Blocked, column: Value) -> Pointer:

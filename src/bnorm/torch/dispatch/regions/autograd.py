@@ -53,10 +53,8 @@ def _again(
     specs = [
         t if t is None else facts.TensorSpec(tuple(t.shape), t.stride(), t.dtype) for t in tensors
     ]
-    names, offsets = (
-        operand_names(settings.steps),
-        plans.saved_region(settings, specs).statistics_offsets,
-    )
+    names = operand_names(settings.steps)
+    offsets = plans.saved_region(settings, specs).statistics_offsets
     named: dict[str, Any] = dict(zip(names.tensors, tensors, strict=True))
     named |= zip(names.scalars, scalars, strict=True)
     named["kept"], z, residual = kept, named["x"], named["residual"]
