@@ -35,7 +35,7 @@ SECTIONS = {
     "layers": Section(("torch", "jax", "onnxruntime")),
     "sweep": Section(("torch",), rounds=3),
     "chains": Section(("torch", "torchvision"), rounds=3),
-    "features": Section(("torch", "torchrl")),
+    "features": Section(("torch", "torchvision", "torchrl")),
     "tapes": Section(("torch",)),
     "gpu_host": Section(("torch", "triton")),
     "fallback": Section(("torch", "torchvision")),

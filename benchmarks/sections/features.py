@@ -58,6 +58,35 @@ def _activated(activation: type[nn.Module], shape: Shape, last: bool, rounds: in
     return steps(both | {"plain": _converted(shape)}, shape, last, rounds)
 
 
+class _Swish(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(1.5 * x)
+
+
+class _Recipe(nn.Module):
+    """A norm with a step of `docs/regions.md`. The input is the residual too."""
+
+    def __init__(self, step: str, shape: Shape) -> None:
+        from torchvision.ops import StochasticDepth
+
+        super().__init__()
+        self.step, self.norm, self.other = step, norm(shape), norm(shape)
+        self.drop, self.relu = StochasticDepth(0.2, "row"), nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.step == "drop path":
+            return self.relu(self.drop(self.norm(x)) + x)
+        if self.step == "two norms":
+            return self.relu(self.norm(x) + self.other(x))
+        return self.relu(self.norm(x)) + x
+
+
+def _recipe(step: str, shape: Shape, last: bool, rounds: int) -> Row:
+    block = _Recipe(step, shape)
+    block.other.requires_grad_(step == "two norms")
+    return steps(pair(block) | {"plain": _converted(shape)}, shape, last, rounds)
+
+
 def _frozen(shape: Shape, last: bool, rounds: int) -> Row:
     return steps(pair(with_relu(norm(shape)).eval().requires_grad_(False)), shape, last, rounds)
 
@@ -202,10 +231,16 @@ def _as_given(*shapes: Shape) -> list[tuple[Shape, bool]]:
     return [(shape, False) for shape in shapes]
 
 
+_SMALL_AND_LARGE = _in_both_layouts((8, 32, 8, 8), (32, 64, 56, 56))
 # Each group's measurement, and its shapes with whether their channels lie last in memory.
 GROUPS = {
     "SiLU": (functools.partial(_activated, nn.SiLU), _in_both_layouts((32, 64, 56, 56))),
     "GELU": (functools.partial(_activated, nn.GELU), _in_both_layouts((32, 64, 56, 56))),
+    "PReLU": (functools.partial(_activated, nn.PReLU), _SMALL_AND_LARGE),
+    "Swish as a formula": (functools.partial(_activated, _Swish), _SMALL_AND_LARGE),
+    "Drop path, add and ReLU": (functools.partial(_recipe, "drop path"), _SMALL_AND_LARGE),
+    "ReLU, then add": (functools.partial(_recipe, "later add"), _SMALL_AND_LARGE),
+    "Two norms, add and ReLU": (functools.partial(_recipe, "two norms"), _SMALL_AND_LARGE),
     "Few rows": (_plain, _as_given((4, 200_000), (2, 50_000), (16, 100_000))),
     "Frozen": (_frozen, _in_both_layouts((8, 64, 56, 56), (8, 512, 7, 7))),
     "Ghost": (_ghost, _in_both_layouts((8192, 256), (256, 64, 16, 16), (250, 256, 7, 7))),
