@@ -210,6 +210,39 @@ def test_the_layers_and_the_average_of_a_gate(spelling, memory_format, monkeypat
     assert "GlobalAverageBackward" in seen
 
 
+def test_the_gradient_of_an_average_without_a_gate_is_pytorchs(monkeypatch):
+    monkeypatch.setattr(gating, "MIN_POOLED_ELEMENTS", 0)
+    strides, x = [], sample().requires_grad_()
+    x.register_hook(lambda gradient: strides.append(gradient.stride()))
+    for model in pair(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(WIDTH))):
+        model(x).sin().sum().backward()
+    assert strides[0] == strides[1]
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("size", [3, 1])
+def test_a_slice_of_channels_as_the_residual(size, memory_format):
+    class Sliced(Tail):
+        def forward(self, x):
+            half = x.chunk(2, 1)[1]
+            return half + F.silu(self.norm(self.conv(half)))
+
+    models = [model.to(memory_format=memory_format) for model in pair(Sliced(size))]
+    x = sample(3, 2 * WIDTH, 5, 4).contiguous(memory_format=memory_format)
+    names = ["pointwise_" * (size == 1) + "norm_silu_add"]
+    assert check(*models, x) == check_inference(*models, x) == names
+
+
+def test_a_clamp_at_its_limit_has_pytorchs_gradient():
+    def floored(x):
+        return x.clamp(min=0) + x.clamp(0, 1) + x.clamp(max=0)
+
+    models = pair(Scaled(floored))
+    for model in models:
+        nn.init.zeros_(model.norm.weight), nn.init.zeros_(model.norm.bias)
+    assert check(*models) == ["norm_custom_add"]
+
+
 def test_a_compiled_gate_joins_its_convolution():
     original, converted = pair(Excited("method"))
     torch.compiler.reset()
@@ -297,6 +330,18 @@ def centred(x):
 SCALES = [2.0]
 
 
+class Limits:
+    scale = 2.0
+
+
+def by_a_class(x):
+    return x.tanh() * Limits.scale
+
+
+def by_equality(x):
+    return x.relu() + 0.1 * (x.relu() == 0) * x
+
+
 def by_a_list(x):
     return x.tanh() * SCALES[0]
 
@@ -312,7 +357,7 @@ def by_a_list(x):
         *((f, "norm_custom_add") for f in (Swish(1.7), clamped, tanh_gelu, nn.Softplus(2))),
         (nn.Hardsigmoid(), "norm_custom_add"),
         (HardSwish(), "norm_hardswish_add"),
-        *((function, "") for function in (by_shape, centred, by_a_list)),
+        *((function, "") for function in (by_shape, centred, by_a_list, by_a_class, by_equality)),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )

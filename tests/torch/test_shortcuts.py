@@ -72,6 +72,9 @@ CHANGES = {
     "no bias": lambda m: setattr(m.body[0][0], "bias", None),
     "frozen weights": lambda m: m.body[0].requires_grad_(False),
     "equal tensors": with_assigned_state,
+    "another order": lambda m: setattr(
+        m.body[0], "_modules", {n: m.body[0]._modules[n] for n in "021"}
+    ),
     "an array": lambda m: setattr(m.body, "notes", torch.ones(3)),
 }
 
@@ -151,9 +154,28 @@ def test_a_shortcut_serves_other_shapes_and_both_modes():
         models[1](sample(3, 11, 4, 4))
 
 
+def test_an_add_in_place_is_repeated():
+    class Adding(Block):
+        def forward(self, x):
+            x += x
+            return self.body(x)
+
+    models, x = pair(Adding()), sample()
+    for _ in range(3):
+        torch.testing.assert_close(*(model(x.clone()) for model in models))
+
+
+def test_a_replaced_weight_is_freed():
+    _, model = models = pair(Block())
+    check(*models)
+    weight = weakref.ref(model.body[0][0].weight)
+    with_assigned_state(model)
+    assert weight() is None
+
+
 def test_a_block_that_keeps_changing_rarely_tries(monkeypatch):
     tries, model = [], pair(Block())[1]
-    monkeypatch.setattr(shortcuts.Shortcut, "holds_for", lambda *given: tries.append(1))
+    monkeypatch.setattr(shortcuts.Shortcut, "contents_for", lambda *given: tries.append(1))
     for _ in range(64):
         model(sample(2, 12, 2, 2))
     assert 0 < len(tries) < 32

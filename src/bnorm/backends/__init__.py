@@ -69,9 +69,9 @@ def obstacle(region: Region, backend: str) -> Obstacle | None:
     can = ABILITIES[backend]
     if not (can.has_convolutions if region.has_convolutions else can.has_regions):
         return Obstacle(0, region.has_convolutions, f"the back end {backend!r} lacks that step")
-    if not region.has_convolutions:
+    if not (region.has_convolutions and can.is_for_cpus):
         return region.misfit()
-    return region.obstacle(_package("cpu").most_intensity(region.dtypes["x"]))
+    return region.obstacle(_package(backend).most_intensity(region.dtypes["x"]))
 
 
 def executor(threads: int, parallel_for: int = 0) -> int:

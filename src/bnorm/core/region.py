@@ -133,6 +133,8 @@ class Region:
     """Whether backward takes the slope of an activation after the add from y, and not from the
     residual. That slope must be the same at the activation's output as at its input."""
     residual_norm: Rule | None = None
+    residual_strides: tuple[int, ...] | None = None
+    """Those of a residual with gaps, such as a slice of channels. Only forward takes one."""
     adds_x: bool = False
     """Whether the residual is x, so that backward adds its gradient to dx. The first link then has
     no norm, x and y lie alike, and "dresidual" is needed if an activation follows the add."""
@@ -306,6 +308,8 @@ class Region:
             for name, dtype in dtypes.items()
             if name in TENSORS
         }
+        if self.residual_strides and "residual" in specs and self.step == "forward":
+            specs["residual"] = specs["residual"]._replace(strides=self.residual_strides)
         plan = call.decide(self.step, specs, {}, arranged, is_whole_batch=False).plan
         vectors = {name: dtype for name, dtype in dtypes.items() if name in _TYPED}
         link = self.links[number] if number < len(self.links) else Link()

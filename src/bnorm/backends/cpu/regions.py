@@ -176,7 +176,7 @@ def _forward(jobs: _Jobs) -> None:
         own = jobs.of_link(i, (*NORM_INPUTS, "leak", "factor", *CONVOLUTION_INPUTS, *_SCALARS))
         own |= {"x": jobs.input_of(i), "y": jobs.input_of(i + 1), **jobs.statistics(i), **moments}
         is_plain = not (after.measures or after.has_factor or region.residual_norm or region.keeps)
-        if region.last_norms == [i + 1] and is_plain:
+        if region.last_norms == [i + 1] and is_plain and not region.residual_strides:
             # The last link is then applied on the way out.
             own |= jobs.of_link(i + 1, (*NORM_VECTORS, "leak", *_SCALARS), "after_")
             own |= {"residual": jobs.given("residual")} if after.has_residual else {}

@@ -184,6 +184,9 @@ class Calls:
         self.regions.append(modules)
         self.in_regions.update(modules, (m for m in chain.norms if isinstance(m, Folded)))
 
+    def is_called(self, norm: nn.Module) -> bool:
+        return id(norm) in self._survey.called
+
     def left_beside(self, norm: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         """The convolutions next to a norm that PyTorch runs, each with the reason."""
         if not all(t.is_cpu for t in norm.buffers(False)):

@@ -14,21 +14,30 @@ from bnorm.torch.options import Act, NormCall, Settings
 MIN_POOLED_ELEMENTS = 1 << 15
 # With fewer, PyTorch's three operators take less time than `with_add` takes to set up its call.
 MIN_ADDED_ELEMENTS = 1 << 18
+_latest_product: list[int] = []
 
 
 class GlobalAverage(torch.autograd.Function):
-    """PyTorch writes the gradient of an average out in full, and with its channels first. Here it
-    stays a view, until autograd adds it to the gradient through the gate's product."""
+    """PyTorch writes the gradient of an average out in full, and with its channels first. After a
+    gate's product has left its gradient by the same x, a view serves: autograd adds the two."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, average: Callable[[], Tensor]) -> Tensor:
-        ctx.shape = x.shape
+        ctx.shape, ctx.address = x.shape, x.data_ptr()
         return average()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         samples, channels, rows, columns = ctx.shape
-        return (dy / (rows * columns)).view(samples, channels, 1, 1).expand(ctx.shape), None
+        dy = dy.reshape(samples, channels, 1, 1)
+        if _latest_product == [compat.graph_task(), ctx.address]:
+            return (dy / (rows * columns)).expand(ctx.shape), None
+        return dy.expand(ctx.shape) / (rows * columns), None
+
+
+def note_product(x: Tensor) -> None:
+    """Call this once a backward pass has found the gradient by x through a product with a gate."""
+    _latest_product[:] = compat.graph_task(), x.data_ptr()
 
 
 _apply = compat.direct_apply(GlobalAverage)

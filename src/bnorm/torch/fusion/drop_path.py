@@ -20,6 +20,7 @@ from bnorm.utilities.cache import REMEMBERED
 
 _DRAWS = ("bernoulli", "bernoulli_", "rand", "uniform_")
 _MAKERS = ("new_empty", "new_ones", "new_zeros", "new_full")
+_CASTS = ("float", "type_as")
 _CALLED = ("empty", "ones", "full", "rand", "bernoulli", "floor")
 _VOCABULARY = effects.Vocabulary(
     (
@@ -27,8 +28,23 @@ _VOCABULARY = effects.Vocabulary(
         *(len, tuple, list, isinstance, ValueError),
         *(vars(torch.jit)["is_scripting"], vars(torch.jit)["is_tracing"], compat.log_usage),
     ),
-    (*_DRAWS, *_MAKERS, "size", "dim", "floor", "floor_", "div", "div_", "mul", "to", "startswith"),
-    (ast.Raise, ast.AugAssign, ast.JoinedStr, ast.FormattedValue),
+    (
+        *_DRAWS,
+        *_MAKERS,
+        "size",
+        "dim",
+        "floor",
+        "floor_",
+        "div",
+        "div_",
+        "mul",
+        "to",
+        "startswith",
+        *_CASTS,
+        "gt",
+        "lt",
+    ),
+    (ast.Raise, ast.Assert, ast.AugAssign, ast.JoinedStr, ast.FormattedValue),
 )
 
 
@@ -71,11 +87,14 @@ class _Scaling:
                 case (
                     ast.Subscript(ast.Attribute(ast.Name(), "shape"), ast.Constant(0))
                     | ast.Call(ast.Attribute(ast.Name(), "size"), [ast.Constant(0)])
-                    | ast.Call(ast.Name("len"), [ast.Attribute(ast.Name(), "shape")])
+                    | ast.Call(ast.Name("len"), [ast.Name() | ast.Attribute(ast.Name(), "shape")])
                     | ast.Attribute(ast.Name(), "ndim" | "dim" | "dtype" | "device")
                 ):
                     continue
                 case ast.Attribute(ast.Name(), name) if name in _MAKERS:
+                    continue
+                case ast.Call(ast.Attribute(value, "type_as" | "to"), [ast.Name()], []):
+                    self._check_apart(value)
                     continue
                 case ast.Name(name) if name in self._scaled:
                     raise RefusedError

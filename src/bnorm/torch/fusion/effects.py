@@ -72,7 +72,8 @@ class Proof:
     codes: list[tuple[FunctionType, Any]] = field(default_factory=list)
     """Each function that was checked, with the code that it had then."""
     values: list[Any] = field(default_factory=list)
-    """What those names stand for. A variable of an enclosing function counts as `...`."""
+    """What those names and its defaults stand for. A variable of an enclosing function, and an
+    item or attribute of any other object, count as `...`."""
     attributes: list[str] = field(default_factory=list)
     """Those that the function reads of its first argument."""
     children: list[str] = field(default_factory=list)
@@ -154,7 +155,10 @@ def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) 
         raise RefusedError
     proof.codes.append((function, function.__code__))
     code = entries.code_of(function)
-    for node in (part for line in source.read(code).body for part in ast.walk(line)):
+    nodes = [part for line in source.read(code).body for part in ast.walk(line)]
+    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    proof.values += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    for node in nodes:
         is_store = isinstance(getattr(node, "ctx", None), ast.Store)
         if not isinstance(node, (*_ALLOWED_SYNTAX, *words.syntax)):
             raise RefusedError
@@ -165,6 +169,10 @@ def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) 
                 _check_call(callee, function, words, proof, depth)
             case ast.Attribute(ast.Name(owner), name) if depth < 0 and owner == code.co_varnames[0]:
                 proof.attributes.append(name)
+            case ast.Attribute() | ast.Subscript() if (
+                node not in callees and resolved(node, function) is None
+            ):
+                proof.values.append(...)
             case ast.Attribute() | ast.Name():
                 proof.values.append(_resolve_global(node, function, proof))
                 proof.values.extend([...] * (getattr(node, "id", None) in code.co_freevars))

@@ -4,10 +4,12 @@ Code that is shown to have no effects runs on a stand-in, which records what is 
 The result is remembered for the numbers that the code has read from its module.
 """
 
+import functools
 import operator
+from collections import Counter
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +18,7 @@ from torch import nn
 from bnorm import activations
 from bnorm.core.activation import CUSTOM, record_callable
 from bnorm.core.derivative import clamped
-from bnorm.core.term import apply, where
+from bnorm.core.term import Term, apply, where
 from bnorm.torch import compat, context, patches
 from bnorm.torch.dispatch.regions.library import constant
 from bnorm.torch.fusion import effects
@@ -25,13 +27,26 @@ from bnorm.torch.options import Act, as_act
 from bnorm.utilities.cache import REMEMBERED, Cache
 
 _PLAIN = (bool, int, float, str, type(None))
+_UNCHANGING = (*_PLAIN, ModuleType, FunctionType, BuiltinFunctionType)
 _DEEPEST_CHILD = 3
 
 
+@functools.cache
+def _passes_at_limits(has_min: bool, has_max: bool) -> bool:
+    """Whether `clamp` passes the gradient at its limits. PyTorch's versions differ in that."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        limits = (0, 1) if has_min and has_max else (0, None) if has_min else (None, 0)
+        node: Any = x.clamp(*limits).grad_fn
+        return bool(node(torch.ones_like(x)))
+
+
 def _clamp(v: Any, min: Any = None, max: Any = None) -> Any:
-    """Unlike `hardtanh`, it passes the gradient at its limits."""
-    v = v if min is None else where(v < min, min, v)
-    return v if max is None else where(v > max, max, v)
+    if any(isinstance(limit, Term) for limit in (min, max)):
+        raise RefusedError
+    passes = _passes_at_limits(min is not None, max is not None)
+    v = v if min is None else where(v < min if passes else v <= min, min, v)
+    return v if max is None else where(v > max if passes else v >= max, max, v)
 
 
 def _softplus(v: Any, beta: Any = 1, threshold: Any = 20) -> Any:
@@ -77,6 +92,12 @@ class _StandIn:
 
     def __init__(self, expression: Expression) -> None:
         self.expression = expression
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise RefusedError
+
+    # Python would answer these by itself.
+    __eq__ = __ne__ = __bool__ = _refuse
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -157,15 +178,16 @@ def _traced(callee: Any, args: Any, kwargs: Any) -> Act | None:
 
 
 @compat.constant_under_compile
-def _attributes(callee: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
-    """What identifies the callee's code, and the attributes that it reads of its module. It is None
-    unless the code is shown to have no effects."""
+def _attributes(callee: Any) -> tuple[tuple[int, ...], tuple[tuple[str, bool], ...]] | None:
+    """What identifies the callee's code, and each attribute that it uses of its module, with whether
+    it does more than call that. It is None unless the code has no effects."""
     proof = effects.proof_of(callee, _VOCABULARY)
     if proof is None or proof.super_classes or _PATCHES.are_patched():
         return None
-    if not all(callable(value) or type(value) in (*_PLAIN, ModuleType) for value in proof.values):
-        return None  # What a list or an enclosing function holds may change unseen.
-    return (proof.number,), tuple(proof.attributes)
+    if not all(type(value) in _UNCHANGING or value is float for value in proof.values):
+        return None  # What another object or an enclosing function holds may change unseen.
+    read = Counter(proof.attributes) - Counter(proof.children)
+    return (proof.number,), tuple((name, name in read) for name in proof.attributes)
 
 
 def _key(callee: Any, depth: int = 0) -> tuple[Any, ...] | None:
@@ -173,9 +195,9 @@ def _key(callee: Any, depth: int = 0) -> tuple[Any, ...] | None:
     if depth > _DEEPEST_CHILD or (found := _attributes(callee)) is None:
         return None
     key: tuple[Any, ...] = found[0]
-    for name in found[1]:
+    for name, is_read in found[1]:
         if isinstance(value := getattr(callee, name, None), nn.Module):
-            is_plain = compat.runs_only_forward(value)
+            is_plain = not is_read and compat.runs_only_forward(value)
             if (value := _key(value, depth + 1) if is_plain else None) is None:
                 return None
         elif type(value) not in _PLAIN:

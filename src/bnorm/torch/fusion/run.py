@@ -206,7 +206,12 @@ class Run(Running):
         sides = [(left, right), (right, left)] if commutes else [(left, right)]
         # A region can take a lone norm along as its residual's, but not the other way round.
         is_region = isinstance(right, Box) and bool(right.steps)
-        if commutes and is_region and isinstance(left, Box) and left.is_lone_norm:
+        # A norm also comes before a gate.
+        if (
+            commutes
+            and isinstance(left, Box)
+            and (not left.norms or (is_region and left.is_lone_norm))
+        ):
             sides.reverse()
         for box, other in sides:
             if isinstance(box, Box) and box.waits and box.takes_residual:
@@ -221,7 +226,7 @@ class Run(Running):
         """Return the box with `other` as its residual, or None if that does not suit it."""
         last, has_norm = box.last or _NOTHING, box is not other and self._takes_norm(box, other)
         residual = (
-            other.x if has_norm else self.value(other, "it is added to another norm's result")
+            other.x if has_norm else self.value(other, "it is added to a result that takes the add")
         )
         # Of two subclasses, the sum takes its metadata from the first.
         keeps_order = is_right or not (_is_subclass(box.x) and _is_subclass(residual))
@@ -327,9 +332,10 @@ class Run(Running):
         own, key = block.__dict__.get(SHORTCUTS), (block.training, is_grad_enabled())
         is_waiting = isinstance(value, Box) and value.waits
         if own is not None and (shortcut := own.known.get(key)) is not None:
-            if not self._holds(shortcut, block):
-                own.known.pop(key, None)
-            elif (box := self._by_shortcut(shortcut.contents, value, is_waiting)) is not None:
+            if (contents := self._contents(shortcut, block)) is None:
+                own.known.clear()
+            elif (box := self._by_shortcut(contents, value, is_waiting)) is not None:
+                own.note_taken()
                 return box
             else:
                 return method.flow(block, self, value)
@@ -342,12 +348,12 @@ class Run(Running):
             )
         return result
 
-    def _holds(self, shortcut: Shortcut, block: Any) -> bool:
+    def _contents(self, shortcut: Shortcut, block: Any) -> Contents | None:
         if (surroundings := shortcut.surroundings) not in self._surroundings:
             if not surroundings.are_unchanged():
-                return False
+                return None
             self._surroundings += (surroundings,)
-        return shortcut.holds_for(block)
+        return shortcut.contents_for(block)
 
     def _by_shortcut(self, contents: Contents, value: Any, is_waiting: bool) -> Box | None:
         """Return the box that the block would fill from this value, or None if it might not."""

@@ -92,7 +92,7 @@ class Running:
     _surroundings: tuple[Any, ...] = ()
     """Those of shortcuts that have been found unchanged since other code last ran."""
     _events = 0
-    """How often a box has been opened or other code has run."""
+    """How often a box has been opened, a tensor has been added to, or other code has run."""
     _began_undisturbed = _is_undisturbed = False
     _untouched: set[Any] | None = None
 
@@ -143,7 +143,7 @@ class Running:
         residual = last.added.residual
         is_large = self._is_undisturbed and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
         if is_large and is_alike(box.x, residual):
-            return gating.with_add(box.x, first.factor, residual, last.activation)
+            return gating.with_add(box.x, first.kept_factor(box.x), residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)
 
     def _run(
@@ -206,7 +206,7 @@ class Running:
                 continue
             if isinstance(step, Gating):
                 described.append(_GATE)
-                given.append(step.factor)
+                given.append(step.kept_factor(x))
                 continue
             _, _, activation, added, leak, factor, first = step
             if leak is not None:
@@ -329,6 +329,7 @@ class Running:
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         if in_place:
+            self._events += 1
             left += right
             return left
         return left + right

@@ -19,13 +19,13 @@ from bnorm.torch import compat, patches, stack, tables
 from bnorm.torch.fusion import activations, entries, layers, source
 from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.steps import Described, Normalizing, Waiting
+from bnorm.torch.fusion.steps import Convolving, Described, Normalizing, Waiting
 from bnorm.utilities.cache import REMEMBERED
 
 # A block's `Shortcuts` are the attribute of this name.
 SHORTCUTS = "bnorm_shortcuts"
-# Making a shortcut takes as long as a few walks. So after each one that has not lasted, twice as
-# many calls go by, up to this many.
+# Making a shortcut takes as long as a few walks. So after each attempt twice as many calls go by,
+# up to this many. Each call that takes a shortcut makes that one less.
 _LONGEST_PAUSE = 256
 _MOST_MODULES = 64
 _SEQUENCES = patches.stock_forwards(nn.Sequential)
@@ -35,6 +35,7 @@ _SYNTAX = (
     *(ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.Add, ast.expr_context),
     *(ast.Compare, ast.Is, ast.IsNot, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.Not),
 )
+_OVERRIDING = "forward", "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 _FLAGS = (bool, int, float, str, type(None))
 _PATCHES = (
     patches.CONVOLUTION,
@@ -83,7 +84,7 @@ def _attributes_read(code: Any) -> set[str] | None:
 def _shows_all(module: nn.Module) -> bool:
     """Whether what a call of the module does follows from its attributes and its class's."""
     function, conversion = type(module).forward, conversion_of(module)
-    if "forward" in vars(module) or type(function) is not FunctionType:
+    if not vars(module).keys().isdisjoint(_OVERRIDING) or type(function) is not FunctionType:
         return False
     if not compat.runs_only_forward(module) or not tables.leaves_to_tables(type(module)):
         return False
@@ -149,18 +150,40 @@ class Contents(NamedTuple):
     rank: int
 
 
+def _tensors_in(own_tables: list[Any]) -> list[Any]:
+    """The parameters and buffers in these tables of modules, and then None."""
+    return [*chain(*map(dict.values, own_tables[0::3] + own_tables[1::3])), None]
+
+
 class Shortcut:
+    """It holds no tensor, so that one which has been replaced is freed."""
+
     def __init__(self, block: nn.Module, contents: Contents) -> None:
-        self.contents, (_, *self._modules) = contents, [*block.modules()]
+        _, *self._modules = block.modules()
         self._types = [*map(type, (block, *self._modules))]
-        self._states = [*map(vars, self._modules)]
         # Without the block's own shortcuts there is no cycle, which would keep its modules alive.
-        self._own = vars(block) | {SHORTCUTS: _Anything()}
-        self._copies = [*map(dict, self._states)]
-        states = vars(block), *self._states
-        self._hooks = [hooks for state in states for hooks in compat.hooks_in(state)]
-        self._tables = [table for state in states for table in tables.tables_in(state)]
-        self._entries = self._listed()
+        self._copies = [
+            vars(block) | {SHORTCUTS: _Anything()},
+            *(dict(vars(m)) for m in self._modules),
+        ]
+        own_tables = [*chain(*map(tables.tables_in, self._copies))]
+        tensors = _tensors_in(own_tables)
+        self._names, self._kinds = [*chain(*own_tables)], [*map(type, tensors)]
+        self._children = [*chain(*map(dict.values, own_tables[2::3]))]
+
+        places, described = {id(t): i for i, t in enumerate(tensors)}, contents.described
+        self._weights = [places[id(t)] for t in described.weights]
+        self._buffers = [places[id(t)] for t in described.buffers]
+        self._steps = [
+            (step._replace(weight=None, bias=None), places[id(step.weight)], places[id(step.bias)])  # type: ignore[arg-type]
+            if isinstance(step, Convolving)
+            else (step, -1, -1)
+            for step in contents.steps
+        ]
+        self._rest = contents._replace(
+            steps=(), described=described._replace(weights=[], buffers=[])
+        )
+
         steps = (step for step in (*contents.steps, contents.last) if isinstance(step, Normalizing))
         names = frozenset(step.activation.name for step in steps if step.activation)
         shared = _surroundings(frozenset(self._types), names)
@@ -168,23 +191,32 @@ class Shortcut:
             shared[0] = Surroundings(frozenset(self._types), names)
         self.surroundings = shared[0]
 
-    def _listed(self) -> list[Any]:
-        """The names and the values of all parameters, buffers and children."""
-        return [*chain(*self._tables, *map(dict.values, self._tables))]
-
-    def holds_for(self, block: nn.Module) -> bool:
-        """Whether the block and its modules are as they were."""
+    def contents_for(self, block: nn.Module) -> Contents | None:
+        """What the block's call would put in a box, or None unless its modules are as they were."""
+        modules = block, *self._modules
+        states = [*map(vars, modules)]
         try:
-            if block.__dict__ != self._own or self._states != self._copies or any(self._hooks):
-                return False
+            if states != self._copies or any(chain(*map(compat.hooks_in, states))):
+                return None
         except Exception:  # As in `Surroundings`.
-            return False
-        listed, modules = self._listed(), self._modules
-        is_same = len(listed) == len(self._entries) and all(
-            map(operator.is_, listed, self._entries)
-        )
-        is_same = is_same and all(map(operator.is_, map(vars, modules), self._states))
-        return is_same and [type(block), *map(type, modules)] == self._types
+            return None
+        own_tables = [*chain(*map(tables.tables_in, states))]
+        tensors, children = _tensors_in(own_tables), chain(*map(dict.values, own_tables[2::3]))
+        found = [*chain(*own_tables)], [*map(type, tensors)], [*map(type, modules)]
+        if found != (self._names, self._kinds, self._types):
+            return None
+        if not all(map(operator.is_, children, self._children)):
+            return None
+        _, norms, last, (own, _, _, *others), kind, rank = self._rest
+        weights = [*map(tensors.__getitem__, self._weights)]
+        described = Described(own, weights, [*map(tensors.__getitem__, self._buffers)], *others)
+        steps = [
+            step
+            if weight < 0
+            else Convolving(step.module, tensors[weight], tensors[bias], *step[3:])
+            for step, weight, bias in self._steps
+        ]
+        return Contents(tuple(steps), norms, last, described, kind, rank)
 
 
 class Shortcuts:
@@ -193,6 +225,9 @@ class Shortcuts:
     def __init__(self) -> None:
         self.known: dict[tuple[bool, bool], Shortcut] = {}
         self._pause = self._calls_to_wait = 0
+
+    def note_taken(self) -> None:
+        self._pause = max(self._pause - 1, 0)
 
     def is_due(self) -> bool:
         """Whether this call, which could leave a shortcut, should try to."""
@@ -209,4 +244,9 @@ class Shortcuts:
 
 def may_have_shortcut(block: nn.Module) -> bool:
     modules = [*block.modules()]
-    return len(modules) <= _MOST_MODULES and all(map(_shows_all, modules))
+    if len(modules) > _MOST_MODULES or not all(map(_shows_all, modules)):
+        return False
+    # A shortcut finds a tensor by its one place in the tables.
+    tensors = _tensors_in([table for m in modules for table in tables.tables_in(vars(m))])
+    ids = [id(t) for t in tensors if t is not None]
+    return len(ids) == len({*ids})

@@ -69,6 +69,10 @@ class Gating(NamedTuple):
     is_right: bool
     module: None = None
 
+    def kept_factor(self, x: Tensor) -> Tensor:
+        """The factor for a call that keeps it. PyTorch does so only for a gradient by x."""
+        return self.factor if x.requires_grad or not is_grad_enabled() else self.factor.clone()
+
     def times(self, x: Tensor) -> Tensor:
         return x * self.factor if self.is_right else self.factor * x
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import html
+import inspect
 import math
 import statistics
 import time
@@ -238,11 +239,15 @@ class _Contender:
         return statistics.median(times)
 
 
+def _method_in(compiled: Any) -> Any:
+    return inspect.unwrap(compiled, stop=inspect.ismethod)
+
+
 def _compiled_methods(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Yield each method that has been compiled in place, after its module's path and its name."""
     for path, module in model.named_modules():
         for name, value in vars(module).items():
-            method = getattr(value, "__wrapped__", None) if compat.compiler_of(value) else None
+            method = _method_in(value) if compat.compiler_of(value) else None
             if isinstance(method, MethodType) and method.__self__ is module:
                 yield path, name, value
 
@@ -269,7 +274,7 @@ def _copy(model: nn.Module, prepare: Callable[[Any], object]) -> nn.Module:
     for path, name, compiled in _compiled_methods(model):
         module, compiler = copied.get_submodule(path), compat.compiler_of(compiled)
         assert compiler is not None
-        vars(module)[name] = compiler(MethodType(compiled.__wrapped__.__func__, module))
+        vars(module)[name] = compiler(MethodType(_method_in(compiled).__func__, module))
     return copied
 
 

@@ -165,6 +165,8 @@ class _Reporter:
             return "PyTorch's public API cannot tell whether it has hooks"
         if watcher := watcher_of(norm):
             return f"it {watcher}"
+        if parent is not None and not self._possible.is_called(norm) and not _unreadable(parent):
+            return "no code that can be followed calls it"
         # Graph modules hold their layers in bare modules.
         is_container = type(parent) is nn.Module or isinstance(
             parent, nn.ModuleList | nn.ModuleDict

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from bnorm.core.formulas import Statistics
 from bnorm.torch import compat, context, stack, switch
-from bnorm.torch.dispatch import facts, functional, standard, terms
+from bnorm.torch.dispatch import facts, functional, gating, standard, terms
 from bnorm.torch.dispatch.regions import plans
 from bnorm.torch.dispatch.regions.steps import (
     ConvolutionStep,
@@ -148,6 +148,8 @@ class FusedRegion(torch.autograd.Function):
             saved = *saved[:-1], sample
         elif not needs_standard_operators():
             gradients = plans.backward(settings, ctx.needs_input_grad, saved, dy)
+            if gradients and type(settings.steps[0]) is GateStep and gradients[0] is not None:
+                gating.note_product(saved[0])
         given = settings, ctx.needs_input_grad, saved, dy
         return *(gradients or on_standard_operators(*given, scalars)), None
 

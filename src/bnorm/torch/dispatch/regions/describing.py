@@ -5,6 +5,7 @@ Whatever is cut out runs as the model wrote it, so PyTorch names a fault in its 
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from string import digits
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from bnorm import backends
 from bnorm.core.convolutions import Convolution, Depthwise, Pointwise, Window
 from bnorm.core.dtypes import INT64, Shape
-from bnorm.core.layout import is_dense
+from bnorm.core.layout import follows, is_dense
 from bnorm.core.passes import Rule
 from bnorm.core.region import Link, Region, order_of
 from bnorm.torch.dispatch import calls, operands, standard
@@ -137,6 +138,18 @@ def _fits_the_residual(region: Region, named: Specs) -> bool:
     return is_alike and lies_as(residual, region.y_is_channels_last)
 
 
+def _is_a_slice(region: Region, named: Specs) -> bool:
+    """Whether the residual would fit but for gaps, which only a last link's own pass can skip."""
+    x, residual, is_last = named["x"], named.get("residual"), region.y_is_channels_last
+    if residual is None or region.residual_norm or not region.norms[-2] or len(x.shape) != 4:
+        return False
+    if (residual.shape, residual.dtype) != (region.shapes[-1], x.dtype) or lies_as(
+        residual, is_last
+    ):
+        return False
+    return follows(residual.shape, residual.strides, order_of(is_last))
+
+
 def region_of(settings: RegionSettings, named: Specs, backend: str | None = None) -> Region | Cut:
     """The forward region for these tensors, which are named as its operands.
 
@@ -182,6 +195,8 @@ def region_of(settings: RegionSettings, named: Specs, backend: str | None = None
         return Cut(i, i + 1, obstacle.reason)
     if not (is_settled or region.has_convolutions or lies_as(x, region.y_is_channels_last)):
         return Cut(0, 1, "its input has gaps, or an unusual layout")
+    if is_forward and _is_a_slice(region, named):
+        return replace(region, residual_strides=named["residual"].strides)
     if "residual" in named and not _fits_the_residual(region, named):
         return Cut(len(steps) - 1, len(steps), "its residual has another shape, dtype or layout")
     return region
