@@ -179,8 +179,8 @@ def _traced(callee: Any, args: Any, kwargs: Any) -> Act | None:
 
 @compat.constant_under_compile
 def _attributes(callee: Any) -> tuple[tuple[int, ...], tuple[tuple[str, bool], ...]] | None:
-    """What identifies the callee's code, and each attribute that it uses of its module, with whether
-    it does more than call that. It is None unless the code has no effects."""
+    """What identifies the callee's code, and each attribute of its module that it uses, with
+    whether it does more than call that. It is None unless the code has no effects."""
     proof = effects.proof_of(callee, _VOCABULARY)
     if proof is None or proof.super_classes or _PATCHES.are_patched():
         return None
