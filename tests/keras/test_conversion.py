@@ -262,10 +262,7 @@ def test_a_depthwise_convolution(rng, monkeypatch, shape, arguments):
         )
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="only JAX has fuse")
 def test_a_gate_a_prelu_and_two_norms_join_regions(rng, x):
-    import jax
-
     def graph(x):
         gate = ops.sigmoid(layers.GlobalAveragePooling1D(keepdims=True)(x))
         h = norm("a")(dense(layers.Multiply()([x, gate])))
@@ -275,11 +272,14 @@ def test_a_gate_a_prelu_and_two_norms_join_regions(rng, x):
     model = built(graph, rng)
     expected = train_once(model, x)
     assert_close(train_once(convert(model), x), expected, 1e-4)
-    variables = model.trainable_variables, model.non_trainable_variables
-    values = [[variable.value for variable in group] for group in variables]
-    text = str(jax.make_jaxpr(model.stateless_call)(*values, x))
-    assert text.count("bnorm_forward") == 2
-    assert all(f"'{name}'" in text for name in ("factor0", "leak1"))
+    if BACKEND == "jax":  # Only JAX has regions.
+        import jax
+
+        variables = model.trainable_variables, model.non_trainable_variables
+        values = [[variable.value for variable in group] for group in variables]
+        text = str(jax.make_jaxpr(model.stateless_call)(*values, x))
+        assert text.count("bnorm_forward") == 2
+        assert all(f"'{name}'" in text for name in ("factor0", "leak1"))
 
 
 def test_a_model_that_is_cut_from_it_has_fusions_of_its_own(x, passes_run):
