@@ -20,9 +20,9 @@ from benchmarks.models import build, kept_bytes
 from bnorm.torch.dispatch import calls
 from bnorm.torch.dispatch.regions import plans
 from support import blocks, torchscript
+from support.regions import FORMATS, pair, trained
 
 C = 16
-FORMATS = [torch.contiguous_format, torch.channels_last]
 WHOLE = {"norm_depthwise_forward": 1, "norm_depthwise_backward": 1}
 ALONE = {"depthwise_forward": 1, "depthwise_backward": 1}
 
@@ -60,25 +60,8 @@ def chain(*middle, first=None, last=None):
     )
 
 
-def pair(model, **options):
-    torch.manual_seed(0)
-    model = model.double()
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.uniform_(0.5 if "var" in name else -1, 1.5)
-    return model, bt.convert(copy.deepcopy(model), **options)
-
-
 def sample(*shape):
     return torch.randn(shape or (3, C, 10, 9), dtype=torch.float64)
-
-
-def trained(model, x, run=None):
-    x = x.clone().requires_grad_()
-    model.zero_grad()
-    y = (run or model)(x)
-    y.sin().sum().backward()
-    return y, x.grad, [p.grad for p in model.parameters()], model.state_dict()
 
 
 def check(original, converted, x=None, run=None):

@@ -17,7 +17,7 @@ CHILDREN = "_modules"
 TABLES = ("_buffers",)
 """The attributes through which code can reach a module's buffers without naming them."""
 OF_LAYERS = {"weight", "bias"}
-_OF_NORMS = {*OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
+OF_NORMS = {*OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
 _GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None
 tables_in = operator.itemgetter("_parameters", "_buffers", "_modules")
 """Gets them from the `__dict__` of a module whose class `leaves_to_tables`."""
@@ -29,7 +29,7 @@ def _namespaces(cls: type[Any]) -> tuple[Any, ...]:
     return tuple(vars(base).keys() for base in cls.__mro__ if base not in (nn.Module, object))
 
 
-def leaves_to_tables(cls: Any, names: set[str] = _OF_NORMS) -> bool:
+def leaves_to_tables(cls: Any, names: set[str] = OF_NORMS) -> bool:
     """Whether nothing in a module's class comes before its tables, for these attributes."""
     for defined in _namespaces(cls):
         if not names.isdisjoint(defined):
@@ -56,9 +56,9 @@ def tensors_of_norm(norm: Any, is_left_to_tables: bool = False) -> tuple[Any, ..
     `is_left_to_tables` says that `leaves_to_tables` is known to hold for its class.
     """
     if (
-        norm.__dict__.keys().isdisjoint(_OF_NORMS)
+        norm.__dict__.keys().isdisjoint(OF_NORMS)
         if is_left_to_tables
-        else _finds_in_tables(norm, _OF_NORMS)
+        else _finds_in_tables(norm, OF_NORMS)
     ):
         buffers, parameters = norm._buffers, norm._parameters
         try:

@@ -52,7 +52,7 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
 _NOTHING = Normalizing()
-# Any other weight may hold a graph, which a shortcut would keep alive.
+# A shortcut finds its weights in the modules' tables, and any other may have been computed.
 _LEARNED = {nn.Parameter, NoneType}
 # `report` words these reasons by the place in the code.
 READ, RETURNED, OTHER_CODE = "read", "returned", "other code"
@@ -537,11 +537,7 @@ class Run(Running):
 
     def _may_join(self, x: Any) -> bool:
         """Whether a region with a convolution can start from this value."""
-        if not (type(x) is Tensor and x.is_cpu):
-            return False
-        if self._is_undisturbed:
-            return True
-        return not context.is_transforming() if context.is_compiling() else context.is_eager()
+        return type(x) is Tensor and x.is_cpu and (self._is_undisturbed or self._may_extend(x))
 
     def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
         """The shape of a tensor or of a box's result, for trying code on. `layer` will take it."""

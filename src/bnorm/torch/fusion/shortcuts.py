@@ -35,7 +35,7 @@ _SYNTAX = (
     *(ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.Add, ast.expr_context),
     *(ast.Compare, ast.Is, ast.IsNot, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.Not),
 )
-_OVERRIDING = "forward", "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+_OVERRIDING = "forward", *tables.OF_NORMS
 _FLAGS = (bool, int, float, str, type(None))
 _PATCHES = (
     patches.CONVOLUTION,
