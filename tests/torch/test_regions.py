@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm.core import region
-from bnorm.torch.dispatch.regions import memory
+from bnorm.torch.dispatch import memory
 from support.regions import FORMATS, check, check_inference, pair, sample, trained, unit
 
 BLOCK = "pointwise_norm_relu6_depthwise_norm_relu6_pointwise_norm"

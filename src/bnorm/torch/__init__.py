@@ -1,8 +1,8 @@
 """bnorm for PyTorch: `convert(model)`, or the function and layers that it is made of."""
 
 from bnorm.torch.dispatch.functional import batch_norm
+from bnorm.torch.dispatch.memory import release_memory
 from bnorm.torch.dispatch.recomputation import recompute
-from bnorm.torch.dispatch.regions.memory import release_memory
 from bnorm.torch.nn.foreign import register
 from bnorm.torch.nn.fused import Fused
 from bnorm.torch.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm

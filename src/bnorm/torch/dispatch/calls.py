@@ -18,16 +18,13 @@ from bnorm.backends.kinds import Kinds
 from bnorm.core import dtypes, sizes
 from bnorm.core.call import ArraySpec, Decision
 from bnorm.core.formulas import Moments, Sums
-from bnorm.core.plan import OPERANDS, Host, Part, Plan, Runner
+from bnorm.core.plan import LENT_FROM_BYTES, OPERANDS, Host, Part, Plan, Runner
 from bnorm.torch import compat
-from bnorm.torch.dispatch import collectives, facts, gates, threads
+from bnorm.torch.dispatch import collectives, facts, gates, memory, threads
 from bnorm.torch.options import Act, Settings
-from bnorm.utilities import cache, system
+from bnorm.utilities import cache
 
 T = TypeVar("T")
-
-# From two huge pages on, at least one lies whole within the tensor.
-HUGE_PAGES_FROM_BYTES = 4 << 20
 
 DTYPES = {
     torch.bool: dtypes.BOOL,
@@ -48,19 +45,13 @@ def constants_of(activation: Act | None) -> Any:
     return activation and activation.resolved().constants
 
 
-def _with_huge_pages(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    tensor = compat.empty_on_cpu(shape, strides, dtype)
-    system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
-
-
 def allocator(spec: ArraySpec, device: torch.device) -> Callable[[], Tensor]:
     """A function that makes such a tensor. A GPU has to be the current one when it is called."""
     shape, strides, dtype = spec.shape, spec.strides, _TORCH_DTYPES[spec.dtype]
     if device.type != "cpu":
         return sizes.later(functools.partial, compat.empty_on_gpu, shape, strides, dtype)
     size = functools.reduce(operator.mul, shape, dtype.itemsize)
-    on_cpu = _with_huge_pages if size >= HUGE_PAGES_FROM_BYTES else compat.empty_on_cpu
+    on_cpu = memory.result if size >= LENT_FROM_BYTES else compat.empty_on_cpu
     return sizes.later(functools.partial, on_cpu, shape, strides, dtype)
 
 

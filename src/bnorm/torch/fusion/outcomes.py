@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from bnorm.torch import compat
+from bnorm.torch.dispatch import memory
 
 
 class How:
@@ -57,6 +58,7 @@ def note_bytes(norms: Iterable[nn.Module], sizes: Iterable[int | None]) -> None:
     for norm, size in zip(norms, sizes, strict=False):
         if (key := id(norm)) not in _bytes:
             weakref.finalize(norm, _bytes.pop, key, None).atexit = False
+            memory.note_user(norm)
         _bytes[key] = size
 
 

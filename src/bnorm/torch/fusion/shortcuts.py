@@ -2,21 +2,22 @@
 
 If a call has done nothing but fill one box, it leaves a `Shortcut` with that box's steps. A later
 call takes it if all that the walk could have looked at is as it was. So that nothing is overlooked,
-that is the whole of each module's and each class's attributes, which Python compares in C. A block
+that is the whole of each module's and each class's attributes, which are compared by identity. A block
 qualifies only if its code can see nothing else: no global, no property, and no value of a tensor.
 """
 
 import ast
 import functools
 import operator
+from collections.abc import Iterable
 from itertools import chain
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from bnorm.torch import compat, patches, stack, tables
-from bnorm.torch.fusion import activations, entries, layers, source
+from bnorm.torch.fusion import activations, entries, layers, snapshots, source
 from bnorm.torch.fusion.converted import conversion_of
 from bnorm.torch.fusion.folded import Folded
 from bnorm.torch.fusion.steps import Convolving, Described, Normalizing, Waiting
@@ -88,6 +89,9 @@ def _shows_all(module: nn.Module) -> bool:
         return False
     if not compat.runs_only_forward(module) or not tables.leaves_to_tables(type(module)):
         return False
+    # A snapshot does not show the order of an `OrderedDict`.
+    if {*map(type, tables.tables_in(vars(module)))} != {dict}:
+        return False
     if conversion is not None and conversion.norm is not None:
         return conversion.norm.is_steady(module)
     if function in _LEAVES:
@@ -131,13 +135,6 @@ def _surroundings(*key: Any) -> list[Surroundings]:
     return [Surroundings(*key)]
 
 
-class _Anything:
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-
 class Contents(NamedTuple):
     """What a box holds, but for x and a residual that is x."""
 
@@ -152,26 +149,28 @@ class Contents(NamedTuple):
 
 def _tensors_in(own_tables: list[Any]) -> list[Any]:
     """The parameters and buffers in these tables of modules, and then None."""
-    return [*chain(*map(dict.values, own_tables[0::3] + own_tables[1::3])), None]
+    return [*chain(*map(dict.values, own_tables)), None]
+
+
+def _tables_of_tensors(modules: Iterable[nn.Module]) -> list[Any]:
+    return [table for m in modules for table in tables.tables_in(vars(m))[:2] if table]
 
 
 class Shortcut:
     """It holds no tensor, so that one which has been replaced is freed."""
 
     def __init__(self, block: nn.Module, contents: Contents) -> None:
-        _, *self._modules = block.modules()
-        self._types = [*map(type, (block, *self._modules))]
+        _, *self._modules = modules = [*block.modules()]
+        self._class, states = type(block), [*map(vars, modules)]
+        self._tables = [*chain(*map(tables.tables_in, states), *map(compat.hooks_in, states))]
+        self._snapshot = snapshots.take((*states, *self._tables), Tensor | nn.Module)
+        self._matches = snapshots.matcher()
         # Without the block's own shortcuts there is no cycle, which would keep its modules alive.
-        self._copies = [
-            vars(block) | {SHORTCUTS: _Anything()},
-            *(dict(vars(m)) for m in self._modules),
-        ]
-        own_tables = [*chain(*map(tables.tables_in, self._copies))]
-        tensors = _tensors_in(own_tables)
-        self._names, self._kinds = [*chain(*own_tables)], [*map(type, tensors)]
-        self._children = [*chain(*map(dict.values, own_tables[2::3]))]
+        self._held = [*map(list, self._tables), *({**own, SHORTCUTS: None} for own in states)]
+        self._of_tensors = _tables_of_tensors(modules)
 
-        places, described = {id(t): i for i, t in enumerate(tensors)}, contents.described
+        places = {id(t): i for i, t in enumerate(_tensors_in(self._of_tensors))}
+        described = contents.described
         self._weights = [places[id(t)] for t in described.weights]
         self._buffers = [places[id(t)] for t in described.buffers]
         self._steps = [
@@ -186,27 +185,20 @@ class Shortcut:
 
         steps = (step for step in (*contents.steps, contents.last) if isinstance(step, Normalizing))
         names = frozenset(step.activation.name for step in steps if step.activation)
-        shared = _surroundings(frozenset(self._types), names)
+        classes = frozenset(map(type, modules))
+        shared = _surroundings(classes, names)
         if not shared[0].are_unchanged():
-            shared[0] = Surroundings(frozenset(self._types), names)
+            shared[0] = Surroundings(classes, names)
         self.surroundings = shared[0]
 
     def contents_for(self, block: nn.Module) -> Contents | None:
         """What the block's call would put in a box, or None unless its modules are as they were."""
-        modules = block, *self._modules
-        states = [*map(vars, modules)]
-        try:
-            if states != self._copies or any(chain(*map(compat.hooks_in, states))):
-                return None
-        except Exception:  # As in `Surroundings`.
+        states = vars(block), *map(vars, self._modules)
+        if not (
+            type(block) is self._class and self._matches(self._snapshot, *states, *self._tables)
+        ):
             return None
-        own_tables = [*chain(*map(tables.tables_in, states))]
-        tensors, children = _tensors_in(own_tables), chain(*map(dict.values, own_tables[2::3]))
-        found = [*chain(*own_tables)], [*map(type, tensors)], [*map(type, modules)]
-        if found != (self._names, self._kinds, self._types):
-            return None
-        if not all(map(operator.is_, children, self._children)):
-            return None
+        tensors = _tensors_in(self._of_tensors)
         _, norms, last, (own, _, _, *others), kind, rank = self._rest
         weights = [*map(tensors.__getitem__, self._weights)]
         described = Described(own, weights, [*map(tensors.__getitem__, self._buffers)], *others)
@@ -247,6 +239,6 @@ def may_have_shortcut(block: nn.Module) -> bool:
     if len(modules) > _MOST_MODULES or not all(map(_shows_all, modules)):
         return False
     # A shortcut finds a tensor by its one place in the tables.
-    tensors = _tensors_in([table for m in modules for table in tables.tables_in(vars(m))])
+    tensors = _tensors_in(_tables_of_tensors(modules))
     ids = [id(t) for t in tensors if t is not None]
     return len(ids) == len({*ids})

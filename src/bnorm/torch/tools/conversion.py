@@ -8,7 +8,7 @@ from torch import nn
 from bnorm.core import checks, options
 from bnorm.torch import compat
 from bnorm.torch.analysis.survey import blocks_to_convert
-from bnorm.torch.dispatch.regions.memory import release_memory
+from bnorm.torch.dispatch.memory import release_memory
 from bnorm.torch.nn import converting, instances, layers, norms, recognition, reverting
 from bnorm.torch.nn import statistics as running_statistics
 from bnorm.torch.nn.layer_calls import is_instance_norm

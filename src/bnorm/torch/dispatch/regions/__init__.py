@@ -8,7 +8,8 @@ from torch import Tensor, is_autocast_enabled, is_grad_enabled
 
 from bnorm.backends import Miscompiled
 from bnorm.torch import context
-from bnorm.torch.dispatch.regions import autograd, library, memory, plans
+from bnorm.torch.dispatch import memory
+from bnorm.torch.dispatch.regions import autograd, library, plans
 from bnorm.torch.dispatch.regions.steps import ConvolutionStep, Cut, RegionSettings, Step
 
 
@@ -46,7 +47,7 @@ def forward(
     if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
         return prepared
     if prepared.kernels:
-        memory.note_user(tensors[prepared.kernels[0]])
+        memory.note_user(tensors[prepared.kernels[0]].untyped_storage())
     if prepared.needs_copy:
         tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     try:

@@ -17,9 +17,9 @@ from bnorm.core.graph import Node
 from bnorm.core.layout import dense_strides
 from bnorm.core.region import order_of
 from bnorm.torch import compat
-from bnorm.torch.dispatch import first_runs, updates
+from bnorm.torch.dispatch import first_runs, memory, updates
 from bnorm.torch.dispatch.facts import TensorSpec
-from bnorm.torch.dispatch.regions import autograd, describing, memory, plans
+from bnorm.torch.dispatch.regions import autograd, describing, plans
 from bnorm.torch.dispatch.regions.steps import (
     BUFFERS,
     WEIGHTS,
@@ -109,7 +109,7 @@ def _forward(given: list[Tensor], eps: list[float], text: str) -> list[Tensor]:
         raise ValueError(f"bnorm::region cannot run step {prepared.start}: {prepared.reason}")
     are_first = [first_runs.in_compiled_code((), (None, None))[1] for _ in batches]
     if prepared.kernels:
-        memory.note_user(tensors[prepared.kernels[0]])
+        memory.note_user(tensors[prepared.kernels[0]].untyped_storage())
     if prepared.needs_copy:
         tensors[0] = plans.dense(tensors[0], prepared.x_is_channels_last)
     y, kept = prepared.call.run((*tensors, *buffers), *_scalars(eps))

@@ -17,10 +17,10 @@ from bnorm.core import sizes
 from bnorm.core.call import ArraySpec
 from bnorm.core.region import Region, order_of
 from bnorm.torch import compat
-from bnorm.torch.dispatch import calls, devices, engine, facts
+from bnorm.torch.dispatch import calls, devices, engine, facts, memory
 from bnorm.torch.dispatch.calls import Placement, TensorCall, TensorCalls
 from bnorm.torch.dispatch.facts import TensorSpec
-from bnorm.torch.dispatch.regions import describing, memory
+from bnorm.torch.dispatch.regions import describing
 from bnorm.torch.dispatch.regions.steps import (
     WEIGHTS,
     Cut,

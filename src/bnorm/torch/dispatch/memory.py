@@ -1,8 +1,8 @@
-"""The memory that regions use again in every step, so that the system need not clear new pages.
+"""The memory that calls use again in every step, so that the system need not clear new pages.
 
 Each thread has one scratch. The pool for what backward needs grows only while it has nothing free,
-so it never holds more than has been in use at once. All of it goes back once the weights of every
-region that has used it are gone.
+so it never holds more than has been in use at once. Results are ordinary tensors, so for them the
+heap is kept from shrinking. All of it goes back once every model that has used it is gone.
 """
 
 import threading
@@ -16,10 +16,13 @@ from torch import Tensor
 from bnorm.core.dtypes import Array
 from bnorm.core.plan import LENT_FROM_BYTES
 from bnorm.torch import compat
+from bnorm.utilities import heap, system
 from bnorm.utilities.system import CACHE_LINE
 
 # A block may be this many times as large as what it is lent for.
 _SLACK = 1.5
+# From two huge pages on, at least one lies whole within the tensor.
+HUGE_PAGES_FROM_BYTES = 4 << 20
 
 _users: dict[int, "weakref.ref[Any]"] = {}
 
@@ -75,13 +78,14 @@ def _lend(size: int) -> Array:
 def release_memory() -> None:
     """Hand back the memory that bnorm keeps for reuse. Later calls allocate it again."""
     _free.clear()
+    heap.release()
     for own in [*_scratches]:
         own.block = None
 
 
-def note_user(weight: Tensor) -> None:
-    """Keep the memory for as long as this tensor's memory lives, or any other user's."""
-    if (key := id(storage := weight.untyped_storage())) in _users:
+def note_user(user: object) -> None:
+    """Keep the memory for as long as this norm or storage lives, or any other user."""
+    if (key := id(user)) in _users:
         return
 
     def leave(_: Any) -> None:
@@ -89,7 +93,16 @@ def note_user(weight: Tensor) -> None:
         if not _users:
             release_memory()
 
-    _users[key] = weakref.ref(storage, leave)
+    _users[key] = weakref.ref(user, leave)
+
+
+def result(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """A large tensor for the caller to keep."""
+    tensor = compat.empty_on_cpu(shape, strides, dtype)
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if not (_users and heap.hold(address, size)) and size >= HUGE_PAGES_FROM_BYTES:
+        system.advise_huge_pages(address, size)
+    return tensor
 
 
 def _from_pytorch(size: int) -> Tensor:

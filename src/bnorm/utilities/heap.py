@@ -1,0 +1,62 @@
+"""Keeping glibc's heap from shrinking between two steps.
+
+glibc hands the free end of its heap back to the system. A training step frees nearly all that it
+has allocated, so the next would fault every page in again. One live byte near the end prevents
+that, while all below it stays free for anyone. No setting of the allocator changes, and with any
+other allocator this does nothing.
+"""
+
+import ctypes
+import functools
+import platform
+from ctypes import c_size_t, c_ssize_t
+from typing import Any
+
+# A stop leaves room below it for this many more such blocks, which a framework's next operator needs
+# for a moment. Pages that nobody touches cost nothing.
+_HEADROOM = 2
+
+
+@functools.cache
+def _function(name: str, arguments: int) -> Any:
+    return ctypes.PYFUNCTYPE(c_size_t, *[c_ssize_t] * arguments)((name, ctypes.CDLL(None)))
+
+
+class _Byte:
+    """The first byte of the last of a few blocks from `malloc`. All the rest is given back."""
+
+    def __init__(self, size: int) -> None:
+        self._free, allocate = _function("free", 1), _function("malloc", 1)
+        *others, last = sorted(allocate(size) for _ in range(_HEADROOM + 1))
+        self.address: int = _function("realloc", 2)(last, 1)
+        for address in others:
+            self._free(address)
+
+    def __del__(self) -> None:
+        self._free(self.address)
+
+
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+_stops: list[_Byte] = []
+
+
+def _is_in_heap(address: int) -> bool:
+    return _IS_GLIBC and address < _function("sbrk", 1)(0)
+
+
+def hold(address: int, size: int) -> bool:
+    """Keeps the heap from shrinking past this new block. Returns whether the block is below a stop,
+    and so will be used again."""
+    if any(address < stop.address for stop in _stops):
+        return True
+    if not _is_in_heap(address):
+        return False
+    # The allocator found no room lower down, so further such blocks lie higher still.
+    stop = _Byte(size)
+    if is_above := address < stop.address and _is_in_heap(stop.address):
+        _stops[:] = [stop]
+    return is_above
+
+
+def release() -> None:
+    _stops.clear()
