@@ -151,7 +151,7 @@ def test_the_arguments_of_a_norm_limit_what_joins():
     assert_unchanged(lambda x: jnp.tanh(norm(x, activation="relu")), X)
     assert_unchanged(lambda x: jax.nn.sigmoid(norm(x, mask=np.ones((2, 5, 4, 1), bool))), X)
     assert_unchanged(lambda x: norm(x, residual=x) + x, X)
-    assert outcomes(lambda x: jax.nn.relu(norm(x, residual=x)), X) == ["joined by relu"]
+    assert outcomes(lambda x: jax.nn.relu(norm(x, residual=x)), X) == ["joined by add and relu"]
 
 
 def test_a_norm_waits_for_its_residual_unless_its_statistics_are_needed_first(rng):

@@ -55,7 +55,7 @@ CASES = {
     "prelu": lambda x, slopes, **_: prelu(norm(x), slopes[0]),
     "add and prelu": lambda x, slopes, **_: prelu_of_keras(norm(x) + x, slopes),
     "swish": lambda x, **_: swish(norm(x)),
-    "factor and add and relu": lambda x, **_: jax.nn.relu(x + norm(x) / 0.8 * KEPT),
+    "drop path and add and relu": lambda x, **_: jax.nn.relu(x + norm(x) / 0.8 * KEPT),
     "relu and add": lambda x, other, **_: jax.nn.relu(norm(x)) + other,
     "add and relu and the residual's norm": two_norms,
     "gate": everything,
@@ -90,8 +90,19 @@ def test_explain_names_every_step(given):
         "joined by gate, in region 1",
         "joined by prelu, in region 1",
         "in region 1",
-        "joined by prelu and factor and add and the residual's norm, in region 1",
+        "joined by prelu and drop path and add and the residual's norm, in region 1",
         "in region 1",
+    ]
+
+
+def test_explain_counts_the_steps_that_a_norm_is_called_with(given):
+    def function(x, slopes, **_):
+        h = norm(x, residual=x, activation="relu")
+        return prelu(norm(h, residual=h), slopes)
+
+    assert outcomes(function, **given) == [
+        "joined by add and relu",
+        "joined by add and prelu, in region 1",
     ]
 
 

@@ -280,6 +280,36 @@ def test_a_gate_a_prelu_and_two_norms_join_regions(rng, x):
         text = str(jax.make_jaxpr(model.stateless_call)(*values, x))
         assert text.count("bnorm_forward") == 2
         assert all(f"'{name}'" in text for name in ("factor0", "leak1"))
+        assert "report(model, x)" in report(model)
+        assert traced_outcomes(model, x) == [
+            "joined by gate, in region 1",
+            "joined by prelu and add, in region 1",
+            "in region 2",
+            "joined by add and the residual's norm, in region 2",
+        ]
+        revert(model)
+    assert report(model, x) == report(model)
+
+
+def traced_outcomes(model, x, **keywords):
+    traced = report(model, x, **keywords).partition("In traced code:\n")[2]
+    return [line.partition(": ")[2] for line in traced.splitlines()]
+
+
+def test_drop_path_joins_if_its_dropout_is_given_ones(x):
+    def graph(x, is_product):
+        z, drop = norm("a")(x), layers.Dropout(0.5, noise_shape=(None, 1, 1), seed=1)
+        return x + (z * drop(ops.ones_like(x[:, :1, :1])) if is_product else drop(z))
+
+    usual, product = (
+        convert(built(functools.partial(graph, is_product=way), np.random.default_rng(0)))
+        for way in (False, True)
+    )
+    assert_close(product(x, training=True), usual(x, training=True), 1e-5)
+    if BACKEND == "jax":
+        assert traced_outcomes(product, x) == ["joined by drop path and add, in region 1"]
+        assert traced_outcomes(usual, x) == ["left, because its output is read by div"]
+        assert traced_outcomes(usual, x, training=False) == ["joined by add"]
 
 
 def test_a_model_that_is_cut_from_it_has_fusions_of_its_own(x, passes_run):

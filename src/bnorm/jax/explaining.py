@@ -71,17 +71,27 @@ def _reason_left(equation: JaxprEqn, found: Step | finding.Left, flow: finding.F
     return f"its output is read by {' and '.join(names) or 'nothing'}"
 
 
+def _joined_by(equation: JaxprEqn, *found: str) -> list[str]:
+    """The clause for any steps: those that a norm was called with, and those that `fuse` found."""
+    if site := equation.params.get("site"):
+        activation = site.operation.settings.activation
+        given = ["add"] * ("residual" in site.primals) + ([repr(activation)] if activation else [])
+        found = *given, *found
+    return [f"joined by {' and '.join(found)}"] if found else []
+
+
 def _outcomes(jaxpr: Jaxpr) -> dict[JaxprEqn, str]:
     """What becomes of each norm and convolution."""
     flow = finding.Flow(jaxpr.eqns, jaxpr.outvars)
     found = joining.found_in(jaxpr.eqns, flow).items()
     outcomes = {e: f"left, because {_reason_left(e, step, flow)}" for e, step in found}
+    outcomes |= {e: own for e, step in found if isinstance(step, Step) for own in _joined_by(e)}
     numbers = itertools.count(1)
     for steps in joining.joined(jaxpr.eqns, jaxpr.outvars)[1]:
         place = [f"in region {next(numbers)}"] if joining.is_region(steps) else []
         for step in (*steps, *filter(None, [steps[-1].residual_norm])):
-            joined = [f"joined by {' and '.join(step.joined)}"] if step.joined else []
-            outcomes[step.equations[0]] = ", ".join(joined + place)
+            own = step.equations[0]
+            outcomes[own] = ", ".join(_joined_by(own, *step.joined) + place)
     return outcomes
 
 

@@ -119,7 +119,7 @@ def _with_factor(step: Step, flow: Flow) -> Step:
     product, factor = flow.only_reader(divided.y, "mul")
     if not (product and _varies_along(factor, step.y, 0)):
         return step
-    return _with_divisor(divided.then("factor", product, factor=factor), flow)
+    return _with_divisor(divided.then("drop path", product, factor=factor), flow)
 
 
 def _with_add(step: Step, flow: Flow) -> Step:

@@ -4,13 +4,18 @@ Every layer is really called, and the regions are found in what they have comput
 only while JAX traces the function anyway, so code that needs values still gets them.
 """
 
+import contextlib
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from bnorm.keras import compat, entries
+
+# Under NNX, variables are changed in place, and so a model's functions are not pure.
+HAS_REGIONS = keras.backend.backend() == "jax" and not keras.config.is_nnx_enabled()
 
 
 class _State(threading.local):
@@ -18,6 +23,15 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+@contextlib.contextmanager
+def _fusing() -> Iterator[None]:
+    state.is_fusing = True
+    try:
+        yield
+    finally:
+        state.is_fusing = False
 
 
 def _is_abstract(leaf: Any) -> bool:
@@ -61,11 +75,8 @@ def _fused(own: Any, model: Any, *given: Any, **keywords: Any) -> Any:
         }
         return result, [*map(compat.get_keras_mask, jax.tree.leaves(result))], stored
 
-    state.is_fusing = True
-    try:
+    with _fusing():
         result, masks, stored = fuse(with_what_is_left)()
-    finally:
-        state.is_fusing = False
     # What a layer has stored belongs to the trace of `fuse`, which has ended.
     for (number, name), value in stored.items():
         vars(layers[number])[name] = value
@@ -75,8 +86,17 @@ def _fused(own: Any, model: Any, *given: Any, **keywords: Any) -> Any:
     return result
 
 
-# Under NNX, variables are changed in place, and so these functions are not pure.
-if keras.backend.backend() == "jax" and not keras.config.is_nnx_enabled():
+def explained(model: Any, x: Any, training: bool) -> str:
+    """What `fuse` makes of a traced call of the model."""
+    from bnorm.jax import explain, fuse
+
+    variables = model.trainable_variables, model.non_trainable_variables
+    values = [[variable.value for variable in group] for group in variables]
+    with _fusing():
+        return explain(fuse(model.stateless_call), *values, x, training=training)
+
+
+if HAS_REGIONS:
     # The second holds a call of the first and the loss, which may read what layers have stored.
     for _name in ("stateless_call", "compute_loss_and_updates"):
         entries.install(keras.Model, _name, _fused, lambda model: True)
