@@ -4,27 +4,27 @@ from typing import Any
 
 from bnorm.arrays import regions
 from bnorm.arrays.layer import BatchNorm
-from bnorm.arrays.regions import ConvolutionGradients, ConvolutionSaved
+from bnorm.arrays.regions import ConvolutionGradients, ConvolutionSaved, Steps
 from bnorm.arrays.windows import windows_of
 from bnorm.core.convolutions import Depthwise, Pointwise
 from bnorm.core.dtypes import Array, Shape
 
 
 class DepthwiseSaved(ConvolutionSaved):
-    """Returned by `depthwise`. It borrows `x`, which must stay unchanged until backward."""
+    """Returned by `depthwise`. `x` and `residual` must stay unchanged until backward."""
 
 
 class DepthwiseGradients(ConvolutionGradients):
-    """The gradients by `x`, `kernel` and `bias`, and in `before` and `after` by the layers'
+    """The gradients by the call's arrays, and in `before` and `after` by the layers'
     parameters. Each has its input's shape, or is None if that was absent."""
 
 
 class PointwiseSaved(ConvolutionSaved):
-    """Returned by `pointwise`. It borrows `x`, which must stay unchanged until backward."""
+    """Returned by `pointwise`. `x` and `residual` must stay unchanged until backward."""
 
 
 class PointwiseGradients(ConvolutionGradients):
-    """The gradients by `x`, `kernel` and `bias`, and in `before` and `after` by the layers'
+    """The gradients by the call's arrays, and in `before` and `after` by the layers'
     parameters. Each has its input's shape, or is None if that was absent."""
 
 
@@ -38,6 +38,11 @@ def depthwise(
     dilation: int | tuple[int, ...] = 1,
     before: BatchNorm | None = None,
     after: BatchNorm | None = None,
+    before_slopes: Any = None,
+    after_slopes: Any = None,
+    factor: Any = None,
+    residual: Any = None,
+    activate_first: bool = False,
     axis: int = 1,
     for_backward: bool = True,
     backend: str | None = None,
@@ -57,6 +62,12 @@ def depthwise(
             `(before, after)` for each axis, `"valid"` for none, or `"same"` for an output at
             every `stride` positions.
         before, after: Layers with their activations, or None.
+        before_slopes, after_slopes: One slope for each channel of that layer, which make its
+            `"leaky_relu"` a PReLU.
+        factor: One value for each sample, as of drop path, by which the norm of `after` is
+            multiplied. It is rounded to x's dtype, and has no gradient.
+        residual: An array of the output's shape, which is added next, in x's dtype.
+        activate_first: Whether the activation of `after` comes before those two, and not last.
         axis: The axis of the channels, in x and in the layers.
         for_backward: With False nothing is saved, and an `after` in eval mode takes no pass of
             its own.
@@ -72,8 +83,9 @@ def depthwise(
             raise ValueError(f"x has {len(shape)} axes, but must have 3 or 4")
         return Depthwise(windows_of(shape, of_kernel, stride, padding, dilation))
 
+    steps = Steps(before, after, before_slopes, after_slopes, factor, residual, activate_first)
     return regions.forward(
-        x, kernel, bias, describe, (before, after), axis, for_backward, backend, DepthwiseSaved
+        x, kernel, bias, describe, steps, axis, for_backward, backend, DepthwiseSaved
     )
 
 
@@ -96,8 +108,14 @@ def pointwise(
     kernel: Any,
     bias: Any = None,
     *,
+    gate: Any = None,
     before: BatchNorm | None = None,
     after: BatchNorm | None = None,
+    before_slopes: Any = None,
+    after_slopes: Any = None,
+    factor: Any = None,
+    residual: Any = None,
+    activate_first: bool = False,
     axis: int = 1,
     for_backward: bool = True,
     backend: str | None = None,
@@ -110,9 +128,14 @@ def pointwise(
         x: Samples, channels and any more axes.
         kernel: `(outputs, inputs)`, or PyTorch's shape with a 1 for each further axis of x.
         bias: One value for each output.
+        gate: `(samples, inputs)`, by which x is multiplied, in the place of `before`. It is
+            rounded to x's dtype.
     """
+    steps = Steps(
+        before, after, before_slopes, after_slopes, factor, residual, activate_first, gate
+    )
     return regions.forward(
-        x, kernel, bias, _pointwise, (before, after), axis, for_backward, backend, PointwiseSaved
+        x, kernel, bias, _pointwise, steps, axis, for_backward, backend, PointwiseSaved
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bnorm import backends
+from bnorm import activations, backends
 from bnorm.arrays import dlpack
 from bnorm.arrays.allocate import allocator
 from bnorm.arrays.backward import Gradients
@@ -20,12 +20,25 @@ from bnorm.core.dtypes import Array, DType, Shape, in_plan, native_float
 from bnorm.core.layout import memory_order
 from bnorm.core.passes import Rule
 from bnorm.core.plan import Host, Runner
-from bnorm.core.region import CONVOLUTION_INPUTS, NORM_VECTORS, PARAMETERS, Link, Region, order_of
+from bnorm.core.region import NORM_VECTORS, PARAMETERS, Link, Region, order_of
 from bnorm.utilities import cache
 
 _BYTE = np.dtype(np.uint8)
 _runners: cache.Cache[Any, tuple[Runner, list[str]]] = cache.of_runners()
 _kinds: Kinds[tuple[Runner, list[str]]] = Kinds()
+
+
+class Steps(NamedTuple):
+    """What a call asks for around its convolution, as the caller gave it."""
+
+    before: Any
+    after: Any
+    before_slopes: Any
+    after_slopes: Any
+    factor: Any
+    residual: Any
+    activate_first: Any
+    gate: Any = None
 
 
 class _Axes(NamedTuple):
@@ -46,7 +59,7 @@ class _Axes(NamedTuple):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class ConvolutionSaved:
-    """What a forward call leaves. It borrows `x`, which must stay unchanged until backward."""
+    """What a forward call leaves. It borrows `x` and `residual`."""
 
     _region: Region
     _axes: _Axes
@@ -69,6 +82,10 @@ class ConvolutionGradients:
     """The gradients by the first norm's `weight` and `bias`."""
     after: Gradients | None
     """The gradients by the second norm's `weight` and `bias`."""
+    before_slopes: Array | None = None
+    after_slopes: Array | None = None
+    residual: Array | None = None
+    gate: Array | None = None
 
 
 S = TypeVar("S", bound=ConvolutionSaved)
@@ -124,10 +141,44 @@ def _staged_layer(name: str, layer: Any, shape: Shape, axis: int) -> StagedLayer
     return StagedLayer(layer, shape, name)
 
 
-def _link(layer: StagedLayer | None, convolution: Convolution | None) -> Link:
-    if layer is None:
-        return Link(convolution=convolution)
-    return Link(Rule(layer.mode, layer.options), False, layer.function, convolution)
+def _link(layer: StagedLayer | None) -> Link:
+    return Link(Rule(layer.mode, layer.options), activation=layer.function) if layer else Link()
+
+
+def _check_together(steps: Steps) -> None:
+    if steps.before is not None and steps.before is steps.after:
+        raise ValueError(
+            "before and after are the same layer, but each needs statistics of its own"
+        )
+    if steps.gate is not None and steps.before is not None:
+        raise ValueError(
+            "gate and before are both given, but a call takes only one; call before apart"
+        )
+    if steps.after is None and not (steps.factor is None and steps.residual is None):
+        raise ValueError("after is None, but factor and residual need that layer")
+    for name, slopes in (("before", steps.before_slopes), ("after", steps.after_slopes)):
+        if slopes is None:
+            continue
+        own = activations.resolve(getattr(getattr(steps, name), "activation", None))
+        if own is None or own.function != activations.leaky_relu().function:
+            raise ValueError(f"{name} has the activation {own}, but {name}_slopes needs leaky_relu")
+
+
+def _vectors(bias: Any, steps: Steps, x: Array, outputs: int) -> dict[str, Array]:
+    """Checked copies of the small arrays that are present, by their names in a region."""
+    found = {}
+    for operand, name, value, part, shape in (
+        ("kernel_bias0", "bias", bias, "the channel axis of the output", (outputs,)),
+        ("leak0", "before_slopes", steps.before_slopes, "the channel axis of x", x.shape[1:2]),
+        ("leak1", "after_slopes", steps.after_slopes, "the channel axis of the output", (outputs,)),
+        ("factor0", "gate", steps.gate, "one position of x", x.shape[:2]),
+        ("factor1", "factor", steps.factor, "the first axis of x", x.shape[:1]),
+    ):
+        if value is not None:
+            array = _dense_floats(name, value)
+            checks.same_shape(name, array.shape, part, shape)
+            found[operand] = array.astype(x.dtype) if operand.startswith("factor") else array
+    return found
 
 
 def forward(
@@ -135,7 +186,7 @@ def forward(
     kernel: Any,
     bias: Any,
     describe: Callable[[Shape, Shape], Convolution],
-    norms: tuple[Any, Any],
+    steps: Steps,
     axis: Any,
     for_backward: Any,
     backend: Any,
@@ -159,21 +210,27 @@ def forward(
     is_last = memory_order(inner.shape, inner.strides)[-1] == 1
     operands["x"] = _dense(axes.inward(array), order_of(is_last), dtype)
     shape = convolution.output_shape(operands["x"].shape)
-    if bias is not None:
-        operands["kernel_bias0"] = given = _dense_floats("bias", bias)
-        checks.same_shape("bias", given.shape, "the channel axis of the output", shape[1:2])
+    operands |= _vectors(bias, steps, operands["x"], shape[1])
     y = allocator(shape, dtype, order_of(is_last))()
+    if steps.residual is not None:
+        residual = as_array("residual", steps.residual)
+        native_float("residual", residual.dtype)
+        checks.same_shape("residual", residual.shape, "the output", axes.outward(y).shape)
+        operands["residual"] = _dense(axes.inward(residual), order_of(is_last), dtype)
 
-    if norms[0] is not None and norms[0] is norms[1]:
-        raise ValueError(
-            "before and after are the same layer, but each needs statistics of its own"
-        )
-    before = _staged_layer("before", norms[0], array.shape, channel_axis)
-    after = _staged_layer("after", norms[1], axes.outward(y).shape, channel_axis)
-    links = _link(before, convolution), *([_link(after, None)] if after else [])
+    before = _staged_layer("before", steps.before, array.shape, channel_axis)
+    after = _staged_layer("after", steps.after, axes.outward(y).shape, channel_axis)
+    _check_together(steps)
+    first = _link(before)._replace(convolution=convolution, has_factor="factor0" in operands)
+    last = _link(after)._replace(
+        has_factor="factor1" in operands,
+        has_residual="residual" in operands,
+        activates_first=checks.flag("activate_first", steps.activate_first),
+    )
+    links = (first, last) if after else (first,)
     for number, layer in enumerate((before, after)):
         operands |= {f"{n}{number}": v for n, v in (layer.operands if layer else {}).items()}
-    typed = ["x", *(f"{n}{i}" for i in range(2) for n in (*NORM_VECTORS, *CONVOLUTION_INPUTS))]
+    typed = ["x", *(f"{n}{i}" for i in range(2) for n in (*NORM_VECTORS, *PARAMETERS))]
     dtypes = {name: in_plan(operands[name].dtype) for name in typed if name in operands}
     region = Region("forward", operands["x"].shape, links, dtypes, is_last, is_last, for_backward)
     if for_backward:
@@ -181,7 +238,7 @@ def forward(
     _run(region, operands | {"y": y}, backend)
     for layer in filter(None, (before, after)):
         layer.commit()
-    loans = [*dlpack.loans({"x": x}).values()] if for_backward else []
+    loans = [*dlpack.loans({"x": x, "residual": steps.residual}).values()] if for_backward else []
     saved = saved_type(region, axes, backend, operands, loans)
     return axes.outward(y), saved if for_backward else None
 
@@ -200,11 +257,15 @@ def backward(dy: Any, saved: Any, kind: str, saved_type: type[S], result_type: t
     checks.same_shape("dy", dy.shape, "the output", expected)
     learned = (f"{name}{number}" for number in range(2) for name in PARAMETERS)
     found = {f"d{name}": np.empty_like(operands[name]) for name in learned if name in operands}
+    found.pop("dfactor1", None)
     found["dx"] = allocator(x.shape, x.dtype, order)()
+    dy, last = _dense(axes.inward(dy), order, x.dtype), region.links[-1]
+    if last.activates_the_sum:
+        found["dresidual"] = allocator(dy.shape, x.dtype, order)()
     backward = region.for_backward({name: in_plan(array.dtype) for name, array in found.items()})
-    _run(
-        backward, operands | found | {"dy": _dense(axes.inward(dy), order, x.dtype)}, saved._backend
-    )
+    _run(backward, operands | found | {"dy": dy}, saved._backend)
+    if last.has_residual and not last.activates_the_sum:
+        found["dresidual"] = dy.copy("K")
     before, after, *_ = (
         *(
             link.norm and Gradients(weight=found.get(f"dweight{i}"), bias=found.get(f"dbias{i}"))
@@ -212,5 +273,14 @@ def backward(dy: Any, saved: Any, kind: str, saved_type: type[S], result_type: t
         ),
         None,
     )
-    dx = axes.outward(found["dx"])
-    return result_type(dx, found["dkernel0"], found.get("dkernel_bias0"), before, after)
+    return result_type(
+        x=axes.outward(found["dx"]),
+        kernel=found["dkernel0"],
+        bias=found.get("dkernel_bias0"),
+        before=before,
+        after=after,
+        before_slopes=found.get("dleak0"),
+        after_slopes=found.get("dleak1"),
+        residual=axes.outward(found["dresidual"]) if last.has_residual else None,
+        gate=found.get("dfactor0"),
+    )
