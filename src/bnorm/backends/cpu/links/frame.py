@@ -101,6 +101,9 @@ class Geometry(NamedTuple):
     kernel_rows: int
     kernel_plane: int
     """The kernel is a tensor with these rows, and the channels of the side that slabs divide."""
+    kernel_is_direct: int
+    dkernel_is_direct: int
+    """Whether the convolution works on these tensors themselves, and not on copies in blocks."""
     weights_at: int
     kernel_sums_at: int
     gather: int

@@ -101,6 +101,8 @@ class Work(NamedTuple):
     """Makes the end of the job's table, from the addresses of the `helpers`."""
     helpers: tuple[Code, ...] = ()
     part_rows: int = 0
+    kernel_is_direct: bool = False
+    dkernel_is_direct: bool = False
 
 
 def _side(plan: LinkPlan, index: int, coefficients_at: int, sums_at: int) -> Side:
@@ -177,7 +179,8 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
     tensor_bytes = sum(map(math.prod, plan.shapes)) * plan.dtypes["x"].itemsize
     geometry = Geometry(
         *(plan.rows[0], work.part_rows, work.slabs, work.parts, shares, plan.records),
-        *(tensor_bytes >= FETCH_FROM_BYTES, work.kernel_rows, work.kernel_plane, *at[4:], *movers),
+        *(tensor_bytes >= FETCH_FROM_BYTES, work.kernel_rows, work.kernel_plane),
+        *(work.kernel_is_direct, work.dkernel_is_direct, *at[4:], *movers),
     )
     header = job.JobHeader(
         threads=threads,

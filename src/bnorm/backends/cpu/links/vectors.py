@@ -83,7 +83,7 @@ def prepare(frame: Frame, rule: passes.Rule | None) -> None:
         with frame.inputs.share() as block, b.loop(0, records) as record:
             frame.inputs.sums(block, record)[slots.SUM_GU] = 0
     if frame.has("kernel"):
-        with frame.divided.share() as block:
+        with b.when(sizes.kernel_is_direct == 0), frame.divided.share() as block:
             rows = frame.divided.channels, sizes.kernel_plane, block * frame.lanes, 0
             weights = frame.weights(block).first.address
             b.call(sizes.gather_kernel, frame.word("kernel"), weights, *rows, sizes.kernel_rows)
@@ -126,7 +126,8 @@ def _finish_factor(frame: Frame) -> None:
 def finish(frame: Frame, sums_dtype: DType) -> None:
     """The stage that adds up the parts' sums, and writes them and the parameters' gradients."""
     if frame.has("dkernel"):
-        _finish_kernel(frame, sums_dtype)
+        with frame.b.when(frame.sizes.dkernel_is_direct == 0):
+            _finish_kernel(frame, sums_dtype)
     if frame.has("dfactor"):
         _finish_factor(frame)
     if frame.has("dkernel_bias"):

@@ -43,7 +43,8 @@ class PairedProduct(Product):
 
     def prepare(self) -> None:
         b, given, depth = self.b, self.left, self.depth
-        self._whole_depth = depth
+        self._whole_depth, self._given_step = depth, self.right.row_step
+        self.right = self.right._replace(row_step=_LANES)
         self.depth = (depth + 1) // 2
         self.left = self.room + _RIGHT_ROOM * _LANES
         is_transposed = self.depth_step != 1
@@ -60,10 +61,13 @@ class PairedProduct(Product):
         with self.b.loop(0, self.depth) as term:
             later = term + self.depth
             at, second = (
-                Lanes(t * _LANES, _LANES) for t in (term, later.min(self._whole_depth - 1))
+                Lanes(t * self._given_step, _LANES)
+                for t in (term, later.min(self._whole_depth - 1))
             )
             for target, given in zip(packed, super().panel(columns), strict=True):
-                target[at] = _paired(given[at], given[second], later < self._whole_depth)
+                target[Lanes(term * _LANES, _LANES)] = _paired(
+                    given[at], given[second], later < self._whole_depth
+                )
         return packed
 
     def add_term(self, total: Value, value: Value, vector: Value) -> Value:

@@ -1,7 +1,7 @@
 """The product of two small matrices that are in cache, for every width of vector.
 
 The left one has `LEFT_PITCH` values in a row. The right one and the result lie in blocks of
-columns, with a vector for each row. Every sum is taken in the order of its terms, whatever the
+columns, with a vector in each row. Every sum is taken in the order of its terms, whatever the
 width, and starts from 0 before it is added to the result.
 """
 
@@ -34,19 +34,21 @@ class Blocked(NamedTuple):
 
     first: Pointer
     block_step: Value
+    row_step: Value | int
 
 
 class Product:
     """A call of the function. It returns the place that it has reached in the list of lines."""
 
-    ARGUMENTS = 13
+    ARGUMENTS = 15
 
     def __init__(self, b: Builder, signature: Signature) -> None:
-        result, result_step, left, right, right_step, *sizes, room, place, end, pace = b.arguments
+        words, (left, *sizes, room, place, end, pace) = b.arguments[:6], b.arguments[6:]
         self.b, self.real = b, signature.real
         self.rows, self.columns, self.depth, self.adds = sizes
-        self.result = Blocked(Pointer.at(result, self.real), result_step)
-        self.right = Blocked(Pointer.at(right, self.real), right_step)
+        self.result, self.right = (
+            Blocked(Pointer.at(words[i], self.real), *words[i + 1 : i + 3]) for i in (0, 3)
+        )
         self.left, self.room = Pointer.at(left, self.real), Pointer.at(room, self.real)
         self.row_step, self.depth_step = (
             (1, LEFT_PITCH) if signature.is_transposed else (LEFT_PITCH, 1)
@@ -95,8 +97,8 @@ def call(
 
     `room` is for `pairs`.
     """
-    matrices = result.first.address, result.block_step, left.address, right.first.address
-    rest = right.block_step, *sizes, adds.to(INT), room.address
+    matrices = (word for m in (result, right) for word in (m.first.address, *m[1:]))
+    rest = left.address, *sizes, adds.to(INT), room.address
     lines.place.value = function.b.call(function, *matrices, *rest, *lines.words)
 
 
@@ -106,16 +108,16 @@ def _tile(p: Product, row: Value, rows: int, results: list[Pointer], rights: lis
     p.lines.before_chunk()
     with b.loop(0, p.depth) as term:
         p.lines.fetch_one()
-        vectors = [right[Lanes(term * p.lanes, p.width)] for right in rights]
+        vectors = [right[Lanes(term * p.right.row_step, p.width)] for right in rights]
         values = left + term * p.depth_step
         for i, own in enumerate(sums):
             value = values[i * p.row_step].repeated(p.width)
             for total, vector in zip(own, vectors, strict=True):
                 total.value = p.add_term(total.value, value, vector)
-    targets = [result + row * p.lanes for result in results]
+    targets = [result + row * p.result.row_step for result in results]
     for adds in b.either(p.adds != 0):
         for i, own in enumerate(sums):
-            at = Lanes(i * p.lanes, p.width)
+            at = Lanes(i * p.result.row_step, p.width)
             for target, total in zip(targets, own, strict=True):
                 target[at] = target[at] + total.value if adds else total.value
 

@@ -14,7 +14,7 @@ from bnorm.backends.cpu.links.program import LinkPlan, Work
 from bnorm.backends.cpu.pointwise import pairs, product, tiling
 from bnorm.backends.cpu.pointwise.product import LEFT_PITCH, Blocked
 from bnorm.backends.cpu.program import thread_count
-from bnorm.backends.vector import Value
+from bnorm.backends.vector import Pointer, Value
 from bnorm.core import sizes
 from bnorm.core.activation import Function
 from bnorm.core.dtypes import compute_dtype
@@ -86,17 +86,29 @@ class _Task:
 
     def matrix(self, number: int) -> Blocked:
         step = self.tiles.tile_rows * self._frame.lanes
-        return Blocked(self.buffer(number, self.first).first, step)
+        return Blocked(self.buffer(number, self.first).first, step, self._frame.lanes)
 
-    def of_kernel(self, first_rows: Rows, start: Value) -> Blocked:
-        """The slab of the weights or of their gradient, from the summed side's block `start`."""
-        lanes = self._frame.lanes
-        step = self._frame.sizes.kernel_rows * lanes
-        return Blocked(first_rows.first + start * (lanes * lanes), step)
+    def of_kernel(self, name: str, copy: Rows, start: Value) -> Blocked:
+        """The slab of "kernel" or "dkernel" from the summed side's block `start`, in the tensor
+        itself or else in its copy."""
+        frame, lanes = self._frame, self._frame.lanes
+        first, steps = (
+            copy.first + start * (lanes * lanes),
+            (frame.sizes.kernel_rows * lanes, lanes),
+        )
+        if frame.is_forward:
+            return Blocked(first, *steps)
+        is_direct, channels = getattr(frame.sizes, f"{name}_is_direct") != 0, frame.inputs.channels
+        own = Pointer.at(frame.word(name), frame.real) + (start * channels + self.first) * lanes
+        return Blocked(
+            Pointer.at(where(is_direct, own.address, first.address), frame.real),
+            where(is_direct, lanes, steps[0]),
+            where(is_direct, channels, steps[1]),
+        )
 
     def multiply(self, start: Value, rows: Value, depth: Value, lines: Cursor) -> None:
         """Adds the product of the left buffer and its weights to the results."""
-        weights = self.of_kernel(self._frame.weights(self.first), start)
+        weights = self.of_kernel("kernel", self._frame.weights(self.first), start)
         shape, results = (rows, self.columns, depth), self.matrix(_RESULTS)
         product.call(
             self.tiles.multiply, results, self.left, weights, shape, start > 0, self.room, lines
@@ -138,7 +150,8 @@ def differentiate(frame: Frame, activation: Function | None, after: Link) -> Non
                 counted_from = where(frame.slab == 0, 0, rows)
                 edge.read_dy(Stretch(block, row, rows), task.in_left(block - start), counted_from)
             if frame.has("dkernel"):
-                sums = task.of_kernel(frame.kernel_sums(task.first, frame.part, frame.real), start)
+                copy = frame.kernel_sums(task.first, frame.part, frame.real)
+                sums = task.of_kernel("dkernel", copy, start)
                 factors = task.left, task.matrix(_INPUTS), (depth, task.columns, rows)
                 adds = row > task.first_row
                 product.call(
@@ -161,6 +174,8 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
     is_paired = settings.takes_dot_products(plan.dtypes["x"])
     target = pairs.with_instructions(settings.target()) if is_paired else settings.target()
     call = pairs.PairedProduct if is_paired else product.Product
+    # Backward takes the kernel by its rows, as they lie.
+    fits = (inputs % plan.lanes == 0) & (plan.rows[0] <= tiling.MAX_DIRECT_ROWS) & (not is_forward)
     return Work(
         convolve if is_forward else differentiate,
         threads,
@@ -177,6 +192,8 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
             tiles._replace(multiply=plain, multiply_transposed=transposed)
         ),
         part_rows=tiles.part_rows,
+        kernel_is_direct=fits & (plan.dtypes["kernel"] == real),
+        dkernel_is_direct=fits & (plan.dtypes.get("dkernel") == real) & (parts == 1),
         helpers=tuple(
             Kernel(product.multiply, signature, (), call, call.ARGUMENTS).compile(target)
             for signature in products

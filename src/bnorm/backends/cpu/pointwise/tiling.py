@@ -23,6 +23,8 @@ MIN_PART_ROWS = 96
 MIN_PART_OVER_KERNEL = 2
 # A slab has at most this many blocks, so that a task's buffers stay in L2.
 MAX_SLAB_BLOCKS = {"forward": 12 * VECTORS, "backward": 6 * VECTORS}
+# With a single tile, copying the kernel or its gradient into blocks takes longer than it saves.
+MAX_DIRECT_ROWS = TILE_ROWS
 # A core takes about as long for this many multiply-adds as a norm takes for an element.
 MULTIPLY_ADDS_PER_ELEMENT = 32
 
