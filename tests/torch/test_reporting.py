@@ -28,9 +28,10 @@ def inverted():
 
 def checked_report(model, run=None):
     """The report after a step, whose regions must be those that the profiler has seen."""
-    (run or model)(images())
+    run = model if run is None else run
+    run(images())
     with torch.profiler.profile() as profile:
-        (run or model)(images())
+        run(images())
     events = [e.name for e in profile.events() if e.name.startswith("bnorm::")]
     seen = Counter((norms_in(name), name.count("wise")) for name in events if "wise" in name)
     report = bt.report(model)
@@ -105,6 +106,31 @@ def test_a_region_is_listed():
     report = checked_report(inverted())
     assert (report.regions, report.causes, report.fused_share) == ((("0", "1", "3", "4"),), (), 1)
     assert "region 1: 0, 1, 3, 4" in str(report)
+
+
+class Excited(Block):
+    def __init__(self):
+        super().__init__()
+        self.pool = nn.AdaptiveAvgPool2d(1)
+        self.reduce, self.expand = nn.Conv2d(C, 8, 1), nn.Conv2d(8, C, 1)
+
+    def forward(self, x):
+        x = self.norm(x)
+        gate = self.expand(F.relu(self.reduce(self.pool(x)))).sigmoid()
+        return self.other(self.conv(x * gate))
+
+
+def test_the_layers_of_a_gate_are_listed_while_they_run_as_a_region():
+    model, both = bt.convert(Excited()), (("reduce", "expand"), ("conv", "other"))
+    assert checked_report(model).regions == both
+    with model.expand.register_forward_hook(lambda *_: None):
+        assert checked_report(model).regions == both[1:]
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert checked_report(model, compiled).regions == both[1:]
+    assert checked_report(model).regions == both
+    model.pool = nn.Identity()
+    assert checked_report(model).regions == both[1:]
 
 
 def test_a_hooked_convolution_is_named_at_both_norms():

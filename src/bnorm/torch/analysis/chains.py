@@ -125,7 +125,7 @@ class ChainSurvey(Survey):
     def _finish(self, box: Any, why: Any) -> Any:
         box.ending = self._ending(box, why)
         steps = (*box.steps, *[box.last] * (box.last is not None))
-        if box.norms:
+        if box.norms or box.has_both_layers_of_a_gate:
             self.chains.append(Chain(steps, box.norms, box.ending))
             box.ending = box.ending.replace("its result", "the norm's result", 1)
         elif steps and isinstance(last := box.steps[-1], Convolving):

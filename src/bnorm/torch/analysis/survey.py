@@ -15,7 +15,7 @@ from bnorm.torch.fusion import activations, methods, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, method_of
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.outcomes import ADDED_APART
+from bnorm.torch.fusion.outcomes import ADDED_APART, POOLED
 from bnorm.torch.fusion.run import Run, is_inert
 from bnorm.torch.fusion.steps import Normalizing
 from bnorm.torch.nn.norms import norm_of
@@ -144,6 +144,9 @@ class Survey(Run):
 
     def _may_extend(self, x: Any) -> bool:
         return x is UNKNOWN
+
+    def _is_pooled(self, layer: Any, x: Any) -> bool:
+        return layer in POOLED
 
     def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return activations.leak_of(callee, function, args, kwargs)

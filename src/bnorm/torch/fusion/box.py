@@ -79,6 +79,10 @@ class Box:
         return len(self.steps) == 1 and getattr(self.steps[0], "is_pooled", False)
 
     @property
+    def has_both_layers_of_a_gate(self) -> bool:
+        return len(self.steps) > 1 and getattr(self.steps[0], "is_pooled", False)
+
+    @property
     def takes_activation(self) -> bool:
         if (last := self.last) is None:
             return (bool(self.norms) and not self.widths) or self._starts_a_gate

@@ -26,6 +26,8 @@ RAN_APART: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKe
 """For each way in which a norm or convolution ran apart in its latest call, the reason."""
 ADDED_APART: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The norms that have met an add whose other operand did not suit them."""
+POOLED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The pointwise layers whose latest call has started a box that `is_pooled`."""
 # This is keyed by the norms' ids, since a weak look-up would take longer than the rest of the note.
 _bytes: dict[int, int | None] = {}
 
@@ -33,7 +35,7 @@ _bytes: dict[int, int | None] = {}
 @compat.constant_under_compile
 def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
     """Note why the module has run apart, or with None that it has not. The compiler runs this while
-    it traces, like the next two."""
+    it traces, like the next three."""
     if why is None:
         RAN_APART.pop(module, None)
     else:
@@ -45,6 +47,12 @@ def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
 def note_added_apart(norm: Any) -> bool:
     ADDED_APART.add(norm)
     return True
+
+
+@compat.constant_under_compile
+def note_pooled(layer: Any, is_pooled: bool) -> bool:
+    (POOLED.add if is_pooled else POOLED.discard)(layer)
+    return is_pooled
 
 
 @compat.constant_under_compile

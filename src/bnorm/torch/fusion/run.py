@@ -483,11 +483,7 @@ class Run(Running):
             return self._move(value, done, value.norms)
         if is_grad_enabled():
             self._note_kept(layer, x)
-        if (
-            self._is_undisturbed
-            and kind in (layers.POINTWISE, layers.WIDENING)
-            and x.shape[2:] == (1, 1)
-        ):
+        if kind in (layers.POINTWISE, layers.WIDENING) and self._is_pooled(layer, x):
             step = step._replace(is_pooled=True)
         self._waiting.append(box := self._box(x, False, (step,)))
         return box
@@ -538,6 +534,11 @@ class Run(Running):
     def _may_join(self, x: Any) -> bool:
         """Whether a region with a convolution can start from this value."""
         return type(x) is Tensor and x.is_cpu and (self._is_undisturbed or self._may_extend(x))
+
+    def _is_pooled(self, layer: Any, x: Any) -> bool:
+        """Whether the layer may be the first of a gate's two, which join in eager code."""
+        is_eager = self._is_undisturbed or not context.is_compiling()
+        return outcomes.note_pooled(layer, is_eager and x.shape[2:] == (1, 1))
 
     def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
         """The shape of a tensor or of a box's result, for trying code on. `layer` will take it."""

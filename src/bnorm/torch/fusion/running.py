@@ -135,7 +135,7 @@ class Running:
     def _without_norms(self, box: Box) -> Any:
         """Run the layers of a gate, or steps that have waited in vain for a norm."""
         first, last = box.steps[0], box.last
-        if isinstance(first, Convolving) and first.is_pooled and len(box.steps) > 1:
+        if box.has_both_layers_of_a_gate:
             x = box.x.clone() if steps.keeps_more(first, box.x) else box.x
             return self._run(box.steps, x, False)
         if last is None or last.added is None or not isinstance(first, Gating):

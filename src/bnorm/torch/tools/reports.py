@@ -44,7 +44,7 @@ class Report(tuple[Entry, ...]):
     """One entry for each norm. It prints as a table."""
 
     regions: tuple[tuple[str, ...], ...] = ()
-    """For each region with a norm, the names of the norms and convolutions that run as one call."""
+    """For each region, the names of the norms and convolutions that run as one call."""
     causes: tuple[Cause, ...] = ()
     """After a run, what stands in the way, starting with what concerns the most bytes."""
     fused_share: float | None = None
