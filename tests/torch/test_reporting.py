@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnorm.torch as bt
+from bnorm.torch import context
 from bnorm.torch.tools.profiling import norms_in
 
 C = 16
@@ -224,6 +225,25 @@ def test_compiled_code():
     assert report.regions == (("0", "1"), ("4", "5"))
     assert [entry.status for entry in report] == ["fused", "fused", "skipped"]
     assert checked_report(model).counts == {"fused": 3}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("has_hints", sorted({False, context._TRACES_HINTS}))
+def test_compiled_code_is_weighed_as_eager_code_is(dynamic, has_hints, monkeypatch):
+    monkeypatch.setattr(context, "_TRACES_HINTS", has_hints)
+    strided = nn.Conv2d(C, C, 3, stride=2, groups=C), nn.BatchNorm2d(C)
+    model = bt.convert(nn.Sequential(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), *strided, Gated()))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled(torch.randn(4, C, 9, 7))
+    report = bt.report(model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(torch.randn((5, C, 11, 13) if dynamic else (4, C, 9, 7)))
+    model(torch.randn(4, C, 9, 7))
+    eager = bt.report(model)
+    assert eager.fused_share == pytest.approx(76 / 88)
+    expected = (eager.fused_share, eager.causes) if has_hints or not dynamic else (None, ())
+    assert (report.fused_share, report.causes) == expected
 
 
 def test_unconverted_instance_norms():

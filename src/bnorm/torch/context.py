@@ -19,6 +19,7 @@ from bnorm.torch.compat import (
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_any_thread_compiling = torch.compiler.is_compiling
+_TRACES_HINTS = torch.__version__ >= "2.13"
 
 
 def is_compiling() -> bool:
@@ -26,6 +27,20 @@ def is_compiling() -> bool:
     if not _is_any_thread_compiling():
         return False
     return is_dynamo_compiling() or compat.is_exporting() or compat.tracing_context() is not None
+
+
+def traced_shape(x: torch.Tensor) -> tuple[int, ...]:
+    """The shape that x has in the call which the compiler traces. Asking for it adds no guard.
+
+    It is all zeros if it is dynamic and PyTorch cannot tell it.
+    """
+    # This module takes a while to import, and the compiler has done so already.
+    from torch.fx.experimental import symbolic_shapes as shapes
+
+    if _TRACES_HINTS and hasattr(shapes, "optimization_hint"):
+        return tuple([shapes.optimization_hint(size, 0) for size in x.shape])
+    is_static = all([shapes.has_static_value(size) for size in x.shape])  # noqa: C419
+    return tuple([int(shapes.guard_scalar(size)) if is_static else 0 for size in x.shape])
 
 
 class _Saving(threading.local):

@@ -1,12 +1,14 @@
 """What calls have shown of a model's layers, which `report` cannot find from the code alone."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from bnorm.torch import compat
+from bnorm.torch import compat, context
+from bnorm.torch.tensors import is_plain
 
 
 class How:
@@ -30,6 +32,7 @@ POOLED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The pointwise layers whose latest call has started a box that `is_pooled`."""
 # This is keyed by the norms' ids, since a weak look-up would take longer than the rest of the note.
 _bytes: dict[int, int | None] = {}
+_traced_bytes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 @compat.constant_under_compile
@@ -56,9 +59,18 @@ def note_pooled(layer: Any, is_pooled: bool) -> bool:
 
 
 @compat.constant_under_compile
-def note_compiled(norm: Any) -> bool:
+def note_compiled(norm: Any, size: int) -> bool:
     note_bytes((norm,), (None,))
+    _traced_bytes[norm] = size
     return True
+
+
+def note_input(norm: nn.Module, x: Tensor) -> None:
+    if context.is_eager() and is_plain(x):
+        note_bytes((norm,), (x.nbytes,))
+    elif context.is_dynamo_compiling() and not context.is_exporting():
+        size = math.prod(context.traced_shape(x)) * x.element_size() if is_plain(x) else 0
+        note_compiled(norm, size)
 
 
 def note_bytes(norms: Iterable[nn.Module], sizes: Iterable[int | None]) -> None:
@@ -73,8 +85,8 @@ def why_apart(module: nn.Module, how: str) -> str | None:
 
 
 def bytes_of(norm: nn.Module) -> int | None:
-    """The size of the norm's input in its latest call, or None if bnorm has not seen that."""
-    return _bytes.get(id(norm))
+    """The size of the norm's input in its latest eager or traced call, if bnorm has seen that."""
+    return _traced_bytes[norm] if ran_compiled(norm) else _bytes.get(id(norm))
 
 
 def ran_compiled(norm: nn.Module) -> bool:

@@ -183,11 +183,11 @@ class Running:
             return found
         for finish in afterwards:
             finish()
-        if found[1]:
+        if self._is_undisturbed or not context.is_dynamo_compiling():
             outcomes.note_bytes(norms, found[1])
         else:
-            for norm in norms:
-                outcomes.note_compiled(norm)
+            for norm, size in zip(norms, found[1], strict=True):
+                outcomes.note_compiled(norm, size)
         if not self._is_undisturbed or RAN_APART:
             _note(waiting, None)
         return found[0]

@@ -17,7 +17,6 @@ from bnorm.torch.fusion.converted import Normalizer, conversion_of
 from bnorm.torch.nn import blocks, resets, statistics
 from bnorm.torch.nn.layer_calls import ALONE, UPDATING, call_of, redirected
 from bnorm.torch.options import Act, NormCall, Settings
-from bnorm.torch.tensors import is_plain
 
 # What a layer has beyond PyTorch's attributes.
 CHOICES = {"axis": 1, **options.DEFAULT.as_attributes(), "backend": backends.AUTO}
@@ -105,10 +104,7 @@ class Trainable(Normalizer):
                 outcomes.note_bytes((module,), (y.nbytes,))
                 return y
         _prepare(module, x)
-        if context.is_eager() and is_plain(x):
-            outcomes.note_bytes((module,), (x.nbytes,))
-        elif context.is_dynamo_compiling() and not context.is_exporting():
-            outcomes.note_compiled(module)
+        outcomes.note_input(module, x)
         if not self.functions.are_patched():
             return _run(call_of(module, x, activation, saves_like_pytorch), x, mask, residual)
         with statistics.narrow_meanwhile(module):
@@ -255,10 +251,7 @@ class Frozen(Normalizer):
     ) -> Tensor:
         mask = None if mask is None else functional.as_mask(mask)
         call = self._call_of(module, activation, saves_like_pytorch)
-        if context.is_eager() and is_plain(x):
-            outcomes.note_bytes((module,), (x.nbytes,))
-        elif context.is_dynamo_compiling() and not context.is_exporting():
-            outcomes.note_compiled(module)
+        outcomes.note_input(module, x)
         return functional.run(call, x, mask, residual)
 
     def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:

@@ -50,7 +50,7 @@ class Report(tuple[Entry, ...]):
     fused_share: float | None = None
     """After a run, the part of the bytes that enter a norm which ran fused."""
     unweighed: int = 0
-    """How many norms count for neither, since they have not run eagerly on bnorm's kernels."""
+    """How many norms count for neither, since bnorm has not seen them run on a plain tensor."""
 
     @property
     def counts(self) -> Counter[str]:

@@ -27,8 +27,8 @@ def forward(
 ) -> tuple[Tensor, tuple[int, ...]] | Cut:
     """Run the steps as one call. If the kernels cannot, change nothing and say where to cut.
 
-    It returns y and, unless compiled, the size of each norm's input in bytes. `keeps_residual` says
-    that the original code keeps the residual for backward, so that nobody may change it.
+    It returns y and the size of each norm's input in bytes. `keeps_residual` says that the original
+    code keeps the residual for backward, so that nobody may change it.
     """
     autocast = autocast_dtype(x := tensors[0])
     if isinstance(first := steps[0], ConvolutionStep):
@@ -41,8 +41,7 @@ def forward(
             tensors[0] = tensors[0].to(autocast)
     settings = RegionSettings(steps, is_grad_enabled(), autocast, None, tensors[0] is tensors[1])
     if context.is_dynamo_compiling():
-        y = library.forward(settings, tensors, buffers, scalars)
-        return y if isinstance(y, Cut) else (y, ())
+        return library.forward(settings, tensors, buffers, scalars)
     if isinstance(prepared := plans.forward(settings, tensors, buffers), Cut):
         return prepared
     if prepared.kernels:

@@ -127,6 +127,10 @@ def lies_as(tensor: TensorSpec, is_channels_last: bool) -> bool:
     return is_dense(tensor.shape, tensor.strides, order_of(is_channels_last, len(tensor.shape)))
 
 
+def as_images(x: Shape) -> Shape:
+    return x if len(x) == 4 else (*x[:2], math.prod(x[2:]), 1)
+
+
 def output_shape(region: Region, x: Shape) -> Shape:
     samples, channels, *lengths = region.shapes[-1]
     return samples, channels, *(lengths[: len(x) - 2] if len(x) < 5 else x[2:])
@@ -181,7 +185,7 @@ def region_of(settings: RegionSettings, named: Specs, backend: str | None = None
         links.append(link._replace(convolution=convolution))
         link, channels = Link(), named[f"kernel{number}"].shape[0]
     links += [link] * isinstance(steps[-1], NormStep)
-    shape = x.shape if len(x.shape) == 4 else (*x.shape[:2], math.prod(x.shape[2:]), 1)
+    shape = as_images(x.shape)
     dtypes = {n: calls.DTYPES.get(t.dtype, INT64) for n, t in named.items() if n != "residual"}
     layouts = settings.layouts or _layouts(named, links[0].norm is not None)
     keeping = settings.has_gradients, settings.reads_y

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from bnorm.core.graph import Node
 from bnorm.core.layout import dense_strides
 from bnorm.core.region import order_of
-from bnorm.torch import compat
+from bnorm.torch import compat, context
 from bnorm.torch.dispatch import first_runs, updates
 from bnorm.torch.dispatch.facts import TensorSpec
 from bnorm.torch.dispatch.regions import autograd, describing, memory, plans
@@ -205,8 +206,9 @@ forward_op.register_autograd(_gradients, setup_context=_setup)
 
 
 @compat.constant_under_compile
-def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int, str]:
-    """The operator's text, or else an empty one and the fields of a `Cut`."""
+def _decided(plain: Any, specs: Any, learned: Any, traced: Any) -> tuple[Any, ...]:
+    """The operator's text and the bytes of each norm's input for an x of the `traced` shape, or
+    else an empty text and the fields of a `Cut`."""
     settings = RegionSettings(tuple(map(_as_step, plain[0])), *plain[1:])
     names, of_buffers, *_ = operand_names(settings.steps)
     named = {n: TensorSpec(*t) for n, t in zip((*names, *of_buffers), specs, strict=True) if t}
@@ -231,7 +233,9 @@ def _decided(plain: Any, specs: Any, learned: Any) -> tuple[str, int, int, str]:
         return "", *found
     given = [not own and name in BUFFERS[:2] for own in trains for name in BUFFERS]
     present = *(name in named for name in names), *given
-    return _Recipe(found[0], present, tuple(trains)).as_text(), 0, 0, ""
+    region = replace(found[1], shape=describing.as_images(traced))
+    sizes = plans.bytes_of_norms(region, named["x"])
+    return _Recipe(found[0], present, tuple(trains)).as_text(), *sizes
 
 
 @compat.constant_under_compile
@@ -267,7 +271,7 @@ def _usual_spec(t: Tensor, x: Tensor, may_be_copied: bool) -> tuple[Any, ...]:
 
 def forward(
     settings: RegionSettings, tensors: list[Any], buffers: list[Any], scalars: list[Any]
-) -> Tensor | Cut:
+) -> tuple[Tensor, tuple[int, ...]] | Cut:
     """Run the steps through `forward_op`, update the running statistics, and count the batch."""
     everything = [t for t in (*tensors, *buffers) if t is not None]
     is_usual = all([is_plain(t) and t.is_cpu for t in everything])  # noqa: C419
@@ -284,9 +288,9 @@ def forward(
             specs.append(_usual_spec(t, tensors[0], not specs))
         else:
             specs.append(constant((tuple(t.shape), t.stride(), t.dtype)))
-    text, start, stop, reason = _decided(plain, tuple(specs), learned)
+    text, *found = _decided(plain, tuple(specs), learned, context.traced_shape(tensors[0]))
     if not text:
-        return Cut(start, stop, reason)
+        return Cut(*found)
     norms = settings.norms
     running = [buffers[i : i + len(BUFFERS)] for i in range(0, len(buffers), len(BUFFERS))]
     given = [t for t in tensors if t is not None]
@@ -303,4 +307,4 @@ def forward(
                 )
             if counter is not None:
                 counter.add_(is_first)
-    return y  # type: ignore[no-any-return]
+    return y, tuple(found)

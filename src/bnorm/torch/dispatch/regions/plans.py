@@ -155,6 +155,11 @@ def settled(
     return settings._replace(layouts=layouts, adds_x=settings.adds_x and is_alike), region
 
 
+def bytes_of_norms(region: Region, x: TensorSpec) -> tuple[int, ...]:
+    normalized = itertools.compress(region.shapes, region.norms)
+    return tuple(math.prod(own) * x.dtype.itemsize for own in normalized)
+
+
 def _kept(size: int, place: Placement) -> Callable[[], Tensor]:
     if place.device.type == "cpu":
         return sizes.later(functools.partial, memory.kept, size)
@@ -175,7 +180,6 @@ def _decide(
         "y": calls.allocator(y, place.device),
         "kept": _kept(region.kept_bytes, place) if region.keeps else NoneType,
     }
-    normalized = itertools.compress(region.shapes, region.norms)
     return Prepared(
         _call(region, settings, place, (inputs, names.scalars), results),
         settings,
@@ -185,7 +189,7 @@ def _decide(
         settings.reads_residual,
         region.statistics_offsets[-1],
         tuple(i for i, name in enumerate(inputs) if name.rstrip(digits) == "kernel"),
-        tuple(math.prod(own) * x.dtype.itemsize for own in normalized),
+        bytes_of_norms(region, x),
     )
 
 
