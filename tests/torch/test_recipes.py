@@ -289,6 +289,66 @@ def replaced(x):
     return x
 
 
+def mask_for(x, keep):
+    return torch.zeros(x.size(0), dtype=x.dtype).uniform_().add_(keep).floor().view(-1, 1, 1, 1)
+
+
+def annotated(x):
+    y: torch.Tensor = torch.div(x, 0.7)
+    return torch.mul(mask_for(x, 0.7), y) if x.ndim == 4 else x
+
+
+def in_place(x):
+    x.div_(0.7)
+    x.mul_(mask_for(x, 0.7))
+    return x
+
+
+def augmented(x):
+    y = x
+    y /= 0.7
+    y *= mask_for(x, 0.7)
+    return x
+
+
+def chained(x):
+    return in_place(x / 2).mul_(3)
+
+
+def in_place_by_channel(x):
+    y = x.mul_(torch.rand(WIDTH, 1, 1)).div_(0.7) * 2
+    y *= torch.rand(3, 3)
+    return y
+
+
+def shifted_in_place(x):
+    x += 1
+    return x.mul_(mask_for(x, 0.7))
+
+
+def into_the_mask(x):
+    return torch.rand(6, WIDTH, 3, 3, dtype=x.dtype).mul_(x)
+
+
+def sometimes_replaced(x):
+    y, _ = x.new_ones(1), 0
+    if x.ndim == 5:
+        y = x
+    return y * mask_for(x, 0.7)
+
+
+class ByMethods(nn.Module):
+    @staticmethod
+    def mask(x):
+        return mask_for(x, 0.7)
+
+    def drop(self, x, training):
+        return x.div(0.7) * self.mask(x) if training else x
+
+    def forward(self, x):
+        return self.drop(x, self.training)
+
+
 class HardSigmoid(nn.Module):
     def __init__(self):
         super().__init__()
@@ -351,6 +411,9 @@ def by_a_list(x):
     [
         (divided_first, "norm_factor_add"),
         (whole_batch, "norm_factor_add"),
+        *((f, "norm_factor_add") for f in (annotated, in_place, augmented, chained, ByMethods())),
+        *((f, "") for f in (in_place_by_channel, shifted_in_place)),
+        *((f, "") for f in (into_the_mask, sometimes_replaced)),
         *((function, "") for function in (by_channel, by_fixed_channels, squared, replaced)),
         (Swish(), "norm_silu_add"),
         (mish, "norm_mish_add"),
@@ -363,6 +426,47 @@ def by_a_list(x):
 )
 def test_code_is_fused_only_where_its_source_shows_what_it_does(function, name):
     assert check(*pair(Scaled(function)), sample(6, WIDTH, 3, 3) * 3) == [name]
+
+
+class OwnMethod(Tail):
+    def dropped(self, x):
+        return x.mul_(mask_for(x, 0.7))
+
+    def forward(self, x):
+        return self.dropped(self.norm(x)) + x
+
+
+@pytest.mark.parametrize(
+    "model", [OwnMethod(), *map(Scaled, (ByMethods(), augmented, in_place_by_channel))]
+)
+def test_compiled_spellings_of_drop_path(model):
+    original, converted = pair(model)
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True)
+    x = sample(6, WIDTH, 3, 3)
+    assert check(original, converted, x, compiled) == check(original, converted, x)
+
+
+def test_drop_path_in_place_still_changes_a_result_that_is_held():
+    class Holding(Tail):
+        def forward(self, x):
+            y = self.norm(x)
+            return (in_place(y) + x) * y
+
+    assert check(*pair(Holding())) == [""]
+
+
+def test_drop_path_follows_its_methods(monkeypatch):
+    class Counting(OwnMethod):
+        def dropped(self, x):
+            return x * mask_for(x, 0.7) * self.norm.num_batches_tracked
+
+    assert check(*pair(OwnMethod())) == ["norm_factor_add"]
+    assert check(*pair(Counting())) == [""]
+    models = pair(Scaled(ByMethods()))
+    assert check(*models) == ["norm_factor_add"]
+    monkeypatch.setattr(ByMethods, "mask", staticmethod(torch.sin))
+    assert check(*models) == [""]
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -14,8 +14,8 @@ from bnorm.torch.compat import CONVOLVES, HAS_TABLES, is_pytorchs_own
 
 CHILDREN = "_modules"
 """The attribute that holds a module's children. If PyTorch renamed it, `fold` would prove less."""
-TABLES = ("_buffers",)
-"""The attributes through which code can reach a module's buffers without naming them."""
+UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", "_buffers")
+"""Through these attributes code can see what a norm changes when it runs."""
 OF_LAYERS = {"weight", "bias"}
 OF_NORMS = {*OF_LAYERS, "running_mean", "running_var", "num_batches_tracked"}
 _GETATTR = nn.Module.__getattr__ if is_pytorchs_own(nn.Module.__getattr__, "__getattr__") else None

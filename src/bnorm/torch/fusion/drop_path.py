@@ -2,83 +2,89 @@
 
 Its source has to show that it reads nothing of its input but the number of samples, the rank, the
 dtype and the device, and that it returns that input times something. Calling it on ones then gives
-the factor, and draws the same random numbers.
+the factor, and draws the same random numbers. It may multiply in place, since nobody else can hold
+the result of a norm that still waits.
 """
 
 import ast
 import functools
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from bnorm.torch import compat, patches
+from bnorm.torch import compat, patches, tables
 from bnorm.torch.fusion import effects, entries, source
 from bnorm.torch.fusion.effects import RefusedError
 from bnorm.utilities.cache import REMEMBERED
 
-_DRAWS = ("bernoulli", "bernoulli_", "rand", "uniform_")
+_DRAWS = {"bernoulli", "bernoulli_", "rand", "uniform_"}
 _MAKERS = ("new_empty", "new_ones", "new_zeros", "new_full")
-_CASTS = ("float", "type_as")
-_CALLED = ("empty", "ones", "full", "rand", "bernoulli", "floor")
+_PRODUCTS = ("mul", "div", "mul_", "div_")
+_METHODS = "size dim floor floor_ add add_ to float type_as gt lt view reshape startswith"
+_CALLED = "empty zeros ones full rand bernoulli floor mul div"
 _VOCABULARY = effects.Vocabulary(
     (
-        *(getattr(torch, name) for name in _CALLED),
+        *(getattr(torch, name) for name in _CALLED.split()),
         *(len, tuple, list, isinstance, ValueError),
         *(vars(torch.jit)["is_scripting"], vars(torch.jit)["is_tracing"], compat.log_usage),
     ),
-    (
-        *_DRAWS,
-        *_MAKERS,
-        "size",
-        "dim",
-        "floor",
-        "floor_",
-        "div",
-        "div_",
-        "mul",
-        "to",
-        "startswith",
-        *_CASTS,
-        "gt",
-        "lt",
-    ),
+    (*_DRAWS, *_MAKERS, *_PRODUCTS, *_METHODS.split()),
     (ast.Raise, ast.Assert, ast.AugAssign, ast.JoinedStr, ast.FormattedValue),
+)
+_PATCHES = patches.Functions(
+    ("Tensor.",), *_PRODUCTS, "__mul__", "__rmul__", "__imul__", "__truediv__"
 )
 
 
 class _Scaling:
-    """Checks that a function returns a multiple of its input, or raises `RefusedError`."""
+    """Checks that a function uses its input only to multiply it, or raises `RefusedError`."""
 
-    def __init__(self, function: FunctionType, position: int) -> None:
+    def __init__(self, proof: effects.Proof, function: FunctionType, is_bound: bool) -> None:
         code = entries.code_of(function)
-        if code.co_argcount <= position:
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if code.co_argcount <= is_bound:
             raise RefusedError
-        self._function, self.draws = function, False
-        self._scaled = {code.co_varnames[position]}
-        self._others = {
-            *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        } - self._scaled
-        self._block(source.read(code).body)
+        self._proof, self._function, self._owner = proof, function, names[0] if is_bound else None
+        self._scaled = {names[is_bound]}
+        self._others = {*names} - self._scaled
+        self._returned: set[bool] = set()
+        self.is_in_place = False
+        if not self._block(source.read(code).body) or len(self._returned) != 1:
+            raise RefusedError
+        if self._scaled & self._others:
+            raise RefusedError
+        self.returns_a_multiple = True in self._returned
 
-    def _block(self, statements: list[ast.stmt]) -> None:
+    def _block(self, statements: list[ast.stmt]) -> bool:
+        """Check the statements, and return whether they always leave the function."""
+        leaves = False
         for statement in statements:
+            leaves |= isinstance(statement, ast.Return | ast.Raise)
             match statement:
-                case ast.Return(ast.expr() as value) if self._is_scaled(value):
-                    pass
-                case ast.Assign([ast.Name(name)], value):
-                    is_scaled = self._is_scaled(value)
-                    (self._scaled if is_scaled else self._others).add(name)
-                    if name in self._scaled and name in self._others:
-                        raise RefusedError
+                case ast.Return(ast.expr() as value):
+                    self._returned.add(self._is_scaled(value))
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                    ast.Name(name), _, ast.expr() as value
+                ):
+                    (self._scaled if self._is_scaled(value) else self._others).add(name)
+                case ast.AugAssign(ast.Name(name), ast.Mult() | ast.Div(), value) if (
+                    name in self._scaled
+                ):
+                    self._check_apart(value)
+                    self.is_in_place = True
+                case ast.Expr(value):
+                    self._is_scaled(value)
                 case ast.If(test, body, orelse):
                     self._check_apart(test)
-                    self._block(body + orelse)
+                    leaves |= self._block(body) & self._block(orelse)
                 case ast.Return():
                     raise RefusedError
                 case _:
                     self._check_apart(statement)
+        return leaves
 
     def _check_apart(self, *nodes: ast.AST) -> None:
         """Refuse code whose result could differ between the input and its stand-in."""
@@ -96,49 +102,128 @@ class _Scaling:
                 case ast.Call(ast.Attribute(value, "type_as" | "to"), [ast.Name()], []):
                     self._check_apart(value)
                     continue
+                case ast.Call(callee, [ast.Name(), *_]) if self._helper(callee):
+                    if self._is_scaled(node):
+                        raise RefusedError
+                    continue
+                case ast.Name(name, ast.Store()):
+                    self._others.add(name)
                 case ast.Name(name) if name in self._scaled:
                     raise RefusedError
-            self.draws |= getattr(node, "attr", None) in _DRAWS
             self._check_apart(*ast.iter_child_nodes(node))
+
+    def _helper(self, callee: ast.expr) -> tuple[FunctionType, bool] | None:
+        """The function that the proof has followed there, if any, and whether it is bound."""
+        match callee:
+            case ast.Attribute(ast.Name(owner), name) if owner == self._owner:
+                return self._proof.methods.get(name)
+        found = effects.resolved(callee, self._function)
+        return (found, False) if any(found is own for own, _ in self._proof.codes) else None
 
     def _is_scaled(self, node: ast.expr) -> bool:
         """Whether the expression is a multiple of the input. If not, it must not depend on that."""
         match node:
             case ast.Name(name):
                 return name in self._scaled
-            case ast.BinOp(left, ast.Mult() | ast.Div(), right) | ast.Call(
-                ast.Attribute(left, "mul" | "div"), [right], []
-            ) if self._is_scaled(left):
-                self._check_apart(right)
-                return True
-            case ast.BinOp(_, ast.Mult(), right):
-                return self._is_scaled(right)
-            case ast.Call(callee, [ast.Name(name), *rest], keywords) if name in self._scaled:
-                if not isinstance(inner := effects.resolved(callee, self._function), FunctionType):
+            case ast.IfExp(test, body, orelse):
+                self._check_apart(test)
+                if (is_scaled := self._is_scaled(body)) != self._is_scaled(orelse):
                     raise RefusedError
+                return is_scaled
+            case ast.BinOp(left, ast.Mult() | ast.Div() as operator, right):
+                return self._is_product(left, right, isinstance(operator, ast.Mult))
+            case ast.Call(callee, [first, *rest], keywords) if helper := self._helper(callee):
                 self._check_apart(*rest, *keywords)
-                self.draws |= _Scaling(inner, 0).draws
-                return True
+                if not self._is_scaled(first):
+                    return False
+                inner = _Scaling(self._proof, *helper)
+                self.is_in_place |= inner.is_in_place
+                return inner.returns_a_multiple
+            case ast.Call(callee, [left, right], []) if (
+                found := effects.resolved(callee, self._function)
+            ) is torch.mul or found is torch.div:
+                return self._is_product(left, right, found is torch.mul)
+            case ast.Call(ast.Attribute(left, name), [right], []) if name in _PRODUCTS:
+                is_scaled = self._is_product(left, right, False)
+                self.is_in_place |= is_scaled and name.endswith("_")
+                return is_scaled
         self._check_apart(node)
         return False
 
+    def _is_product(self, left: ast.expr, right: ast.expr, commutes: bool) -> bool:
+        if (is_scaled := self._is_scaled(left)) or not commutes:
+            self._check_apart(right)
+            return is_scaled
+        return self._is_scaled(right)
+
 
 @functools.lru_cache(REMEMBERED)
-def _is_drop_path(proof: effects.Proof, is_method: bool) -> bool:
+def _analysis(proof: effects.Proof) -> _Scaling | None:
+    """It is None unless the code is drop path that cannot see whether a waiting norm has run."""
+    names = {name for function, _ in proof.codes for name in entries.code_of(function).co_names}
+    on_class = [getattr(proof.cls, name, None) for name in proof.attributes]
+    has_properties = any(isinstance(v, property | functools.cached_property) for v in on_class)
+    has_children = proof.super_classes or {*proof.children} - proof.methods.keys()
+    if has_children or has_properties or names.isdisjoint(_DRAWS) or names & {*tables.UPDATED}:
+        return None
     try:
-        return _Scaling(proof.codes[0][0], int(is_method)).draws
+        found = _Scaling(proof, proof.codes[0][0], proof.cls is not None)
     except RefusedError:
-        return False
+        return None
+    return found if found.returns_a_multiple else None
 
 
 @compat.constant_under_compile
-def only_scales(callee: Any) -> bool:
-    """Whether a function, or a module without hooks, is known to be drop path."""
-    proof = effects.proof_of(callee, _VOCABULARY)
-    if proof is None or proof.children or proof.super_classes:
-        return False
-    is_method = isinstance(callee, torch.nn.Module)
-    return _is_drop_path(proof, is_method) and not patches.PRODUCT.are_patched()
+def _scales_in_place(callee: Any, owner: Any) -> bool | None:
+    """It is None unless the callee, as a method of any `owner`, is drop path."""
+    proof = effects.proof_of(callee if owner is None else MethodType(callee, owner), _VOCABULARY)
+    found = None if proof is None else _analysis(proof)
+    return None if found is None or _PATCHES.are_patched() else found.is_in_place
+
+
+class _OutOfPlace(TorchFunctionMode):
+    """Makes a copy where code multiplies in place, since the ones may be narrower than a factor."""
+
+    def __init__(self, ones: Tensor) -> None:
+        super().__init__()
+        self._ones = ones
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def current(self, value: Any) -> Any:
+        for tensor, latest in self._copies[::-1]:
+            if tensor is value:
+                return latest
+        return value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [self.current(value) for value in args]
+        if func.__name__ in ("mul_", "div_") and len(given) == 2:
+            own, other = given
+            product = own * other if func.__name__ == "mul_" else own / other
+            if args[0] is self._ones or product.shape != own.shape:
+                self._copies.append((args[0], product.to(own.dtype)))
+                return args[0]
+        result = func(*given, **kwargs or {})
+        return args[0] if given and result is given[0] else result
+
+
+def _out_of_place(callee: Any, ones: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with (mode := _OutOfPlace(ones)):
+        result = callee(ones, *args, **kwargs)
+    return mode.current(result)
+
+
+def scaling_of(callee: Any) -> Any:
+    """What `factor` takes for a function, a module without hooks or a module's method that is known
+    to be drop path. For anything else it is None."""
+    in_place = None
+    if isinstance(callee, MethodType) and isinstance(callee.__self__, nn.Module):
+        in_place = _scales_in_place(callee.__func__, callee.__self__)
+    elif effects.may_have_proof(callee):
+        in_place = _scales_in_place(callee, None)
+    if in_place is None:
+        return None
+    return functools.partial(_out_of_place, callee) if in_place else callee
 
 
 def factor(callee: Any, like: Tensor, dtype: torch.dtype, args: Any, kwargs: Any) -> Tensor | None:

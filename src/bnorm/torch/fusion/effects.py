@@ -9,7 +9,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from inspect import CO_NESTED
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -65,6 +65,8 @@ _numbers = itertools.count()
 class Proof:
     """What has to stay as it is for a function to have no effects, or else to be refused."""
 
+    cls: type | None = None
+    """That of the module, if the function is its method."""
     is_refused: bool = False
     number: int = field(default_factory=lambda: next(_numbers))
     names: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
@@ -78,17 +80,28 @@ class Proof:
     """Those that the function reads of its first argument."""
     children: list[str] = field(default_factory=list)
     """Those of them that it calls."""
+    methods: dict[str, tuple[FunctionType, bool]] = field(default_factory=dict)
+    """Those of the children that are functions, and so were checked too, as `_method` has them."""
     super_classes: list[Any] = field(default_factory=list)
     """The classes from which the function calls `super().forward`."""
 
-    def holds(self) -> bool:
+    def holds(self, owner: Any) -> bool:
         for space, name, value in self.names:
             if space.get(name) is not value:
+                return False
+        for name, method in self.methods.items():
+            if _method(getattr(owner, name, None), owner) != method:
                 return False
         return all(function.__code__ is code for function, code in self.codes)
 
 
-_proofs: Cache[tuple[FunctionType, Vocabulary, bool], Proof] = Cache(REMEMBERED)
+_proofs: Cache[tuple[FunctionType, Vocabulary, type], Proof] = Cache(REMEMBERED)
+
+
+def _method(callee: Any, owner: Any) -> tuple[Any, bool]:
+    """The function that the callee stands for, and whether it gets the owner first."""
+    is_bound = type(callee) is MethodType and callee.__self__ is owner
+    return callee.__func__ if is_bound else callee, is_bound
 
 
 def _inherited_forward(cls: Any, module: Any) -> Any:
@@ -127,29 +140,40 @@ def resolved(node: ast.expr, function: FunctionType) -> Any:
 
 
 def _check_call(
-    callee: ast.expr, function: FunctionType, words: Vocabulary, proof: Proof, depth: int
+    callee: ast.expr,
+    function: FunctionType,
+    words: Vocabulary,
+    proof: Proof,
+    depth: int,
+    owner: Any,
 ) -> None:
     found, code = _resolve_global(callee, function, proof), function.__code__
     is_known = found is not None and any(found is pure for pure in words.functions)
-    if is_known or (found is super and depth < 0):
+    if is_known or (found is super and owner is not None):
         return None
     if isinstance(found, FunctionType):
-        return _check(found, words, proof, max(depth, 0) + 1)
+        return _check(found, words, proof, depth + 1, None)
     match callee:
-        case ast.Attribute(ast.Name(owner), name) if depth < 0 and owner == code.co_varnames[0]:
+        case ast.Attribute(ast.Name(first), name) if (
+            owner is not None and first == code.co_varnames[0]
+        ):
+            method, is_bound = _method(getattr(owner, name, None), owner)
+            if type(method) is FunctionType:
+                proof.methods[name] = method, is_bound
+                _check(method, words, proof, depth + 1, owner if is_bound else None)
             return proof.children.append(name)
         case ast.Attribute(attr=name) if found is None and name in words.methods:
             return None
-        case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if depth < 0:
+        case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if owner is not None:
             cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             return proof.super_classes.append(cells["__class__"].cell_contents)
     raise RefusedError
 
 
-def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) -> None:
+def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int, owner: Any) -> None:
     """Raise `RefusedError` if the function may have an effect, and otherwise extend the proof.
 
-    `depth` counts the calls that lead to the function. It is -1 for a module's own `forward`.
+    `depth` counts the calls that lead to the function. `owner` is the module of a method.
     """
     if depth > _DEEPEST_CALL:
         raise RefusedError
@@ -166,8 +190,10 @@ def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) 
             case ast.Attribute() | ast.Subscript() if is_store:
                 raise RefusedError
             case ast.Call(callee):
-                _check_call(callee, function, words, proof, depth)
-            case ast.Attribute(ast.Name(owner), name) if depth < 0 and owner == code.co_varnames[0]:
+                _check_call(callee, function, words, proof, depth, owner)
+            case ast.Attribute(ast.Name(first), name) if (
+                owner is not None and first == code.co_varnames[0]
+            ):
                 proof.attributes.append(name)
             case ast.Attribute() | ast.Subscript() if (
                 node not in callees and resolved(node, function) is None
@@ -178,10 +204,10 @@ def _check(function: FunctionType, words: Vocabulary, proof: Proof, depth: int) 
                 proof.values.extend([...] * (getattr(node, "id", None) in code.co_freevars))
 
 
-def _prove(function: FunctionType, words: Vocabulary, is_method: bool) -> Proof:
-    proof = Proof()
+def _prove(function: FunctionType, words: Vocabulary, owner: Any) -> Proof:
+    proof = Proof(None if owner is None else type(owner))
     try:
-        _check(function, words, proof, -is_method)
+        _check(function, words, proof, 0, owner)
     except (RefusedError, source.UnreadableError):
         proof.is_refused = True
     return proof
@@ -196,17 +222,15 @@ def may_have_proof(callee: Any) -> bool:
 
 
 def proof_of(callee: Any, words: Vocabulary) -> Proof | None:
-    """The proof that a function, or a module without hooks, has no effects beyond those of the
-    children and the inherited `forward` that it calls."""
-    is_method = isinstance(callee, nn.Module)
-    if is_method:
-        owner, callee = callee, callee.forward
-        callee = callee.__func__ if getattr(callee, "__self__", None) is owner else None
-    if type(callee) is not FunctionType:
+    """The proof that a function, a method, or a module without hooks, has no effects beyond those
+    of the children and the inherited `forward` that it calls."""
+    owner: Any = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
+    function, is_bound = _method(callee.forward if callee is owner else callee, owner)
+    if type(function) is not FunctionType or is_bound != (owner is not None):
         return None
-    proof = _proofs.get(key := (callee, words, is_method))
-    if proof is None or not proof.holds():
-        proof = _proofs.keep(key, _prove(*key))
+    proof = _proofs.get(key := (function, words, type(owner)))
+    if proof is None or not proof.holds(owner):
+        proof = _proofs.keep(key, _prove(function, words, owner))
     return None if proof.is_refused else proof
 
 

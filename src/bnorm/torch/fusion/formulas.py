@@ -218,7 +218,7 @@ def _activation(callee: Any, key: Any, args: Any, keywords: Any) -> Any:
 def activation_of(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Act | None:
     """What a function, or a module without hooks, computes of each value, if that can be shown."""
     are_plain = all([type(value) in _PLAIN for value in (*args, *kwargs.values())])  # noqa: C419
-    if not are_plain or (key := _key(callee)) is None:
+    if not (are_plain and effects.may_have_proof(callee)) or (key := _key(callee)) is None:
         return None
     given = key, args, tuple(kwargs.items())
     found: Act | None = _activation(

@@ -17,8 +17,8 @@ from typing import Any
 
 from bnorm.torch.fusion import liveness
 from bnorm.torch.fusion.activations import METHODS
-from bnorm.torch.fusion.run import UPDATED
 from bnorm.torch.fusion.source import UnreadableError
+from bnorm.torch.tables import UPDATED
 
 # Rewritten code gets its run as a parameter of this name.
 RUN = "bnorm_run"

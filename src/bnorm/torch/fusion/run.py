@@ -28,7 +28,6 @@ from bnorm.torch.dispatch import gating
 from bnorm.torch.fusion import (
     activations,
     drop_path,
-    effects,
     formulas,
     layers,
     outcomes,
@@ -44,8 +43,6 @@ from bnorm.torch.fusion.shortcuts import SHORTCUTS, Contents, Shortcut, Shortcut
 from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
-# Through these attributes code can see what a norm changes when it runs.
-UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *tables.TABLES)
 # Operators on these types run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -414,7 +411,7 @@ class Run(Running):
                 x = callee.__self__ if is_method else first
                 return gating.averaged(x, partial(callee, first, *args, **kwargs))
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
-        if looks_up and args[0] not in UPDATED:
+        if looks_up and args[0] not in tables.UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
         return self.call_unknown(callee, value, args, kwargs)
 
@@ -438,14 +435,13 @@ class Run(Running):
         Return None for any other callee. `function` is the callee, or a module's `forward`.
         """
         may_extend = self._may_extend(box.x)
-        is_read = effects.may_have_proof(callee)
         if may_extend and box.norms and box.takes_activation:
             if (leak := self._leak(callee, function, args, kwargs)) is not None:
                 return self._activate(box, activations.LEAKY, leak)
-            if is_read and (activation := formulas.activation_of(callee, args, kwargs)) is not None:
+            if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
                 return self._activate(box, activation)
-        if may_extend and is_read and box.takes_factor and drop_path.only_scales(callee):
-            if (factor := self._factor(box, callee, args, kwargs)) is None:
+        if may_extend and box.takes_factor and (scale := drop_path.scaling_of(callee)) is not None:
+            if (factor := self._factor(box, scale, args, kwargs)) is None:
                 return box
             last: Any = box.last
             last = last._replace(factor=factor, activates_first=last.activation is not None)
