@@ -428,6 +428,13 @@ def test_code_is_fused_only_where_its_source_shows_what_it_does(function, name):
     assert check(*pair(Scaled(function)), sample(6, WIDTH, 3, 3) * 3) == [name]
 
 
+@pytest.mark.parametrize("activation", [HardSwish, nn.Hardswish])
+def test_hardswish_gives_its_limits_and_passes_nan(activation):
+    model = bt.convert(nn.Sequential(nn.BatchNorm1d(3), activation()).double().eval())
+    x, y = torch.tensor([[[low, torch.inf, torch.nan]] for low in (-torch.inf, 0)]).double()
+    torch.testing.assert_close(model(x), y, equal_nan=True)
+
+
 class OwnMethod(Tail):
     def dropped(self, x):
         return x.mul_(mask_for(x, 0.7))
