@@ -90,6 +90,16 @@ def test_a_compiled_model_is_timed_compiled(way):
     assert "Both sides are compiled" in str(found)
 
 
+def test_one_side_does_not_use_up_the_graphs_of_the_other():
+    model, graphs = Block(), []
+    model.compile(backend=lambda graph, _: graphs.append(graph.code) or graph.forward)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        bt.compare(model, torch.randn(2, 4, 3, 3), seconds=0)
+        assert torch._dynamo.config.recompile_limit == 1
+    assert ["bnorm" in code for code in graphs] == [False, True]
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

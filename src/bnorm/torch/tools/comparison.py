@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from bnorm.core import checks
 from bnorm.torch import compat
 from bnorm.torch.analysis import references
+from bnorm.torch.analysis.calls import compiled_parts
 from bnorm.torch.nn.layer_calls import is_instance_norm
 from bnorm.torch.nn.norms import norm_of
 from bnorm.torch.nn.recognition import is_norm
@@ -363,6 +364,11 @@ def compare(
         bar.refresh()
         converting = functools.partial(convert_keeping_choices, instance=instance)
         copies = _copy(model, revert_quietly), _copy(model, converting)
+        is_compiled = bool(compiled_parts(copies[0]))
+        if is_compiled and (limit := getattr(torch.compiler.config, "recompile_limit", None)):
+            # The model and both copies share each function's limit, beyond which it runs eagerly.
+            stack.callback(setattr, torch.compiler.config, "recompile_limit", limit)
+            torch.compiler.config.recompile_limit = 3 * limit
         contenders = [_Contender(each, example) for each in copies]
         first, results = zip(*(each.first_step() for each in contenders), strict=True)
         exact = _in_float64(model, example)
@@ -370,8 +376,6 @@ def compare(
         apart: tuple[float, float | None] = results[0].differences(results[1])
         del results, exact
         # The compiler chooses formats by itself.
-        has_wrapper = any(compat.uncompiled(module) is not module for module in model.modules())
-        is_compiled = has_wrapper or any(_compiled_methods(model))
         others = [] if is_compiled else _in_channels_last(copies, example)
 
         def advance(done: float) -> None:
