@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bnorm.torch as bt
 from bnorm.torch.dispatch import gating
+from bnorm.torch.tools import profiling
 from support import engines, gpu
 from support.recipes import TAILS, WIDTH, Dropped, Leaky, Swish, Tail, TwoNormsActivated, each_tail
 from support.regions import FORMATS, check, check_inference, forward_calls, pair, sample, trained
@@ -174,6 +175,9 @@ def test_a_gate_joins_its_add(memory_format, monkeypatch):
     models = [model.to(memory_format=memory_format) for model in pair(Gated())]
     x = sample().contiguous(memory_format=memory_format)
     assert check(*models, x) == check_inference(*models, x) == ["", ""]
+    seen = profiling.profile(lambda: lambda: models[1](x), on_gpu=False)
+    assert seen.kernel_calls == 1
+    assert not any(key.startswith(("aten::mul", "aten::add", "aten::relu")) for key in seen.calls)
 
 
 class Excited(Tail):

@@ -1,6 +1,7 @@
 """The parts of a squeeze-and-excitation gate that no region holds."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from bnorm.torch.options import Act, NormCall, Settings
 MIN_POOLED_ELEMENTS = 1 << 15
 # With fewer, PyTorch's three operators take less time than `with_add` takes to set up its call.
 MIN_ADDED_ELEMENTS = 1 << 18
+# A profile shows this name around `with_add`, which tells its call from a norm's.
+WITH_ADD = "bnorm::gate_add"
 _latest_product: list[int] = []
 
 
@@ -61,6 +64,7 @@ def with_add(x: Tensor, gate: Tensor, residual: Tensor, activation: Act | None) 
     axis = 1 if x.dim() < 4 or x.stride(1) != 1 else x.dim() - 1
     settings = Settings(False, (0, axis), activation, saves_like_pytorch=True)
     call = NormCall(vectors, None, 0.0, 0.0, settings)
-    if axis == 1:
-        return functional.run(call, x, None, residual)
-    return functional.run(call, x.movedim(1, -1), None, residual.movedim(1, -1)).movedim(-1, 1)
+    with torch.profiler.record_function(WITH_ADD) if compat.may_be_profiling() else nullcontext():
+        if axis == 1:
+            return functional.run(call, x, None, residual)
+        return functional.run(call, x.movedim(1, -1), None, residual.movedim(1, -1)).movedim(-1, 1)

@@ -27,16 +27,8 @@ PADDING_FORWARDS = patches.stock_forwards(nn.ConstantPad1d, nn.Identity)
 _ALLOWED_SYNTAX = (
     *(ast.Assign, ast.AnnAssign, ast.Return, ast.If, ast.Expr, ast.Pass),
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.Constant, ast.Tuple, ast.List),
-    *(
-        ast.BinOp,
-        ast.UnaryOp,
-        ast.BoolOp,
-        ast.Compare,
-        ast.IfExp,
-        ast.Call,
-        ast.keyword,
-        ast.Starred,
-    ),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
+    *(ast.Call, ast.keyword, ast.Starred),
     *(ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
 _DEEPEST_CALL = 5

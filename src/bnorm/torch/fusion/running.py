@@ -141,7 +141,8 @@ class Running:
         if last is None or last.added is None or not isinstance(first, Gating):
             return self._one_by_one(box.steps if last is None else (*box.steps, last), box.x, False)
         residual = last.added.residual
-        is_large = self._is_undisturbed and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
+        is_eager = self._is_undisturbed or context.is_eager()
+        is_large = is_eager and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
         if is_large and is_alike(box.x, residual):
             return gating.with_add(box.x, first.kept_factor(box.x), residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)

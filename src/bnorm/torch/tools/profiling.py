@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.autograd import profiler
 
 from bnorm.torch import compat
+from bnorm.torch.dispatch.gating import WITH_ADD
 
 _PYTORCHS_FORWARD_NORM = "aten::batch_norm"
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
@@ -74,7 +75,7 @@ def _profile_once(step: Callable[[], object], on_gpu: bool) -> Profile:
         step()
     events = [event for event in recorded.function_events if event.device_type.name == "CPU"]
     names = Counter(event.name for event in events)
-    on_kernels = sum(calls * norms_in(name) for name, calls in names.items())
+    on_kernels = sum(calls * norms_in(name) for name, calls in names.items()) - names[WITH_ADD]
     found = Profile(on_kernels, names[_PYTORCHS_FORWARD_NORM], Counter(), Counter())
     for event in _outermost([event for event in events if event.cpu_parent is None]):
         key = f"{event.name} {event.input_shapes[:1]}"
