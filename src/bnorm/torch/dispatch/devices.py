@@ -36,7 +36,7 @@ def check_backend(backend: Any) -> str:
 
 def _is_gpu(device: torch.device) -> bool:
     """PyTorch calls AMD's GPUs "cuda" too."""
-    return device.type == "cuda"
+    return device != _CPU and device.type == "cuda"  # Making the name takes longer.
 
 
 def is_host(device: torch.device) -> bool:

@@ -28,7 +28,6 @@ from bnorm.torch.dispatch import gating
 from bnorm.torch.fusion import (
     activations,
     drop_path,
-    effects,
     formulas,
     layers,
     outcomes,
@@ -44,8 +43,6 @@ from bnorm.torch.fusion.shortcuts import SHORTCUTS, Contents, Shortcut, Shortcut
 from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
-# Through these attributes code can see what a norm changes when it runs.
-UPDATED = ("running_mean", "running_var", "running_count", "num_batches_tracked", *tables.TABLES)
 # Operators on these types run no code that could see a tensor's values.
 _INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -69,6 +66,18 @@ def _is_subclass(value: Any) -> bool:
 
 def _call_method(value: Any, name: str) -> Any:
     return getattr(value, name)()
+
+
+def _sides(left: Any, right: Any, in_place: bool) -> tuple[tuple[Any, Any], ...]:
+    """The operands of an add in the order in which they may take it over, each with the other."""
+    # `left += right` changes a tensor that others may hold, unless nobody has been given it.
+    is_box = isinstance(left, Box)
+    if not isinstance(right, Box) or (in_place and (not is_box or left.was_given)):
+        return ((left, right),)
+    # A norm comes before a gate. A region can take a lone norm along, but not the other way round.
+    if is_box and (not left.norms or (right.steps and left.is_lone_norm)):
+        return (right, left), (left, right)
+    return (left, right), (right, left)
 
 
 class _MethodsOf:
@@ -201,19 +210,7 @@ class Run(Running):
             self.settle("the addition of tensors has been patched")
         if type(left) is int and left == 0 and isinstance(right, Box) and right.waits:
             return right  # A sum that starts from 0 would only copy it.
-        # `left += right` changes a tensor that others may hold, unless nobody has been given it.
-        commutes = not in_place or (isinstance(left, Box) and not left.was_given)
-        sides = [(left, right), (right, left)] if commutes else [(left, right)]
-        # A region can take a lone norm along as its residual's, but not the other way round.
-        is_region = isinstance(right, Box) and bool(right.steps)
-        # A norm also comes before a gate.
-        if (
-            commutes
-            and isinstance(left, Box)
-            and (not left.norms or (is_region and left.is_lone_norm))
-        ):
-            sides.reverse()
-        for box, other in sides:
+        for box, other in _sides(left, right, in_place):
             if isinstance(box, Box) and box.waits and box.takes_residual:
                 if (joined := self._add_to(box, other, box is left, in_place)) is not None:
                     return joined
@@ -224,23 +221,23 @@ class Run(Running):
 
     def _add_to(self, box: Box, other: Any, is_right: bool, in_place: bool) -> Box | None:
         """Return the box with `other` as its residual, or None if that does not suit it."""
-        last, has_norm = box.last or _NOTHING, box is not other and self._takes_norm(box, other)
-        residual = (
-            other.x if has_norm else self.value(other, "it is added to a result that takes the add")
-        )
+        own, norms, other_norm = box.last or _NOTHING, box.norms, None
+        if isinstance(other, Box) and other is not box and self._takes_norm(box, other):
+            residual, other_norm = other.x, other.last
+        else:
+            residual = self.value(other, "it is added to a result that takes the add")
         # Of two subclasses, the sum takes its metadata from the first.
         keeps_order = is_right or not (_is_subclass(box.x) and _is_subclass(residual))
         if not (box.waits and keeps_order and self._may_add(box, residual)):
             return None
-        norms, norm = box.norms, None
-        if has_norm:
-            norms, norm, other.waits = (*other.norms, *norms), other.last, False
-            self._waiting = [own for own in self._waiting if own is not other]
-        is_kept = has_norm or self._keeps_anyway(box, residual)
-        added = Added(residual, is_right, in_place, is_kept, norm)
-        first = last.activation is not None
+        if other_norm is not None:
+            norms, other.waits = (*other.norms, *norms), False
+            self._waiting = [waiting for waiting in self._waiting if waiting is not other]
+        is_kept = other_norm is not None or (bool(self._kept) and self._keeps_anyway(box, residual))
+        added = Added(residual, is_right, in_place, is_kept, other_norm)
+        norm, module, activation, _, leak, factor, _ = own
+        last = Normalizing(norm, module, activation, added, leak, factor, activation is not None)
         box.is_shown = box.is_shown or not in_place
-        last = Normalizing(*last[:3], added, last.leak, last.factor, first)
         return self._move(box, box.steps, norms, last)
 
     def multiply(self, left: Any, right: Any) -> Any:
@@ -414,7 +411,7 @@ class Run(Running):
                 x = callee.__self__ if is_method else first
                 return gating.averaged(x, partial(callee, first, *args, **kwargs))
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
-        if looks_up and args[0] not in UPDATED:
+        if looks_up and args[0] not in tables.UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
         return self.call_unknown(callee, value, args, kwargs)
 
@@ -438,14 +435,13 @@ class Run(Running):
         Return None for any other callee. `function` is the callee, or a module's `forward`.
         """
         may_extend = self._may_extend(box.x)
-        is_read = effects.may_have_proof(callee)
         if may_extend and box.norms and box.takes_activation:
             if (leak := self._leak(callee, function, args, kwargs)) is not None:
                 return self._activate(box, activations.LEAKY, leak)
-            if is_read and (activation := formulas.activation_of(callee, args, kwargs)) is not None:
+            if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
                 return self._activate(box, activation)
-        if may_extend and is_read and box.takes_factor and drop_path.only_scales(callee):
-            if (factor := self._factor(box, callee, args, kwargs)) is None:
+        if may_extend and box.takes_factor and (scale := drop_path.scaling_of(callee)) is not None:
+            if (factor := self._factor(box, scale, args, kwargs)) is None:
                 return box
             last: Any = box.last
             last = last._replace(factor=factor, activates_first=last.activation is not None)
@@ -483,11 +479,7 @@ class Run(Running):
             return self._move(value, done, value.norms)
         if is_grad_enabled():
             self._note_kept(layer, x)
-        if (
-            self._is_undisturbed
-            and kind in (layers.POINTWISE, layers.WIDENING)
-            and x.shape[2:] == (1, 1)
-        ):
+        if kind in (layers.POINTWISE, layers.WIDENING) and self._is_pooled(layer, x):
             step = step._replace(is_pooled=True)
         self._waiting.append(box := self._box(x, False, (step,)))
         return box
@@ -539,6 +531,11 @@ class Run(Running):
         """Whether a region with a convolution can start from this value."""
         return type(x) is Tensor and x.is_cpu and (self._is_undisturbed or self._may_extend(x))
 
+    def _is_pooled(self, layer: Any, x: Any) -> bool:
+        """Whether the layer may be the first of a gate's two, which join in eager code."""
+        is_eager = self._is_undisturbed or not context.is_compiling()
+        return outcomes.note_pooled(layer, is_eager and x.shape[2:] == (1, 1))
+
     def _shape(self, value: Any, layer: Any) -> tuple[int, ...] | None:
         """The shape of a tensor or of a box's result, for trying code on. `layer` will take it."""
         x, earlier = (value.x, value.steps) if isinstance(value, Box) else (value, ())
@@ -555,9 +552,9 @@ class Run(Running):
             return self._is_undisturbed
         return not context.is_transforming() if context.is_compiling() else context.is_eager()
 
-    def _takes_norm(self, box: Box, other: Any) -> bool:
+    def _takes_norm(self, box: Box, other: Box) -> bool:
         """Whether the other side of the box's add is a norm that can run in the box's last link."""
-        if not (isinstance(other, Box) and other.is_lone_norm and box.last and box.last.normalizer):
+        if not (other.is_lone_norm and box.last and box.last.normalizer):
             return False
         # Without gradients, a region's last norm is cheapest on the way out of its convolution.
         return self._may_extend(box.x) and (len(box.steps) == 0 or is_grad_enabled())

@@ -54,8 +54,10 @@ def is_alike(x: Any, residual: Any) -> bool:
     """Whether the sum has the shape, dtype and strides of the result of a norm on x."""
     return (
         (type(residual) in PLAIN_TYPES or tensors.only_carries_metadata(residual))
-        and (residual.shape, residual.dtype, residual.device, residual.layout)
-        == (x.shape, x.dtype, x.device, x.layout)
+        and residual.shape == x.shape
+        and residual.dtype is x.dtype
+        and residual.layout is x.layout
+        and (residual.is_cpu if x.is_cpu else residual.device == x.device)
         # `torch.func` takes standard operators anyway, and cannot tell a tensor's format.
         and not context.is_transforming()
         and _has_the_same_layout(x, residual)
@@ -135,13 +137,14 @@ class Running:
     def _without_norms(self, box: Box) -> Any:
         """Run the layers of a gate, or steps that have waited in vain for a norm."""
         first, last = box.steps[0], box.last
-        if isinstance(first, Convolving) and first.is_pooled and len(box.steps) > 1:
+        if box.has_both_layers_of_a_gate:
             x = box.x.clone() if steps.keeps_more(first, box.x) else box.x
             return self._run(box.steps, x, False)
         if last is None or last.added is None or not isinstance(first, Gating):
             return self._one_by_one(box.steps if last is None else (*box.steps, last), box.x, False)
         residual = last.added.residual
-        is_large = self._is_undisturbed and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
+        is_eager = self._is_undisturbed or context.is_eager()
+        is_large = is_eager and box.x.numel() >= gating.MIN_ADDED_ELEMENTS
         if is_large and is_alike(box.x, residual):
             return gating.with_add(box.x, first.kept_factor(box.x), residual, last.activation)
         return self._in_pieces(last, first.times(box.x), True)
@@ -154,8 +157,7 @@ class Running:
         described: Described | None = None,
     ) -> Any:
         """Run as many steps at once as the kernels take, and the others as the model would."""
-        is_depthwise = bool(waiting) and type(waiting[0]) is Convolving and waiting[0].is_depthwise
-        if len(waiting) < 2 and not is_depthwise:
+        if len(waiting) < 2 and not (waiting and getattr(waiting[0], "is_depthwise", False)):
             return self._one_by_one(waiting, x, is_ours)
         y = self._at_once(waiting, x, described)
         if not isinstance(y, Cut):
@@ -183,11 +185,9 @@ class Running:
             return found
         for finish in afterwards:
             finish()
-        if found[1]:
-            outcomes.note_bytes(norms, found[1])
-        else:
-            for norm in norms:
-                outcomes.note_compiled(norm)
+        is_traced = not self._is_undisturbed and context.is_dynamo_compiling()
+        for i, norm in enumerate(norms):
+            (outcomes.note_compiled if is_traced else outcomes.note_bytes)(norm, found[1][i])
         if not self._is_undisturbed or RAN_APART:
             _note(waiting, None)
         return found[0]
@@ -322,7 +322,7 @@ class Running:
         if y is None:
             y = norm.normalize(module, x, residual, activation, None, saves_like_pytorch)
         else:
-            outcomes.note_bytes((module,), (y.nbytes,))
+            outcomes.note_bytes(module, y.nbytes)
         if self._untouched is not None:
             self._untouched.add(y.grad_fn)
         return y

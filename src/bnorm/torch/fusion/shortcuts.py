@@ -8,6 +8,7 @@ qualifies only if its code can see nothing else: no global, no property, and no 
 
 import ast
 import functools
+import gc
 import operator
 from collections.abc import Iterable
 from itertools import chain
@@ -113,17 +114,18 @@ class Surroundings:
 
     def __init__(self, classes: frozenset[Any], activations: frozenset[str]) -> None:
         bases = {base for cls in classes for base in cls.__mro__[:-1]}
-        self._namespaces = [*map(vars, bases)]
-        self._copies = [*map(dict, self._namespaces)]
+        # A class shows its namespace only through a view.
+        self._namespaces = gc.get_referents(*map(vars, bases))
+        self._snapshot = snapshots.take(self._namespaces, ())
+        self._held = [*map(dict, self._namespaces)]
         self._functions = [cls.forward for cls in classes]
         self._codes = [*map(_code_of, self._functions)]
         self._patches = *_PATCHES, *(patches.ACTIVATIONS[name] for name in activations)
 
     def are_unchanged(self) -> bool:
-        try:
-            if self._namespaces != self._copies or [*map(_code_of, self._functions)] != self._codes:
-                return False
-        except Exception:  # A changed attribute need not compare to a truth value.
+        if not snapshots.matcher()(self._snapshot, *self._namespaces):
+            return False
+        if [*map(_code_of, self._functions)] != self._codes:
             return False
         return not (
             stack.may_be_in_checkpoint() or any(map(patches.Functions.are_patched, self._patches))
@@ -164,7 +166,6 @@ class Shortcut:
         self._class, states = type(block), [*map(vars, modules)]
         self._tables = [*chain(*map(tables.tables_in, states), *map(compat.hooks_in, states))]
         self._snapshot = snapshots.take((*states, *self._tables), Tensor | nn.Module)
-        self._matches = snapshots.matcher()
         # Without the block's own shortcuts there is no cycle, which would keep its modules alive.
         self._held = [*map(list, self._tables), *({**own, SHORTCUTS: None} for own in states)]
         self._of_tensors = _tables_of_tensors(modules)
@@ -195,7 +196,8 @@ class Shortcut:
         """What the block's call would put in a box, or None unless its modules are as they were."""
         states = vars(block), *map(vars, self._modules)
         if not (
-            type(block) is self._class and self._matches(self._snapshot, *states, *self._tables)
+            type(block) is self._class
+            and snapshots.matcher()(self._snapshot, *states, *self._tables)
         ):
             return None
         tensors = _tensors_in(self._of_tensors)

@@ -44,13 +44,13 @@ class Report(tuple[Entry, ...]):
     """One entry for each norm. It prints as a table."""
 
     regions: tuple[tuple[str, ...], ...] = ()
-    """For each region with a norm, the names of the norms and convolutions that run as one call."""
+    """For each region, the names of the norms and convolutions that run as one call."""
     causes: tuple[Cause, ...] = ()
     """After a run, what stands in the way, starting with what concerns the most bytes."""
     fused_share: float | None = None
     """After a run, the part of the bytes that enter a norm which ran fused."""
     unweighed: int = 0
-    """How many norms count for neither, since they have not run eagerly on bnorm's kernels."""
+    """How many norms count for neither, since bnorm has not seen them run on a plain tensor."""
 
     @property
     def counts(self) -> Counter[str]:
