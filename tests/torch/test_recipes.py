@@ -467,6 +467,17 @@ def test_drop_path_in_place_still_changes_a_result_that_is_held():
     assert check(*pair(Holding())) == [""]
 
 
+def test_drop_path_that_counts_its_calls_is_not_tried():
+    class Scheduled(OwnMethod):
+        def dropped(self, x):
+            return x * mask_for(x, 0.7) * self.calls.add_(1)
+
+    model = Scheduled()
+    model.register_buffer("calls", torch.zeros(()))
+    assert bt.report(bt.convert(model))[0].status == "plain"
+    assert model.calls == 0
+
+
 def test_drop_path_follows_its_methods(monkeypatch):
     class Counting(OwnMethod):
         def dropped(self, x):

@@ -154,6 +154,8 @@ def _check_call(
                 proof.methods[name] = method, is_bound
                 _check(method, words, proof, depth + 1, owner if is_bound else None)
             return proof.children.append(name)
+        case ast.Attribute(ast.Attribute(), name) if name.endswith("_"):
+            raise RefusedError  # It changes a tensor that an object holds.
         case ast.Attribute(attr=name) if found is None and name in words.methods:
             return None
         case ast.Attribute(ast.Call(ast.Name("super"), []), "forward") if owner is not None:
