@@ -31,7 +31,8 @@ SECTIONS = {
     "inference": Section((*_VISION, "onnxruntime")),
     "costs": Section(_VISION),
     "flax": Section(("jax", "flax")),
-    "keras": Section(("keras", "jax", "torch")),
+    # Keras' heap takes a dozen steps to settle.
+    "keras": Section(("keras", "jax", "torch"), rounds=15),
     "layers": Section(("torch", "jax", "onnxruntime")),
     "sweep": Section(("torch",), rounds=3),
     "chains": Section(("torch", "torchvision"), rounds=3),

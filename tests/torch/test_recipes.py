@@ -551,3 +551,20 @@ def test_on_triton(tail, norm, memory_format, engine):
     with engines.forced(engine):
         assert check(*models, x, same_strides=norm is nn.BatchNorm2d) == [TAILS[tail]]
         check_inference(*models, x)
+
+
+@each_tail
+@pytest.mark.parametrize("size", [3, 1])
+def test_blocks_that_are_compiled_one_by_one_share_a_graph(tail, size):
+    graphs = []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    original, converted = pair(nn.ModuleList(tail(size) for _ in range(3)))
+    torch.compiler.reset()
+    for own, block in zip(original, converted, strict=True):
+        block.compile(backend=counting, fullgraph=True)
+        check(own, block)
+    assert len(graphs) == 1

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -146,6 +146,35 @@ def constant_under_compile(function: F) -> F:
         return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return, no-untyped-call]
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# The compiler works under a lock, so one list serves all threads.
+_handed_over: list[Any] = []
+
+
+def _hand_over(frame: Any) -> None:
+    variable = frame.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    _handed_over.append(variable.value)
+
+
+def constant_for_any_module(function: F) -> F:
+    """As `constant_under_compile`, for a function whose first argument may be a module. That would
+    tie the graph to the very module, where blocks that are compiled one by one should share it."""
+    if PUBLIC_ONLY:
+        return constant_under_compile(function)
+    constant_under_compile(function)
+
+    @constant_under_compile
+    def of_handed_over(*arguments: Any) -> Any:
+        return function(_handed_over.pop(), *arguments)
+
+    def of_any(module: Any, *arguments: Any) -> Any:
+        if not (torch.compiler.is_dynamo_compiling() and isinstance(module, nn.Module)):
+            return function(module, *arguments)
+        torch._dynamo.comptime.comptime(_hand_over)
+        return of_handed_over(*arguments)
+
+    return cast("F", of_any)
 
 
 outside_graphs: Callable[[F], F] = _private("torch:_disable_dynamo", torch.compiler.disable)

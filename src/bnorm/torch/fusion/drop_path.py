@@ -173,10 +173,10 @@ def _analysis(proof: effects.Proof) -> _Scaling | None:
     return found if found.returns_a_multiple else None
 
 
-@compat.constant_under_compile
-def _scales_in_place(callee: Any, owner: Any) -> bool | None:
-    """It is None unless the callee, as a method of any `owner`, is drop path."""
-    proof = effects.proof_of(callee if owner is None else MethodType(callee, owner), _VOCABULARY)
+@compat.constant_for_any_module
+def _scales_in_place(callee: Any, method: Any) -> bool | None:
+    """It is None unless the callee, or else this method of it, is drop path."""
+    proof = effects.proof_of(callee if method is None else MethodType(method, callee), _VOCABULARY)
     found = None if proof is None else _analysis(proof)
     return None if found is None or _PATCHES.are_patched() else found.is_in_place
 
@@ -218,7 +218,7 @@ def scaling_of(callee: Any) -> Any:
     to be drop path. For anything else it is None."""
     in_place = None
     if isinstance(callee, MethodType) and isinstance(callee.__self__, nn.Module):
-        in_place = _scales_in_place(callee.__func__, callee.__self__)
+        in_place = _scales_in_place(callee.__self__, callee.__func__)
     elif effects.may_have_proof(callee):
         in_place = _scales_in_place(callee, None)
     if in_place is None:

@@ -177,7 +177,7 @@ def _traced(callee: Any, args: Any, kwargs: Any) -> Act | None:
     return None if expression == _INPUT else Act(CUSTOM, constants, graph)
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def _attributes(callee: Any) -> tuple[tuple[int, ...], tuple[tuple[str, bool], ...]] | None:
     """What identifies the callee's code, and each attribute of its module that it uses, with
     whether it does more than call that. It is None unless the code has no effects."""
@@ -198,6 +198,8 @@ def _key(callee: Any, depth: int = 0) -> tuple[Any, ...] | None:
     for name, is_read in found[1]:
         if isinstance(value := getattr(callee, name, None), nn.Module):
             is_plain = not is_read and compat.runs_only_forward(value)
+            # Reading it makes the compiler guard it, as another child may have its own.
+            is_plain = is_plain and getattr(value.forward, "__func__", None) is type(value).forward
             if (value := _key(value, depth + 1) if is_plain else None) is None:
                 return None
         elif type(value) not in _PLAIN:
@@ -206,7 +208,7 @@ def _key(callee: Any, depth: int = 0) -> tuple[Any, ...] | None:
     return key
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def _activation(callee: Any, key: Any, args: Any, keywords: Any) -> Any:
     whole = key, args, keywords
     found = _recognized.get(whole) or _recognized.keep(

@@ -35,7 +35,7 @@ _bytes: dict[int, int | None] = {}
 _traced_bytes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
     """Note why the module has run apart, or with None that it has not. The compiler runs this while
     it traces, like the next three."""
@@ -46,19 +46,19 @@ def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
     return True
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def note_added_apart(norm: Any) -> bool:
     ADDED_APART.add(norm)
     return True
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def note_pooled(layer: Any, is_pooled: bool) -> bool:
     (POOLED.add if is_pooled else POOLED.discard)(layer)
     return is_pooled
 
 
-@compat.constant_under_compile
+@compat.constant_for_any_module
 def note_compiled(norm: Any, size: int) -> bool:
     note_bytes(norm, None)
     _traced_bytes[norm] = size

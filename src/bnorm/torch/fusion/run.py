@@ -338,7 +338,7 @@ class Run(Running):
                 return method.flow(block, self, value)
         events = self._events + is_waiting
         result = method.flow(block, self, value)
-        is_alone = len(self._waiting) == 1 and self._waiting[0] is result
+        is_alone = len(self._waiting) == 1 and self._waiting[0] is result and result.steps
         if self._events == events and self._is_undisturbed and is_alone:
             self._leave_shortcut(
                 block, key, result, value.result if isinstance(value, Box) else value
@@ -373,7 +373,7 @@ class Run(Running):
 
     def _leave_shortcut(self, block: Any, key: tuple[bool, bool], box: Box, x: Any) -> None:
         """After a call that has only filled this box, and whose input was x."""
-        last, first = box.last, box.steps[0] if box.steps else None
+        last, first = box.last, box.steps[0]
         added = last and last.added
         is_whole = (
             box.x is x and box.norms and (not added or (added.residual is x and not added.norm))
