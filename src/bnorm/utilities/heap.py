@@ -12,8 +12,8 @@ import platform
 from ctypes import c_size_t, c_ssize_t
 from typing import Any
 
-# A stop leaves room below it for this many more such blocks, which a framework's next operator needs
-# for a moment. Pages that nobody touches cost nothing.
+# A stop leaves room below it for this many more such blocks, which a framework's next operator
+# needs for a moment. Pages that nobody touches cost nothing.
 _HEADROOM = 2
 
 

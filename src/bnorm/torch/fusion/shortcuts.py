@@ -2,7 +2,7 @@
 
 If a call has done nothing but fill one box, it leaves a `Shortcut` with that box's steps. A later
 call takes it if all that the walk could have looked at is as it was. So that nothing is overlooked,
-that is the whole of each module's and each class's attributes, which are compared by identity. A block
+that is the whole of each module's and each class's attributes, compared by identity. A block
 qualifies only if its code can see nothing else: no global, no property, and no value of a tensor.
 """
 

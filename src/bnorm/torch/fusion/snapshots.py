@@ -1,4 +1,4 @@
-"""Telling whether dicts still hold the very same objects, in generated code that compares addresses.
+"""Telling whether dicts still hold the very same objects, by their addresses.
 
 Python's own comparison would touch each of those objects, and between two convolutions none of them
 is in cache.
