@@ -7,7 +7,7 @@ import sys
 import pytest
 
 STEPS = """
-import ctypes, gc, torch, bnorm.torch as bt
+import ctypes, gc, mmap, torch, bnorm.torch as bt
 from bnorm.utilities import heap
 
 libc = ctypes.CDLL(None)
@@ -25,6 +25,10 @@ def trained():
     return model
 
 
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+
+
 def is_held():
     gc.collect()
     return bool(heap._stops)
@@ -32,8 +36,10 @@ def is_held():
 
 model = trained()
 assert is_held()
+held = resident()
 bt.release_memory()
 assert not is_held()
+assert held - resident() > 24 * x.nbytes
 model = trained()
 assert is_held()
 del model

@@ -1,7 +1,7 @@
 """Keeping glibc's heap from shrinking between two steps.
 
 glibc hands the free end of its heap back to the system. A training step frees nearly all that it
-has allocated, so the next would fault every page in again. One live byte near the end prevents
+has allocated, so the next would fault every page in again. One small block near the end prevents
 that, while all below it stays free for anyone. No setting of the allocator changes, and with any
 other allocator this does nothing.
 """
@@ -15,6 +15,8 @@ from typing import Any
 # A stop leaves room below it for this many more such blocks, which a framework's next operator
 # needs for a moment. Pages that nobody touches cost nothing.
 _HEADROOM = 2
+# glibc would cache a smaller block once that is freed, where it would go on holding the heap.
+_STOP_BYTES = 2048
 
 
 @functools.cache
@@ -22,13 +24,13 @@ def _function(name: str, arguments: int) -> Any:
     return ctypes.PYFUNCTYPE(c_size_t, *[c_ssize_t] * arguments)((name, ctypes.CDLL(None)))
 
 
-class _Byte:
-    """The first byte of the last of a few blocks from `malloc`. All the rest is given back."""
+class _Stop:
+    """The start of the last of a few blocks from `malloc`. All the rest is given back."""
 
     def __init__(self, size: int) -> None:
         self._free, allocate = _function("free", 1), _function("malloc", 1)
         *others, last = sorted(allocate(size) for _ in range(_HEADROOM + 1))
-        self.address: int = _function("realloc", 2)(last, 1)
+        self.address: int = _function("realloc", 2)(last, _STOP_BYTES)
         for address in others:
             self._free(address)
 
@@ -37,7 +39,7 @@ class _Byte:
 
 
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
-_stops: list[_Byte] = []
+_stops: list[_Stop] = []
 
 
 def _is_in_heap(address: int) -> bool:
@@ -52,11 +54,14 @@ def hold(address: int, size: int) -> bool:
     if not _is_in_heap(address):
         return False
     # The allocator found no room lower down, so further such blocks lie higher still.
-    stop = _Byte(size)
+    stop = _Stop(size)
     if is_above := address < stop.address and _is_in_heap(stop.address):
         _stops[:] = [stop]
     return is_above
 
 
 def release() -> None:
-    _stops.clear()
+    """Gives back the pages that the stop has held, even if other blocks lie above them by now."""
+    if _stops:
+        _stops.clear()
+        _function("malloc_trim", 1)(0)

@@ -78,9 +78,9 @@ def _lend(size: int) -> Array:
 def release_memory() -> None:
     """Hand back the memory that bnorm keeps for reuse. Later calls allocate it again."""
     _free.clear()
-    heap.release()
     for own in [*_scratches]:
         own.block = None
+    heap.release()
 
 
 def note_user(user: object) -> None:
