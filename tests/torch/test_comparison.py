@@ -87,7 +87,7 @@ def test_a_compiled_model_is_timed_compiled(way):
     assert ["bnorm" in code for code in graphs] == [False, True]
     assert found.share_of_norms is None
     assert found.after.output_error < 1e-5
-    assert "Both sides are compiled" in str(found)
+    assert "Both sides run compiled code" in str(found)
 
 
 def test_one_side_does_not_use_up_the_graphs_of_the_other():
@@ -147,6 +147,25 @@ def test_a_pause_within_one_operator_does_not_count_for_the_share(monkeypatch):
     once = lambda *_: profiling.Profile(0, 1, Counter(), Counter(next(times)))  # noqa: E731
     monkeypatch.setattr(profiling, "_profile_once", once)
     assert profiling.profile(lambda: None, on_gpu=False).microseconds == {"conv": 1, "norm": 1}
+
+
+def test_a_frozen_model_is_timed_with_the_gradient_of_its_input(monkeypatch):
+    calls, backward = [], torch.autograd.backward
+    monkeypatch.setattr(torch.autograd, "backward", lambda *a: calls.append(backward(*a)))
+    x = torch.randn(2, 4, 3, 3, requires_grad=True)
+    bt.compare(network().requires_grad_(False), x * 2, seconds=0)
+    assert calls
+    assert x.grad is None
+
+
+def test_it_says_when_float64_is_no_measure():
+    class Noisy(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x) * torch.rand(x.shape, dtype=x.dtype)
+
+    model, x = nn.Sequential(nn.BatchNorm1d(4), Noisy(4)), torch.randn(8, 4)
+    assert "gives other results" in str(bt.compare(model, x, seconds=0))
+    assert "not finite" in str(bt.compare(model, x * torch.nan, seconds=0))
 
 
 def test_refusals():

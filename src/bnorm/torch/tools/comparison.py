@@ -35,6 +35,8 @@ _FEWEST_TURNS = 5
 # A turn is long enough for the caches and the heap to settle on one of the two models.
 _TURN_SECONDS = 0.1
 _MEGABYTE = 1e6
+# Rounding alone does not take both sides this many times as far from float64 as from each other.
+_FAR = 100
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Comparison:
     """
     report: Report
     """The `report` of the converted copy."""
+    is_finite: bool = True
+    """Whether all outputs before `convert` are finite."""
 
     @property
     def ceiling(self) -> float:
@@ -129,7 +133,7 @@ class Comparison:
     def _findings(self) -> Iterator[str]:
         yield f"Speed: {self._speed()}."
         if (share := self.share_of_norms) is None:
-            yield "Both sides are compiled, so the norms' share of the step is not known."
+            yield "Both sides run compiled code, so the norms' share of the step is not known."
         else:
             most = f", so {self.ceiling:.2f}x is the most to be gained" * (self.ceiling < math.inf)
             yield f"Norms and what is fused with them took {share:.0%} of the step{most}."
@@ -138,9 +142,13 @@ class Comparison:
             new = _gain(self.after.seconds, self.after.seconds_channels_last)
             if min(old[0], new[0]) > 1:
                 yield f"Channels last makes both faster: {old[1]:.2f}x before, {new[1]:.2f}x after."
+        apart = f"Outputs differ by {self.output_difference:.1e}."
         if self.before.output_error is None:
-            apart = self.output_difference
-            yield f"The model does not run in float64. Outputs differ by {apart:.1e}."
+            yield f"The model does not run in float64. {apart}"
+        elif self.before.output_error > max(_FAR * self.output_difference, 1 / _FAR):
+            yield f"In float64 the model gives other results, as its random numbers may. {apart}"
+        if not self.is_finite:
+            yield "Some outputs are not finite before `convert` too, and count for no error."
         counts = ", ".join(f"{self.report.counts[s]} {s}" for s in ("fused", "plain", "skipped"))
         yield f"Norms: {counts}."
         skipped = (entry for entry in self.report if entry.status == "skipped")
@@ -374,6 +382,7 @@ def compare(
         exact = _in_float64(model, example)
         errors = [exact.differences(each) if exact else (None, None) for each in results]
         apart: tuple[float, float | None] = results[0].differences(results[1])
+        is_finite = all(t.to_dense().isfinite().all() for t in results[0].outputs)
         del results, exact
         # The compiler chooses formats by itself.
         others = [] if is_compiled else _in_channels_last(copies, example)
@@ -391,4 +400,4 @@ def compare(
         for i, calls in enumerate(profiles)
     )
     share = None if is_compiled else profiling.share_of_norms(*profiles)
-    return Comparison(model.training, before, after, *apart, share, report(copies[1]))
+    return Comparison(model.training, before, after, *apart, share, report(copies[1]), is_finite)

@@ -37,8 +37,12 @@ def check(example: Any) -> None:
 
 def copied(example: Any, change: Callable[[Tensor], Tensor] = lambda t: t) -> Any:
     """Return a copy of the example, since a model may change its input in place."""
-    tensors = {id(t): change(t.detach().clone()) for t in tensors_in(example)}
-    return copy.deepcopy(example, tensors)
+
+    def copy_of(t: Tensor) -> Tensor:
+        own = change(t.detach().clone()).requires_grad_(t.requires_grad)
+        return own if t.is_leaf else own.clone()
+
+    return copy.deepcopy(example, {id(t): copy_of(t) for t in tensors_in(example)})
 
 
 def call(model: nn.Module, example: Any) -> Any:
