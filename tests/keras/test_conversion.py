@@ -289,6 +289,8 @@ def test_a_gate_a_prelu_and_two_norms_join_regions(rng, x):
         ]
         revert(model)
     assert report(model, x) == report(model)
+    with pytest.raises(TypeError, match="x holds a KerasTensor"):
+        report(model, model.inputs)
 
 
 def traced_outcomes(model, x, **keywords):

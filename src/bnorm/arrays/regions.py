@@ -154,8 +154,9 @@ def _check_together(steps: Steps) -> None:
         raise ValueError(
             "gate and before are both given, but a call takes only one; call before apart"
         )
-    if steps.after is None and not (steps.factor is None and steps.residual is None):
-        raise ValueError("after is None, but factor and residual need that layer")
+    has_more = steps.factor is not None or steps.residual is not None
+    if steps.after is None and (has_more or checks.flag("activate_first", steps.activate_first)):
+        raise ValueError("after is None, but factor, residual and activate_first need that layer")
     for name, slopes in (("before", steps.before_slopes), ("after", steps.after_slopes)):
         if slopes is None:
             continue

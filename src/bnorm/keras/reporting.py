@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from bnorm.core import checks
 from bnorm.keras import compat, depthwise, entries, fusion, norms, passes, tracing
 from bnorm.utilities import system
 
@@ -23,6 +24,12 @@ def report(model: Any, x: Any = None, *, training: bool = True) -> str:
     On JAX, traced code such as that of `fit` joins more. Given a batch `x`, the report ends with
     what `bnorm.jax.explain` says of a traced call on it. Nothing is computed.
     """
+    training = checks.flag("training", training)
+    for part in keras.tree.flatten(x):
+        if part is not None and (
+            isinstance(part, keras.KerasTensor) or not hasattr(part, "__array__")
+        ):
+            raise TypeError(f"x holds a {type(part).__name__}, but must be a batch of arrays")
     layers, fused = compat.layers_within(model), defaultdict(list)
     for graph in map(compat.graph_of, layers):
         for found in fusion.Graph(graph).fusions() if graph is not None else ():
