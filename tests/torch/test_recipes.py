@@ -467,6 +467,26 @@ def test_drop_path_in_place_still_changes_a_result_that_is_held():
     assert check(*pair(Holding())) == [""]
 
 
+def with_its_shortcut(x, skip):
+    mask = mask_for(x, 0.5)
+    skip.mul_(mask)
+    return x * mask
+
+
+def test_drop_path_that_gets_a_further_tensor_runs_as_written():
+    class Both(Tail):
+        def forward(self, x):
+            x = x.clone()
+            return with_its_shortcut(self.norm(x), x) + x
+
+    results = []
+    for model in pair(Both()):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results.append((model(sample(16, WIDTH, 3, 3)), model.norm.running_var))
+    torch.testing.assert_close(*results)
+
+
 def test_drop_path_that_counts_its_calls_is_not_tried():
     class Scheduled(OwnMethod):
         def dropped(self, x):

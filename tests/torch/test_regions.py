@@ -301,6 +301,30 @@ def test_a_gate_joins_the_pointwise_convolution_after_it(memory_format, is_learn
     torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), x) for g in firsts))
 
 
+class ExpandedGate(Gate):
+    def forward(self, x):
+        gate = torch.sigmoid(self.layer(x.mean((2, 3), keepdim=True) if self.is_learned else x))
+        return x * gate.expand_as(x)
+
+
+class GateByFunction(Gate):
+    def forward(self, x):
+        gate = torch.sigmoid(self.layer(x.mean((2, 3), keepdim=True) if self.is_learned else x))
+        return torch.mul(x, gate)
+
+
+@pytest.mark.parametrize("is_gate", [True, False])
+@pytest.mark.parametrize("cls", [ExpandedGate, GateByFunction])
+def test_other_spellings_of_a_gate(cls, is_gate):
+    models = pair(nn.Sequential(unit(12, 21), cls(21, is_gate), unit(21, 9)))
+    expected = ["pointwise_norm_relu6", "factor_" * is_gate + "pointwise_norm_relu6"]
+    assert check(*models) == expected
+    assert bt.report(models[1])[1].detail.startswith("gate + ") == is_gate
+    torch.compiler.reset()
+    compiled = torch.compile(models[1], backend="aot_eager", fullgraph=True)
+    assert check(*models, run=compiled) == expected
+
+
 @pytest.mark.parametrize("stride", [2, (2, 1)])
 def test_a_stride_on_inputs_in_any_order(stride):
     models = pair(unit(12, 20, stride=stride))

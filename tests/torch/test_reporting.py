@@ -251,3 +251,53 @@ def test_unconverted_instance_norms():
     (entry,) = bt.report(model)
     assert entry == ("1", "skipped", "it is an instance norm; convert with instance=True")
     assert "it is an instance norm" in checked_report(bt.convert(model, instance=True))[0].detail
+
+
+class Optional(Block):
+    def forward(self, x, joins=True):
+        y = self.norm(x)
+        return self.conv(F.relu(y)) if joins else y
+
+
+class OptionalAndOff(Block):
+    def forward(self, x, joins=False):
+        y = self.norm(x)
+        return self.conv(F.relu(y)) if joins else y
+
+
+@pytest.mark.parametrize("joins", [True, False])
+@pytest.mark.parametrize("cls", [Optional, OptionalAndOff])
+def test_it_follows_the_arguments_of_the_latest_call(cls, joins):
+    model = bt.convert(cls())
+    model(images(), not joins)
+    report = checked_report(model, lambda x: model(x, joins))
+    assert (report[0].status, report.fused_share) == (("fused", 1) if joins else ("plain", 0))
+
+
+def test_an_add_that_suits_again_is_fused_again():
+    class Adding(Block):
+        def forward(self, x, other):
+            return F.relu(self.norm(x) + other)
+
+    model, x = bt.convert(Adding()), images()
+    for other, status in ((x[:1], "plain"), (x, "fused"), (x[:1], "plain")):
+        model(x, other)
+        assert bt.report(model)[0].status == status
+
+
+def test_a_shared_norm_is_weighed_by_the_bytes_of_each_call():
+    class Twice(Block):
+        def forward(self, x, small):
+            return self.norm(x).sum() + F.relu(self.norm(small)).sum()
+
+    model = bt.convert(Twice())
+    model(images(), images()[:1])
+    report = bt.report(model)
+    assert report.fused_share == 0.2
+    assert "`sum`" in report.causes[0].why
+
+
+def test_it_says_why_a_region_ends_at_a_norm():
+    model = inverted()
+    model[5].register_forward_hook(lambda *_: None)
+    assert checked_report(model)[1].detail.endswith("and that module has hooks")

@@ -197,3 +197,16 @@ def test_no_copy_has_the_shortcuts_and_none_keeps_a_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_rate_that_changes_in_place():
+    models = pair(nn.Sequential(Block()))
+    results = []
+    for model in models:
+        model[0].drop.p = rate = torch.tensor(0.0)
+        for _ in range(3):
+            model(sample())
+        rate += 0.5
+        torch.manual_seed(0)
+        results.append(model(sample()))
+    torch.testing.assert_close(*results)

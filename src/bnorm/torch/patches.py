@@ -95,7 +95,7 @@ ACTIVATIONS = {name: _activation(name) for name in NAMES}
 ACTIVATIONS |= {"relu6": _activation("relu6", "hardtanh"), "gelu_tanh": ACTIVATIONS["gelu"]}
 PRELU = _activation("prelu")
 ADDITION = Functions(("Tensor.",), "__add__", "__iadd__", "__radd__")
-PRODUCT = Functions(("Tensor.",), "__mul__", "__rmul__")
+PRODUCT = Functions(("Tensor.", ""), "__mul__", "__rmul__", "mul", "expand_as")
 BATCH_NORM = Functions(_namespaces("batchnorm"), "batch_norm", compat.CHECKS_OF_SIZES[0])
 INSTANCE_NORM = Functions(_namespaces("instancenorm"), "instance_norm", compat.CHECKS_OF_SIZES[1])
 # What the formula of another library's frozen norm may call.

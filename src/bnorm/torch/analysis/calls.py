@@ -52,8 +52,12 @@ class Site(NamedTuple):
     """Why it has run apart from the convolutions of its chain."""
 
     @property
+    def is_in_region(self) -> bool:
+        return self.before is not None or self.after is not None
+
+    @property
     def is_fused(self) -> bool:
-        return bool(self.joined) or self.before is not None or self.after is not None
+        return bool(self.joined) or self.is_in_region
 
 
 def _why_in_no_region(norm: nn.Module) -> str | None:
@@ -156,8 +160,11 @@ def compiled_parts(model: nn.Module) -> set[nn.Module]:
 class Calls:
     """All calls of a model's norms, as it is or as if every block were converted."""
 
-    def __init__(self, model: nn.Module, *, assume_converted: bool) -> None:
+    def __init__(
+        self, model: nn.Module, *, assume_converted: bool, trusts_defaults: bool = True
+    ) -> None:
         self._survey = ChainSurvey(assume_converted)
+        self._survey.trusts_defaults = trusts_defaults
         # Two norms meet in an add only with gradients, which a model in eval mode seldom has.
         with torch.set_grad_enabled(model.training):
             self._survey.cover(model)
@@ -183,6 +190,10 @@ class Calls:
             modules.append(last.added.norm.module)
         self.regions.append(modules)
         self.in_regions.update(modules, (m for m in chain.norms if isinstance(m, Folded)))
+
+    def ran(self, norm: nn.Module) -> list[outcomes.Ran]:
+        """The norm's latest eager calls: at most as many as the code shows for one of the model."""
+        return outcomes.latest_calls(norm, max(len(self.sites[norm]), 1))
 
     def is_called(self, norm: nn.Module) -> bool:
         return id(norm) in self._survey.called

@@ -11,7 +11,7 @@ from bnorm.utilities.cache import REMEMBERED
 from bnorm.utilities.wording import escaped
 
 # Of these, the model's own code had an operator in the place of the run's method.
-_OPERATORS = {"add": "+", "multiply": "*"}
+_OPERATORS = {"add": "+", "multiply": "*", "expanded": "expand_as"}
 _STEPS = ("call", "method", *_OPERATORS)
 # These only hold a value for whatever gets them.
 _HOLDERS = (ast.List, ast.Tuple, ast.Dict, ast.Starred, ast.keyword, ast.IfExp, ast.BoolOp)

@@ -15,7 +15,7 @@ from bnorm.torch.fusion import activations, methods, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, method_of
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.outcomes import ADDED_APART, POOLED
+from bnorm.torch.fusion.outcomes import POOLED, was_added_apart
 from bnorm.torch.fusion.run import Run, is_inert
 from bnorm.torch.fusion.steps import Normalizing
 from bnorm.torch.nn.norms import norm_of
@@ -151,6 +151,9 @@ class Survey(Run):
     def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return activations.leak_of(callee, function, args, kwargs)
 
+    def _are_settings(self, *values: Any) -> bool:
+        return super()._are_settings(*(value for value in values if value is not UNKNOWN))
+
     def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
         return UNKNOWN
 
@@ -182,11 +185,11 @@ class Survey(Run):
         pass
 
     def _note_apart(self, box: Box) -> None:
-        if box.waits and box.norms and box.norms[-1] in ADDED_APART:
+        if box.waits and box.norms and was_added_apart(box.norms[-1]):
             self.value(box, "the two sides of its add have differed in shape, dtype or layout")
 
     def _may_add(self, box: Box, residual: Any) -> bool:
-        return residual is UNKNOWN and not (box.norms and box.norms[-1] in ADDED_APART)
+        return residual is UNKNOWN and not (box.norms and was_added_apart(box.norms[-1]))
 
     def _method(self, module: Any, bound: Any, value: Any) -> Method | None:
         if self.is_too_deep():

@@ -44,7 +44,7 @@ def does_nothing(forward: Any, module: Any) -> bool:
     """Whether the module, which has that function as its `forward`, returns its input."""
     if forward not in _DROPOUTS:
         return forward in _IDENTITY
-    return (not module.training or module.p == 0) and not patches.DROPOUT.are_patched()
+    return drops_nothing(module.p, bool(module.training))
 
 
 def drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:

@@ -256,7 +256,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             result = _run("add", self.flow(node.left, last), self.flow(node.right, last))
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-            result = _run("multiply", self.flow(node.left, last), self.flow(node.right, last))
+            result = _run("multiply", self.flow(node.left, last), self._factor(node, last))
         elif isinstance(node, ast.IfExp):
             result = ast.IfExp(
                 self.opaque(node.test), self.flow(node.body, last), self.flow(node.orelse, last)
@@ -288,6 +288,16 @@ class _Rewriter(ast.NodeTransformer):
             ]
             result = _run("call", *arguments, keywords=map(self.quietly, node.keywords))
         return ast.copy_location(result, node)
+
+    def _factor(self, product: ast.BinOp, last: set[str]) -> ast.expr:
+        """The right side of a product, which is often spelled `x * gate.expand_as(x)`."""
+        match product.left, product.right:
+            case ast.Name(name), ast.Call(
+                ast.Attribute(ast.Name() as gate, "expand_as"), [ast.Name(like) as x], []
+            ) if like == name:
+                expanded = _run("expanded", self.flow(gate, last), self.flow(x, last))
+                return ast.copy_location(expanded, product.right)
+        return self.flow(product.right, last)
 
     def argument(self, node: ast.expr, last: set[str]) -> ast.expr:
         """Like `flow`, but for a step's input. A variable that outlasts it goes through `shown`."""

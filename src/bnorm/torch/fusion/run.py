@@ -43,12 +43,14 @@ from bnorm.torch.fusion.shortcuts import SHORTCUTS, Contents, Shortcut, Shortcut
 from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
+_SETTINGS = (NoneType, bool, int, float, str)
 # Operators on these types run no code that could see a tensor's values.
-_INERT = (NoneType, bool, int, float, str, slice, range, tuple, list, dict, torch.Size)
+_INERT = (*_SETTINGS, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
 _NOTHING = Normalizing()
+_MULTIPLY = torch.mul
 # A shortcut finds its weights in the modules' tables, and any other may have been computed.
 _LEARNED = {nn.Parameter, NoneType}
 # `report` words these reasons by the place in the code.
@@ -64,8 +66,8 @@ def _is_subclass(value: Any) -> bool:
     return isinstance(value, Tensor) and type(value) not in PLAIN_TYPES
 
 
-def _call_method(value: Any, name: str) -> Any:
-    return getattr(value, name)()
+def _call_method(value: Any, name: str, *args: Any) -> Any:
+    return getattr(value, name)(*args)
 
 
 def _sides(left: Any, right: Any, in_place: bool) -> tuple[tuple[Any, Any], ...]:
@@ -243,12 +245,24 @@ class Run(Running):
     def multiply(self, left: Any, right: Any) -> Any:
         """Do `left * right`. A product with a gate waits for a pointwise convolution, or an add."""
         left, right = self.value(left), self.value(right)
+        gated = self._gated(left, right)
+        return self._product(left, right) if gated is None else gated
+
+    def _gated(self, left: Any, right: Any) -> Box | None:
         self.operand(left), self.operand(right)
         for x, factor in ((left, right), (right, left)):
             if self._is_gate(factor, x):
                 self._waiting.append(box := self._box(x, False, (Gating(factor, x is left),)))
                 return box
-        return self._product(left, right)
+        return None
+
+    def expanded(self, factor: Any, x: Any) -> Any:
+        """Do `factor.expand_as(x)` for a product with x, which broadcasts a gate by itself."""
+        factor, x = self.value(factor), self.value(x)
+        if self._is_gate(factor, x):
+            return factor
+        self.settle()
+        return self._invoke(_call_method, (factor, "expand_as", x), {})
 
     def method(self, value: Any, name: str) -> Any:
         """Do `value.name()`, where the name is one of `activations.METHODS`."""
@@ -410,6 +424,9 @@ class Run(Running):
                 first = self.value(value, callee)
                 x = callee.__self__ if is_method else first
                 return gating.averaged(x, partial(callee, first, *args, **kwargs))
+        is_product = callee is _MULTIPLY and len(args) == 1 and not kwargs
+        if is_product and (gated := self._gated(self.value(value, callee), args[0])) is not None:
+            return gated
         looks_up = (callee is getattr or callee is hasattr) and isinstance(value, Module)
         if looks_up and args[0] not in tables.UPDATED:
             return self._invoke(callee, (value, *args), kwargs)
@@ -440,7 +457,8 @@ class Run(Running):
                 return self._activate(box, activations.LEAKY, leak)
             if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
                 return self._activate(box, activation)
-        if may_extend and box.takes_factor and (scale := drop_path.scaling_of(callee)) is not None:
+        may_scale = may_extend and box.takes_factor and self._are_settings(*args, *kwargs.values())
+        if may_scale and (scale := drop_path.scaling_of(callee)) is not None:
             if (factor := self._factor(box, scale, args, kwargs)) is None:
                 return box
             last: Any = box.last
@@ -562,6 +580,10 @@ class Run(Running):
     def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
         leak = activations.leak_of(callee, function, args, kwargs)
         return leak if type(leak) in PLAIN_TYPES and leak.dim() == 1 else None
+
+    def _are_settings(self, *values: Any) -> bool:
+        """Whether code that gets them can neither see nor change what the waiting steps use."""
+        return all(isinstance(value, _SETTINGS) for value in values)
 
     def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
         dtype = steps.output_dtype((*box.steps, box.last or _NOTHING), box.x)

@@ -11,6 +11,7 @@ Without gradients, a lone norm writes its result over its input if all of these 
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -28,6 +29,7 @@ from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Norma
 from bnorm.torch.tensors import PLAIN_TYPES
 
 _GATE = GateStep()
+_module_of = attrgetter("module")
 _UNUSUAL = "it is masked, or is no usual norm"
 _RECOMPUTED = "it comes last inside recompute"
 
@@ -177,7 +179,7 @@ class Running:
         """Return the result of the steps as one region, or else a `Cut`."""
         if isinstance(described := known or self._describe(waiting, x), Cut):
             return described
-        own, weights, buffers, scalars, norms, afterwards = described
+        own, weights, buffers, scalars, norms, afterwards, members = described
         added = last.added if isinstance(last := waiting[-1], Normalizing) else None
         given = [x, added and added.residual, *weights]
         found = regions.forward(own, given, buffers, scalars, added is None or added.is_kept)
@@ -185,9 +187,11 @@ class Running:
             return found
         for finish in afterwards:
             finish()
-        is_traced = not self._is_undisturbed and context.is_dynamo_compiling()
         for i, norm in enumerate(norms):
-            (outcomes.note_compiled if is_traced else outcomes.note_bytes)(norm, found[1][i])
+            if members:
+                outcomes.note_call(norm, found[1][i], None, added is not None, members)
+            else:
+                outcomes.note_compiled(norm, found[1][i])
         if not self._is_undisturbed or RAN_APART:
             _note(waiting, None)
         return found[0]
@@ -237,7 +241,9 @@ class Running:
                 norms.append(module)
             has = added is not None, leak is not None, factor is not None
             described.append(NormStep(settings[0], activation, *has, first, settings[1]))
-        return Described(tuple(described), given, buffers, scalars, norms, afterwards)
+        is_traced = not self._is_undisturbed and context.is_dynamo_compiling()
+        members = () if is_traced else tuple(map(id, map(_module_of, waiting)))
+        return Described(tuple(described), given, buffers, scalars, norms, afterwards, members)
 
     def _one_by_one(self, waiting: Sequence[Waiting], x: Tensor, is_ours: bool) -> Any:
         for step in waiting:
@@ -322,7 +328,7 @@ class Running:
         if y is None:
             y = norm.normalize(module, x, residual, activation, None, saves_like_pytorch)
         else:
-            outcomes.note_bytes(module, y.nbytes)
+            outcomes.note_call(module, y.nbytes, activation, residual is not None)
         if self._untouched is not None:
             self._untouched.add(y.grad_fn)
         return y

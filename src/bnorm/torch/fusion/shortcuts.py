@@ -96,9 +96,9 @@ def _shows_all(module: nn.Module) -> bool:
     if conversion is not None and conversion.norm is not None:
         return conversion.norm.is_steady(module)
     if function in _LEAVES:
-        # The settings of a layer may be lists, and a subclass may compute them.
+        # The settings of a layer may be lists or tensors, and a subclass may compute them.
         is_stock = isinstance(module, Folded) or type(module).__module__.startswith("torch.nn.")
-        return is_stock and list not in map(type, vars(module).values())
+        return is_stock and not any(isinstance(v, list | Tensor) for v in vars(module).values())
     if function in _SEQUENCES:
         return type(module).__iter__ is nn.Sequential.__iter__  # type: ignore[attr-defined]
     names = _attributes_read(entries.code_of(function))
@@ -134,6 +134,7 @@ class Surroundings:
 
 @functools.lru_cache(64)
 def _surroundings(*key: Any) -> list[Surroundings]:
+    """The one item of this list is replaced once it is out of date."""
     return [Surroundings(*key)]
 
 
@@ -159,7 +160,8 @@ def _tables_of_tensors(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 class Shortcut:
-    """It holds no tensor, so that one which has been replaced is freed."""
+    """It holds no tensor, so that one which has been replaced is freed. A layer that has been
+    replaced is freed at the block's next call in the same mode."""
 
     def __init__(self, block: nn.Module, contents: Contents) -> None:
         _, *self._modules = modules = [*block.modules()]
@@ -201,9 +203,10 @@ class Shortcut:
         ):
             return None
         tensors = _tensors_in(self._of_tensors)
-        _, norms, last, (own, _, _, *others), kind, rank = self._rest
+        _, norms, last, known, kind, rank = self._rest
         weights = [*map(tensors.__getitem__, self._weights)]
-        described = Described(own, weights, [*map(tensors.__getitem__, self._buffers)], *others)
+        buffers = [*map(tensors.__getitem__, self._buffers)]
+        described = Described(known.steps, weights, buffers, *known[3:])
         steps = [
             step
             if weight < 0

@@ -101,6 +101,8 @@ class Described(NamedTuple):
     """The module of each norm."""
     afterwards: list[Callable[[], None]]
     """What is left to do once they have run."""
+    members: tuple[int, ...]
+    """The ids of the steps' modules, as `outcomes.Ran` has them. Compiled code has none."""
 
 
 def keeps_more(first: Waiting, x: Tensor) -> bool:

@@ -101,10 +101,10 @@ class Trainable(Normalizer):
                 module, x, mask, residual, activation, saves_like_pytorch, False
             )
             if y is not None:
-                outcomes.note_bytes(module, y.nbytes)
+                outcomes.note_call(module, y.nbytes, activation, residual is not None)
                 return y
         _prepare(module, x)
-        outcomes.note_input(module, x)
+        outcomes.note_input(module, x, activation, residual)
         if not self.functions.are_patched():
             return _run(call_of(module, x, activation, saves_like_pytorch), x, mask, residual)
         with statistics.narrow_meanwhile(module):
@@ -251,7 +251,7 @@ class Frozen(Normalizer):
     ) -> Tensor:
         mask = None if mask is None else functional.as_mask(mask)
         call = self._call_of(module, activation, saves_like_pytorch)
-        outcomes.note_input(module, x)
+        outcomes.note_input(module, x, activation, residual)
         return functional.run(call, x, mask, residual)
 
     def in_region(self, module: Any, x: Tensor, may_repeat: bool) -> NormCall | None:

@@ -1,5 +1,6 @@
 """Saying what runs for each norm of a model, and why."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -27,6 +28,8 @@ from bnorm.torch.tools.coverage import BY_ITS_TENSORS, INSTANCE_NORM, why_not_as
 from bnorm.torch.tools.reports import Cause, Entry, Report
 from bnorm.utilities.wording import escaped
 
+_ANOTHER_WAY = "its latest call took another way through the code than default arguments do"
+
 
 class _Obstacle(NamedTuple):
     """Something at a norm that runs apart: the norm itself, a step or a convolution."""
@@ -40,7 +43,7 @@ class _Finding(NamedTuple):
     status: str
     detail: str
     fused: float = 0
-    """The part of the norm's calls that are fused."""
+    """The part of the norm's bytes that are fused."""
     obstacles: tuple[_Obstacle, ...] = ()
 
 
@@ -104,6 +107,40 @@ class _Reporter:
         self.names = {module: name for name, module in model.named_modules()}
         self._parents = {child: module for module in model.modules() for child in module.children()}
         self._bypassed = bypasses.of(model)
+        self._by_id = {id(module): module for module in self.names}
+        self._model = model
+
+    @functools.cached_property
+    def _with_any_arguments(self) -> Calls:
+        return Calls(self._model, assume_converted=False, trusts_defaults=False)
+
+    def _region_of(self, ran: outcomes.Ran) -> list[nn.Module]:
+        """The modules of the call's region, if that had a convolution."""
+        members = [self._by_id[key] for key in ran.region if key in self._by_id]
+        return members if any(isinstance(m, compat.FOLDABLE_LAYERS) for m in members) else []
+
+    def _unforeseen(self, norm: nn.Module) -> outcomes.Ran | None:
+        """The norm's latest call, if its arguments may have led it another way than the defaults.
+        Any other difference means that the model has changed since."""
+        sites = self.calls.sites[norm]
+        foreseen = {(site.is_fused, site.is_in_region) for site in sites} or {(False, False)}
+        for ran in outcomes.latest_calls(norm):
+            is_new = (ran.is_fused, bool(self._region_of(ran))) not in foreseen
+            if is_new and self._with_any_arguments.sites[norm] != sites:
+                return ran
+        return None
+
+    def regions(self) -> list[list[nn.Module]]:
+        instead = {m: ran for m in self.names if (ran := self._unforeseen(m))}
+        foreseen = (own for own in self.calls.regions if instead.keys().isdisjoint(own))
+        return [*foreseen, *filter(None, map(self._region_of, instead.values()))]
+
+    def _as_it_ran(self, norm: nn.Module, ran: outcomes.Ran) -> _Finding:
+        if not ran.is_fused:
+            return _Finding("plain", _ANOTHER_WAY, 0, (_Obstacle("plain", norm, _ANOTHER_WAY),))
+        steps = ["add"] * ran.is_added + [repr(a.resolved()) for a in [ran.activation] if a]
+        joined = "a region" if ran.region else " + ".join(steps)
+        return _Finding("fused", f"{joined}, since {_ANOTHER_WAY}", 1)
 
     def finding(self, norm: nn.Module) -> _Finding:
         if isinstance(norm, Folded):
@@ -111,6 +148,8 @@ class _Reporter:
             return _Finding("folded", f"into {escaped(norm.into)}" + "; in a region" * is_joined)
         if why := self._why_skipped(norm):
             return _Finding("skipped", why + _remarks(norm), 0, (_Obstacle("skipped", norm, why),))
+        if ran := self._unforeseen(norm):
+            return self._as_it_ran(norm, ran)
         status, detail, fused, obstacles = self._fused_or_plain(norm)
         detail += _other_backends(norm)
         left = [*self.calls.left_beside(norm)]
@@ -143,15 +182,22 @@ class _Reporter:
             if site.apart
         )
         in_pieces = "; ".join(f"{what}, since {why}" for what, _, why in pieces)
-        if fused := [self._steps(site) for site in sites if site.is_fused]:
+        if fused := [self._steps(norm, site) for site in sites if site.is_fused]:
             detail = ", ".join(dict.fromkeys(fused))
             detail += f" in {len(fused)} of its {len(sites)} calls" * (len(fused) < len(sites))
             detail += f"; {in_pieces}" * bool(pieces)
-            return _Finding("fused", detail, len(fused) / len(sites), tuple(pieces))
+            plain = (_Obstacle("plain", norm, s.why) for s in sites if not (s.is_fused or s.apart))
+            return _Finding("fused", detail, self._fused_part(norm), (*pieces, *plain))
         if pieces:
             return _Finding("plain", in_pieces, 0, tuple(pieces))
         why = self._why_plain(norm, parent)
         return _Finding("plain", why, 0, (_Obstacle("plain", norm, why),))
+
+    def _fused_part(self, norm: nn.Module) -> float:
+        sites, calls = self.calls.sites[norm], self.calls.ran(norm)
+        sizes = [sum(ran.size for ran in calls if ran.is_fused is way) for way in (True, False)]
+        part = sum(site.is_fused for site in sites) / len(sites)
+        return sizes[0] / sum(sizes) if part < 1 and all(sizes) else part
 
     def _why_plain(self, norm: nn.Module, parent: nn.Module | None) -> str:
         possible = self._possible.sites[norm]
@@ -177,10 +223,16 @@ class _Reporter:
     def _label(self, layer: nn.Module) -> str:
         return f"{_kind(layer)} {escaped(self.names.get(layer, ''))}"
 
-    def _steps(self, site: Site) -> str:
+    def _steps(self, norm: nn.Module, site: Site) -> str:
+        # Only a run shows whether a product is one with a gate.
+        firsts = (ran.region[:2] for ran in self.calls.ran(norm))
+        is_gated = site.before is not None and (outcomes.NO_MODULE, id(site.before)) in firsts
         before = [] if site.before is None else [self._label(site.before), "norm"]
         after = [] if site.after is None else [self._label(site.after)]
-        return " + ".join([*before, *site.joined, *after])
+        steps = " + ".join([*["gate"] * is_gated, *before, *site.joined, *after])
+        return (
+            steps if site.joined or after else f"{steps}; nothing joins after it, since {site.why}"
+        )
 
 
 def _causes(
@@ -216,9 +268,12 @@ def report(model: nn.Module) -> Report:
     findings = {m: reporter.finding(m) for m in names if m in listed}
     result = Report(Entry(names[m], own.status, own.detail) for m, own in findings.items())
     if not switch.reasons:
-        regions = (tuple(names.get(m, "") for m in own) for own in reporter.calls.regions)
+        regions = (tuple(names.get(m, "") for m in own) for own in reporter.regions())
         result.regions = tuple(dict.fromkeys(regions))
-    if sizes := {norm: size for norm in norms if (size := outcomes.bytes_of(norm))}:
+    seen = {
+        n: sum(ran.size for ran in reporter.calls.ran(n)) + outcomes.traced_bytes(n) for n in norms
+    }
+    if sizes := {norm: size for norm, size in seen.items() if size}:
         fused = sum(size * findings[norm].fused for norm, size in sizes.items())
         result.fused_share, result.unweighed = fused / sum(sizes.values()), len(norms) - len(sizes)
         result.causes = tuple(_causes(findings, sizes, names))
