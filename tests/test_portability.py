@@ -33,7 +33,7 @@ def test_every_fallback_at_once():
     from bnorm.torch.dispatch import threads
     system.HAS_JIT_LINK = False
     system.symbol = lambda library, name, find=system.symbol: find(library, "absent_" + name)
-    system._madvise = None
+    system.c_function = None
     system.offer_core()
     torch.set_num_threads(3)
     x = torch.randn(8, 16, 100, 100)

@@ -21,7 +21,7 @@ def trained():
         loss = model(x).sum()
         peak = libc.sbrk(0)
         loss.backward()
-    assert libc.sbrk(0) >= peak
+    assert peak - libc.sbrk(0) < 8 * x.nbytes  # What lies above the last stop may go.
     return model
 
 

@@ -6,11 +6,7 @@ that, while all below it stays free for anyone. No setting of the allocator chan
 other allocator this does nothing.
 """
 
-import ctypes
-import functools
-import platform
-from ctypes import c_size_t, c_ssize_t
-from typing import Any
+from bnorm.utilities.system import PAGE, c_function, has_glibc
 
 # A stop leaves room below it for this many more such blocks, which a framework's next operator
 # needs for a moment. Pages that nobody touches cost nothing.
@@ -19,18 +15,13 @@ _HEADROOM = 2
 _STOP_BYTES = 2048
 
 
-@functools.cache
-def _function(name: str, arguments: int) -> Any:
-    return ctypes.PYFUNCTYPE(c_size_t, *[c_ssize_t] * arguments)((name, ctypes.CDLL(None)))
-
-
 class _Stop:
     """The start of the last of a few blocks from `malloc`. All the rest is given back."""
 
     def __init__(self, size: int) -> None:
-        self._free, allocate = _function("free", 1), _function("malloc", 1)
+        self._free, allocate = c_function("free", 1), c_function("malloc", 1)
         *others, last = sorted(allocate(size) for _ in range(_HEADROOM + 1))
-        self.address: int = _function("realloc", 2)(last, _STOP_BYTES)
+        self.address: int = c_function("realloc", 2)(last, _STOP_BYTES)
         for address in others:
             self._free(address)
 
@@ -38,12 +29,12 @@ class _Stop:
         self._free(self.address)
 
 
-_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+_IS_GLIBC = has_glibc()
 _stops: list[_Stop] = []
 
 
 def _is_in_heap(address: int) -> bool:
-    return _IS_GLIBC and address < _function("sbrk", 1)(0)
+    return _IS_GLIBC and address < c_function("sbrk", 1)(0)
 
 
 def hold(address: int, size: int) -> bool:
@@ -53,8 +44,9 @@ def hold(address: int, size: int) -> bool:
         return True
     if not _is_in_heap(address):
         return False
-    # The allocator found no room lower down, so further such blocks lie higher still.
-    stop = _Stop(size)
+    # The allocator found no room lower down, so further such blocks lie higher still. It asks
+    # for a little more to align a block, and so has passed over holes of just this size.
+    stop = _Stop(size + PAGE)
     if is_above := address < stop.address and _is_in_heap(stop.address):
         _stops[:] = [stop]
     return is_above
@@ -64,4 +56,4 @@ def release() -> None:
     """Gives back the pages that the stop has held, even if other blocks lie above them by now."""
     if _stops:
         _stops.clear()
-        _function("malloc_trim", 1)(0)
+        c_function("malloc_trim", 1)(0)

@@ -151,9 +151,10 @@ def is_loaded(library: str) -> bool:
 
 
 @functools.cache
-def _madvise() -> Any:
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return signature(("madvise", ctypes.CDLL(None)))
+def c_function(name: str, arguments: int) -> Any:
+    """A function of the C library that takes and returns words. It keeps the interpreter's lock."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_size_t, *[ctypes.c_ssize_t] * arguments)
+    return signature((name, ctypes.CDLL(None)))
 
 
 def advise_huge_pages(address: int, size: int) -> None:
@@ -164,4 +165,4 @@ def advise_huge_pages(address: int, size: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _madvise()(address + skipped, whole, mmap.MADV_HUGEPAGE)
+        c_function("madvise", 3)(address + skipped, whole, mmap.MADV_HUGEPAGE)
