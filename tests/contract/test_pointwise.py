@@ -145,6 +145,14 @@ def test_the_bits_do_not_depend_on_the_threads(shrunk, rng, arrange):
         assert all(same_bits(other[n], found[0][n]) for other in found[1:] for n in other)
 
 
+@pytest.mark.parametrize("outputs", [5, 64, 65, 112, 700])
+def test_a_few_rows_get_the_bits_that_they_have_among_many(rng, outputs):
+    x, kernel, bias = draw(rng, ((300, 275), outputs))
+    whole, _ = bnorm.pointwise(x, kernel, bias)
+    for rows in (1, 13, 96):
+        assert same_bits(bnorm.pointwise(x[:rows], kernel, bias)[0], whole[:rows])
+
+
 @pytest.mark.parametrize("arrange", LAYOUTS.values(), ids=LAYOUTS)
 def test_nan_reaches_only_what_is_computed_from_it(shrunk, rng, arrange):
     for geometry in GEOMETRIES:

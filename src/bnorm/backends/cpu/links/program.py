@@ -164,17 +164,19 @@ def job_of(plan: LinkPlan, work: Work) -> Job:
     records = work.parts + plan.link.has_factor * plan.shapes[0][0]
     wide = is_backward * records * lanes * FLOAT64.itemsize
     kernel_vectors = (inputs if is_backward else outputs) * work.kernel_rows
-    kernel_sums = ("dkernel" in plan.dtypes) * work.parts * kernel_vectors * lanes
+    copied = sizes.choose(work.kernel_is_direct, 0, kernel_vectors)
+    copies = sizes.choose(work.dkernel_is_direct, 0, work.parts * ("dkernel" in plan.dtypes))
+    kernel_sums = copies * kernel_vectors * lanes
     *at, shared_bytes = itertools.accumulate(
         (
             *(inputs * COEFFICIENTS * CACHE_LINE, inputs * SUMS * wide),
             *(outputs * COEFFICIENTS * CACHE_LINE, outputs * SUMS * wide),
-            *(kernel_vectors * CACHE_LINE, kernel_sums * work.kernel_sums_dtype.itemsize),
+            *(copied * CACHE_LINE, kernel_sums * work.kernel_sums_dtype.itemsize),
         ),
         initial=0,
     )
     threads = sizes.minimum(work.threads, work.slabs * work.parts)
-    values = kernel_vectors * lanes + kernel_sums + (inputs + outputs) * lanes * plan.records
+    values = copied * lanes + kernel_sums + (inputs + outputs) * lanes * plan.records
     shares = sizes.minimum(ceil_div(threads, work.slabs), ceil_div(values, VALUES_OF_A_SHARE))
     tensor_bytes = sum(map(math.prod, plan.shapes)) * plan.dtypes["x"].itemsize
     geometry = Geometry(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from bnorm.backends.cpu import settings
 from bnorm.backends.cpu.kernels import Kernel
@@ -12,7 +13,7 @@ from bnorm.backends.cpu.links.fetching import Cursor, Patch
 from bnorm.backends.cpu.links.frame import CHUNK, Frame, Rows
 from bnorm.backends.cpu.links.program import LinkPlan, Work
 from bnorm.backends.cpu.pointwise import pairs, product, tiling
-from bnorm.backends.cpu.pointwise.product import LEFT_PITCH, Blocked
+from bnorm.backends.cpu.pointwise.product import LEFT_PITCH, VECTORS, Blocked
 from bnorm.backends.cpu.program import thread_count
 from bnorm.backends.vector import Pointer, Value
 from bnorm.core import sizes
@@ -24,6 +25,17 @@ from bnorm.core.term import where
 # These are the buffers with a tile of the slab. Forward has only the first.
 _RESULTS, _INPUTS, _US, _SLOPES = range(4)
 _BUFFERS = {"forward": 1, "backward": 4}
+# A panel of the kernel has `VECTORS` blocks, and the last one takes in a block that would be alone.
+_PANEL_BLOCKS = VECTORS + 1
+
+
+class _Left(NamedTuple):
+    """What the left buffer holds."""
+
+    start: Value
+    """Its first block on the side that is summed over."""
+    rows: Value
+    depth: Value
 
 
 class _Task:
@@ -37,9 +49,9 @@ class _Task:
         self.first_row = frame.part * self.tiles.part_rows
         self._stop_row = (self.first_row + self.tiles.part_rows).min(frame.sizes.rows)
         self.left = frame.local(edges.BUFFERS_AT).first
-        self.room = self.buffer(
-            _BUFFERS["forward" if frame.is_forward else "backward"], self.first
-        ).first
+        buffers = _BUFFERS["forward" if frame.is_forward else "backward"]
+        self._panel = self.buffer(buffers, self.first).first
+        self.room = self._panel + _PANEL_BLOCKS * CHUNK * frame.lanes
 
     def _rows_from(self, row: Value) -> Value:
         return (self._stop_row - row).min(self.tiles.tile_rows).max(0)
@@ -88,31 +100,54 @@ class _Task:
         step = self.tiles.tile_rows * self._frame.lanes
         return Blocked(self.buffer(number, self.first).first, step, self._frame.lanes)
 
+    def _in_blocks(self, copy: Rows, start: Value) -> Blocked:
+        lanes = self._frame.lanes
+        step = self._frame.sizes.kernel_rows * lanes
+        return Blocked(copy.first + start * (lanes * lanes), step, lanes)
+
     def of_kernel(self, name: str, copy: Rows, start: Value) -> Blocked:
-        """The slab of "kernel" or "dkernel" from the summed side's block `start`, in the tensor
-        itself or else in its copy."""
-        frame, lanes = self._frame, self._frame.lanes
-        first, steps = (
-            copy.first + start * (lanes * lanes),
-            (frame.sizes.kernel_rows * lanes, lanes),
-        )
-        if frame.is_forward:
-            return Blocked(first, *steps)
+        """For backward, the slab of "kernel" or "dkernel" from the outputs' block `start`, in the
+        tensor itself or else in its copy."""
+        frame, lanes, copied = self._frame, self._frame.lanes, self._in_blocks(copy, start)
         is_direct, channels = getattr(frame.sizes, f"{name}_is_direct") != 0, frame.inputs.channels
         own = Pointer.at(frame.word(name), frame.real) + (start * channels + self.first) * lanes
         return Blocked(
-            Pointer.at(where(is_direct, own.address, first.address), frame.real),
-            where(is_direct, lanes, steps[0]),
-            where(is_direct, channels, steps[1]),
+            Pointer.at(where(is_direct, own.address, copied.first.address), frame.real),
+            where(is_direct, lanes, copied.block_step),
+            where(is_direct, channels, copied.row_step),
         )
 
-    def multiply(self, start: Value, rows: Value, depth: Value, lines: Cursor) -> None:
-        """Adds the product of the left buffer and its weights to the results."""
-        weights = self.of_kernel("kernel", self._frame.weights(self.first), start)
-        shape, results = (rows, self.columns, depth), self.matrix(_RESULTS)
+    def multiply(
+        self, weights: Blocked, first: Value, stop: Value, left: _Left, lines: Cursor
+    ) -> None:
+        """Adds the product of the left buffer and the weights to those blocks of the results."""
+        shape = left.rows, (stop - first) * self._frame.lanes, left.depth
+        results = self.matrix(_RESULTS)._replace(first=self.buffer(_RESULTS, first).first)
+        adds = left.start > 0
         product.call(
-            self.tiles.multiply, results, self.left, weights, shape, start > 0, self.room, lines
+            self.tiles.multiply, results, self.left, weights, shape, adds, self.room, lines
         )
+
+    def multiply_by_copy(self, left: _Left, lines: Cursor) -> None:
+        weights = self._in_blocks(self._frame.weights(self.first), left.start)
+        self.multiply(weights, self.first, self.stop, left, lines)
+
+    def multiply_by_panels(self, left: _Left, lines: Cursor) -> None:
+        """Transposes the kernel as it is needed, a few blocks at a time, which then stay in L1."""
+        frame, b, lanes = self._frame, self._frame.b, self._frame.lanes
+        panel = Blocked(self._panel, left.depth * lanes, lanes)
+        sides, done = (frame.outputs.channels, frame.inputs.channels), b.variable(self.first)
+        with b.loop_while(lambda: done.value < self.stop):
+            first = done.value
+            stop = where(self.stop - first > _PANEL_BLOCKS, first + VECTORS, self.stop)
+            with b.loop(first, stop) as block:
+                target = panel.first + (block - first) * panel.block_step
+                rows = block * lanes, left.start * lanes, left.depth
+                b.call(
+                    frame.sizes.gather_kernel, frame.word("kernel"), target.address, *sides, *rows
+                )
+            self.multiply(panel, first, stop, left, lines)
+            done.value = stop
 
 
 def _left_vectors(lanes: int) -> int:
@@ -128,7 +163,9 @@ def convolve(frame: Frame, activation: Function | None, after: Link) -> None:
             edge.queue.close(task.turns(rows, depth, 1))
             with b.loop(start, stop) as block:
                 edge.read_x(Stretch(block, row, rows), task.in_left(block - start))
-            task.multiply(start, rows, depth, edge.queue)
+            for is_direct in b.either(frame.sizes.kernel_is_direct != 0):
+                multiply = task.multiply_by_panels if is_direct else task.multiply_by_copy
+                multiply(_Left(start, rows, depth), edge.queue)
         with b.loop(task.first, task.stop) as block:
             edge.write_y(Stretch(block, row, rows), task.buffer(_RESULTS, block))
 
@@ -158,7 +195,8 @@ def differentiate(frame: Frame, activation: Function | None, after: Link) -> Non
                     task.tiles.multiply_transposed, sums, *factors, adds, task.room, edge.queue
                 )
             if edge.needs_by_inputs:
-                task.multiply(start, rows, depth, edge.queue)
+                weights = task.of_kernel("kernel", frame.weights(task.first), start)
+                task.multiply(weights, task.first, task.stop, _Left(start, rows, depth), edge.queue)
         if edge.needs_by_inputs:
             with b.loop(task.first, task.stop) as block:
                 buffers = (task.buffer(number, block) for number in (_RESULTS, _US, _SLOPES))
@@ -174,8 +212,9 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
     is_paired = settings.takes_dot_products(plan.dtypes["x"])
     target = pairs.with_instructions(settings.target()) if is_paired else settings.target()
     call = pairs.PairedProduct if is_paired else product.Product
+    has_few_rows = plan.rows[0] <= tiling.MAX_DIRECT_ROWS
     # Backward takes the kernel by its rows, as they lie.
-    fits = (inputs % plan.lanes == 0) & (plan.rows[0] <= tiling.MAX_DIRECT_ROWS) & (not is_forward)
+    fits = has_few_rows & (inputs % plan.lanes == 0)
     return Work(
         convolve if is_forward else differentiate,
         threads,
@@ -187,12 +226,13 @@ def work_of(plan: LinkPlan, allowed: int, are_lent: bool) -> Work:
         kernel_sums_dtype=real,
         buffer_vectors=_left_vectors(plan.lanes)
         + _BUFFERS[plan.step] * tiles.slab_blocks * tiles.tile_rows
+        + _PANEL_BLOCKS * CHUNK
         + pairs.ROOM * is_paired,
         tiling=lambda plain, transposed: sizes.packed(
             tiles._replace(multiply=plain, multiply_transposed=transposed)
         ),
         part_rows=tiles.part_rows,
-        kernel_is_direct=fits & (plan.dtypes["kernel"] == real),
+        kernel_is_direct=has_few_rows if is_forward else fits & (plan.dtypes["kernel"] == real),
         dkernel_is_direct=fits & (plan.dtypes.get("dkernel") == real) & (parts == 1),
         helpers=tuple(
             Kernel(product.multiply, signature, (), call, call.ARGUMENTS).compile(target)
