@@ -49,6 +49,8 @@ def _is_borne_out(entry, calls, expected_calls):
     def bears_out(call, step):
         if step == "norm" or step.startswith(("depthwise ", "pointwise ", "linear ")):
             return call.has_convolution
+        if step == "gate":
+            return call.has_gate
         if step == "drop path":
             return call.has_factor
         return call.has_add if step.startswith("add") else call.has_activation

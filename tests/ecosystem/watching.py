@@ -25,6 +25,7 @@ class KernelCall(NamedTuple):
     has_activation: bool
     has_convolution: bool = False
     has_factor: bool = False
+    has_gate: bool = False
 
     @property
     def is_fused(self):
@@ -59,9 +60,11 @@ def norm_inputs(original):
 def _in_region(listed):
     """For each norm of a region, its `KernelCall` but for the size."""
     has_convolution = any(isinstance(step, steps.ConvolutionStep) for step in listed)
+    has_gate = isinstance(listed[0], steps.GateStep)
     for step in listed:
         if isinstance(step, steps.NormStep) and step.norm is not None:
-            yield step.has_residual, step.activation is not None, has_convolution, step.has_factor
+            own = step.has_residual, step.activation is not None, has_convolution, step.has_factor
+            yield *own, has_gate
             if step.residual_norm is not None:
                 yield True, False, has_convolution, False
 
