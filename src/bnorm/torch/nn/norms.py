@@ -146,8 +146,12 @@ def _usual_call(module: Any, x: Tensor, activation: Act | None, saves_like_pytor
     mean, var, weight, bias, count, counter = tables.tensors_of_norm(module, True)
     chosen, held = _options_of(module), UPDATING
     updates = around and blocks.updates_of(module)
-    if training and chosen != _DEFAULTS and _needs_extra_steps(module, x, updates):
-        return None
+    if training and chosen != _DEFAULTS:
+        # Two options may need steps around the kernel. With one value for each channel, the
+        # channel axis holds all of x.
+        is_single = module.on_single != "raise" and x.numel() in x.shape
+        if is_single or (module.renorm is not None and type(updates) is tuple):
+            return None
     if not training:
         count, counter, momentum = None, None, 0.0
         training = mean is None and var is None
@@ -185,14 +189,6 @@ def _run(call: NormCall, x: Tensor, mask: Tensor | None, residual: Tensor | None
             alone = call._replace(settings=call.settings._replace(activation=None))
             return standard.finish(functional.run(alone, x, mask, None), residual, activation, None)
     return functional.run(call, x, mask, residual)
-
-
-def _needs_extra_steps(module: Any, x: Tensor, updates: Any) -> bool:
-    """Whether the layer's options may need steps around the kernel in this training call."""
-    if module.renorm is not None and type(updates) is tuple:
-        return True
-    # With one value for each channel, the channel axis holds all of x.
-    return module.on_single != "raise" and x.numel() in x.shape
 
 
 def _prepare(module: Any, x: Tensor) -> None:

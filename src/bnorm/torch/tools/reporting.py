@@ -185,6 +185,9 @@ class _Reporter:
         if fused := [self._steps(norm, site) for site in sites if site.is_fused]:
             detail = ", ".join(dict.fromkeys(fused))
             detail += f" in {len(fused)} of its {len(sites)} calls" * (len(fused) < len(sites))
+            ends = (s.why for s in sites if s.is_fused and not s.joined and s.after is None)
+            for why in dict.fromkeys(ends):
+                detail += f"; nothing joins after it, since {why}"
             detail += f"; {in_pieces}" * bool(pieces)
             plain = (_Obstacle("plain", norm, s.why) for s in sites if not (s.is_fused or s.apart))
             return _Finding("fused", detail, self._fused_part(norm), (*pieces, *plain))
@@ -229,10 +232,7 @@ class _Reporter:
         is_gated = site.before is not None and (outcomes.NO_MODULE, id(site.before)) in firsts
         before = [] if site.before is None else [self._label(site.before), "norm"]
         after = [] if site.after is None else [self._label(site.after)]
-        steps = " + ".join([*["gate"] * is_gated, *before, *site.joined, *after])
-        return (
-            steps if site.joined or after else f"{steps}; nothing joins after it, since {site.why}"
-        )
+        return " + ".join([*["gate"] * is_gated, *before, *site.joined, *after])
 
 
 def _causes(
