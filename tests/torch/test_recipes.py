@@ -485,6 +485,8 @@ def test_drop_path_that_gets_a_further_tensor_runs_as_written():
         with torch.no_grad():
             results.append((model(sample(16, WIDTH, 3, 3)), model.norm.running_var))
     torch.testing.assert_close(*results)
+    assert bt.report(model)[0].status == "plain"
+    assert "with_its_shortcut" in bt.report(model)[0].detail
 
 
 def test_drop_path_that_counts_its_calls_is_not_tried():

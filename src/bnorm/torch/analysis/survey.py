@@ -15,8 +15,8 @@ from bnorm.torch.fusion import activations, methods, padding
 from bnorm.torch.fusion.box import Box
 from bnorm.torch.fusion.converted import Method, method_of
 from bnorm.torch.fusion.folded import Folded
-from bnorm.torch.fusion.outcomes import POOLED, was_added_apart
-from bnorm.torch.fusion.run import Run, is_inert
+from bnorm.torch.fusion.outcomes import POOLED, was_added_apart, was_scaled_apart
+from bnorm.torch.fusion.run import SETTINGS, Run, is_inert
 from bnorm.torch.fusion.steps import Normalizing
 from bnorm.torch.nn.norms import norm_of
 
@@ -151,8 +151,9 @@ class Survey(Run):
     def _leak(self, callee: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return activations.leak_of(callee, function, args, kwargs)
 
-    def _are_settings(self, *values: Any) -> bool:
-        return super()._are_settings(*(value for value in values if value is not UNKNOWN))
+    def _may_scale(self, box: Box, *values: Any) -> bool:
+        has_refused = bool(box.norms) and was_scaled_apart(box.norms[-1])
+        return all(not has_refused if v is UNKNOWN else isinstance(v, SETTINGS) for v in values)
 
     def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
         return UNKNOWN

@@ -46,6 +46,7 @@ _REMEMBERED_CALLS = 8
 RAN_APART: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 """For each way in which a norm or convolution ran apart in its latest call, the reason."""
 _added_apart: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_scaled_apart: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 POOLED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The pointwise layers whose latest call has started a box that `is_pooled`."""
 # This is keyed by the norms' ids, since a weak look-up would take longer than the rest of the note.
@@ -57,7 +58,7 @@ _traced_bytes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictio
 @compat.constant_for_any_module
 def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
     """Note why the module has run apart, or with None that it has not. The compiler runs this while
-    it traces, like the next three."""
+    it traces, like the next four."""
     if why is None:
         RAN_APART.pop(module, None)
     else:
@@ -68,6 +69,12 @@ def note_apart(module: Any, why: str | None, how: str = How.ALONE) -> bool:
 @compat.constant_for_any_module
 def note_added_apart(norm: Any) -> bool:
     _added_apart.add(norm)
+    return True
+
+
+@compat.constant_for_any_module
+def note_scaled_apart(norm: Any) -> bool:
+    _scaled_apart.add(norm)
     return True
 
 
@@ -110,6 +117,11 @@ def latest_calls(norm: nn.Module, count: int = 1) -> list[Ran]:
 def was_added_apart(norm: nn.Module) -> bool:
     """Whether the norm has met an add whose other operand did not suit it, and none since."""
     return norm in _added_apart and not any(ran.is_added for ran in latest_calls(norm))
+
+
+def was_scaled_apart(norm: nn.Module) -> bool:
+    """Whether code after the norm got more than settings, and no add has joined the norm since."""
+    return norm in _scaled_apart and not any(ran.is_added for ran in latest_calls(norm))
 
 
 def why_apart(module: nn.Module, how: str) -> str | None:

@@ -43,9 +43,9 @@ from bnorm.torch.fusion.shortcuts import SHORTCUTS, Contents, Shortcut, Shortcut
 from bnorm.torch.fusion.steps import Added, Convolving, Described, Gating, Normalizing
 from bnorm.torch.tensors import PLAIN_TYPES
 
-_SETTINGS = (NoneType, bool, int, float, str)
+SETTINGS = (NoneType, bool, int, float, str)
 # Operators on these types run no code that could see a tensor's values.
-_INERT = (*_SETTINGS, slice, range, tuple, list, dict, torch.Size)
+_INERT = (*SETTINGS, slice, range, tuple, list, dict, torch.Size)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # A run remembers the inputs of this many recent layers, enough to have a block's input among them.
 _REMEMBERED_INPUTS = 8
@@ -457,7 +457,8 @@ class Run(Running):
                 return self._activate(box, activations.LEAKY, leak)
             if (activation := formulas.activation_of(callee, args, kwargs)) is not None:
                 return self._activate(box, activation)
-        may_scale = may_extend and box.takes_factor and self._are_settings(*args, *kwargs.values())
+        is_open = may_extend and box.takes_factor
+        may_scale = is_open and self._may_scale(box, *args, *kwargs.values())
         if may_scale and (scale := drop_path.scaling_of(callee)) is not None:
             if (factor := self._factor(box, scale, args, kwargs)) is None:
                 return box
@@ -581,9 +582,12 @@ class Run(Running):
         leak = activations.leak_of(callee, function, args, kwargs)
         return leak if type(leak) in PLAIN_TYPES and leak.dim() == 1 else None
 
-    def _are_settings(self, *values: Any) -> bool:
-        """Whether code that gets them can neither see nor change what the waiting steps use."""
-        return all(isinstance(value, _SETTINGS) for value in values)
+    def _may_scale(self, box: Box, *values: Any) -> bool:
+        """Whether code that gets the values can neither see nor change what waiting steps use."""
+        are_settings = all(isinstance(value, SETTINGS) for value in values)
+        if not are_settings and box.norms and not context.is_transforming():
+            outcomes.note_scaled_apart(box.norms[-1])
+        return are_settings
 
     def _factor(self, box: Box, callee: Any, args: Any, kwargs: Any) -> Any:
         dtype = steps.output_dtype((*box.steps, box.last or _NOTHING), box.x)
